@@ -1,0 +1,101 @@
+"""Cache: the public face of the tiers."""
+
+import os
+
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.key import Key
+from kernelcache.cache.log import log_to_stderr, warn_once
+from kernelcache.cache.settings import environment, read_settings
+from kernelcache.cache.store import Store
+from kernelcache.cache.table import Table
+from kernelcache.cache.tiers import Build, Request, Tiers
+from kernelcache.errors import ArgumentError
+
+
+class Cache:
+    """Compiled artifacts by key: in memory, then in a folder that any number of processes share.
+
+    An argument left out comes from its KERNELCACHE_ variable. Safe from threads and across fork. A fault
+    of the folder never raises from a lookup or an insert: it is counted, logged once, and a miss.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        max_size: int | str | None = None,
+        strict: bool | None = None,
+        toolchain: str | None = None,
+        disable: bool | None = None,
+        log: str | None = None,
+    ) -> None:
+        settings = read_settings(
+            directory=directory, max_size=max_size, strict=strict, toolchain=toolchain, disable=disable, log=log
+        )
+        if settings.log is not None:
+            log_to_stderr(settings.log)
+        for problem in settings.problems:
+            warn_once(problem, f"{problem}. Using the default.")
+        self._tiers = Tiers(settings)
+
+    def __repr__(self) -> str:
+        folder = self._tiers.folder
+        return f"Cache({folder.path!r})" if folder else "Cache(disable=True)"
+
+    def __contains__(self, key: Key) -> bool:
+        """Whether `get` would hit. It counts as neither a hit nor a miss."""
+        request = _request(key)
+        return (self._tiers.table.get(key) or self._tiers.read(request, touch=False)) is not None
+
+    def __len__(self) -> int:
+        """The entries in the folder; with `disable`, those in memory."""
+        if self._tiers.store is None:
+            return len(self._tiers.table)
+        return self._tiers.with_store(Store.usage, (0, 0))[0]
+
+    def __bool__(self) -> bool:
+        """An empty cache is still a cache, so `cache or default` means what it says."""
+        return True
+
+    def get(self, key: Key) -> Entry | None:
+        entry = self._tiers.find(_request(key))
+        if entry is None:
+            self._tiers.counters.add(misses=1)
+        return entry
+
+    def insert(self, entry: Entry) -> Entry:
+        """Returns the entry that the cache now holds: if the key was already there, the earlier one."""
+        if not isinstance(entry, Entry):
+            raise ArgumentError(f"insert takes a kernelcache.Entry, not {type(entry).__name__}")
+        held = self._tiers.table.get(entry.key)
+        return self._tiers.keep(held if held and held.key == entry.key else entry)
+
+    def get_or_compile(self, key: Key, build: Build) -> Entry:
+        """On a miss, one thread of one process calls `build()`, which returns an Entry or just the binary.
+
+        The others wait for it. If `build` raises, nothing is stored.
+        """
+        return self._tiers.obtain(_request(key), build)[0]
+
+    def clear(self) -> None:
+        """Removes every entry. Other caches and processes keep what they hold in memory."""
+        self._tiers.table.clear()
+        if self._tiers.store:
+            self._tiers.store.discard()
+
+
+_defaults: Table[tuple[str, ...], Cache] = Table(16)
+
+
+def tiers_of(cache: Cache | None) -> Tiers:
+    """With no cache given, those of the one that the environment describes right now."""
+    if cache is None:
+        variables = environment()
+        cache = _defaults.get(variables) or _defaults.insert(variables, Cache())
+    return cache._tiers
+
+
+def _request(key: Key) -> Request:
+    if not isinstance(key, Key):
+        raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
+    return Request(key)

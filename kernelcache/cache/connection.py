@@ -1,0 +1,209 @@
+"""A store's one connection in this process: made on demand, reopened when stale, never waited on for long."""
+
+import atexit
+import errno
+import os
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from kernelcache.cache import forks
+from kernelcache.cache.database import STORE_NAME, Database, create_database, database_path
+from kernelcache.cache.folder import Folder, can_write
+from kernelcache.errors import KernelCacheError
+
+T = TypeVar("T")
+
+# A healthy writer holds the database for a millisecond, so one that holds it this long is stopped.
+BUSY_SECONDS = 3.0
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_DAMAGED = (
+    *(sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR),
+    *(sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH),
+)
+_READ_WRITE, _READ_ONLY, _SNAPSHOT = "mode=rw", "mode=ro", "immutable=1"
+
+
+class StoreFault(KernelCacheError):
+    """The store cannot do what was asked. The message names the cause."""
+
+
+class DamagedStore(StoreFault):
+    """The database is beyond use. `version` tells that file from one that has since replaced it."""
+
+    def __init__(self, message: str, version: object) -> None:
+        super().__init__(message)
+        self.version = version
+
+
+class Connection:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._path = database_path(folder)
+        self._directory = os.path.dirname(self._path)
+        self._database: Database | None = None
+        self._access = _READ_WRITE
+        self._mutex = threading.Lock()
+        # After one wait has run out, later ones are not begun until that kind of access works again.
+        self._gave_up = {False: False, True: False}
+        # A connection that crosses a fork loses writes silently.
+        forks.before_fork(self._close)
+        atexit.register(self._close_at_exit)
+
+    def read(self, action: Callable[[Database], T], absent: T) -> T:
+        """Returns `absent`, and creates nothing, where there is no store yet."""
+
+        def attempt() -> T:
+            database = self._open(writing=False)
+            return absent if database is None else action(database)
+
+        return self._run(attempt, writing=False)
+
+    def write(self, action: Callable[[Database], T]) -> T:
+        """Runs `action` in one transaction. It may run more than once."""
+
+        def attempt() -> T:
+            database = self._open(writing=True)
+            if database is None:
+                raise FileNotFoundError(errno.ENOENT, "it was removed")
+            with database.writing():
+                return action(database)
+
+        return self._run(attempt, writing=True)
+
+    def discard(self, damaged: DamagedStore | None = None) -> None:
+        """Deletes the store, or only the damaged one. It needs no database and no free space."""
+        with forks.no_fork(), self._mutex:
+            self._close()
+            if damaged and damaged.version != self._version():
+                return
+            doomed = os.path.join(self.folder.root, f"old-{os.urandom(8).hex()}")
+            try:
+                self.folder.check_owner()
+                os.rename(self._directory, doomed)
+            except FileNotFoundError:
+                return
+            except OSError as error:
+                raise self._fault(error) from error
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def _run(self, attempt: Callable[[], T], writing: bool) -> T:
+        deadline = time.monotonic() + (0 if self._gave_up[writing] else BUSY_SECONDS)
+        pause, vanished = 0.0005, False
+        while True:
+            with forks.no_fork(), self._mutex:
+                try:
+                    result = attempt()
+                    self._gave_up[writing] = False
+                    return result
+                except (OSError, sqlite3.Error) as error:
+                    if _code(error) not in _BUSY:
+                        fault = self._fault(error)
+                        # The folder may have been removed or replaced under this very call.
+                        moved = isinstance(error, FileNotFoundError) or self._is_stale()
+                        self._close()
+                        if vanished or not moved:
+                            raise fault from error
+                        vanished = True
+                        continue
+                finally:
+                    if self._access == _SNAPSHOT:
+                        self._close()
+            if time.monotonic() >= deadline:
+                self._gave_up[writing] = True
+                raise StoreFault(
+                    f"the store in {self.folder.path} has been locked for {BUSY_SECONDS:g} s, "
+                    "probably by a stopped process"
+                )
+            # Sleeping outside the mutex lets this process's other threads read meanwhile.
+            time.sleep(pause)
+            pause = min(pause * 2, 0.02)
+
+    def _open(self, writing: bool) -> Database | None:
+        if self._is_stale() or (writing and self._access != _READ_WRITE):
+            self._close()
+        if self._database is not None:
+            return self._database
+        self.folder.check_owner()
+        try:
+            os.lstat(self._directory)
+        except FileNotFoundError:
+            if not writing:
+                return None
+            self._create()
+        writable = can_write(self._directory) and os.access(self._path, os.W_OK)
+        if writing and not writable and os.path.isfile(self._path):
+            raise PermissionError(errno.EACCES, "it is read-only")
+        accesses = [_READ_WRITE if writable else _READ_ONLY]
+        if not writing:
+            # A full or read-only disk has no room for SQLite's shared memory. A snapshot needs none.
+            accesses.append(_SNAPSHOT)
+            if not writable and not os.path.exists(self._path + "-wal"):
+                del accesses[0]
+        for self._access in accesses:
+            try:
+                self._database = Database(self.folder, self._access)
+                break
+            except sqlite3.Error as error:
+                if self._access == accesses[-1] or _code(error) in _BUSY + _DAMAGED:
+                    raise
+        return self._database
+
+    def _create(self) -> None:
+        """Of any number of racing processes one rename wins, and all then open a finished database."""
+        draft = self.folder.make(f"new-{os.urandom(8).hex()}")
+        try:
+            create_database(draft)
+            self.folder.share(os.path.join(draft, os.path.basename(self._path)))
+            os.rename(draft, os.path.join(self.folder.root, STORE_NAME))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _is_stale(self) -> bool:
+        """Writes to a removed database would succeed, into a file that nobody will see."""
+        if self._database is None:
+            return False
+        try:
+            return not os.path.samestat(self._database.opened, os.stat(self._path))
+        except OSError:
+            return True
+
+    def _version(self) -> object:
+        try:
+            status = os.lstat(self._path)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _fault(self, error: Exception) -> StoreFault:
+        cause = getattr(error, "strerror", None) or error
+        lost = not isinstance(error, PermissionError) and not os.path.isfile(self._path)
+        # A snapshot can see another process's half-finished write, which is no damage.
+        corrupt = _code(error) in _DAMAGED and (self._access != _SNAPSHOT or not can_write(self._directory))
+        if corrupt or (lost and os.path.lexists(self._directory)):
+            return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", self._version())
+        return StoreFault(f"the store in {self.folder.path} cannot be used: {cause}")
+
+    def _close(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            with suppress(sqlite3.Error):
+                database.close()
+
+    def _close_at_exit(self) -> None:
+        """Folds the write-ahead log into the database, so that a copy of the folder is whole."""
+        if self._mutex.acquire(timeout=BUSY_SECONDS):
+            self._close()
+            self._mutex.release()
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for any other error."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

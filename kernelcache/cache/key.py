@@ -1,0 +1,60 @@
+"""Key: everything that can change a binary, as named parts that a person can read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import xxhash
+
+from kernelcache.errors import ArgumentError
+
+# Hex digits in each half of an id.
+HALF_ID = 32
+
+
+def digest(data: bytes) -> str:
+    """Stands in a key part for content that is too long to read."""
+    return f"xxh3:{xxhash.xxh3_128_hexdigest(data)}"
+
+
+def _hash_texts(texts: Iterable[str]) -> str:
+    hasher = xxhash.xxh3_128()
+    for text in texts:
+        data = text.encode()
+        # The length keeps ("ab", "c") apart from ("a", "bc").
+        hasher.update(len(data).to_bytes(8, "little") + data)
+    return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names a binary by its inputs (`parts`), what it runs on, and what built it.
+
+    The order of the parts does not matter. The first half of `id` hashes the target and the parts, the
+    second half the toolchain.
+    """
+
+    parts: Mapping[str, str]
+    target: str = ""
+    toolchain: str = ""
+    id: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.parts, Mapping):
+            raise ArgumentError(f"a key's parts map names to text, such as {{'source': ...}}: {self.parts!r}")
+        for text in (self.target, self.toolchain, *self.parts, *self.parts.values()):
+            if not isinstance(text, str):
+                raise ArgumentError(f"a key is made of text, not {type(text).__name__}: {text!r:.80}")
+        texts = [self.target, *(text for part in sorted(self.parts.items()) for text in part)]
+        try:
+            entry_id = _hash_texts(texts) + _hash_texts([self.toolchain])
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"a key's text must be valid Unicode: {error}") from None
+        object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)))
+        object.__setattr__(self, "id", entry_id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Key, (dict(self.parts), self.target, self.toolchain)

@@ -1,0 +1,28 @@
+"""The `kernelcache` logger. Faults are logged, never warned, so that `-W error` cannot fail a job."""
+
+import logging
+import sys
+from collections.abc import Hashable
+
+logger = logging.getLogger("kernelcache")
+_warned: dict[Hashable, object] = {}
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows as it is: control characters become their escapes."""
+    if text.isprintable():
+        return text
+    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    mine = object()
+    if _warned.setdefault(topic, mine) is mine:
+        logger.warning("kernelcache: %s", printable(message))
+
+
+def log_to_stderr(level: int) -> None:
+    logger.setLevel(level)
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler(sys.stderr))
+        logger.propagate = False

@@ -1,0 +1,74 @@
+"""Settings: an argument wins over the environment, which wins over the default."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from kernelcache.cache import values
+from kernelcache.errors import ArgumentError
+
+
+def _parse_limit(value: object) -> int:
+    size = values.parse_size(value)
+    if size == 0:
+        raise ArgumentError("a limit of 0 would store nothing; for that, set KERNELCACHE_DISABLE=1")
+    return size
+
+
+def _parse_toolchain(value: object) -> str:
+    text = values.tidy(value).lower()
+    if text not in ("exact", "any"):
+        raise ArgumentError(f"{value!r} is neither 'exact' nor 'any'")
+    return text
+
+
+class Setting(NamedTuple):
+    variable: str
+    parse: Callable[[object], Any]
+    default: object
+
+
+SETTINGS = {
+    "directory": Setting("KERNELCACHE_DIR", values.parse_folder, None),
+    "max_size": Setting("KERNELCACHE_MAX_SIZE", _parse_limit, 5 * 1000**3),
+    "strict": Setting("KERNELCACHE_STRICT", values.parse_switch, False),
+    "toolchain": Setting("KERNELCACHE_TOOLCHAIN", _parse_toolchain, "exact"),
+    "disable": Setting("KERNELCACHE_DISABLE", values.parse_switch, False),
+    "log": Setting("KERNELCACHE_LOG", values.parse_level, None),
+}
+
+
+class Settings(NamedTuple):
+    directory: str | None
+    max_size: int
+    strict: bool
+    toolchain: str
+    disable: bool
+    log: int | None
+    # For each setting: "argument", "environment" or "default".
+    origins: Mapping[str, str]
+    # Bad variables, each replaced by its default: a job warns and goes on, the CLI refuses.
+    problems: tuple[str, ...]
+
+
+def environment() -> tuple[str, ...]:
+    return tuple(os.environ.get(setting.variable, "") for setting in SETTINGS.values())
+
+
+def read_settings(**arguments: object) -> Settings:
+    chosen: dict[str, Any] = {}
+    origins = {}
+    problems = []
+    for (name, setting), text in zip(SETTINGS.items(), environment()):
+        chosen[name], origins[name] = setting.default, "default"
+        if arguments.get(name) is not None:
+            try:
+                chosen[name], origins[name] = setting.parse(arguments[name]), "argument"
+            except ArgumentError as error:
+                raise ArgumentError(f"{name}: {error}") from None
+        elif text := values.tidy(text):
+            try:
+                chosen[name], origins[name] = setting.parse(text), "environment"
+            except ArgumentError as error:
+                problems.append(f"{setting.variable}: {error}")
+    return Settings(**chosen, origins=origins, problems=tuple(problems))

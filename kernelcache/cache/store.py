@@ -1,0 +1,220 @@
+"""The local store: checksummed records under a size limit."""
+
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from kernelcache.cache import record
+from kernelcache.cache.connection import Connection, DamagedStore, StoreFault
+from kernelcache.cache.database import Database
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.folder import Folder
+from kernelcache.cache.key import HALF_ID
+from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.values import format_size
+
+# Rows per query or transaction in long work, so that no job waits behind it.
+_BATCH = 200
+# Making or deleting a store takes seconds at most, so a draft this old was left by a killed process.
+_ABANDONED_SECONDS = 600
+# True of every row that kernelcache wrote.
+_OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
+
+
+class Store:
+    """Any method may raise StoreFault. Only `put` creates anything."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._connection = Connection(folder)
+        self._swept_shelves: set[str] = set()
+        self._recounted = False
+
+    def get(self, entry_id: str, *, touch: bool = True) -> Entry | None:
+        """Raises DamagedRecord rather than return anything but what was stored under this id."""
+
+        def fetch(database: Database) -> bytes | None:
+            for _ in range(3):
+                with suppress(DamagedRecord):
+                    # The file vanishes if another process evicts or replaces the entry right now.
+                    return _fetch(database, entry_id, touch)
+            return _fetch(database, entry_id, touch)
+
+        data = self._connection.read(fetch, None)
+        return None if data is None else record.decode(data, entry_id)
+
+    def put(self, entry: Entry, limit: int, *, replace: bool = False) -> tuple[Entry, int]:
+        """Returns the entry that the store now holds, and how many others it evicted.
+
+        Unless told to replace it, a sound entry that is already there wins.
+        """
+        data = record.encode(entry)
+        if len(data) > min(limit, record.MAX_RECORD_BYTES):
+            raise StoreFault(
+                f"{entry.name or entry.id[:8]} takes {format_size(len(data))}, over the limit of "
+                f"{format_size(min(limit, record.MAX_RECORD_BYTES))} (KERNELCACHE_MAX_SIZE)"
+            )
+
+        def put(database: Database) -> tuple[Entry, int]:
+            with suppress(DamagedRecord):
+                if not replace and (existing := _fetch(database, entry.id, touch=True)):
+                    return record.decode(existing, entry.id), 0
+            if entry.id[:2] not in self._swept_shelves:
+                self._swept_shelves.add(entry.id[:2])
+                _remove_files(_orphans(database, entry.id[:2]))
+            database.set_record(entry.id, data, record.encode_index(entry))
+            return entry, self._evict(database, limit, keep=entry.id)
+
+        return self._connection.write(put)
+
+    def ids(self, prefix: str = "") -> list[str]:
+        query = f"SELECT key FROM Cache WHERE key >= ? AND key < ? AND {_OURS} ORDER BY key"
+        found = self._connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]())
+        return [entry_id for (entry_id,) in found]
+
+    def builds_of(self, entry_id: str) -> list[str]:
+        """The ids of the same inputs and target under any toolchain, the newest build first."""
+        rows = sorted(self.rows(entry_id[:HALF_ID]), key=lambda row: -row.created)
+        return [row.id for row in rows]
+
+    def rows(self, prefix: str = "") -> Iterator[IndexRow]:
+        """Lists entries in the order of their ids, without opening any record."""
+        start = prefix
+
+        def batch(database: Database) -> list[IndexRow]:
+            found = database.query(
+                "SELECT key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
+                f"WHERE key >= ? AND key < ? AND {_OURS} ORDER BY key LIMIT {_BATCH}",
+                *(start, prefix + "g"),
+            )
+            last_used = database.files.last_used
+            return [record.decode_index(tag, key, size, last_used(name)) for key, tag, size, name in found]
+
+        while rows := self._connection.read(batch, list[IndexRow]()):
+            yield from rows
+            if len(rows) < _BATCH:
+                return
+            start = rows[-1].id + "\x01"
+
+    def usage(self) -> tuple[int, int]:
+        """How many entries there are, and the bytes of their records."""
+        return self._connection.read(_usage, (0, 0))
+
+    def remove(self, entry_ids: Collection[str]) -> None:
+        ids = list(entry_ids)
+        for start in range(0, len(ids), _BATCH):
+            self._remove_batch(ids[start : start + _BATCH])
+
+    def check(self) -> None:
+        """Raises DamagedStore if SQLite finds the database itself unsound."""
+        self._connection.read(Database.check_integrity, None)
+
+    def sweep(self, *, delete: bool) -> int:
+        """Counts, and may delete, what belongs to no entry: unnamed files, abandoned drafts, foreign rows."""
+        if not os.path.isdir(self.folder.root):
+            return 0
+        foreign = f"FROM Cache WHERE NOT {_OURS}"
+        found = len(self._connection.read(lambda database: database.query(f"SELECT 1 {foreign}"), []))
+        if found and delete:
+            self._connection.write(lambda database: database.query(f"DELETE {foreign}"))
+        for name in os.listdir(self.folder.root):
+            path = os.path.join(self.folder.root, name)
+            with suppress(FileNotFoundError):
+                if name.startswith(("new-", "old-")) and os.lstat(path).st_mtime < time.time() - _ABANDONED_SECONDS:
+                    found += 1
+                    if delete:
+                        shutil.rmtree(path, ignore_errors=True)
+        return found + sum(self._sweep_shelf(f"{shelf:02x}", delete) for shelf in range(256))
+
+    def discard(self, damaged: DamagedStore | None = None) -> None:
+        self._connection.discard(damaged)
+
+    def _sweep_shelf(self, shelf: str, delete: bool) -> int:
+        orphans = self._connection.read(lambda database: _orphans(database, shelf), list[str]())
+        if not orphans or not delete:
+            return len(orphans)
+        # Writers make a file only while they hold the write lock, so under it an unnamed file is dead.
+        return self._connection.write(lambda database: _remove_files(_orphans(database, shelf)))
+
+    def _remove_batch(self, ids: list[str]) -> None:
+        def delete_rows(database: Database) -> None:
+            for entry_id in ids:
+                database.drop(entry_id)
+
+        def delete_files(database: Database) -> None:
+            for entry_id in ids:
+                for (name,) in database.query("SELECT filename FROM Cache WHERE key = ?", entry_id):
+                    database.files.remove(name)
+
+        try:
+            self._connection.write(delete_rows)
+        except StoreFault:
+            if not self.folder.is_full():
+                raise
+            # Even deleting a row needs room for the log, so the files go first.
+            self._connection.read(delete_files, None)
+            self._connection.write(delete_rows)
+
+    def _evict(self, database: Database, limit: int, keep: str) -> int:
+        # diskcache's triggers keep a running total. It only says when to count: a row can be edited.
+        running = database.query("SELECT value FROM Settings WHERE key = 'size' AND value BETWEEN 0 AND ?", limit)
+        if running and self._recounted:
+            return 0
+        _, size = _usage(database)
+        database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
+        self._recounted = True
+        evicted, now = 0, time.time()
+        while size > limit:
+            oldest = database.query(
+                "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename "
+                "FROM Cache WHERE key IS NOT ? ORDER BY store_time LIMIT 1",
+                keep,
+            )
+            if not oldest:
+                break
+            ((rowid, placed, row_size, name),) = oldest
+            if (used := min(database.files.last_used(name), now)) > placed:
+                # It was read since it took its place in the queue, so it moves back to where it belongs.
+                database.query("UPDATE Cache SET store_time = ? WHERE rowid = ?", used, rowid)
+            else:
+                database.drop_row(rowid, name)
+                size -= row_size
+                evicted += 1
+        return evicted
+
+
+_stores: dict[Folder, Store] = {}
+
+
+def store_in(folder: Folder) -> Store:
+    """One Store for each folder, since a process must keep a single connection to each database."""
+    return _stores.get(folder) or _stores.setdefault(folder, Store(folder))
+
+
+def _fetch(database: Database, entry_id: str, touch: bool) -> bytes | None:
+    data: bytes | None = database.get(entry_id, read=touch)
+    return data
+
+
+def _usage(database: Database) -> tuple[int, int]:
+    ((count, size),) = database.query("SELECT COUNT(*), TOTAL(size) FROM Cache")
+    return count, int(size)
+
+
+def _orphans(database: Database, shelf: str) -> list[str]:
+    try:
+        names = {f"{shelf}/{name}" for name in os.listdir(f"{database.files.directory}/{shelf}")}
+    except FileNotFoundError:
+        return []
+    named = database.query("SELECT filename FROM Cache WHERE key >= ? AND key < ?", shelf, shelf + "g")
+    return [path for name in names - {name for (name,) in named} if (path := database.files.path(name))]
+
+
+def _remove_files(paths: list[str]) -> int:
+    for path in paths:
+        with suppress(OSError):
+            os.unlink(path)
+    return len(paths)

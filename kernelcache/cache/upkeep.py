@@ -1,0 +1,49 @@
+"""Checking, trimming and emptying a store."""
+
+import os
+import shutil
+from collections.abc import Iterable
+
+from kernelcache.cache import locks, record
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.store import Store
+
+
+def verified(store: Store, row: IndexRow) -> Entry | None:
+    """The entry, if its record is sound and its index row agrees with it. None if it has just been removed."""
+    entry = store.get(row.id, touch=False)
+    if entry is not None and row != _row_for(entry, row):
+        # Another process may have replaced the entry since the row was listed.
+        current = next(store.rows(row.id), None)
+        if current is not None and current._replace(last_used=row.last_used) == row:
+            raise DamagedRecord("its index row does not match its record")
+    return entry
+
+
+def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
+    """The rows to remove to free `excess` bytes, or all of them if they hold less."""
+    chosen = []
+    for row in sorted(rows, key=lambda row: row.last_used):
+        if excess <= 0:
+            break
+        chosen.append(row)
+        excess -= row.bytes
+    return chosen
+
+
+def sweep(store: Store) -> int:
+    """Deletes what killed processes left behind, and returns how many files or rows that was."""
+    locks.sweep(store.folder)
+    return store.sweep(delete=True)
+
+
+def clear(store: Store) -> None:
+    """The counters stay."""
+    store.discard()
+    sweep(store)
+    shutil.rmtree(os.path.join(store.folder.root, "toolchains"), ignore_errors=True)
+
+
+def _row_for(entry: Entry, listed: IndexRow) -> IndexRow:
+    return record.decode_index(record.encode_index(entry), entry.id, listed.bytes, listed.last_used)

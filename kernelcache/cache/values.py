@@ -1,0 +1,92 @@
+"""Sizes, ages and switches as people type them, and as people read them."""
+
+import logging
+import math
+import os
+import re
+
+from kernelcache.errors import ArgumentError
+
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
+_NUMBER = r"(\d+\.?\d*|\.\d+)\s*"
+
+
+def tidy(value: object) -> str:
+    """Drops what env files and copy-and-paste leave around a value: a BOM, spaces, a CR, quotes."""
+    text = str(value).strip().removeprefix("\ufeff").strip()
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1].strip()
+    return text
+
+
+def parse_size(value: object) -> int:
+    """Bytes. `k`, `M`, `G` and `T` count in thousands; `Ki`, `Mi`, `Gi` and `Ti` in 1024s."""
+    match = re.fullmatch(_NUMBER + r"(?:([kmgt])(i?))?(?:b|bytes?)?", tidy(value).lower())
+    if not match or len(match[1]) > 20:
+        raise ArgumentError(f"{value!r} is not a size; write it like 5GB, 5 GiB or 500m")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return round(float(number) * math.pow(1024 if binary else 1000, power))
+
+
+def parse_age(value: object) -> float:
+    """Seconds. The unit is required, since a bare 30 could mean seconds or days."""
+    if match := re.fullmatch(_NUMBER + r"([a-z]+?)s?", tidy(value).lower()):
+        unit = {"hr": "hour", "wk": "week"}.get(match[2], match[2])
+        for name, seconds in _SECONDS.items():
+            if name.startswith(unit) and not match[0].endswith("ms"):
+                return float(match[1]) * seconds
+    raise ArgumentError(f"{value!r} is not an age; write it like 45s, 10m, 12h, 30d or 2w")
+
+
+def parse_switch(value: object) -> bool:
+    text = tidy(value).lower()
+    if text in ("1", "true", "yes", "y", "on"):
+        return True
+    if text in ("0", "false", "no", "n", "off"):
+        return False
+    raise ArgumentError(f"{value!r} is neither on nor off; write 1, true, yes, 0, false or no")
+
+
+def parse_level(value: object) -> int:
+    level = logging.getLevelNamesMapping().get(tidy(value).upper())
+    if level is None:
+        raise ArgumentError(f"{value!r} is not a log level; write debug, info, warning or error")
+    return level
+
+
+def parse_folder(value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentError(f"{value!r} is not a path")
+    path = os.path.expanduser(os.fsdecode(value))
+    if not path or "\0" in path:
+        raise ArgumentError(f"{value!r} is not a path")
+    if path.startswith("~"):
+        raise ArgumentError(f"{value!r} starts at a home folder that is not known")
+    return os.path.abspath(path)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def format_age(seconds: float) -> str:
+    for unit in ("day", "hour", "minute", "second"):
+        if (count := int(seconds // _SECONDS[unit])) > 0:
+            return f"{counted(count, unit)} ago"
+    return "just now"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    return f"{count:,} {noun if count == 1 else plural}"

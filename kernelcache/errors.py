@@ -1,0 +1,29 @@
+"""The exceptions that kernelcache raises on purpose."""
+
+
+class KernelCacheError(Exception):
+    """Base of every kernelcache error."""
+
+
+class ArgumentError(KernelCacheError, ValueError):
+    """A setting, target, key or array that kernelcache cannot use."""
+
+
+class TraceError(KernelCacheError):
+    """A jitted function did something that cannot become a kernel."""
+
+
+class CompileError(KernelCacheError):
+    """The compiler is missing, or refused the source. `log` is what it printed."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(f"{message}\n{log}".rstrip())
+        self.log = log
+
+
+class DeviceError(KernelCacheError):
+    """CuPy or the GPU is missing, or a binary does not load."""
+
+
+class CacheMissError(KernelCacheError):
+    """A kernel is not cached, and strict mode forbids compiling it."""
