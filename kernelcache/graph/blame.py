@@ -1,0 +1,45 @@
+"""Points an error at the line of the user's function that caused it."""
+
+import linecache
+import sys
+import traceback
+from types import FrameType
+
+from kernelcache.errors import TraceError
+
+_LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends", "scipy"})
+
+
+def current_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _in_library(frame):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def located(cause: str, line: str) -> TraceError:
+    """`line` is file:number."""
+    file, _, number = line.rpartition(":")
+    if not file:
+        return TraceError(cause)
+    return TraceError(f"{cause}\n  at {line}\n    {linecache.getline(file, int(number)).strip()}".rstrip())
+
+
+def as_trace_error(error: Exception) -> TraceError | None:
+    """Words what tracing made a function raise. None for an error that plain NumPy would raise as it is."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames if not _in_library(frame)]
+    line = own[-1] if own else current_line()
+    # NumPy wraps what a conversion raises in an error of its own.
+    for link in (error, error.__cause__, error.__context__):
+        if isinstance(link, TraceError):
+            return located(str(link), line)
+    if "TracedArray" in str(error) or "TracedNumber" in str(error):
+        return located(f"this call cannot take a traced value, so it cannot be traced ({error})", line)
+    if own and _in_library(frames[-1][0]) and not isinstance(error, ArithmeticError | Warning | MemoryError):
+        return located(f"{error}", line)
+    return None
+
+
+def _in_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
