@@ -1,0 +1,37 @@
+"""A persistent cache of compiled GPU kernels. The names below are the whole public surface."""
+
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.counters import stats
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.key import Key
+from kernelcache.errors import (
+    ArgumentError,
+    CacheMissError,
+    CompileError,
+    DeviceError,
+    KernelCacheError,
+    TraceError,
+)
+from kernelcache.graph.spec import Spec
+from kernelcache.graph.trace import constant
+from kernelcache.runtime.executable import Executable
+from kernelcache.runtime.jit import jit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Cache",
+    "CacheMissError",
+    "CompileError",
+    "DeviceError",
+    "Entry",
+    "Executable",
+    "KernelCacheError",
+    "Key",
+    "Spec",
+    "TraceError",
+    "constant",
+    "jit",
+    "stats",
+]

@@ -1,0 +1,56 @@
+"""What a back end provides."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy.typing as npt
+
+from kernelcache.backends.geometry import Geometry
+from kernelcache.cache.entry import Entry
+from kernelcache.errors import DeviceError
+from kernelcache.graph.dtypes import DType
+from kernelcache.graph.kernel import Kernel
+
+# Starts a kernel, given its arrays' addresses and its numbers as NumPy scalars.
+Launcher = Callable[[list[int], list[Any]], None]
+
+
+class LoadError(DeviceError):
+    """The loader refused a binary, so another build of it may do."""
+
+
+class Built(NamedTuple):
+    binary: bytes
+    log: str
+
+
+class Toolchain(Protocol):
+    @property
+    def identity(self) -> str:
+        """The compiler and its version to the patch level, with no path or time."""
+
+    def compile(self, source: str, options: tuple[str, ...], target: str) -> Built: ...
+
+
+class Device(Protocol):
+    @property
+    def target(self) -> str: ...
+
+    def current(self) -> AbstractContextManager[object]:
+        """The other methods, and launchers, are called inside this."""
+
+    def runs(self, target: str) -> bool: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+
+    def upload(self, values: npt.NDArray[Any]) -> Any: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def matmul(self, left: Any, right: Any, result: Any) -> None: ...
+
+    def load(self, entry: Entry) -> object:
+        """Loads a binary once, however often it is asked for, or raises LoadError."""
+
+    def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher: ...

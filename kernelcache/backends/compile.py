@@ -1,0 +1,71 @@
+"""One frozen record gives both a kernel's key and its compiler's arguments, so the two cannot drift apart."""
+
+from typing import NamedTuple
+
+import xxhash
+
+from kernelcache.backends.base import Toolchain
+from kernelcache.backends.cpu import toolchain as cpu_toolchain
+from kernelcache.backends.cpu.dialect import C
+from kernelcache.backends.cuda import toolchain as cuda_toolchain
+from kernelcache.backends.cuda.dialect import CUDA
+from kernelcache.backends.render import render
+from kernelcache.backends.targets import is_cuda
+from kernelcache.cache.entry import Entry, Recipe
+from kernelcache.cache.folder import Folder
+from kernelcache.cache.key import Key, digest
+from kernelcache.errors import CompileError
+from kernelcache.graph.kernel import Kernel
+
+RECIPE_KIND = "graph"
+RECIPE_VERSION = 1
+# The toolchain in a key made where there is no compiler. No entry is ever stored under it.
+NO_TOOLCHAIN = "none"
+_OPS_IN_SYMBOL = 4
+
+
+class Job(NamedTuple):
+    kernel: Kernel
+    symbol: str
+    source: str
+    options: tuple[str, ...]
+    key: Key
+    # An error where there is no compiler. It is raised only if the kernel has to be built.
+    toolchain: Toolchain | CompileError
+
+    @property
+    def can_build(self) -> bool:
+        return not isinstance(self.toolchain, CompileError)
+
+    def build(self, name: str, labels: dict[str, str]) -> Entry:
+        if isinstance(self.toolchain, CompileError):
+            raise CompileError(f"{name} is not cached for {self.key.target}, and {self.toolchain}")
+        built = self.toolchain.compile(self.source, self.options, self.key.target)
+        return Entry(
+            self.key,
+            built.binary,
+            name=name,
+            files={"kernel.cu" if is_cuda(self.key.target) else "kernel.c": self.source.encode()},
+            recipe=Recipe(RECIPE_KIND, RECIPE_VERSION, self.kernel._asdict()),
+            labels=labels,
+            log=built.log,
+        )
+
+
+def find_toolchain(target: str, folder: Folder | None) -> Toolchain | CompileError:
+    """Identifies the compiler without running it, but for once per `folder` where files do not tell."""
+    try:
+        return cuda_toolchain.find(folder) if is_cuda(target) else cpu_toolchain.find(folder)
+    except CompileError as missing:
+        return missing
+
+
+def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError) -> Job:
+    parts = kernel.signature()
+    ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
+    symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
+    source = render(kernel, CUDA if is_cuda(target) else C, symbol)
+    options = cuda_toolchain.OPTIONS if is_cuda(target) else cpu_toolchain.OPTIONS
+    parts |= {"source": digest(source.encode()), "options": "\n".join(options)}
+    identity = NO_TOOLCHAIN if isinstance(toolchain, CompileError) else toolchain.identity
+    return Job(kernel, symbol, source, options, Key(parts, target, identity), toolchain)

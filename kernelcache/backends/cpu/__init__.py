@@ -1,0 +1,1 @@
+"""Kernels in C, built by the system compiler, for NumPy arrays."""

@@ -1,0 +1,1 @@
+"""Kernels in CUDA, built by NVRTC, for CuPy arrays."""

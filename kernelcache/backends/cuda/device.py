@@ -1,0 +1,113 @@
+"""All that needs a real GPU: load, launch, allocate and multiply, through CuPy."""
+
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any
+
+import numpy.typing as npt
+
+from kernelcache.backends.base import Launcher, LoadError
+from kernelcache.backends.cuda.launch import configure, runs_on
+from kernelcache.backends.geometry import Geometry
+from kernelcache.backends.render import DENSE
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.table import Table
+from kernelcache.errors import DeviceError
+from kernelcache.graph.dtypes import DType
+from kernelcache.graph.kernel import Kernel
+
+_WITHOUT_A_GPU = "To compile without a GPU, name a target such as sm_90."
+# The driver's codes for an image that is invalid, for another GPU, of too new a version, or lacks the symbol.
+_REJECTIONS = (200, 209, 218, 222, 300, 500)
+# A launcher keeps its own module loaded, so one that leaves this table is at worst loaded again.
+_MODULES = 4096
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        self._cupy = _import_cupy()
+        self._device = self._cupy.cuda.Device(index)
+        self._modules: Table[bytes, Any] = Table(_MODULES)
+        self.index = index
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index}"
+
+    @cached_property
+    def target(self) -> str:
+        # CuPy's own choice of architecture asks NVRTC for its version, which would map the library.
+        return f"sm_{self._device.compute_capability}"
+
+    def current(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self._device
+        return device
+
+    def runs(self, target: str) -> bool:
+        return runs_on(target, self.target)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return self._cupy.empty(shape, dtype)
+
+    def upload(self, values: npt.NDArray[Any]) -> Any:
+        # Blocking, since later calls may use the array on any stream.
+        return self._cupy.asarray(values, blocking=True)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def matmul(self, left: Any, right: Any, result: Any) -> None:
+        try:
+            self._cupy.matmul(left, right, out=result)
+        except ImportError as error:
+            raise DeviceError(
+                f"a matrix product needs cuBLAS ({error}); install kernelcache's cuda12 or cuda13 extra"
+            ) from error
+
+    def load(self, entry: Entry) -> Any:
+        if (module := self._modules.get(entry.binary)) is None:
+            module = self._cupy.cuda.Module()
+            self._refusable(module.load, entry.binary)
+        return self._modules.insert(entry.binary, module)
+
+    def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+        function = self._refusable(module.get_function, symbol + DENSE * geometry.dense)
+        configuration = configure(kernel, geometry)
+        grid, block, arguments = configuration.grid, configuration.block, configuration.arguments
+        # With no stream named, CuPy launches on the current one.
+        return lambda addresses, numbers: function(grid, block, arguments(addresses, numbers))
+
+    def _refusable(self, call: Any, argument: object) -> Any:
+        try:
+            return call(argument)
+        except self._cupy.cuda.driver.CUDADriverError as error:
+            if error.status not in _REJECTIONS:
+                raise
+            raise LoadError(f"{error}; the driver may be older than the NVRTC that built it") from error
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)
+
+
+def current_gpu() -> Gpu:
+    runtime = _import_cupy().cuda.runtime
+    try:
+        runtime.getDeviceCount()
+        return gpu(runtime.getDevice())
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"no GPU can be used ({error}); install or update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES. "
+            + _WITHOUT_A_GPU
+        ) from None
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            "running on a GPU needs CuPy; install kernelcache's cuda13 extra, or cuda12 for an older driver. "
+            + _WITHOUT_A_GPU
+        ) from error
+    return cupy

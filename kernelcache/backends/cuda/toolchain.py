@@ -1,0 +1,85 @@
+"""Finds NVRTC and tells its version from file names, so that a warm start never maps it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from kernelcache.backends.base import Built
+from kernelcache.backends.cuda import nvrtc
+from kernelcache.cache.answers import remembered
+from kernelcache.cache.folder import Folder
+from kernelcache.cache.key import digest
+from kernelcache.errors import CompileError
+
+# NVRTC's defaults already keep subnormals and exact division and square roots.
+OPTIONS = ("--std=c++17", "--fmad=false")
+
+# For each CUDA major version, the wheel's name and its library folder.
+_WHEELS = {13: ("nvidia_cuda_nvrtc", "nvidia/cu13/lib"), 12: ("nvidia_cuda_nvrtc_cu12", "nvidia/cuda_nvrtc/lib")}
+_SYSTEM_FOLDERS = (
+    "/usr/local/cuda/lib64",
+    "/opt/cuda/lib64",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+)
+
+
+class Nvrtc(NamedTuple):
+    identity: str
+    path: str
+
+    def compile(self, source: str, options: tuple[str, ...], target: str) -> Built:
+        return nvrtc.compile_cubin(self.path, source, (*options, f"--gpu-architecture={target}"))
+
+
+def find(folder: Folder | None) -> Nvrtc:
+    path, version = _locate()
+    return Nvrtc(f"nvrtc {version or remembered(folder, [path], lambda: _ask_version(path))}", path)
+
+
+@cache
+def _locate() -> tuple[str, str | None]:
+    """Once per process, so that the library that has been loaded stays the one that keys name."""
+    installed = {site: _distributions(site) for site in sys.path if isinstance(site, str)}
+    # A cubin from a newer major version may not load with the driver that CuPy's was chosen for.
+    majors = sorted(_WHEELS, key=lambda major: all(f"cupy_cuda{major}x" not in names for names in installed.values()))
+    for major in majors:
+        wheel, libraries = _WHEELS[major]
+        for site, versions in installed.items():
+            if wheel in versions and os.path.isfile(path := os.path.join(site, libraries, f"libnvrtc.so.{major}")):
+                return os.path.abspath(path), versions[wheel]
+        for toolkit in _toolkit_folders():
+            if os.path.isfile(path := os.path.realpath(os.path.join(toolkit, f"libnvrtc.so.{major}"))):
+                match = re.search(r"\.so\.(\d+\.\d+\.\d+)$", path)
+                return path, match[1] if match else None
+    raise CompileError(
+        "NVRTC is not installed; install kernelcache's nvrtc13 extra (nvrtc12 for CUDA 12), "
+        "or set CUDA_HOME to a toolkit that has it"
+    )
+
+
+def _distributions(site: str) -> dict[str, str]:
+    try:
+        names = os.listdir(site or ".")
+    except OSError:
+        return {}
+    stems = (name.removesuffix(".dist-info") for name in names if name.endswith(".dist-info"))
+    return dict(stem.partition("-")[::2] for stem in stems)
+
+
+def _toolkit_folders() -> Iterator[str]:
+    for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), sys.prefix, os.environ.get("CONDA_PREFIX")):
+        if root:
+            yield from (os.path.join(root, "lib64"), os.path.join(root, "lib"))
+    yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    yield from _SYSTEM_FOLDERS
+
+
+def _ask_version(path: str) -> str:
+    """NVRTC does not tell its patch level, so the library's digest stands in for it."""
+    with open(path, "rb") as library:
+        return f"{nvrtc.version(path)} ({digest(library.read())})"

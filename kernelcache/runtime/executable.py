@@ -1,0 +1,227 @@
+"""Executable: a function traced for one signature, with its kernels for one target."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from itertools import zip_longest
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from kernelcache.backends.base import Device
+from kernelcache.backends.cpu.device import CPU
+from kernelcache.backends.cuda.device import current_gpu
+from kernelcache.backends.targets import is_cuda
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.table import Table
+from kernelcache.errors import ArgumentError
+from kernelcache.graph.dot import to_dot
+from kernelcache.graph.host import TypesChanged
+from kernelcache.graph.plan import Launch, Plan, make_plan
+from kernelcache.graph.spec import Spec
+from kernelcache.graph.trace import ArrayResult, NumberResult, Trace
+from kernelcache.graph.trees import map_leaves
+from kernelcache.runtime import layouts
+from kernelcache.runtime.calls import Call, Parameters
+from kernelcache.runtime.kernels import Kernels
+from kernelcache.runtime.runner import Runner
+
+# Layouts kept for one signature. Most programs have one.
+_LAYOUTS = 64
+
+
+class _Layout:
+    """What holds for every call whose arrays have the same strides."""
+
+    def __init__(self, trace: Trace, arrays: list[Any], byte_strides: layouts.Strides) -> None:
+        graph = trace.graph
+        self.strides = layouts.in_elements(arrays, byte_strides, graph.input_names)
+        self.plan = make_plan(graph, self.strides)
+        self.written = frozenset(self.plan.written)
+        self.itemsizes = [node.dtype.itemsize for node in graph.inputs]
+        self.extents = [
+            layouts.extent(node.shape, steps, node.dtype.itemsize) for node, steps in zip(graph.inputs, self.strides)
+        ]
+        # By device and by which arguments overlap.
+        self.runners: Table[tuple[Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
+        for index in self.plan.written:
+            if layouts.overlaps_itself(graph.inputs[index].shape, self.strides[index]):
+                raise ArgumentError(
+                    f"`{graph.input_names[index]}` is changed in place, but some of its elements share memory"
+                )
+
+
+class Executable:
+    """Made by `fn.compile(...)`. Call it with any arrays of the shapes and dtypes that it was compiled for."""
+
+    def __init__(self, trace: Trace, call: Call, parameters: Parameters, kernels: Kernels) -> None:
+        self._trace = trace
+        self._signature = call.signature
+        self._parameters = parameters
+        self._kernels = kernels
+        self._counters = kernels.tiers.counters
+        self._layouts: Table[layouts.Strides, _Layout] = Table(_LAYOUTS)
+        self._constants: dict[Device, list[Any]] = {}
+        self._last_run_seconds: float | None = None
+        self._plan = self._layout(call.arrays, layouts.strides_of(call.arrays)).plan
+        for launch in self._plan.launches:
+            kernels.obtain(launch)
+
+    def __repr__(self) -> str:
+        return f"<Executable {self._kernels.name} for {self.target}, {self.launch_count} launches>"
+
+    @property
+    def signature(self) -> str:
+        """The kernels and library calls as text, free of sizes, numbers, names and the target."""
+        steps = [
+            "\n".join(f"{part}: {text}".replace("\n", "; ") for part, text in step.kernel.signature().items())
+            if isinstance(step, Launch)
+            else f"matmul: {step.result.dtype}"
+            for step in self._plan.steps
+        ]
+        return "\n\n".join(steps)
+
+    @property
+    def target(self) -> str:
+        return self._kernels.target
+
+    @property
+    def node_count(self) -> int:
+        """The nodes of the traced graph: arguments, numbers, views and ops."""
+        return len(self._trace.graph.nodes)
+
+    @property
+    def launch_count(self) -> int:
+        """The fused kernels and matrix products of one call."""
+        return len(self._plan.steps)
+
+    @property
+    def fusions(self) -> tuple[tuple[str, ...], ...]:
+        """The ops of each fused kernel, in the order of the launches."""
+        return tuple(launch.kernel.ops for launch in self._plan.launches)
+
+    @property
+    def out_specs(self) -> tuple[Spec, ...]:
+        """The arrays among the results, in order."""
+        return tuple(Spec(node.shape, node.dtype) for node in self._trace.graph.outputs)
+
+    @property
+    def cache_hit(self) -> bool:
+        """True if none of its kernels had to be compiled."""
+        return not self._kernels.compiled_any
+
+    @property
+    def timings(self) -> Mapping[str, float]:
+        """Seconds spent so far on `trace`, `lookup`, `compile` and `load`. Loading waits for the first call."""
+        return MappingProxyType(dict(self._kernels.timings))
+
+    @property
+    def last_run_seconds(self) -> float | None:
+        """The latest call's launches, or None before the first. On a GPU, the time to queue them."""
+        return self._last_run_seconds
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """The cache entry of each distinct kernel."""
+        return tuple(self._kernels.entries.values())
+
+    def dot(self) -> str:
+        """The graph in Graphviz's DOT language, with a box around each launch."""
+        return to_dot(self._plan, self._kernels.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.bind(*args, **kwargs)()
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """Checks the arguments once, and returns a function that runs on those buffers and numbers."""
+        call = self._parameters.read(args, kwargs)
+        if call.signature != self._signature:
+            raise ArgumentError(self._misfit(call.signature))
+        try:
+            return self._bind(call)
+        except TypesChanged:
+            raise ArgumentError(
+                f"with these numbers an expression in {self._kernels.name} changes type, as 2 ** -t does; "
+                "compile it again with them"
+            ) from None
+
+    def _bind(self, call: Call) -> Callable[[], Any]:
+        if call.has_specs:
+            raise ArgumentError("a Spec can be compiled for but not run on; pass real arrays")
+        values = self._trace.graph.host.evaluate(call.numbers)
+        arrays, device = call.arrays, call.device or (current_gpu() if is_cuda(self.target) else CPU)
+        strides = layouts.strides_of(arrays)
+        layout = self._layouts.get(strides) or self._layout(arrays, strides)
+        addresses = [device.address(array) for array in arrays]
+        self._check(layout, arrays, addresses)
+        shared = layouts.overlapping(addresses, layout.extents, layout.written) if layout.written else ()
+        runner = layout.runners.get((device, shared)) or self._runner(layout, device, shared)
+
+        def run() -> Any:
+            started = time.perf_counter()
+            outputs = runner.run(arrays, addresses, values)
+            if self._last_run_seconds is not None:
+                # The first run's kernels were counted when they were looked up.
+                self._counters.memory_hits += runner.kernel_count
+            self._last_run_seconds = time.perf_counter() - started
+            results = self._trace.results
+            if type(results) is ArrayResult:
+                return _result(results, outputs, values)
+            return map_leaves(results, lambda leaf, _: _result(leaf, outputs, values))
+
+        return run
+
+    def _layout(self, arrays: list[Any], strides: layouts.Strides) -> _Layout:
+        with self._kernels.timed("trace"):
+            return self._layouts.insert(strides, _Layout(self._trace, arrays, strides))
+
+    def _check(self, layout: _Layout, arrays: list[Any], addresses: list[int]) -> None:
+        for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):
+            if address % itemsize and arrays[index].size:
+                raise layouts.misaligned(self._trace.graph.input_names[index])
+        for index in layout.written:
+            if isinstance(arrays[index], np.ndarray) and not arrays[index].flags.writeable:
+                raise ArgumentError(f"`{self._trace.graph.input_names[index]}` is changed in place, but is read-only")
+
+    def _runner(self, layout: _Layout, device: Device, shared: tuple[int, ...]) -> Runner:
+        graph, kernels = self._trace.graph, self._kernels
+        if not device.runs(self.target):
+            raise ArgumentError(f"{kernels.name} was compiled for {self.target}, which does not run on {device}")
+        with kernels.timed("trace"):
+            plan: Plan = make_plan(graph, layout.strides, shared) if shared else layout.plan
+        for launch in plan.launches:
+            kernels.obtain(launch)
+        with device.current():
+            if device not in self._constants:
+                self._constants[device] = [device.upload(values) for values in graph.constants]
+            runner = Runner(plan, kernels, device, len(graph.inputs), self._constants[device])
+        return layout.runners.insert((device, shared), runner)
+
+    def _misfit(self, signature: tuple[Hashable, ...]) -> str:
+        wanted, given = next(pair for pair in zip_longest(self._signature, signature) if pair[0] != pair[1])
+        return (
+            f"{self._kernels.name} was compiled for {_described(wanted)}, but was given {_described(given)}; "
+            "call the jitted function itself to have it traced again"
+        )
+
+
+def _result(leaf: Any, outputs: list[Any], values: list[Any]) -> Any:
+    if type(leaf) is ArrayResult:
+        array = outputs[leaf.position]
+        return array[()] if leaf.is_scalar and isinstance(array, np.ndarray) else array
+    return values[leaf.slot] if type(leaf) is NumberResult else leaf
+
+
+def _described(token: Any) -> str:
+    match token:
+        case ("array", shape, dtype):
+            return f"an array of {dtype} with shape {shape}"
+        case ("number", kind):
+            return f"a number of type {kind.__name__}"
+        case ("container", kind, contents):
+            return f"a {kind.__name__} of {contents}"
+        case ("keyword", name):
+            return f"the keyword {name}"
+        case ("static", value):
+            return f"the static value {value if isinstance(value, str) else value[1]!r}"
+    return "no further argument"
