@@ -1,0 +1,182 @@
+"""ls, show and why."""
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelcache.backends.cuda.cubin import resources
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.explain import explain
+from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.selection import Filter, NoSuchEntry, resolve_id, short_ids
+from kernelcache.cache.store import Store
+from kernelcache.cache.values import format_age, format_seconds, format_size, tidy
+from kernelcache.cli import output
+from kernelcache.cli.options import filter_options, json_option, open_cache
+
+_ORDERS: dict[str, Callable[[IndexRow], Any]] = {
+    "age": lambda row: -row.last_used,
+    "size": lambda row: -row.bytes,
+    "compile-time": lambda row: -row.compile_seconds,
+    "name": lambda row: (row.name, row.target),
+}
+_SOURCE_SUFFIXES = (".c", ".cu")
+_LATEST = 5
+
+
+def row_json(row: IndexRow) -> dict[str, Any]:
+    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels")}
+
+
+def print_rows(rows: list[IndexRow], store: Store) -> None:
+    short, now = short_ids(store.ids()), time.time()
+    cells = (
+        (
+            *(short.get(row.id, row.id[:8]), row.name or "-", row.target or "-", row.toolchain or "-"),
+            *(format_size(row.bytes), format_seconds(row.compile_seconds), format_age(now - row.last_used)),
+        )
+        for row in rows
+    )
+    output.table(("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", "LAST USED"), cells, right=(4, 5))
+
+
+@click.command()
+@filter_options
+@click.option(
+    "--sort",
+    type=click.Choice(list(_ORDERS), case_sensitive=False),
+    default="age",
+    help="The latest used (the default), largest or slowest first, or by name.",
+)
+@json_option
+def ls(wanted: Filter, sort: str, as_json: bool) -> None:
+    """List entries."""
+    store = open_cache().store
+    rows = sorted(wanted.select(store.rows()), key=_ORDERS[sort])
+    if as_json:
+        output.as_json([row_json(row) for row in rows])
+    elif rows:
+        print_rows(rows, store)
+    else:
+        output.note(f"No {'entries' if wanted == Filter() else 'matching entries'} in {store.folder.path}.")
+
+
+@click.command()
+@click.argument("entry_id", metavar="ID")
+@click.option(
+    "-o", "--output", "path", type=click.Path(dir_okay=False, path_type=Path), help="Write the binary to this file."
+)
+@json_option
+def show(entry_id: str, path: Path | None, as_json: bool) -> None:
+    """Show one entry: its key, graph, source, compile log and resources."""
+    store = open_cache().store
+    entry_id = resolve_id(store, entry_id)
+    try:
+        entry = store.get(entry_id, touch=False)
+    except DamagedRecord as damage:
+        raise click.ClickException(
+            f"entry {entry_id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
+        ) from None
+    if entry is None:
+        raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
+    if path is not None:
+        path.expanduser().write_bytes(entry.binary)
+    if as_json:
+        output.as_json(_entry_json(entry))
+    elif path is not None:
+        output.note(f"Wrote {format_size(len(entry.binary))} to {path}.")
+    else:
+        _print_entry(entry)
+
+
+def _sources(entry: Entry) -> dict[str, str]:
+    return {
+        name: data.decode(errors="replace") for name, data in entry.files.items() if name.endswith(_SOURCE_SUFFIXES)
+    }
+
+
+def _entry_json(entry: Entry) -> dict[str, Any]:
+    return {
+        **{name: getattr(entry, name) for name in ("id", "name", "target", "toolchain", "created", "compile_seconds")},
+        "parts": dict(entry.key.parts),
+        "labels": dict(entry.labels),
+        "recipe": entry.recipe and {"kind": str(entry.recipe.kind), "version": entry.recipe.version},
+        "files": {"binary": len(entry.binary)} | {name: len(data) for name, data in entry.files.items()},
+        "lowered_names": dict(entry.lowered_names),
+        "resources": [each._asdict() for each in resources(entry.binary)],
+        "sources": _sources(entry),
+        "log": entry.log,
+    }
+
+
+def _print_entry(entry: Entry) -> None:
+    recipe = f"{entry.recipe.kind}, version {entry.recipe.version}" if entry.recipe else "none, so it cannot be rebuilt"
+    facts = {
+        "id": entry.id,
+        "name": entry.name,
+        "target": entry.target,
+        "toolchain": entry.toolchain,
+        "binary": format_size(len(entry.binary)),
+        "compiled": f"{format_age(time.time() - entry.created)}, in {format_seconds(entry.compile_seconds)}",
+        "recipe": recipe,
+    }
+    output.table(None, facts.items())
+    output.heading("Key parts")
+    output.table(
+        None,
+        [
+            ("  " + (f"{part} ({entry.labels[part]})" if part in entry.labels else part) * (number == 0), each)
+            for part, text in entry.key.parts.items()
+            for number, each in enumerate(text.split("\n"))
+        ],
+    )
+    if used := resources(entry.binary):
+        output.heading("Resources")
+        header = ("  function", "registers", "shared memory", "stack")
+        rows = [(f"  {name}", str(count), f"{shared} B", f"{stack} B") for name, count, shared, stack in used]
+        output.table(header, rows, right=(1, 2, 3))
+    for name, text in {**_sources(entry), "Compile log": entry.log or "(empty)"}.items():
+        output.heading(name)
+        output.lines(text, indent="  ")
+
+
+@click.command()
+@click.argument("which", metavar="[NAME|ID]", required=False)
+@click.option(
+    "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for a name]."
+)
+@json_option
+def why(which: str | None, count: int | None, as_json: bool) -> None:
+    """Say why an entry was compiled: how it differs from the nearest earlier one.
+
+    With no argument, the latest compiles.
+    """
+    store = open_cache().store
+    rows = chosen = list(store.rows())
+    if which is not None:
+        chosen = [row for row in rows if row.name == which] or Filter(name=tidy(which)).select(rows)
+        if not chosen:
+            if not re.fullmatch(r"[0-9a-f]+(-[0-9a-f]+)?", tidy(which).lower()):
+                raise NoSuchEntry(f"no entry is named {which!r}; `kernelcache ls` lists them")
+            chosen = list(store.rows(resolve_id(store, which)))
+    latest = sorted(chosen, key=lambda row: -row.created)[: count or (_LATEST if which is None else 1)]
+    explanations = [explain(row, rows) for row in latest]
+    if as_json:
+        output.as_json(
+            [
+                row_json(each.wanted)
+                | {
+                    "nearest": each.nearest and row_json(each.nearest),
+                    "differences": [difference._asdict() for difference in each.differences],
+                }
+                for each in explanations
+            ]
+        )
+    elif explanations:
+        output.lines("\n\n".join(each.text() for each in explanations))
+    else:
+        output.note(f"No entries in {store.folder.path}.")

@@ -1,0 +1,112 @@
+"""doctor."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from kernelcache import __version__
+from kernelcache.backends.cpu import toolchain as cpu_toolchain
+from kernelcache.backends.cpu.levels import host_target
+from kernelcache.backends.cuda import toolchain as cuda_toolchain
+from kernelcache.backends.cuda.device import current_gpu
+from kernelcache.cache import mounts
+from kernelcache.cache.connection import StoreFault
+from kernelcache.cache.folder import Folder, can_write, choose_folder
+from kernelcache.cache.settings import SETTINGS, Settings
+from kernelcache.cache.store import store_in
+from kernelcache.cache.values import counted, format_size
+from kernelcache.cli import output
+from kernelcache.cli.options import chosen_settings, json_option
+from kernelcache.errors import KernelCacheError
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Show the settings and where each came from, the folder, the compilers and the GPU.
+
+    Exits with 1 if a setting is bad or the store cannot be read. It changes nothing.
+    """
+    settings = chosen_settings()
+    folder = choose_folder(settings.directory)
+    problems = list(settings.problems)
+    try:
+        count, size = store_in(folder).usage()
+        contents = f"{counted(count, 'entry')}, {format_size(size)}"
+    except StoreFault as fault:
+        contents = "cannot be read"
+        problems.append(str(fault))
+    report: dict[str, Any] = {
+        "version": __version__,
+        "settings": {
+            setting.variable: {"value": _shown(settings, name), "origin": settings.origins[name]}
+            for name, setting in SETTINGS.items()
+        },
+        "store": {
+            "folder": folder.path,
+            "moved_because": folder.moved_because or None,
+            "file_system": mounts.file_system(folder.path),
+            "access": _access(folder),
+            "contents": contents,
+        },
+        "machine": {
+            "cpu_target": _found(host_target),
+            "c_compiler": _found(lambda: "{0.identity} at {0.command[0]}".format(cpu_toolchain.find(None))),
+            "nvrtc": _found(lambda: "{0.identity} at {0.path}".format(cuda_toolchain.find(None))),
+            "gpu": _found(lambda: f"{(gpu := current_gpu())}, {gpu.target}"),
+        },
+        "problems": problems,
+    }
+    if as_json:
+        output.as_json(report)
+    else:
+        _print(report)
+    sys.exit(1 if problems else 0)
+
+
+def _print(report: dict[str, Any]) -> None:
+    output.line(f"kernelcache {report['version']}")
+    output.heading("Settings")
+    output.table(
+        None, [(f"  {name}", each["value"], f"({each['origin']})") for name, each in report["settings"].items()]
+    )
+    for section in ("store", "machine"):
+        output.heading(section.capitalize())
+        output.table(None, [("  " + name.replace("_", " "), text) for name, text in report[section].items() if text])
+    if report["problems"]:
+        output.heading("Problems")
+        output.lines("\n".join(report["problems"]), indent="  ")
+
+
+def _shown(settings: Settings, name: str) -> str:
+    value = getattr(settings, name)
+    if value is None:
+        return "not set"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if name == "log":
+        return str(logging.getLevelName(value)).lower()
+    return format_size(value) if name == "max_size" else str(value)
+
+
+def _access(folder: Folder) -> str:
+    if not can_write(folder.root):
+        return "read-only: new kernels are not kept"
+    if folder.is_full():
+        return "the disk is full: new kernels may not be kept"
+    if not os.path.isdir(folder.root):
+        return "will be made by the first compile"
+    return "writable, " + (
+        "private" if folder.private else "shared with its group" if folder.is_shared() else "not shared"
+    )
+
+
+def _found(look: Callable[[], str]) -> str:
+    try:
+        return look()
+    except KernelCacheError as error:
+        return f"none: {error}"

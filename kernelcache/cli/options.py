@@ -1,0 +1,90 @@
+"""Options that several commands share, and the cache that they name."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import click
+
+from kernelcache.backends.targets import resolve_target
+from kernelcache.cache import values
+from kernelcache.cache.folder import choose_folder
+from kernelcache.cache.selection import Filter
+from kernelcache.cache.settings import Settings, read_settings
+from kernelcache.cache.store import Store, store_in
+from kernelcache.errors import ArgumentError
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, name: str, parse: Callable[[object], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value)
+        except ArgumentError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = _Parsed("size", values.parse_size)
+AGE = _Parsed("age", values.parse_age)
+FOLDER = _Parsed("folder", values.parse_folder)
+TEXT = _Parsed("text", values.tidy)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+class Opened(NamedTuple):
+    settings: Settings
+    store: Store
+
+
+def chosen_settings() -> Settings:
+    return read_settings(directory=click.get_current_context().find_root().params["directory"])
+
+
+def open_cache() -> Opened:
+    """KERNELCACHE_DISABLE stops jobs from using the folder; it can still be looked at."""
+    settings = chosen_settings()
+    if settings.problems:
+        raise ArgumentError("\n".join(settings.problems))
+    return Opened(settings, store_in(choose_folder(settings.directory)))
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that pick entries, and passes them on as `wanted`."""
+
+    @click.option("--name", type=TEXT, help="Entries with this name; * and ? are wildcards.")
+    @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, cuda or cpu; a list is allowed.")
+    @click.option("--toolchain", type=TEXT, help="Entries whose toolchain has this text in it.")
+    @click.option("--older-than", type=AGE, help="Entries last used at least this long ago, such as 30d.")
+    @click.option("--newer-than", type=AGE, help="Entries last used more recently than this.")
+    @functools.wraps(command)
+    def with_filter(**options: Any) -> None:
+        fields = {name: options.pop(name) for name in Filter._fields}
+        for name in ("name", "toolchain"):
+            # An unset shell variable must not turn into "every entry".
+            if fields[name] == "":
+                raise click.BadParameter("it is empty", param_hint=f"--{name}")
+        fields["targets"] = tuple(_target(each) for text in fields["targets"] for each in _listed(text))
+        command(wanted=Filter(**fields), **options)
+
+    return with_filter
+
+
+def _listed(text: str) -> list[str]:
+    return [each for each in re.split(r"[,;]", values.tidy(text)) if each.strip()] or [text]
+
+
+def _target(text: str) -> str:
+    if values.tidy(text).lower() in ("cuda", "gpu"):
+        return "sm_*"
+    try:
+        return resolve_target(text)
+    except ArgumentError as error:
+        # Entries put in through kc.Cache can have any target.
+        if text.strip() and Filter(targets=(text.strip(),)).select(open_cache().store.rows()):
+            return text.strip()
+        raise click.BadParameter(str(error), param_hint="--target") from None

@@ -1,0 +1,60 @@
+"""Printing. Stored text is never read as markup or passed to a terminal with its control characters."""
+
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import click
+from rich.cells import cell_len
+
+from kernelcache.cache.log import printable
+
+T = TypeVar("T")
+
+
+def line(text: str = "", *, bold: bool = False) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    # click drops the styling when the output is not a terminal.
+    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), bold=bold or None)
+
+
+def heading(text: str) -> None:
+    line()
+    line(text, bold=True)
+
+
+def note(text: str) -> None:
+    """A remark for a person, which a pipe does not get."""
+    if sys.stdout.isatty():
+        line(text)
+
+
+def lines(text: str, indent: str = "") -> None:
+    for each in text.splitlines():
+        line(indent + each.expandtabs(4))
+
+
+def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> None:
+    """One line for each row, never wrapped or cut, so that it serves grep too. `right` aligns those columns."""
+    cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    for number, row in enumerate(cells):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
+        padded = [gap + cell if at in right else cell + gap for at, (cell, gap) in enumerate(zip(row, gaps))]
+        line("  ".join(padded).rstrip(), bold=bool(header) and number == 0)
+
+
+def as_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def progress(items: Sequence[T], description: str) -> Iterator[T]:
+    """Shows a bar on stderr while `items` are worked through, if a person is watching."""
+    if not (sys.stderr.isatty() and sys.stdout.isatty()):
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import track
+
+    yield from track(items, description, console=Console(stderr=True), transient=True)

@@ -1,0 +1,138 @@
+"""verify, prune, rm and clear."""
+
+import sys
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+
+import click
+
+from kernelcache.cache import upkeep
+from kernelcache.cache.connection import DamagedStore
+from kernelcache.cache.log import printable
+from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.selection import Filter, resolve_id
+from kernelcache.cache.store import Store
+from kernelcache.cache.values import counted, format_size
+from kernelcache.cli import output
+from kernelcache.cli.browse import print_rows, row_json
+from kernelcache.cli.options import SIZE, filter_options, json_option, open_cache
+from kernelcache.errors import CompileError
+from kernelcache.runtime.rebuild import CannotRebuild, rebuild
+
+# Entries removed between two steps of the progress bar.
+_STEP = 200
+
+
+@click.command()
+@click.option("--fix", is_flag=True, help="Remove what is damaged or left over. Jobs compile it again.")
+@click.option("--recompile", is_flag=True, help="Also build each entry from its recipe and compare the bytes.")
+@json_option
+def verify(fix: bool, recompile: bool, as_json: bool) -> None:
+    """Check every entry. Exits with 1 if it found damage, even if --fix removed it."""
+    store = open_cache().store
+    damaged: list[tuple[IndexRow, str]] = []
+    not_rebuilt: Counter[str] = Counter()
+    rows, leftovers, database_damage = list[IndexRow](), 0, None
+    try:
+        store.check()
+        rows = list(store.rows())
+        for row in output.progress(rows, "Verifying"):
+            try:
+                entry = upkeep.verified(store, row)
+                if entry and recompile and rebuild(entry, store.folder).binary != entry.binary:
+                    damaged.append((row, "its recipe compiles to other bytes"))
+            except (DamagedRecord, CompileError) as damage:
+                damaged.append((row, str(damage)))
+            except CannotRebuild as reason:
+                not_rebuilt[str(reason)] += 1
+        if fix:
+            _remove(store, [row for row, _ in damaged])
+        leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
+    except DamagedStore as damage:
+        database_damage = str(damage)
+        if fix:
+            store.discard(damage)
+    if as_json:
+        problems = [row_json(row) | {"problem": problem} for row, problem in damaged]
+        output.as_json(
+            {"checked": len(rows), "damaged": problems, "database": database_damage}
+            | {"leftovers": leftovers, "not_rebuilt": not_rebuilt, "fixed": fix}
+        )
+    elif database_damage:
+        output.line(f"{database_damage}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")
+    else:
+        _print_findings(len(rows), damaged, not_rebuilt, leftovers, fix)
+    sys.exit(1 if damaged or database_damage else 0)
+
+
+def _print_findings(
+    checked: int, damaged: list[tuple[IndexRow, str]], not_rebuilt: Counter[str], leftovers: int, fixed: bool
+) -> None:
+    output.table(None, [(row.id[:8], row.name or "-", problem) for row, problem in damaged])
+    for reason, count in not_rebuilt.items():
+        output.line(f"Not recompiled ({count:,}): {reason}.")
+    summary = f"Checked {counted(checked, 'entry')}: {len(damaged):,} damaged, {counted(leftovers, 'leftover')}."
+    if damaged or leftovers:
+        summary += " All removed." if fixed else " `kernelcache verify --fix` removes them."
+    output.line(summary)
+
+
+@click.command()
+@click.option("--max-size", type=SIZE, help="Remove the least recently used only until the store is this small.")
+@filter_options
+@click.option("--dry-run", is_flag=True, help="List what would be removed, and change nothing.")
+@json_option
+def prune(max_size: int | None, wanted: Filter, dry_run: bool, as_json: bool) -> None:
+    """Remove the entries that match all the options given, and leftovers of killed processes.
+
+    With no option, trim the store to KERNELCACHE_MAX_SIZE.
+    """
+    settings, store = open_cache()
+    rows = wanted.select(store.rows())
+    if max_size is not None or wanted == Filter():
+        limit = settings.max_size if max_size is None else max_size
+        rows = upkeep.least_recently_used(rows, store.usage()[1] - limit)
+    if not dry_run:
+        _remove(store, rows)
+        upkeep.sweep(store)
+    if as_json:
+        output.as_json([row_json(row) for row in rows])
+        return
+    if dry_run and rows:
+        print_rows(rows, store)
+    output.line(f"{'Would remove' if dry_run else 'Removed'} {_amount(len(rows), sum(row.bytes for row in rows))}.")
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def rm(ids: tuple[str, ...]) -> None:
+    """Remove entries. If any id is unknown or ambiguous, none is removed."""
+    store = open_cache().store
+    resolved = {resolve_id(store, text) for text in ids}
+    store.remove(resolved)
+    output.note(f"Removed {counted(len(resolved), 'entry')}.")
+
+
+@click.command()
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+def clear(yes: bool) -> None:
+    """Remove every entry. Nothing else in the folder is touched."""
+    store = open_cache().store
+    contents = "the damaged store"
+    with suppress(DamagedStore):
+        contents = _amount(*store.usage())
+    if not yes and not click.confirm(printable(f"Remove {contents} from {store.folder.path}?"), err=True):
+        raise click.Abort
+    upkeep.clear(store)
+    output.note(f"Removed {contents}.")
+
+
+def _remove(store: Store, rows: list[IndexRow]) -> None:
+    pending = output.progress(rows, "Removing")
+    while batch := list(islice(pending, _STEP)):
+        store.remove([row.id for row in batch])
+
+
+def _amount(count: int, size: int) -> str:
+    return f"{counted(count, 'entry')} ({format_size(size)})"
