@@ -3,7 +3,6 @@
 import atexit
 import errno
 import os
-import shutil
 import sqlite3
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import TypeVar
 
 from kernelcache.cache import forks
 from kernelcache.cache.database import STORE_NAME, Database, create_database, database_path
-from kernelcache.cache.folder import Folder, can_write
+from kernelcache.cache.folder import Folder, can_write, remove_tree
 from kernelcache.errors import KernelCacheError
 
 T = TypeVar("T")
@@ -89,7 +88,7 @@ class Connection:
                 return
             except OSError as error:
                 raise self._fault(error) from error
-        shutil.rmtree(doomed, ignore_errors=True)
+        remove_tree(doomed)
 
     def _run(self, attempt: Callable[[], T], writing: bool) -> T:
         deadline = time.monotonic() + (0 if self._gave_up[writing] else BUSY_SECONDS)
@@ -137,7 +136,7 @@ class Connection:
             self._create()
         writable = can_write(self._directory) and os.access(self._path, os.W_OK)
         if writing and not writable and os.path.isfile(self._path):
-            raise PermissionError(errno.EACCES, "it is read-only")
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         accesses = [_READ_WRITE if writable else _READ_ONLY]
         if not writing:
             # A full or read-only disk has no room for SQLite's shared memory. A snapshot needs none.
@@ -164,7 +163,7 @@ class Connection:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            remove_tree(draft)
 
     def _is_stale(self) -> bool:
         """Writes to a removed database would succeed, into a file that nobody will see."""
@@ -184,6 +183,10 @@ class Connection:
 
     def _fault(self, error: Exception) -> StoreFault:
         cause = getattr(error, "strerror", None) or error
+        if _code(error) not in _DAMAGED and self.folder.is_full():
+            return StoreFault(f"the disk that holds {self.folder.path} is full ({cause})")
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return StoreFault(f"the store in {self.folder.path} is read-only or closed to this user ({cause})")
         lost = not isinstance(error, PermissionError) and not os.path.isfile(self._path)
         # A snapshot can see another process's half-finished write, which is no damage.
         corrupt = _code(error) in _DAMAGED and (self._access != _SNAPSHOT or not can_write(self._directory))

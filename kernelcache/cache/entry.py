@@ -57,7 +57,8 @@ class Entry:
             if name in ("", ".", "..", BINARY) or any(mark in name for mark in "/\\\0"):
                 raise ArgumentError(f"an entry cannot hold a file named {name!r}")
         if self.recipe is not None:
-            require("recipe", self.recipe, Recipe)
+            for name, value, wanted in zip(Recipe._fields, require("recipe", self.recipe, Recipe), (str, int, Mapping)):
+                require(f"recipe {name}", value, wanted)
 
     @property
     def id(self) -> str:

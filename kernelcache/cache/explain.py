@@ -1,7 +1,7 @@
 """Why a key missed: how it differs from the nearest entry that was there."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -48,10 +48,10 @@ class Explanation(NamedTuple):
         return "\n".join(map(printable, lines))
 
 
-def wanted_row(key: Key, name: str) -> IndexRow:
+def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:
     """Stands for an entry that does not exist yet."""
     now = time.time()
-    return IndexRow(key.id, name, key.target, key.toolchain, indexed_parts(key), {}, now, 0.0, 0, now)
+    return IndexRow(key.id, name, key.target, key.toolchain, indexed_parts(key), labels, now, 0.0, 0, now)
 
 
 def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:

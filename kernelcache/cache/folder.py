@@ -13,6 +13,7 @@ from kernelcache.cache.record import FORMAT_VERSION
 
 # All that the cache makes is under this one name, so that nothing else in the folder is ever touched.
 ROOT_NAME = f"kc-v{FORMAT_VERSION}"
+_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 class Folder(NamedTuple):
@@ -90,6 +91,13 @@ def read_file(path: str, limit: int) -> bytes:
         return file.readall()
 
 
+def remove_tree(path: str) -> None:
+    """Removes what it can of a file or a folder. A link is removed, not followed."""
+    with suppress(OSError):
+        os.unlink(path)
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def is_same_file(descriptor: int, path: str) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
@@ -128,7 +136,7 @@ def _default_path() -> str | None:
 
 
 def _fallback(name: str, reason: str) -> Folder:
-    bases = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm")
+    bases = (os.environ.get("TMPDIR", ""), *_TEMPORARY_FOLDERS)
     paths = [os.path.join(base, f"kernelcache-{os.geteuid()}-{name}") for base in bases if os.path.isabs(base)]
     local = [path for path in paths if not mounts.is_network(mounts.file_system(path))] or paths[-1:]
     usable = (path for path in local if _foreign_owner(path) is None and can_write(path))

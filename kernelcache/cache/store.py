@@ -1,7 +1,6 @@
 """The local store: checksummed records under a size limit."""
 
 import os
-import shutil
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -11,7 +10,7 @@ from kernelcache.cache import record
 from kernelcache.cache.connection import Connection, DamagedStore, StoreFault
 from kernelcache.cache.database import Database
 from kernelcache.cache.entry import Entry
-from kernelcache.cache.folder import Folder
+from kernelcache.cache.folder import Folder, remove_tree
 from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.values import format_size
@@ -126,7 +125,7 @@ class Store:
                 if name.startswith(("new-", "old-")) and os.lstat(path).st_mtime < time.time() - _ABANDONED_SECONDS:
                     found += 1
                     if delete:
-                        shutil.rmtree(path, ignore_errors=True)
+                        remove_tree(path)
         return found + sum(self._sweep_shelf(f"{shelf:02x}", delete) for shelf in range(256))
 
     def discard(self, damaged: DamagedStore | None = None) -> None:

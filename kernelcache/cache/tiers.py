@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +31,7 @@ TABLE_CAPACITY = 4096
 class Request(NamedTuple):
     key: Key
     name: str = ""
+    labels: Mapping[str, str] = {}
     # Where there is no compiler, another toolchain's entry is the only way to run.
     any_toolchain: bool = False
     # Entries that the loader has refused.
@@ -144,5 +145,5 @@ class Tiers:
         return entry if entry.compile_seconds else dataclasses.replace(entry, compile_seconds=seconds)
 
     def _explain(self, request: Request) -> str:
-        wanted = wanted_row(request.key, request.name)
+        wanted = wanted_row(request.key, request.name, request.labels)
         return self.with_store(lambda store: explain(wanted, store.rows()), explain(wanted, ()), report=False).text()

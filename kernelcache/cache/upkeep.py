@@ -1,11 +1,11 @@
 """Checking, trimming and emptying a store."""
 
 import os
-import shutil
 from collections.abc import Iterable
 
 from kernelcache.cache import locks, record
 from kernelcache.cache.entry import Entry
+from kernelcache.cache.folder import remove_tree
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.store import Store
 
@@ -42,7 +42,7 @@ def clear(store: Store) -> None:
     """The counters stay."""
     store.discard()
     sweep(store)
-    shutil.rmtree(os.path.join(store.folder.root, "toolchains"), ignore_errors=True)
+    remove_tree(os.path.join(store.folder.root, "toolchains"))
 
 
 def _row_for(entry: Entry, listed: IndexRow) -> IndexRow:

@@ -88,5 +88,5 @@ def format_age(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    plural = "entries" if noun == "entry" else noun + "s"
     return f"{count:,} {noun if count == 1 else plural}"

@@ -104,7 +104,7 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
         **{name: getattr(entry, name) for name in ("id", "name", "target", "toolchain", "created", "compile_seconds")},
         "parts": dict(entry.key.parts),
         "labels": dict(entry.labels),
-        "recipe": entry.recipe and {"kind": str(entry.recipe.kind), "version": entry.recipe.version},
+        "recipe": entry.recipe and {"kind": entry.recipe.kind, "version": entry.recipe.version},
         "files": {"binary": len(entry.binary)} | {name: len(data) for name, data in entry.files.items()},
         "lowered_names": dict(entry.lowered_names),
         "resources": [each._asdict() for each in resources(entry.binary)],

@@ -79,7 +79,13 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
     return computed(a.graph, elementwise.clip(a.graph, a.node, low, high), out)
 
 
-def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+def _check_order(order: str, allowed: str = "C") -> None:
+    if order.upper() not in allowed:
+        raise TraceError(f"order={order!r} cannot be traced; use C order and transpose")
+
+
+def _astype(x: Any, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
+    _check_order(order, "K" + "C" * copy)
     dtype = supported(dtype)
     if isinstance(x, TracedNumber):
         return on_host(x.graph, dtype.type, x)
@@ -89,8 +95,8 @@ def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     return TracedArray(x.graph, x.graph.add("cast", (x.node,), x.shape, dtype), is_scalar=x.is_scalar)
 
 
-def _copy(a: Any) -> Any:
-    return _astype(a := _array(a), a.dtype)
+def _copy(a: Any, order: str = "K") -> Any:
+    return _astype(a := _array(a), a.dtype, order)
 
 
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
@@ -122,7 +128,10 @@ def _fill(a: Any, value: Any) -> None:
     a[...] = value
 
 
-def _reshape(a: Any, shape: Any) -> Any:
+def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    _check_order(order)
+    if copy is not None:
+        raise TraceError("reshape cannot be traced with copy=; call .copy() on its result")
     a = _array(a)
     return a.view_as(views.reshape(a.graph, a.node, views.as_shape(shape)))
 
@@ -166,21 +175,23 @@ def _broadcast_to(array: Any, shape: Any) -> Any:
     return TracedArray(array.graph, node, read_only="the result of broadcast_to")
 
 
-def _ravel(a: Any) -> Any:
+def _ravel(a: Any, order: str = "C") -> Any:
+    _check_order(order)
     a = _array(a)
     return a.view_as(views.reshape(a.graph, a.node, (a.size,), ravel=True))
 
 
-def _flatten(a: Any) -> Any:
+def _flatten(a: Any, order: str = "C") -> Any:
+    _check_order(order)
     a = _array(a)
     return TracedArray(a.graph, reductions.private_reshape(a.graph, _copy(a).node, (a.size,)))
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = _array(a), _array(b)
     if a.ndim > 1 and b.ndim > 2:
         raise TraceError("dot cannot be traced with more than 2 axes on the right; use @")
-    return a @ b if a.ndim and b.ndim else a * b
+    return (np.matmul if a.ndim and b.ndim else np.multiply)(a, b, out=out)
 
 
 def _result_type(*values: Any) -> DType:

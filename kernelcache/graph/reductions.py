@@ -15,7 +15,8 @@ from kernelcache.graph.operands import Number, as_node, broadcast_shapes, comput
 
 def over(array: Node, axis: Any) -> Reduction:
     rank = len(array.shape)
-    if axis is None:
+    # NumPy lets axis 0 or -1 of a 0-d array pass.
+    if axis is None or (rank == 0 and axis in (0, -1)):
         return Reduction(tuple(range(rank)), whole=True)
     return Reduction(tuple(sorted(normalize_axis_tuple(views.as_shape(axis), rank))), whole=False)
 

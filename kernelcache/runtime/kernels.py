@@ -53,7 +53,7 @@ class Kernels:
 
         with self.timed("lookup"):
             job = self._job(launch.kernel)
-            request = Request(job.key, self.name, not job.can_build, rejected)
+            request = Request(job.key, self.name, labels, not job.can_build, rejected)
             self.entries[launch.kernel], compiled = self.tiers.obtain(request, build)
         self.timings["lookup"] -= compiling
         self.timings["compile"] += compiling
