@@ -1,0 +1,62 @@
+"""Runs a function jitted on one back end and plainly on NumPy, and compares the two."""
+
+import warnings
+
+import numpy as np
+
+import kernelcache as kc
+from kernelcache.graph.trees import is_array, map_leaves
+
+# For results that may differ in their last places: math functions, and sums in another order.
+TOLERANCES = {"float16": 4e-3, "float32": 4e-6, "float64": 1e-14}
+
+
+def random(*shape, dtype="float32", seed=0):
+    generator = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(generator.standard_normal(shape), dtype)
+    return np.asarray(generator.integers(-9, 10, shape) if dtype != "bool" else generator.random(shape) < 0.5).astype(
+        dtype
+    )
+
+
+def leaves(tree):
+    found = []
+    map_leaves(tree, lambda leaf, path: found.append((path, leaf)), "result")
+    return found
+
+
+def assert_same(ours, theirs, exact, label="", slack=1):
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), label
+    if exact or theirs.dtype.kind != "f":
+        np.testing.assert_array_equal(ours, theirs, err_msg=label)
+    else:
+        tolerance = TOLERANCES[theirs.dtype.name] * slack
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=label)
+
+
+class Backend:
+    def __init__(self, to_device, to_host):
+        self.to_device, self.to_host = to_device, to_host
+
+    def put(self, tree):
+        return map_leaves(tree, lambda leaf, _: self.to_device(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf)
+
+    def get(self, tree):
+        return map_leaves(tree, lambda leaf, _: self.to_host(leaf) if is_array(leaf) else leaf)
+
+    def check(self, function, *args, exact=False, slack=1, views=None, launches=None, **options):
+        """Compares the results, and the arguments afterwards. `views` makes the real arguments from `args`."""
+        views = views or (lambda *arrays: arrays)
+        ours, theirs = self.put(args), Backend(np.copy, np.asarray).put(args)
+        with warnings.catch_warnings(action="ignore"):
+            expected = function(*views(*theirs))
+        jitted = kc.jit(function, **options)
+        result = jitted(*views(*ours))
+        assert map_leaves(result, lambda *_: None) == map_leaves(expected, lambda *_: None)
+        for (path, got), (_, wanted) in zip(leaves(self.get((result, ours))), leaves((expected, theirs))):
+            assert_same(got, wanted, exact, path, slack)
+        if launches is not None:
+            assert jitted.compile(*views(*ours)).launch_count == launches
+        return self.get(result)

@@ -1,0 +1,279 @@
+"""Many processes and threads at once, some of them killed, stopped or forked."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.cache import locks
+from tests.artifacts import binary, entry, key, record_files, store_of
+from tests.processes import ROOT, finish, race, run, start, wait_until
+
+HOLDER = """
+    def build():
+        {before}
+        print(flush=True)
+        sys.stdin.readline()
+        return binary("a")
+    kc.Cache().get_or_compile(key("a"), build)
+"""
+WAITER = """
+    from kernelcache.cache import locks
+    {before}
+    real_wait = locks._wait
+    locks._wait = lambda *arguments: print(flush=True) or real_wait(*arguments)
+    assert kc.Cache().get_or_compile(key("a"), lambda: binary("a")).binary == binary("a")
+    print(kc.stats().compiles)
+"""
+
+
+def started(code, before="pass"):
+    process = start(code.format(before=before))
+    process.stdout.readline()
+    return process
+
+
+def test_16_processes_compile_one_cold_kernel_once(folder, cli):
+    code = """
+    assert kc.jit(lambda x: x * 2 + 1)(np.arange(3.0)).tolist() == [1, 3, 5]
+    kc.jit(np.exp).compile(np.ones(3), target="sm_90")
+    print(kc.stats().compiles)
+    """
+    results = race([code] * 16)
+    assert sum(compiles for compiles, _ in results) == 2 and not any(warnings for _, warnings in results)
+    assert cli("stats", "--json").items() >= {"compiles": 2, "misses": 2, "disk_hits": 30, "entries": 2}.items()
+
+
+@pytest.mark.parametrize("options", [{}, {"disable": True}])
+def test_16_threads_compile_one_cold_kernel_once(folder, options):
+    cache, ready, builds = kc.Cache(**options), threading.Barrier(16), []
+
+    def want(_):
+        ready.wait()
+        return cache.get_or_compile(key("a"), lambda: builds.append(time.sleep(0.1)) or b"1")
+
+    with ThreadPoolExecutor(16) as pool:
+        assert len(set(map(id, pool.map(want, range(16))))) == len(builds) == 1
+
+
+def test_different_kernels_compile_side_by_side(folder):
+    holder, both = started(HOLDER), threading.Barrier(2, timeout=60)
+    with ThreadPoolExecutor(2) as pool:
+        built = pool.map(lambda name: kc.Cache().get_or_compile(key(name), lambda: bytes([both.wait()])), "bc")
+        assert {each.binary for each in built} == {b"\0", b"\1"}
+    assert holder.poll() is None and finish(holder)[1] == ""
+
+
+@pytest.mark.parametrize("before", ["pass", "os.fork() or (os.close(1), os.close(2), sys.stdin.read(), os._exit(0))"])
+def test_a_waiter_takes_over_from_a_killed_compile_even_if_its_child_lives(folder, before):
+    holder = started(HOLDER, before)
+    waiter = started(WAITER, "locks.SILENCE_SECONDS = locks.MAX_WAIT_SECONDS = 1e6")
+    holder.kill()
+    compiles, warnings = finish(waiter)
+    holder.communicate()
+    assert compiles == 1 and f"process {holder.pid} on " in warnings and "ended before it finished" in warnings
+
+
+def test_one_waiter_takes_over_from_a_stopped_compile(folder):
+    holder = started(HOLDER)
+    waiters = [started(WAITER) for _ in range(3)]
+    holder.send_signal(signal.SIGSTOP)
+    try:
+        results = [finish(waiter) for waiter in waiters]
+    finally:
+        holder.send_signal(signal.SIGCONT)
+    assert sum(compiles for compiles, _ in results) == 1
+    assert f"process {holder.pid} on " in "".join(warnings for _, warnings in results if "no sign of life" in warnings)
+    assert finish(holder)[1] == "" and len(kc.Cache()) == 1 and not list(folder.glob("kc-v1/locks/*"))
+
+
+def test_a_long_compile_is_waited_for_but_not_forever(folder):
+    holder = started(HOLDER)
+    compiles, warnings = finish(started(WAITER, "locks.SILENCE_SECONDS, locks.MAX_WAIT_SECONDS = 3, 4"))
+    finish(holder)
+    assert compiles == 1 and "has not finished in 4 s" in warnings
+
+
+def test_a_thread_does_not_wait_forever_either(monkeypatch):
+    monkeypatch.setattr(locks, "MAX_WAIT_SECONDS", 0.05)
+    cache = kc.Cache(disable=True)
+    assert cache.get_or_compile(key("a"), lambda: cache.get_or_compile(key("a"), lambda: b"1")).binary == b"1"
+
+
+def test_64_processes_open_a_store_that_does_not_exist_yet(folder, cli):
+    code = """
+    import multiprocessing
+    def work(ready, name):
+        ready.wait()
+        kc.Cache().get_or_compile(key(name), lambda: binary(name))
+    context = multiprocessing.get_context("fork")
+    ready = context.Barrier(64)
+    workers = [context.Process(target=work, args=(ready, name)) for name in range(64)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    print(json.dumps([worker.exitcode for worker in workers]))
+    """
+    assert run(code) == ([0] * 64, "")
+    assert cli("verify", "--json").items() >= {"checked": 64, "damaged": [], "leftovers": 0}.items()
+    assert cli("stats", "--json").items() >= {"compiles": 64, "errors": 0}.items()
+    assert sorted(os.listdir(folder / "kc-v1")) == ["counters", "locks", "store"]
+
+
+def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(folder):
+    kc.Cache().insert(entry("old"))
+    writer = start("""
+    from kernelcache.cache.store import Store
+    Store._evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), 0)[2]
+    kc.Cache().insert(entry("stopped"))
+    """)
+    writer.stdout.readline()
+    code = """
+    pauses, real_sleep = [], time.sleep
+    time.sleep = lambda seconds: pauses.append(seconds) or real_sleep(seconds)
+    def paused(action):
+        pauses.clear()
+        action()
+        return sum(pauses)
+    def read():
+        assert kc.Cache().get(key("old")).binary == binary("old")
+    def write():
+        assert kc.Cache().get_or_compile(key("new"), lambda: binary("new")).binary == binary("new")
+    print(json.dumps([paused(action) for action in (read, write, write, read)]))
+    """
+    try:
+        (read, first_write, second_write, read_again), warnings = run(code)
+    finally:
+        writer.send_signal(signal.SIGCONT)
+    assert read == second_write == read_again == 0 and 0 < first_write < 3.1
+    assert warnings.count("\n") == 1 and "stopped process" in warnings
+    assert finish(writer)[1] == "" and key("stopped") in kc.Cache()
+
+
+def test_kill_9_during_writes_leaves_no_wrong_read_and_orphans_are_swept(folder, cli):
+    code = """
+    cache = kc.Cache()
+    for name in range(int(sys.argv[1]), 10**9):
+        cache.insert(entry(name, 50_000))
+        print(flush=True)
+    """
+    for round_number in range(8):
+        writer = start(code, round_number * 10**6)
+        writer.stdout.readline()
+        time.sleep(round_number * 0.003)
+        writer.kill()
+        writer.communicate()
+    # This one dies at the worst moment for sure: its file is written and its row is not committed.
+    dying = "from kernelcache.cache.store import Store\nStore._evict = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+    start(dying + "kc.Cache().insert(entry('lost'))").communicate()
+    rows = cli("ls", "--json")
+    assert all(kc.Cache().get(key(row["name"])).binary == binary(row["name"], 50_000) for row in rows)
+    assert len(record_files(folder)) - len(rows) == cli("verify", "--json")["leftovers"] > 0
+    run("kc.Cache().insert(entry('lost'))")
+    shelf = key("lost").id[:2]
+    assert len(os.listdir(store_of(folder) / shelf)) == sum(row["id"][:2] == shelf for row in cli("ls", "--json"))
+    start(dying + "kc.Cache().insert(entry('lost again'))").communicate()
+    cli("prune")
+    assert len(record_files(folder)) == len(rows) + 1
+
+
+def test_fork_while_other_threads_are_in_the_cache_and_in_both_compilers(folder):
+    code = """
+    import itertools
+    from kernelcache.backends.cpu import toolchain as c
+    from kernelcache.backends.cuda import toolchain as cuda
+    done, names = threading.Event(), itertools.count()
+    def forever(action):
+        def loop():
+            while not done.is_set():
+                action()
+        thread = threading.Thread(target=loop)
+        thread.start()
+        return thread
+    def build(toolchain, target):
+        return toolchain.find(None).compile("typedef int t;", toolchain.OPTIONS, target).binary
+    kc.Cache().insert(entry("before"))
+    threads = [forever(lambda: kc.Cache().get_or_compile(key(next(names)), lambda: b"1")),
+               forever(lambda: build(cuda, "sm_90")), forever(lambda: build(c, "x86-64"))]
+    statuses = []
+    for number in range(12):
+        time.sleep(0.01)
+        if (child := os.fork()) == 0:
+            signal.alarm(100)
+            assert kc.Cache().get(key("before")).binary == binary("before")
+            kc.Cache().get_or_compile(key(f"child {number}"), lambda: build(cuda, "sm_90"))
+            os._exit(0 if kc.stats().compiles == 1 else 1)
+        statuses.append(os.waitpid(child, 0)[1])
+    done.set(), [thread.join() for thread in threads]
+    print(json.dumps([statuses, next(names)]))
+    """
+    (statuses, written), warnings = run(code, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    assert statuses == [0] * 12 and warnings == "" and len(kc.Cache()) == 1 + 12 + written
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_counts_include_short_lived_workers(folder, cli, tmp_path, method):
+    (tmp_path / "work.py").write_text(
+        "import kernelcache as kc\ndef work():\n    cache = kc.Cache()\n"
+        "    [cache.get_or_compile(kc.Key({}), bytes) for _ in range(5)]\n"
+    )
+    code = f"""
+    import multiprocessing, work
+    work.work()
+    for _ in range(3):
+        worker = multiprocessing.get_context("{method}").Process(target=work.work)
+        worker.start(), worker.join()
+    """
+    run(code, env={"PYTHONPATH": tmp_path})
+    assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 3, "memory_hits": 16}.items()
+    assert (folder / "kc-v1/counters").stat().st_size == 2 * 256
+
+
+def test_a_kill_loses_only_the_memory_hits_since_the_last_other_count(folder, cli):
+    code = """
+    cache = kc.Cache()
+    cache.get_or_compile(key("a"), bytes), cache.get(key("a")), cache.get(key("b")), cache.get(key("a"))
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    start(code).communicate()
+    assert cli("stats", "--json").items() >= {"compiles": 1, "misses": 2, "memory_hits": 1}.items()
+
+
+def test_zeroing_reaches_a_running_process(folder, cli):
+    process = start("kc.Cache().get(key('a')), print(flush=True), sys.stdin.readline(), kc.Cache().get(key('a'))")
+    process.stdout.readline()
+    assert cli("stats", "--json")["misses"] == 1 and cli("stats", "--zero", "--json")["misses"] == 0
+    finish(process)
+    assert cli("stats", "--json")["misses"] == 1
+
+
+def test_readers_are_unharmed_by_eviction(folder, tmp_path):
+    reader = start(
+        """
+        hits = 0
+        while not os.path.exists(sys.argv[1]):
+            for name in range(20):
+                if found := kc.Cache().get(key(name)):
+                    assert found.binary == binary(name, 1000 * name)
+                    hits += 1
+                    open(sys.argv[2], "w").close()
+        print(json.dumps([hits, kc.stats().errors]))
+        """,
+        *(tmp_path / "stop", tmp_path / "reading"),
+    )
+    kc.Cache().insert(entry(1, 1000))
+    wait_until((tmp_path / "reading").exists)
+    for turn in range(1500):
+        kc.Cache(max_size=60_000).insert(entry(turn % 20, 1000 * (turn % 20)))
+    (tmp_path / "stop").touch()
+    (hits, errors), warnings = finish(reader)
+    assert hits > 0 and (errors, warnings) == (0, "")
+
+
+def test_the_stress_tool_finds_nothing():
+    code = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    process = start(code, ROOT / "tools/stress.py", "--seconds", "6", "--workers", "4")
+    out, err = process.communicate(timeout=200)
+    assert process.returncode == 0 and "0 wrong kernels, 0 failed calls" in out, out + err

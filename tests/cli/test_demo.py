@@ -1,0 +1,56 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+
+def counters(output):
+    return {name: (int(cold), int(warm)) for name, cold, warm in re.findall(r"^(\w+) +(\d+) +(\d+)$", output, re.M)}
+
+
+def test_the_demo_shows_cold_beside_warm_and_leaves_the_users_cache_alone(folder, cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = cli("demo")
+    assert counters(output).items() >= {"compiles": (8, 0), "disk_hits": (0, 8)}.items()
+    assert output.count("compile only") == 4 and "match NumPy's" in output and not folder.exists()
+
+
+def test_the_demo_says_what_to_install_when_there_is_no_c_compiler(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert "apt install gcc" in cli("demo")
+
+
+@pytest.mark.gpu
+def test_the_demo_runs_on_a_gpu(cupy_on_gpu, cli):
+    output = cli("demo")
+    assert counters(output)["compiles"] == (4, 0) and "The results on sm_" in output
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
+    def call(*command):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        requirement = f"""kernelcache[nvrtc13] @ git+{ROOT.as_uri().replace("file://", "file://localhost")}"""
+    call(sys.executable, "-m", "venv", "venv")
+    call("venv/bin/pip", "install", "--quiet", requirement)
+    output = call("venv/bin/kernelcache", "demo")
+    typed = list(tmp_path.glob("venv/lib/*/site-packages/kernelcache/py.typed"))
+    shutil.rmtree(tmp_path / "venv")
+    cold, warm = counters(output)["compiles"]
+    assert typed and warm == 0 and "needs CuPy" in output
+    assert cold == 8 or (source == "wheel" and cold == 4 and "nvrtc13 extra" in output)

@@ -1,0 +1,91 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import kernelcache as kc
+from kernelcache.backends.cuda import device
+from kernelcache.cli.main import main
+from tests.backend import Backend
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+# pytest --hypothesis-profile=thorough draws new examples on every run.
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, shared_folder):
+    """Tests never see the user's cache or settings. Those that only check results share their kernels."""
+    for name in [name for name in os.environ if name.startswith("KERNELCACHE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("KERNELCACHE_DIR", str(shared_folder / "cache"))
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    """A cache folder of this test's own, which does not exist yet."""
+    monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def counted():
+    """Returns how far a counter has moved since the test began."""
+    before = kc.stats()
+    return lambda name: getattr(kc.stats(), name) - getattr(before, name)
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process, checks its exit status, and returns its output: parsed, with --json."""
+
+    def invoke(*arguments, status=0, **options):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output
+
+    return invoke
+
+
+@pytest.fixture
+def simulator(monkeypatch, shared_folder):
+    from tests.simulator.gpu import Simulator
+
+    device.gpu.cache_clear()
+    yield Simulator(monkeypatch, shared_folder)
+    device.gpu.cache_clear()
+
+
+@pytest.fixture
+def cupy_on_gpu():
+    try:
+        device.current_gpu()
+    except kc.DeviceError as error:
+        pytest.skip(str(error).partition(";")[0])
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(params=["cpu", "simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    if request.param == "cpu":
+        return Backend(np.copy, np.asarray)
+    if request.param == "simulator":
+        simulator = request.getfixturevalue("simulator")
+        return Backend(simulator.to_device, simulator.to_host)
+    cupy = request.getfixturevalue("cupy_on_gpu")
+    return Backend(lambda values: cupy.asarray(values, order="C"), cupy.asnumpy)

@@ -1,0 +1,63 @@
+"""Real processes for tests."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.artifacts import SOURCE
+
+ROOT = Path(__file__).parent.parent
+PRELUDE = "import json, os, signal, sys, threading, time\nimport numpy as np\nimport kernelcache as kc\n" + SOURCE
+TIMEOUT = 240
+
+
+def start(code, *args, env=None, wrapper=(), **options):
+    """A variable set to None in `env` is removed."""
+    environment = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*wrapper, sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, args)]
+    return subprocess.Popen(command, env=environment, text=True, **pipes, **options)
+
+
+def finish(process):
+    """Returns the last line of its output as JSON, and its stderr."""
+    try:
+        out, err = process.communicate(timeout=TIMEOUT)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return json.loads(out.splitlines()[-1]) if out.strip() else None, err
+
+
+def run(code, *args, **options):
+    return finish(start(code, *args, **options))
+
+
+def race(codes):
+    """Starts each piece of code at the same moment, once all of the processes are ready."""
+    processes = [start("print(flush=True); sys.stdin.readline()\n" + textwrap.dedent(code)) for code in codes]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.write("\n")
+        process.stdin.flush()
+    return [finish(process) for process in processes]
+
+
+def require(available, reason):
+    """Skips on a contributor's machine, and fails in CI, where only GPU tests may skip."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,0 +1,154 @@
+"""A GPU made of the host's memory and processor.
+
+Arrays are real cupy.ndarrays over host memory, and kernelcache's own device code runs unchanged. Only the
+CuPy calls that need the driver are replaced. Any other one, such as a kernel of CuPy's own, fails.
+"""
+
+import ctypes
+import re
+import subprocess
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+import xxhash
+
+from kernelcache.backends.cuda import device
+
+HERE = Path(__file__).parent
+GUARD = 256
+# NaN as any float, so a read outside a buffer, or of memory never written, spoils the result.
+POISON = 0xFF
+FAILURES = {-1: "arguments do not fit the parameters", 1: "deadlock", 2: "bad shuffle", 3: "bad grid"}
+
+
+class Launched(NamedTuple):
+    device: int
+    symbol: str
+    source: str
+    grid: tuple
+    arguments: tuple
+
+
+def build_library(folder, source, *options):
+    path = folder / f"{xxhash.xxh3_64_hexdigest(source.encode())}.so"
+    if not path.exists():
+        flags = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", f"-I{HERE}", *options]
+        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path], input=source.encode(), check=True)
+    return path
+
+
+class Simulator:
+    def __init__(self, monkeypatch, folder, architectures=("90", "90", "80")):
+        self.folder = folder
+        ctypes.CDLL(build_library(folder, (HERE / "scheduler.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
+        self.launches, self.loads, self.products = [], [], 0
+        self.current = [0]
+        self.sources = {}
+        self.allocations = weakref.WeakValueDictionary()
+        simulator, real_load = self, device.Gpu.load
+
+        class Device:
+            def __init__(self, index):
+                self.id, self.compute_capability = index, architectures[index]
+
+            def __enter__(self):
+                simulator.current.append(self.id)
+
+            def __exit__(self, *_):
+                simulator.current.pop()
+
+        def load(gpu, entry):
+            self.sources[entry.binary] = entry.files["kernel.cu"].decode()
+            return real_load(gpu, entry)
+
+        monkeypatch.setattr(device.Gpu, "load", load)
+        monkeypatch.setattr(cupy.cuda, "Device", Device)
+        monkeypatch.setattr(cupy.cuda, "Module", lambda: Module(self))
+        monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: len(architectures))
+        monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: self.current[-1])
+        monkeypatch.setattr(cupy, "empty", self.empty)
+        monkeypatch.setattr(cupy, "asarray", lambda values, blocking: self.to_device(values))
+        monkeypatch.setattr(cupy, "matmul", self.matmul)
+
+    def empty(self, shape, dtype, index=None):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        block = np.full(size + 2 * GUARD, POISON, np.uint8)
+        self.allocations[id(block)] = block
+        index = self.current[-1] if index is None else index
+        memory = cupy.cuda.UnownedMemory(block.ctypes.data + GUARD, size, block, index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def to_device(self, values, index=None):
+        array = self.empty(values.shape, values.dtype, index)
+        host_view(array)[...] = values
+        return array
+
+    def to_host(self, array):
+        return host_view(array).copy()
+
+    def matmul(self, left, right, out):
+        """Refuses whatever would make CuPy run a kernel of its own instead of only calling cuBLAS."""
+        assert left.dtype == right.dtype == out.dtype and out.dtype.kind == "f" and out.flags.c_contiguous
+        assert left.ndim == right.ndim >= 2 and left.shape[:-2] == right.shape[:-2]
+        if left.size and right.size:
+            assert out.shape != (1, 1)
+            assert left.ndim == 2 or out.dtype != np.float16
+            assert all(
+                each.flags.c_contiguous or (each.ndim == 2 and each.flags.f_contiguous) for each in (left, right)
+            )
+        self.products += 1
+        np.matmul(host_view(left), host_view(right), out=host_view(out))
+
+    def check_guards(self):
+        for block in list(self.allocations.values()):
+            assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all(), "wrote outside a buffer"
+
+
+class Module:
+    def __init__(self, simulator):
+        self.simulator = simulator
+
+    def load(self, cubin):
+        if not cubin.startswith(b"\x7fELF"):
+            error = cupy.cuda.driver.CUDADriverError.__new__(cupy.cuda.driver.CUDADriverError, "invalid image")
+            error.status = 200
+            raise error
+        self.cubin, self.device = cubin, self.simulator.current[-1]
+        self.source = self.simulator.sources[cubin]
+        self.simulator.loads.append((self.device, cubin))
+        exports = "".join(f"SIM_EXPORT({name})\n" for name in re.findall(r"__global__ .*? (kc_\w+)\(", self.source))
+        self.library = ctypes.CDLL(build_library(self.simulator.folder, f'#include "cuda.h"\n{self.source}{exports}'))
+
+    def get_function(self, symbol):
+        assert symbol.encode() + b"\0" in self.cubin
+        simulator = self.simulator
+
+        def launch(grid, block, arguments):
+            assert simulator.current[-1] == self.device
+            assert all(isinstance(each, np.generic) for each in arguments)
+            values = [np.array(each) for each in arguments]
+            pointers = (ctypes.c_void_p * len(values))(*[each.ctypes.data for each in values])
+            sizes = (ctypes.c_int * len(values))(*[each.itemsize for each in values])
+            status = self.library[f"launch_{symbol}"](pointers, sizes, len(values), *grid, *block)
+            assert status == 0, FAILURES[status]
+            simulator.launches.append(Launched(self.device, symbol, self.source, grid, arguments))
+            simulator.check_guards()
+
+        return launch
+
+
+def host_view(array):
+    class Exposed:
+        owner = array
+
+    Exposed.__array_interface__ = {
+        "version": 3,
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": array.dtype.str,
+        "data": (array.data.ptr, False),
+    }
+    return np.asarray(Exposed())

@@ -1,0 +1,27 @@
+import re
+
+import pytest
+
+from kernelcache.cache.settings import SETTINGS
+from kernelcache.cli.main import main
+from tests.processes import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(folder, page):
+    code = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert run(code + "print(json.dumps([kc.stats().compiles > 0, kc.stats().errors]))") == ([True, 0], "")
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links and [link for link in links if not link.exists()] == []
+
+
+def test_every_command_and_setting_is_documented():
+    assert [name for name in main.commands if f"| `{name}" not in (ROOT / "docs/cli.md").read_text()] == []
+    assert [each for each in SETTINGS.values() if each.variable not in (ROOT / "docs/cache.md").read_text()] == []
