@@ -169,12 +169,12 @@ def create_database(directory: str) -> None:
         # diskcache expands $VARS in the folder's name, so it never gets to see the real one.
         _directory = property(lambda _: directory, lambda _, __: None)
 
-    blank = Blank(
-        os.sep, sqlite_synchronous=0, sqlite_mmap_size=0, cull_limit=0, eviction_policy="least-recently-stored"
-    )
+    blank = Blank(os.sep, sqlite_journal_mode="off", sqlite_synchronous=0, sqlite_mmap_size=0, cull_limit=0)
     try:
         # Lets the total size be counted without reading the index rows.
         blank._sql("CREATE INDEX Cache_size ON Cache (size)")
+        # Only now, since a log of all the steps above would take many times the database's own space.
+        blank.reset("sqlite_journal_mode", "wal")
     finally:
         blank.close()
     descriptor = os.open(os.path.join(directory, DBNAME), os.O_RDONLY)
