@@ -31,6 +31,9 @@ def _reduced(a: Any, axis: Any, out: Any, keepdims: Any, build: Callable[[Graph,
     node = build(a.graph, a.node, reduction)
     if not keepdims:
         node = reductions.without_axes(a.graph, node, reduction.axes)
+    target = out[0] if isinstance(out, tuple) else out
+    if isinstance(target, TracedArray) and target.shape != node.shape:
+        raise TraceError(f"out= has shape {target.shape}, and the result has {node.shape}")
     return computed(a.graph, node, out, "unsafe")
 
 
@@ -92,11 +95,16 @@ def _astype(x: Any, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
     x = _array(x)
     if not copy and x.dtype == dtype:
         return x
-    return TracedArray(x.graph, x.graph.add("cast", (x.node,), x.shape, dtype), is_scalar=x.is_scalar)
+    return TracedArray(x.graph, x.graph.add("cast", (x.node,), x.shape, dtype, order.upper()), is_scalar=x.is_scalar)
 
 
-def _copy(a: Any, order: str = "K") -> Any:
+def _copy(a: Any, order: str = "C") -> Any:
     return _astype(a := _array(a), a.dtype, order)
+
+
+def _copy_as_array(a: Any, order: str = "K") -> Any:
+    """Unlike the method, np.copy keeps the layout and makes an array of a scalar."""
+    return TracedArray(active_graph(), _copy(a, order).node)
 
 
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
@@ -104,7 +112,7 @@ def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
         raise TraceError("round can be traced only with decimals=0")
     a = _array(a)
     if a.dtype.kind in "iu":
-        return computed(a.graph, _copy(a).node, out)
+        return computed(a.graph, _copy(a, "K").node, out)
     return computed(a.graph, elementwise.apply(a.graph, np.rint, a.node), out)
 
 
@@ -207,7 +215,6 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "std": partial(_spread, True),
     "clip": _clip,
     "astype": _astype,
-    "copy": _copy,
     "round": _round,
     "reshape": _reshape,
     "transpose": _transpose,
@@ -216,11 +223,12 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "ravel": _ravel,
     "dot": _dot,
 }
-_ONLY_METHODS: dict[str, Callable[..., Any]] = {"flatten": _flatten, "fill": _fill}
+_ONLY_METHODS: dict[str, Callable[..., Any]] = {"copy": _copy, "flatten": _flatten, "fill": _fill}
 _ONLY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "amax": _BOTH["max"],
     "amin": _BOTH["min"],
     "around": _round,
+    "copy": _copy_as_array,
     "where": _where,
     "moveaxis": _moveaxis,
     "expand_dims": _expand_dims,
@@ -234,5 +242,5 @@ _ONLY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ndim": lambda a: _array(a).ndim,
     "size": lambda a, axis=None: _array(a).size if axis is None else _array(a).shape[axis],
 }
-FUNCTIONS.update(_BOTH | _ONLY_METHODS | _ONLY_FUNCTIONS)
-METHODS.update(_BOTH | _ONLY_METHODS)
+FUNCTIONS.update(_BOTH | _ONLY_FUNCTIONS | {f".{name}": method for name, method in _ONLY_METHODS.items()})
+METHODS.update({name: name for name in _BOTH} | {name: f".{name}" for name in _ONLY_METHODS})

@@ -8,6 +8,7 @@ the arrays that the two share and never by their sizes, so the groups are the sa
 from collections import Counter
 
 from kernelcache.graph.lowering import Access, Task
+from kernelcache.graph.ops import COSTLY
 
 # Bounds a kernel's compile time.
 MAX_TASKS = 256
@@ -201,6 +202,8 @@ def _fits(early: Group, late: Group, loops: dict[Group, list[int]]) -> bool:
         # A smaller array can be stored once per row, or else not at all: it is computed where it is used.
         per_row = bool(reduced) and len(group.sizes) == rank - len(reduced) and reduced.isdisjoint(loops[group])
         if len(group.sizes) < rank and not per_row:
+            if group.sizes and any(member.task.op in COSTLY for member in group.members):
+                return False
             for storage, use in group.uses.items():
                 more = other.uses[storage].count if storage in other.uses else 0
                 if use.written and group.in_memory(use, more):

@@ -47,6 +47,11 @@ class Kernel(NamedTuple):
         return self.row_rank - 1 if self.by_columns else self.rank - 1
 
     @property
+    def in_order(self) -> bool:
+        """A product of floats has one lane: in any other order than NumPy's it can overflow where NumPy does not."""
+        return any(value.op == "prod" and value.dtype[0] == "f" for value in self.values)
+
+    @property
     def ops(self) -> tuple[str, ...]:
         return tuple(value.op for value in self.values if value.op not in ("load", "number")) or ("copy",)
 

@@ -71,6 +71,10 @@ class _Lowering:
             self.buffers[position].storage = min(overlapping)
         self.written: set[int] = set()
         self.last_write = max((node.index for node in graph.nodes if node.op == "assign"), default=-1)
+        self.returned = set(graph.outputs)
+        for node in reversed(graph.nodes):
+            if node in self.returned and node.op in ("transpose", "index", "reshape"):
+                self.returned.add(node.inputs[0])
         # NumPy lays a result out like its operands, and ours are always in C order. For the results where
         # the two may differ, nothing says whether NumPy's reshape is a view, so no use may depend on it.
         self.reordered: set[int] = set()
@@ -104,6 +108,10 @@ class _Lowering:
                 return self._assign(self._view(sources[0]), sources[1])
             case "matmul":
                 return self._matmul(node, [self._matrix(self._view(source)) for source in sources])
+            case "cast" if node.attr == "C":
+                result = self._compute("cast", sources, node.shape, node.dtype)
+                self.reordered.discard(result.buffer.index)
+                return result
             case op if op in REDUCTIONS:
                 return self._reduce(node, self._view(sources[0]))
             case op:
@@ -162,8 +170,8 @@ class _Lowering:
     def _reshape(self, node: Node, source: View) -> View:
         view, merges = source.reshaped(node.shape)
         line = self.graph.lines.get(node.index)
-        if line is None or node.index > self.last_write:
-            # No write follows, so a view and a copy give the same values.
+        if line is None or (node.index > self.last_write and node not in self.returned):
+            # No write follows, here or in the caller, so a view and a copy give the same values.
             shares = not (merges and source.frame.is_cut)
         elif source.buffer.index in self.reordered and (merges or node.attr):
             copy = self._copy(source)

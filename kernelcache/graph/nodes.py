@@ -4,7 +4,7 @@ A node stands for a NumPy array, not for a value: views share their source's mem
 it. A node's op is a name from the op table or from REDUCTIONS, or one of these:
 
     input, constant, number    attr: its position among the graph's inputs, constants or numbers
-    cast                       a copy, broadcast to the node's shape
+    cast                       a copy, broadcast to the node's shape; attr: "C" if NumPy's is surely in C order
     transpose, index           views; attr: the axes, or one int, slice or None for each axis
     reshape, broadcast         views, though a reshape copies where it must; its attr: whether it is a ravel
     matmul                     both operands have the same dtype and the same batch axes

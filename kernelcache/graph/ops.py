@@ -6,6 +6,8 @@ A row's code is an expression, or a function body if it has a `return`. The oper
 float16 is computed as float32 and then rounded, as NumPy does.
 """
 
+import re
+
 # Code by the kind of the operands' dtype: b, i, u or f.
 Op = dict[str, str]
 
@@ -136,6 +138,12 @@ OPS: dict[str, Op] = {
 }
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+# Calls into the math library that take many times as long as a load.
+COSTLY = frozenset(
+    name
+    for name, op in OPS.items()
+    if re.search(r"\{(?:a?(?:sin|cos|tan)|exp|log|pow|erf|cbrt|hypot|fmod)", op.get("f", ""))
+)
 # The exponents that are part of a kernel's signature when written as integer literals.
 SMALL_POWERS = {2: "square", 3: "cube", 4: "fourth_power"}
 # Each reduction, and the op that combines two of its partial results.

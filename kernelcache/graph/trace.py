@@ -44,14 +44,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
             trees.map_leaves(value, lambda leaf, path: _argument(graph, leaf, path), label)
             for label, value in zip(labels, (*args, *kwargs.values()))
         ]
-        contents = [_contents(value) for value in leaves]
+        kept: list[Any] = []
+        states = [_state(value, kept) for value in leaves]
         given = [value.value if isinstance(value, trees.Static) else value for value in leaves]
         returned = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
-        for label, value, before in zip(labels, leaves, contents):
-            if [id(leaf) for leaf in _contents(value)] != [id(leaf) for leaf in before]:
+        for label, value, (contents, attributes) in zip(labels, leaves, states):
+            contents_now, attributes_now = _state(value, kept)
+            if contents != contents_now or not attributes.items() <= attributes_now.items():
                 raise TraceError(
-                    f"the function replaced, added or removed an item of `{label}`, which the caller would not "
-                    "see; update arrays in place (x[...] = y), or return a new container"
+                    f"the function replaced, added or removed an item of `{label}`, which later calls would not "
+                    "do; update arrays in place (x[...] = y), or return the new value"
                 )
         return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
     except Exception as error:
@@ -92,10 +94,19 @@ def _argument(graph: Graph, value: Any, path: str) -> Any:
     return TracedArray(graph, node)
 
 
-def _contents(value: Any) -> list[Any]:
-    found: list[Any] = []
-    trees.map_leaves(value, lambda leaf, _: found.append(leaf))
-    return found
+def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, int]]:
+    """An argument's contents and attributes, to compare. `kept` holds on to them, so that no id is reused."""
+
+    def identity(leaf: Any, _: str = "") -> int:
+        kept.append(leaf)
+        return id(leaf)
+
+    if not isinstance(value, trees.Static):
+        return trees.map_leaves(value, identity), {}
+    # Assigning over a class's default adds an attribute, so those count too. A cached property adds one rightly.
+    defaults = {name: each for name, each in vars(type(value.value)).items() if not hasattr(each, "__get__")}
+    attributes = defaults | dict(getattr(value.value, "__dict__", {}))
+    return trees.static_key(value.value), {name: identity(each) for name, each in attributes.items()}
 
 
 def _result(graph: Graph, value: Any) -> Any:

@@ -16,9 +16,9 @@ from kernelcache.graph.nodes import Graph, Node, Shape
 from kernelcache.graph.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
 from kernelcache.graph.ops import COMPARISONS, OPS
 
-# NumPy functions and array methods by name. `functions` fills them in.
+# NumPy's functions by name, and the function behind each array method. `functions` fills them in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-METHODS: set[str] = set()
+METHODS: dict[str, str] = {}
 
 _BINARY = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,
@@ -37,6 +37,13 @@ _REDUCE = {
 
 class _UnknownAttribute(TraceError, AttributeError):
     """Also an AttributeError, so that `hasattr` works."""
+
+
+def _refusal(name: str, real_type: type, what: str) -> TraceError:
+    """For what the real value has, `hasattr` must not be told no: the function would take another branch."""
+    hint = "; if a cupy.* call wants it, write np.* instead" * (name in ("flags", "device", "strides"))
+    kind = TraceError if hasattr(real_type, name) and not name.startswith("_") else _UnknownAttribute
+    return kind(f".{name} of {what} cannot be traced{hint}")
 
 
 class Traced:
@@ -70,12 +77,14 @@ class Traced:
         return call_ufunc(self.graph, ufunc, *inputs, **options)
 
     def __bool__(self) -> bool:
-        raise TraceError(f"a function cannot branch on a traced value; use np.where{self._advice}")
+        raise TraceError(
+            f"a function cannot branch on a traced value; use np.where, np.minimum or np.maximum{self._advice}"
+        )
 
     def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
             "a traced value is not known until the kernel runs, so it cannot become a Python number or a "
-            f"plain array; use operators and np.* functions on it{self._advice}"
+            f"plain array; use operators and np.* functions on it (np.sqrt, not math.sqrt){self._advice}"
         )
 
     __float__ = __int__ = __index__ = __complex__ = __round__ = __array__ = _has_no_value
@@ -95,7 +104,7 @@ class TracedNumber(Traced):
     """A Python or NumPy number that depends on the arguments. Python computes it at each call."""
 
     __slots__ = ("number",)
-    _advice = ", or name the argument in static= to trace once for each of its values"
+    _advice = ", or, if it has only a few values, name the argument in static="
 
     def __init__(self, graph: Graph, number: Number) -> None:
         self.graph = graph
@@ -104,12 +113,20 @@ class TracedNumber(Traced):
     def __repr__(self) -> str:
         return f"TracedNumber({type(self.number.example).__name__})"
 
+    # Its text could become a dict key or a name.
+    __str__ = __format__ = Traced._has_no_value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` answers as it would for the real number."""
+        return type(self.number.example)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "shape", "ndim", "size") and isinstance(self.number.example, np.generic):
             return getattr(self.number.example, name)
         if name == "astype":
             return lambda dtype, **_: on_host(self.graph, supported(dtype).type, self)
-        raise _UnknownAttribute(f".{name} of a number cannot be traced")
+        raise _refusal(name, type(self.number.example), "a number")
 
 
 class TracedArray(Traced):
@@ -122,6 +139,11 @@ class TracedArray(Traced):
         self.is_scalar = is_scalar
         # What it is, if it may not be written.
         self.read_only = read_only
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` answers as it would for a NumPy array."""
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def shape(self) -> Shape:
@@ -164,14 +186,14 @@ class TracedArray(Traced):
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS:
-            raise _UnknownAttribute(f".{name} of an array cannot be traced")
+            raise _refusal(name, np.ndarray, "an array")
         if name in ("reshape", "transpose"):
             # As methods, these two also take the items of their tuple one by one.
             return lambda *args, **kwargs: call_function(name, self, *(args if len(args) < 2 else [args]), **kwargs)
-        return lambda *args, **kwargs: call_function(name, self, *args, **kwargs)
+        return lambda *args, **kwargs: call_function(METHODS[name], self, *args, **kwargs)
 
     def __copy__(self, memo: Any = None) -> Any:
-        return call_function("copy", self)
+        return self.copy("K")
 
     __deepcopy__ = __copy__
 
@@ -180,7 +202,9 @@ class TracedArray(Traced):
         node = views.index(self.graph, self.node, views.basic_index(self.shape, subscript))
         items = subscript if isinstance(subscript, tuple) else (subscript,)
         if node.shape or any(item is Ellipsis for item in items):
-            return self.view_as(node)
+            view = self.view_as(node)
+            view.is_scalar = False
+            return view
         return computed(self.graph, self.graph.add("cast", (node,), (), node.dtype))
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
@@ -210,7 +234,9 @@ def operand(graph: Graph, value: Any) -> Operand:
         return value.node if isinstance(value, TracedArray) else value.number
     if isinstance(value, NUMBER_TYPES):
         return literal(graph, value)
-    if hasattr(value, "shape") or isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):
+        raise TraceError(f"a {type(value).__name__} cannot be an operand; pass an array, or use kc.constant(...)")
+    if hasattr(value, "shape"):
         raise TraceError(
             f"this {type(value).__name__} is neither an argument nor a kc.constant; pass it as an argument, "
             "or wrap it in kc.constant(...) inside the function to freeze it"

@@ -14,7 +14,7 @@ from kernelcache.graph.spec import Spec
 
 # Other subclasses of ndarray, such as matrix and masked arrays, give the operators another meaning.
 _HOST_ARRAYS = (np.ndarray, np.memmap)
-STATIC_TYPES = (type(None), str, bool, np.bool_, np.dtype)
+STATIC_TYPES = (type(None), str, bool, np.bool_, np.dtype, type)
 
 
 class Static:

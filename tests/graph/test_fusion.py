@@ -70,6 +70,10 @@ def test_a_reduction_that_is_not_over_rows_ends_its_kernel(backend):
     backend.check(lambda x: x - x.mean(), X, launches=2)
 
 
+def test_a_costly_small_operand_is_not_computed_again_for_each_row(backend):
+    backend.check(lambda x, row: np.exp(row) * x, X, ROW, launches=2)
+
+
 def test_what_is_not_used_is_not_computed():
     def wasteful(x):
         np.exp(x @ x.T).sum()

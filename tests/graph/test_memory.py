@@ -164,3 +164,29 @@ def test_arrays_that_cannot_be_written_are_refused_before_anything_changes():
 def test_misaligned_arrays_are_refused(array):
     with pytest.raises(kc.ArgumentError, match="`x` is not aligned"):
         kc.jit(lambda x: x + 1)(array)
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda x: x[:, 0, 0].ravel(),
+        lambda x: x[:, :, :2].reshape(6, 2).T,
+        lambda x: x.T.reshape(-1),
+        lambda x: x.ravel(),
+    ],
+)
+def test_a_returned_reshape_shares_memory_exactly_when_numpys_does(reshape):
+    x = random(2, 3, 4)
+    assert np.shares_memory(kc.jit(reshape)(x), x) == np.shares_memory(reshape(x), x)
+
+
+def test_what_numpy_makes_an_array_of_can_be_changed_in_place(backend):
+    def update(x):
+        boxed, copied, in_c_order = x.max()[...], np.copy(x.min()), x.T.copy()
+        view, same = boxed.reshape(1), copied
+        boxed *= 2
+        copied += 1
+        in_c_order.reshape(-1)[1] = 0
+        return view, same, in_c_order
+
+    backend.check(update, random(3, 4), exact=True)

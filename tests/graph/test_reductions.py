@@ -82,3 +82,10 @@ def test_transposed_operands_go_to_the_library_as_they_are(backend):
 
 def test_strided_operands_are_copied_by_our_own_kernel(backend):
     backend.check(lambda a, b: a @ b, random(4, 10), random(5, 3), views=lambda a, b: (a[:, ::2], b), launches=2)
+
+
+@pytest.mark.parametrize(
+    "values", [np.arange(400.0), np.array([100, 0.01] * 64, "f"), np.array([1e20, 1e-20] * 2, "f")]
+)
+def test_a_product_overflows_only_where_numpys_does(backend, values):
+    backend.check(lambda x, columns: (x.prod(), columns.prod(0)), values, np.stack([values] * 2, 1), exact=True)

@@ -12,7 +12,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.graph.ops import OPS
-from kernelcache.graph.tracer import FUNCTIONS, METHODS
+from kernelcache.graph.tracer import FUNCTIONS
 from tests.backend import random
 from tests.processes import ROOT
 
@@ -164,6 +164,11 @@ REFUSED = [
     (lambda x, n: x.sum(axis=n), "static="),
     (lambda x, n: x[:n], "static="),
     (lambda x, n: np.asarray(x), "plain array"),
+    (lambda x, n: x * {"w1": 0}.get(f"w{n}", 1), "not known until"),
+    (lambda x, n: x if hasattr(x, "strides") else -x, "strides"),
+    (lambda x, n: x + [1, 2, 3, 4], "a list cannot be an operand"),
+    (lambda x, n: x.sum(0, out=x * 1), "out= has shape"),
+    (lambda x, n: cupy.zeros_like(x), r"write np\.\* instead"),
     (lambda x, n: x + X, "neither an argument nor a kc.constant"),
     (lambda x, n: X @ x.T, "neither an argument nor a kc.constant"),
     (lambda x, n: x + np.arange(4), "neither an argument nor a kc.constant"),
@@ -208,12 +213,36 @@ def test_an_argument_that_cannot_be_traced_is_named(argument, cause):
         module_level(argument)
 
 
-def test_changing_an_arguments_container_is_refused():
-    def rebind(state):
-        state["t"] += 1
-
+@pytest.mark.parametrize(
+    "change",
+    [lambda state: state.update(t=state["t"] + 1), lambda state: state.update(u=state.pop("t"))]
+    + [lambda state: state.update(empty={})],
+)
+@pytest.mark.parametrize("static", [(), "state"])
+def test_changing_an_arguments_container_is_refused(change, static):
     with pytest.raises(kc.TraceError, match="an item of `state`"):
-        kc.jit(rebind)({"t": 1})
+        kc.jit(change, static=static)({"t": 1})
+
+
+def test_changing_a_static_objects_attribute_is_refused():
+    class Optimizer:
+        t = 0
+
+        @kc.jit(static="self")
+        def step(self, p):
+            self.t += 1
+            p -= 1 / self.t
+
+    with pytest.raises(kc.TraceError, match="an item of `self`"):
+        Optimizer().step(X.copy())
+
+
+def test_type_tests_take_the_branch_that_they_would_without_jit(backend):
+    def kinds(x, rate, step, dtype):
+        tests = isinstance(x, np.ndarray), isinstance(rate, float), isinstance(step, float), isinstance(step, int)
+        return x.astype(dtype), tests, [np.isscalar(each) for each in (x, rate, x.sum())], hasattr(rate, "shape")
+
+    backend.check(kinds, X, 0.5, 3, np.float16, exact=True)
 
 
 def test_a_traced_value_cannot_outlive_its_trace():
@@ -231,4 +260,4 @@ def test_the_functions_own_errors_pass_through():
 
 def test_the_docs_list_every_function_and_ufunc():
     words = set(re.findall(r"\w+", (ROOT / "docs/tracing.md").read_text()))
-    assert {*FUNCTIONS, *METHODS, *(name for name in OPS if hasattr(np, name))} - words == set()
+    assert {*(name.strip(".") for name in FUNCTIONS), *(name for name in OPS if hasattr(np, name))} - words == set()

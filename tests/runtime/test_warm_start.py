@@ -70,7 +70,7 @@ def test_slice_bounds_and_equal_numbers_are_not_in_the_key():
     def windows(x, w, start, a, b):
         return (
             x[start:] * a + x[: len(x) - start] * b,
-            x[:, : 6 - start].reshape(-1),
+            x[:, : 6 - start].reshape(-1) * 2,
             x[:, : 6 - start] @ w[: 6 - start],
         )
 

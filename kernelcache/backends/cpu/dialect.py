@@ -62,7 +62,8 @@ class _C:
             return loop_nest(range(kernel.row_rank, kernel.rank), _each_lane(kernel, body))
         if gathers:
             return loop_nest(
-                range(kernel.row_rank, kernel.rank - 1), _in_tiles(kernel, _LANES, _each_lane(kernel, body))
+                range(kernel.row_rank, kernel.rank - 1),
+                _in_tiles(kernel, 1 if kernel.in_order else _LANES, _each_lane(kernel, body)),
             )
         return loop_nest(range(kernel.row_rank, kernel.rank), body)
 

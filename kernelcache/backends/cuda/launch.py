@@ -33,7 +33,9 @@ class Configuration(NamedTuple):
 
 def configure(kernel: Kernel, geometry: Geometry) -> Configuration:
     lane_bits = min(_bits_for(_blocks(geometry.width, _ELEMENTS_PER_LANE)), _THREAD_BITS)
-    if kernel.by_columns:
+    if kernel.in_order:
+        lane_bits = 0
+    elif kernel.by_columns:
         lane_bits = min(lane_bits, _THREAD_BITS - min(_bits_for(geometry.rows), _WARP_BITS))
     row_blocks = _blocks(geometry.rows, THREADS >> lane_bits)
     spread = 1 if kernel.reduced else _blocks(geometry.width, _ELEMENTS_PER_LANE << lane_bits)
