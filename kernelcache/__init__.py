@@ -14,8 +14,10 @@ from kernelcache.errors import (
 )
 from kernelcache.graph.spec import Spec
 from kernelcache.graph.trace import constant
+from kernelcache.integrations.cupy import install_cupy
 from kernelcache.runtime.executable import Executable
 from kernelcache.runtime.jit import jit
+from kernelcache.runtime.raw import compile_cuda, load
 
 __version__ = "0.1.0"
 
@@ -31,7 +33,10 @@ __all__ = [
     "Key",
     "Spec",
     "TraceError",
+    "compile_cuda",
     "constant",
+    "install_cupy",
     "jit",
+    "load",
     "stats",
 ]

@@ -1,6 +1,6 @@
 """What a back end provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -23,6 +23,7 @@ class LoadError(DeviceError):
 class Built(NamedTuple):
     binary: bytes
     log: str
+    lowered_names: Mapping[str, str] = {}
 
 
 class Toolchain(Protocol):
@@ -30,7 +31,7 @@ class Toolchain(Protocol):
     def identity(self) -> str:
         """The compiler and its version to the patch level, with no path or time."""
 
-    def compile(self, source: str, options: tuple[str, ...], target: str) -> Built: ...
+    def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built: ...
 
 
 class Device(Protocol):

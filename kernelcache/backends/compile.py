@@ -1,14 +1,17 @@
 """One frozen record gives both a kernel's key and its compiler's arguments, so the two cannot drift apart."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import xxhash
 
-from kernelcache.backends.base import Toolchain
+from kernelcache.backends.base import Built, Toolchain
 from kernelcache.backends.cpu import toolchain as cpu_toolchain
 from kernelcache.backends.cpu.dialect import C
 from kernelcache.backends.cuda import toolchain as cuda_toolchain
 from kernelcache.backends.cuda.dialect import CUDA
+from kernelcache.backends.cuda.raw import program
+from kernelcache.backends.cuda.raw.snapshot import Snapshot
 from kernelcache.backends.render import render
 from kernelcache.backends.targets import is_cuda
 from kernelcache.cache.entry import Entry, Recipe
@@ -25,30 +28,32 @@ _OPS_IN_SYMBOL = 4
 
 
 class Job(NamedTuple):
-    kernel: Kernel
-    symbol: str
-    source: str
-    options: tuple[str, ...]
     key: Key
+    recipe: Recipe
     # An error where there is no compiler. It is raised only if the kernel has to be built.
     toolchain: Toolchain | CompileError
+    compile: Callable[[Any], Built]
+    files: Mapping[str, bytes]
+    # Of a traced kernel.
+    symbol: str = ""
 
     @property
     def can_build(self) -> bool:
         return not isinstance(self.toolchain, CompileError)
 
     def build(self, name: str, labels: dict[str, str]) -> Entry:
-        if isinstance(self.toolchain, CompileError):
+        if not self.can_build:
             raise CompileError(f"{name} is not cached for {self.key.target}, and {self.toolchain}")
-        built = self.toolchain.compile(self.source, self.options, self.key.target)
+        binary, log, lowered_names = self.compile(self.toolchain)
         return Entry(
             self.key,
-            built.binary,
+            binary,
             name=name,
-            files={"kernel.cu" if is_cuda(self.key.target) else "kernel.c": self.source.encode()},
-            recipe=Recipe(RECIPE_KIND, RECIPE_VERSION, self.kernel._asdict()),
+            files=self.files,
+            recipe=self.recipe,
+            lowered_names=lowered_names,
             labels=labels,
-            log=built.log,
+            log=log,
         )
 
 
@@ -64,8 +69,28 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError) -
     parts = kernel.signature()
     ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
     symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
-    source = render(kernel, CUDA if is_cuda(target) else C, symbol)
+    source = render(kernel, CUDA if is_cuda(target) else C, symbol).encode()
     options = cuda_toolchain.OPTIONS if is_cuda(target) else cpu_toolchain.OPTIONS
-    parts |= {"source": digest(source.encode()), "options": "\n".join(options)}
-    identity = NO_TOOLCHAIN if isinstance(toolchain, CompileError) else toolchain.identity
-    return Job(kernel, symbol, source, options, Key(parts, target, identity), toolchain)
+    return Job(
+        _key(parts | {"source": digest(source), "options": "\n".join(options)}, target, toolchain),
+        Recipe(RECIPE_KIND, RECIPE_VERSION, kernel._asdict()),
+        toolchain,
+        lambda compiler: compiler.compile(source, options, target),
+        {"kernel.cu" if is_cuda(target) else "kernel.c": source},
+        symbol,
+    )
+
+
+def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job:
+    toolchain = find_toolchain(target, folder)
+    return Job(
+        _key(frozen.program.key_parts(), target, toolchain),
+        Recipe(program.RECIPE_KIND, program.RECIPE_VERSION, frozen.program._asdict()),
+        toolchain,
+        lambda nvrtc: frozen.program.compile(nvrtc, target, frozen.roots),
+        {},
+    )
+
+
+def _key(parts: dict[str, str], target: str, toolchain: Toolchain | CompileError) -> Key:
+    return Key(parts, target, NO_TOOLCHAIN if isinstance(toolchain, CompileError) else toolchain.identity)

@@ -1,4 +1,4 @@
-"""Remembers what a compiler said of itself, so that a warm start need not ask again."""
+"""Remembers slow answers about installed files, such as a compiler's version, so a warm start need not ask."""
 
 import os
 from collections.abc import Callable
@@ -8,13 +8,17 @@ import xxhash
 
 from kernelcache.cache.folder import Folder, read_file
 
-_MAX_ANSWER_BYTES = 4096
+_MAX_ANSWER_BYTES = 16 << 20
 _answers: dict[str, str] = {}
 
 
-def remembered(folder: Folder | None, files: list[str], ask: Callable[[], str]) -> str:
-    """The answer of `ask`, which is called again only when one of `files` has changed."""
-    facts = [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]
+def stamps(*files: str) -> list[tuple[str, int, int]]:
+    """Facts that change when a file is replaced."""
+    return [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]
+
+
+def remembered(folder: Folder | None, facts: object, ask: Callable[[], str]) -> str:
+    """The answer of `ask`, which is called again only for other `facts`."""
     question = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
     answer = _read(folder, question) if folder else None
     if answer is None:

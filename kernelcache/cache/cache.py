@@ -44,8 +44,7 @@ class Cache:
 
     def __contains__(self, key: Key) -> bool:
         """Whether `get` would hit. It counts as neither a hit nor a miss."""
-        request = _request(key)
-        return (self._tiers.table.get(key) or self._tiers.read(request, touch=False)) is not None
+        return self._tiers.holds(_request(key).key)
 
     def __len__(self) -> int:
         """The entries in the folder; with `disable`, those in memory."""
@@ -60,7 +59,7 @@ class Cache:
     def get(self, key: Key) -> Entry | None:
         entry = self._tiers.find(_request(key))
         if entry is None:
-            self._tiers.counters.add(misses=1)
+            self._tiers.miss(Request(key), would_compile=False)
         return entry
 
     def insert(self, entry: Entry) -> Entry:
@@ -89,6 +88,8 @@ _defaults: Table[tuple[str, ...], Cache] = Table(16)
 
 def tiers_of(cache: Cache | None) -> Tiers:
     """With no cache given, those of the one that the environment describes right now."""
+    if cache is not None and not isinstance(cache, Cache):
+        raise ArgumentError(f"cache= takes a kernelcache.Cache, such as Cache(folder), not {cache!r:.80}")
     if cache is None:
         variables = environment()
         cache = _defaults.get(variables) or _defaults.insert(variables, Cache())

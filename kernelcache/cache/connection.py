@@ -6,8 +6,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kernelcache.cache import forks
@@ -20,10 +20,9 @@ T = TypeVar("T")
 # A healthy writer holds the database for a millisecond, so one that holds it this long is stopped.
 BUSY_SECONDS = 3.0
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
-_DAMAGED = (
-    *(sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR),
-    *(sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH),
-)
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH)
+# SQLite has one code for all other errors. Only these among them say that the database is not ours.
+_WRONG_SCHEMA = ("no such table", "no such column", "has no column", "cannot modify", "unsupported file format")
 _READ_WRITE, _READ_ONLY, _SNAPSHOT = "mode=rw", "mode=ro", "immutable=1"
 
 
@@ -46,11 +45,12 @@ class Connection:
         self._directory = os.path.dirname(self._path)
         self._database: Database | None = None
         self._access = _READ_WRITE
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
+        self._in_use = False
         # After one wait has run out, later ones are not begun until that kind of access works again.
         self._gave_up = {False: False, True: False}
         # A connection that crosses a fork loses writes silently.
-        forks.before_fork(self._close)
+        forks.no_fork.when_empty.append(self._close)
         atexit.register(self._close_at_exit)
 
     def read(self, action: Callable[[Database], T], absent: T) -> T:
@@ -76,7 +76,7 @@ class Connection:
 
     def discard(self, damaged: DamagedStore | None = None) -> None:
         """Deletes the store, or only the damaged one. It needs no database and no free space."""
-        with forks.no_fork(), self._mutex:
+        with self._exclusively():
             self._close()
             if damaged and damaged.version != self._version():
                 return
@@ -89,28 +89,41 @@ class Connection:
             except OSError as error:
                 raise self._fault(error) from error
         remove_tree(doomed)
+        if os.path.lexists(doomed) and not damaged:
+            raise StoreFault(f"the entries are gone, but this user cannot delete all of {doomed}")
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with forks.no_fork(), self._mutex:
+            if self._in_use:
+                raise StoreFault("a signal handler used the cache while the code that it interrupted was using it")
+            try:
+                self._in_use = True
+                yield
+            finally:
+                self._in_use = False
 
     def _run(self, attempt: Callable[[], T], writing: bool) -> T:
         deadline = time.monotonic() + (0 if self._gave_up[writing] else BUSY_SECONDS)
         pause, vanished = 0.0005, False
         while True:
-            with forks.no_fork(), self._mutex:
+            with self._exclusively():
                 try:
                     result = attempt()
                     self._gave_up[writing] = False
                     return result
                 except (OSError, sqlite3.Error) as error:
                     if _code(error) not in _BUSY:
-                        fault = self._fault(error)
                         # The folder may have been removed or replaced under this very call.
                         moved = isinstance(error, FileNotFoundError) or self._is_stale()
                         self._close()
                         if vanished or not moved:
-                            raise fault from error
+                            raise self._fault(error) from error
                         vanished = True
                         continue
                 finally:
-                    if self._access == _SNAPSHOT:
+                    # Ctrl-C can land between the start of a transaction and the code that would end it.
+                    if self._access == _SNAPSHOT or (self._database is not None and self._database.is_in_transaction()):
                         self._close()
             if time.monotonic() >= deadline:
                 self._gave_up[writing] = True
@@ -148,7 +161,7 @@ class Connection:
                 self._database = Database(self.folder, self._access)
                 break
             except sqlite3.Error as error:
-                if self._access == accesses[-1] or _code(error) in _BUSY + _DAMAGED:
+                if self._access == accesses[-1] or _code(error) in _BUSY or _is_damage(error):
                     raise
         return self._database
 
@@ -166,13 +179,7 @@ class Connection:
             remove_tree(draft)
 
     def _is_stale(self) -> bool:
-        """Writes to a removed database would succeed, into a file that nobody will see."""
-        if self._database is None:
-            return False
-        try:
-            return not os.path.samestat(self._database.opened, os.stat(self._path))
-        except OSError:
-            return True
+        return self._database is not None and self._database.is_stale()
 
     def _version(self) -> object:
         try:
@@ -183,13 +190,13 @@ class Connection:
 
     def _fault(self, error: Exception) -> StoreFault:
         cause = getattr(error, "strerror", None) or error
-        if _code(error) not in _DAMAGED and self.folder.is_full():
+        if not _is_damage(error) and self.folder.is_full():
             return StoreFault(f"the disk that holds {self.folder.path} is full ({cause})")
         if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
             return StoreFault(f"the store in {self.folder.path} is read-only or closed to this user ({cause})")
         lost = not isinstance(error, PermissionError) and not os.path.isfile(self._path)
         # A snapshot can see another process's half-finished write, which is no damage.
-        corrupt = _code(error) in _DAMAGED and (self._access != _SNAPSHOT or not can_write(self._directory))
+        corrupt = _is_damage(error) and (self._access != _SNAPSHOT or not can_write(self._directory))
         if corrupt or (lost and os.path.lexists(self._directory)):
             return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", self._version())
         return StoreFault(f"the store in {self.folder.path} cannot be used: {cause}")
@@ -205,6 +212,12 @@ class Connection:
         if self._mutex.acquire(timeout=BUSY_SECONDS):
             self._close()
             self._mutex.release()
+
+
+def _is_damage(error: Exception) -> bool:
+    if _code(error) == sqlite3.SQLITE_ERROR:
+        return any(words in str(error) for words in _WRONG_SCHEMA)
+    return _code(error) in _DAMAGED
 
 
 def _code(error: Exception) -> int:

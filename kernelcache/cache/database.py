@@ -11,7 +11,7 @@ from typing import Any
 import diskcache
 from diskcache.core import DBNAME, MODE_BINARY
 
-from kernelcache.cache.folder import Folder, read_file
+from kernelcache.cache.folder import Folder, is_real_folder, read_file
 from kernelcache.cache.record import MAX_RECORD_BYTES, DamagedRecord
 
 STORE_NAME = "store"
@@ -31,7 +31,7 @@ class RecordFiles(diskcache.Disk):  # type: ignore[misc]
         self.last_written: str | None = None
 
     def path(self, name: object) -> str | None:
-        if isinstance(name, str) and _RECORD_NAME.fullmatch(name):
+        if isinstance(name, str) and _RECORD_NAME.fullmatch(name) and is_real_folder(f"{self.directory}/{name[:2]}"):
             return f"{self.directory}/{name}"
         return None
 
@@ -43,8 +43,10 @@ class RecordFiles(diskcache.Disk):  # type: ignore[misc]
 
     def store(self, value: bytes, read: bool, key: str = "") -> tuple[int, int, str, None]:
         name = self.last_written = f"{key[:2]}/{os.urandom(16).hex()}.kce"
-        with suppress(FileExistsError):
-            os.mkdir(shelf := f"{self.directory}/{key[:2]}")
+        if not is_real_folder(shelf := f"{self.directory}/{key[:2]}"):
+            with suppress(FileNotFoundError):
+                os.unlink(shelf)
+            os.mkdir(shelf)
             self._folder.share(shelf)
         with open(self._folder.open(f"{self.directory}/{name}"), "wb") as file:
             file.write(value)
@@ -99,16 +101,18 @@ class Database(diskcache.Cache):  # type: ignore[misc]
         self.files = self._disk = RecordFiles(folder)
         self._txn_id = None
         path = database_path(folder)
-        self.opened = os.stat(path)
+        self._opened = {path: os.stat(path)}
         quoted = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
         self._connection = sqlite3.connect(
-            f"file:{quoted}?{access}", uri=True, timeout=0, isolation_level=None, check_same_thread=False
+            f"file://{quoted}?{access}", uri=True, timeout=0, isolation_level=None, check_same_thread=False
         )
         try:
             self._connection.text_factory = lambda data: data.decode(errors="replace")
             self.query("PRAGMA trusted_schema = OFF")
             self.query("PRAGMA synchronous = NORMAL")
             self.query("SELECT 1 FROM Cache LIMIT 1")
+            with suppress(FileNotFoundError):
+                self._opened[f"{path}-wal"] = os.stat(f"{path}-wal")
         except BaseException:
             self.close()
             raise
@@ -116,6 +120,19 @@ class Database(diskcache.Cache):  # type: ignore[misc]
     @property
     def _con(self) -> sqlite3.Connection:
         return self._connection
+
+    def is_stale(self) -> bool:
+        """Writes to a removed database or log would succeed, into a file that nobody will see.
+
+        Another process removes the log if ours has dropped SQLite's locks, as any plain read of the file does.
+        """
+        try:
+            return not all(os.path.samestat(status, os.stat(path)) for path, status in self._opened.items())
+        except OSError:
+            return True
+
+    def is_in_transaction(self) -> bool:
+        return self._connection.in_transaction
 
     def query(self, statement: str, *parameters: object) -> list[Any]:
         return self._connection.execute(statement, parameters).fetchall()

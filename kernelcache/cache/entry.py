@@ -30,10 +30,12 @@ class Entry:
     binary: bytes = field(repr=False)
     _: KW_ONLY
     name: str = ""
+    # The target, where the key is another library's digest and so cannot show it.
+    built_for: str = field(default="", repr=False)
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     recipe: Recipe | None = field(default=None, repr=False, compare=False)
     lowered_names: Mapping[str, str] = field(default_factory=dict, repr=False)
-    labels: Mapping[str, str] = field(default_factory=dict, repr=False)
+    labels: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     log: str = field(default="", repr=False)
     compile_seconds: float = field(default=0.0, compare=False)
     created: float = field(default_factory=time.time, repr=False, compare=False)
@@ -41,7 +43,7 @@ class Entry:
     def __post_init__(self) -> None:
         require("key", self.key, Key)
         require("binary", self.binary, bytes)
-        for name in ("name", "log"):
+        for name in ("name", "built_for", "log"):
             text = require(name, getattr(self, name), str)
             # File names can bring lone surrogates, which UTF-8 cannot hold.
             object.__setattr__(self, name, text.encode(errors="backslashreplace").decode())
@@ -66,7 +68,7 @@ class Entry:
 
     @property
     def target(self) -> str:
-        return self.key.target
+        return self.key.target or self.built_for
 
     @property
     def toolchain(self) -> str:

@@ -12,6 +12,8 @@ from kernelcache.cache.values import format_age
 
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
+# The label of an entry that replaced a bad one under the same key. It holds what was wrong.
+REBUILT = "(rebuilt)"
 
 
 class Difference(NamedTuple):
@@ -31,6 +33,8 @@ class Explanation(NamedTuple):
         wanted, nearest = self.wanted, self.nearest
         target = f" for {wanted.target}" if wanted.target else ""
         heading = f"{wanted.name or wanted.id[:8]} missed{target}."
+        if REBUILT in wanted.labels:
+            return printable(f"{heading} Its stored entry could not be used: {wanted.labels[REBUILT]}.")
         if nearest is None:
             return printable(f"{heading} No earlier entry resembles it: it is new, or was evicted or removed.")
         named = f" ({nearest.name})" if nearest.name != wanted.name else ""
@@ -58,12 +62,12 @@ def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
     """Compares with entries made earlier that have the same name, or the same parts but for one."""
     lines = _lines(wanted)
     nearest, least = None, None
-    for row in rows:
+    for row in () if REBUILT in wanted.labels else rows:
         if row.id == wanted.id or row.created > wanted.created:
             continue
         same_name = bool(wanted.name) and row.name == wanted.name
         same_parts = row.id[:HALF_ID] == wanted.id[:HALF_ID] or row.parts == wanted.parts
-        if same_name or same_parts or _differs_in_one_part(row, wanted):
+        if same_name or same_parts or _is_alike(row, wanted):
             other = _lines(row)
             distance = (not (same_name or same_parts), len(lines ^ other) / len(lines | other), -row.created)
             if least is None or distance < least:
@@ -71,10 +75,12 @@ def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
     return Explanation(wanted, nearest, list(_differences(nearest, wanted)) if nearest else [])
 
 
-def _differs_in_one_part(row: IndexRow, wanted: IndexRow) -> bool:
+def _is_alike(row: IndexRow, wanted: IndexRow) -> bool:
     if len(wanted.parts) < 2 or row.parts.keys() != wanted.parts.keys():
         return False
-    return sum(text != row.parts[name] for name, text in wanted.parts.items()) == 1
+    differing = sum(text != row.parts[name] for name, text in wanted.parts.items())
+    # Without a name to go by, any part in common will do.
+    return differing == 1 or (not wanted.name and differing < len(wanted.parts))
 
 
 def _fields(row: IndexRow) -> dict[str, str]:

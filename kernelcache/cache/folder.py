@@ -28,9 +28,12 @@ class Folder(NamedTuple):
         return os.path.join(self.path, ROOT_NAME)
 
     def check_owner(self) -> None:
-        """Whoever owns a folder chooses the code that its readers run."""
+        """Keeps a private folder private: whoever can write to it chooses the code that its readers run."""
         if self.private and (owner := _foreign_owner(self.path)) is not None:
             raise PermissionError(f"it belongs to another user (uid {owner})")
+        with suppress(OSError):
+            if self.private and (mode := os.stat(self.path).st_mode) & 0o077:
+                os.chmod(self.path, mode & 0o700)
 
     def is_full(self) -> bool:
         """Whether the disk lacks the megabyte that a transaction may need."""
@@ -47,8 +50,6 @@ class Folder(NamedTuple):
             return path
         os.makedirs(self.path, 0o700 if self.private else 0o777, exist_ok=True)
         self.check_owner()
-        if self.private:
-            os.chmod(self.path, 0o700)
         path = self.path
         for name in (ROOT_NAME, *names):
             path = os.path.join(path, name)
@@ -74,8 +75,11 @@ class Folder(NamedTuple):
     def share(self, path: str) -> None:
         """In a group-writable folder, gives something new the folder's group and mode, whatever the umask."""
         with suppress(OSError):
+            folder = os.stat(self.path)
+            if os.geteuid() == 0 != folder.st_uid:
+                # One run under sudo must not leave the folder's owner unable to write.
+                os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)
             if self.is_shared():
-                folder = os.stat(self.path)
                 with suppress(PermissionError):
                     os.chown(path, -1, folder.st_gid)
                 mode = folder.st_mode & 0o777
@@ -89,6 +93,14 @@ def read_file(path: str, limit: int) -> bytes:
         if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
             raise OSError(f"not a plain file of at most {limit} bytes")
         return file.readall()
+
+
+def is_real_folder(path: str) -> bool:
+    """False for a link to one."""
+    try:
+        return stat.S_ISDIR(os.lstat(path).st_mode)
+    except OSError:
+        return False
 
 
 def remove_tree(path: str) -> None:

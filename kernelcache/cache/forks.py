@@ -1,7 +1,7 @@
 """Keeps fork() out of the code that a child could not recover from.
 
 A child forked while another thread is inside NVRTC, SQLite or the dynamic loader inherits locks
-that nobody will release. Such code runs under `no_fork()`, and a fork waits for it to end.
+that nobody will release. Such code runs inside a gate, and a fork waits for it to leave.
 """
 
 import os
@@ -12,58 +12,49 @@ from contextlib import contextmanager
 
 class _Gate:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.threads_inside: set[int] = set()
-        self.forks_waiting = 0
+        self._start()
+        # Run before each fork, once no other thread is inside.
+        self.when_empty: list[Callable[[], None]] = []
+        os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._start)
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Any number of threads can be inside at once, and a thread can nest it."""
+        thread = threading.get_ident()
+        if thread in self._inside:
+            yield
+            return
+        try:
+            with self._changed:
+                while self._forks_waiting:
+                    self._changed.wait()
+                self._inside.add(thread)
+            yield
+        finally:
+            with self._changed:
+                self._inside.discard(thread)
+                self._changed.notify_all()
+
+    def _start(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: set[int] = set()
+        self._forks_waiting = 0
+
+    def _close(self) -> None:
+        thread = threading.get_ident()
+        self._changed.acquire()
+        self._forks_waiting += 1
+        self._changed.wait_for(lambda: self._inside <= {thread})
+        for action in self.when_empty:
+            action()
+
+    def _reopen(self) -> None:
+        self._forks_waiting -= 1
+        self._changed.notify_all()
+        self._changed.release()
 
 
-_gate = _Gate()
-_before_fork: list[Callable[[], None]] = []
-
-
-@contextmanager
-def no_fork() -> Iterator[None]:
-    """Any number of threads can be inside at once, and a thread can nest it."""
-    gate, thread = _gate, threading.get_ident()
-    if thread in gate.threads_inside:
-        yield
-        return
-    try:
-        with gate.changed:
-            while gate.forks_waiting:
-                gate.changed.wait()
-            gate.threads_inside.add(thread)
-        yield
-    finally:
-        with gate.changed:
-            gate.threads_inside.discard(thread)
-            gate.changed.notify_all()
-
-
-def before_fork(action: Callable[[], None]) -> None:
-    """Runs `action` before each fork, once no other thread is under `no_fork()`."""
-    _before_fork.append(action)
-
-
-def _close_gate() -> None:
-    thread = threading.get_ident()
-    _gate.changed.acquire()
-    _gate.forks_waiting += 1
-    _gate.changed.wait_for(lambda: _gate.threads_inside <= {thread})
-    for action in _before_fork:
-        action()
-
-
-def _reopen_gate() -> None:
-    _gate.forks_waiting -= 1
-    _gate.changed.notify_all()
-    _gate.changed.release()
-
-
-def _replace_gate() -> None:
-    global _gate
-    _gate.changed.release()
-    _gate = _Gate()
-
-
-os.register_at_fork(before=_close_gate, after_in_parent=_reopen_gate, after_in_child=_replace_gate)
+# For work that takes milliseconds.
+no_fork = _Gate()
+# The later gate closes first, so a fork that waits out a long compile does not hold up lookups meanwhile.
+no_fork_for_long = _Gate()

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -17,31 +18,39 @@ SILENCE_SECONDS = 5.0
 # Even a live holder can hang, and few kernels take this long to compile.
 MAX_WAIT_SECONDS = 120.0
 
-_thread_locks: dict[object, threading.Event] = {}
+# What a holder leaves in its lock file, to tell its own ending from a takeover.
+_FINISHED = b"finished\n"
+
+_thread_locks: dict[object, tuple[int, threading.Event]] = {}
 _descriptors: set[int] = set()
+_holding_threads: dict[str, int] = {}
 
 
 @contextmanager
 def one_thread(token: object) -> Iterator[None]:
-    """Lets one thread of this process at a time work on `token`, also where there is no folder."""
-    mine, deadline = threading.Event(), time.monotonic() + MAX_WAIT_SECONDS
+    """Waits, once, for the thread that is working on `token`. It serves also where there is no folder."""
+    mine = threading.get_ident(), threading.Event()
     try:
-        while (holder := _thread_locks.setdefault(token, mine)) is not mine:
-            if not holder.wait(deadline - time.monotonic()):
-                break
+        thread, done = _thread_locks.setdefault(token, mine)
+        if thread != mine[0]:
+            done.wait(MAX_WAIT_SECONDS)
         yield
     finally:
         if _thread_locks.get(token) is mine:
             del _thread_locks[token]
-        mine.set()
+        mine[1].set()
 
 
 @contextmanager
 def one_process(folder: Folder, entry_id: str, name: str) -> Iterator[None]:
-    """Waits for whoever is compiling this entry. Goes on unlocked if the lock cannot be had."""
+    """Waits for whoever is compiling this entry.
+
+    It goes on unlocked if the lock cannot be had, and also once a holder has finished: should that one have
+    stored nothing, the waiters compile side by side rather than in a queue.
+    """
     path = os.path.join(folder.root, "locks", entry_id)
     try:
-        descriptor = _acquire(folder, path, name)
+        descriptor = None if _holding_threads.get(path) == threading.get_ident() else _acquire(folder, path, name)
     except OSError:
         descriptor = None
     if descriptor is None:
@@ -50,6 +59,7 @@ def one_process(folder: Folder, entry_id: str, name: str) -> Iterator[None]:
     done, process = threading.Event(), os.getpid()
     heart = threading.Thread(target=_beat, args=(descriptor, done), name="kernelcache-lock", daemon=True)
     try:
+        _holding_threads[path] = threading.get_ident()
         with suppress(OSError):
             os.pwrite(descriptor, f"process {process} on {os.uname().nodename}\n".encode(), 0)
         with suppress(RuntimeError):
@@ -61,6 +71,9 @@ def one_process(folder: Folder, entry_id: str, name: str) -> Iterator[None]:
             done.set()
             if heart.is_alive():
                 heart.join()
+            _holding_threads.pop(path, None)
+            with suppress(OSError):
+                os.pwrite(descriptor, _FINISHED, 0)
             _unlink_if_current(descriptor, path)
             _close(descriptor)
 
@@ -68,7 +81,7 @@ def one_process(folder: Folder, entry_id: str, name: str) -> Iterator[None]:
 def sweep(folder: Folder) -> None:
     """Deletes the lock files of killed processes."""
     with suppress(OSError), os.scandir(os.path.join(folder.root, "locks")) as files:
-        for file in files:
+        for file in (file for file in files if re.fullmatch("[0-9a-f]{64}", file.name)):
             descriptor = _open(folder, file.path)
             if _try_lock(descriptor):
                 _unlink_if_current(descriptor, file.path)
@@ -89,9 +102,12 @@ def _acquire(folder: Folder, path: str, name: str) -> int | None:
         acquired = False
         try:
             trouble = _wait(descriptor, path, deadline)
-            if not is_same_file(descriptor, path):
+            is_current, note = is_same_file(descriptor, path), os.pread(descriptor, 200, 0)
+            if not is_current:
+                if note.startswith(_FINISHED):
+                    return None
                 continue
-            holder = printable(os.pread(descriptor, 200, 0).decode(errors="replace").partition("\n")[0])
+            holder = "" if note.startswith(_FINISHED) else printable(note.decode(errors="replace").partition("\n")[0])
             if trouble or holder:
                 logger.warning(
                     "kernelcache: %s was compiling %s but %s; compiling it here",
@@ -163,6 +179,7 @@ def _close(descriptor: int) -> None:
 def _start_child() -> None:
     """A child that kept a copy of a descriptor would hold the lock on after its parent was killed."""
     _thread_locks.clear()
+    _holding_threads.clear()
     while _descriptors:
         os.close(_descriptors.pop())
 

@@ -17,8 +17,14 @@ MAX_RECORD_BYTES = 1 << 30
 # Longer key parts stand in an index row as their digest, so that listing stays cheap.
 MAX_INDEXED_PART = 16_384
 
+# Room for all of the envelope that comes before the body.
+_MAX_HEAD_BYTES = 4096
+# MessagePack's three markers of a bin, and the width of the length that follows each.
+_BIN_LENGTH_BYTES = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
+
 # What msgpack, or picking its result apart, raises for bytes of another shape.
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException)
+_META = ("name", "built_for", "created", "compile_seconds", "labels", "lowered_names")
 
 
 class DamagedRecord(Exception):
@@ -42,11 +48,12 @@ class IndexRow(NamedTuple):
 
 def encode(entry: Entry) -> bytes:
     contents = {
-        "key": {"parts": dict(entry.key.parts), "target": entry.target, "toolchain": entry.toolchain},
+        "key": {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain},
         "files": {BINARY: entry.binary, **entry.files},
         "recipe": entry.recipe and entry.recipe._asdict(),
         "meta": {
             "name": entry.name,
+            "built_for": entry.built_for,
             "created": entry.created,
             "compile_seconds": entry.compile_seconds,
             "labels": dict(entry.labels),
@@ -65,7 +72,7 @@ def encode(entry: Entry) -> bytes:
 def decode(record: bytes, entry_id: str) -> Entry:
     """Returns the entry with that id exactly as it was encoded, or raises DamagedRecord."""
     try:
-        magic, version, checksum, _signature, body = msgpack.unpackb(record)
+        magic, version, checksum, body = _open_envelope(record)
         if magic != MAGIC or version != FORMAT_VERSION:
             raise DamagedRecord(f"it is not a kernelcache record of format version {FORMAT_VERSION}")
         if checksum != xxhash.xxh3_128_digest(body):
@@ -78,13 +85,25 @@ def decode(record: bytes, entry_id: str) -> Entry:
             files=files,
             recipe=recipe and Recipe(recipe["kind"], recipe["version"], recipe["data"]),
             log=contents["log"],
-            **{name: meta[name] for name in ("name", "created", "compile_seconds", "labels", "lowered_names")},
+            **{name: meta[name] for name in _META},
         )
     except _MALFORMED as error:
         raise DamagedRecord(f"it is cut short or malformed ({error})") from None
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
     return entry
+
+
+def _open_envelope(record: bytes) -> tuple[object, object, object, memoryview]:
+    """Gives the body as a view: copying megabytes would take longer than all the rest of a hit."""
+    head = msgpack.Unpacker(max_buffer_size=_MAX_HEAD_BYTES)
+    head.feed(record[:_MAX_HEAD_BYTES])
+    items = head.read_array_header()
+    magic, version, checksum, _signature = (head.unpack() for _ in range(4))
+    start = head.tell() + 1 + _BIN_LENGTH_BYTES[record[head.tell() : head.tell() + 1]]
+    if items != 5 or int.from_bytes(record[head.tell() + 1 : start]) != len(record) - start:
+        raise ValueError("its length is wrong")
+    return magic, version, checksum, memoryview(record)[start:]
 
 
 def indexed_parts(key: Key) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The local store: checksummed records under a size limit."""
 
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from kernelcache.cache.values import format_size
 _BATCH = 200
 # Making or deleting a store takes seconds at most, so a draft this old was left by a killed process.
 _ABANDONED_SECONDS = 600
+_DRAFT_NAME = re.compile(r"(?:new|old)-[0-9a-f]{16}")
 # True of every row that kernelcache wrote.
 _OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
 
@@ -57,17 +59,21 @@ class Store:
                 f"{format_size(min(limit, record.MAX_RECORD_BYTES))} (KERNELCACHE_MAX_SIZE)"
             )
 
-        def put(database: Database) -> tuple[Entry, int]:
+        def put(database: Database) -> tuple[Entry, tuple[int, bool]]:
             with suppress(DamagedRecord):
                 if not replace and (existing := _fetch(database, entry.id, touch=True)):
-                    return record.decode(existing, entry.id), 0
+                    return record.decode(existing, entry.id), (0, False)
             if entry.id[:2] not in self._swept_shelves:
                 self._swept_shelves.add(entry.id[:2])
                 _remove_files(_orphans(database, entry.id[:2]))
             database.set_record(entry.id, data, record.encode_index(entry))
             return entry, self._evict(database, limit, keep=entry.id)
 
-        return self._connection.write(put)
+        held, (evicted, unfinished) = self._connection.write(put)
+        while unfinished:
+            more, unfinished = self._connection.write(lambda database: self._evict(database, limit, keep=entry.id))
+            evicted += more
+        return held, evicted
 
     def ids(self, prefix: str = "") -> list[str]:
         query = f"SELECT key FROM Cache WHERE key >= ? AND key < ? AND {_OURS} ORDER BY key"
@@ -122,7 +128,7 @@ class Store:
         for name in os.listdir(self.folder.root):
             path = os.path.join(self.folder.root, name)
             with suppress(FileNotFoundError):
-                if name.startswith(("new-", "old-")) and os.lstat(path).st_mtime < time.time() - _ABANDONED_SECONDS:
+                if _DRAFT_NAME.fullmatch(name) and os.lstat(path).st_mtime < time.time() - _ABANDONED_SECONDS:
                     found += 1
                     if delete:
                         remove_tree(path)
@@ -157,32 +163,34 @@ class Store:
             self._connection.read(delete_files, None)
             self._connection.write(delete_rows)
 
-    def _evict(self, database: Database, limit: int, keep: str) -> int:
+    def _evict(self, database: Database, limit: int, keep: str) -> tuple[int, bool]:
+        """Returns how many entries went, and whether another transaction must go on from here."""
         # diskcache's triggers keep a running total. It only says when to count: a row can be edited.
         running = database.query("SELECT value FROM Settings WHERE key = 'size' AND value BETWEEN 0 AND ?", limit)
         if running and self._recounted:
-            return 0
+            return 0, False
         _, size = _usage(database)
         database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
         self._recounted = True
-        evicted, now = 0, time.time()
-        while size > limit:
-            oldest = database.query(
+        evicted = 0
+        for _ in range(_BATCH):
+            oldest = size > limit and database.query(
                 "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename "
                 "FROM Cache WHERE key IS NOT ? ORDER BY store_time LIMIT 1",
                 keep,
             )
             if not oldest:
-                break
+                return evicted, False
             ((rowid, placed, row_size, name),) = oldest
-            if (used := min(database.files.last_used(name), now)) > placed:
+            # A time in the future, from a clock that was set back, is no use to go by.
+            if placed < (used := database.files.last_used(name)) <= time.time():
                 # It was read since it took its place in the queue, so it moves back to where it belongs.
                 database.query("UPDATE Cache SET store_time = ? WHERE rowid = ?", used, rowid)
             else:
                 database.drop_row(rowid, name)
                 size -= row_size
                 evicted += 1
-        return evicted
+        return evicted, True
 
 
 _stores: dict[Folder, Store] = {}
@@ -206,7 +214,7 @@ def _usage(database: Database) -> tuple[int, int]:
 def _orphans(database: Database, shelf: str) -> list[str]:
     try:
         names = {f"{shelf}/{name}" for name in os.listdir(f"{database.files.directory}/{shelf}")}
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     named = database.query("SELECT filename FROM Cache WHERE key >= ? AND key < ?", shelf, shelf + "g")
     return [path for name in names - {name for (name,) in named} if (path := database.files.path(name))]

@@ -1,5 +1,6 @@
 """The write-once table in front of every slower tier."""
 
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -28,6 +29,9 @@ class Table(Generic[K, V]):
 
     def discard(self, key: K) -> None:
         self._values.pop(key, None)
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(list(self._values))
 
     def __len__(self) -> int:
         return len(self._values)

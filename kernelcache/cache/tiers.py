@@ -11,10 +11,10 @@ from kernelcache.cache import locks
 from kernelcache.cache.connection import DamagedStore, StoreFault
 from kernelcache.cache.counters import counters_for
 from kernelcache.cache.entry import Entry
-from kernelcache.cache.explain import explain, wanted_row
+from kernelcache.cache.explain import REBUILT, explain, wanted_row
 from kernelcache.cache.folder import choose_folder
 from kernelcache.cache.key import Key
-from kernelcache.cache.log import logger, warn_once
+from kernelcache.cache.log import logger, printable, warn_once
 from kernelcache.cache.record import DamagedRecord
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store, store_in
@@ -48,26 +48,48 @@ class Tiers:
         self.store = store_in(folder) if folder else None
         self.counters = counters_for(folder)
         self.table: Table[Key, Entry] = Table(TABLE_CAPACITY)
+        # What was wrong with each stored entry that has been refused and not yet rebuilt.
+        self._damage: Table[str, str] = Table(TABLE_CAPACITY)
 
     def obtain(self, request: Request, build: Build) -> tuple[Entry, bool]:
         """Returns the entry, and whether this call compiled it."""
         if request.rejected:
             self.table.discard(request.key)
+            self._damage.insert(request.key.id, "it did not load")
         if entry := self.find(request):
             return entry, False
         if self.settings.strict:
-            self.counters.add(misses=1)
-            places = f"memory, {self.folder.path}" if self.folder else "memory"
-            raise CacheMissError(
-                f"{self._explain(request)}\nSearched: {places}. Unset KERNELCACHE_STRICT to compile it."
-            )
+            self.miss(request)
         with locks.one_thread((self, request.key)), self._machine_lock(request):
             if entry := self.find(request, report=False):
                 return entry, False
-            self.counters.add(misses=1)
-            if logger.isEnabledFor(logging.INFO):
-                logger.info("kernelcache: %s", self._explain(request))
+            self.miss(request)
             return self.keep(self._compile(request.key, build), replace=bool(request.rejected)), True
+
+    def look_up(self, request: Request) -> Entry | None:
+        """For a library that compiles by itself on a miss, and then hands the result to `adopt`."""
+        entry = self.find(request)
+        if entry is None:
+            self.miss(request)
+        return entry
+
+    def adopt(self, entry: Entry) -> None:
+        if entry.compile_seconds:
+            self.counters.add(compiles=1, compile_seconds=entry.compile_seconds)
+        self.table.discard(entry.key)
+        self.keep(entry, replace=True)
+
+    def bypass(self, name: str, reason: str) -> None:
+        self.counters.add(bypassed=1)
+        logger.info("kernelcache: %s", printable(f"{name} is not cached: {reason}"))
+
+    def holds(self, key: Key) -> bool:
+        return (self.table.get(key) or self.read(Request(key), touch=False)) is not None
+
+    def remove(self, keys: Collection[Key]) -> None:
+        for key in keys:
+            self.table.discard(key)
+        self.with_store(lambda store: store.remove([key.id for key in keys]), None)
 
     def find(self, request: Request, *, report: bool = True) -> Entry | None:
         """Counts a hit. Counting a miss is left to the caller, which may look twice."""
@@ -92,10 +114,11 @@ class Tiers:
                 try:
                     entry = store.get(entry_id, touch=touch)
                 except DamagedRecord as damage:
+                    self._damage.insert(entry_id, str(damage))
                     if report:
                         self.fault("entry", f"entry {entry_id[:8]} in {store.folder.path} is not used: {damage}.")
                     continue
-                same_inputs = entry and (entry.key.parts, entry.target) == (key.parts, key.target)
+                same_inputs = entry and (entry.key.parts, entry.key.target) == (key.parts, key.target)
                 if same_inputs and entry not in request.rejected:
                     return entry
             return None
@@ -104,6 +127,9 @@ class Tiers:
 
     def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
         limit = self.settings.max_size
+        if labels := self._damage_labels(entry.key):
+            self._damage.discard(entry.id)
+            entry = dataclasses.replace(entry, labels={**entry.labels, **labels})
         entry, evicted = self.with_store(lambda store: store.put(entry, limit, replace=replace), (entry, 0))
         if evicted:
             self.counters.add(evictions=evicted)
@@ -129,6 +155,15 @@ class Tiers:
         self.counters.add(errors=1)
         warn_once((self.folder, topic), message)
 
+    def miss(self, request: Request, *, would_compile: bool = True) -> None:
+        self.counters.add(misses=1)
+        if self.settings.strict and would_compile:
+            places = f"memory, {self.folder.path}" if self.folder else "memory"
+            advice = "Unset KERNELCACHE_STRICT to compile it."
+            raise CacheMissError(f"{self._explain(request)}\nSearched: {places}. {advice}")
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("kernelcache: %s", self._explain(request))
+
     def _machine_lock(self, request: Request) -> AbstractContextManager[None]:
         if self.folder is None:
             return nullcontext()
@@ -144,6 +179,9 @@ class Tiers:
         self.counters.add(compiles=1, compile_seconds=seconds)
         return entry if entry.compile_seconds else dataclasses.replace(entry, compile_seconds=seconds)
 
+    def _damage_labels(self, key: Key) -> dict[str, str]:
+        return {REBUILT: damage} if (damage := self._damage.get(key.id)) else {}
+
     def _explain(self, request: Request) -> str:
-        wanted = wanted_row(request.key, request.name, request.labels)
+        wanted = wanted_row(request.key, request.name, {**request.labels, **self._damage_labels(request.key)})
         return self.with_store(lambda store: explain(wanted, store.rows()), explain(wanted, ()), report=False).text()

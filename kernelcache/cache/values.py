@@ -63,7 +63,10 @@ def parse_folder(value: object) -> str:
         raise ArgumentError(f"{value!r} is not a path")
     if path.startswith("~"):
         raise ArgumentError(f"{value!r} starts at a home folder that is not known")
-    return os.path.abspath(path)
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise ArgumentError(f"{value!r} is relative to a working directory that no longer exists") from None
 
 
 def format_size(size: float) -> str:
@@ -88,5 +91,5 @@ def format_age(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    plural = "entries" if noun == "entry" else noun + "s"
+    plural = {"entry": "entries", "miss": "misses"}.get(noun, noun + "s")
     return f"{count:,} {noun if count == 1 else plural}"

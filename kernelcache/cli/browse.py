@@ -17,6 +17,7 @@ from kernelcache.cache.store import Store
 from kernelcache.cache.values import format_age, format_seconds, format_size, tidy
 from kernelcache.cli import output
 from kernelcache.cli.options import filter_options, json_option, open_cache
+from kernelcache.runtime.rebuild import sources_of
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "age": lambda row: -row.last_used,
@@ -24,7 +25,6 @@ _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "compile-time": lambda row: -row.compile_seconds,
     "name": lambda row: (row.name, row.target),
 }
-_SOURCE_SUFFIXES = (".c", ".cu")
 _LATEST = 5
 
 
@@ -68,7 +68,11 @@ def ls(wanted: Filter, sort: str, as_json: bool) -> None:
 @click.command()
 @click.argument("entry_id", metavar="ID")
 @click.option(
-    "-o", "--output", "path", type=click.Path(dir_okay=False, path_type=Path), help="Write the binary to this file."
+    "-o",
+    "--output",
+    "path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the binary to this file, or with - to stdout.",
 )
 @json_option
 def show(entry_id: str, path: Path | None, as_json: bool) -> None:
@@ -83,6 +87,9 @@ def show(entry_id: str, path: Path | None, as_json: bool) -> None:
         ) from None
     if entry is None:
         raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
+    if path == Path("-"):
+        click.echo(entry.binary, nl=False)
+        return
     if path is not None:
         path.expanduser().write_bytes(entry.binary)
     if as_json:
@@ -94,9 +101,7 @@ def show(entry_id: str, path: Path | None, as_json: bool) -> None:
 
 
 def _sources(entry: Entry) -> dict[str, str]:
-    return {
-        name: data.decode(errors="replace") for name, data in entry.files.items() if name.endswith(_SOURCE_SUFFIXES)
-    }
+    return {name: data.decode(errors="replace") for name, data in sources_of(entry).items()}
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
@@ -114,7 +119,9 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
 
 
 def _print_entry(entry: Entry) -> None:
-    recipe = f"{entry.recipe.kind}, version {entry.recipe.version}" if entry.recipe else "none, so it cannot be rebuilt"
+    recipe = (
+        f"{entry.recipe.kind}, version {entry.recipe.version}" if entry.recipe else "no recipe, so it cannot be rebuilt"
+    )
     facts = {
         "id": entry.id,
         "name": entry.name,
@@ -124,6 +131,8 @@ def _print_entry(entry: Entry) -> None:
         "compiled": f"{format_age(time.time() - entry.created)}, in {format_seconds(entry.compile_seconds)}",
         "recipe": recipe,
     }
+    if entry.files:
+        facts["files"] = ", ".join(entry.files)
     output.table(None, facts.items())
     output.heading("Key parts")
     output.table(

@@ -15,6 +15,7 @@ from kernelcache.backends.cuda import toolchain as cuda_toolchain
 from kernelcache.backends.cuda.device import current_gpu
 from kernelcache.cache import mounts
 from kernelcache.cache.connection import StoreFault
+from kernelcache.cache.database import database_path
 from kernelcache.cache.folder import Folder, can_write, choose_folder
 from kernelcache.cache.settings import SETTINGS, Settings
 from kernelcache.cache.store import store_in
@@ -29,7 +30,7 @@ from kernelcache.errors import KernelCacheError
 def doctor(as_json: bool) -> None:
     """Show the settings and where each came from, the folder, the compilers and the GPU.
 
-    Exits with 1 if a setting is bad or the store cannot be read. It changes nothing.
+    Exits with 1 if a setting is bad or the store cannot be read.
     """
     settings = chosen_settings()
     folder = choose_folder(settings.directory)
@@ -94,7 +95,8 @@ def _shown(settings: Settings, name: str) -> str:
 
 
 def _access(folder: Folder) -> str:
-    if not can_write(folder.root):
+    database = database_path(folder)
+    if not can_write(os.path.dirname(database)) or (os.path.exists(database) and not os.access(database, os.W_OK)):
         return "read-only: new kernels are not kept"
     if folder.is_full():
         return "the disk is full: new kernels may not be kept"

@@ -1,6 +1,9 @@
 """The `kernelcache` command. Exit status: 0 fine, 1 the job failed or found damage, 2 wrong usage."""
 
 import errno
+import os
+import signal
+import sys
 from typing import Any
 
 import click
@@ -9,7 +12,8 @@ from kernelcache import __version__
 from kernelcache.cache.connection import DamagedStore
 from kernelcache.cache.log import printable
 from kernelcache.cli import browse, demo, doctor, stats, upkeep
-from kernelcache.cli.options import FOLDER
+from kernelcache.cli.options import directory_option
+from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
 
 
@@ -19,21 +23,23 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (KernelCacheError, OSError) as error:
             if getattr(error, "errno", None) == errno.EPIPE:
-                raise
+                # As a program that SIGPIPE has ended, and with nothing left to flush at exit.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                sys.exit(128 + signal.SIGPIPE)
             advice = "; `kernelcache verify --fix` starts a new one" if isinstance(error, DamagedStore) else ""
             failure = click.UsageError if isinstance(error, ArgumentError) else click.ClickException
             raise failure("\n".join(map(printable, f"{error}{advice}".split("\n")))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--dir", "directory", type=FOLDER, help="The cache folder, in place of KERNELCACHE_DIR.")
+@directory_option
 @click.version_option(__version__, prog_name="kernelcache")
-def main(directory: str | None) -> None:
+def main() -> None:
     """Inspect and look after a cache of compiled kernels."""
 
 
 for _command in (
     *(demo.demo, doctor.doctor, stats.stats, browse.ls, browse.show, browse.why),
-    *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear),
+    *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
 ):
-    main.add_command(_command)
+    main.add_command(_command if _command is demo.demo else directory_option(_command))

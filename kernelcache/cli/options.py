@@ -34,6 +34,13 @@ FOLDER = _Parsed("folder", values.parse_folder)
 TEXT = _Parsed("text", values.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+directory_option = click.option(
+    "--dir",
+    type=FOLDER,
+    expose_value=False,
+    callback=lambda context, _, value: value and context.meta.update(directory=value),
+    help="The cache folder, in place of KERNELCACHE_DIR.",
+)
 
 
 class Opened(NamedTuple):
@@ -42,7 +49,7 @@ class Opened(NamedTuple):
 
 
 def chosen_settings() -> Settings:
-    return read_settings(directory=click.get_current_context().find_root().params["directory"])
+    return read_settings(directory=click.get_current_context().meta.get("directory"))
 
 
 def open_cache() -> Opened:

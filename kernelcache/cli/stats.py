@@ -2,7 +2,8 @@
 
 import click
 
-from kernelcache.cache.counters import COUNTERS, Stats, counters_for
+from kernelcache.cache import counters
+from kernelcache.cache.counters import COUNTERS, Stats
 from kernelcache.cache.values import format_seconds, format_size
 from kernelcache.cli import output
 from kernelcache.cli.options import json_option, open_cache
@@ -23,10 +24,9 @@ def stats(zero: bool, prometheus: bool, as_json: bool) -> None:
     if prometheus and as_json:
         raise click.UsageError("choose one of --json and --prometheus")
     settings, store = open_cache()
-    counters = counters_for(store.folder)
     if zero:
-        counters.zero()
-    totals, (entries, size) = counters.totals(), store.usage()
+        counters.zero(store.folder)
+    totals, (entries, size) = counters.totals(store.folder), store.usage()
     figures = totals._asdict() | dict(zip(_GAUGES, (entries, size, settings.max_size)))
     if as_json:
         output.as_json(figures)
@@ -59,6 +59,7 @@ def _rows(totals: Stats) -> list[tuple[str, str]]:
         ("hit rate", rate),
         ("compiles", f"{totals.compiles:,}, taking {format_seconds(totals.compile_seconds)}"),
         ("time saved", format_seconds(totals.saved_seconds)),
+        ("bypassed", f"{totals.bypassed:,}"),
         ("errors", f"{totals.errors:,}"),
         ("evictions", f"{totals.evictions:,}"),
     ]

@@ -1,5 +1,6 @@
 """verify, prune, rm and clear."""
 
+import os
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -18,7 +19,7 @@ from kernelcache.cli import output
 from kernelcache.cli.browse import print_rows, row_json
 from kernelcache.cli.options import SIZE, filter_options, json_option, open_cache
 from kernelcache.errors import CompileError
-from kernelcache.runtime.rebuild import CannotRebuild, rebuild
+from kernelcache.runtime.rebuild import CannotRebuild, compiles_to_the_same_bytes
 
 # Entries removed between two steps of the progress bar.
 _STEP = 200
@@ -40,7 +41,7 @@ def verify(fix: bool, recompile: bool, as_json: bool) -> None:
         for row in output.progress(rows, "Verifying"):
             try:
                 entry = upkeep.verified(store, row)
-                if entry and recompile and rebuild(entry, store.folder).binary != entry.binary:
+                if entry and recompile and not compiles_to_the_same_bytes(entry, store.folder):
                     damaged.append((row, "its recipe compiles to other bytes"))
             except (DamagedRecord, CompileError) as damage:
                 damaged.append((row, str(damage)))
@@ -59,6 +60,8 @@ def verify(fix: bool, recompile: bool, as_json: bool) -> None:
             {"checked": len(rows), "damaged": problems, "database": database_damage}
             | {"leftovers": leftovers, "not_rebuilt": not_rebuilt, "fixed": fix}
         )
+    elif not os.path.isdir(store.folder.root):
+        output.line(f"There is no cache in {store.folder.path}.")
     elif database_damage:
         output.line(f"{database_damage}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")
     else:
@@ -71,7 +74,7 @@ def _print_findings(
 ) -> None:
     output.table(None, [(row.id[:8], row.name or "-", problem) for row, problem in damaged])
     for reason, count in not_rebuilt.items():
-        output.line(f"Not recompiled ({count:,}): {reason}.")
+        output.line(f"Not compared ({count:,}): {reason}.")
     summary = f"Checked {counted(checked, 'entry')}: {len(damaged):,} damaged, {counted(leftovers, 'leftover')}."
     if damaged or leftovers:
         summary += " All removed." if fixed else " `kernelcache verify --fix` removes them."

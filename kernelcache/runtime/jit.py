@@ -30,8 +30,8 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R], cache: Cache | None, static: str | Iterable[str]) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {function!r:.80}")
-        if cache is not None and not isinstance(cache, Cache):
-            raise ArgumentError(f"cache= takes a kernelcache.Cache, such as Cache(folder), not {cache!r:.80}")
+        if cache is not None:
+            tiers_of(cache)
         functools.update_wrapper(self, function)
         self._function = function
         self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))

@@ -22,8 +22,9 @@ def with_every_number(arrays):
     return [array + array.dtype.type(1) for array in arrays], sum(arrays)
 
 
-def compiled(source, *options, compile=nvrtc.compile_cubin):
-    return compile(toolchain.find(None).path, source, (*toolchain.OPTIONS, "-arch=sm_90", *options))
+def compiled(source, *options, output="CUBIN"):
+    given = nvrtc.Input(source.encode(), (*toolchain.OPTIONS, *options, "-arch=sm_90"))
+    return nvrtc.compile_program(toolchain.find(None).path, given, output)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_the_launchers_arguments_fit_the_ptx_parameters(simulator, case):
     Backend(simulator.to_device, simulator.to_host).check(*case)
     assert simulator.launches
     for launched in simulator.launches:
-        ptx = compiled(launched.source, compile=nvrtc.compile_ptx).binary.decode()
+        ptx = compiled(launched.source, output="PTX").binary.decode()
         declared = re.search(rf"\.entry {launched.symbol}\((.*?)\)", ptx, re.DOTALL)[1]
         parameters = [(kind == "f", int(bits) // 8) for kind, bits in re.findall(r"\.param \.([usfb])(\d+)", declared)]
         assert parameters == [(each.dtype.kind == "f", each.itemsize) for each in launched.arguments]
@@ -43,7 +44,7 @@ def test_the_launchers_arguments_fit_the_ptx_parameters(simulator, case):
 
 def test_multiplies_and_adds_are_not_fused_in_the_ptx():
     (entry,) = kc.jit(lambda a: a * a + a / 3).compile(X, target="sm_90").entries
-    ptx = compiled(entry.files["kernel.cu"].decode(), compile=nvrtc.compile_ptx).binary.decode()
+    ptx = compiled(entry.files["kernel.cu"].decode(), output="PTX").binary.decode()
     assert "mul.rn.f32" in ptx and "div.rn.f32" in ptx and not re.search(r"fma|\.ftz|approx", ptx)
 
 
@@ -60,7 +61,7 @@ def test_resources_agree_with_ptxas():
         'extern "C" __global__ void k(float* p, int n) { __shared__ float s[100]; float a[64]; s[threadIdx.x] = *p;'
     )
     source += "for (int i = 0; i < n; i++) a[i] = p[i]; __syncthreads(); *p = s[n] + a[n / 2]; }"
-    binary, log = compiled(source, "--ptxas-options=-v")
+    binary, log, _ = compiled(source, "--ptxas-options=-v")
     registers, shared, stack = (
         int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes smem", "bytes stack")
     )

@@ -6,6 +6,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import tiers
+from kernelcache.cache.store import Store
 from kernelcache.cache.table import Table
 from tests.artifacts import binary, entry, key, record_files
 from tests.processes import run
@@ -131,6 +132,15 @@ def test_the_size_limit_holds_by_bytes_and_evicts_the_least_recently_used(folder
         assert held == recent[-len(held) :] and size <= limit
         assert counted("evictions") == len(recent) - len(held)
         assert len(held) == len(recent) or size > limit - 301_000
+
+
+def test_a_much_lower_limit_is_reached_in_many_short_transactions(folder, monkeypatch, counted):
+    for name in range(450):
+        kc.Cache().insert(entry(name))
+    real, batches = Store._evict, []
+    monkeypatch.setattr(Store, "_evict", lambda *args, **options: batches.append(real(*args, **options)) or batches[-1])
+    kc.Cache(max_size=2000).insert(entry("last"))
+    assert (len(kc.Cache()), counted("evictions")) == (1, 450) and max(batches)[0] <= 200
 
 
 def test_an_entry_over_the_limit_is_used_but_evicts_nothing(folder, caplog):

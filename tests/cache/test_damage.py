@@ -37,6 +37,7 @@ DAMAGE = {
     "empty": lambda file, _: file.write_bytes(b""),
     "flipped": lambda file, _: file.write_bytes(flip(file.read_bytes())),
     "missing": lambda file, _: file.unlink(),
+    "in a file for a folder": lambda file, _: (shutil.rmtree(file.parent), file.parent.touch()),
     "a pipe": lambda file, _: (file.unlink(), os.mkfifo(file)),
     "huge": lambda file, _: os.truncate(file, 1 << 34),
     "filed under another key": lambda file, _: file.write_bytes(record.encode(another_kernel())),
@@ -53,6 +54,7 @@ def test_one_rebuild_replaces_a_bad_entry(folder, cli, damage):
     counts, warnings = run(JOB)
     assert counts == [1, 1] and warnings.count("\n") == 1 and row["id"][:8] in warnings
     assert run(JOB) == ([0, 0], "") and len(record_files(folder)) == 1
+    assert "Its stored entry could not be used" in cli("why")
 
 
 def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, simulator, counted):
@@ -112,6 +114,36 @@ def test_a_folder_removed_in_mid_run_is_made_anew(folder, cli):
     """
     assert run(code, folder)[1] == ""
     assert kc.Cache().get(key("c")).binary == binary("c") and cli("stats", "--json")["compiles"] == 1
+
+
+def test_a_job_that_copies_its_own_cache_loses_no_later_write(folder, tmp_path):
+    code = """
+    import shutil, subprocess
+    kc.Cache().insert(entry("a"))
+    shutil.copytree(*sys.argv[1:])
+    stats = lambda: json.loads(subprocess.check_output([sys.executable, "-m", "kernelcache", "stats", "--json"]))
+    stats(), kc.Cache().insert(entry("b"))
+    print(stats()["entries"])
+    """
+    assert run(code, folder, tmp_path / "copy") == (2, "")
+
+
+def test_a_path_that_starts_with_two_slashes_is_the_same_folder(folder):
+    run(JOB)
+    assert run(JOB, env={"KERNELCACHE_DIR": f"/{folder}"}) == ([0, 0], "")
+
+
+def test_sweeping_removes_only_names_that_the_cache_could_have_made(folder, tmp_path, cli):
+    kc.Cache().insert(entry("a"))
+    mine = [tmp_path / "mine/thesis.tex", tmp_path / "mine" / f"{'0' * 32}.kce", folder / "kc-v1/old-results"]
+    mine[0].parent.mkdir()
+    for path in mine:
+        path.touch()
+        os.utime(path, (0, 0))
+    for link in (folder / "kc-v1/locks", store_of(folder) / "00"):
+        link.symlink_to(tmp_path / "mine")
+    cli("prune"), cli("verify", "--fix"), cli("clear", "--yes")
+    assert all(path.exists() for path in mine)
 
 
 @pytest.mark.parametrize("name", ["counters", "toolchains/*"])

@@ -117,6 +117,22 @@ def test_the_default_folder_is_private(place):
     assert stat.S_IMODE((place / ".cache/kernelcache").stat().st_mode) == 0o700
 
 
+def test_a_default_folder_that_is_open_to_others_is_closed(place):
+    (place / ".cache/kernelcache").mkdir(parents=True)
+    (place / ".cache/kernelcache").chmod(0o777)
+    run("key('a') in kc.Cache()", env={"HOME": place, "KERNELCACHE_DIR": None})
+    assert stat.S_IMODE((place / ".cache/kernelcache").stat().st_mode) == 0o700
+
+
+def test_a_run_as_root_leaves_a_users_folder_theirs(place):
+    become = as_user(ALICE)
+    (place / "cache").mkdir()
+    os.chown(place / "cache", ALICE, ALICE)
+    run(JOB, "floor")
+    assert run(become + JOB, "floor", "ceil") == ([1, 1], "")
+    assert {path.stat().st_uid for path in (place / "cache").rglob("*")} == {ALICE}
+
+
 def test_a_default_folder_that_someone_else_owns_is_refused(place):
     become, default = as_user(ALICE), place / ".cache/kernelcache"
     run(JOB, "floor", env={"KERNELCACHE_DIR": default})

@@ -101,7 +101,83 @@ def test_a_long_compile_is_waited_for_but_not_forever(folder):
 def test_a_thread_does_not_wait_forever_either(monkeypatch):
     monkeypatch.setattr(locks, "MAX_WAIT_SECONDS", 0.05)
     cache = kc.Cache(disable=True)
-    assert cache.get_or_compile(key("a"), lambda: cache.get_or_compile(key("a"), lambda: b"1")).binary == b"1"
+    with ThreadPoolExecutor(1) as pool:
+        built = cache.get_or_compile(key("a"), lambda: pool.submit(cache.get_or_compile, key("a"), bytes).result())
+    assert built.binary == b""
+
+
+def test_a_thread_never_waits_for_itself(folder):
+    code = """
+    time.sleep = threading.Event.wait = None
+    threading.Thread.start = lambda _: None
+    outer = kc.Cache()
+    inner = lambda: kc.Cache().get_or_compile(key("a"), lambda: outer.get_or_compile(key("a"), bytes))
+    print(len(outer.get_or_compile(key("a"), inner).binary))
+    """
+    assert run(code) == (0, "")
+
+
+def test_when_the_holder_stores_nothing_the_waiters_compile_side_by_side(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "100")
+    meet = f"""
+    def binary(name):
+        open(f"{tmp_path}/building-{{os.getpid()}}", "w").close()
+        while sum(each.startswith("building") for each in os.listdir("{tmp_path}")) < 3:
+            time.sleep(0.01)
+        return bytes(200)
+    locks.MAX_WAIT_SECONDS = 1e6
+    """
+    holder = started(HOLDER)
+    waiters = [started(WAITER, meet.strip()) for _ in range(3)]
+    finish(holder)
+    assert [finish(waiter)[0] for waiter in waiters] == [1, 1, 1]
+
+
+def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
+    code = """
+    from kernelcache.cache.database import Database
+    kc.Cache().insert(entry("before"))
+    def interrupted(database):
+        database.query("BEGIN IMMEDIATE")
+        raise KeyboardInterrupt
+    real, Database.transact = Database.transact, interrupted
+    try:
+        kc.Cache().insert(entry("lost"))
+    except KeyboardInterrupt:
+        Database.transact = real
+    print(flush=True), sys.stdin.readline()
+    kc.Cache().insert(entry("after"))
+    """
+    survivor = start(code)
+    survivor.stdout.readline()
+    assert run("kc.Cache().insert(entry('other'))")[1] == finish(survivor)[1] == "" and len(kc.Cache()) == 3
+
+
+def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
+    code = """
+    from kernelcache.cache.store import Store
+    got, real = [], Store._evict
+    signal.signal(signal.SIGUSR1, lambda *_: got.append(kc.Cache().get_or_compile(key("b"), lambda: b"b").binary))
+    Store._evict = lambda *args, **options: signal.raise_signal(signal.SIGUSR1) or real(*args, **options)
+    kc.Cache().insert(entry("a"))
+    print(json.dumps(got == [b"b"]))
+    """
+    assert run(code)[0] and key("a") in kc.Cache()
+
+
+def test_lookups_go_on_while_a_fork_waits_for_nvrtc(folder):
+    code = """
+    from kernelcache.cache import forks
+    kc.Cache().insert(entry("a"))
+    with forks.no_fork_for_long():
+        forking = threading.Thread(target=lambda: os.fork() or os._exit(0))
+        forking.start()
+        while not forks.no_fork_for_long._forks_waiting:
+            time.sleep(0.01)
+        print(len(kc.Cache().get(key("a")).binary), flush=True)
+    forking.join()
+    """
+    assert run(code)[0] == 1000
 
 
 def test_64_processes_open_a_store_that_does_not_exist_yet(folder, cli):
@@ -126,7 +202,7 @@ def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(fold
     kc.Cache().insert(entry("old"))
     writer = start("""
     from kernelcache.cache.store import Store
-    Store._evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), 0)[2]
+    Store._evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), (0, False))[2]
     kc.Cache().insert(entry("stopped"))
     """)
     writer.stdout.readline()
@@ -193,7 +269,7 @@ def test_fork_while_other_threads_are_in_the_cache_and_in_both_compilers(folder)
         thread.start()
         return thread
     def build(toolchain, target):
-        return toolchain.find(None).compile("typedef int t;", toolchain.OPTIONS, target).binary
+        return toolchain.find(None).compile(b"typedef int t;", toolchain.OPTIONS, target).binary
     kc.Cache().insert(entry("before"))
     threads = [forever(lambda: kc.Cache().get_or_compile(key(next(names)), lambda: b"1")),
                forever(lambda: build(cuda, "sm_90")), forever(lambda: build(c, "x86-64"))]

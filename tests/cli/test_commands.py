@@ -224,7 +224,7 @@ def test_clear_asks_first_and_deletes_only_what_the_cache_made(cli, tmp_path, mo
 
 def test_doctor_says_where_each_setting_came_from(folder, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "500m")
-    report = cli("--dir", folder, "doctor", "--json")
+    report = cli("doctor", "--dir", folder, "--json")
     assert report["settings"]["KERNELCACHE_MAX_SIZE"] == {"value": "500.0 MB", "origin": "environment"}
     assert [report["settings"][f"KERNELCACHE_{name}"]["origin"] for name in ("DIR", "LOG")] == ["argument", "default"]
     assert report["machine"]["nvrtc"].startswith("nvrtc 1") and "file system" in cli("doctor")

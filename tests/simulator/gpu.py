@@ -16,6 +16,8 @@ import numpy as np
 import xxhash
 
 from kernelcache.backends.cuda import device
+from kernelcache.runtime.rebuild import sources_of
+from tools.cupy_modules import driver_error
 
 HERE = Path(__file__).parent
 GUARD = 256
@@ -61,7 +63,7 @@ class Simulator:
                 simulator.current.pop()
 
         def load(gpu, entry):
-            self.sources[entry.binary] = entry.files["kernel.cu"].decode()
+            self.sources[entry.binary] = sources_of(entry)["kernel.cu"].decode()
             return real_load(gpu, entry)
 
         monkeypatch.setattr(device.Gpu, "load", load)
@@ -113,17 +115,16 @@ class Module:
 
     def load(self, cubin):
         if not cubin.startswith(b"\x7fELF"):
-            error = cupy.cuda.driver.CUDADriverError.__new__(cupy.cuda.driver.CUDADriverError, "invalid image")
-            error.status = 200
-            raise error
+            raise driver_error(200)
         self.cubin, self.device = cubin, self.simulator.current[-1]
         self.source = self.simulator.sources[cubin]
         self.simulator.loads.append((self.device, cubin))
-        exports = "".join(f"SIM_EXPORT({name})\n" for name in re.findall(r"__global__ .*? (kc_\w+)\(", self.source))
+        exports = "".join(f"SIM_EXPORT({name})\n" for name in re.findall(r"__global__ .*?\b(kc_\w+)\(", self.source))
         self.library = ctypes.CDLL(build_library(self.simulator.folder, f'#include "cuda.h"\n{self.source}{exports}'))
 
     def get_function(self, symbol):
-        assert symbol.encode() + b"\0" in self.cubin
+        if symbol.encode() + b"\0" not in self.cubin:
+            raise driver_error(500)
         simulator = self.simulator
 
         def launch(grid, block, arguments):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kernelcache.backends.base import Built
 from kernelcache.backends.cpu.levels import CPU_OPTIONS
 from kernelcache.cache import forks
-from kernelcache.cache.answers import remembered
+from kernelcache.cache.answers import remembered, stamps
 from kernelcache.cache.folder import Folder
 from kernelcache.cache.values import tidy
 from kernelcache.errors import CompileError
@@ -31,7 +31,7 @@ class CCompiler(NamedTuple):
     identity: str
     command: tuple[str, ...]
 
-    def compile(self, source: str, options: tuple[str, ...], target: str) -> Built:
+    def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built:
         # The temporary folder may be on the same full disk as the cache.
         for place in (None, "/dev/shm"):
             try:
@@ -41,8 +41,8 @@ class CCompiler(NamedTuple):
                 failure = error
         raise CompileError(f"the C compiler has no room for its files ({failure}); set TMPDIR to a folder that has")
 
-    def _compile_in(self, folder: str, source: str, options: tuple[str, ...]) -> Built:
-        with open(os.path.join(folder, "kernel.c"), "w") as file:
+    def _compile_in(self, folder: str, source: bytes, options: tuple[str, ...]) -> Built:
+        with open(os.path.join(folder, "kernel.c"), "wb") as file:
             file.write(source)
         # Relative names keep the folder's out of the binary.
         status, log = _run([*self.command, *options, "kernel.c", "-o", "kernel.so", "-lm"], _COMPILE_SECONDS, folder)
@@ -60,7 +60,7 @@ def find(folder: Folder | None) -> CCompiler:
     # In `ccache gcc` both words are programs, and either may be replaced.
     programs = [os.path.realpath(word) for word in command if os.path.isabs(word) and os.path.isfile(word)]
     # A launcher such as ccache acts on the name that it is called by.
-    version = remembered(folder, [command[0], *programs], lambda: _version(command))
+    version = remembered(folder, stamps(command[0], *programs), lambda: _version(command))
     flags = [word for word in command if not os.path.isabs(word)]
     # The binary is linked against this C library's versions of the math functions.
     library = ""

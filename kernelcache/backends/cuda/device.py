@@ -25,7 +25,7 @@ _MODULES = 4096
 
 class Gpu:
     def __init__(self, index: int) -> None:
-        self._cupy = _import_cupy()
+        self._cupy = import_cupy()
         self._device = self._cupy.cuda.Device(index)
         self._modules: Table[bytes, Any] = Table(_MODULES)
         self.index = index
@@ -69,8 +69,11 @@ class Gpu:
             self._refusable(module.load, entry.binary)
         return self._modules.insert(entry.binary, module)
 
+    def function(self, module: Any, symbol: str) -> Any:
+        return self._refusable(module.get_function, symbol)
+
     def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
-        function = self._refusable(module.get_function, symbol + DENSE * geometry.dense)
+        function = self.function(module, symbol + DENSE * geometry.dense)
         configuration = configure(kernel, geometry)
         grid, block, arguments = configuration.grid, configuration.block, configuration.arguments
         # With no stream named, CuPy launches on the current one.
@@ -80,9 +83,13 @@ class Gpu:
         try:
             return call(argument)
         except self._cupy.cuda.driver.CUDADriverError as error:
-            if error.status not in _REJECTIONS:
+            if not is_refusal(error):
                 raise
             raise LoadError(f"{error}; the driver may be older than the NVRTC that built it") from error
+
+
+def is_refusal(driver_error: Any) -> bool:
+    return driver_error.status in _REJECTIONS
 
 
 @cache
@@ -91,7 +98,7 @@ def gpu(index: int) -> Gpu:
 
 
 def current_gpu() -> Gpu:
-    runtime = _import_cupy().cuda.runtime
+    runtime = import_cupy().cuda.runtime
     try:
         runtime.getDeviceCount()
         return gpu(runtime.getDevice())
@@ -102,7 +109,7 @@ def current_gpu() -> Gpu:
         ) from None
 
 
-def _import_cupy() -> Any:
+def import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:

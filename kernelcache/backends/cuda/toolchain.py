@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 from kernelcache.backends.base import Built
 from kernelcache.backends.cuda import nvrtc
-from kernelcache.cache.answers import remembered
+from kernelcache.cache.answers import remembered, stamps
 from kernelcache.cache.folder import Folder
 from kernelcache.cache.key import digest
 from kernelcache.errors import CompileError
@@ -32,13 +32,23 @@ class Nvrtc(NamedTuple):
     identity: str
     path: str
 
-    def compile(self, source: str, options: tuple[str, ...], target: str) -> Built:
-        return nvrtc.compile_cubin(self.path, source, (*options, f"--gpu-architecture={target}"))
+    def compile(
+        self,
+        source: bytes,
+        options: tuple[str, ...],
+        target: str,
+        headers: Mapping[str, bytes] | None = None,
+        name_expressions: tuple[str, ...] = (),
+        source_path: str | None = None,
+    ) -> Built:
+        options += (f"--gpu-architecture={target}",)
+        given = nvrtc.Input(source, options, headers or {}, name_expressions, source_path or nvrtc.PROGRAM_NAME)
+        return nvrtc.compile_program(self.path, given)
 
 
 def find(folder: Folder | None) -> Nvrtc:
     path, version = _locate()
-    return Nvrtc(f"nvrtc {version or remembered(folder, [path], lambda: _ask_version(path))}", path)
+    return Nvrtc(f"nvrtc {version or remembered(folder, stamps(path), lambda: _ask_version(path))}", path)
 
 
 @cache

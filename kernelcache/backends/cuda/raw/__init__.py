@@ -1,0 +1,1 @@
+"""CUDA source that someone else wrote, made into a recipe that holds all of its inputs."""

@@ -1,0 +1,55 @@
+"""NVRTC's options, with those that name files or a target taken apart from the rest."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernelcache.errors import ArgumentError
+
+_WITH_VALUE = re.compile(
+    r"(?P<include_dirs>-I|--include-path(?==|$))"
+    r"|(?P<pre_includes>(?:-include|--pre-include)(?==|$))"
+    r"|(?P<architectures>(?:-arch|--gpu-architecture)(?==|$))"
+)
+_MACRO = re.compile(r"-[DU]|--(?:un)?define-macro")
+# Precompiled headers, timing reports and the like read or write files of their own.
+_USES_FILES = re.compile(r"/|^--?[\w-]*(?:pch|time|bundled-headers|controls|profile)|(?:optf|options-file)")
+
+
+class Options(NamedTuple):
+    include_dirs: list[str]
+    pre_includes: list[str]
+    architectures: list[str]
+    others: list[str]
+    # Why a key cannot cover them, if it cannot.
+    unknowable: str
+
+    @property
+    def search_beside(self) -> bool:
+        return not {"--no-source-include", "-no-source-include"} & set(self.others)
+
+    def for_nvrtc(self) -> tuple[str, ...]:
+        return (
+            *(f"--include-path={path}" for path in self.include_dirs),
+            *(f"--pre-include={path}" for path in self.pre_includes),
+            *self.others,
+        )
+
+
+def parse_options(given: Iterable[str]) -> Options:
+    found: dict[str, list[str]] = {name: [] for name in (*_WITH_VALUE.groupindex, "others")}
+    unknowable = ""
+    words = (word for word in map(str.strip, given) if word)
+    for word in words:
+        if match := _WITH_VALUE.match(word):
+            value = word[match.end() :].removeprefix("=").strip() or next(words, "")
+            if not value:
+                raise ArgumentError(f"the option {word} needs a value")
+            found[str(match.lastgroup)].append(value)
+        elif _MACRO.fullmatch(word) and (value := next(words, "")):
+            found["others"].append(f"-{'U' if word in ('-U', '--undefine-macro') else 'D'}{value}")
+        else:
+            found["others"].append(word)
+            if not _MACRO.match(word) and _USES_FILES.search(word):
+                unknowable = f"the option {word} may use other files"
+    return Options(**found, unknowable=unknowable)

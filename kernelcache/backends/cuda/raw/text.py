@@ -1,0 +1,103 @@
+"""Source text as editors save it, and the places in it that name other files."""
+
+import codecs
+import re
+from bisect import bisect_left, bisect_right
+from functools import lru_cache
+from itertools import accumulate, takewhile
+from typing import NamedTuple
+
+from kernelcache.errors import ArgumentError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_GAP = rb"(?:[ \t\f\v]|/\*(?:[^*]|\*(?!/))*+\*/)*+"
+_NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
+# Comments and literals are matched only so that nothing inside them is. Each branch starts with a fixed
+# byte, which lets the search skip over everything else quickly.
+_TOKEN = re.compile(
+    rb"""/(?:/[^\n]*|\*.*?\*/)
+    | "(?<=R")(?:(?<!\wR")|(?<=[uUL8]R"))(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
+    | "(?:\\.|[^"\\\n])*+"
+    | '(?<![0-9A-Fa-f]')(?:\\.|[^'\\\n])*+'
+    | \#%(gap)s(?P<directive>include_next|include|embed)\b%(gap)s(?P<included>%(name)s)?
+    | _(?<!\w_)_(?:(?P<clock>DATE|TIME|TIMESTAMP)__\b
+        | (?P<probe>has_include_next|has_include|has_embed)\b(?P<call>%(gap)s\(%(gap)s(?P<probed>%(name)s)?)?)
+    """
+    % {b"gap": _GAP, b"name": _NAME},
+    re.DOTALL | re.VERBOSE,
+)
+_ASKS_IF_DEFINED = re.compile(rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z")
+
+
+class Reference(NamedTuple):
+    """A file that an #include or a __has_include names, and where its name stands in the text."""
+
+    start: int
+    end: int
+    name: bytes
+    quoted: bool
+
+
+class Scan(NamedTuple):
+    references: tuple[Reference, ...]
+    # Why the text's inputs cannot be known from it alone, if they cannot.
+    unknowable: str
+
+
+def clean(data: bytes, label: str) -> bytes:
+    """NVRTC refuses a byte order mark, and takes UTF-16 for an empty program. Other bytes stay as they are."""
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    if encoding is None and len(data) > 1 and 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        data = data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{label} looks like {encoding}, but is not ({error.reason})") from None
+    if b"\0" in data.rstrip(b"\0"):
+        raise ArgumentError(f"{label} has a NUL byte in it, where NVRTC would stop reading")
+    return data.rstrip(b"\0").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+@lru_cache(maxsize=256)
+def scan(text: bytes) -> Scan:
+    """Looks through every branch of every #if, since which ones the compiler takes is not known."""
+    # A backslash joins two lines before anything else is read, and %: is another spelling of #.
+    pieces = text.replace(b"%:", b" #").split(b"\\\n")
+    joined, joints = b"".join(pieces), list(accumulate(map(len, pieces[:-1])))
+    references, unknowable = [], ""
+    # Includes tend to come first, so most of a long file need not be gone through.
+    last = max(map(joined.rfind, (b"include", b"embed", b"__DATE", b"__TIME")))
+    for token in takewhile(lambda token: token.start() <= last, _TOKEN.finditer(joined)):
+        if token.lastgroup in (None, "fence"):
+            continue
+        word = (token["directive"] or token["probe"] or b"").decode()
+        group = "included" if token["directive"] else "probed"
+        if token["clock"]:
+            unknowable = f"it uses __{token['clock'].decode()}__"
+        elif token["probe"] and _ASKS_IF_DEFINED.search(joined, max(token.start() - 20, 0), token.start()):
+            continue
+        elif word not in ("include", "has_include"):
+            unknowable = f"it uses {word}"
+        elif not token[group]:
+            unknowable = "it has a computed include"
+        else:
+            start, end = token.span(group)
+            start, end = start + 2 * bisect_right(joints, start), end + 2 * bisect_left(joints, end)
+            spelled = text[start:end].replace(b"\\\n", b"")
+            references.append(Reference(start, end, spelled[1:-1], spelled.startswith(b'"')))
+    return Scan(tuple(references), unknowable)
+
+
+def with_names(text: bytes, names: dict[Reference, bytes]) -> bytes:
+    """Puts each new name in angle brackets in place of its reference. No line moves."""
+    pieces, position = [], 0
+    for (start, end, _, _), name in names.items():
+        pieces += [text[position:start], b"<", name, b">", b"\\\n" * text.count(b"\n", start, end)]
+        position = end
+    return b"".join([*pieces, text[position:]])

@@ -1,0 +1,45 @@
+"""run."""
+
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import click
+
+from kernelcache.cache.counters import Stats
+from kernelcache.cache.log import printable
+from kernelcache.cache.values import counted, format_seconds
+from kernelcache.cli.options import open_cache
+from kernelcache.runtime.command import run_command
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+def run(command: tuple[str, ...]) -> None:
+    """Run a command, with CuPy's and Triton's kernels cached in it and in its Python children."""
+    try:
+        status, counts = run_command(command, open_cache().settings.directory)
+    except (FileNotFoundError, PermissionError) as error:
+        click.echo(printable(f"kernelcache: {command[0]} cannot be run: {error.strerror}"), err=True)
+        # As in a shell.
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+    with suppress(OSError):
+        click.echo(_summary(counts), err=True)
+    if status < 0:
+        # Ends the same way, without a core file of its own over the command's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _summary(counts: Stats) -> str:
+    """Memory hits are left out, as every hot call is one."""
+    parts = [counted(counts.disk_hits + counts.bundle_hits + counts.remote_hits, "hit"), counted(counts.misses, "miss")]
+    parts += [f"{counts.bypassed:,} bypassed"] * bool(counts.bypassed) + [counted(counts.errors, "error")] * bool(
+        counts.errors
+    )
+    return f"kernelcache: {', '.join(parts)}, {format_seconds(counts.saved_seconds)} saved"

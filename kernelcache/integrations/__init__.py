@@ -1,0 +1,1 @@
+"""Thin adapters that send other libraries' kernels through the cache."""

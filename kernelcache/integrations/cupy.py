@@ -1,0 +1,170 @@
+"""Sends CuPy's own kernels through the cache.
+
+They all pass through `cupy.cuda.compiler._compile_module_with_cache`, which CuPy looks up at each call. It is
+the last place that still sees the source, the options and the name expressions.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from kernelcache.backends.compile import make_source_job
+from kernelcache.backends.cuda.device import import_cupy, is_refusal
+from kernelcache.backends.cuda.raw.options import parse_options
+from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
+from kernelcache.backends.cuda.raw.text import clean
+from kernelcache.cache.cache import Cache, tiers_of
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.log import warn_once
+from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.runtime.raw import kernel_name
+
+_SEAM = "_compile_module_with_cache"
+_NEEDED = {
+    "source",
+    "options",
+    "arch",
+    "backend",
+    "enable_cooperative_groups",
+    "name_expressions",
+    "log_stream",
+    "jitify",
+}
+_HARMLESS = {"extra_source", "cache_dir", "to_ltoir"}
+# The options that CuPy always adds below the seam, and those that it adds only in cases that are left to it.
+_ALWAYS_ADDED = ("-ftz=true", "--device-as-default-execution-space")
+_SOMETIMES_ADDED = {
+    "-dlto",
+    "--device-c",
+    "--device-debug",
+    "--generate-line-info",
+    "-DCUPY_USE_JITIFY",
+    "--pch",
+    "-arch=compute_",
+}
+_BELOW_THE_SEAM = (_SEAM, "_compile_with_cache_cuda", "compile_using_nvrtc", "_compile_using_nvrtc_no_warning")
+_VARIABLES = ("CUPY_CACHE_IN_MEMORY", "CUPY_CACHE_SAVE_CUDA_SOURCE", "CUPY_CUDA_COMPILE_WITH_DEBUG")
+
+
+def install_cupy(*, cache: Cache | None = None) -> bool:
+    """From now on, CuPy's kernels are looked up and stored in the cache. Calling it again changes the cache.
+
+    Returns False, with a warning, if this version of CuPy is not recognised; CuPy is then left as it is.
+    """
+    tiers_of(cache)
+    cupy = import_cupy()
+    compiler = cupy.cuda.compiler
+    original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
+    if not _is_recognised(cupy, original):
+        warn_once(
+            "cupy", f"CuPy {cupy.__version__} compiles in a way that is not recognised, so it keeps its own cache."
+        )
+        return False
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def compile_module(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        tiers, given = tiers_of(cache), call.arguments
+        source = given["source"].encode(errors="surrogateescape")
+        name = kernel_name(source, tuple(given["name_expressions"] or ()))
+        try:
+            return _cached_module(cupy, tiers, source, name, given)
+        except (Unknowable, ArgumentError) as unhandled:
+            reason = str(unhandled)
+        except CompileError:
+            # CuPy's own attempt raises CuPy's own exception.
+            reason = "only CuPy can compile it"
+        module = original(*args, **kwargs)
+        tiers.bypass(name, reason)
+        return module
+
+    compile_module.is_kernelcache = True  # type: ignore[attr-defined]
+    setattr(compiler, _SEAM, compile_module)
+    return True
+
+
+def _cached_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[str, Any]) -> Any:
+    compiler = cupy.cuda.compiler
+    # CuPy 13 adds the toolkit's include folders below the seam; CuPy 14, above it.
+    late = compiler._get_extra_include_dir_opts() if hasattr(compiler, "_get_extra_include_dir_opts") else ()
+    if reason := _why_not_handled(cupy, given):
+        raise Unknowable(reason)
+    options = parse_options((*given["options"], _ALWAYS_ADDED[0], *late, _ALWAYS_ADDED[1]))
+    if options.architectures:
+        raise Unknowable("its options name an architecture")
+    expressions = tuple(given["name_expressions"] or ())
+    # CuPy compiles in an empty temporary folder, so nothing is beside the source.
+    frozen = snapshot(clean(source, name), None, options, expressions, tiers.folder)
+    job = make_source_job(frozen, f"sm_{given['arch'] or _current_architecture(compiler)}", tiers.folder)
+    rejected: tuple[Entry, ...] = ()
+    while True:
+        request = Request(job.key, name, any_toolchain=not job.can_build, rejected=rejected)
+        entry, compiled = tiers.obtain(request, lambda: job.build(name, {}))
+        if compiled and given["log_stream"] is not None:
+            given["log_stream"].write(entry.log)
+        module = compiler.function.Module()
+        try:
+            module.load(entry.binary)
+        except cupy.cuda.driver.CUDADriverError as error:
+            if compiled or not is_refusal(error):
+                raise
+            tiers.fault("load", f"entry {entry.id[:8]} ({name}) does not load: {error}. Building it again.")
+            rejected += (entry,)
+        else:
+            module._set_mapping(dict(entry.lowered_names) or None)
+            return module
+
+
+def _why_not_handled(cupy: Any, given: dict[str, Any]) -> str:
+    compiler = cupy.cuda.compiler
+    reasons = {
+        "HIP": cupy.cuda.runtime.is_hip,
+        f"the {given['backend']} back end": given["backend"] != "nvrtc",
+        "jitify": given["jitify"] or "-DCUPY_USE_JITIFY" in given["options"],
+        "relocatable code": compiler._is_cudadevrt_needed(given["options"])
+        or (given["enable_cooperative_groups"] and cupy.__version__.startswith("13.")),
+        "LTO IR": given.get("to_ltoir"),
+        "PTX": compiler._use_ptx,
+        "precompiled headers": getattr(compiler, "_use_pch", False),
+        "a cache folder of its own": given.get("cache_dir"),
+        **{name: name in os.environ and compiler._get_bool_env_variable(name, False) for name in _VARIABLES},
+    }
+    return next((f"it uses {what}" for what, holds in reasons.items() if holds), "")
+
+
+def _current_architecture(compiler: Any) -> str:
+    """CuPy's own query also asks NVRTC for its version, which would map the library on a warm start."""
+    try:
+        return str(compiler.device.Device().compute_capability)
+    except RuntimeError:
+        return str(compiler._get_arch())
+
+
+def _is_recognised(cupy: Any, original: Any) -> bool:
+    """A new parameter or option at or below the seam could change binaries in a way that our key does not show."""
+    compiler = cupy.cuda.compiler
+    if not cupy.__version__.startswith(("13.6.", "14.")) or not inspect.isfunction(original):
+        return False
+    if not _NEEDED <= set(inspect.signature(original).parameters) <= _NEEDED | _HARMLESS:
+        return False
+    if not all(hasattr(compiler, name) for name in ("_use_ptx", "_is_cudadevrt_needed", "_get_bool_env_variable")):
+        return False
+    functions = [inspect.unwrap(getattr(compiler, name)) for name in _BELOW_THE_SEAM if hasattr(compiler, name)]
+    added = {
+        text for function in functions for text in _strings(getattr(function, "__code__", ())) if text.startswith("-")
+    }
+    return added - _SOMETIMES_ADDED == set(_ALWAYS_ADDED)
+
+
+def _strings(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple):
+        for each in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _strings(each)

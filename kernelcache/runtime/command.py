@@ -1,0 +1,73 @@
+"""Runs a command with the integrations turned on, and counts what it and its children did with the cache."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+
+from kernelcache.cache.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.cache.folder import Folder
+
+_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "integrations", "startup")
+_PASSED_ON = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+)
+_POLL_SECONDS = 0.2
+
+
+def run_command(command: Sequence[str], directory: str | None) -> tuple[int, Stats]:
+    """Returns the exit status, negative for a signal. Only the main thread may call it."""
+    with tempfile.TemporaryDirectory(prefix="kernelcache-run-", ignore_cleanup_errors=True) as tally:
+        environment = dict(os.environ)
+        for name, first in (("PYTHONPATH", _STARTUP), (RUN_VARIABLE, tally)):
+            environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
+        if directory is not None:
+            environment["KERNELCACHE_DIR"] = directory
+        return _supervise(command, environment), totals(Folder(tally, private=True))
+
+
+def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, _: object = None) -> None:
+        if child is None:
+            early.append(number)
+        else:
+            child.send_signal(number)
+
+    # A signal that we were told to ignore, as under nohup, stays ignored in the child.
+    watched = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, pass_on) for number in watched}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+        for number in early:
+            pass_on(number)
+        if not hasattr(signal, "sigtimedwait"):
+            return child.wait()
+        awaited = [*watched, signal.SIGCHLD]
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        while (status := child.poll()) is None:
+            received = signal.sigtimedwait(awaited, _POLL_SECONDS)
+            # A code above 0 is the kernel's own. The terminal has sent the child its own Ctrl-C.
+            if (
+                received
+                and received.si_signo != signal.SIGCHLD
+                and (received.si_code <= 0 or received.si_signo == signal.SIGHUP)
+            ):
+                pass_on(received.si_signo)
+        return status
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in previous.items():
+            with suppress(TypeError):
+                signal.signal(number, handler)

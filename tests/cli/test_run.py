@@ -1,0 +1,137 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.processes import ROOT, TIMEOUT
+
+RUN = [sys.executable, "-m", "kernelcache", "run", "--"]
+CUPY_JOB = """
+import multiprocessing
+
+def work(number):
+    import cupy_modules
+    cupy_modules.replace_the_gpu()
+    cupy_modules.compile_source(f"__global__ void k{number}() {{}}")
+
+if __name__ == "__main__":
+    for number, method in enumerate(("spawn", "fork")):
+        worker = multiprocessing.get_context(method).Process(target=work, args=(number,))
+        worker.start(), worker.join()
+        assert worker.exitcode == 0
+    work(2)
+"""
+GPU_JOB = """
+import cupy
+x = cupy.arange(1000, dtype="float32")
+squared = cupy.ElementwiseKernel("T a", "T b", "b = a * a", "squared")(x)
+fused = cupy.fuse(lambda a: a * 2 + 1)(x)
+cupy.RawKernel('extern "C" __global__ void first(float* p) { *p = 5; }', "first")((1,), (1,), (x,))
+module = cupy.RawModule(code="template <int N> __global__ void add(float* p) { *p += N; }", name_expressions=["add<2>"])
+module.get_function("add<2>")((1,), (1,), (x,))
+print(float(cupy.tanh(x).max()), float(squared[3]), float(fused[3]), float(x[0]), float(x.reshape(10, -1).sum(1)[1]))
+"""
+
+
+def under_run(*command, **options):
+    return subprocess.run([*RUN, *map(str, command)], capture_output=True, text=True, timeout=TIMEOUT, **options)
+
+
+def python(code, **options):
+    return under_run(sys.executable, "-c", code, **options)
+
+
+def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(CUPY_JOB)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
+    cold, warm = (under_run("sh", "-c", f"{sys.executable} {tmp_path}/job.py") for _ in range(2))
+    assert (cold.returncode, cold.stdout, cold.stderr) == (0, "", "kernelcache: 0 hits, 3 misses, 0.0 ms saved\n")
+    assert warm.stderr.startswith("kernelcache: 3 hits, 0 misses, ") and " 0.0 ms" not in warm.stderr
+
+
+def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    job = sys.executable, ROOT / "tests/integrations/triton_job.py"
+    cold, warm = under_run(*job), under_run(*job)
+    assert "0 hits, 1 miss," in cold.stderr and "1 hit, 0 misses," in warm.stderr and json.loads(warm.stdout)["hit"]
+    monkeypatch.setenv("TRITON_CACHE_MANAGER", "triton.runtime.cache:FileCacheManager")
+    assert "0 hits, 0 misses" in under_run(*job).stderr
+
+
+def test_nothing_is_imported_and_an_existing_sitecustomize_still_runs(folder, tmp_path, monkeypatch):
+    code = "import sys, sitecustomize as s; print(getattr(s, 'MARK', None), sys.path, "
+    code += "{'cupy', 'triton', 'numpy', 'kernelcache'} & set(sys.modules))"
+    assert python(code).stdout.startswith("None ")
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    plain = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert python(code).stdout == under_run(*RUN, sys.executable, "-c", code).stdout == plain
+    assert plain.startswith("mine ") and plain.endswith("set()\n")
+    own = "import sys, kernelcache.cli.main; print({'cupy', 'triton'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", own], text=True) == "set()\n"
+
+
+def test_a_python_without_kernelcache_goes_on_with_a_warning(folder, tmp_path):
+    (tmp_path / "cupy.py").write_text("WORKS = True")
+    result = python("import sys; sys.modules['kernelcache'] = None; import cupy; print(cupy.WORKS)", cwd=tmp_path)
+    assert result.stdout == "True\n" and "cupy keeps its own cache" in result.stderr
+
+
+def test_the_exit_status_streams_and_arguments_pass_through(folder):
+    result = under_run("sh", "-c", 'cat; echo "$1" >&2; exit 7', "sh", "--json $HOME", input="in")
+    assert (result.returncode, result.stdout, result.stderr.splitlines()[0]) == (7, "in", "--json $HOME")
+    assert python("import os; os.kill(os.getpid(), 9)").returncode == -9
+    assert [under_run(name).returncode for name in ("no-such-command", __file__)] == [127, 126]
+
+
+def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_DIR", "kernels")
+    assert python("import os; print(os.environ['KERNELCACHE_DIR'])", cwd=tmp_path).stdout == f"{tmp_path}/kernels\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("handled", [True, False])
+def test_a_signal_reaches_the_command(folder, number, handled):
+    action = "lambda *_: sys.exit(42)" if handled else "signal.SIG_DFL"
+    code = f"import signal, sys, time; signal.signal({int(number)}, {action}); print(flush=True); time.sleep(100)"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # Whatever started the tests may have left the signal ignored.
+    process = subprocess.Popen(
+        [*RUN, sys.executable, "-c", code], **pipes, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    )
+    process.stdout.readline()
+    process.send_signal(number)
+    _, summary = process.communicate(timeout=TIMEOUT)
+    assert process.returncode == (42 if handled else -number) and summary.startswith(b"kernelcache: 0 hits")
+
+
+def test_ctrl_c_at_a_terminal_arrives_once(folder):
+    code = """if True:
+    import signal
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    print("ready", flush=True)
+    signal.sigwait([signal.SIGINT])
+    raise SystemExit(2 if signal.sigtimedwait([signal.SIGINT], 1) else 0)
+    """
+    ours, theirs = pty.openpty()
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = subprocess.Popen(["setsid", "--ctty", "--wait", *RUN, sys.executable, "-c", code], **terminal)
+    assert os.read(ours, 100).startswith(b"ready")
+    os.write(ours, b"\x03")
+    assert process.wait(TIMEOUT) == 0
+    os.close(ours), os.close(theirs)
+
+
+@pytest.mark.gpu
+def test_an_unchanged_cupy_program_runs_on_a_gpu(cupy_on_gpu, folder, tmp_path, monkeypatch, cli):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
+    cold, warm = python(GPU_JOB), python(GPU_JOB)
+    assert cold.stdout == warm.stdout == "1.0 9.0 7.0 7.0 14950.0\n", cold.stderr
+    assert "kernelcache: 0 hits" in cold.stderr and ", 0 misses" in warm.stderr
+    assert {"squared", "first", "add"} <= {row["name"].partition("__")[0] for row in cli("ls", "--json")}
+    assert not list(Path(tmp_path / "cupy").glob("*.cubin")) or "bypassed" in cold.stderr

@@ -1,0 +1,178 @@
+import io
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import cupy
+import pytest
+from cupy.cuda import compiler
+
+import kernelcache as kc
+from kernelcache.backends.cuda.raw import installed
+from tests.artifacts import record_file
+from tests.cache.test_damage import with_binary
+from tests.processes import ROOT, run
+from tests.runtime.test_raw import KERNEL, TEMPLATE, defines, write
+from tools import cupy_modules
+from tools.cupy_modules import compile_module, compile_source
+
+UFUNC = 'extern "C" __global__ void cupy_add__float32(CArray<float, 1, 1, 1> a) { a[0] = a[0] + a[1]; }'
+CHILD = """
+    import cupy, cupy_modules
+    cupy_modules.replace_the_gpu()
+    def everything():
+        chosen = [each for name, each in cupy_modules.raw_modules().items() if "_bspline" in name]
+        modules = map(cupy_modules.compile_module, chosen)
+        return [*modules, cupy_modules.compile_source(sys.argv[1], headers=True)]
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_path(folder, tmp_path, monkeypatch):
+    """CuPy's compile path with no GPU. Afterwards CuPy is as it was."""
+    for name, value in cupy_modules.stand_ins().items():
+        monkeypatch.setattr(compiler, name, value)
+    monkeypatch.setattr(compiler, "_compile_module_with_cache", compiler._compile_module_with_cache)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
+    monkeypatch.setattr(compiler, "_kernel_cache_backend", compiler._DiskKernelCacheBackend())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["_bspline.INTERVAL_MODULE", "_bspline.D_BOOR_MODULE", "_interpolate.PPOLY_MODULE", "_kdtree_utils.KD_MODULE"],
+)
+def test_a_real_module_equals_cupys_own_byte_for_byte(name, counted, cli):
+    module = cupy_modules.raw_modules()[name]
+    theirs = compile_module(module)
+    assert kc.install_cupy()
+    ours = compile_module(module)
+    assert (ours.cubin, ours.mapping) == (theirs.cubin + b"\0", theirs.mapping)
+    assert (counted("compiles"), counted("bypassed")) == (1, 0) and cli("ls", "--json")[0]["name"] in module.code
+
+
+def test_a_kernel_with_cupys_headers_has_a_readable_name_and_a_full_recipe(cli):
+    theirs = compile_source(UFUNC, headers=True)
+    kc.install_cupy()
+    assert compile_source(UFUNC, headers=True).cubin == theirs.cubin + b"\0"
+    assert [(row["name"], row["target"]) for row in cli("ls", "--json")] == [("cupy_add__float32", "sm_90")]
+    assert cli("verify", "--recompile", "--json")["not_rebuilt"] == {}
+
+
+def test_a_changed_user_header_is_not_served_stale_and_the_working_directory_is_not_searched(tmp_path, monkeypatch):
+    kc.install_cupy()
+    monkeypatch.chdir(tmp_path)
+    write("v.h", "#error CuPy would not look here\n")
+    cubins = []
+    for value in (1, 2, 1):
+        write("inc/v.h", defines(value))
+        cubins.append(compile_source(f'#include "v.h"\n{KERNEL}', ["-Iinc"], headers=True).cubin)
+    assert cubins[0] == cubins[2] != cubins[1] and len(kc.Cache()) == 2
+
+
+def test_errors_and_the_log_stream_are_cupys(counted):
+    kc.install_cupy()
+    with pytest.raises(compiler.CompileException, match="VALUE") as caught:
+        compile_source(KERNEL)
+    cold, warm = io.StringIO(), io.StringIO()
+    for stream in (cold, warm):
+        compile_source("__global__ void k() { int unused; }", log_stream=stream)
+    assert (
+        caught.value.source == KERNEL
+        and not isinstance(caught.value.__context__, kc.CompileError)
+        and counted("bypassed") == 0
+    )
+    assert cold.getvalue().count('"unused"') == 1 and warm.getvalue() == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables"),
+    [({"backend": "nvcc"}, {}), ({"jitify": True}, {}), ({"options": ("-rdc=true",)}, {}), ({"to_ltoir": True}, {})]
+    + [
+        ({"options": ("-arch=sm_80",)}, {}),
+        ({}, {"CUPY_CACHE_IN_MEMORY": "1"}),
+        ({}, {"CUPY_CUDA_COMPILE_WITH_DEBUG": "1"}),
+    ],
+)
+def test_what_is_not_handled_reaches_cupy_untouched(monkeypatch, counted, arguments, variables):
+    kc.install_cupy()
+    seen = []
+    monkeypatch.setattr(compiler, "_compile_with_cache_cuda", lambda *args: seen.append(args) or "CuPy's")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for seam in (compiler._compile_module_with_cache, compiler._compile_module_with_cache.__wrapped__):
+        assert seam(TEMPLATE, **arguments) == "CuPy's"
+    assert seen[0] == seen[1] and (counted("bypassed"), counted("misses")) == (1, 0)
+
+
+def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
+    kc.install_cupy()
+    good = compile_source(TEMPLATE, name_expressions=("scale<int>",))
+    (row,) = cli("ls", "--json")
+    with_binary(record_file(folder, row["id"]), row["id"], b"not a cubin")
+    kc.install_cupy(cache=kc.Cache())
+    assert compile_source(TEMPLATE, name_expressions=("scale<int>",)).cubin == good.cubin and counted("compiles") == 2
+    assert not hasattr(compiler._compile_module_with_cache.__wrapped__, "__wrapped__")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(cupy, "__version__", "15.0.0"), (compiler, "_compile_module_with_cache", lambda source, options, novel: None)]
+    + [(compiler, "_compile_with_cache_cuda", lambda: ("-ftz=true", "--use_fast_math"))],
+)
+def test_a_seam_that_is_not_recognised_is_left_alone(monkeypatch, caplog, owner, name, value):
+    monkeypatch.setattr("kernelcache.cache.log._warned", {})
+    monkeypatch.setattr(owner, name, value)
+    before = compiler._compile_module_with_cache
+    assert not kc.install_cupy() and compiler._compile_module_with_cache is before and "not recognised" in caplog.text
+
+
+def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path):
+    site, headers = tmp_path / "other site", Path(next(installed.installed_trees("cuda")).root)
+    shutil.copytree(Path(cupy.__file__).parent, site / "cupy")
+    shutil.copytree(headers, site / "nvidia/cu13/include")
+    code = """
+    kc.install_cupy()
+    if sys.argv[2:]:
+        import cuda.pathfinder
+        cuda.pathfinder.find_nvidia_header_directory = lambda _: sys.argv[2]
+    count = len(everything())
+    print(json.dumps([cupy.__file__, kc.stats().disk_hits / count, "libnvrtc" in open("/proc/self/maps").read()]))
+    """
+    cold, _ = run(CHILD + code, UFUNC, env={"PYTHONPATH": ROOT / "tools"})
+    warm, _ = run(
+        CHILD + code, UFUNC, site / "nvidia/cu13/include", env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{site}"}
+    )
+    shutil.rmtree(site)
+    assert cold[1:] == [0, True] and warm == [str(site / "cupy/__init__.py"), 1, False]
+
+
+@pytest.mark.install
+def test_cupy_13_6_has_the_same_seam(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
+    code = """
+    import ctypes
+    from kernelcache.backends.cuda import toolchain
+    from kernelcache.backends.cuda.raw.installed import installed_trees
+    # CuPy 13 finds NVRTC and the headers only in a toolkit.
+    ctypes.CDLL(toolchain.find(None).path)
+    os.environ["CUDA_PATH"] = os.path.dirname(next(installed_trees("cuda")).root)
+    os.environ["NVCC"] = "absent"
+    """
+    compare = """
+    theirs = everything()
+    assert kc.install_cupy()
+    # With CuPy 13's headers a cubin holds the name of CuPy's temporary file, so only the code can be equal.
+    import io
+    from elftools.elf.elffile import ELFFile
+    def code(module):
+        sections = ELFFile(io.BytesIO(module.cubin + bytes(1))).iter_sections()
+        return [each.data() for each in sections if each.name.startswith(".text.")], module.mapping
+    same = [code(a) == code(b) and bool(code(a)[0]) for a, b in zip(theirs, everything())]
+    print(json.dumps([cupy.__version__, same, kc.stats().compiles, kc.stats().bypassed]))
+    """
+    result, _ = run(code + CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
+    shutil.rmtree(tmp_path / "site")
+    assert result == ["13.6.0", [True] * 4, 4, 0]
