@@ -87,6 +87,18 @@ def train(step, xp, options):
     return losses
 
 
+def compile_only(options):
+    """Looks up or compiles the kernels of every step, and runs none."""
+    step, entries = kc.jit(train_step), set()
+
+    def compile_step(*arguments):
+        entries.update(step.compile(*arguments, target=options.compile_only).entries)
+        return 0
+
+    train(compile_step, np, options)
+    print(f"{len(entries)} kernels for {options.compile_only}; compiles: {kc.stats().compiles}")
+
+
 def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError("it must be at least 1")
@@ -99,7 +111,11 @@ def main():
     parser.add_argument("--batch", type=positive, default=64)
     parser.add_argument("--hidden", type=positive, default=128)
     parser.add_argument("--gpu", action="store_true", help="run on CuPy arrays")
+    parser.add_argument("--compile-only", metavar="TARGET", help="get the kernels for a target such as sm_90")
     options = parser.parse_args()
+    if options.compile_only:
+        compile_only(options)
+        return
     xp = np
     if options.gpu:
         try:

@@ -1,5 +1,7 @@
 """The exceptions that kernelcache raises on purpose."""
 
+from typing import Any
+
 
 class KernelCacheError(Exception):
     """Base of every kernelcache error."""
@@ -27,3 +29,15 @@ class DeviceError(KernelCacheError):
 
 class CacheMissError(KernelCacheError):
     """A kernel is not cached, and strict mode forbids compiling it."""
+
+
+class BundleError(KernelCacheError):
+    """A bundle cannot be read or written."""
+
+
+class PrewarmError(KernelCacheError):
+    """A prewarm did not build every kernel, or had none to build. `report` says what it did."""
+
+    def __init__(self, message: str, report: object = None) -> None:
+        super().__init__(message)
+        self.report: Any = report

@@ -47,6 +47,12 @@ class Device(Protocol):
 
     def upload(self, values: npt.NDArray[Any]) -> Any: ...
 
+    def copy_in(self, values: npt.NDArray[Any]) -> Any:
+        """Like `upload`, but ready only for later work on the current stream."""
+
+    def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """Lets another thread make `call` as this one would now, and wait until the device has done it."""
+
     def address(self, array: Any) -> int: ...
 
     def matmul(self, left: Any, right: Any, result: Any) -> None: ...

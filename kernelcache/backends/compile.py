@@ -41,7 +41,7 @@ class Job(NamedTuple):
     def can_build(self) -> bool:
         return not isinstance(self.toolchain, CompileError)
 
-    def build(self, name: str, labels: dict[str, str]) -> Entry:
+    def build(self, name: str, labels: Mapping[str, str]) -> Entry:
         if not self.can_build:
             raise CompileError(f"{name} is not cached for {self.key.target}, and {self.toolchain}")
         binary, log, lowered_names = self.compile(self.toolchain)
@@ -87,7 +87,7 @@ def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job
         _key(frozen.program.key_parts(), target, toolchain),
         Recipe(program.RECIPE_KIND, program.RECIPE_VERSION, frozen.program._asdict()),
         toolchain,
-        lambda nvrtc: frozen.program.compile(nvrtc, target, frozen.roots),
+        lambda nvrtc: frozen.compile(nvrtc, target),
         {},
     )
 

@@ -1,11 +1,20 @@
-"""Targets, as people type them and as keys hold them."""
+"""Targets and devices, as people type them."""
 
+import os
 import re
+from collections.abc import Iterable
 
+from kernelcache.backends.base import Device
+from kernelcache.backends.cpu.device import CPU
 from kernelcache.backends.cpu.levels import CPU_OPTIONS, host_target
-from kernelcache.backends.cuda.device import current_gpu
+from kernelcache.backends.cuda.device import current_gpu, numbered_gpu
 from kernelcache.cache.values import tidy
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, DeviceError
+
+# Set by `prewarm` for its command: what "cuda" means if there is no GPU.
+PREWARM_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
+# The names that TORCH_CUDA_ARCH_LIST allows.
+_GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}
 
 
 def is_cuda(target: str) -> bool:
@@ -18,7 +27,12 @@ def resolve_target(value: object) -> str:
     if text == "cpu":
         return host_target()
     if text in ("cuda", "gpu"):
-        return current_gpu().target
+        try:
+            return current_gpu().target
+        except DeviceError:
+            if PREWARM_VARIABLE not in os.environ:
+                raise
+            return os.environ[PREWARM_VARIABLE]
     if (level := text.replace("_", "-")) in CPU_OPTIONS:
         return level
     if match := re.fullmatch(r"(?:sm[ _-]?)?([12]\d|[3-9])\.?(\d)([af]?)", text, re.ASCII):
@@ -26,3 +40,32 @@ def resolve_target(value: object) -> str:
     raise ArgumentError(
         f"{value!r} is not a target; write cpu, cuda, a GPU such as sm_90 or 9.0, or a CPU level such as x86-64-v3"
     )
+
+
+def resolve_targets(given: object) -> list[str]:
+    """Also takes TORCH_CUDA_ARCH_LIST's spelling. Its +PTX is dropped, since only cubins are built."""
+    texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    words = [word for text in texts for word in re.split(r"[\s,;]+", re.sub(r"(?i)\+ptx", "", tidy(text))) if word]
+    if not words:
+        raise ArgumentError("no target is named; write them like sm_80,sm_90")
+    names = [name for word in words for name in _GENERATIONS.get(word.lower(), word).split()]
+    return list(dict.fromkeys(map(resolve_target, names)))
+
+
+def resolve_device(name: str) -> Device:
+    """`name` has passed `check_device`. Under a prewarm with no GPU, the CPU stands in for it."""
+    if name == "cpu":
+        return CPU
+    try:
+        return current_gpu() if name == "cuda" else numbered_gpu(int(name.removeprefix("cuda:")))
+    except DeviceError:
+        if PREWARM_VARIABLE not in os.environ:
+            raise
+        return CPU
+
+
+def check_device(value: object) -> str:
+    text = tidy(value).lower().replace(" ", "")
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", text):
+        raise ArgumentError(f"{value!r} is not a device; write cpu, cuda or cuda:1")
+    return text

@@ -1,14 +1,17 @@
 """Cache: the public face of the tiers."""
 
 import os
+from collections.abc import Iterable
+from typing import Any
 
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.key import Key
 from kernelcache.cache.log import log_to_stderr, warn_once
 from kernelcache.cache.settings import environment, read_settings
 from kernelcache.cache.store import Store
 from kernelcache.cache.table import Table
-from kernelcache.cache.tiers import Build, Request, Tiers
+from kernelcache.cache.tiers import Build, Request, Tiers, added_bundles
 from kernelcache.errors import ArgumentError
 
 
@@ -24,13 +27,20 @@ class Cache:
         directory: str | os.PathLike[str] | None = None,
         *,
         max_size: int | str | None = None,
+        bundles: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
         strict: bool | None = None,
         toolchain: str | None = None,
         disable: bool | None = None,
         log: str | None = None,
     ) -> None:
         settings = read_settings(
-            directory=directory, max_size=max_size, strict=strict, toolchain=toolchain, disable=disable, log=log
+            directory=directory,
+            max_size=max_size,
+            bundles=bundles,
+            strict=strict,
+            toolchain=toolchain,
+            disable=disable,
+            log=log,
         )
         if settings.log is not None:
             log_to_stderr(settings.log)
@@ -47,7 +57,7 @@ class Cache:
         return self._tiers.holds(_request(key).key)
 
     def __len__(self) -> int:
-        """The entries in the folder; with `disable`, those in memory."""
+        """The entries in the folder, not those of bundles; with `disable`, those in memory."""
         if self._tiers.store is None:
             return len(self._tiers.table)
         return self._tiers.with_store(Store.usage, (0, 0))[0]
@@ -81,6 +91,15 @@ class Cache:
         self._tiers.table.clear()
         if self._tiers.store:
             self._tiers.store.discard()
+
+
+def add_bundle(bundle: Any) -> None:
+    """From now on, every cache in this process also reads this bundle, in place. Raises BundleError if it cannot.
+
+    It takes a path, or a package's data: `importlib.resources.files(package) / "kernels.kcb"`.
+    """
+    opened = Bundle(bundle)
+    added_bundles[opened.place] = opened
 
 
 _defaults: Table[tuple[str, ...], Cache] = Table(16)

@@ -12,6 +12,8 @@ from kernelcache.errors import ArgumentError
 
 # The name under which a record holds `Entry.binary` among its files.
 BINARY = "binary"
+# The label of an entry that replaced a bad one under the same key. It holds what was wrong.
+REBUILT = "(rebuilt)"
 
 
 class Recipe(NamedTuple):

@@ -1,10 +1,12 @@
 """Why a key missed: how it differs from the nearest entry that was there."""
 
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
+from kernelcache.cache.entry import REBUILT
 from kernelcache.cache.key import HALF_ID, Key
 from kernelcache.cache.log import printable
 from kernelcache.cache.record import IndexRow, indexed_parts
@@ -12,8 +14,6 @@ from kernelcache.cache.values import format_age
 
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
-# The label of an entry that replaced a bad one under the same key. It holds what was wrong.
-REBUILT = "(rebuilt)"
 
 
 class Difference(NamedTuple):
@@ -38,8 +38,9 @@ class Explanation(NamedTuple):
         if nearest is None:
             return printable(f"{heading} No earlier entry resembles it: it is new, or was evicted or removed.")
         named = f" ({nearest.name})" if nearest.name != wanted.name else ""
+        place = f" in {nearest.bundle}" if nearest.bundle else ""
         age = format_age(time.time() - nearest.created)
-        lines = [f"{heading} Nearest entry: {nearest.id[:8]}{named}, stored {age}"]
+        lines = [f"{heading} Nearest entry: {nearest.id[:8]}{named}, stored {age}{place}"]
         labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
@@ -50,6 +51,19 @@ class Explanation(NamedTuple):
                 changes[_LINES_SHOWN:] = [f"... and {more} more"]
             lines += [f"  {part:<{width}}  {change}" for change in changes]
         return "\n".join(map(printable, lines))
+
+    def advice(self) -> str:
+        """The way out, where the same kernel is there for another compiler or GPU."""
+        differing = {difference.part for difference in self.differences}
+        if self.nearest is None or not differing or not differing <= {"toolchain", "target"}:
+            return ""
+        ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
+        if self.nearest.bundle:
+            command = (
+                f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
+            )
+            ways.insert(0, f"rebuild the bundle with `{command}`")
+        return printable(f"To make it hit, {', or '.join(ways)}.") if ways else ""
 
 
 def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:
@@ -63,7 +77,7 @@ def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
     lines = _lines(wanted)
     nearest, least = None, None
     for row in () if REBUILT in wanted.labels else rows:
-        if row.id == wanted.id or row.created > wanted.created:
+        if row.id == wanted.id or (row.created > wanted.created and not row.bundle):
             continue
         same_name = bool(wanted.name) and row.name == wanted.name
         same_parts = row.id[:HALF_ID] == wanted.id[:HALF_ID] or row.parts == wanted.parts

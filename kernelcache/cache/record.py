@@ -44,6 +44,8 @@ class IndexRow(NamedTuple):
     compile_seconds: float
     bytes: int
     last_used: float
+    # The bundle that holds it, if it is not in the store.
+    bundle: str = ""
 
 
 def encode(entry: Entry) -> bytes:

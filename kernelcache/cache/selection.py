@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import IndexRow
 from kernelcache.cache.store import Store
@@ -69,7 +70,7 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
     return short
 
 
-def resolve_id(store: Store, text: str) -> str:
+def resolve_id(store: Store | Bundle, text: str) -> str:
     match = re.fullmatch(r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?", tidy(text).lower())
     if not match:
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")

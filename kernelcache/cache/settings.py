@@ -1,7 +1,7 @@
 """Settings: an argument wins over the environment, which wins over the default."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelcache.cache import values
@@ -13,6 +13,12 @@ def _parse_limit(value: object) -> int:
     if size == 0:
         raise ArgumentError("a limit of 0 would store nothing; for that, set KERNELCACHE_DISABLE=1")
     return size
+
+
+def _parse_bundles(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return tuple(values.parse_path(path) for path in map(values.tidy, value.split(os.pathsep)) if path)
+    return tuple(map(values.parse_path, value if isinstance(value, Iterable) else [value]))
 
 
 def _parse_toolchain(value: object) -> str:
@@ -29,8 +35,9 @@ class Setting(NamedTuple):
 
 
 SETTINGS = {
-    "directory": Setting("KERNELCACHE_DIR", values.parse_folder, None),
+    "directory": Setting("KERNELCACHE_DIR", values.parse_path, None),
     "max_size": Setting("KERNELCACHE_MAX_SIZE", _parse_limit, 5 * 1000**3),
+    "bundles": Setting("KERNELCACHE_BUNDLES", _parse_bundles, ()),
     "strict": Setting("KERNELCACHE_STRICT", values.parse_switch, False),
     "toolchain": Setting("KERNELCACHE_TOOLCHAIN", _parse_toolchain, "exact"),
     "disable": Setting("KERNELCACHE_DISABLE", values.parse_switch, False),
@@ -41,6 +48,7 @@ SETTINGS = {
 class Settings(NamedTuple):
     directory: str | None
     max_size: int
+    bundles: tuple[str, ...]
     strict: bool
     toolchain: str
     disable: bool

@@ -5,14 +5,14 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any
 
 from kernelcache.cache import record
 from kernelcache.cache.connection import Connection, DamagedStore, StoreFault
-from kernelcache.cache.database import Database
+from kernelcache.cache.database import Database, RecordFiles
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.folder import Folder, remove_tree
-from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.values import format_size
 
@@ -30,6 +30,7 @@ class Store:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self.place = folder.path
         self._connection = Connection(folder)
         self._swept_shelves: set[str] = set()
         self._recounted = False
@@ -80,29 +81,22 @@ class Store:
         found = self._connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]())
         return [entry_id for (entry_id,) in found]
 
-    def builds_of(self, entry_id: str) -> list[str]:
-        """The ids of the same inputs and target under any toolchain, the newest build first."""
-        rows = sorted(self.rows(entry_id[:HALF_ID]), key=lambda row: -row.created)
-        return [row.id for row in rows]
-
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
-        """Lists entries in the order of their ids, without opening any record."""
-        start = prefix
-
-        def batch(database: Database) -> list[IndexRow]:
-            found = database.query(
-                "SELECT key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
-                f"WHERE key >= ? AND key < ? AND {_OURS} ORDER BY key LIMIT {_BATCH}",
-                *(start, prefix + "g"),
-            )
-            last_used = database.files.last_used
-            return [record.decode_index(tag, key, size, last_used(name)) for key, tag, size, name in found]
-
-        while rows := self._connection.read(batch, list[IndexRow]()):
-            yield from rows
-            if len(rows) < _BATCH:
+        """Lists entries without opening any record."""
+        # With no prefix the table is read straight through, which the index on keys would not do.
+        among = "key >= ?2 AND key < ?2 || 'g' AND +rowid > ?1" if prefix else "rowid > ?1 AND ?2 = ''"
+        query = (
+            "SELECT rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
+            f"WHERE {among} AND {_OURS} ORDER BY {'+' * bool(prefix)}rowid LIMIT {_BATCH}"
+        )
+        files, found = RecordFiles(self.folder), list[Any]()
+        while found := self._connection.read(
+            methodcaller("query", query, found[-1][0] if found else 0, prefix), found[:0]
+        ):
+            for _, key, tag, size, name in found:
+                yield record.decode_index(tag, key, size, files.last_used(name))
+            if len(found) < _BATCH:
                 return
-            start = rows[-1].id + "\x01"
 
     def usage(self) -> tuple[int, int]:
         """How many entries there are, and the bytes of their records."""

@@ -1,31 +1,36 @@
-"""The walk through a cache's tiers: memory, the local store, and last the compiler."""
+"""The walk through a cache's tiers: memory, the local store, bundles, and last the compiler."""
 
 import dataclasses
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from kernelcache.cache import locks
+from kernelcache.cache import locks, recording
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import DamagedStore, StoreFault
 from kernelcache.cache.counters import counters_for
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.explain import REBUILT, explain, wanted_row
+from kernelcache.cache.entry import REBUILT, Entry
+from kernelcache.cache.explain import Explanation, explain, wanted_row
 from kernelcache.cache.folder import choose_folder
-from kernelcache.cache.key import Key
+from kernelcache.cache.key import HALF_ID, Key
 from kernelcache.cache.log import logger, printable, warn_once
-from kernelcache.cache.record import DamagedRecord
+from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store, store_in
 from kernelcache.cache.table import Table
-from kernelcache.errors import ArgumentError, CacheMissError
+from kernelcache.errors import ArgumentError, BundleError, CacheMissError
 
 T = TypeVar("T")
 Build = Callable[[], Entry | bytes]
 
 # More kernels than a large program uses, and tens of megabytes at their usual size.
 TABLE_CAPACITY = 4096
+
+# Those that every cache in this process reads, by their place.
+added_bundles: dict[str, Bundle] = {}
 
 
 class Request(NamedTuple):
@@ -36,6 +41,8 @@ class Request(NamedTuple):
     any_toolchain: bool = False
     # Entries that the loader has refused.
     rejected: Collection[Entry] = ()
+    # Targets whose build would do as well, if there is none for the key's own.
+    other_targets: tuple[str, ...] = ()
 
 
 class Tiers:
@@ -53,11 +60,26 @@ class Tiers:
 
     def obtain(self, request: Request, build: Build) -> tuple[Entry, bool]:
         """Returns the entry, and whether this call compiled it."""
-        if request.rejected:
+        entry = self.find(request)
+        return (entry, False) if entry else self.compile_once(request, build)
+
+    def find(self, request: Request, *, report: bool = True) -> Entry | None:
+        """Counts a hit. Counting a miss is left to the caller, which may look twice."""
+        if entry := self.table.get(request.key):
+            if entry not in request.rejected:
+                self.counters.memory_hits += 1
+                return entry
             self.table.discard(request.key)
+        for entry, counter in self._stored(request, touch=True, report=report):
+            self.counters.add(**{counter: 1}, saved_seconds=entry.compile_seconds)
+            recording.note(entry)
+            return self.table.insert(request.key, entry)
+        return None
+
+    def compile_once(self, request: Request, build: Build) -> tuple[Entry, bool]:
+        """What follows when `find` has found nothing."""
+        if request.rejected:
             self._damage.insert(request.key.id, "it did not load")
-        if entry := self.find(request):
-            return entry, False
         if self.settings.strict:
             self.miss(request)
         with locks.one_thread((self, request.key)), self._machine_lock(request):
@@ -65,6 +87,28 @@ class Tiers:
                 return entry, False
             self.miss(request)
             return self.keep(self._compile(request.key, build), replace=bool(request.rejected)), True
+
+    def miss(self, request: Request, *, would_compile: bool = True) -> None:
+        self.counters.add(misses=1)
+        if self.settings.strict and would_compile:
+            places = ["memory", *(source.place for source in (self.store, *self.bundles) if source)]
+            explanation = self._explain(request)
+            advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
+            raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(places))}\n{advice}")
+        if logger.isEnabledFor(logging.INFO):
+            explanation = self._explain(request)
+            logger.info("kernelcache: %s", f"{explanation.text()}\n{explanation.advice()}".strip())
+
+    def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
+        limit = self.settings.max_size
+        if labels := self._damage_labels(entry.key):
+            self._damage.discard(entry.id)
+            entry = dataclasses.replace(entry, labels={**entry.labels, **labels})
+        entry, evicted = self.with_store(lambda store: store.put(entry, limit, replace=replace), (entry, 0))
+        if evicted:
+            self.counters.add(evictions=evicted)
+        recording.note(entry)
+        return self.table.insert(entry.key, entry)
 
     def look_up(self, request: Request) -> Entry | None:
         """For a library that compiles by itself on a miss, and then hands the result to `adopt`."""
@@ -84,56 +128,12 @@ class Tiers:
         logger.info("kernelcache: %s", printable(f"{name} is not cached: {reason}"))
 
     def holds(self, key: Key) -> bool:
-        return (self.table.get(key) or self.read(Request(key), touch=False)) is not None
+        return bool(self.table.get(key) or next(self._stored(Request(key), touch=False, report=True), None))
 
     def remove(self, keys: Collection[Key]) -> None:
         for key in keys:
             self.table.discard(key)
         self.with_store(lambda store: store.remove([key.id for key in keys]), None)
-
-    def find(self, request: Request, *, report: bool = True) -> Entry | None:
-        """Counts a hit. Counting a miss is left to the caller, which may look twice."""
-        if (entry := self.table.get(request.key)) and entry not in request.rejected:
-            self.counters.memory_hits += 1
-            return entry
-        if entry := self.read(request, touch=True, report=report):
-            self.counters.add(disk_hits=1, saved_seconds=entry.compile_seconds)
-            return self.table.insert(request.key, entry)
-        return None
-
-    def read(self, request: Request, *, touch: bool, report: bool = True) -> Entry | None:
-        key = request.key
-
-        def candidates(store: Store) -> Iterator[str]:
-            yield key.id
-            if request.any_toolchain or self.settings.toolchain == "any":
-                yield from (other for other in store.builds_of(key.id) if other != key.id)
-
-        def read(store: Store) -> Entry | None:
-            for entry_id in candidates(store):
-                try:
-                    entry = store.get(entry_id, touch=touch)
-                except DamagedRecord as damage:
-                    self._damage.insert(entry_id, str(damage))
-                    if report:
-                        self.fault("entry", f"entry {entry_id[:8]} in {store.folder.path} is not used: {damage}.")
-                    continue
-                same_inputs = entry and (entry.key.parts, entry.key.target) == (key.parts, key.target)
-                if same_inputs and entry not in request.rejected:
-                    return entry
-            return None
-
-        return self.with_store(read, None, report=report)
-
-    def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
-        limit = self.settings.max_size
-        if labels := self._damage_labels(entry.key):
-            self._damage.discard(entry.id)
-            entry = dataclasses.replace(entry, labels={**entry.labels, **labels})
-        entry, evicted = self.with_store(lambda store: store.put(entry, limit, replace=replace), (entry, 0))
-        if evicted:
-            self.counters.add(evictions=evicted)
-        return self.table.insert(entry.key, entry)
 
     def with_store(self, action: Callable[[Store], T], otherwise: T, *, report: bool = True) -> T:
         """The one place where a fault of the store becomes a warning instead of an error."""
@@ -155,14 +155,52 @@ class Tiers:
         self.counters.add(errors=1)
         warn_once((self.folder, topic), message)
 
-    def miss(self, request: Request, *, would_compile: bool = True) -> None:
-        self.counters.add(misses=1)
-        if self.settings.strict and would_compile:
-            places = f"memory, {self.folder.path}" if self.folder else "memory"
-            advice = "Unset KERNELCACHE_STRICT to compile it."
-            raise CacheMissError(f"{self._explain(request)}\nSearched: {places}. {advice}")
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("kernelcache: %s", self._explain(request))
+    @property
+    def bundles(self) -> list[Bundle]:
+        return [] if self.settings.disable else [*self._own_bundles, *added_bundles.values()]
+
+    @cached_property
+    def _own_bundles(self) -> list[Bundle]:
+        """Opened at the first lookup that gets past the store."""
+        opened = []
+        for path in self.settings.bundles:
+            try:
+                opened.append(Bundle(path))
+            except BundleError as error:
+                self.fault(path, f"{error}. Going on without it; see KERNELCACHE_BUNDLES.")
+        return opened
+
+    def _stored(self, request: Request, *, touch: bool, report: bool) -> Iterator[tuple[Entry, str]]:
+        """Each sound entry that would serve, the best first, with the counter of its tier."""
+
+        def read(source: Store | Bundle, entry_id: str) -> Entry | None:
+            try:
+                entry = source.get(entry_id, touch=touch)
+            except DamagedRecord as damage:
+                self._damage.insert(entry_id, str(damage))
+                if report:
+                    self.fault("entry", f"entry {entry_id[:8]} in {source.place} is not used: {damage}.")
+                return None
+            return entry if entry and entry.key.parts == request.key.parts and entry not in request.rejected else None
+
+        for entry_id in self._candidates(request):
+            if entry := self.with_store(lambda store: read(store, entry_id), None, report=report):  # noqa: B023
+                yield entry, "disk_hits"
+            for bundle in self.bundles:
+                if entry := read(bundle, entry_id):
+                    yield entry, "bundle_hits"
+
+    def _candidates(self, request: Request) -> Iterator[str]:
+        yield request.key.id
+        ids = [request.key.id, *(dataclasses.replace(request.key, target=each).id for each in request.other_targets)]
+        yield from ids[1:]
+        if request.any_toolchain or self.settings.toolchain == "any":
+            builds = [row for entry_id in ids for row in self._rows(entry_id[:HALF_ID]) if row.id not in ids]
+            yield from dict.fromkeys(row.id for row in sorted(builds, key=lambda row: -row.created))
+
+    def _rows(self, prefix: str = "") -> list[IndexRow]:
+        stored = self.with_store(lambda store: list(store.rows(prefix)), list[IndexRow](), report=False)
+        return stored + [row for bundle in self.bundles for row in bundle.rows(prefix)]
 
     def _machine_lock(self, request: Request) -> AbstractContextManager[None]:
         if self.folder is None:
@@ -182,6 +220,6 @@ class Tiers:
     def _damage_labels(self, key: Key) -> dict[str, str]:
         return {REBUILT: damage} if (damage := self._damage.get(key.id)) else {}
 
-    def _explain(self, request: Request) -> str:
-        wanted = wanted_row(request.key, request.name, {**request.labels, **self._damage_labels(request.key)})
-        return self.with_store(lambda store: explain(wanted, store.rows()), explain(wanted, ()), report=False).text()
+    def _explain(self, request: Request) -> Explanation:
+        labels = {**request.labels, **self._damage_labels(request.key)}
+        return explain(wanted_row(request.key, request.name, labels), self._rows())

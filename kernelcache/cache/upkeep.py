@@ -1,16 +1,20 @@
-"""Checking, trimming and emptying a store."""
+"""Checking, filling, trimming and emptying a store."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from kernelcache.cache import locks, record
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.folder import remove_tree
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.store import Store
+from kernelcache.cache.values import format_size
+from kernelcache.errors import BundleError
 
 
-def verified(store: Store, row: IndexRow) -> Entry | None:
+def verified(store: Store | Bundle, row: IndexRow) -> Entry | None:
     """The entry, if its record is sound and its index row agrees with it. None if it has just been removed."""
     entry = store.get(row.id, touch=False)
     if entry is not None and row != _row_for(entry, row):
@@ -19,6 +23,25 @@ def verified(store: Store, row: IndexRow) -> Entry | None:
         if current is not None and current._replace(last_used=row.last_used) == row:
             raise DamagedRecord("its index row does not match its record")
     return entry
+
+
+def import_bundles(
+    bundles: list[Bundle], store: Store, limit: int, progress: Callable[[Iterable[Any], str, int], Iterable[Any]]
+) -> tuple[int, int]:
+    """Returns how many entries were added and how many were there. Nothing is stored until all have been checked."""
+    sizes = {row.id: row.bytes for bundle in bundles for row in bundle.rows()}
+    if (size := sum(sizes.values())) > limit:
+        raise BundleError(f"the entries take {format_size(size)}, over KERNELCACHE_MAX_SIZE of {format_size(limit)}")
+
+    def entries(description: str) -> Iterable[Entry]:
+        total = sum(len(bundle.ids()) for bundle in bundles)
+        return progress((entry for bundle in bundles for entry in bundle.entries()), description, total)
+
+    for _ in entries("Checking"):
+        pass
+    # Where a sound entry is already there, that one comes back instead.
+    added = sum(store.put(entry, limit)[0] is entry for entry in entries("Importing"))
+    return added, len(sizes) - added
 
 
 def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
@@ -46,4 +69,6 @@ def clear(store: Store) -> None:
 
 
 def _row_for(entry: Entry, listed: IndexRow) -> IndexRow:
-    return record.decode_index(record.encode_index(entry), entry.id, listed.bytes, listed.last_used)
+    return record.decode_index(record.encode_index(entry), entry.id, listed.bytes, listed.last_used)._replace(
+        bundle=listed.bundle
+    )

@@ -55,7 +55,7 @@ def parse_level(value: object) -> int:
     return level
 
 
-def parse_folder(value: object) -> str:
+def parse_path(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ArgumentError(f"{value!r} is not a path")
     path = os.path.expanduser(os.fsdecode(value))

@@ -9,14 +9,16 @@ from typing import Any
 import click
 
 from kernelcache.backends.cuda.cubin import resources
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.explain import explain
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.selection import Filter, NoSuchEntry, resolve_id, short_ids
 from kernelcache.cache.store import Store
+from kernelcache.cache.tiers import Tiers
 from kernelcache.cache.values import format_age, format_seconds, format_size, tidy
 from kernelcache.cli import output
-from kernelcache.cli.options import filter_options, json_option, open_cache
+from kernelcache.cli.options import bundle_option, filter_options, json_option, open_cache, open_entries
 from kernelcache.runtime.rebuild import sources_of
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
@@ -29,10 +31,10 @@ _LATEST = 5
 
 
 def row_json(row: IndexRow) -> dict[str, Any]:
-    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels")}
+    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels", "bundle")}
 
 
-def print_rows(rows: list[IndexRow], store: Store) -> None:
+def print_rows(rows: list[IndexRow], store: Store | Bundle) -> None:
     short, now = short_ids(store.ids()), time.time()
     cells = (
         (
@@ -52,17 +54,18 @@ def print_rows(rows: list[IndexRow], store: Store) -> None:
     default="age",
     help="The latest used (the default), largest or slowest first, or by name.",
 )
+@bundle_option
 @json_option
-def ls(wanted: Filter, sort: str, as_json: bool) -> None:
+def ls(wanted: Filter, sort: str, bundle: str | None, as_json: bool) -> None:
     """List entries."""
-    store = open_cache().store
+    store = open_entries(bundle)
     rows = sorted(wanted.select(store.rows()), key=_ORDERS[sort])
     if as_json:
         output.as_json([row_json(row) for row in rows])
     elif rows:
         print_rows(rows, store)
     else:
-        output.note(f"No {'entries' if wanted == Filter() else 'matching entries'} in {store.folder.path}.")
+        output.note(f"No {'entries' if wanted == Filter() else 'matching entries'} in {store.place}.")
 
 
 @click.command()
@@ -74,16 +77,17 @@ def ls(wanted: Filter, sort: str, as_json: bool) -> None:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write the binary to this file, or with - to stdout.",
 )
+@bundle_option
 @json_option
-def show(entry_id: str, path: Path | None, as_json: bool) -> None:
+def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) -> None:
     """Show one entry: its key, graph, source, compile log and resources."""
-    store = open_cache().store
+    store = open_entries(bundle)
     entry_id = resolve_id(store, entry_id)
     try:
         entry = store.get(entry_id, touch=False)
     except DamagedRecord as damage:
         raise click.ClickException(
-            f"entry {entry_id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
+            f"entry {entry_id[:8]} is damaged: {damage}" + "; run `kernelcache verify --fix`" * (bundle is None)
         ) from None
     if entry is None:
         raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
@@ -164,10 +168,11 @@ def why(which: str | None, count: int | None, as_json: bool) -> None:
 
     With no argument, the latest compiles.
     """
-    store = open_cache().store
-    rows = chosen = list(store.rows())
+    settings, store = open_cache()
+    chosen = list(store.rows())
+    rows = chosen + [row for bundle in Tiers(settings).bundles for row in bundle.rows()]
     if which is not None:
-        chosen = [row for row in rows if row.name == which] or Filter(name=tidy(which)).select(rows)
+        chosen = [row for row in chosen if row.name == which] or Filter(name=tidy(which)).select(chosen)
         if not chosen:
             if not re.fullmatch(r"[0-9a-f]+(-[0-9a-f]+)?", tidy(which).lower()):
                 raise NoSuchEntry(f"no entry is named {which!r}; `kernelcache ls` lists them")
@@ -186,6 +191,6 @@ def why(which: str | None, count: int | None, as_json: bool) -> None:
             ]
         )
     elif explanations:
-        output.lines("\n\n".join(each.text() for each in explanations))
+        output.lines("\n\n".join(f"{each.text()}\n{each.advice()}".strip() for each in explanations))
     else:
-        output.note(f"No entries in {store.folder.path}.")
+        output.note(f"No entries in {store.place}.")

@@ -14,6 +14,7 @@ from kernelcache.backends.cpu.levels import host_target
 from kernelcache.backends.cuda import toolchain as cuda_toolchain
 from kernelcache.backends.cuda.device import current_gpu
 from kernelcache.cache import mounts
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import StoreFault
 from kernelcache.cache.database import database_path
 from kernelcache.cache.folder import Folder, can_write, choose_folder
@@ -22,7 +23,7 @@ from kernelcache.cache.store import store_in
 from kernelcache.cache.values import counted, format_size
 from kernelcache.cli import output
 from kernelcache.cli.options import chosen_settings, json_option
-from kernelcache.errors import KernelCacheError
+from kernelcache.errors import BundleError, KernelCacheError
 
 
 @click.command()
@@ -30,7 +31,7 @@ from kernelcache.errors import KernelCacheError
 def doctor(as_json: bool) -> None:
     """Show the settings and where each came from, the folder, the compilers and the GPU.
 
-    Exits with 1 if a setting is bad or the store cannot be read.
+    Exits with 1 if a setting is bad or the store or a bundle cannot be read.
     """
     settings = chosen_settings()
     folder = choose_folder(settings.directory)
@@ -41,6 +42,11 @@ def doctor(as_json: bool) -> None:
     except StoreFault as fault:
         contents = "cannot be read"
         problems.append(str(fault))
+    for path in settings.bundles:
+        try:
+            Bundle(path)
+        except BundleError as error:
+            problems.append(str(error))
     report: dict[str, Any] = {
         "version": __version__,
         "settings": {
@@ -85,8 +91,10 @@ def _print(report: dict[str, Any]) -> None:
 
 def _shown(settings: Settings, name: str) -> str:
     value = getattr(settings, name)
-    if value is None:
+    if value is None or value == ():
         return "not set"
+    if name == "bundles":
+        return os.pathsep.join(value)
     if isinstance(value, bool):
         return "on" if value else "off"
     if name == "log":

@@ -11,7 +11,7 @@ import click
 from kernelcache import __version__
 from kernelcache.cache.connection import DamagedStore
 from kernelcache.cache.log import printable
-from kernelcache.cli import browse, demo, doctor, stats, upkeep
+from kernelcache.cli import browse, bundles, demo, doctor, stats, upkeep
 from kernelcache.cli.options import directory_option
 from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
@@ -41,5 +41,6 @@ def main() -> None:
 for _command in (
     *(demo.demo, doctor.doctor, stats.stats, browse.ls, browse.show, browse.why),
     *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
+    *(bundles.prewarm, bundles.export, bundles.import_),
 ):
     main.add_command(_command if _command is demo.demo else directory_option(_command))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from kernelcache.backends.targets import resolve_target
+from kernelcache.backends.targets import resolve_targets
 from kernelcache.cache import values
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.folder import choose_folder
 from kernelcache.cache.selection import Filter
 from kernelcache.cache.settings import Settings, read_settings
@@ -30,10 +31,12 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 SIZE = _Parsed("size", values.parse_size)
 AGE = _Parsed("age", values.parse_age)
-FOLDER = _Parsed("folder", values.parse_folder)
+FOLDER = _Parsed("folder", values.parse_path)
+FILE = _Parsed("file", values.parse_path)
 TEXT = _Parsed("text", values.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+bundle_option = click.option("--bundle", type=FILE, help="Read this bundle instead of the store.")
 directory_option = click.option(
     "--dir",
     type=FOLDER,
@@ -60,6 +63,10 @@ def open_cache() -> Opened:
     return Opened(settings, store_in(choose_folder(settings.directory)))
 
 
+def open_entries(bundle: str | None) -> Store | Bundle:
+    return open_cache().store if bundle is None else Bundle(bundle)
+
+
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that pick entries, and passes them on as `wanted`."""
 
@@ -75,7 +82,9 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
             # An unset shell variable must not turn into "every entry".
             if fields[name] == "":
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")
-        fields["targets"] = tuple(_target(each) for text in fields["targets"] for each in _listed(text))
+        fields["targets"] = tuple(
+            target for text in fields["targets"] for each in _listed(text) for target in _targets(each)
+        )
         command(wanted=Filter(**fields), **options)
 
     return with_filter
@@ -85,13 +94,15 @@ def _listed(text: str) -> list[str]:
     return [each for each in re.split(r"[,;]", values.tidy(text)) if each.strip()] or [text]
 
 
-def _target(text: str) -> str:
+def _targets(text: str) -> list[str]:
     if values.tidy(text).lower() in ("cuda", "gpu"):
-        return "sm_*"
+        return ["sm_*"]
     try:
-        return resolve_target(text)
+        return resolve_targets(text)
     except ArgumentError as error:
         # Entries put in through kc.Cache can have any target.
-        if text.strip() and Filter(targets=(text.strip(),)).select(open_cache().store.rows()):
-            return text.strip()
+        if text.strip() and Filter(targets=(text.strip(),)).select(
+            open_entries(click.get_current_context().params.get("bundle")).rows()
+        ):
+            return [text.strip()]
         raise click.BadParameter(str(error), param_hint="--target") from None

@@ -13,10 +13,10 @@ from kernelcache.cache.log import printable
 T = TypeVar("T")
 
 
-def line(text: str = "", *, bold: bool = False) -> None:
+def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     # click drops the styling when the output is not a terminal.
-    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), bold=bold or None)
+    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), bold=bold or None, err=err)
 
 
 def heading(text: str) -> None:
@@ -30,9 +30,9 @@ def note(text: str) -> None:
         line(text)
 
 
-def lines(text: str, indent: str = "") -> None:
+def lines(text: str, indent: str = "", *, err: bool = False) -> None:
     for each in text.splitlines():
-        line(indent + each.expandtabs(4))
+        line(indent + each.expandtabs(4), err=err)
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> None:
@@ -49,7 +49,7 @@ def as_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def progress(items: Sequence[T], description: str) -> Iterator[T]:
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Shows a bar on stderr while `items` are worked through, if a person is watching."""
     if not (sys.stderr.isatty() and sys.stdout.isatty()):
         yield from items
@@ -57,4 +57,4 @@ def progress(items: Sequence[T], description: str) -> Iterator[T]:
     from rich.console import Console
     from rich.progress import track
 
-    yield from track(items, description, console=Console(stderr=True), transient=True)
+    yield from track(items, description, total, console=Console(stderr=True), transient=True)

@@ -8,25 +8,33 @@ from contextlib import suppress
 
 import click
 
+from kernelcache.cache.bundle import check_destination, write_bundle
 from kernelcache.cache.counters import Stats
 from kernelcache.cache.log import printable
 from kernelcache.cache.values import counted, format_seconds
-from kernelcache.cli.options import open_cache
+from kernelcache.cli.options import FILE, open_cache
 from kernelcache.runtime.command import run_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--record", type=FILE, help="Write every kernel that it used to this bundle, for prewarm --from.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-def run(command: tuple[str, ...]) -> None:
+def run(record: str | None, command: tuple[str, ...]) -> None:
     """Run a command, with CuPy's and Triton's kernels cached in it and in its Python children."""
+    if record:
+        check_destination(record)
     try:
-        status, counts = run_command(command, open_cache().settings.directory)
-    except (FileNotFoundError, PermissionError) as error:
+        status, counts, entries = run_command(command, open_cache().settings.directory, record=bool(record))
+    except OSError as error:
         click.echo(printable(f"kernelcache: {command[0]} cannot be run: {error.strerror}"), err=True)
         # As in a shell.
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+    summary = _summary(counts)
+    # A run that fails before its first kernel must not replace a good recording.
+    if record and (entries or not status):
+        summary += f", {counted(write_bundle(record, entries), 'entry')} recorded"
     with suppress(OSError):
-        click.echo(_summary(counts), err=True)
+        click.echo(summary, err=True)
     if status < 0:
         # Ends the same way, without a core file of its own over the command's.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

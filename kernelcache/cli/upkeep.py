@@ -17,7 +17,7 @@ from kernelcache.cache.store import Store
 from kernelcache.cache.values import counted, format_size
 from kernelcache.cli import output
 from kernelcache.cli.browse import print_rows, row_json
-from kernelcache.cli.options import SIZE, filter_options, json_option, open_cache
+from kernelcache.cli.options import SIZE, bundle_option, filter_options, json_option, open_cache, open_entries
 from kernelcache.errors import CompileError
 from kernelcache.runtime.rebuild import CannotRebuild, compiles_to_the_same_bytes
 
@@ -28,19 +28,23 @@ _STEP = 200
 @click.command()
 @click.option("--fix", is_flag=True, help="Remove what is damaged or left over. Jobs compile it again.")
 @click.option("--recompile", is_flag=True, help="Also build each entry from its recipe and compare the bytes.")
+@bundle_option
 @json_option
-def verify(fix: bool, recompile: bool, as_json: bool) -> None:
+def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> None:
     """Check every entry. Exits with 1 if it found damage, even if --fix removed it."""
-    store = open_cache().store
+    if fix and bundle:
+        raise click.UsageError("a bundle is never changed, so --fix does not go with --bundle; make it again")
+    store, source = open_cache().store, open_entries(bundle)
     damaged: list[tuple[IndexRow, str]] = []
     not_rebuilt: Counter[str] = Counter()
     rows, leftovers, database_damage = list[IndexRow](), 0, None
     try:
-        store.check()
-        rows = list(store.rows())
+        if bundle is None:
+            store.check()
+        rows = list(source.rows())
         for row in output.progress(rows, "Verifying"):
             try:
-                entry = upkeep.verified(store, row)
+                entry = upkeep.verified(source, row)
                 if entry and recompile and not compiles_to_the_same_bytes(entry, store.folder):
                     damaged.append((row, "its recipe compiles to other bytes"))
             except (DamagedRecord, CompileError) as damage:
@@ -49,7 +53,8 @@ def verify(fix: bool, recompile: bool, as_json: bool) -> None:
                 not_rebuilt[str(reason)] += 1
         if fix:
             _remove(store, [row for row, _ in damaged])
-        leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
+        if bundle is None:
+            leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
     except DamagedStore as damage:
         database_damage = str(damage)
         if fix:
@@ -60,24 +65,30 @@ def verify(fix: bool, recompile: bool, as_json: bool) -> None:
             {"checked": len(rows), "damaged": problems, "database": database_damage}
             | {"leftovers": leftovers, "not_rebuilt": not_rebuilt, "fixed": fix}
         )
-    elif not os.path.isdir(store.folder.root):
+    elif bundle is None and not os.path.isdir(store.folder.root):
         output.line(f"There is no cache in {store.folder.path}.")
     elif database_damage:
         output.line(f"{database_damage}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")
     else:
-        _print_findings(len(rows), damaged, not_rebuilt, leftovers, fix)
+        _print_findings(len(rows), damaged, not_rebuilt, leftovers, _next_step(fix, bundle))
     sys.exit(1 if damaged or database_damage else 0)
 
 
+def _next_step(fixed: bool, bundle: str | None) -> str:
+    if bundle is not None:
+        return "Copy or make the bundle again."
+    return "All removed." if fixed else "`kernelcache verify --fix` removes them."
+
+
 def _print_findings(
-    checked: int, damaged: list[tuple[IndexRow, str]], not_rebuilt: Counter[str], leftovers: int, fixed: bool
+    checked: int, damaged: list[tuple[IndexRow, str]], not_rebuilt: Counter[str], leftovers: int, next_step: str
 ) -> None:
     output.table(None, [(row.id[:8], row.name or "-", problem) for row, problem in damaged])
     for reason, count in not_rebuilt.items():
         output.line(f"Not compared ({count:,}): {reason}.")
     summary = f"Checked {counted(checked, 'entry')}: {len(damaged):,} damaged, {counted(leftovers, 'leftover')}."
     if damaged or leftovers:
-        summary += " All removed." if fixed else " `kernelcache verify --fix` removes them."
+        summary += f" {next_step}"
     output.line(summary)
 
 

@@ -13,15 +13,16 @@ from typing import Any
 
 from kernelcache.backends.compile import make_source_job
 from kernelcache.backends.cuda.device import import_cupy, is_refusal
-from kernelcache.backends.cuda.raw.options import parse_options
+from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
 from kernelcache.backends.cuda.raw.text import clean
+from kernelcache.backends.cuda.toolchain import cupy_major
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import warn_once
 from kernelcache.cache.tiers import Request, Tiers
 from kernelcache.errors import ArgumentError, CompileError
-from kernelcache.runtime.raw import kernel_name
+from kernelcache.runtime.raw import compile_in_place, kernel_name
 
 _SEAM = "_compile_module_with_cache"
 _NEEDED = {
@@ -74,8 +75,8 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
         source = given["source"].encode(errors="surrogateescape")
         name = kernel_name(source, tuple(given["name_expressions"] or ()))
         try:
-            return _cached_module(cupy, tiers, source, name, given)
-        except (Unknowable, ArgumentError) as unhandled:
+            return _our_module(cupy, tiers, source, name, given)
+        except (_LeftToCupy, ArgumentError) as unhandled:
             reason = str(unhandled)
         except CompileError:
             # CuPy's own attempt raises CuPy's own exception.
@@ -89,40 +90,55 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
     return True
 
 
-def _cached_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[str, Any]) -> Any:
+class _LeftToCupy(Exception):
+    """The message says why."""
+
+
+def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[str, Any]) -> Any:
     compiler = cupy.cuda.compiler
     # CuPy 13 adds the toolkit's include folders below the seam; CuPy 14, above it.
     late = compiler._get_extra_include_dir_opts() if hasattr(compiler, "_get_extra_include_dir_opts") else ()
-    if reason := _why_not_handled(cupy, given):
-        raise Unknowable(reason)
     options = parse_options((*given["options"], _ALWAYS_ADDED[0], *late, _ALWAYS_ADDED[1]))
-    if options.architectures:
-        raise Unknowable("its options name an architecture")
-    expressions = tuple(given["name_expressions"] or ())
-    # CuPy compiles in an empty temporary folder, so nothing is beside the source.
-    frozen = snapshot(clean(source, name), None, options, expressions, tiers.folder)
-    job = make_source_job(frozen, f"sm_{given['arch'] or _current_architecture(compiler)}", tiers.folder)
+    if reason := _why_not_handled(cupy, given, options):
+        raise _LeftToCupy(reason)
+    source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
+    target = f"sm_{given['arch'] or _current_architecture(compiler)}"
+
+    def obtain(rejected: tuple[Entry, ...]) -> tuple[Entry, bool]:
+        try:
+            # CuPy compiles in an empty temporary folder, so nothing is beside the source.
+            job = make_source_job(snapshot(source, None, options, expressions, tiers.folder), target, tiers.folder)
+            if job.can_build and not job.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
+                raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {job.key.toolchain}")
+            request = Request(job.key, name, any_toolchain=not job.can_build, rejected=rejected)
+            return tiers.obtain(request, lambda: job.build(name, {}))
+        except Unknowable as unknowable:
+            # CuPy's own cache would go on serving it after a header has changed.
+            return compile_in_place(source, None, options, expressions, target, name, tiers, str(unknowable)), True
+
     rejected: tuple[Entry, ...] = ()
     while True:
-        request = Request(job.key, name, any_toolchain=not job.can_build, rejected=rejected)
-        entry, compiled = tiers.obtain(request, lambda: job.build(name, {}))
-        if compiled and given["log_stream"] is not None:
-            given["log_stream"].write(entry.log)
+        entry, compiled = obtain(rejected)
         module = compiler.function.Module()
         try:
             module.load(entry.binary)
         except cupy.cuda.driver.CUDADriverError as error:
-            if compiled or not is_refusal(error):
+            if not is_refusal(error):
                 raise
+            if compiled:
+                raise _LeftToCupy(f"the driver refuses what {entry.toolchain} builds") from None
             tiers.fault("load", f"entry {entry.id[:8]} ({name}) does not load: {error}. Building it again.")
             rejected += (entry,)
         else:
+            if compiled and given["log_stream"] is not None:
+                given["log_stream"].write(entry.log)
             module._set_mapping(dict(entry.lowered_names) or None)
             return module
 
 
-def _why_not_handled(cupy: Any, given: dict[str, Any]) -> str:
+def _why_not_handled(cupy: Any, given: dict[str, Any], options: Options) -> str:
     compiler = cupy.cuda.compiler
+    backend = getattr(compiler, "_kernel_cache_backend", None)
     reasons = {
         "HIP": cupy.cuda.runtime.is_hip,
         f"the {given['backend']} back end": given["backend"] != "nvrtc",
@@ -132,7 +148,11 @@ def _why_not_handled(cupy: Any, given: dict[str, Any]) -> str:
         "LTO IR": given.get("to_ltoir"),
         "PTX": compiler._use_ptx,
         "precompiled headers": getattr(compiler, "_use_pch", False),
-        "a cache folder of its own": given.get("cache_dir"),
+        "an architecture of its own": options.architectures,
+        "a cache of its own": given.get("cache_dir")
+        or (backend and type(backend) is not compiler._DiskKernelCacheBackend),
+        # No key can cover the C library's headers, and compiling every ufunc in every process would be worse.
+        "the system's headers": "/usr/include" in map(os.path.normpath, options.include_dirs),
         **{name: name in os.environ and compiler._get_bool_env_variable(name, False) for name in _VARIABLES},
     }
     return next((f"it uses {what}" for what, holds in reasons.items() if holds), "")

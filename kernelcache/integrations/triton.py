@@ -4,10 +4,13 @@ Triton wants real files. They are unpacked into a temporary folder that lasts as
 nothing stored depends on where the cache is.
 """
 
+import fcntl
+import glob
 import json
 import os
 import tempfile
 import time
+from contextlib import suppress
 from functools import cache
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -25,6 +28,9 @@ from kernelcache.cache.tiers import Request
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 # The label under which an entry keeps the file name of its binary.
 _BINARY_FILE = "binary file"
+_PREFIX = "kernelcache-triton-"
+# Far longer than it takes a process to lock the folder that it has just made.
+_SETTLING_SECONDS = 60
 
 
 class TritonCacheManager(CacheManager):  # type: ignore[misc]
@@ -43,7 +49,8 @@ class TritonCacheManager(CacheManager):  # type: ignore[misc]
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         self._in_group = True
-        return self._look_up(filename)
+        # Triton would not use what was found, so it must not count as a hit.
+        return None if os.environ.get("TRITON_ALWAYS_COMPILE") == "1" else self._look_up(filename)
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
         self._store(filename, {name: Path(path).read_bytes() for name, path in group.items()})
@@ -102,10 +109,30 @@ def _new_folder() -> str:
 
 @cache
 def _scratch(process: int) -> str:
-    folder = tempfile.mkdtemp(prefix=f"kernelcache-triton-{process}-")
+    """Makes this process's folder, after removing those of processes that were killed."""
+    for other in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*")):
+        with suppress(OSError):
+            status = os.lstat(other)
+            if status.st_uid == os.geteuid() and status.st_mtime < time.time() - _SETTLING_SECONDS:
+                os.close(_lock(other))
+                remove_tree(other)
+    folder = tempfile.mkdtemp(prefix=f"{_PREFIX}{process}-")
+    # Held until this process and its forked children have ended, however they end.
+    with suppress(OSError):
+        _lock(folder)
     # Unlike atexit, this also runs in a multiprocessing worker, and never in a forked child.
     Finalize(None, remove_tree, (folder,), exitpriority=0)
     return folder
+
+
+def _lock(folder: str) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def _target(metadata: bytes) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from kernelcache.backends.base import Device
 from kernelcache.backends.cpu.device import CPU
 from kernelcache.backends.cuda.device import gpu
+from kernelcache.backends.targets import check_device, resolve_device
 from kernelcache.errors import ArgumentError, TraceError
 from kernelcache.graph import blame
 from kernelcache.graph.spec import Spec
@@ -26,10 +27,13 @@ class Call(NamedTuple):
     # None if no argument is a real array.
     device: Device | None
     has_specs: bool
+    # The positions of the host arrays that must be copied to the device.
+    to_copy: tuple[int, ...]
 
 
 class Parameters:
-    def __init__(self, function: Callable[..., Any], static: str | Iterable[str]) -> None:
+    def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
+        self.device = None if device is None else check_device(device)
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:
@@ -44,7 +48,8 @@ class Parameters:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_device: bool = True) -> Call:
+        """Without `on_device`, the function's own device is not asked for, as it may not be there."""
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
         if self._static:
@@ -58,7 +63,8 @@ class Parameters:
             for name, value in kwargs.items():
                 flat.tokens.append(("keyword", name))
                 flat.add(value)
-            return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *_device_of(flat.arrays))
+            placed = _place(flat.arrays, resolve_device(self.device) if self.device and on_device else None)
+            return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
         except TraceError as error:
             raise blame.located(str(error), blame.current_line()) from None
 
@@ -69,15 +75,17 @@ class Parameters:
         return args, kwargs if self._takes_any_keyword else dict(sorted(kwargs.items()))
 
 
-def _device_of(arrays: list[Any]) -> tuple[Device | None, bool]:
-    found: Device | None = None
-    has_specs = False
-    for array in arrays:
+def _place(arrays: list[Any], chosen: Device | None) -> tuple[Device | None, bool, tuple[int, ...]]:
+    found, has_specs, to_copy = chosen, False, tuple[int, ...]()
+    for position, array in enumerate(arrays):
         if type(array) is Spec:
             has_specs = True
             continue
         device: Device = CPU if isinstance(array, np.ndarray) else gpu(array.device.id)
-        if found is not None and device is not found:
-            raise TraceError(f"the arguments are on mixed devices, {found} and {device}; move them to one")
-        found = device
-    return found, has_specs
+        if found is None:
+            found = device
+        elif device is not found:
+            if chosen is None or device is not CPU:
+                raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
+            to_copy += (position,)
+    return found, has_specs, to_copy

@@ -4,11 +4,15 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from kernelcache.cache.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.cache.entry import Entry
 from kernelcache.cache.folder import Folder
+from kernelcache.cache.recording import RECORDING_VARIABLE, noted
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "integrations", "startup")
 _PASSED_ON = (
@@ -23,18 +27,31 @@ _PASSED_ON = (
 _POLL_SECONDS = 0.2
 
 
-def run_command(command: Sequence[str], directory: str | None) -> tuple[int, Stats]:
-    """Returns the exit status, negative for a signal. Only the main thread may call it."""
+class Finished(NamedTuple):
+    # Negative for a signal.
+    status: int
+    counts: Stats
+    # Every entry that it used, in the order of their ids, if it was recorded.
+    entries: list[Entry]
+
+
+def run_command(
+    command: Sequence[str], directory: str | None, *, record: bool = False, variables: Mapping[str, str] | None = None
+) -> Finished:
     with tempfile.TemporaryDirectory(prefix="kernelcache-run-", ignore_cleanup_errors=True) as tally:
-        environment = dict(os.environ)
-        for name, first in (("PYTHONPATH", _STARTUP), (RUN_VARIABLE, tally)):
-            environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
+        environment = {**os.environ, **(variables or {})}
+        for name, first in {"PYTHONPATH": _STARTUP, RUN_VARIABLE: tally, RECORDING_VARIABLE: record * tally}.items():
+            if first:
+                environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
-        return _supervise(command, environment), totals(Folder(tally, private=True))
+        status = _supervise(command, environment)
+        return Finished(status, totals(Folder(tally, private=True)), list(noted(tally)))
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    if threading.current_thread() is not threading.main_thread():
+        return subprocess.call(command, env=environment, close_fds=False)
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 

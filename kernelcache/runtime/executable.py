@@ -63,9 +63,9 @@ class Executable:
         self._layouts: Table[layouts.Strides, _Layout] = Table(_LAYOUTS)
         self._constants: dict[Device, list[Any]] = {}
         self._last_run_seconds: float | None = None
-        self._plan = self._layout(call.arrays, layouts.strides_of(call.arrays)).plan
-        for launch in self._plan.launches:
-            kernels.obtain(launch)
+        arrays = [Spec(each.shape, each.dtype) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+        self._plan = self._layout(arrays, layouts.strides_of(arrays)).plan
+        kernels.obtain(self._plan.launches)
 
     def __repr__(self) -> str:
         return f"<Executable {self._kernels.name} for {self.target}, {self.launch_count} launches>"
@@ -150,6 +150,8 @@ class Executable:
             raise ArgumentError("a Spec can be compiled for but not run on; pass real arrays")
         values = self._trace.graph.host.evaluate(call.numbers)
         arrays, device = call.arrays, call.device or (current_gpu() if is_cuda(self.target) else CPU)
+        if call.to_copy:
+            return self._bind_with_copies(call, device)
         strides = layouts.strides_of(arrays)
         layout = self._layouts.get(strides) or self._layout(arrays, strides)
         addresses = [device.address(array) for array in arrays]
@@ -171,6 +173,20 @@ class Executable:
 
         return run
 
+    def _bind_with_copies(self, call: Call, device: Device) -> Callable[[], Any]:
+        for index in set(call.to_copy).intersection(self._plan.written):
+            raise ArgumentError(
+                f"`{self._trace.graph.input_names[index]}` is changed in place, which would change only its copy "
+                f"on {device}; keep it there as a CuPy array"
+            )
+
+        def run() -> Any:
+            with device.current():
+                arrays = [device.copy_in(each) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+            return self._bind(call._replace(arrays=arrays, to_copy=()))()
+
+        return run
+
     def _layout(self, arrays: list[Any], strides: layouts.Strides) -> _Layout:
         with self._kernels.timed("trace"):
             return self._layouts.insert(strides, _Layout(self._trace, arrays, strides))
@@ -189,8 +205,7 @@ class Executable:
             raise ArgumentError(f"{kernels.name} was compiled for {self.target}, which does not run on {device}")
         with kernels.timed("trace"):
             plan: Plan = make_plan(graph, layout.strides, shared) if shared else layout.plan
-        for launch in plan.launches:
-            kernels.obtain(launch)
+        kernels.obtain(plan.launches)
         with device.current():
             if device not in self._constants:
                 self._constants[device] = [device.upload(values) for values in graph.constants]

@@ -2,23 +2,27 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from kernelcache.backends.cpu.device import CPU
-from kernelcache.backends.targets import resolve_target
+from kernelcache.backends.targets import is_cuda, resolve_target
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.table import Table
 from kernelcache.errors import ArgumentError
 from kernelcache.graph.host import TypesChanged
 from kernelcache.graph.nodes import tracing
 from kernelcache.graph.trace import Trace, trace
+from kernelcache.graph.trees import map_leaves
+from kernelcache.runtime import threads
 from kernelcache.runtime.calls import Call, Parameters
 from kernelcache.runtime.executable import Executable
 from kernelcache.runtime.kernels import Kernels
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Names = str | Iterable[str]
 
 # Signatures kept for one function. Past this it is traced again, but not compiled again.
 SIGNATURES = 1024
@@ -27,7 +31,7 @@ SIGNATURES = 1024
 class Jitted(Generic[P, R]):
     """A function that runs as fused kernels on the device that its arrays are on."""
 
-    def __init__(self, function: Callable[P, R], cache: Cache | None, static: str | Iterable[str]) -> None:
+    def __init__(self, function: Callable[P, R], cache: Cache | None, device: str | None, static: Names) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {function!r:.80}")
         if cache is not None:
@@ -36,7 +40,7 @@ class Jitted(Generic[P, R]):
         self._function = function
         self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         self._cache = cache
-        self._parameters = Parameters(function, static)
+        self._parameters = Parameters(function, static, device)
         self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
         self._executables: Table[Hashable, Executable] = Table(SIGNATURES)
 
@@ -53,13 +57,45 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.graph is not None:
             return self._function(*args, **kwargs)
-        call = self._parameters.read(args, kwargs)
+        return self._run(self._parameters.read(args, kwargs))
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Executable:
+        """Looks up or compiles the kernels for these arrays or Specs. It needs no GPU and loads nothing.
+
+        The target defaults to the function's or the arrays' device, and for Specs alone to the CPU.
+        """
+        return self._compilation(args, kwargs, target)()
+
+    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Future[Executable]:
+        """`compile`, on another thread."""
+        return threads.compiling().submit(self._compilation(*_snapshot(args, kwargs), target))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls it on another thread, after all calls submitted earlier. On a GPU it is done when the device is.
+
+        Leave the arrays as they are until then.
+        """
+        _refuse_while_tracing()
+        call = self._parameters.read(*_snapshot(args, kwargs))
+        return threads.running().submit((call.device or CPU).deferred(lambda: self._run(call)))
+
+    def stream(self, batches: Iterable[Any], *, ahead: int = 2) -> Iterator[R]:
+        """Yields the result for each batch in order, while up to `ahead` later ones are under way.
+
+        A batch is a tuple of arguments, or else the one argument. None is taken before the first result is asked for.
+        """
+        if not (isinstance(ahead, int) and ahead >= 0):
+            raise ArgumentError(f"ahead must be a whole number from 0 up, not {ahead!r}")
+        submit: Callable[..., Future[R]] = self.submit
+        return threads.in_order(lambda batch: submit(*batch) if type(batch) is tuple else submit(batch), batches, ahead)
+
+    def _run(self, call: Call) -> R:
         target = (call.device or CPU).target
         variant: Hashable = call.signature
         while True:
             executable = self._executables.get((variant, target))
             if executable is None:
-                executable = self._executables.insert((variant, target), self._compile(call, target))
+                executable = self._executables.insert((variant, target), self._compile(call, None))
             try:
                 run: Callable[[], R] = executable._bind(call)
             except TypesChanged as changed:
@@ -67,18 +103,21 @@ class Jitted(Generic[P, R]):
             else:
                 return run()
 
-    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Executable:
-        """Looks up or compiles the kernels for these arrays or Specs. It needs no GPU and loads nothing.
+    def _compilation(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None
+    ) -> Callable[[], Executable]:
+        """What depends on the thread, as the current device does, is settled here."""
+        _refuse_while_tracing()
+        call = self._parameters.read(args, kwargs, on_device=target is None)
+        return functools.partial(self._compile, call, None if target is None else resolve_target(target))
 
-        The target defaults to the arrays' device, and for Specs alone to the CPU.
-        """
-        if tracing.graph is not None:
-            raise ArgumentError("compile cannot be called inside a jitted function")
-        call = self._parameters.read(args, kwargs)
-        return self._compile(call, (call.device or CPU).target if target is None else resolve_target(target))
-
-    def _compile(self, call: Call, target: str) -> Executable:
-        kernels = Kernels(self._name, target, tiers_of(self._cache))
+    def _compile(self, call: Call, target: str | None) -> Executable:
+        others: tuple[str, ...] = ()
+        if target is None:
+            target = (call.device or CPU).target
+            # A bundle that was built for 9.0a must serve the sm_90 device that it was meant for.
+            others = (f"{target}a", f"{target}f") if is_cuda(target) else ()
+        kernels = Kernels(self._name, target, others, tiers_of(self._cache))
         with kernels.timed("trace"):
             traced = self._trace(call)
         return Executable(traced, call, self._parameters, kernels)
@@ -94,20 +133,32 @@ class Jitted(Generic[P, R]):
         return self._traces.insert(variant, trace(self._function, call.args, call.kwargs, self._parameters.positional))
 
 
+def _refuse_while_tracing() -> None:
+    if tracing.graph is not None:
+        raise ArgumentError("inside a jitted function, another can only be called")
+
+
+def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Copies the containers, which the caller may refill before another thread has read them."""
+    copied: tuple[tuple[Any, ...], dict[str, Any]] = map_leaves((args, kwargs), lambda leaf, _: leaf)
+    return copied
+
+
 @overload
 def jit(
-    function: Callable[P, R], /, *, cache: Cache | None = None, static: str | Iterable[str] = ()
+    function: Callable[P, R], /, *, cache: Cache | None = None, device: str | None = None, static: Names = ()
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
-    *, cache: Cache | None = None, static: str | Iterable[str] = ()
+    *, cache: Cache | None = None, device: str | None = None, static: Names = ()
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(function: Any = None, /, *, cache: Cache | None = None, static: str | Iterable[str] = ()) -> Any:
+def jit(function: Any = None, /, *, cache: Cache | None = None, device: str | None = None, static: Names = ()) -> Any:
     """Makes a NumPy-style function run as cached, fused kernels. Use it as `@jit` or `@jit(static=...)`.
 
     `static` names the arguments that the function may branch on: it is traced once for each of their
-    values. Globals and closure values are read when it is traced, and not again.
+    values. Globals and closure values are read when it is traced, and not again. With a `device` such as
+    "cuda:1" it runs there, and NumPy arguments are copied in.
     """
     if function is None:
-        return lambda function: Jitted(function, cache, static)
-    return Jitted(function, cache, static)
+        return lambda function: Jitted(function, cache, device, static)
+    return Jitted(function, cache, device, static)

@@ -13,6 +13,7 @@ from kernelcache.cache.tiers import TABLE_CAPACITY, Request, Tiers
 from kernelcache.errors import DeviceError
 from kernelcache.graph.kernel import Kernel
 from kernelcache.graph.plan import Launch
+from kernelcache.runtime.threads import side_by_side
 
 # A new batch size makes the same kernels again, and need not render them again.
 _jobs: Table[tuple[object, ...], Job] = Table(TABLE_CAPACITY)
@@ -21,13 +22,14 @@ _jobs: Table[tuple[object, ...], Job] = Table(TABLE_CAPACITY)
 class Kernels:
     """All that one Executable has needed so far, with the seconds that each stage took."""
 
-    def __init__(self, name: str, target: str, tiers: Tiers) -> None:
+    def __init__(self, name: str, target: str, other_targets: tuple[str, ...], tiers: Tiers) -> None:
         self.name = name
         self.target = target
         self.tiers = tiers
         self.timings = dict.fromkeys(("trace", "lookup", "compile", "load"), 0.0)
         self.compiled_any = False
         self.entries: dict[Kernel, Entry] = {}
+        self._other_targets = other_targets
         with self.timed("lookup"):
             self._toolchain = find_toolchain(target, tiers.folder)
 
@@ -37,26 +39,26 @@ class Kernels:
         yield
         self.timings[stage] += time.perf_counter() - started
 
-    def obtain(self, launch: Launch, rejected: tuple[Entry, ...] = ()) -> bool:
-        """Returns whether it had to compile."""
-        if launch.kernel in self.entries and not rejected:
-            return False
-        labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}
-        compiling = 0.0
-
-        def build() -> Entry:
-            nonlocal compiling
-            started = time.perf_counter()
-            entry = job.build(self.name, labels)
-            compiling = time.perf_counter() - started
-            return entry
-
+    def obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
+        """Looks each kernel up, and compiles the missing ones side by side. Returns whether it compiled any."""
+        requests: dict[Kernel, Request] = {}
         with self.timed("lookup"):
-            job = self._job(launch.kernel)
-            request = Request(job.key, self.name, labels, not job.can_build, rejected)
-            self.entries[launch.kernel], compiled = self.tiers.obtain(request, build)
-        self.timings["lookup"] -= compiling
-        self.timings["compile"] += compiling
+            for launch in launches:
+                if launch.kernel not in requests and (rejected or launch.kernel not in self.entries):
+                    requests[launch.kernel] = self._request(launch, rejected)
+            found = {kernel: self.tiers.find(request) for kernel, request in requests.items()}
+        missing = [kernel for kernel, entry in found.items() if entry is None]
+
+        def compile_once(kernel: Kernel) -> tuple[Entry, bool]:
+            request = requests[kernel]
+            return self.tiers.compile_once(request, lambda: self._job(kernel).build(self.name, request.labels))
+
+        started = time.perf_counter()
+        built = dict(zip(missing, side_by_side(compile_once, missing)))
+        compiled = any(here for _, here in built.values())
+        # Waiting for another process's compile is part of the lookup.
+        self.timings["compile" if compiled else "lookup"] += time.perf_counter() - started
+        self.entries.update({kernel: entry or built[kernel][0] for kernel, entry in found.items()})
         self.compiled_any |= compiled
         return compiled
 
@@ -74,11 +76,14 @@ class Kernels:
                     raise DeviceError(problem) from error
                 self.tiers.fault("load", f"{problem}. Building it again.")
                 rejected += (entry,)
-                rebuilt = self.obtain(launch, rejected)
+                rebuilt = self.obtain([launch], rejected)
+
+    def _request(self, launch: Launch, rejected: tuple[Entry, ...]) -> Request:
+        labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}
+        job = self._job(launch.kernel)
+        return Request(job.key, self.name, labels, not job.can_build, rejected, self._other_targets)
 
     def _job(self, kernel: Kernel) -> Job:
-        if isinstance(self._toolchain, Exception):
-            token: tuple[object, ...] = (kernel, self.target, str(self._toolchain))
-        else:
-            token = (kernel, self.target, self._toolchain)
-        return _jobs.get(token) or _jobs.insert(token, make_job(kernel, self.target, self._toolchain))
+        toolchain = self._toolchain
+        token = kernel, self.target, str(toolchain) if isinstance(toolchain, Exception) else toolchain
+        return _jobs.get(token) or _jobs.insert(token, make_job(kernel, self.target, toolchain))

@@ -56,11 +56,11 @@ def compile_cuda(
     except Unknowable as unknowable:
         reason = str(unknowable)
     except CompileError as error:
-        if not error.log or not (path or frozen.program.headers or parsed.include_dirs):
+        if not error.log:
             raise
         # From the real files, the error has their real names. It may also find a header that only a macro names.
         reason = "it compiles only from its real files"
-    return _compile_in_place(text, path, parsed, expressions, target, name, tiers, reason)
+    return compile_in_place(text, path or "kernel.cu", parsed, expressions, target, name, tiers, reason)
 
 
 def kernel_name(source: bytes, name_expressions: tuple[str, ...]) -> str:
@@ -104,7 +104,7 @@ def load(entry: Entry, *, cache: Cache | None = None) -> Module:
         problem = f"entry {entry.id[:8]} ({entry.name}, {entry.toolchain}) does not load on {gpu}: {error}"
     tiers = tiers_of(cache)
     try:
-        job = job_for(entry, tiers.folder)
+        job = job_for(entry, entry.target, tiers.folder)
         tiers.fault("load", f"{problem}. Building it again.")
         rebuilt, _ = tiers.obtain(Request(job.key, entry.name, rejected=(entry,)), lambda: job.build(entry.name, {}))
         return Module(rebuilt, gpu, gpu.load(rebuilt))
@@ -132,12 +132,10 @@ def _split(options: str) -> list[str]:
         raise ArgumentError(f"the options {options!r} cannot be split: {error}") from None
 
 
-def _words(what: str, given: str | Iterable[Any]) -> list[str]:
-    words = (
-        [given]
-        if isinstance(given, str)
-        else [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
-    )
+def _words(what: str, given: Any) -> list[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [] if given is None else [given]
+    words = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
     for word in words:
         if not isinstance(word, str) or "\0" in word:
             raise ArgumentError(f"{what} must be strings without NUL, not {word!r}")
@@ -154,7 +152,7 @@ def _target_of(target: str | None, options: Options) -> str:
     return resolved
 
 
-def _compile_in_place(
+def compile_in_place(
     text: bytes,
     path: str | None,
     options: Options,
@@ -164,7 +162,10 @@ def _compile_in_place(
     tiers: Tiers,
     reason: str,
 ) -> Entry:
-    """Lets NVRTC read the real files. Nothing is stored, since no key can say what it read."""
+    """Lets NVRTC read the real files. Nothing is stored, since no key can say what it read.
+
+    Quoted includes are looked for beside `path`, if there is one.
+    """
     nvrtc = toolchain.find(tiers.folder)
     built = nvrtc.compile(text, options.for_nvrtc(), target, {}, expressions, path)
     tiers.bypass(name, reason)

@@ -64,6 +64,18 @@ print(json.dumps([message("sm_90"), message("cuda")]))
     assert no_cupy.startswith("DeviceError") and "cuda13 extra" in no_cupy
 
 
+@pytest.mark.parametrize(("cupys", "found"), [(12, "12.9.86"), (13, "13.0.88"), (None, "13.0.88")])
+def test_nvrtc_has_the_major_version_of_cupys_build(tmp_path, monkeypatch, cupys, found):
+    for variable, version in (("CONDA_PREFIX", "12.9.86"), ("CUDA_HOME", "13.0.88")):
+        (tmp_path / variable / "lib").mkdir(parents=True)
+        (tmp_path / variable / f"lib/libnvrtc.so.{version}").touch()
+        (tmp_path / variable / f"lib/libnvrtc.so.{version[:2]}").symlink_to(f"libnvrtc.so.{version}")
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.setattr(toolchain, "_distributions", lambda site: {})
+    assert toolchain._locate.__wrapped__(cupys)[1] == found
+
+
 def test_a_missing_gpu_says_what_to_install():
     code = """
     try:

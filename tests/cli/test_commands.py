@@ -146,7 +146,7 @@ def test_why_names_an_option_a_header_and_a_toolchain(folder, cli):
     kc.Cache().insert(kc.Entry(kc.Key(parts, "sm_90", "one"), b""))
     for (change, toolchain), line in zip(changes, expected):
         stored = kc.Cache().insert(kc.Entry(kc.Key(parts | change, "sm_90", toolchain), b""))
-        assert cli("why", stored.id).splitlines()[1:] == [f"  {line}"]
+        assert cli("why", stored.id).splitlines()[1] == f"  {line}"
 
 
 def test_the_log_explains_each_miss(folder):

@@ -71,6 +71,26 @@ def test_a_changed_user_header_is_not_served_stale_and_the_working_directory_is_
     assert cubins[0] == cubins[2] != cubins[1] and len(kc.Cache()) == 2
 
 
+def test_a_header_behind_a_computed_include_is_not_served_stale(tmp_path, counted):
+    kc.install_cupy()
+    cubins = set()
+    for value in (1, 2):
+        cubins.add(
+            compile_source(f"#include NAME\n{KERNEL}", [f'-DNAME="{write(tmp_path / "v.h", defines(value))}"']).cubin
+        )
+    assert len(cubins) == counted("bypassed") == 2
+
+
+def test_if_the_driver_refuses_our_build_cupy_makes_its_own(monkeypatch, counted):
+    class Picky(cupy_modules.Loaded):
+        def load(self, cubin):
+            super().load(b"" if len(cubin) % 2 == 0 else cubin)
+
+    monkeypatch.setattr(compiler.function, "Module", Picky)
+    kc.install_cupy()
+    assert compile_source(TEMPLATE).cubin and (counted("compiles"), counted("bypassed")) == (1, 1)
+
+
 def test_errors_and_the_log_stream_are_cupys(counted):
     kc.install_cupy()
     with pytest.raises(compiler.CompileException, match="VALUE") as caught:
@@ -91,6 +111,7 @@ def test_errors_and_the_log_stream_are_cupys(counted):
     [({"backend": "nvcc"}, {}), ({"jitify": True}, {}), ({"options": ("-rdc=true",)}, {}), ({"to_ltoir": True}, {})]
     + [
         ({"options": ("-arch=sm_80",)}, {}),
+        ({"options": ("-I/usr/include/",)}, {}),
         ({}, {"CUPY_CACHE_IN_MEMORY": "1"}),
         ({}, {"CUPY_CUDA_COMPILE_WITH_DEBUG": "1"}),
     ],

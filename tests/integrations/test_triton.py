@@ -1,10 +1,11 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.artifacts import record_files
-from tests.processes import run
+from tests.processes import finish, run, start
 
 JOB = Path(__file__).with_name("triton_job.py")
 RUN_JOB = f"import runpy; runpy.run_path({str(JOB)!r}, run_name='__main__')"
@@ -49,3 +50,17 @@ def test_a_compiled_launcher_hits_in_a_new_process():
 def test_dumps_still_go_where_people_look_for_them(tmp_path, cli):
     run("from triton.runtime.cache import get_dump_manager; get_dump_manager('ab').put('text', 'k.ttir')")
     assert [path.read_text() for path in tmp_path.glob("triton/.triton/dump/*/k.ttir")] == ["text"] and not cli("ls")
+
+
+def test_the_folder_of_a_killed_process_is_removed_by_a_later_one(tmp_path):
+    code = "from triton.runtime.cache import get_cache_manager; get_cache_manager('ab').put('text', 'k.json')\n"
+    start(code + "os.kill(os.getpid(), 9)").communicate()
+    (abandoned,) = (tmp_path / "tmp").iterdir()
+    alive = start(code + "print(flush=True), sys.stdin.readline()")
+    alive.stdout.readline()
+    for each in (tmp_path / "tmp").iterdir():
+        os.utime(each, (0, 0))
+    run(code)
+    (kept,) = (tmp_path / "tmp").iterdir()
+    finish(alive)
+    assert kept != abandoned

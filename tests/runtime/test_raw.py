@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import kernelcache as kc
 from kernelcache.backends.cuda import nvrtc, toolchain
 from kernelcache.backends.cuda.raw import installed, snapshot
+from kernelcache.backends.cuda.raw.text import Scan
 from tests.artifacts import record_file
 from tests.cache.test_damage import with_binary
 from tests.processes import run
@@ -90,6 +91,8 @@ WAYS_IN = {
     ),
     "conditional": ('#ifdef HIP\n#include <hip/absent.h>\n#include "/absent.h"\n#else\n#include "inc/v.h"\n#endif', []),
     "__has_include": ('#if defined(__has_include) && __has_include("inc/v.h")\n#include "inc/v.h"\n#endif', []),
+    "after a lone quote": ('#if 0\n#error can\'t #include x from a/*.h\n#endif\n#include "inc/v.h"\n/* */', []),
+    "after a u8 literal": ("""__device__ char c = u8'"', s[] = "/*";\n#include "inc/v.h"\n/* */""", []),
     "a cycle": ('#include "inc/ping.h"', []),
 }
 
@@ -154,7 +157,9 @@ def test_headers_are_found_exactly_where_nvrtc_finds_them(project, counted, file
     for number, (path, names) in enumerate(files.items()):
         write(path, f"#ifndef G{number}\n#define G{number}\n{number + 1},\n{lines(names)}-{number + 1},\n#endif\n")
     source = f"__device__ int order[] = {{\n{lines(included)}0}};\n"
-    direct = nvrtc.compile_program(toolchain.find(None).path, nvrtc.Input(source.encode(), (*options, "-arch=sm_90")))
+    direct = nvrtc.compile_program(
+        toolchain.find(None).path, nvrtc.Input(source.encode(), (*options, "-arch=sm_90"), name="k.cu")
+    )
     assert build(source, *options).binary == direct.binary and counted("bypassed") == 0
 
 
@@ -206,7 +211,11 @@ def test_files_as_editors_save_them_give_the_same_cubin(way):
         ("#include <next.h>", ["-Ia", "-I."]),
     ]
     + [('#include "v.h"\n__device__ char t[] = __TIME__;', []), ('#include "v.h"', ["-DWHEN=__DATE__"])]
-    + [('#define HAS(x) __has_include(x)\n#include "v.h"', [])],
+    + [('#define HAS(x) __has_include(x)\n#include "v.h"', []), ('??=include "v.h"', ["-std=c++14"])]
+    + [
+        ('#define HAS __has_include("a.h")\n#include "v.h"', []),
+        ('#include "v.h"\n#ifdef X\nX_HAS_INCLUDE(<a>)\n#endif', []),
+    ],
 )
 def test_what_no_key_can_cover_is_compiled_each_time_and_counted(counted, caplog, lines, options):
     caplog.set_level("INFO", "kernelcache")
@@ -238,11 +247,32 @@ def test_an_installed_tree_is_identified_whole_and_not_by_its_place(toolkit, tmp
     source, root = f"#include <cuda_fp16.h>\n{KERNEL}", toolkit()
     first = build(source, f"-I{root}")
     assert first.recipe.data["headers"] == {} and "installed headers cuda" in first.key.parts
-    assert build(source, f"-I{shutil.copytree(root, tmp_path / 'other/include')}") == first
+    assert build(source, f"-I{shutil.copytree(root, tmp_path / 'cuda-13.0/include')}") == first
     status = (root / "inner.h").stat()
     os.utime(write(root / "inner.h", defines(2)), ns=(status.st_atime_ns, status.st_mtime_ns))
     assert value_of(build(source, f"-I{toolkit()}")) == 2
     assert value_of(build(f'#include "{root}/inner.h"\n{KERNEL}')) == 2 and counted("bypassed") == 0
+
+
+def test_a_tree_that_changes_under_a_process_does_not_poison_its_old_identity(toolkit, tmp_path, counted):
+    source, root = f"#include <cuda_fp16.h>\n{KERNEL}", toolkit()
+    untouched = shutil.copytree(root, tmp_path / "cuda/include")
+    build(source, f"-I{root}", "-DFIRST"), write(root / "inner.h", defines(2))
+    assert [value_of(build(source, f"-I{place}")) for place in (root, root, untouched)] == [2, 2, 1]
+    assert counted("bypassed") == 1
+
+
+def test_a_copy_of_the_toolkits_headers_in_a_project_is_the_users_own(toolkit):
+    shutil.copytree(toolkit(), "include")
+    for value in (2, 3):
+        write("include/inner.h", defines(value))
+        assert value_of(build(f"#include <cuda_fp16.h>\n{KERNEL}", "-Iinclude")) == value
+
+
+def test_an_include_that_the_scan_overlooks_is_never_cached(monkeypatch, counted):
+    monkeypatch.setattr(snapshot, "scan", lambda text: Scan((), ""))
+    write("v.h", defines(1))
+    assert value_of(build(f'#include "v.h"\n{KERNEL}')) == 1 and (counted("bypassed"), len(kc.Cache())) == (1, 0)
 
 
 def test_a_users_header_that_an_installed_one_includes_is_in_the_key(toolkit, counted):

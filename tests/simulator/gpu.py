@@ -7,6 +7,7 @@ CuPy calls that need the driver are replaced. Any other one, such as a kernel of
 import ctypes
 import re
 import subprocess
+import threading
 import weakref
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Launched(NamedTuple):
     source: str
     grid: tuple
     arguments: tuple
+    stream: object
 
 
 def build_library(folder, source, *options):
@@ -42,11 +44,37 @@ def build_library(folder, source, *options):
     return path
 
 
+class Stream:
+    """Work runs at once here, so a stream only notes what was done with it."""
+
+    def __init__(self, streams):
+        self.streams, self.waited_for = streams, 0
+
+    def __enter__(self):
+        self.outer, self.streams.current = self.streams.current, self
+        return self
+
+    def __exit__(self, *_):
+        self.streams.current = self.outer
+
+    def record(self):
+        return self
+
+    def synchronize(self):
+        self.waited_for += 1
+
+
+class Streams(threading.local):
+    def __init__(self):
+        self.current = Stream(self)
+
+
 class Simulator:
     def __init__(self, monkeypatch, folder, architectures=("90", "90", "80")):
         self.folder = folder
         ctypes.CDLL(build_library(folder, (HERE / "scheduler.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
-        self.launches, self.loads, self.products = [], [], 0
+        self.launches, self.loads, self.products, self.copies = [], [], 0, 0
+        self.streams = Streams()
         self.current = [0]
         self.sources = {}
         self.allocations = weakref.WeakValueDictionary()
@@ -72,7 +100,8 @@ class Simulator:
         monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: len(architectures))
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: self.current[-1])
         monkeypatch.setattr(cupy, "empty", self.empty)
-        monkeypatch.setattr(cupy, "asarray", lambda values, blocking: self.to_device(values))
+        monkeypatch.setattr(cupy, "asarray", self.asarray)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: self.streams.current)
         monkeypatch.setattr(cupy, "matmul", self.matmul)
 
     def empty(self, shape, dtype, index=None):
@@ -87,6 +116,11 @@ class Simulator:
         array = self.empty(values.shape, values.dtype, index)
         host_view(array)[...] = values
         return array
+
+    def asarray(self, values, order, blocking):
+        assert values.ndim, "CuPy would run a kernel of its own"
+        self.copies += 1
+        return self.to_device(values)
 
     def to_host(self, array):
         return host_view(array).copy()
@@ -135,7 +169,9 @@ class Module:
             sizes = (ctypes.c_int * len(values))(*[each.itemsize for each in values])
             status = self.library[f"launch_{symbol}"](pointers, sizes, len(values), *grid, *block)
             assert status == 0, FAILURES[status]
-            simulator.launches.append(Launched(self.device, symbol, self.source, grid, arguments))
+            simulator.launches.append(
+                Launched(self.device, symbol, self.source, grid, arguments, simulator.streams.current)
+            )
             simulator.check_guards()
 
         return launch

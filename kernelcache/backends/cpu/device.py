@@ -3,6 +3,7 @@
 import ctypes
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -50,6 +51,11 @@ class Cpu:
 
     def upload(self, values: npt.NDArray[Any]) -> Any:
         return values
+
+    copy_in = upload
+
+    def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        return call
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)

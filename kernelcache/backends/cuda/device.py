@@ -1,5 +1,6 @@
 """All that needs a real GPU: load, launch, allocate and multiply, through CuPy."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
 from typing import Any
@@ -50,7 +51,24 @@ class Gpu:
 
     def upload(self, values: npt.NDArray[Any]) -> Any:
         # Blocking, since later calls may use the array on any stream.
-        return self._cupy.asarray(values, blocking=True)
+        return self.copy_in(values, blocking=True)
+
+    def copy_in(self, values: npt.NDArray[Any], blocking: bool = False) -> Any:
+        # CuPy stages the values in pinned memory from its own pool, and keeps that until the copy is done.
+        # It would fill a 0-d array with a kernel of its own, so every array goes with one more axis.
+        return self._cupy.asarray(values[None], order="C", blocking=blocking)[0, ...]
+
+    def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        with self._device:
+            stream = self._cupy.cuda.get_current_stream()
+
+        def finished() -> Any:
+            with self._device, stream:
+                result = call()
+                stream.record().synchronize()
+            return result
+
+        return finished
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
@@ -107,6 +125,13 @@ def current_gpu() -> Gpu:
             f"no GPU can be used ({error}); install or update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES. "
             + _WITHOUT_A_GPU
         ) from None
+
+
+def numbered_gpu(index: int) -> Gpu:
+    current_gpu()
+    if index >= (count := import_cupy().cuda.runtime.getDeviceCount()):
+        raise DeviceError(f"there is no cuda:{index}; this process sees {count}, numbered from 0")
+    return gpu(index)
 
 
 def import_cupy() -> Any:

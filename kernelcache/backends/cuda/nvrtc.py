@@ -16,8 +16,9 @@ from kernelcache.backends.base import Built
 from kernelcache.cache import forks
 from kernelcache.errors import CompileError
 
-# The name can reach the cubin's bytes, so it is the same for every program that is cached.
-PROGRAM_NAME = "kernel.cu"
+# The name can reach the cubin's bytes, so it is the same for every program that is cached. Its folder does not
+# exist, so an include that was not frozen into the recipe fails, rather than finds a file in the working directory.
+PROGRAM_NAME = "[user]/kernel.cu"
 
 
 class Input(NamedTuple):

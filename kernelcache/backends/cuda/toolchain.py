@@ -47,16 +47,27 @@ class Nvrtc(NamedTuple):
 
 
 def find(folder: Folder | None) -> Nvrtc:
-    path, version = _locate()
+    path, version = _locate(cupy_major())
     return Nvrtc(f"nvrtc {version or remembered(folder, stamps(path), lambda: _ask_version(path))}", path)
 
 
+def cupy_major() -> int | None:
+    """The CUDA version that CuPy was built for, if CuPy is in use."""
+    driver = sys.modules.get("cupy_backends.cuda.api.driver")
+    return int(driver.get_build_version()) // 1000 if hasattr(driver, "get_build_version") and driver else None
+
+
 @cache
-def _locate() -> tuple[str, str | None]:
+def _locate(wanted: int | None) -> tuple[str, str | None]:
     """Once per process, so that the library that has been loaded stays the one that keys name."""
     installed = {site: _distributions(site) for site in sys.path if isinstance(site, str)}
     # A cubin from a newer major version may not load with the driver that CuPy's was chosen for.
-    majors = sorted(_WHEELS, key=lambda major: all(f"cupy_cuda{major}x" not in names for names in installed.values()))
+    suits = (
+        {wanted}
+        if wanted
+        else {major for major in _WHEELS for names in installed.values() if f"cupy_cuda{major}x" in names}
+    )
+    majors = sorted(_WHEELS, key=lambda major: major not in suits)
     for major in majors:
         wheel, libraries = _WHEELS[major]
         for site, versions in installed.items():
@@ -82,10 +93,11 @@ def _distributions(site: str) -> dict[str, str]:
 
 
 def _toolkit_folders() -> Iterator[str]:
-    for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), sys.prefix, os.environ.get("CONDA_PREFIX")):
-        if root:
-            yield from (os.path.join(root, "lib64"), os.path.join(root, "lib"))
+    """In the order in which CuPy looks."""
+    yield from (os.path.join(root, "lib") for root in (sys.prefix, os.environ.get("CONDA_PREFIX")) if root)
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    for root in filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))):
+        yield from (os.path.join(root, "lib64"), os.path.join(root, "lib"))
     yield from _SYSTEM_FOLDERS
 
 

@@ -19,6 +19,8 @@ def _install_cupy(module: "Any") -> None:
 
 
 def _install_triton(module: "Any") -> None:
+    if not hasattr(module, "knobs"):
+        raise ImportError("this Triton is too old to have triton.knobs; upgrade it, or set TRITON_CACHE_MANAGER")
     # A manager that the user chose stays.
     if module.knobs.cache.manager_class is None:
         from kernelcache.integrations.triton import TritonCacheManager

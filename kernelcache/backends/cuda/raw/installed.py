@@ -18,7 +18,11 @@ from kernelcache.cache.answers import remembered
 from kernelcache.cache.folder import Folder
 from kernelcache.cache.key import digest
 
+# No kernel includes NVRTC's own API, and without it a machine that has no NVRTC has the same tree.
+NOT_IDENTIFIED = "nvrtc.h"
 _CUPY_HEADERS = "/cupy/_core/include"
+# Where wheels, conda and NVIDIA's installers put them. A copy anywhere else may have the user's own headers mixed in.
+_TOOLKIT_PLACE = re.compile(r"/(?:nvidia/[^/]+|targets/[^/]+|cuda(?:[-/][0-9.]+)?)/include$", re.IGNORECASE)
 _TOOLKIT_MARKS = ("cuda_fp16.h", "cuda_runtime_api.h", "vector_types.h")
 _WHEEL_HEADERS = ("nvidia/cu13/include", "nvidia/cuda_runtime/include")
 
@@ -40,7 +44,8 @@ class Wants(NamedTuple):
 # Size, modification time and change time. No program can set the last one back.
 Stamp = tuple[int, int, int]
 
-_identities: dict[Tree, str] = {}
+# For each tree: a digest of its stamps, and its identity.
+_identities: dict[Tree, tuple[str, str]] = {}
 
 
 @cache
@@ -49,9 +54,8 @@ def tree_of(folder: str) -> Tree | None:
     before, marker, _ = f"{folder}/".partition(f"{_CUPY_HEADERS}/")
     if marker:
         return Tree("cupy", before + _CUPY_HEADERS)
-    if folder.endswith("/include") and all(os.path.isfile(f"{folder}/{name}") for name in _TOOLKIT_MARKS):
-        # /usr/include also holds everyone else's headers.
-        return None if folder in ("/usr/include", "/usr/local/include") else Tree("cuda", folder)
+    if _TOOLKIT_PLACE.search(folder) and all(os.path.isfile(f"{folder}/{name}") for name in _TOOLKIT_MARKS):
+        return Tree("cuda", folder)
     parent = os.path.dirname(folder)
     return tree_of(parent) if "/include/" in folder else None
 
@@ -73,11 +77,31 @@ def installed_trees(kind: str) -> Iterator[Tree]:
 
 def identity(tree: Tree, folder: Folder | None) -> str:
     """A digest of every file's name and content. Once per process, it checks that no file has changed."""
-    if tree not in _identities:
+    if (known := _identities.get(tree)) is None:
         files = _stamps(tree.root)
-        facts = tree.root, digest(msgpack.packb(files, unicode_errors="surrogateescape"))
-        _identities[tree] = remembered(folder, facts, lambda: _content_digest(tree, files))
-    return _identities[tree]
+        stamped = _digest_of(files)
+        known = _identities[tree] = (
+            stamped,
+            remembered(folder, (tree.root, stamped), lambda: _content_digest(tree, files)),
+        )
+    return known[1]
+
+
+def still_has(root: str, expected: str) -> bool:
+    """For after a compile, which read the tree's files as they are now and not as they were when identified."""
+    tree = tree_of(root)
+    try:
+        if tree and _identities.get(tree) == (_digest_of(_stamps(root)), expected):
+            return True
+    except OSError:
+        pass
+    _identities.clear()
+    wants.cache_clear()
+    return False
+
+
+def _digest_of(files: dict[str, Stamp]) -> str:
+    return digest(msgpack.packb(files, unicode_errors="surrogateescape"))
 
 
 def _content_digest(tree: Tree, files: dict[str, Stamp]) -> str:
@@ -129,6 +153,7 @@ def _stamps(root: str) -> dict[str, Stamp]:
                     pending.append(name + "/")
         finally:
             os.close(descriptor)
+    files.pop(NOT_IDENTIFIED, None)
     return files
 
 

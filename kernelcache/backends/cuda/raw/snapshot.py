@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from kernelcache.backends.base import Built
 from kernelcache.backends.cuda.raw import installed
 from kernelcache.backends.cuda.raw.installed import Tree
 from kernelcache.backends.cuda.raw.options import Options
 from kernelcache.backends.cuda.raw.program import PRE_INCLUDE, USER, Program
 from kernelcache.backends.cuda.raw.text import Reference, clean, scan, with_names
+from kernelcache.backends.cuda.toolchain import Nvrtc
 from kernelcache.cache.folder import Folder
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, KernelCacheError
 
 # Of one source and its user's headers together. The largest header libraries have a tenth of this.
 MAX_SOURCE_BYTES = 256 << 20
 
 
-class Unknowable(Exception):
+class Unknowable(KernelCacheError):
     """Not all that can change the binary can be put in a key. The message says why."""
 
 
@@ -25,6 +27,13 @@ class Snapshot(NamedTuple):
     program: Program
     # Where each of the program's trees is.
     roots: dict[str, str]
+
+    def compile(self, nvrtc: Nvrtc, target: str) -> Built:
+        built = self.program.compile(nvrtc, target, self.roots)
+        for name, root in self.roots.items():
+            if not installed.still_has(root, self.program.trees[name]):
+                raise Unknowable(f"the headers in {root} changed while this process was running")
+        return built
 
 
 def snapshot(
@@ -95,7 +104,7 @@ class _Resolver:
             self.headers[name] = self._rewrite(text, place if self.options.search_beside else None, path)
 
     def _rewrite(self, text: bytes, beside: str | None, label: str) -> bytes:
-        """Angle brackets keep NVRTC from looking in the working directory, so it finds only what was frozen."""
+        """Gives each include the name under which the program holds its file."""
         references, unknowable = scan(text)
         if unknowable:
             raise Unknowable(unknowable.replace("it", label, 1))
@@ -103,7 +112,7 @@ class _Resolver:
 
     def _resolve(self, reference: Reference, beside: str | None) -> str:
         name = os.fsdecode(reference.name)
-        if not name.isprintable() or ">" in name or name.startswith("["):
+        if not name.isprintable() or ">" in name or name.startswith("[") or name == installed.NOT_IDENTIFIED:
             raise Unknowable(f"the header name {name!r} cannot be kept")
         plain = not os.path.isabs(name) and ".." not in name.split("/")
         for place in (*([beside] if reference.quoted and beside is not None else ()), *self.search, "/"):

@@ -19,12 +19,15 @@ _MARKS = {
 _GAP = rb"(?:[ \t\f\v]|/\*(?:[^*]|\*(?!/))*+\*/)*+"
 _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
 # Comments and literals are matched only so that nothing inside them is. Each branch starts with a fixed
-# byte, which lets the search skip over everything else quickly.
+# byte, which lets the search skip over everything else quickly. A literal that is never closed, as in
+# `#error can't`, ends with its line.
 _TOKEN = re.compile(
     rb"""/(?:/[^\n]*|\*.*?\*/)
     | "(?<=R")(?:(?<!\wR")|(?<=[uUL8]R"))(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
-    | "(?:\\.|[^"\\\n])*+"
-    | '(?<![0-9A-Fa-f]')(?:\\.|[^'\\\n])*+'
+    | "(?:\\.|[^"\\\n])*+"?
+    | '(?:(?<![0-9A-Fa-f]')|(?<=u8')|(?!\w))(?:\\.|[^'\\\n])*+'?
+    | \?(?P<trigraph>\?[=/])
+    | H(?P<wrapper>AS_INCLUDE)\w*%(gap)s\(
     | \#%(gap)s(?P<directive>include_next|include|embed)\b%(gap)s(?P<included>%(name)s)?
     | _(?<!\w_)_(?:(?P<clock>DATE|TIME|TIMESTAMP)__\b
         | (?P<probe>has_include_next|has_include|has_embed)\b(?P<call>%(gap)s\(%(gap)s(?P<probed>%(name)s)?)?)
@@ -32,6 +35,7 @@ _TOKEN = re.compile(
     % {b"gap": _GAP, b"name": _NAME},
     re.DOTALL | re.VERBOSE,
 )
+_DEFINES = re.compile(rb"#\s*define")
 _ASKS_IF_DEFINED = re.compile(rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z")
 
 
@@ -72,16 +76,24 @@ def scan(text: bytes) -> Scan:
     joined, joints = b"".join(pieces), list(accumulate(map(len, pieces[:-1])))
     references, unknowable = [], ""
     # Includes tend to come first, so most of a long file need not be gone through.
-    last = max(map(joined.rfind, (b"include", b"embed", b"__DATE", b"__TIME")))
+    last = max(map(joined.rfind, (b"include", b"HAS_INCLUDE", b"embed", b"__DATE", b"__TIME")))
     for token in takewhile(lambda token: token.start() <= last, _TOKEN.finditer(joined)):
         if token.lastgroup in (None, "fence"):
             continue
         word = (token["directive"] or token["probe"] or b"").decode()
         group = "included" if token["directive"] else "probed"
-        if token["clock"]:
+        line = joined[joined.rfind(b"\n", 0, token.start()) + 1 : token.start()].strip()
+        if token["directive"] and line and not line.endswith(b"*/"):
+            continue
+        if token["trigraph"]:
+            unknowable = "it has a trigraph"
+        elif token["clock"]:
             unknowable = f"it uses __{token['clock'].decode()}__"
         elif token["probe"] and _ASKS_IF_DEFINED.search(joined, max(token.start() - 20, 0), token.start()):
             continue
+        elif token["wrapper"] or (token["probe"] and _DEFINES.match(line)):
+            # What a quoted name means depends on the file in which the macro is used.
+            unknowable = "it uses __has_include by way of a macro"
         elif word not in ("include", "has_include"):
             unknowable = f"it uses {word}"
         elif not token[group]:

@@ -1,0 +1,77 @@
+"""prewarm, export and import."""
+
+import sys
+from collections.abc import Iterator
+
+import click
+
+from kernelcache.cache.bundle import Bundle, write_bundle
+from kernelcache.cache.entry import Entry
+from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.selection import Filter
+from kernelcache.cache.store import Store
+from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.upkeep import import_bundles
+from kernelcache.cache.values import counted
+from kernelcache.cli import output
+from kernelcache.cli.options import FILE, filter_options, open_cache
+from kernelcache.errors import PrewarmError
+from kernelcache.runtime.prewarm import run_prewarm
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--target", "targets", multiple=True, required=True, help="Such as sm_80,sm_90 or '8.0;9.0a'.")
+@click.option("-o", "--output", "path", type=FILE, help="Also write them to this bundle.")
+@click.option("--from", "from_bundle", type=FILE, help="Rebuild this recording, instead of running a command.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time [default: all cores].")
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+def prewarm(
+    targets: tuple[str, ...], path: str | None, from_bundle: str | None, jobs: int | None, command: tuple[str, ...]
+) -> None:
+    """Build every kernel that a command uses, or that a recording holds, for each target. It needs no GPU."""
+    tiers = Tiers(open_cache().settings)
+    try:
+        report = run_prewarm(
+            targets,
+            command,
+            from_bundle,
+            path,
+            jobs,
+            tiers,
+            lambda builds, total: output.progress(builds, "Building", total),
+        )
+    except PrewarmError as error:
+        output.lines(str(error), err=True)
+        sys.exit(1)
+    output.lines(str(report))
+
+
+@click.command()
+@click.argument("path", metavar="FILE", type=FILE)
+@filter_options
+def export(path: str, wanted: Filter) -> None:
+    """Write entries to a bundle."""
+    store = open_cache().store
+    rows = sorted(wanted.select(store.rows()), key=lambda row: row.id)
+    if not rows:
+        raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
+    output.line(f"Wrote {counted(write_bundle(path, _entries(store, rows)), 'entry')} to {path}.")
+
+
+def _entries(store: Store, rows: list[IndexRow]) -> Iterator[Entry]:
+    for row in output.progress(rows, "Exporting"):
+        try:
+            yield from filter(None, [store.get(row.id, touch=False)])
+        except DamagedRecord as damage:
+            raise click.ClickException(
+                f"entry {row.id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
+            ) from None
+
+
+@click.command("import")
+@click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
+def import_(paths: tuple[str, ...]) -> None:
+    """Copy bundles' entries into the store. If any is damaged, none is copied."""
+    settings, store = open_cache()
+    added, present = import_bundles([Bundle(path) for path in paths], store, settings.max_size, output.progress)
+    output.line(f"Imported {counted(added, 'entry')}; {present:,} already there.")
