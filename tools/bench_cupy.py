@@ -5,6 +5,7 @@ is then timed there, as it misses anywhere else, and kernelcache in the second. 
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -26,6 +27,8 @@ def measure(through):
 
     cupy_modules.replace_the_gpu()
     modules = cupy_modules.raw_modules()
+    # The imports have left a full collection nearly due, which would fall on either side by chance.
+    gc.collect()
     started = time.perf_counter()
     if through == "kernelcache":
         kc.install_cupy()
