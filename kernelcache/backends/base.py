@@ -48,7 +48,7 @@ class Device(Protocol):
     def upload(self, values: npt.NDArray[Any]) -> Any: ...
 
     def copy_in(self, values: npt.NDArray[Any]) -> Any:
-        """Like `upload`, but ready only for later work on the current stream."""
+        """A copy in C order. Unlike `upload`'s, it is ready only for later work on the current stream."""
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
         """Lets another thread make `call` as this one would now, and wait until the device has done it."""

@@ -42,6 +42,12 @@ def resolve_target(value: object) -> str:
     )
 
 
+def stand_ins(asked: object, target: str) -> tuple[str, ...]:
+    """Where `target` came from a device and not by name: the builds that are for that very GPU, as 9.0a is."""
+    from_device = asked is None or tidy(asked).lower() in ("cuda", "gpu")
+    return (f"{target}a", f"{target}f") if from_device and is_cuda(target) and target[-1].isdigit() else ()
+
+
 def resolve_targets(given: object) -> list[str]:
     """Also takes TORCH_CUDA_ARCH_LIST's spelling. Its +PTX is dropped, since only cubins are built."""
     texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]

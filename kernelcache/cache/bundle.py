@@ -14,7 +14,7 @@ from kernelcache.cache import forks, record
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.values import format_size
-from kernelcache.errors import BundleError
+from kernelcache.errors import ArgumentError, BundleError
 
 if TYPE_CHECKING:
     import zipfile
@@ -35,6 +35,8 @@ class Bundle:
         import zipfile
 
         is_path = isinstance(source, str | os.PathLike)
+        if not is_path and not hasattr(source, "read_bytes"):
+            raise ArgumentError(f"a bundle is named by one path or package resource, not {source!r:.80}")
         self.place = os.path.abspath(os.path.expanduser(source)) if is_path else str(source)
         with self._refusing():
             file = io.BufferedReader(_Unshared(self.place)) if is_path else io.BytesIO(source.read_bytes())
@@ -129,8 +131,16 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     path = os.path.realpath(os.path.expanduser(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise BundleError(f"the bundle {path} cannot be written: it is not a plain file")
+    if os.path.isfile(path) and not path.lower().endswith(".kcb") and not _is_empty_or_a_bundle(path):
+        raise BundleError(f"{path} is not a bundle, so it is not overwritten; remove it, or choose another name")
     if not os.access(os.path.dirname(path), os.W_OK):
         raise BundleError(f"the bundle {path} cannot be written: its folder is missing or read-only")
+
+
+def _is_empty_or_a_bundle(path: str) -> bool:
+    with suppress(BundleError):
+        return not os.path.getsize(path) or Bundle(path) is not None
+    return False
 
 
 def _write_zip(file: IO[bytes], entries: Iterable[Entry]) -> int:

@@ -92,6 +92,10 @@ class Tiers:
         self.counters.add(misses=1)
         if self.settings.strict and would_compile:
             places = ["memory", *(source.place for source in (self.store, *self.bundles) if source)]
+            if self.settings.disable:
+                places[0] += " alone, as KERNELCACHE_DISABLE is set"
+            else:
+                places += [f"not {path}, which cannot be read" for path in self.settings.bundles if path not in places]
             explanation = self._explain(request)
             advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
             raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(places))}\n{advice}")

@@ -29,10 +29,17 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
+def _parse_file(value: object) -> str:
+    # What `-o $UNSET -- COMMAND` comes to.
+    if value == "--":
+        raise ArgumentError("a file name is missing before --")
+    return values.parse_path(value)
+
+
 SIZE = _Parsed("size", values.parse_size)
 AGE = _Parsed("age", values.parse_age)
 FOLDER = _Parsed("folder", values.parse_path)
-FILE = _Parsed("file", values.parse_path)
+FILE = _Parsed("file", _parse_file)
 TEXT = _Parsed("text", values.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

@@ -8,11 +8,13 @@ from contextlib import suppress
 
 import click
 
-from kernelcache.cache.bundle import check_destination, write_bundle
+from kernelcache.cache.bundle import Bundle, check_destination, write_bundle
 from kernelcache.cache.counters import Stats
+from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import printable
 from kernelcache.cache.values import counted, format_seconds
 from kernelcache.cli.options import FILE, open_cache
+from kernelcache.errors import BundleError
 from kernelcache.runtime.command import run_command
 
 
@@ -30,9 +32,8 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
         # As in a shell.
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
     summary = _summary(counts)
-    # A run that fails before its first kernel must not replace a good recording.
-    if record and (entries or not status):
-        summary += f", {counted(write_bundle(record, entries), 'entry')} recorded"
+    if record:
+        summary += f", {_save(record, entries, complete=status == 0)}"
     with suppress(OSError):
         click.echo(summary, err=True)
     if status < 0:
@@ -42,6 +43,18 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     sys.exit(status if status >= 0 else 128 - status)
+
+
+def _save(path: str, entries: list[Entry], *, complete: bool) -> str:
+    """A recording takes a GPU to make again, so a run that fails or uses no kernel takes nothing from it."""
+    if not entries:
+        return "nothing recorded"
+    by_id = {entry.id: entry for entry in entries}
+    if not complete:
+        with suppress(BundleError):
+            by_id = {entry.id: entry for entry in Bundle(path).entries()} | by_id
+    count = write_bundle(path, [by_id[entry_id] for entry_id in sorted(by_id)])
+    return f"{counted(count, 'entry')} recorded" + ("" if complete else " (the run failed, so some may be missing)")
 
 
 def _summary(counts: Stats) -> str:

@@ -17,6 +17,7 @@ from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
 from kernelcache.backends.cuda.raw.text import clean
 from kernelcache.backends.cuda.toolchain import cupy_major
+from kernelcache.backends.targets import stand_ins
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import warn_once
@@ -110,7 +111,7 @@ def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[s
             job = make_source_job(snapshot(source, None, options, expressions, tiers.folder), target, tiers.folder)
             if job.can_build and not job.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
                 raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {job.key.toolchain}")
-            request = Request(job.key, name, any_toolchain=not job.can_build, rejected=rejected)
+            request = Request(job.key, name, {}, not job.can_build, rejected, stand_ins(given["arch"], target))
             return tiers.obtain(request, lambda: job.build(name, {}))
         except Unknowable as unknowable:
             # CuPy's own cache would go on serving it after a header has changed.

@@ -63,7 +63,8 @@ class Parameters:
             for name, value in kwargs.items():
                 flat.tokens.append(("keyword", name))
                 flat.add(value)
-            placed = _place(flat.arrays, resolve_device(self.device) if self.device and on_device else None)
+            chosen = resolve_device(self.device) if self.device and on_device else None
+            placed = _place(flat.arrays, chosen, copies_in=self.device not in (None, "cpu"))
             return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
         except TraceError as error:
             raise blame.located(str(error), blame.current_line()) from None
@@ -75,17 +76,18 @@ class Parameters:
         return args, kwargs if self._takes_any_keyword else dict(sorted(kwargs.items()))
 
 
-def _place(arrays: list[Any], chosen: Device | None) -> tuple[Device | None, bool, tuple[int, ...]]:
+def _place(arrays: list[Any], chosen: Device | None, *, copies_in: bool) -> tuple[Device | None, bool, tuple[int, ...]]:
+    """Host arrays count as copied in also where the GPU is absent, so that the same kernels are planned."""
     found, has_specs, to_copy = chosen, False, tuple[int, ...]()
     for position, array in enumerate(arrays):
         if type(array) is Spec:
             has_specs = True
             continue
         device: Device = CPU if isinstance(array, np.ndarray) else gpu(array.device.id)
-        if found is None:
+        if copies_in and device is CPU:
+            to_copy += (position,)
+        elif found is None:
             found = device
         elif device is not found:
-            if chosen is None or device is not CPU:
-                raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
-            to_copy += (position,)
+            raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
     return found, has_specs, to_copy

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from kernelcache.backends.cpu.device import CPU
-from kernelcache.backends.targets import is_cuda, resolve_target
+from kernelcache.backends.targets import resolve_target, stand_ins
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.table import Table
 from kernelcache.errors import ArgumentError
@@ -82,7 +82,7 @@ class Jitted(Generic[P, R]):
     def stream(self, batches: Iterable[Any], *, ahead: int = 2) -> Iterator[R]:
         """Yields the result for each batch in order, while up to `ahead` later ones are under way.
 
-        A batch is a tuple of arguments, or else the one argument. None is taken before the first result is asked for.
+        A batch is a plain tuple of arguments, or else the one argument. None is taken until a result is asked for.
         """
         if not (isinstance(ahead, int) and ahead >= 0):
             raise ArgumentError(f"ahead must be a whole number from 0 up, not {ahead!r}")
@@ -95,7 +95,9 @@ class Jitted(Generic[P, R]):
         while True:
             executable = self._executables.get((variant, target))
             if executable is None:
-                executable = self._executables.insert((variant, target), self._compile(call, None))
+                executable = self._executables.insert(
+                    (variant, target), self._compile(call, target, stand_ins(None, target))
+                )
             try:
                 run: Callable[[], R] = executable._bind(call)
             except TypesChanged as changed:
@@ -109,15 +111,11 @@ class Jitted(Generic[P, R]):
         """What depends on the thread, as the current device does, is settled here."""
         _refuse_while_tracing()
         call = self._parameters.read(args, kwargs, on_device=target is None)
-        return functools.partial(self._compile, call, None if target is None else resolve_target(target))
+        resolved = (call.device or CPU).target if target is None else resolve_target(target)
+        return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
 
-    def _compile(self, call: Call, target: str | None) -> Executable:
-        others: tuple[str, ...] = ()
-        if target is None:
-            target = (call.device or CPU).target
-            # A bundle that was built for 9.0a must serve the sm_90 device that it was meant for.
-            others = (f"{target}a", f"{target}f") if is_cuda(target) else ()
-        kernels = Kernels(self._name, target, others, tiers_of(self._cache))
+    def _compile(self, call: Call, target: str, other_targets: tuple[str, ...]) -> Executable:
+        kernels = Kernels(self._name, target, other_targets, tiers_of(self._cache))
         with kernels.timed("trace"):
             traced = self._trace(call)
         return Executable(traced, call, self._parameters, kernels)

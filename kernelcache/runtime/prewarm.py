@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelcache.backends.compile import Job
-from kernelcache.backends.cuda.launch import runs_on
 from kernelcache.backends.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
 from kernelcache.cache.bundle import Bundle, check_destination, write_bundle
 from kernelcache.cache.cache import Cache, tiers_of
@@ -90,9 +89,12 @@ def run_prewarm(
     planned, entries = _plan(used, wanted, tiers, report)
     entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
     if output is not None and entries:
-        if report.failed and from_bundle is not None and _is_same_path(output, from_bundle):
+        in_place = from_bundle is not None and _is_same_path(output, from_bundle)
+        if in_place and report.failed:
             report.warnings.append(f"{output} is left as it was, since the kernels that failed would be lost from it.")
         else:
+            if in_place:
+                entries |= {each.id: each for each in used if not any(builds_for(each, target) for target in wanted)}
             write_bundle(output, [entries[entry_id] for entry_id in sorted(entries)])
             report.output = os.fspath(output)
     if not entries and not report.failed:
@@ -106,7 +108,7 @@ def _used_by(command: Sequence[Path], targets: list[str], tiers: Tiers, report: 
     variables = {"KERNELCACHE_STRICT": "0"}
     if first_gpu := next(filter(is_cuda, targets), None):
         variables[PREWARM_VARIABLE] = first_gpu
-    words = [os.fspath(word) for word in command]
+    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
     try:
         finished = run_command(words, tiers.settings.directory, record=True, variables=variables)
     except OSError as error:
@@ -158,6 +160,12 @@ def _plan(
         for part, count in changed.items()
     ]
     report.carried = len(carried)
+    bound = [entry for entry in carried.values() if entry.target]
+    for target in targets:
+        if lacking := {each.name for each in bound} - {each.name for each in bound if _fits(each.target, target)}:
+            report.warnings.append(
+                f"With no recipe, these will still compile on {target}: {', '.join(sorted(lacking))}."
+            )
     return planned, carried
 
 
@@ -201,7 +209,8 @@ def _build(
 
 
 def _fits(built_for: str, target: str) -> bool:
-    return built_for == target or (is_cuda(target) and runs_on(built_for, target.rstrip("af")))
+    """Another library's digest holds the exact GPU, so a build for an earlier one would never be asked for."""
+    return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))
 
 
 def _is_same_path(first: Path, second: Path) -> bool:

@@ -14,7 +14,7 @@ from kernelcache.backends.cuda.raw.installed import installed_trees
 from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, read_source, snapshot
 from kernelcache.backends.cuda.raw.text import clean
-from kernelcache.backends.targets import is_cuda, resolve_target
+from kernelcache.backends.targets import is_cuda, resolve_target, stand_ins
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.key import Key, digest
@@ -44,7 +44,8 @@ def compile_cuda(
     text = _text_of(source, path)
     parsed = parse_options(_words("options", _split(options) if isinstance(options, str) else options))
     expressions = tuple(dict.fromkeys(_words("name_expressions", name_expressions)))
-    target = _target_of(target, parsed)
+    asked, target = target, _target_of(target, parsed)
+    others = () if parsed.architectures else stand_ins(asked, target)
     name = kernel_name(text, expressions) if name is None else name
     # NVRTC by itself does not know where cuda_fp16.h is.
     if toolkit := next(installed_trees("cuda"), None):
@@ -52,7 +53,8 @@ def compile_cuda(
     try:
         frozen = snapshot(text, os.path.dirname(path or "") or ".", parsed, expressions, tiers.folder)
         job = make_source_job(frozen, target, tiers.folder)
-        return tiers.obtain(Request(job.key, name, any_toolchain=not job.can_build), lambda: job.build(name, {}))[0]
+        request = Request(job.key, name, any_toolchain=not job.can_build, other_targets=others)
+        return tiers.obtain(request, lambda: job.build(name, {}))[0]
     except Unknowable as unknowable:
         reason = str(unknowable)
     except CompileError as error:

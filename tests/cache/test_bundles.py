@@ -122,6 +122,8 @@ def test_a_bad_bundle_is_refused_by_name_and_a_job_goes_on(path, cli, caplog, co
     cache = kc.Cache(bundles=path)
     assert [cache.get_or_compile(key(name), bytes).binary for name in "ab"] == [b"", b""]
     assert counted("errors") == caplog.text.count(cause) == 1
+    with pytest.raises(kc.CacheMissError, match="which cannot be read"):
+        kc.Cache(bundles=path, strict=True).get_or_compile(key("c"), bytes)
 
 
 def test_a_member_past_the_limit_is_refused_before_it_is_unpacked(path, monkeypatch):

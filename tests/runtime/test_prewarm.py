@@ -114,9 +114,11 @@ def test_a_bundle_moves_to_this_compiler_and_these_headers(cli):
 def test_entries_with_no_recipe_are_carried_where_they_fit(cli):
     given = [entry("fits", target="sm_80"), entry("other", target="sm_90"), entry("launcher", target="")]
     write_bundle("in.kcb", given)
-    output = cli("prewarm", "--target", "8.6", "--from", "in.kcb", "-o", "out.kcb")
+    output = cli("prewarm", "--target", "8.0,8.6", "--from", "in.kcb", "-o", "out.kcb")
     assert "Left out: other for sm_90" in output and "2 carried over, 1 left out, 0 failed" in output
-    assert held("out.kcb") == [("fits", "sm_80"), ("launcher", "")]
+    assert held("out.kcb") == [("fits", "sm_80"), ("launcher", "")] and "still compile on sm_86: fits" in output
+    cli("prewarm", "--target", "8.0", "--from", "in.kcb", "-o", "in.kcb")
+    assert len(held("in.kcb")) == 3
 
 
 def test_it_carries_on_past_a_failure_and_then_fails(cli):
@@ -152,15 +154,40 @@ def test_bypassed_compiles_are_pointed_out():
     assert "1 compile bypassed the cache" in kc.prewarm("90", script(code)).warnings[0]
 
 
-def test_a_run_that_fails_at_once_keeps_the_old_recording():
-    write("run.kcb", "earlier")
-    assert record("run.kcb", ["false"])[0] == 1 and Path("run.kcb").read_text() == "earlier"
+def test_only_a_whole_run_replaces_a_recording():
+    def names(code):
+        _, summary = record("run.kcb", script(code))
+        return [name for name, _ in held("run.kcb")], "may be missing" in summary
+
+    use = "kc.jit(np.{})(np.ones(2)); "
+    assert names(use.format("exp")) == names("pass") == (["exp"], False)
+    assert names(use.format("log") + "sys.exit(3)") == (["exp", "log"], True)
+    assert names(use.format("log")) == (["log"], False)
+
+
+def test_a_file_that_is_not_a_bundle_is_not_overwritten(cli):
+    write("train.py", "precious"), kc.Cache().insert(entry("a"))
+    assert "not a bundle" in cli("export", "train.py", status=1) and record("train.py", ["true"])[0] == 1
+    assert "file name is missing" in cli("prewarm", "--target", "90", "-o", "--", "true", status=2)
+    cli("export", "kernels"), cli("export", "kernels")
+    assert Path("train.py").read_text() == "precious"
+
+
+def test_the_cpu_plans_what_a_chosen_gpu_will_need(simulator):
+    setup = "f, x = kc.jit(lambda x: np.exp(x.T.reshape(-1)), device='cuda'), np.ones((8, 6), order='F')"
+    kc.prewarm("90", script(f"{setup}; f(x)"), output="a.kcb")
+    cache = kc.Cache("empty", bundles="a.kcb", strict=True)
+    jitted = kc.jit(lambda x: np.exp(x.T.reshape(-1)), device="cuda", cache=cache)
+    assert jitted(np.ones((8, 6), order="F")).shape == (48,) and len(simulator.launches) == len(held("a.kcb")) == 2
 
 
 def test_a_bundle_for_90a_serves_an_sm_90_device(simulator, counted):
-    kc.prewarm("9.0a", script("kc.jit(np.negative)(np.ones(3))"), output="a.kcb")
+    kc.prewarm("9.0a", script("kc.jit(np.negative)(np.ones(3)); kc.compile_cuda('')"), output="a.kcb")
     cache = kc.Cache("empty", bundles="a.kcb", strict=True)
     assert simulator.to_host(kc.jit(np.negative, cache=cache)(simulator.to_device(np.ones(3)))).sum() == -3
+    assert kc.load(kc.compile_cuda("", cache=cache)) and kc.jit(np.negative, cache=cache).compile(
+        np.ones(3), target="cuda"
+    )
     with pytest.raises(kc.CacheMissError, match="target  sm_90a -> sm_80"):
         kc.jit(np.negative, cache=cache)(simulator.to_device(np.ones(3), 2))
 

@@ -52,7 +52,8 @@ class Cpu:
     def upload(self, values: npt.NDArray[Any]) -> Any:
         return values
 
-    copy_in = upload
+    def copy_in(self, values: npt.NDArray[Any]) -> Any:
+        return np.array(values, order="C")
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
         return call
