@@ -13,12 +13,15 @@ from typing import TypeVar
 from kernelcache.cache import forks
 from kernelcache.cache.database import STORE_NAME, Database, create_database, database_path
 from kernelcache.cache.folder import Folder, can_write, remove_tree
+from kernelcache.cache.record import DamagedRecord
 from kernelcache.errors import KernelCacheError
 
 T = TypeVar("T")
 
 # A healthy writer holds the database for a millisecond, so one that holds it this long is stopped.
 BUSY_SECONDS = 3.0
+# Another process may evict an entry, or clear the store, under any call. A real fault comes back each time.
+_TRIES = 4
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH)
 # SQLite has one code for all other errors. Only these among them say that the database is not ours.
@@ -105,21 +108,22 @@ class Connection:
 
     def _run(self, attempt: Callable[[], T], writing: bool) -> T:
         deadline = time.monotonic() + (0 if self._gave_up[writing] else BUSY_SECONDS)
-        pause, vanished = 0.0005, False
+        pause, tries = 0.0005, _TRIES
         while True:
             with self._exclusively():
                 try:
                     result = attempt()
                     self._gave_up[writing] = False
                     return result
+                except DamagedRecord:
+                    if not (tries := tries - 1):
+                        raise
+                    continue
                 except (OSError, sqlite3.Error) as error:
                     if _code(error) not in _BUSY:
-                        # The folder may have been removed or replaced under this very call.
-                        moved = isinstance(error, FileNotFoundError) or self._is_stale()
                         self._close()
-                        if vanished or not moved:
+                        if not (tries := tries - 1):
                             raise self._fault(error) from error
-                        vanished = True
                         continue
                 finally:
                     # Ctrl-C can land between the start of a transaction and the code that would end it.
@@ -163,6 +167,9 @@ class Connection:
             except sqlite3.Error as error:
                 if self._access == accesses[-1] or _code(error) in _BUSY or _is_damage(error):
                     raise
+        if self._is_stale():
+            # It was replaced while SQLite opened its three files, so they may not belong together.
+            raise FileNotFoundError(errno.ENOENT, "it was removed")
         return self._database
 
     def _create(self) -> None:
@@ -194,11 +201,12 @@ class Connection:
             return StoreFault(f"the disk that holds {self.folder.path} is full ({cause})")
         if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
             return StoreFault(f"the store in {self.folder.path} is read-only or closed to this user ({cause})")
+        version = self._version()
         lost = not isinstance(error, PermissionError) and not os.path.isfile(self._path)
         # A snapshot can see another process's half-finished write, which is no damage.
         corrupt = _is_damage(error) and (self._access != _SNAPSHOT or not can_write(self._directory))
         if corrupt or (lost and os.path.lexists(self._directory)):
-            return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", self._version())
+            return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", version)
         return StoreFault(f"the store in {self.folder.path} cannot be used: {cause}")
 
     def _close(self) -> None:

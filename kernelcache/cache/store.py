@@ -37,15 +37,7 @@ class Store:
 
     def get(self, entry_id: str, *, touch: bool = True) -> Entry | None:
         """Raises DamagedRecord rather than return anything but what was stored under this id."""
-
-        def fetch(database: Database) -> bytes | None:
-            for _ in range(3):
-                with suppress(DamagedRecord):
-                    # The file vanishes if another process evicts or replaces the entry right now.
-                    return _fetch(database, entry_id, touch)
-            return _fetch(database, entry_id, touch)
-
-        data = self._connection.read(fetch, None)
+        data = self._connection.read(lambda database: _fetch(database, entry_id, touch), None)
         return None if data is None else record.decode(data, entry_id)
 
     def put(self, entry: Entry, limit: int, *, replace: bool = False) -> tuple[Entry, int]:

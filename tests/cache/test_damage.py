@@ -10,6 +10,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import record
+from kernelcache.cache.database import RecordFiles
 from tests.artifacts import binary, entry, key, record_file, record_files, sql, store_of
 from tests.backend import random
 from tests.processes import race, run
@@ -114,6 +115,18 @@ def test_a_folder_removed_in_mid_run_is_made_anew(folder, cli):
     """
     assert run(code, folder)[1] == ""
     assert kc.Cache().get(key("c")).binary == binary("c") and cli("stats", "--json")["compiles"] == 1
+
+
+def test_a_store_cleared_in_the_middle_of_a_read_is_a_plain_miss(folder, monkeypatch, counted):
+    kc.Cache().insert(entry("a"))
+    real = RecordFiles.fetch
+
+    def fetch(*arguments):
+        run("kc.Cache().clear(); kc.Cache().insert(entry('b'))")
+        return real(*arguments)
+
+    monkeypatch.setattr(RecordFiles, "fetch", fetch)
+    assert kc.Cache().get(key("a")) is None and (counted("errors"), len(kc.Cache())) == (0, 1)
 
 
 def test_a_job_that_copies_its_own_cache_loses_no_later_write(folder, tmp_path):
