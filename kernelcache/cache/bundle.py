@@ -109,7 +109,7 @@ class Bundle:
 
 def write_bundle(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
     """Takes entries in the order of their ids, and returns how many. The file appears whole or not at all."""
-    path = os.path.realpath(os.path.expanduser(path))
+    path = real_path(path)
     draft = os.path.join(os.path.dirname(path), f".kernelcache-{os.urandom(8).hex()}")
     try:
         check_destination(path)
@@ -128,13 +128,18 @@ def write_bundle(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """For use before long work whose result goes there."""
-    path = os.path.realpath(os.path.expanduser(path))
+    path = real_path(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise BundleError(f"the bundle {path} cannot be written: it is not a plain file")
     if os.path.isfile(path) and not path.lower().endswith(".kcb") and not _is_empty_or_a_bundle(path):
         raise BundleError(f"{path} is not a bundle, so it is not overwritten; remove it, or choose another name")
     if not os.access(os.path.dirname(path), os.W_OK):
         raise BundleError(f"the bundle {path} cannot be written: its folder is missing or read-only")
+
+
+def real_path(path: str | os.PathLike[str]) -> str:
+    """The file that writing a bundle to `path` would replace."""
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _is_empty_or_a_bundle(path: str) -> bool:

@@ -105,10 +105,14 @@ def add_bundle(bundle: Any) -> None:
 _defaults: Table[tuple[str, ...], Cache] = Table(16)
 
 
-def tiers_of(cache: Cache | None) -> Tiers:
-    """With no cache given, those of the one that the environment describes right now."""
+def check_cache(cache: object) -> None:
     if cache is not None and not isinstance(cache, Cache):
         raise ArgumentError(f"cache= takes a kernelcache.Cache, such as Cache(folder), not {cache!r:.80}")
+
+
+def tiers_of(cache: Cache | None) -> Tiers:
+    """With no cache given, those of the one that the environment describes right now."""
+    check_cache(cache)
     if cache is None:
         variables = environment()
         cache = _defaults.get(variables) or _defaults.insert(variables, Cache())

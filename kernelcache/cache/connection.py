@@ -160,12 +160,13 @@ class Connection:
             accesses.append(_SNAPSHOT)
             if not writable and not os.path.exists(self._path + "-wal"):
                 del accesses[0]
-        for self._access in accesses:
+        for access in accesses:
+            self._access = access
             try:
-                self._database = Database(self.folder, self._access)
+                self._database = Database(self.folder, access)
                 break
             except sqlite3.Error as error:
-                if self._access == accesses[-1] or _code(error) in _BUSY or _is_damage(error):
+                if access == accesses[-1] or _code(error) in _BUSY or _is_damage(error):
                     raise
         if self._is_stale():
             # It was replaced while SQLite opened its three files, so they may not belong together.

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from operator import methodcaller
 from typing import Any
 
 from kernelcache.cache import record
@@ -75,20 +74,22 @@ class Store:
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
         """Lists entries without opening any record."""
-        # With no prefix the table is read straight through, which the index on keys would not do.
-        among = "key >= ?2 AND key < ?2 || 'g' AND +rowid > ?1" if prefix else "rowid > ?1 AND ?2 = ''"
+        # With no prefix the table is read straight through. With one, the + makes SQLite use the index on keys.
+        position, among = ("+rowid", "key >= ? AND key < ?") if prefix else ("rowid", "TRUE")
+        bounds = (prefix, prefix + "g") if prefix else ()
         query = (
             "SELECT rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
-            f"WHERE {among} AND {_OURS} ORDER BY {'+' * bool(prefix)}rowid LIMIT {_BATCH}"
+            f"WHERE {position} > ? AND {among} AND {_OURS} ORDER BY {position} LIMIT {_BATCH}"
         )
-        files, found = RecordFiles(self.folder), list[Any]()
-        while found := self._connection.read(
-            methodcaller("query", query, found[-1][0] if found else 0, prefix), found[:0]
-        ):
+
+        def batch(after: int) -> list[Any]:
+            return self._connection.read(lambda database: database.query(query, after, *bounds), list[Any]())
+
+        files, found = RecordFiles(self.folder), batch(0)
+        while found:
             for _, key, tag, size, name in found:
                 yield record.decode_index(tag, key, size, files.last_used(name))
-            if len(found) < _BATCH:
-                return
+            found = batch(found[-1][0]) if len(found) == _BATCH else []
 
     def usage(self) -> tuple[int, int]:
         """How many entries there are, and the bytes of their records."""

@@ -60,7 +60,8 @@ def _save(path: str, entries: list[Entry], *, complete: bool) -> str:
 def _summary(counts: Stats) -> str:
     """Memory hits are left out, as every hot call is one."""
     parts = [counted(counts.disk_hits + counts.bundle_hits + counts.remote_hits, "hit"), counted(counts.misses, "miss")]
-    parts += [f"{counts.bypassed:,} bypassed"] * bool(counts.bypassed) + [counted(counts.errors, "error")] * bool(
-        counts.errors
-    )
+    if counts.bypassed:
+        parts.append(f"{counts.bypassed:,} bypassed")
+    if counts.errors:
+        parts.append(counted(counts.errors, "error"))
     return f"kernelcache: {', '.join(parts)}, {format_seconds(counts.saved_seconds)} saved"

@@ -18,7 +18,7 @@ from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
 from kernelcache.backends.cuda.raw.text import clean
 from kernelcache.backends.cuda.toolchain import cupy_major
 from kernelcache.backends.targets import stand_ins
-from kernelcache.cache.cache import Cache, tiers_of
+from kernelcache.cache.cache import Cache, check_cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import warn_once
 from kernelcache.cache.tiers import Request, Tiers
@@ -57,7 +57,7 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
 
     Returns False, with a warning, if this version of CuPy is not recognised; CuPy is then left as it is.
     """
-    tiers_of(cache)
+    check_cache(cache)
     cupy = import_cupy()
     compiler = cupy.cuda.compiler
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))

@@ -34,6 +34,7 @@ class Call(NamedTuple):
 class Parameters:
     def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
         self.device = None if device is None else check_device(device)
+        self._resolved: Device | None = None
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:
@@ -63,11 +64,19 @@ class Parameters:
             for name, value in kwargs.items():
                 flat.tokens.append(("keyword", name))
                 flat.add(value)
-            chosen = resolve_device(self.device) if self.device and on_device else None
+            chosen = self._chosen_device() if on_device else None
             placed = _place(flat.arrays, chosen, copies_in=self.device not in (None, "cpu"))
             return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
         except TraceError as error:
             raise blame.located(str(error), blame.current_line()) from None
+
+    def _chosen_device(self) -> Device | None:
+        """Only "cuda" can mean another device at the next call, so only it costs a hot call a driver query."""
+        if self.device == "cuda":
+            return resolve_device(self.device)
+        if self.device and self._resolved is None:
+            self._resolved = resolve_device(self.device)
+        return self._resolved
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         kwargs = dict(kwargs)

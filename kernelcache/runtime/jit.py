@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from kernelcache.backends.cpu.device import CPU
 from kernelcache.backends.targets import resolve_target, stand_ins
-from kernelcache.cache.cache import Cache, tiers_of
+from kernelcache.cache.cache import Cache, check_cache, tiers_of
 from kernelcache.cache.table import Table
 from kernelcache.errors import ArgumentError
 from kernelcache.graph.host import TypesChanged
@@ -34,8 +34,7 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R], cache: Cache | None, device: str | None, static: Names) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {function!r:.80}")
-        if cache is not None:
-            tiers_of(cache)
+        check_cache(cache)
         functools.update_wrapper(self, function)
         self._function = function
         self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))

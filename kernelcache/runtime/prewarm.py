@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelcache.backends.compile import Job
 from kernelcache.backends.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
-from kernelcache.cache.bundle import Bundle, check_destination, write_bundle
+from kernelcache.cache.bundle import Bundle, check_destination, real_path, write_bundle
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.key import Key
@@ -89,7 +89,7 @@ def run_prewarm(
     planned, entries = _plan(used, wanted, tiers, report)
     entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
     if output is not None and entries:
-        in_place = from_bundle is not None and _is_same_path(output, from_bundle)
+        in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
         if in_place and report.failed:
             report.warnings.append(f"{output} is left as it was, since the kernels that failed would be lost from it.")
         else:
@@ -211,7 +211,3 @@ def _build(
 def _fits(built_for: str, target: str) -> bool:
     """Another library's digest holds the exact GPU, so a build for an earlier one would never be asked for."""
     return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))
-
-
-def _is_same_path(first: Path, second: Path) -> bool:
-    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
