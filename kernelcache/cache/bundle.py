@@ -1,5 +1,6 @@
 """Bundle: entries in one immutable ZIP file, read in place."""
 
+import copy
 import io
 import os
 import re
@@ -12,8 +13,8 @@ import xxhash
 
 from kernelcache.cache import forks, record
 from kernelcache.cache.entry import Entry
-from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.values import format_size
+from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
+from kernelcache.cache.values import Secret, format_size
 from kernelcache.errors import ArgumentError, BundleError
 
 if TYPE_CHECKING:
@@ -30,10 +31,11 @@ _MEMBER = re.compile(r"index|entries/(?:[0-9a-f]{64}\.kce)?")
 class Bundle:
     """Opening one reads its index and no entry. It is safe from threads and across fork."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, signing_key: Secret | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
         import zipfile
 
+        self._signing_key = signing_key
         is_path = isinstance(source, str | os.PathLike)
         if not is_path and not hasattr(source, "read_bytes"):
             raise ArgumentError(f"a bundle is named by one path or package resource, not {source!r:.80}")
@@ -43,6 +45,12 @@ class Bundle:
             self._zip = zipfile.ZipFile(file)
             self._index = self._read_index()
 
+    def checked_with(self, signing_key: Secret | None) -> "Bundle":
+        """The same open file, for a cache with a key of its own."""
+        checked = copy.copy(self)
+        checked._signing_key = signing_key
+        return checked
+
     def get(self, entry_id: str, *, touch: bool = False) -> Entry | None:
         if entry_id not in self._index:
             return None
@@ -51,7 +59,7 @@ class Bundle:
                 data = self._zip.read(_member(entry_id))
         except BundleError as error:
             raise DamagedRecord(f"it cannot be read ({error.__cause__})") from None
-        return record.decode(data, entry_id)
+        return record.decode(data, entry_id, self._signing_key)
 
     def entries(self) -> Iterator[Entry]:
         """Raises BundleError at the first damaged one."""
@@ -59,7 +67,8 @@ class Bundle:
             try:
                 yield from filter(None, [self.get(entry_id)])
             except DamagedRecord as damage:
-                raise BundleError(f"entry {entry_id[:8]} in the bundle {self.place} is damaged: {damage}") from None
+                verdict = "refused" if isinstance(damage, RefusedRecord) else "damaged"
+                raise BundleError(f"entry {entry_id[:8]} in the bundle {self.place} is {verdict}: {damage}") from damage
 
     def ids(self, prefix: str = "") -> list[str]:
         return [entry_id for entry_id in self._index if entry_id.startswith(prefix)]
@@ -107,14 +116,14 @@ class Bundle:
             raise BundleError(f"the bundle {self.place} cannot be used: {cause}") from error
 
 
-def write_bundle(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
+def write_bundle(path: str | os.PathLike[str], entries: Iterable[Entry], signing_key: Secret | None = None) -> int:
     """Takes entries in the order of their ids, and returns how many. The file appears whole or not at all."""
     path = real_path(path)
     draft = os.path.join(os.path.dirname(path), f".kernelcache-{os.urandom(8).hex()}")
     try:
         check_destination(path)
         with open(draft, "xb") as file:
-            count = _write_zip(file, entries)
+            count = _write_zip(file, entries, signing_key)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
@@ -148,14 +157,14 @@ def _is_empty_or_a_bundle(path: str) -> bool:
     return False
 
 
-def _write_zip(file: IO[bytes], entries: Iterable[Entry]) -> int:
+def _write_zip(file: IO[bytes], entries: Iterable[Entry], signing_key: Secret | None) -> int:
     import zipfile
 
     index = {}
     with zipfile.ZipFile(file, "w") as archive:
         for entry in entries:
             index[entry.id] = record.encode_index(entry)
-            _add(archive, _member(entry.id), record.encode(entry))
+            _add(archive, _member(entry.id), record.sign(record.encode(entry), entry.id, signing_key))
         body = msgpack.packb({"entries": index})
         if len(body) > MAX_INDEX_BYTES - 100:
             raise BundleError(f"{len(index):,} entries need an index over the limit of {format_size(MAX_INDEX_BYTES)}")

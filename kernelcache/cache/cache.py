@@ -16,10 +16,10 @@ from kernelcache.errors import ArgumentError
 
 
 class Cache:
-    """Compiled artifacts by key: in memory, then in a folder that any number of processes share.
+    """Compiled artifacts by key: in memory, in a folder that any number of processes share, then in a remote.
 
     An argument left out comes from its KERNELCACHE_ variable. Safe from threads and across fork. A fault
-    of the folder never raises from a lookup or an insert: it is counted, logged once, and a miss.
+    of the folder or the remote never raises from a lookup or an insert: it is counted, logged once, and a miss.
     """
 
     def __init__(
@@ -28,6 +28,11 @@ class Cache:
         *,
         max_size: int | str | None = None,
         bundles: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+        remote: str | os.PathLike[str] | None = None,
+        remote_read_only: bool | None = None,
+        remote_timeout: float | str | None = None,
+        remote_token: str | None = None,
+        signing_key: str | bytes | None = None,
         strict: bool | None = None,
         toolchain: str | None = None,
         disable: bool | None = None,
@@ -37,6 +42,11 @@ class Cache:
             directory=directory,
             max_size=max_size,
             bundles=bundles,
+            remote=remote,
+            remote_read_only=remote_read_only,
+            remote_timeout=remote_timeout,
+            remote_token=remote_token,
+            signing_key=signing_key,
             strict=strict,
             toolchain=toolchain,
             disable=disable,
@@ -57,7 +67,7 @@ class Cache:
         return self._tiers.holds(_request(key).key)
 
     def __len__(self) -> int:
-        """The entries in the folder, not those of bundles; with `disable`, those in memory."""
+        """The entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
         if self._tiers.store is None:
             return len(self._tiers.table)
         return self._tiers.with_store(Store.usage, (0, 0))[0]
@@ -87,10 +97,8 @@ class Cache:
         return self._tiers.obtain(_request(key), build)[0]
 
     def clear(self) -> None:
-        """Removes every entry. Other caches and processes keep what they hold in memory."""
-        self._tiers.table.clear()
-        if self._tiers.store:
-            self._tiers.store.discard()
+        """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""
+        self._tiers.clear()
 
 
 def add_bundle(bundle: Any) -> None:

@@ -1,8 +1,6 @@
 """Counters, for this process and summed over all that use a folder."""
 
-import atexit
 import os
-import sys
 import threading
 from typing import NamedTuple
 
@@ -23,6 +21,8 @@ COUNTERS = {
     "compile_seconds": "Time spent compiling.",
     "saved_seconds": "Compile time that hits outside memory avoided.",
     "bypassed": "Kernels that no key could cover, left to their compiler.",
+    "uploads": "Entries that a remote took.",
+    "refused": "Entries from outside the machine that were not signed with the signing key.",
 }
 
 # Set by `kernelcache run`: more folders to count in, each for one run.
@@ -43,6 +43,8 @@ class Stats(NamedTuple):
     compile_seconds: float
     saved_seconds: float
     bypassed: int
+    uploads: int
+    refused: int
 
 
 class Counters:
@@ -81,8 +83,7 @@ _slot_files: dict[str, SlotFile] = {}
 
 def counters_for(folder: Folder | None) -> Counters:
     if not _counters:
-        atexit.register(_flush)
-        _flush_when_worker_ends()
+        forks.at_any_exit(_flush)
     return _counters.get(folder) or _counters.setdefault(folder, Counters(folder))
 
 
@@ -117,21 +118,11 @@ def _flush() -> None:
         each.add()
 
 
-def _flush_when_worker_ends() -> None:
-    """multiprocessing ends a forked worker without running atexit, but it does run its own finalizers."""
-    if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, _flush, exitpriority=0)
-        # A starting worker clears the finalizers, then calls these.
-        util.register_after_fork(_flush, lambda flush: util.Finalize(None, flush, exitpriority=0))
-
-
 def _start_child() -> None:
     for counters in _counters.values():
         counters.reset()
     for file in _slot_files.values():
         file.forget()
-    if _counters:
-        _flush_when_worker_ends()
 
 
 os.register_at_fork(after_in_child=_start_child)

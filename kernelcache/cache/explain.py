@@ -38,7 +38,7 @@ class Explanation(NamedTuple):
         if nearest is None:
             return printable(f"{heading} No earlier entry resembles it: it is new, or was evicted or removed.")
         named = f" ({nearest.name})" if nearest.name != wanted.name else ""
-        place = f" in {nearest.bundle}" if nearest.bundle else ""
+        place = f" in {where}" if (where := nearest.bundle or nearest.remote) else ""
         age = format_age(time.time() - nearest.created)
         lines = [f"{heading} Nearest entry: {nearest.id[:8]}{named}, stored {age}{place}"]
         labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import xxhash
 
 from kernelcache.cache import mounts
+from kernelcache.cache.address import FOLDER, Address
 from kernelcache.cache.record import FORMAT_VERSION
 
 # All that the cache makes is under this one name, so that nothing else in the folder is ever touched.
 ROOT_NAME = f"kc-v{FORMAT_VERSION}"
+# Making a store or writing an entry takes seconds at most, so a draft this old was left by a killed process.
+ABANDONED_SECONDS = 600
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -22,6 +25,8 @@ class Folder(NamedTuple):
     private: bool
     # Why this is not the folder that was asked for.
     moved_because: str = ""
+    # The folder that was asked for, if it is on a network file system. It serves as a remote.
+    network: Address | None = None
 
     @property
     def root(self) -> str:
@@ -124,7 +129,8 @@ def choose_folder(requested: str | None) -> Folder:
         return _fallback("default", "there is no home folder")
     if mounts.is_network(kind := mounts.file_system(path)):
         name = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(path)))
-        return _fallback(name, f"{path} is on a network file system ({kind}), where SQLite is not safe")
+        local = _fallback(name, f"{path} is on a network file system ({kind}), where SQLite is not safe")
+        return local._replace(network=Address(FOLDER, "", path, private=requested is None))
     if requested is None:
         if (owner := _foreign_owner(path)) is not None:
             return _fallback("default", f"{path} belongs to another user (uid {owner})")

@@ -1,10 +1,12 @@
-"""Keeps fork() out of the code that a child could not recover from.
+"""Makes fork() safe: keeps it out of the code that a child could not recover from, and sees children out.
 
 A child forked while another thread is inside NVRTC, SQLite or the dynamic loader inherits locks
 that nobody will release. Such code runs inside a gate, and a fork waits for it to leave.
 """
 
+import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,3 +60,24 @@ class _Gate:
 no_fork = _Gate()
 # The later gate closes first, so a fork that waits out a long compile does not hold up lookups meanwhile.
 no_fork_for_long = _Gate()
+
+# The modules that were imported before this process was forked.
+inherited_modules: set[str] = set()
+os.register_at_fork(after_in_child=lambda: inherited_modules.update(sys.modules))
+
+
+def at_any_exit(action: Callable[[], None]) -> None:
+    """multiprocessing ends a forked worker without running atexit, but it does run its own finalizers.
+
+    `action` may run more than once.
+    """
+
+    def when_worker_ends() -> None:
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, action, exitpriority=0)
+            # A starting worker clears the finalizers, then calls these.
+            util.register_after_fork(action, lambda action: util.Finalize(None, action, exitpriority=0))
+
+    atexit.register(action)
+    when_worker_ends()
+    os.register_at_fork(after_in_child=when_worker_ends)

@@ -8,6 +8,7 @@ import xxhash
 
 from kernelcache.cache.entry import BINARY, Entry, Recipe, require
 from kernelcache.cache.key import Key, digest
+from kernelcache.cache.values import Secret
 from kernelcache.errors import ArgumentError
 
 FORMAT_VERSION = 1
@@ -17,6 +18,8 @@ MAX_RECORD_BYTES = 1 << 30
 # Longer key parts stand in an index row as their digest, so that listing stays cheap.
 MAX_INDEXED_PART = 16_384
 
+# Keeps a signature from meaning anything to another user of the same key.
+_SIGNED_AS = b"kernelcache record 1\0"
 # Room for all of the envelope that comes before the body.
 _MAX_HEAD_BYTES = 4096
 # MessagePack's three markers of a bin, and the width of the length that follows each.
@@ -29,6 +32,10 @@ _META = ("name", "built_for", "created", "compile_seconds", "labels", "lowered_n
 
 class DamagedRecord(Exception):
     """Stored bytes are not what was written. The message says how."""
+
+
+class RefusedRecord(DamagedRecord):
+    """A signing key is set, and a record from outside the machine was not signed with it."""
 
 
 class IndexRow(NamedTuple):
@@ -44,8 +51,9 @@ class IndexRow(NamedTuple):
     compile_seconds: float
     bytes: int
     last_used: float
-    # The bundle that holds it, if it is not in the store.
+    # The bundle or the remote that holds it, if it is not in the store.
     bundle: str = ""
+    remote: str = ""
 
 
 def encode(entry: Entry) -> bytes:
@@ -71,10 +79,21 @@ def encode(entry: Entry) -> bytes:
     return record
 
 
-def decode(record: bytes, entry_id: str) -> Entry:
+def sign(record: bytes, entry_id: str, signing_key: Secret | None) -> bytes:
+    """Takes a sound record. Without a key it stays as it is."""
+    if signing_key is None:
+        return record
+    magic, version, checksum, _, body = _open_envelope(record)
+    signed: bytes = msgpack.packb([magic, version, checksum, _signature(entry_id, body, signing_key), body])
+    return signed
+
+
+def decode(record: bytes, entry_id: str, signing_key: Secret | None = None) -> Entry:
     """Returns the entry with that id exactly as it was encoded, or raises DamagedRecord."""
     try:
-        magic, version, checksum, body = _open_envelope(record)
+        magic, version, checksum, signature, body = _open_envelope(record)
+        if signing_key is not None:
+            _check_signature(signature, _signature(entry_id, body, signing_key))
         if magic != MAGIC or version != FORMAT_VERSION:
             raise DamagedRecord(f"it is not a kernelcache record of format version {FORMAT_VERSION}")
         if checksum != xxhash.xxh3_128_digest(body):
@@ -96,16 +115,33 @@ def decode(record: bytes, entry_id: str) -> Entry:
     return entry
 
 
-def _open_envelope(record: bytes) -> tuple[object, object, object, memoryview]:
+def _signature(entry_id: str, body: memoryview, signing_key: Secret) -> bytes:
+    import hmac
+
+    signer = hmac.new(signing_key.value, _SIGNED_AS + entry_id.encode(), "sha256")
+    signer.update(body)
+    return signer.digest()
+
+
+def _check_signature(found: object, expected: bytes) -> None:
+    import hmac
+
+    if not isinstance(found, bytes):
+        raise RefusedRecord("it is not signed, and KERNELCACHE_SIGNING_KEY is set")
+    if not hmac.compare_digest(found, expected):
+        raise RefusedRecord("it was altered, or signed with another KERNELCACHE_SIGNING_KEY")
+
+
+def _open_envelope(record: bytes) -> tuple[object, object, object, object, memoryview]:
     """Gives the body as a view: copying megabytes would take longer than all the rest of a hit."""
     head = msgpack.Unpacker(max_buffer_size=_MAX_HEAD_BYTES)
     head.feed(record[:_MAX_HEAD_BYTES])
     items = head.read_array_header()
-    magic, version, checksum, _signature = (head.unpack() for _ in range(4))
+    magic, version, checksum, signature = (head.unpack() for _ in range(4))
     start = head.tell() + 1 + _BIN_LENGTH_BYTES[record[head.tell() : head.tell() + 1]]
     if items != 5 or int.from_bytes(record[head.tell() + 1 : start]) != len(record) - start:
         raise ValueError("its length is wrong")
-    return magic, version, checksum, memoryview(record)[start:]
+    return magic, version, checksum, signature, memoryview(record)[start:]
 
 
 def indexed_parts(key: Key) -> dict[str, str]:

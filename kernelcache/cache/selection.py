@@ -5,12 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import IndexRow
-from kernelcache.cache.store import Store
 from kernelcache.cache.values import tidy
 from kernelcache.errors import ArgumentError, KernelCacheError
 
@@ -19,6 +17,14 @@ _SHORT = 8
 
 class NoSuchEntry(KernelCacheError):
     pass
+
+
+class Listing(Protocol):
+    """The store, a bundle or a remote."""
+
+    place: str
+
+    def ids(self, prefix: str = "") -> list[str]: ...
 
 
 class Filter(NamedTuple):
@@ -47,6 +53,17 @@ class Filter(NamedTuple):
         ]
 
 
+def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
+    """The rows to remove to free `excess` bytes, or all of them if they hold less."""
+    chosen = []
+    for row in sorted(rows, key=lambda row: row.last_used):
+        if excess <= 0:
+            break
+        chosen.append(row)
+        excess -= row.bytes
+    return chosen
+
+
 def short_ids(entry_ids: list[str]) -> dict[str, str]:
     """The shortest form, from 8 digits up, that names each of these entries alone.
 
@@ -70,7 +87,7 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
     return short
 
 
-def resolve_id(store: Store | Bundle, text: str) -> str:
+def resolve_id(store: Listing, text: str) -> str:
     match = re.fullmatch(r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?", tidy(text).lower())
     if not match:
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")

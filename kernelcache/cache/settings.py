@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelcache.cache import values
+from kernelcache.cache.address import Address, parse_address
+from kernelcache.cache.values import Secret
 from kernelcache.errors import ArgumentError
 
 
@@ -19,6 +21,10 @@ def _parse_bundles(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
         return tuple(values.parse_path(path) for path in map(values.tidy, value.split(os.pathsep)) if path)
     return tuple(map(values.parse_path, value if isinstance(value, Iterable) else [value]))
+
+
+def _parse_remote(value: object) -> Address | None:
+    return None if value == "" else parse_address(value)
 
 
 def _parse_toolchain(value: object) -> str:
@@ -38,6 +44,11 @@ SETTINGS = {
     "directory": Setting("KERNELCACHE_DIR", values.parse_path, None),
     "max_size": Setting("KERNELCACHE_MAX_SIZE", _parse_limit, 5 * 1000**3),
     "bundles": Setting("KERNELCACHE_BUNDLES", _parse_bundles, ()),
+    "remote": Setting("KERNELCACHE_REMOTE", _parse_remote, None),
+    "remote_read_only": Setting("KERNELCACHE_REMOTE_READ_ONLY", values.parse_switch, False),
+    "remote_timeout": Setting("KERNELCACHE_REMOTE_TIMEOUT", values.parse_timeout, 1.0),
+    "remote_token": Setting("KERNELCACHE_REMOTE_TOKEN", values.parse_secret, None),
+    "signing_key": Setting("KERNELCACHE_SIGNING_KEY", values.parse_secret, None),
     "strict": Setting("KERNELCACHE_STRICT", values.parse_switch, False),
     "toolchain": Setting("KERNELCACHE_TOOLCHAIN", _parse_toolchain, "exact"),
     "disable": Setting("KERNELCACHE_DISABLE", values.parse_switch, False),
@@ -49,6 +60,11 @@ class Settings(NamedTuple):
     directory: str | None
     max_size: int
     bundles: tuple[str, ...]
+    remote: Address | None
+    remote_read_only: bool
+    remote_timeout: float
+    remote_token: Secret | None
+    signing_key: Secret | None
     strict: bool
     toolchain: str
     disable: bool
@@ -63,6 +79,11 @@ def environment() -> tuple[str, ...]:
     return tuple(os.environ.get(setting.variable, "") for setting in SETTINGS.values())
 
 
+def _as_typed(setting: Setting, text: str) -> str:
+    """A secret is tidied by its parser alone, so that one text is one key wherever it is given."""
+    return text if setting.parse is values.parse_secret else values.tidy(text)
+
+
 def read_settings(**arguments: object) -> Settings:
     chosen: dict[str, Any] = {}
     origins = {}
@@ -74,9 +95,9 @@ def read_settings(**arguments: object) -> Settings:
                 chosen[name], origins[name] = setting.parse(arguments[name]), "argument"
             except ArgumentError as error:
                 raise ArgumentError(f"{name}: {error}") from None
-        elif text := values.tidy(text):
+        elif values.tidy(text):
             try:
-                chosen[name], origins[name] = setting.parse(text), "environment"
+                chosen[name], origins[name] = setting.parse(_as_typed(setting, text)), "environment"
             except ArgumentError as error:
                 problems.append(f"{setting.variable}: {error}")
     return Settings(**chosen, origins=origins, problems=tuple(problems))

@@ -11,14 +11,12 @@ from kernelcache.cache import record
 from kernelcache.cache.connection import Connection, DamagedStore, StoreFault
 from kernelcache.cache.database import Database, RecordFiles
 from kernelcache.cache.entry import Entry
-from kernelcache.cache.folder import Folder, remove_tree
+from kernelcache.cache.folder import ABANDONED_SECONDS, Folder, remove_tree
 from kernelcache.cache.record import DamagedRecord, IndexRow
 from kernelcache.cache.values import format_size
 
 # Rows per query or transaction in long work, so that no job waits behind it.
 _BATCH = 200
-# Making or deleting a store takes seconds at most, so a draft this old was left by a killed process.
-_ABANDONED_SECONDS = 600
 _DRAFT_NAME = re.compile(r"(?:new|old)-[0-9a-f]{16}")
 # True of every row that kernelcache wrote.
 _OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
@@ -36,15 +34,20 @@ class Store:
 
     def get(self, entry_id: str, *, touch: bool = True) -> Entry | None:
         """Raises DamagedRecord rather than return anything but what was stored under this id."""
-        data = self._connection.read(lambda database: _fetch(database, entry_id, touch), None)
+        data = self.read(entry_id, touch=touch)
         return None if data is None else record.decode(data, entry_id)
 
-    def put(self, entry: Entry, limit: int, *, replace: bool = False) -> tuple[Entry, int]:
+    def read(self, entry_id: str, *, touch: bool) -> bytes | None:
+        """The record, unchecked."""
+        return self._connection.read(lambda database: _fetch(database, entry_id, touch), None)
+
+    def put(self, entry: Entry, limit: int, *, replace: bool = False, data: bytes = b"") -> tuple[Entry, int]:
         """Returns the entry that the store now holds, and how many others it evicted.
 
-        Unless told to replace it, a sound entry that is already there wins.
+        Unless told to replace it, a sound entry that is already there wins. `data` is the record that the entry
+        came in, where its signature is to be kept.
         """
-        data = record.encode(entry)
+        data = data or record.encode(entry)
         if len(data) > min(limit, record.MAX_RECORD_BYTES):
             raise StoreFault(
                 f"{entry.name or entry.id[:8]} takes {format_size(len(data))}, over the limit of "
@@ -115,7 +118,7 @@ class Store:
         for name in os.listdir(self.folder.root):
             path = os.path.join(self.folder.root, name)
             with suppress(FileNotFoundError):
-                if _DRAFT_NAME.fullmatch(name) and os.lstat(path).st_mtime < time.time() - _ABANDONED_SECONDS:
+                if _DRAFT_NAME.fullmatch(name) and os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS:
                     found += 1
                     if delete:
                         remove_tree(path)

@@ -1,4 +1,4 @@
-"""The walk through a cache's tiers: memory, the local store, bundles, and last the compiler."""
+"""The walk through a cache's tiers: memory, the local store, bundles, remotes, and last the compiler."""
 
 import dataclasses
 import logging
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kernelcache.cache import locks, recording
 from kernelcache.cache.bundle import Bundle
@@ -17,11 +17,14 @@ from kernelcache.cache.explain import Explanation, explain, wanted_row
 from kernelcache.cache.folder import choose_folder
 from kernelcache.cache.key import HALF_ID, Key
 from kernelcache.cache.log import logger, printable, warn_once
-from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store, store_in
 from kernelcache.cache.table import Table
 from kernelcache.errors import ArgumentError, BundleError, CacheMissError
+
+if TYPE_CHECKING:
+    from kernelcache.cache.sharing import RemoteTier
 
 T = TypeVar("T")
 Build = Callable[[], Entry | bytes]
@@ -49,7 +52,9 @@ class Tiers:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.folder = folder = None if settings.disable else choose_folder(settings.directory)
-        if folder and folder.moved_because:
+        if folder and folder.network:
+            logger.info("kernelcache: %s", printable(f"{folder.moved_because}, so it is a remote for {folder.path}"))
+        elif folder and folder.moved_because:
             advice = "Set KERNELCACHE_DIR to choose another folder on a local disk."
             warn_once(folder, f"{folder.moved_because}, so kernels are kept in {folder.path}. {advice}")
         self.store = store_in(folder) if folder else None
@@ -63,15 +68,18 @@ class Tiers:
         entry = self.find(request)
         return (entry, False) if entry else self.compile_once(request, build)
 
-    def find(self, request: Request, *, report: bool = True) -> Entry | None:
-        """Counts a hit. Counting a miss is left to the caller, which may look twice."""
+    def find(self, request: Request, *, again: bool = False) -> Entry | None:
+        """Counts a hit, and leaves a miss to the caller. Looking `again` asks no remote and reports no fault."""
         if entry := self.table.get(request.key):
             if entry not in request.rejected:
                 self.counters.memory_hits += 1
                 return entry
             self.table.discard(request.key)
-        for entry, counter in self._stored(request, touch=True, report=report):
+        for entry, counter in self._stored(request, touch=True, again=again):
             self.counters.add(**{counter: 1}, saved_seconds=entry.compile_seconds)
+            if counter == "remote_hits":
+                self._damage.discard(entry.id)
+                entry = self._store(entry, replace=bool(request.rejected))
             recording.note(entry)
             return self.table.insert(request.key, entry)
         return None
@@ -83,7 +91,7 @@ class Tiers:
         if self.settings.strict:
             self.miss(request)
         with locks.one_thread((self, request.key)), self._machine_lock(request):
-            if entry := self.find(request, report=False):
+            if entry := self.find(request, again=True):
                 return entry, False
             self.miss(request)
             return self.keep(self._compile(request.key, build), replace=bool(request.rejected)), True
@@ -96,21 +104,21 @@ class Tiers:
                 places[0] += " alone, as KERNELCACHE_DISABLE is set"
             else:
                 places += [f"not {path}, which cannot be read" for path in self.settings.bundles if path not in places]
-            explanation = self._explain(request)
+            places += [f"not a remote, as {each.trouble}" if each.trouble else each.place for each in self.remotes]
+            explanation = self._explain(request, widely=True)
             advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
             raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(places))}\n{advice}")
         if logger.isEnabledFor(logging.INFO):
-            explanation = self._explain(request)
+            explanation = self._explain(request, widely=False)
             logger.info("kernelcache: %s", f"{explanation.text()}\n{explanation.advice()}".strip())
 
     def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
-        limit = self.settings.max_size
         if labels := self._damage_labels(entry.key):
             self._damage.discard(entry.id)
             entry = dataclasses.replace(entry, labels={**entry.labels, **labels})
-        entry, evicted = self.with_store(lambda store: store.put(entry, limit, replace=replace), (entry, 0))
-        if evicted:
-            self.counters.add(evictions=evicted)
+        entry = self._store(entry, replace=replace)
+        for remote in self.remotes:
+            remote.share(entry)
         recording.note(entry)
         return self.table.insert(entry.key, entry)
 
@@ -132,12 +140,19 @@ class Tiers:
         logger.info("kernelcache: %s", printable(f"{name} is not cached: {reason}"))
 
     def holds(self, key: Key) -> bool:
-        return bool(self.table.get(key) or next(self._stored(Request(key), touch=False, report=True), None))
+        return bool(self.table.get(key) or next(self._stored(Request(key), touch=False, again=False), None))
 
     def remove(self, keys: Collection[Key]) -> None:
         for key in keys:
             self.table.discard(key)
         self.with_store(lambda store: store.remove([key.id for key in keys]), None)
+        self._remove_from_network([key.id for key in keys])
+
+    def clear(self) -> None:
+        self.table.clear()
+        if self.store:
+            self.store.discard()
+        self._remove_from_network(None)
 
     def with_store(self, action: Callable[[Store], T], otherwise: T, *, report: bool = True) -> T:
         """The one place where a fault of the store becomes a warning instead of an error."""
@@ -161,7 +176,25 @@ class Tiers:
 
     @property
     def bundles(self) -> list[Bundle]:
-        return [] if self.settings.disable else [*self._own_bundles, *added_bundles.values()]
+        if self.settings.disable:
+            return []
+        added = list(added_bundles.values())
+        return self._own_bundles + [each.checked_with(self.settings.signing_key) for each in added]
+
+    @cached_property
+    def remotes(self) -> list["RemoteTier"]:
+        """Nothing of them is imported until a lookup gets past the bundles."""
+        if self.folder is None:
+            return []
+        named, network = self.settings.remote, self.folder.network
+        addresses = [network] if network else []
+        if named and not (network and str(named) == str(network)):
+            addresses.append(named.with_token(self.settings.remote_token))
+        if not addresses:
+            return []
+        from kernelcache.cache.sharing import RemoteTier
+
+        return [RemoteTier(each, self.settings, self.counters, self.fault, own=each is network) for each in addresses]
 
     @cached_property
     def _own_bundles(self) -> list[Bundle]:
@@ -169,38 +202,67 @@ class Tiers:
         opened = []
         for path in self.settings.bundles:
             try:
-                opened.append(Bundle(path))
+                opened.append(Bundle(path, self.settings.signing_key))
             except BundleError as error:
                 self.fault(path, f"{error}. Going on without it; see KERNELCACHE_BUNDLES.")
         return opened
 
-    def _stored(self, request: Request, *, touch: bool, report: bool) -> Iterator[tuple[Entry, str]]:
-        """Each sound entry that would serve, the best first, with the counter of its tier."""
+    def _store(self, entry: Entry, *, replace: bool) -> Entry:
+        limit = self.settings.max_size
+        entry, evicted = self.with_store(lambda store: store.put(entry, limit, replace=replace), (entry, 0))
+        if evicted:
+            self.counters.add(evictions=evicted)
+        return entry
 
-        def read(source: Store | Bundle, entry_id: str) -> Entry | None:
+    def _remove_from_network(self, entry_ids: list[str] | None) -> None:
+        """What is removed from the folder must not come back from the part of it that other nodes see."""
+        for remote in self.remotes:
+            if remote.own:
+                remote.remove(entry_ids)
+
+    def _stored(self, request: Request, *, touch: bool, again: bool) -> Iterator[tuple[Entry, str]]:
+        """Each sound entry that would serve, with the counter of its tier. The machine's own come first."""
+
+        def read(source: "Store | Bundle | RemoteTier", entry_id: str) -> Entry | None:
             try:
                 entry = source.get(entry_id, touch=touch)
             except DamagedRecord as damage:
                 self._damage.insert(entry_id, str(damage))
-                if report:
-                    self.fault("entry", f"entry {entry_id[:8]} in {source.place} is not used: {damage}.")
+                if not again:
+                    self.counters.add(refused=(refused := isinstance(damage, RefusedRecord)))
+                    message = f"entry {entry_id[:8]} in {source.place} is not used: {damage}."
+                    self.fault("signature" if refused else "entry", message)
                 return None
-            return entry if entry and entry.key.parts == request.key.parts and entry not in request.rejected else None
+            return entry if entry and entry.key.parts == request.key.parts else None
 
-        for entry_id in self._candidates(request):
-            if entry := self.with_store(lambda store: read(store, entry_id), None, report=report):  # noqa: B023
+        for entry_id in self._candidates(request, self._local_builds):
+            entry = self.with_store(lambda store: read(store, entry_id), None, report=not again)  # noqa: B023
+            if entry and entry not in request.rejected:
                 yield entry, "disk_hits"
             for bundle in self.bundles:
-                if entry := read(bundle, entry_id):
+                if (entry := read(bundle, entry_id)) and entry not in request.rejected:
                     yield entry, "bundle_hits"
+        for remote in () if again else self.remotes:
+            for entry_id in self._candidates(request, remote.builds):
+                if (entry := read(remote, entry_id)) and entry in request.rejected:
+                    remote.reject(entry)
+                elif entry:
+                    yield entry, "remote_hits"
 
-    def _candidates(self, request: Request) -> Iterator[str]:
-        yield request.key.id
+    def _candidates(self, request: Request, builds: Callable[[str], list[str]]) -> Iterator[str]:
+        """The ids that would serve, the best first."""
         ids = [request.key.id, *(dataclasses.replace(request.key, target=each).id for each in request.other_targets)]
-        yield from ids[1:]
-        if request.any_toolchain or self.settings.toolchain == "any":
-            builds = [row for entry_id in ids for row in self._rows(entry_id[:HALF_ID]) if row.id not in ids]
-            yield from dict.fromkeys(row.id for row in sorted(builds, key=lambda row: -row.created))
+        if request.any_toolchain:
+            # There is no compiler, so these are the ids of no entry.
+            yield from (build for entry_id in ids for build in builds(entry_id))
+            return
+        yield from ids
+        if self.settings.toolchain == "any":
+            yield from (build for entry_id in ids for build in builds(entry_id) if build not in ids)
+
+    def _local_builds(self, entry_id: str) -> list[str]:
+        rows = sorted(self._rows(entry_id[:HALF_ID]), key=lambda row: -row.created)
+        return list(dict.fromkeys(row.id for row in rows))
 
     def _rows(self, prefix: str = "") -> list[IndexRow]:
         stored = self.with_store(lambda store: list(store.rows(prefix)), list[IndexRow](), report=False)
@@ -224,6 +286,7 @@ class Tiers:
     def _damage_labels(self, key: Key) -> dict[str, str]:
         return {REBUILT: damage} if (damage := self._damage.get(key.id)) else {}
 
-    def _explain(self, request: Request) -> Explanation:
+    def _explain(self, request: Request, *, widely: bool) -> Explanation:
         labels = {**request.labels, **self._damage_labels(request.key)}
-        return explain(wanted_row(request.key, request.name, labels), self._rows())
+        rows = self._rows() + [row for each in self.remotes for row in each.rows_near(request.key.id, widely=widely)]
+        return explain(wanted_row(request.key, request.name, labels), rows)

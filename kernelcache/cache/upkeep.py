@@ -6,9 +6,11 @@ from typing import Any
 
 from kernelcache.cache import locks, record
 from kernelcache.cache.bundle import Bundle
+from kernelcache.cache.connection import StoreFault
+from kernelcache.cache.counters import counters_for
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.folder import remove_tree
-from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
 from kernelcache.cache.store import Store
 from kernelcache.cache.values import format_size
 from kernelcache.errors import BundleError
@@ -30,29 +32,26 @@ def import_bundles(
 ) -> tuple[int, int]:
     """Returns how many entries were added and how many were there. Nothing is stored until all have been checked."""
     sizes = {row.id: row.bytes for bundle in bundles for row in bundle.rows()}
-    if (size := sum(sizes.values())) > limit:
-        raise BundleError(f"the entries take {format_size(size)}, over KERNELCACHE_MAX_SIZE of {format_size(limit)}")
+    check_room(sum(sizes.values()), limit)
 
     def entries(description: str) -> Iterable[Entry]:
         total = sum(len(bundle.ids()) for bundle in bundles)
         return progress((entry for bundle in bundles for entry in bundle.entries()), description, total)
 
-    for _ in entries("Checking"):
-        pass
+    try:
+        for _ in entries("Checking"):
+            pass
+    except BundleError as error:
+        counters_for(store.folder).add(refused=isinstance(error.__cause__, RefusedRecord))
+        raise
     # Where a sound entry is already there, that one comes back instead.
     added = sum(store.put(entry, limit)[0] is entry for entry in entries("Importing"))
     return added, len(sizes) - added
 
 
-def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
-    """The rows to remove to free `excess` bytes, or all of them if they hold less."""
-    chosen = []
-    for row in sorted(rows, key=lambda row: row.last_used):
-        if excess <= 0:
-            break
-        chosen.append(row)
-        excess -= row.bytes
-    return chosen
+def check_room(size: int, limit: int) -> None:
+    if size > limit:
+        raise StoreFault(f"the entries take {format_size(size)}, over KERNELCACHE_MAX_SIZE of {format_size(limit)}")
 
 
 def sweep(store: Store) -> int:

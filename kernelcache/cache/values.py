@@ -4,11 +4,21 @@ import logging
 import math
 import os
 import re
+from typing import NamedTuple
 
 from kernelcache.errors import ArgumentError
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
 _NUMBER = r"(\d+\.?\d*|\.\d+)\s*"
+
+
+class Secret(NamedTuple):
+    """A key, token or password, which no message, log or traceback shows."""
+
+    value: bytes
+
+    def __repr__(self) -> str:
+        return "(hidden)"
 
 
 def tidy(value: object) -> str:
@@ -37,6 +47,23 @@ def parse_age(value: object) -> float:
             if name.startswith(unit) and not match[0].endswith("ms"):
                 return float(match[1]) * seconds
     raise ArgumentError(f"{value!r} is not an age; write it like 45s, 10m, 12h, 30d or 2w")
+
+
+def parse_timeout(value: object) -> float:
+    """Seconds, unless a unit is given."""
+    match = re.fullmatch(_NUMBER + r"(ms|s|secs?|seconds?)?", tidy(value).lower())
+    seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else 0
+    if not 0 < seconds <= 3600:
+        raise ArgumentError(f"{value!r} is not a time above 0 and up to an hour; write it like 2, 0.5s or 500ms")
+    return seconds
+
+
+def parse_secret(value: object) -> Secret:
+    if not isinstance(value, str | bytes):
+        raise ArgumentError(f"it must be text, not {type(value).__name__}")
+    if not (data := value if isinstance(value, bytes) else os.fsencode(tidy(value))):
+        raise ArgumentError("it is empty")
+    return Secret(data)
 
 
 def parse_switch(value: object) -> bool:

@@ -9,17 +9,24 @@ from typing import Any
 import click
 
 from kernelcache.backends.cuda.cubin import resources
-from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.explain import explain
 from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import Filter, NoSuchEntry, resolve_id, short_ids
-from kernelcache.cache.store import Store
+from kernelcache.cache.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
 from kernelcache.cache.tiers import Tiers
 from kernelcache.cache.values import format_age, format_seconds, format_size, tidy
 from kernelcache.cli import output
-from kernelcache.cli.options import bundle_option, filter_options, json_option, open_cache, open_entries
-from kernelcache.runtime.rebuild import sources_of
+from kernelcache.cli.options import (
+    bundle_option,
+    filter_options,
+    json_option,
+    open_cache,
+    open_entries,
+    open_remote,
+    remote_option,
+)
+from kernelcache.remote.entries import RemoteEntries
+from kernelcache.runtime.details import facts_of, labelled_parts, sources_of
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "age": lambda row: -row.last_used,
@@ -31,10 +38,10 @@ _LATEST = 5
 
 
 def row_json(row: IndexRow) -> dict[str, Any]:
-    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels", "bundle")}
+    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels", "bundle", "remote")}
 
 
-def print_rows(rows: list[IndexRow], store: Store | Bundle) -> None:
+def print_rows(rows: list[IndexRow], store: Listing) -> None:
     short, now = short_ids(store.ids()), time.time()
     cells = (
         (
@@ -43,7 +50,8 @@ def print_rows(rows: list[IndexRow], store: Store | Bundle) -> None:
         )
         for row in rows
     )
-    output.table(("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", "LAST USED"), cells, right=(4, 5))
+    when = "STORED" if isinstance(store, RemoteEntries) and not store.knows_uses else "LAST USED"
+    output.table(("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", when), cells, right=(4, 5))
 
 
 @click.command()
@@ -55,10 +63,13 @@ def print_rows(rows: list[IndexRow], store: Store | Bundle) -> None:
     help="The latest used (the default), largest or slowest first, or by name.",
 )
 @bundle_option
+@remote_option("List a remote instead of the store")
 @json_option
-def ls(wanted: Filter, sort: str, bundle: str | None, as_json: bool) -> None:
+def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, as_json: bool) -> None:
     """List entries."""
-    store = open_entries(bundle)
+    if bundle is not None and remote is not None:
+        raise click.UsageError("choose one of --bundle and --remote")
+    store = open_entries(bundle) if remote is None else open_remote(remote)
     rows = sorted(wanted.select(store.rows()), key=_ORDERS[sort])
     if as_json:
         output.as_json([row_json(row) for row in rows])
@@ -104,10 +115,6 @@ def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) ->
         _print_entry(entry)
 
 
-def _sources(entry: Entry) -> dict[str, str]:
-    return {name: data.decode(errors="replace") for name, data in sources_of(entry).items()}
-
-
 def _entry_json(entry: Entry) -> dict[str, Any]:
     return {
         **{name: getattr(entry, name) for name in ("id", "name", "target", "toolchain", "created", "compile_seconds")},
@@ -117,33 +124,19 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
         "files": {"binary": len(entry.binary)} | {name: len(data) for name, data in entry.files.items()},
         "lowered_names": dict(entry.lowered_names),
         "resources": [each._asdict() for each in resources(entry.binary)],
-        "sources": _sources(entry),
+        "sources": sources_of(entry),
         "log": entry.log,
     }
 
 
 def _print_entry(entry: Entry) -> None:
-    recipe = (
-        f"{entry.recipe.kind}, version {entry.recipe.version}" if entry.recipe else "no recipe, so it cannot be rebuilt"
-    )
-    facts = {
-        "id": entry.id,
-        "name": entry.name,
-        "target": entry.target,
-        "toolchain": entry.toolchain,
-        "binary": format_size(len(entry.binary)),
-        "compiled": f"{format_age(time.time() - entry.created)}, in {format_seconds(entry.compile_seconds)}",
-        "recipe": recipe,
-    }
-    if entry.files:
-        facts["files"] = ", ".join(entry.files)
-    output.table(None, facts.items())
+    output.table(None, facts_of(entry).items())
     output.heading("Key parts")
     output.table(
         None,
         [
-            ("  " + (f"{part} ({entry.labels[part]})" if part in entry.labels else part) * (number == 0), each)
-            for part, text in entry.key.parts.items()
+            ("  " + part * (number == 0), each)
+            for part, text in labelled_parts(entry)
             for number, each in enumerate(text.split("\n"))
         ],
     )
@@ -152,7 +145,7 @@ def _print_entry(entry: Entry) -> None:
         header = ("  function", "registers", "shared memory", "stack")
         rows = [(f"  {name}", str(count), f"{shared} B", f"{stack} B") for name, count, shared, stack in used]
         output.table(header, rows, right=(1, 2, 3))
-    for name, text in {**_sources(entry), "Compile log": entry.log or "(empty)"}.items():
+    for name, text in {**sources_of(entry), "Compile log": entry.log or "(empty)"}.items():
         output.heading(name)
         output.lines(text, indent="  ")
 
@@ -162,8 +155,9 @@ def _print_entry(entry: Entry) -> None:
 @click.option(
     "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for a name]."
 )
+@remote_option("Also compare with the entries of a remote")
 @json_option
-def why(which: str | None, count: int | None, as_json: bool) -> None:
+def why(which: str | None, count: int | None, remote: str | None, as_json: bool) -> None:
     """Say why an entry was compiled: how it differs from the nearest earlier one.
 
     With no argument, the latest compiles.
@@ -171,6 +165,8 @@ def why(which: str | None, count: int | None, as_json: bool) -> None:
     settings, store = open_cache()
     chosen = list(store.rows())
     rows = chosen + [row for bundle in Tiers(settings).bundles for row in bundle.rows()]
+    if remote is not None:
+        rows += open_remote(remote).rows()
     if which is not None:
         chosen = [row for row in chosen if row.name == which] or Filter(name=tidy(which)).select(chosen)
         if not chosen:

@@ -51,11 +51,12 @@ def prewarm(
 @filter_options
 def export(path: str, wanted: Filter) -> None:
     """Write entries to a bundle."""
-    store = open_cache().store
+    settings, store = open_cache()
     rows = sorted(wanted.select(store.rows()), key=lambda row: row.id)
     if not rows:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
-    output.line(f"Wrote {counted(write_bundle(path, _entries(store, rows)), 'entry')} to {path}.")
+    count = write_bundle(path, _entries(store, rows), settings.signing_key)
+    output.line(f"Wrote {counted(count, 'entry')} to {path}.")
 
 
 def _entries(store: Store, rows: list[IndexRow]) -> Iterator[Entry]:
@@ -71,7 +72,8 @@ def _entries(store: Store, rows: list[IndexRow]) -> Iterator[Entry]:
 @click.command("import")
 @click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
 def import_(paths: tuple[str, ...]) -> None:
-    """Copy bundles' entries into the store. If any is damaged, none is copied."""
+    """Copy bundles' entries into the store. If any is damaged or refused, none is copied."""
     settings, store = open_cache()
-    added, present = import_bundles([Bundle(path) for path in paths], store, settings.max_size, output.progress)
+    bundles = [Bundle(path, settings.signing_key) for path in paths]
+    added, present = import_bundles(bundles, store, settings.max_size, output.progress)
     output.line(f"Imported {counted(added, 'entry')}; {present:,} already there.")

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,16 @@ from kernelcache.backends.cpu.levels import host_target
 from kernelcache.backends.cuda import toolchain as cuda_toolchain
 from kernelcache.backends.cuda.device import current_gpu
 from kernelcache.cache import mounts
+from kernelcache.cache.address import FOLDER, Address
 from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import StoreFault
 from kernelcache.cache.database import database_path
 from kernelcache.cache.folder import Folder, can_write, choose_folder
+from kernelcache.cache.link import Link
+from kernelcache.cache.remote import RemoteFault
 from kernelcache.cache.settings import SETTINGS, Settings
 from kernelcache.cache.store import store_in
-from kernelcache.cache.values import counted, format_size
+from kernelcache.cache.values import counted, format_seconds, format_size
 from kernelcache.cli import output
 from kernelcache.cli.options import chosen_settings, json_option
 from kernelcache.errors import BundleError, KernelCacheError
@@ -29,9 +33,9 @@ from kernelcache.errors import BundleError, KernelCacheError
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Show the settings and where each came from, the folder, the compilers and the GPU.
+    """Show the settings and where each came from, the folder, the remote, the compilers and the GPU.
 
-    Exits with 1 if a setting is bad or the store or a bundle cannot be read.
+    Exits with 1 if a setting is bad or the store, a bundle or the remote cannot be read.
     """
     settings = chosen_settings()
     folder = choose_folder(settings.directory)
@@ -47,6 +51,13 @@ def doctor(as_json: bool) -> None:
             Bundle(path)
         except BundleError as error:
             problems.append(str(error))
+    remotes = {}
+    for address in filter(None, (folder.network, settings.remote)):
+        try:
+            remotes[str(address)] = _reach(address, settings)
+        except RemoteFault as fault:
+            remotes[str(address)] = "cannot be used"
+            problems.append(str(fault))
     report: dict[str, Any] = {
         "version": __version__,
         "settings": {
@@ -60,6 +71,7 @@ def doctor(as_json: bool) -> None:
             "access": _access(folder),
             "contents": contents,
         },
+        "remotes": remotes,
         "machine": {
             "cpu_target": _found(host_target),
             "c_compiler": _found(lambda: "{0.identity} at {0.command[0]}".format(cpu_toolchain.find(None))),
@@ -84,6 +96,9 @@ def _print(report: dict[str, Any]) -> None:
     for section in ("store", "machine"):
         output.heading(section.capitalize())
         output.table(None, [("  " + name.replace("_", " "), text) for name, text in report[section].items() if text])
+    if report["remotes"]:
+        output.heading("Remotes")
+        output.table(None, [("  " + place, state) for place, state in report["remotes"].items()])
     if report["problems"]:
         output.heading("Problems")
         output.lines("\n".join(report["problems"]), indent="  ")
@@ -97,9 +112,24 @@ def _shown(settings: Settings, name: str) -> str:
         return os.pathsep.join(value)
     if isinstance(value, bool):
         return "on" if value else "off"
+    if name == "remote_timeout":
+        return f"{value:g} s"
     if name == "log":
         return str(logging.getLevelName(value)).lower()
     return format_size(value) if name == "max_size" else str(value)
+
+
+def _reach(address: Address, settings: Settings) -> str:
+    """As a job would, timeout and all."""
+    link = Link(address.with_token(settings.remote_token), settings.remote_timeout)
+    link.remote()
+    started = time.perf_counter()
+    link.in_time(lambda remote: remote.probe())
+    if address.scheme == FOLDER and not settings.remote_read_only and not can_write(address.path):
+        return "read-only: new kernels are not shared"
+    if address.scheme == FOLDER and not os.path.isdir(address.path):
+        return "does not exist yet"
+    return f"answers in {format_seconds(time.perf_counter() - started)}"
 
 
 def _access(folder: Folder) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import sys
 from typing import Any
@@ -11,7 +12,7 @@ import click
 from kernelcache import __version__
 from kernelcache.cache.connection import DamagedStore
 from kernelcache.cache.log import printable
-from kernelcache.cli import browse, bundles, demo, doctor, stats, upkeep
+from kernelcache.cli import browse, bundles, demo, doctor, sharing, stats, upkeep
 from kernelcache.cli.options import directory_option
 from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
@@ -21,6 +22,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            # click quotes an argument that is out of place, which may be a URL with a password.
+            hidden = re.sub(r"(?<=://)\S*@|(?<=password=)[^&\s)]*", "", error.format_message())
+            if hidden == error.format_message():
+                raise
+            raise click.UsageError(hidden, error.ctx) from None
         except (KernelCacheError, OSError) as error:
             if getattr(error, "errno", None) == errno.EPIPE:
                 # As a program that SIGPIPE has ended, and with nothing left to flush at exit.
@@ -41,6 +48,6 @@ def main() -> None:
 for _command in (
     *(demo.demo, doctor.doctor, stats.stats, browse.ls, browse.show, browse.why),
     *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
-    *(bundles.prewarm, bundles.export, bundles.import_),
+    *(bundles.prewarm, bundles.export, bundles.import_, sharing.push, sharing.pull, sharing.serve),
 ):
     main.add_command(_command if _command is demo.demo else directory_option(_command))

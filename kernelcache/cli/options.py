@@ -9,12 +9,18 @@ import click
 
 from kernelcache.backends.targets import resolve_targets
 from kernelcache.cache import values
+from kernelcache.cache.address import Address, parse_address
 from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.folder import choose_folder
 from kernelcache.cache.selection import Filter
 from kernelcache.cache.settings import Settings, read_settings
 from kernelcache.cache.store import Store, store_in
+from kernelcache.cli import output
 from kernelcache.errors import ArgumentError
+from kernelcache.remote.entries import DEFAULT_JOBS, RemoteEntries
+
+# Stands for the remote that a job would use. Nobody can type it.
+USUAL_REMOTE = "\0"
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -53,6 +59,11 @@ directory_option = click.option(
 )
 
 
+def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    text = f"{purpose}: this one, or else KERNELCACHE_REMOTE."
+    return click.option("--remote", is_flag=False, flag_value=USUAL_REMOTE, metavar="[REMOTE]", help=text)
+
+
 class Opened(NamedTuple):
     settings: Settings
     store: Store
@@ -71,7 +82,23 @@ def open_cache() -> Opened:
 
 
 def open_entries(bundle: str | None) -> Store | Bundle:
+    """A bundle opened so is only looked at, so its signatures are not checked."""
     return open_cache().store if bundle is None else Bundle(bundle)
+
+
+def open_remote(text: str, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
+    settings, store = open_cache()
+    address = settings.remote or store.folder.network if text == USUAL_REMOTE else parse_address(text)
+    if address is None:
+        raise ArgumentError("no remote is named; give one, or set KERNELCACHE_REMOTE")
+    return RemoteEntries(address, settings, output.progress, jobs)
+
+
+def network_folder() -> RemoteEntries | None:
+    """KERNELCACHE_DIR, where it is on a network file system and may be changed."""
+    settings, store = open_cache()
+    address: Address | None = None if settings.remote_read_only else store.folder.network
+    return address and RemoteEntries(address, settings, output.progress)
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -108,8 +135,8 @@ def _targets(text: str) -> list[str]:
         return resolve_targets(text)
     except ArgumentError as error:
         # Entries put in through kc.Cache can have any target.
-        if text.strip() and Filter(targets=(text.strip(),)).select(
-            open_entries(click.get_current_context().params.get("bundle")).rows()
-        ):
+        given = click.get_current_context().params
+        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundle"))
+        if text.strip() and Filter(targets=(text.strip(),)).select(source.rows()):
             return [text.strip()]
         raise click.BadParameter(str(error), param_hint="--target") from None

@@ -12,7 +12,8 @@ from kernelcache.cache.bundle import Bundle, check_destination, write_bundle
 from kernelcache.cache.counters import Stats
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import printable
-from kernelcache.cache.values import counted, format_seconds
+from kernelcache.cache.record import RefusedRecord
+from kernelcache.cache.values import Secret, counted, format_seconds
 from kernelcache.cli.options import FILE, open_cache
 from kernelcache.errors import BundleError
 from kernelcache.runtime.command import run_command
@@ -25,15 +26,16 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
     """Run a command, with CuPy's and Triton's kernels cached in it and in its Python children."""
     if record:
         check_destination(record)
+    settings = open_cache().settings
     try:
-        status, counts, entries = run_command(command, open_cache().settings.directory, record=bool(record))
+        status, counts, entries = run_command(command, settings.directory, record=bool(record))
     except OSError as error:
         click.echo(printable(f"kernelcache: {command[0]} cannot be run: {error.strerror}"), err=True)
         # As in a shell.
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
     summary = _summary(counts)
     if record:
-        summary += f", {_save(record, entries, complete=status == 0)}"
+        summary += f", {_save(record, entries, settings.signing_key, complete=status == 0)}"
     with suppress(OSError):
         click.echo(summary, err=True)
     if status < 0:
@@ -45,15 +47,18 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _save(path: str, entries: list[Entry], *, complete: bool) -> str:
+def _save(path: str, entries: list[Entry], signing_key: Secret | None, *, complete: bool) -> str:
     """A recording takes a GPU to make again, so a run that fails or uses no kernel takes nothing from it."""
     if not entries:
         return "nothing recorded"
     by_id = {entry.id: entry for entry in entries}
     if not complete:
-        with suppress(BundleError):
-            by_id = {entry.id: entry for entry in Bundle(path).entries()} | by_id
-    count = write_bundle(path, [by_id[entry_id] for entry_id in sorted(by_id)])
+        try:
+            by_id = {entry.id: entry for entry in Bundle(path, signing_key).entries()} | by_id
+        except BundleError as error:
+            if isinstance(error.__cause__, RefusedRecord):
+                return printable(f"nothing recorded, as the run failed and {error}")
+    count = write_bundle(path, [by_id[entry_id] for entry_id in sorted(by_id)], signing_key)
     return f"{counted(count, 'entry')} recorded" + ("" if complete else " (the run failed, so some may be missing)")
 
 

@@ -9,16 +9,27 @@ from itertools import islice
 import click
 
 from kernelcache.cache import upkeep
+from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import DamagedStore
 from kernelcache.cache.log import printable
 from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import Filter, resolve_id
+from kernelcache.cache.selection import Filter, least_recently_used, resolve_id
 from kernelcache.cache.store import Store
 from kernelcache.cache.values import counted, format_size
 from kernelcache.cli import output
 from kernelcache.cli.browse import print_rows, row_json
-from kernelcache.cli.options import SIZE, bundle_option, filter_options, json_option, open_cache, open_entries
+from kernelcache.cli.options import (
+    SIZE,
+    bundle_option,
+    filter_options,
+    json_option,
+    network_folder,
+    open_cache,
+    open_remote,
+    remote_option,
+)
 from kernelcache.errors import CompileError
+from kernelcache.remote.entries import RemoteEntries
 from kernelcache.runtime.rebuild import CannotRebuild, compiles_to_the_same_bytes
 
 # Entries removed between two steps of the progress bar.
@@ -34,7 +45,8 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
     """Check every entry. Exits with 1 if it found damage, even if --fix removed it."""
     if fix and bundle:
         raise click.UsageError("a bundle is never changed, so --fix does not go with --bundle; make it again")
-    store, source = open_cache().store, open_entries(bundle)
+    settings, store = open_cache()
+    source = store if bundle is None else Bundle(bundle, settings.signing_key)
     damaged: list[tuple[IndexRow, str]] = []
     not_rebuilt: Counter[str] = Counter()
     rows, leftovers, database_damage = list[IndexRow](), 0, None
@@ -96,35 +108,47 @@ def _print_findings(
 @click.option("--max-size", type=SIZE, help="Remove the least recently used only until the store is this small.")
 @filter_options
 @click.option("--dry-run", is_flag=True, help="List what would be removed, and change nothing.")
+@remote_option("Prune a remote instead of the store")
 @json_option
-def prune(max_size: int | None, wanted: Filter, dry_run: bool, as_json: bool) -> None:
+def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | None, as_json: bool) -> None:
     """Remove the entries that match all the options given, and leftovers of killed processes.
 
     With no option, trim the store to KERNELCACHE_MAX_SIZE.
     """
     settings, store = open_cache()
-    rows = wanted.select(store.rows())
+    if remote is not None and max_size is None and wanted == Filter():
+        raise click.UsageError("a remote has no size limit of its own; give --max-size or a filter")
+    shared = None if remote is None else open_remote(remote)
+    place = shared or store
+    rows = shared.select(wanted) if shared else wanted.select(store.rows())
     if max_size is not None or wanted == Filter():
-        limit = settings.max_size if max_size is None else max_size
-        rows = upkeep.least_recently_used(rows, store.usage()[1] - limit)
+        rows = least_recently_used(rows, place.usage()[1] - (settings.max_size if max_size is None else max_size))
+    if shared and (dry_run or as_json):
+        rows = shared.described(rows)
     if not dry_run:
-        _remove(store, rows)
-        upkeep.sweep(store)
+        _remove(place, rows)
+        if shared:
+            shared.sweep()
+        else:
+            upkeep.sweep(store)
     if as_json:
         output.as_json([row_json(row) for row in rows])
         return
     if dry_run and rows:
-        print_rows(rows, store)
+        print_rows(rows, place)
     output.line(f"{'Would remove' if dry_run else 'Removed'} {_amount(len(rows), sum(row.bytes for row in rows))}.")
 
 
 @click.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-def rm(ids: tuple[str, ...]) -> None:
+@remote_option("Remove them from a remote instead of the store")
+def rm(ids: tuple[str, ...], remote: str | None) -> None:
     """Remove entries. If any id is unknown or ambiguous, none is removed."""
-    store = open_cache().store
-    resolved = {resolve_id(store, text) for text in ids}
-    store.remove(resolved)
+    place = open_cache().store if remote is None else open_remote(remote)
+    resolved = {resolve_id(place, text) for text in ids}
+    place.remove(resolved)
+    if remote is None and (network := network_folder()):
+        network.remove(resolved)
     output.note(f"Removed {counted(len(resolved), 'entry')}.")
 
 
@@ -136,13 +160,19 @@ def clear(yes: bool) -> None:
     contents = "the damaged store"
     with suppress(DamagedStore):
         contents = _amount(*store.usage())
-    if not yes and not click.confirm(printable(f"Remove {contents} from {store.folder.path}?"), err=True):
+    contents += f" from {store.folder.path}"
+    if network := network_folder():
+        contents += f", and {_amount(*network.usage())} from {network.place}"
+    if not yes and not click.confirm(printable(f"Remove {contents}?"), err=True):
         raise click.Abort
     upkeep.clear(store)
+    if network:
+        network.remove(network.ids())
+        network.sweep()
     output.note(f"Removed {contents}.")
 
 
-def _remove(store: Store, rows: list[IndexRow]) -> None:
+def _remove(store: Store | RemoteEntries, rows: list[IndexRow]) -> None:
     pending = output.progress(rows, "Removing")
     while batch := list(islice(pending, _STEP)):
         store.remove([row.id for row in batch])

@@ -59,8 +59,8 @@ def prewarm(
 ) -> Report:
     """Builds, for each target, every kernel that `command` uses or that `from_bundle` holds.
 
-    They go into the cache, and into the bundle `output` if one is named. It carries on past a failure, and
-    then raises PrewarmError; so it does if there was nothing to build.
+    They go into the cache and its remote, and into the bundle `output` if one is named. It carries on past a
+    failure, and then raises PrewarmError; so it does if there was nothing to build.
     """
     return run_prewarm(targets, command, from_bundle, output, jobs, tiers_of(cache), lambda builds, _: builds)
 
@@ -83,11 +83,16 @@ def run_prewarm(
         raise ArgumentError(f"jobs must be a whole number above 0, not {jobs!r}")
     if output is not None:
         check_destination(output)
-    used = _used_by(command, wanted, tiers, report) if command else list(Bundle(from_bundle).entries())
+    signing_key = tiers.settings.signing_key
+    used = _used_by(command, wanted, tiers, report) if command else list(Bundle(from_bundle, signing_key).entries())
     # Its whole purpose is to compile, and with this machine's compiler.
     tiers = Tiers(tiers.settings._replace(strict=False, toolchain="exact"))
     planned, entries = _plan(used, wanted, tiers, report)
     entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
+    for remote in tiers.remotes:
+        for entry in entries.values():
+            remote.share(entry)
+        remote.finish_uploads()
     if output is not None and entries:
         in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
         if in_place and report.failed:
@@ -95,7 +100,7 @@ def run_prewarm(
         else:
             if in_place:
                 entries |= {each.id: each for each in used if not any(builds_for(each, target) for target in wanted)}
-            write_bundle(output, [entries[entry_id] for entry_id in sorted(entries)])
+            write_bundle(output, [entries[entry_id] for entry_id in sorted(entries)], signing_key)
             report.output = os.fspath(output)
     if not entries and not report.failed:
         report.warnings.append(f"There was nothing to build: {'no kernel fits' if used else 'no kernel was used'}.")

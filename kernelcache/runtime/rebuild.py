@@ -53,16 +53,6 @@ def compiles_to_the_same_bytes(entry: Entry, folder: Folder | None) -> bool:
     return binary == entry.binary
 
 
-def sources_of(entry: Entry) -> dict[str, bytes]:
-    found = {name: data for name, data in entry.files.items() if name.endswith((".c", ".cu"))}
-    if entry.recipe and entry.recipe[:2] == (program.RECIPE_KIND, program.RECIPE_VERSION):
-        try:
-            return found | program.from_recipe(entry.recipe.data).sources()
-        except (LookupError, TypeError, ValueError):
-            pass
-    return found
-
-
 def _located(frozen: program.Program, folder: Folder | None) -> Snapshot:
     options = parse_options(frozen.options)
     if options.unknowable or len(options.others) != len(frozen.options):

@@ -188,8 +188,9 @@ def test_on_a_network_file_system_the_store_moves_to_the_node(place, cli, monkey
     code = f"from kernelcache.cache import mounts; mounts.MOUNT_TABLE = {table!r}" + JOB
     (cold, warnings), (warm, _) = run(code, "floor"), run(code, "floor")
     (local,) = (place / "tmp").iterdir()
-    assert (cold, warm) == ([0, 1], [1, 0]) and warnings.count("\n") == 1 and kind in warnings
-    assert not list(home.iterdir()) and stat.S_IMODE(local.stat().st_mode) == 0o700
+    assert (cold, warm, warnings) == ([0, 1], [1, 0], "")
+    assert [path.suffix for path in home.rglob("*") if path.is_file()] == [".kce"]
+    assert stat.S_IMODE(local.stat().st_mode) == 0o700
     store = cli("doctor", "--json")["store"]
     assert store["folder"] == str(local) and f"network file system ({kind})" in store["moved_because"]
     assert len(cli("ls", "--json")) == 1

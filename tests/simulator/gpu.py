@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from kernelcache.backends.cuda import device
-from kernelcache.runtime.rebuild import sources_of
+from kernelcache.runtime.details import sources_of
 from tools.cupy_modules import driver_error
 
 HERE = Path(__file__).parent
@@ -91,7 +91,7 @@ class Simulator:
                 simulator.current.pop()
 
         def load(gpu, entry):
-            self.sources[entry.binary] = sources_of(entry)["kernel.cu"].decode()
+            self.sources[entry.binary] = sources_of(entry)["kernel.cu"]
             return real_load(gpu, entry)
 
         monkeypatch.setattr(device.Gpu, "load", load)

@@ -1,0 +1,52 @@
+"""Who may ask the service for what."""
+
+import base64
+import hmac
+import ipaddress
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+
+from kernelcache.cache.values import Secret
+
+# Makes a browser ask for the token, as a password.
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernelcache: any user name, and the token", charset="UTF-8"'}
+
+
+class Tokens(NamedTuple):
+    write: Secret | None
+    read: Secret | None
+
+    def check(self, method: str, headers: Headers) -> None:
+        """Raises HTTPException unless the request is allowed."""
+        if not any(self):
+            # A web page can point a name of its own at 127.0.0.1, but the browser then sends that name.
+            host = headers.get("host", "localhost")
+            if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
+                raise HTTPException(403, "without a token, the service answers only to localhost")
+            return
+        given = _token_in(headers.get("authorization", ""))
+        writes, reads = (token is not None and hmac.compare_digest(token.value, given) for token in self)
+        if not (writes or reads):
+            raise HTTPException(401, "the token is missing or wrong; see KERNELCACHE_REMOTE_TOKEN", _CHALLENGE)
+        if not writes and method not in ("GET", "HEAD"):
+            raise HTTPException(403, "this token is read-only")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+def _token_in(authorization: str) -> bytes:
+    scheme, _, text = authorization.strip().partition(" ")
+    if scheme.lower() == "bearer":
+        return text.strip().encode("latin-1")
+    try:
+        user, _, password = base64.b64decode(text).partition(b":") if scheme.lower() == "basic" else (b"",) * 3
+    except ValueError:
+        return b""
+    return password.strip() or user

@@ -1,0 +1,134 @@
+"""The service's routes, as cache_schema.md specifies them."""
+
+import re
+import time
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kernelcache.cache.connection import StoreFault
+from kernelcache.cache.log import printable, warn_once
+from kernelcache.cache.record import FORMAT_VERSION, MAX_RECORD_BYTES, DamagedRecord, RefusedRecord
+from kernelcache.cache.settings import Settings
+from kernelcache.cache.store import Store
+from kernelcache.cache.values import format_size
+from kernelcache.remote.http import ENTRIES, MARK
+from kernelcache.remote.names import ID
+from kernelcache.server import page
+from kernelcache.server.access import Tokens
+from kernelcache.server.metrics import Metrics
+from kernelcache.server.served import Served
+
+_HEALTH = "/healthz"
+_HEADERS = {
+    MARK: str(FORMAT_VERSION),
+    "content-security-policy": (
+        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
+}
+
+
+def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) -> ASGIApp:
+    served = Served(store, settings)
+    metrics = Metrics(served)
+    max_upload = min(max_upload, settings.max_size, MAX_RECORD_BYTES)
+
+    def health(_: Request) -> Response:
+        served.mending(lambda: store.ids("0" * 64))
+        return PlainTextResponse("ok\n")
+
+    def listing(request: Request) -> Response:
+        if not re.fullmatch("[0-9a-f]{0,64}", prefix := request.query_params.get("prefix", "")):
+            raise HTTPException(400, "a prefix is the start of an id")
+        rows = served.mending(lambda: [row._asdict() for row in store.rows(prefix)])
+        return JSONResponse([{name: row[name] for name in row if name not in ("bundle", "remote")} for row in rows])
+
+    def get(request: Request) -> Response:
+        data = served.get(_id(request), use=request.method == "GET" and request.query_params.get("use") != "0")
+        if data is None:
+            raise HTTPException(404, "there is no such entry")
+        return Response(data, media_type="application/octet-stream")
+
+    async def put(request: Request) -> Response:
+        entry_id = _id(request)
+        try:
+            stored = await run_in_threadpool(served.put, entry_id, await _body(request, max_upload))
+        except DamagedRecord as damage:
+            status = 403 if isinstance(damage, RefusedRecord) else 400
+            raise HTTPException(status, printable(f"the service does not take the entry, as {damage}")) from None
+        return Response(status_code=201 if stored else 200)
+
+    def delete(request: Request) -> Response:
+        served.mending(lambda: store.remove([_id(request)]))
+        return Response(status_code=204)
+
+    def store_fault(_: Request, fault: Exception) -> Response:
+        warn_once((store.folder, "store"), f"{fault}.")
+        return PlainTextResponse("its store cannot do that; the service's log says why", 507)
+
+    entry = ENTRIES + "/{id}"
+    routes = [
+        Route(entry, get),
+        Route(entry, put, methods=["PUT"]),
+        Route(entry, delete, methods=["DELETE"]),
+        Route(ENTRIES, listing),
+        Route(_HEALTH, health),
+        Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
+        Route("/", lambda request: HTMLResponse(*page.render(served, request.query_params))),
+    ]
+    return _guarded(Starlette(routes=routes, exception_handlers={StoreFault: store_fault}), tokens, metrics)
+
+
+def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
+    """Around all routes, so that none can be added without its check, and no body is read before it."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+
+        async def send_marked(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+                metrics.observe(scope["method"], message["status"], time.perf_counter() - started)
+            await send(message)
+
+        answer = app
+        try:
+            if scope["path"] != _HEALTH:
+                tokens.check(scope["method"], Headers(scope=scope))
+        except HTTPException as refusal:
+            answer = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
+        await answer(scope, receive, send_marked)
+
+    return guarded
+
+
+def _id(request: Request) -> str:
+    entry_id: str = request.path_params["id"]
+    if not ID.fullmatch(entry_id):
+        raise HTTPException(400, "an id is 64 lower-case hex digits")
+    return entry_id
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"the entry is over the service's limit of {format_size(limit)}; see --max-upload")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise HTTPException(400, "the upload was cut short") from None
+    return bytes(body)

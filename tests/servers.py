@@ -1,0 +1,189 @@
+"""Real servers on loopback: Redis, SeaweedFS for S3, and the service."""
+
+import http.client
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from kernelcache.cache.address import parse_address
+from kernelcache.cache.remote import RemoteFault, open_remote
+
+KINDS = ("folder", "redis", "s3", "service")
+PROGRAMS = {"redis": "redis-server", "s3": "weed"}
+SECRET = "s3cr3t-Value"
+BUCKET = "kernels"
+# Explicit, so that no client ever asks a metadata address.
+AWS = {
+    "AWS_ACCESS_KEY_ID": "DUMMYKEYID",
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+_START_SECONDS = 90
+
+
+def missing(kind):
+    """Why this kind cannot be started here, if it cannot."""
+    program = PROGRAMS.get(kind)
+    return f"{program} is not installed; see docs/testing.md" if program and not shutil.which(program) else ""
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def connect(url):
+    return open_remote(parse_address(url), 10)
+
+
+class Server:
+    def __init__(self, command, folder, env=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._command = list(map(str, command))
+        ours = {name: value for name, value in os.environ.items() if not name.startswith(("KERNELCACHE_", "AWS_"))}
+        self._env = ours | (env or {})
+        self._spawn()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def fresh_url(self):
+        """Of a remote with no entries."""
+        remote = connect(self.url)
+        remote.remove([each.id for each in remote.list()])
+        return self.url
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def hang(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def recover(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+        else:
+            self._spawn()
+            self._wait(self._ready)
+
+    def _spawn(self):
+        with open(self.folder / "log", "wb") as log:
+            self.process = subprocess.Popen(self._command, env=self._env, cwd=self.folder, stdout=log, stderr=log)
+
+    def _ready(self):
+        return socket.create_connection(("127.0.0.1", self.port)).close() is None
+
+    def _wait(self, ready):
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError, RemoteFault):
+                if found := ready():
+                    return found
+            time.sleep(0.02)
+        self.kill()
+        raise RuntimeError(f"{self._command[0]} did not start:\n{self.log()[-3000:]}")
+
+
+class Redis(Server):
+    def __init__(self, folder, *options, tls=None):
+        (self.port,) = free_ports(1)
+        self.url = f"redis{'s' * bool(tls)}://:{SECRET}@127.0.0.1:{self.port}"
+        ports = ["--port", self.port]
+        if tls:
+            ports = ["--port", 0, "--tls-port", self.port, "--tls-auth-clients", "no"]
+            ports += ["--tls-cert-file", tls[0], "--tls-key-file", tls[1]]
+        command = ["redis-server", "--bind", "127.0.0.1", *ports, "--requirepass", SECRET, "--save", "", *options]
+        super().__init__(command, folder)
+        self._wait(self._ready)
+
+
+class S3(Server):
+    def __init__(self, folder):
+        self._ports = ports = free_ports(8)
+        self.port = ports[0]
+        names = [f"-{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
+        command = ["weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+        command += ["-s3", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=8"]
+        super().__init__([*command, *(f"{name}={port}" for name, port in zip(names, ports))], folder, AWS)
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self._wait(self._ready)
+
+    def fresh_url(self):
+        keys = f"{AWS['AWS_ACCESS_KEY_ID']}:{SECRET}"
+        return f"s3://{keys}@{BUCKET}/team/{os.urandom(4).hex()}?endpoint={self.endpoint}&region=us-east-1"
+
+    def kill(self):
+        super().kill()
+        for port in self._ports:
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
+
+    def _ready(self):
+        """The first write makes the bucket. Writes stall for 20 s if one comes before its locks are set up."""
+        if not super()._ready():
+            return False
+        deadline = time.monotonic() + 5
+        while "LockRing: applying" not in self.log() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        remote = connect(self.fresh_url())
+        for digit in "012":
+            remote.put(digit * 64, bytes(30_000))
+        return True
+
+
+class Service(Server):
+    def __init__(self, folder, *options, token=SECRET, env=None):
+        self.store = Path(folder) / "store"
+        command = [sys.executable, "-m", "kernelcache", "serve", "--dir", self.store, *options]
+        super().__init__([*command, "--port", 0], folder, {"KERNELCACHE_SERVE_TOKEN": token} | (env or {}))
+        scheme, port = self._wait(lambda: re.search(r"at (https?)://127.0.0.1:(\d+)\n", self.log())).groups()
+        self.port = int(port)
+        self._command[-1] = port
+        self.base = f"{scheme}://127.0.0.1:{port}"
+        self.url = self.base.replace("//", f"//:{token}@") if token else self.base
+
+    def request(self, method, path, body=None, token=SECRET, headers=()):
+        """The status, the body and the headers."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        try:
+            connection.request(
+                method, path, body, ({"Authorization": f"Bearer {token}"} if token else {}) | dict(headers)
+            )
+            response = connection.getresponse()
+            return response.status, response.read(), response.headers
+        finally:
+            connection.close()
+
+
+class SharedFolder:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def fresh_url(self):
+        return str(self.folder / os.urandom(4).hex())
+
+
+def start_server(kind, folder):
+    return {"folder": SharedFolder, "redis": Redis, "s3": S3, "service": Service}[kind](folder)
