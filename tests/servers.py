@@ -135,16 +135,12 @@ class S3(Server):
                 path.unlink(missing_ok=True)
 
     def _ready(self):
-        """The first write makes the bucket. Writes stall for 20 s if one comes before its locks are set up."""
-        if not super()._ready():
-            return False
-        deadline = time.monotonic() + 5
-        while "LockRing: applying" not in self.log() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        remote = connect(self.fresh_url())
-        for digit in "012":
+        """The first write makes the bucket, and one of the next few stalls for 10 to 20 s."""
+        super()._ready()
+        remote, started = connect(self.fresh_url()), time.monotonic()
+        for digit in "01234":
             remote.put(digit * 64, bytes(30_000))
-        return True
+        return time.monotonic() - started < 1
 
 
 class Service(Server):
