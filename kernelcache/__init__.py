@@ -1,5 +1,9 @@
 """A persistent cache of compiled GPU kernels. The names below are the whole public surface."""
 
+import importlib as _importlib
+import typing as _typing
+
+from kernelcache.cache import forks as _forks
 from kernelcache.cache.cache import Cache, add_bundle
 from kernelcache.cache.counters import stats
 from kernelcache.cache.entry import Entry
@@ -16,11 +20,35 @@ from kernelcache.errors import (
 )
 from kernelcache.graph.spec import Spec
 from kernelcache.graph.trace import constant
-from kernelcache.integrations.cupy import install_cupy
+from kernelcache.runtime import preload as _preload
 from kernelcache.runtime.executable import Executable
 from kernelcache.runtime.jit import jit
-from kernelcache.runtime.prewarm import prewarm
-from kernelcache.runtime.raw import compile_cuda, load
+
+# A program that only uses `jit` does not pay for importing these.
+_ON_FIRST_USE = {
+    "compile_cuda": "runtime.raw",
+    "install_cupy": "integrations.cupy",
+    "load": "runtime.raw",
+    "prewarm": "runtime.prewarm",
+}
+if _typing.TYPE_CHECKING:
+    from kernelcache.integrations.cupy import install_cupy
+    from kernelcache.runtime.prewarm import prewarm
+    from kernelcache.runtime.raw import compile_cuda, load
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _forks.no_fork():
+            module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_FIRST_USE})
+
+
+_preload.preload_if_needed()
 
 __version__ = "0.1.0"
 

@@ -24,6 +24,7 @@ def measure(through):
     import xxhash
 
     import kernelcache as kc
+    from kernelcache import install_cupy
 
     cupy_modules.replace_the_gpu()
     modules = cupy_modules.raw_modules()
@@ -31,7 +32,7 @@ def measure(through):
     gc.collect()
     started = time.perf_counter()
     if through == "kernelcache":
-        kc.install_cupy()
+        install_cupy()
     loaded = [cupy_modules.compile_module(module) for module in modules.values()]
     seconds = time.perf_counter() - started
     # CuPy drops a cubin's final NUL.

@@ -4,16 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-import numpy.typing as npt
-
 from kernelcache.backends.geometry import Geometry
 from kernelcache.cache.entry import Entry
 from kernelcache.errors import DeviceError
-from kernelcache.graph.dtypes import DType
+from kernelcache.graph.dtypes import DType, HostArray
 from kernelcache.graph.kernel import Kernel
 
-# Starts a kernel, given its arrays' addresses and its numbers as NumPy scalars.
-Launcher = Callable[[list[int], list[Any]], None]
+# Starts a kernel, given the buffer of each of its arrays, and then its numbers as NumPy scalars.
+Launcher = Callable[[tuple[Any, ...]], None]
 
 
 class LoadError(DeviceError):
@@ -45,9 +43,9 @@ class Device(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
 
-    def upload(self, values: npt.NDArray[Any]) -> Any: ...
+    def upload(self, values: HostArray) -> Any: ...
 
-    def copy_in(self, values: npt.NDArray[Any]) -> Any:
+    def copy_in(self, values: HostArray) -> Any:
         """A copy in C order. Unlike `upload`'s, it is ready only for later work on the current stream."""
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:

@@ -10,8 +10,6 @@ from kernelcache.backends.cpu import toolchain as cpu_toolchain
 from kernelcache.backends.cpu.dialect import C
 from kernelcache.backends.cuda import toolchain as cuda_toolchain
 from kernelcache.backends.cuda.dialect import CUDA
-from kernelcache.backends.cuda.raw import program
-from kernelcache.backends.cuda.raw.snapshot import Snapshot
 from kernelcache.backends.render import render
 from kernelcache.backends.targets import is_cuda
 from kernelcache.cache.entry import Entry, Recipe
@@ -72,7 +70,7 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError) -
     source = render(kernel, CUDA if is_cuda(target) else C, symbol).encode()
     options = cuda_toolchain.OPTIONS if is_cuda(target) else cpu_toolchain.OPTIONS
     return Job(
-        _key(parts | {"source": digest(source), "options": "\n".join(options)}, target, toolchain),
+        key_for(parts | {"source": digest(source), "options": "\n".join(options)}, target, toolchain),
         Recipe(RECIPE_KIND, RECIPE_VERSION, kernel._asdict()),
         toolchain,
         lambda compiler: compiler.compile(source, options, target),
@@ -81,16 +79,5 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError) -
     )
 
 
-def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job:
-    toolchain = find_toolchain(target, folder)
-    return Job(
-        _key(frozen.program.key_parts(), target, toolchain),
-        Recipe(program.RECIPE_KIND, program.RECIPE_VERSION, frozen.program._asdict()),
-        toolchain,
-        lambda nvrtc: frozen.compile(nvrtc, target),
-        {},
-    )
-
-
-def _key(parts: dict[str, str], target: str, toolchain: Toolchain | CompileError) -> Key:
+def key_for(parts: dict[str, str], target: str, toolchain: Toolchain | CompileError) -> Key:
     return Key(parts, target, NO_TOOLCHAIN if isinstance(toolchain, CompileError) else toolchain.identity)

@@ -8,13 +8,20 @@ from kernelcache.graph.plan import Launch
 
 class Geometry(NamedTuple):
     sizes: tuple[int, ...]
-    # Each array's strides in turn, as the kernel's parameters have them.
-    strides: tuple[int, ...]
+    # For each array: its stride along each of its loops, and in bytes, its start in its buffer and its elements' size.
+    strides: list[dict[int, int]]
+    offsets: list[int]
+    itemsizes: list[int]
     dense: bool
     rows: int
     # The length of the last loop, which the lanes share out.
     width: int
     is_empty: bool
+
+    @property
+    def flat_strides(self) -> list[int]:
+        """As the kernel's parameters have them."""
+        return [stride for strides in self.strides for stride in strides.values()]
 
 
 def geometry_of(launch: Launch) -> Geometry:
@@ -31,9 +38,12 @@ def geometry_of(launch: Launch) -> Geometry:
         ):
             sizes[outer], sizes[inner] = 1, sizes[outer] * sizes[inner]
     rows = math.prod(sizes[: kernel.row_rank])
+    itemsizes = [place.buffer.dtype.itemsize for place in launch.arrays]
     return Geometry(
         tuple(sizes),
-        tuple([stride for place in launch.arrays for stride in place.strides]),
+        strides,
+        [place.offset * itemsize for place, itemsize in zip(launch.arrays, itemsizes)],
+        itemsizes,
         all(steps.get(kernel.fast_loop, 1) == 1 for steps in strides),
         rows,
         sizes[-1],

@@ -2,7 +2,8 @@
 
 A kernel goes over rows. Within a row it makes one pass for each level of reductions, in which every
 lane gathers its share, and then a last pass for the results that need those. Each pass computes afresh
-what it needs, so nothing but the inputs and results is ever in memory.
+what it needs, so nothing but the inputs and results is ever in memory. Where a dialect asks for it, a
+costly value waits for a later pass in a result that has not been stored yet.
 
 In the source, pN is an array, nN a loop's size, iN its index, sN_M a stride, cN a number, vN a value and
 rN a reduction's accumulator.
@@ -14,7 +15,7 @@ from typing import NamedTuple, Protocol
 from kernelcache.backends import scalars
 from kernelcache.backends.scalars import C_TYPES, STORED_TYPES
 from kernelcache.graph.kernel import Kernel
-from kernelcache.graph.ops import REDUCTIONS
+from kernelcache.graph.ops import COSTLY, REDUCTIONS
 
 # Appended to a kernel's symbol for the variant in which the fast loop has stride 1 in every array.
 DENSE = "_dense"
@@ -22,6 +23,8 @@ DENSE = "_dense"
 
 class Accumulator(NamedTuple):
     name: str
+    # Among the kernel's reductions.
+    position: int
     c_type: str
     identity: str
     # The function that joins two partial results.
@@ -42,13 +45,34 @@ class Accumulator(NamedTuple):
         return f"kc_corrected({self.name}{lane}, {self.name}_lost{lane})" if self.compensated else self.name + lane
 
 
+class Pass(NamedTuple):
+    """What is done for each element of a row."""
+
+    lines: list[str]
+    # The arrays that the lines read, and those that they write.
+    reads: list[int]
+    writes: list[int]
+
+
 class Dialect(Protocol):
     prelude: str
     half_functions: str
-    math_prefix: str
+    body_heading: str
     entry_point: str
     # The subscript of this lane's accumulator, within a pass.
     lane: str
+    # Whether storing a costly value and loading it again is quicker than computing it again.
+    parks_values: bool
+
+    def math(self, name: str) -> tuple[str, dict[str, str]]:
+        """See `scalars.Math`."""
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str: ...
+
+    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        """What follows the two variants."""
+
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str: ...
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
         """Names of 64-bit integers that follow the kernel's own parameters."""
@@ -56,7 +80,7 @@ class Dialect(Protocol):
     def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
         """Runs `body` for each row, with the row loops' indices set."""
 
-    def each_element(self, kernel: Kernel, body: list[str], *, gathers: bool) -> list[str]:
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
         """One pass over the row, with the other loops' indices set."""
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]: ...
@@ -87,6 +111,11 @@ def block(opening: str, body: Iterable[str]) -> list[str]:
     return [opening + " {", *["  " + line for line in body], "}"]
 
 
+def subscripted(kernel: Kernel, array: int) -> str:
+    terms = [f"i{loop} * s{array}_{loop}" for loop in kernel.arrays[array].loops]
+    return f"p{array}[{' + '.join(terms) or 0}]"
+
+
 def loop_nest(loops: range, body: list[str]) -> list[str]:
     for loop in reversed(loops):
         body = block(f"for (long long i{loop} = 0; i{loop} < n{loop}; i{loop}++)", body)
@@ -103,13 +132,15 @@ class _Renderer:
         self.varies: list[bool] = []
         for op, _, operands in kernel.values:
             if op == "load":
-                self.varies.append(self._spans_row(operands[0]))
+                self.varies.append(kernel.spans_row(operands[0]))
             else:
                 self.varies.append(
                     op != "number" and op not in REDUCTIONS and any(self.varies[each] for each in operands)
                 )
         self.reduction_results: dict[int, str] = {}
         self.definitions: dict[int, str] = {}
+        # The array in which each parked value waits.
+        self.parked: dict[int, int] = {}
 
     def module(self, symbol: str) -> str:
         kernel, dialect = self.kernel, self.dialect
@@ -125,15 +156,18 @@ class _Renderer:
         parameters |= dict.fromkeys(integers, "long long")
         declared = ", ".join([f"{c_type} {name}" for name, c_type in parameters.items()])
         dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
+        general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
+        dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
         uses_half = any(value.dtype == "float16" for value in kernel.values)
         return "\n".join(
             [
                 dialect.prelude,
                 *[dialect.half_functions] * uses_half,
                 *self.functions.values(),
-                *block(f"KC_INLINE void kc_body({declared})", body),
-                *block(f"{dialect.entry_point} {symbol}({declared})", [f"kc_body({', '.join(parameters)});"]),
-                *block(f"{dialect.entry_point} {symbol}{DENSE}({declared})", [f"kc_body({', '.join(dense)});"]),
+                *block(f"{dialect.body_heading} kc_body({declared})", body),
+                *block(f"{dialect.entry_point} {symbol}({declared})", [general_call]),
+                *block(f"{dialect.entry_point} {symbol}{DENSE}({declared})", [dense_call]),
+                *dialect.caller(kernel, symbol),
                 "",
             ]
         )
@@ -141,8 +175,8 @@ class _Renderer:
     def _row(self) -> list[str]:
         kernel, dialect = self.kernel, self.dialect
         last = max(self.passes)
-        element_stores = [store for store in kernel.stores if self._spans_row(store[0])]
-        row_stores = [store for store in kernel.stores if not self._spans_row(store[0])]
+        element_stores = [store for store in kernel.stores if kernel.spans_row(store[0])]
+        row_stores = [store for store in kernel.stores if not kernel.spans_row(store[0])]
         # Stores come in the very last pass, as an array may be both read and written.
         needs_own_pass = any(self.passes[value] == last for _, value in element_stores)
         lines: list[str] = []
@@ -150,7 +184,7 @@ class _Renderer:
         for done in range(last + 1):
             if not dialect.rows_share_a_scope(kernel):
                 ready = [at for at, varies in enumerate(self.varies) if not varies and self.passes[at] == done]
-                lines += self._define(ready, known)
+                lines += self._compute(ready, [], known).lines
                 known.update(ready)
             if done < last:
                 lines += self._gather(
@@ -159,7 +193,7 @@ class _Renderer:
         if needs_own_pass:
             lines += dialect.each_element(kernel, self._compute([], element_stores, known), gathers=False)
         if row_stores:
-            lines += dialect.once_per_row(kernel, self._compute([], row_stores, known))
+            lines += dialect.once_per_row(kernel, self._compute([], row_stores, known).lines)
         return lines
 
     def _gather(self, level: int, known: set[int], stores: list[tuple[int, int]]) -> list[str]:
@@ -168,7 +202,11 @@ class _Renderer:
             at for at, value in enumerate(kernel.values) if value.op in REDUCTIONS and self.passes[at] == level
         ]
         terms = [kernel.values[at].operands[0] for at in reductions]
-        before, body, after = list[str](), self._compute(terms, stores, known), list[str]()
+        parking = self._to_park(terms, known) if dialect.parks_values and not stores else []
+        before, body, after = list[str](), self._compute(terms, stores + parking, known), list[str]()
+        for array, value in parking:
+            self.parked[value] = array
+            del self.definitions[value]
         for at, term in zip(reductions, terms):
             op, dtype, _ = kernel.values[at]
             wide = scalars.accumulator_dtype(op, dtype)
@@ -176,37 +214,59 @@ class _Renderer:
             compensated = op == "sum" and dtype == "float64"
             if compensated:
                 self.functions["compensation"] = _COMPENSATION
-            accumulator = Accumulator(f"r{at}", C_TYPES[wide], scalars.identity(op, wide), combine, compensated)
+            accumulator = Accumulator(
+                f"r{at}", len(self.reduction_results), C_TYPES[wide], scalars.identity(op, wide), combine, compensated
+            )
             before += dialect.declare(kernel, accumulator)
-            body += accumulator.gather(dialect.lane, f"v{term}")
+            body.lines.extend(accumulator.gather(dialect.lane, f"v{term}"))
             lines, result = dialect.finish(kernel, accumulator)
             after += lines
             self.reduction_results[at] = scalars.cast(wide, dtype, result)
         return before + dialect.each_element(kernel, body, gathers=True) + after
 
-    def _compute(self, values: list[int], stores: list[tuple[int, int]], known: set[int]) -> list[str]:
-        lines = self._define([*values, *(value for _, value in stores)], known)
-        for array, value in stores:
-            lines.append(f"{self._element(array)} = {scalars.stored(self.kernel.arrays[array].dtype, f'v{value}')};")
-        return lines
+    def _to_park(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
+        """Pairs of an array that the kernel only writes, and a costly value of this pass that its result needs."""
+        kernel, pairs = self.kernel, dict[int, int]()
+        costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.parked.keys()
+        taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.parked.values())
+        for array, result in kernel.stores if costly else ():
+            dtype, loops = kernel.arrays[array]
+            if array not in taken and len(loops) == kernel.rank:
+                shared = costly.intersection(self._needed([result], known)) - pairs.keys()
+                if fitting := [at for at in shared if kernel.values[at].dtype == dtype]:
+                    pairs[max(fitting)] = array
+        return [(array, value) for value, array in pairs.items()]
 
-    def _define(self, wanted: list[int], known: set[int]) -> list[str]:
-        """Defines the wanted values, and those that they need and that are not in scope."""
+    def _compute(self, values: list[int], stores: list[tuple[int, int]], known: set[int]) -> Pass:
+        kernel, lines, reads = self.kernel, [], []
+        for at in self._needed([*values, *[value for _, value in stores]], known):
+            op, dtype, operands = kernel.values[at]
+            if at not in self.definitions:
+                self.definitions[at] = f"const {C_TYPES[dtype]} v{at} = {self._expression(at)};"
+            lines.append(self.definitions[at])
+            if op == "load" or at in self.parked:
+                reads.append(self.parked.get(at, operands[0]))
+        for array, value in stores:
+            stored = scalars.stored(kernel.arrays[array].dtype, f"v{value}")
+            lines.append(f"{self.dialect.element(kernel, array, written=True)} = {stored};")
+        return Pass(lines, reads, [array for array, _ in stores])
+
+    def _needed(self, wanted: list[int], known: set[int]) -> list[int]:
+        """In order: the wanted values, and those that they need, but for any that are in scope."""
         needed, pending = set[int](), list(wanted)
         while pending:
             if (at := pending.pop()) not in needed and at not in known:
                 needed.add(at)
                 op, _, operands = self.kernel.values[at]
-                if op not in ("load", "number") and op not in REDUCTIONS:
+                if op not in ("load", "number") and op not in REDUCTIONS and at not in self.parked:
                     pending += operands
-        for at in sorted(needed - self.definitions.keys()):
-            self.definitions[at] = f"const {C_TYPES[self.kernel.values[at].dtype]} v{at} = {self._expression(at)};"
-        return [self.definitions[at] for at in sorted(needed)]
+        return sorted(needed)
 
     def _expression(self, at: int) -> str:
         op, dtype, operands = self.kernel.values[at]
-        if op == "load":
-            return scalars.loaded(dtype, self._element(operands[0]))
+        if op == "load" or at in self.parked:
+            array = self.parked.get(at, operands[0])
+            return scalars.loaded(dtype, self.dialect.element(self.kernel, array, written=False))
         if op == "number":
             return f"c{operands[0]}"
         if op in REDUCTIONS:
@@ -218,12 +278,6 @@ class _Renderer:
         return scalars.rounded(dtype, f"{self._function(op, dtypes, dtype)}({arguments})")
 
     def _function(self, op: str, operand_dtypes: tuple[str, ...], dtype: str) -> str:
-        name, self.functions[name] = scalars.function(op, operand_dtypes, dtype, self.dialect.math_prefix)
+        name, definitions = scalars.function(op, operand_dtypes, dtype, self.dialect.math)
+        self.functions |= definitions
         return name
-
-    def _element(self, array: int) -> str:
-        terms = [f"i{loop} * s{array}_{loop}" for loop in self.kernel.arrays[array].loops]
-        return f"p{array}[{' + '.join(terms) or 0}]"
-
-    def _spans_row(self, array: int) -> bool:
-        return max(self.kernel.arrays[array].loops, default=-1) >= self.kernel.row_rank

@@ -1,8 +1,12 @@
 """The C for one element: types, casts and the op table's functions. It is the same in both dialects."""
 
+from collections.abc import Callable
 from functools import cache
 
 from kernelcache.graph.ops import OPS
+
+# For a function of the C math library: what to call in its place, and the definitions that this needs.
+Math = Callable[[str], tuple[str, dict[str, str]]]
 
 # The type of a value in a register. float16 is held as a float that has been rounded to float16.
 C_TYPES = {
@@ -63,26 +67,31 @@ def identity(op: str, dtype: str) -> str:
 
 
 @cache
-def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math_prefix: str) -> tuple[str, str]:
-    """The name and the definition of an op's function."""
+def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math: Math) -> tuple[str, dict[str, str]]:
+    """The name of an op's function, and by name its definition and those that must come before it."""
     dtype = operand_dtypes[0]
     name = f"kc_{op}_{dtype}"
-    code = OPS[op][dtype[0]].format_map(_Words(dtype, math_prefix))
+    words = _Words(dtype, math)
+    code = OPS[op][dtype[0]].format_map(words)
     if "return" not in code:
         code = f"return {code};"
     parameters = ", ".join(f"{C_TYPES[each]} {letter}" for each, letter in zip(operand_dtypes, "abc"))
     body = code.replace("\n", "\n  ")
-    return name, f"KC_INLINE {C_TYPES[result_dtype]} {name}({parameters}) {{\n  {body}\n}}"
+    return name, words.needed | {name: f"KC_INLINE {C_TYPES[result_dtype]} {name}({parameters}) {{\n  {body}\n}}"}
 
 
 class _Words(dict[str, str]):
-    def __init__(self, dtype: str, math_prefix: str) -> None:
+    def __init__(self, dtype: str, math: Math) -> None:
         bits = _bits(dtype)
         super().__init__(T=C_TYPES[dtype], U="unsigned long long" if bits == 64 else "unsigned int", BITS=str(bits))
-        self._math = math_prefix + "{}" + ("" if dtype == "float64" else "f")
+        self._math = math
+        self._suffix = "" if dtype == "float64" else "f"
+        self.needed: dict[str, str] = {}
 
     def __missing__(self, name: str) -> str:
-        return self._math.format(name)
+        called, definitions = self._math(name + self._suffix)
+        self.needed |= definitions
+        return called
 
 
 def _bits(dtype: str) -> int:

@@ -87,6 +87,8 @@ def _parse_url(scheme: str, rest: str) -> Address:
             f"it needs a {'bucket' if scheme == 's3' else 'host, and a port from 1 to 65535 if any,'} after "
             f"{scheme}://; in a password, write @ as %40 and ? as %3F"
         )
+    if re.search(r"(?i)(?:pass|secret|token)\w*=", location):
+        raise ArgumentError("its options must follow a ?, and a password may stand before the host: :PASSWORD@host")
     host, slash, path = location.partition("/")
     user, _, password = credentials.partition(":")
     pairs = (option.partition("=") for option in query.split("&") if option)

@@ -25,7 +25,7 @@ VERSION = 1
 INDEX = "index"
 # Room for some 200,000 entries.
 MAX_INDEX_BYTES = 256 << 20
-_MEMBER = re.compile(r"index|entries/(?:[0-9a-f]{64}\.kce)?")
+_MEMBER = r"index|entries/(?:[0-9a-f]{64}\.kce)?"
 
 
 class Bundle:
@@ -99,7 +99,7 @@ class Bundle:
             raise ValueError("its index is damaged")
         index = dict(msgpack.unpackb(body)["entries"])
         for member in members:
-            if not _MEMBER.fullmatch(member.orig_filename):
+            if not re.fullmatch(_MEMBER, member.orig_filename):
                 raise ValueError(f"it has a member named {member.orig_filename!r}, which no bundle has")
         names = sorted(member.filename for member in members if not member.is_dir())
         if names != sorted([INDEX, *map(_member, index)]):

@@ -56,6 +56,8 @@ class Cache:
             log_to_stderr(settings.log)
         for problem in settings.problems:
             warn_once(problem, f"{problem}. Using the default.")
+        if settings.signing_key is None and "KERNELCACHE_SIGNING_KEY" in os.environ:
+            warn_once("empty key", "KERNELCACHE_SIGNING_KEY is set but empty, so no signature is made or checked.")
         self._tiers = Tiers(settings)
 
     def __repr__(self) -> str:

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kernelcache.cache import forks
-from kernelcache.cache.database import STORE_NAME, Database, create_database, database_path
+from kernelcache.cache.database import Database, database_path
 from kernelcache.cache.folder import Folder, can_write, remove_tree
 from kernelcache.cache.record import DamagedRecord
+from kernelcache.cache.record_files import STORE_NAME
 from kernelcache.errors import KernelCacheError
 
 T = TypeVar("T")
@@ -175,6 +176,8 @@ class Connection:
 
     def _create(self) -> None:
         """Of any number of racing processes one rename wins, and all then open a finished database."""
+        from kernelcache.cache.writer import create_database
+
         draft = self.folder.make(f"new-{os.urandom(8).hex()}")
         try:
             create_database(draft)

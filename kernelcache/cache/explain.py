@@ -1,6 +1,5 @@
 """Why a key missed: how it differs from the nearest entry that was there."""
 
-import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
@@ -52,6 +51,9 @@ class Explanation(NamedTuple):
             lines += [f"  {part:<{width}}  {change}" for change in changes]
         return "\n".join(map(printable, lines))
 
+    def with_advice(self) -> str:
+        return f"{self.text()}\n{self.advice()}".strip()
+
     def advice(self) -> str:
         """The way out, where the same kernel is there for another compiler or GPU."""
         differing = {difference.part for difference in self.differences}
@@ -59,6 +61,8 @@ class Explanation(NamedTuple):
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
         if self.nearest.bundle:
+            import shlex
+
             command = (
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
             )

@@ -1,14 +1,13 @@
 """Where a cache's files live, and who may read them."""
 
 import os
-import shutil
 import stat
 from contextlib import suppress
 from typing import NamedTuple
 
 import xxhash
 
-from kernelcache.cache import mounts
+from kernelcache.cache import forks, mounts
 from kernelcache.cache.address import FOLDER, Address
 from kernelcache.cache.record import FORMAT_VERSION
 
@@ -43,7 +42,8 @@ class Folder(NamedTuple):
     def is_full(self) -> bool:
         """Whether the disk lacks the megabyte that a transaction may need."""
         try:
-            return shutil.disk_usage(self.path).free < 1 << 20
+            disk = os.statvfs(self.path)
+            return disk.f_bavail * disk.f_frsize < 1 << 20
         except OSError:
             return False
 
@@ -110,6 +110,8 @@ def is_real_folder(path: str) -> bool:
 
 def remove_tree(path: str) -> None:
     """Removes what it can of a file or a folder. A link is removed, not followed."""
+    with forks.no_fork():
+        import shutil
     with suppress(OSError):
         os.unlink(path)
     shutil.rmtree(path, ignore_errors=True)

@@ -1,7 +1,7 @@
 """Makes fork() safe: keeps it out of the code that a child could not recover from, and sees children out.
 
-A child forked while another thread is inside NVRTC, SQLite or the dynamic loader inherits locks
-that nobody will release. Such code runs inside a gate, and a fork waits for it to leave.
+A child forked while another thread is inside NVRTC, SQLite, the dynamic loader or an import inherits
+locks that nobody will release. Such code runs inside a gate, and a fork waits for it to leave.
 """
 
 import atexit

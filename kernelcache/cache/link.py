@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from kernelcache.cache.address import Address
@@ -15,19 +14,20 @@ T = TypeVar("T")
 REST_SECONDS = 30.0
 _MAX_REST_SECONDS = 300.0
 # An answer that takes more than this share of the timeout is about as slow as a compile.
-_PROMPT = 0.25
+_PROMPT = 0.1
 
 # A client's destructor would close, or wait for, what belongs to the parent process.
 _inherited: list[Remote | None] = []
 
 
-def in_background(work: Callable[[], None]) -> None:
-    """On a thread that cannot keep the process from ending."""
+def in_background(work: Callable[[], None]) -> bool:
+    """On a thread that cannot keep the process from ending. Returns whether one could start."""
     try:
         threading.Thread(target=work, name="kernelcache-remote", daemon=True).start()
     except RuntimeError:
-        # No thread can start while the interpreter shuts down, or at the process's limit.
-        work()
+        # None can while the interpreter shuts down, or at the process's limit.
+        return False
+    return True
 
 
 class Link:
@@ -53,19 +53,22 @@ class Link:
             self._remote = open_remote(self.address, self.timeout)
         return self._remote
 
-    def ask(self, action: Callable[[Remote], T], otherwise: T) -> T:
-        """Returns `otherwise` while the remote rests. Raises the RemoteFault that begins a rest."""
-        if self.is_resting():
-            return otherwise
-        if self._debt > self.timeout:
-            raise self.rest(RemoteFault(f"the remote {self.address} is slower than compiling"), answers=True)
+    def ask(self, action: Callable[[Remote], T], otherwise: T, *, insist: bool = False) -> T:
+        """Returns `otherwise` while the remote rests, unless told to insist. Raises the fault that begins a rest."""
+        if not insist:
+            if self.is_resting():
+                return otherwise
+            if self._debt > self.timeout:
+                raise self.rest(RemoteFault(f"the remote {self.address} is slower than compiling"), answers=True)
         try:
             self.remote()
             started = time.monotonic()
             answer = self.in_time(action)
         except RemoteFault as fault:
             raise self.rest(fault) from None
-        self.credit(_PROMPT * self.timeout - (time.monotonic() - started))
+        self.charge(time.monotonic() - started)
+        if insist:
+            self.trouble = ""
         return answer
 
     def in_time(self, action: Callable[[Remote], T]) -> T:
@@ -81,17 +84,17 @@ class Link:
                 errors.append(error)
             done.set()
 
-        in_background(work)
+        if not in_background(work):
+            work()
         if not done.wait(self.timeout):
-            raise self.silence()
+            cause = f"did not answer in {self.timeout:g} s (KERNELCACHE_REMOTE_TIMEOUT)"
+            raise RemoteFault(f"the remote {self.address} {cause}")
         if errors:
             raise errors[0]
         return answers[0]
 
-    def silence(self) -> RemoteFault:
-        return RemoteFault(
-            f"the remote {self.address} did not answer in {self.timeout:g} s (KERNELCACHE_REMOTE_TIMEOUT)"
-        )
+    def charge(self, waited: float) -> None:
+        self.credit(_PROMPT * self.timeout - waited)
 
     def credit(self, seconds: float) -> None:
         self._debt = max(self._debt - seconds, 0.0)
@@ -100,13 +103,15 @@ class Link:
         if not self.trouble:
             self._rest_longer()
         self._answers, self.trouble = answers, str(fault)
+        self.is_resting()
         return fault
 
     def is_resting(self) -> bool:
-        """When a rest is over, a probe in the background finds out whether to end it, so no job waits again."""
-        if self.trouble and not self._probing and time.monotonic() >= self._rests_until:
+        """A probe in the background ends a rest, so no job waits to find out whether the remote is back."""
+        if self.trouble and not self._probing:
             self._probing = True
-            in_background(self._probe)
+            if not in_background(self._probe):
+                self._probing = False
         return bool(self.trouble)
 
     def is_down(self) -> bool:
@@ -118,11 +123,16 @@ class Link:
         self._rests += 1
 
     def _probe(self) -> None:
-        with suppress(RemoteFault):
-            remote, started = self.remote(), time.monotonic()
-            remote.probe()
-            if time.monotonic() - started < self.timeout:
-                self.trouble, self._debt = "", 0.0
-        if self.trouble:
+        while self.trouble:
+            time.sleep(max(self._rests_until - time.monotonic(), 0))
+            try:
+                remote, started = self.remote(), time.monotonic()
+                remote.probe()
+                if time.monotonic() - started < self.timeout:
+                    self.trouble, self._debt = "", 0.0
+                    break
+            except RemoteFault:
+                # A new client reads its credentials afresh, and starts a helper that has died.
+                self._remote = None
             self._rest_longer()
         self._probing = False

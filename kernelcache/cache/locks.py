@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from kernelcache.cache import forks
 from kernelcache.cache.folder import Folder, is_same_file
-from kernelcache.cache.log import logger, printable
+from kernelcache.cache.log import printable, warn
 
 # A holder touches its lock file at this interval, so a long compile can be told from a stopped one.
 HEARTBEAT_SECONDS = 0.5
@@ -109,10 +109,8 @@ def _acquire(folder: Folder, path: str, name: str) -> int | None:
                 continue
             holder = "" if note.startswith(_FINISHED) else printable(note.decode(errors="replace").partition("\n")[0])
             if trouble or holder:
-                logger.warning(
-                    "kernelcache: %s was compiling %s but %s; compiling it here",
-                    *(holder or "another process", printable(name), trouble or "ended before it finished"),
-                )
+                how = trouble or "ended before it finished"
+                warn(f"{holder or 'another process'} was compiling {name} but {how}; compiling it here")
             if not trouble:
                 acquired = True
                 return descriptor

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgpack
 import xxhash
 
+from kernelcache.cache import forks
 from kernelcache.cache.entry import BINARY, Entry, Recipe, require
 from kernelcache.cache.key import Key, digest
 from kernelcache.cache.values import Secret
@@ -116,8 +117,8 @@ def decode(record: bytes, entry_id: str, signing_key: Secret | None = None) -> E
 
 
 def _signature(entry_id: str, body: memoryview, signing_key: Secret) -> bytes:
-    import hmac
-
+    with forks.no_fork():
+        import hmac
     signer = hmac.new(signing_key.value, _SIGNED_AS + entry_id.encode(), "sha256")
     signer.update(body)
     return signer.digest()

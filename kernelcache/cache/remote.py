@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from kernelcache.cache import record
+from kernelcache.cache import forks, record
 from kernelcache.cache.address import BACK_ENDS, Address
 from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import DamagedRecord, IndexRow
@@ -77,7 +77,7 @@ class Remote(ABC):
                     index = record.encode_index(record.decode(data, listed.id, signing_key))
         return record.decode_index(index, listed.id, listed.bytes, listed.time)._replace(remote=str(self.address))
 
-    def cause(self, error: Exception) -> tuple[type[RemoteFault], str]:
+    def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """What one of its client's errors comes to."""
         return RemoteFault, str(getattr(error, "strerror", None) or error) or type(error).__name__
 
@@ -90,9 +90,10 @@ class Remote(ABC):
         """Turns all that a client can raise into a RemoteFault, with no chain back to what may hold a password."""
         try:
             yield
-        except (RemoteFault, DamagedRecord):
+        except (RemoteFault, DamagedRecord, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
-        except Exception as error:
+        # A panic of a Rust library is no Exception.
+        except BaseException as error:
             raise self.fault(*self.cause(error)) from None
 
 
@@ -100,7 +101,10 @@ def open_remote(address: Address, timeout: float) -> Remote:
     """Imports the back end only now, since some clients take longer to import than a warm start."""
     name = BACK_ENDS[address.scheme]
     try:
-        module = importlib.import_module(f"kernelcache.remote.{name}")
+        with forks.no_fork_for_long():
+            module = importlib.import_module(f"kernelcache.remote.{name}")
+            # The first look-up of a host name would import it, on another thread.
+            importlib.import_module("encodings.idna")
     except ImportError as error:
         raise RemoteFault(f"the remote {address} needs `pip install 'kernelcache[{name}]'` ({error})") from None
     remote: Remote = module.connect(address, max(timeout, PATIENCE_SECONDS))

@@ -87,11 +87,12 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
     return short
 
 
-def resolve_id(store: Listing, text: str) -> str:
+def resolve_id(text: str, *places: Listing) -> str:
     match = re.fullmatch(r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?", tidy(text).lower())
     if not match:
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")
-    found = [each for each in store.ids(match[1]) if each[HALF_ID:].startswith(match[2] or "")]
+    starting = {each for place in places for each in place.ids(match[1])}
+    found = [each for each in sorted(starting) if each[HALF_ID:].startswith(match[2] or "")]
     if not found:
         raise NoSuchEntry(f"no entry has the id {match[0]}; `kernelcache ls` lists them")
     if len(found) > 1:

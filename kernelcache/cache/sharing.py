@@ -1,7 +1,7 @@
 """The remote tier of a cache: checked lookups, and signed uploads."""
 
-import math
 import os
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
@@ -24,8 +24,9 @@ T = TypeVar("T")
 _REMEMBERED_IDS = 4096
 # How many of a remote's latest entries a strict miss is compared with. Each may have to be fetched.
 _COMPARED = 50
-# A folder that the cache looks after is measured about this often while uploads add up to its limit.
-_TRIMS = 20
+# A folder that the cache looks after is trimmed one shelf at a time, so that no upload takes long. Each is
+# measured about this often while uploads add up to its share of the limit.
+_SHELVES, _TRIMS = 256, 20
 
 # By address and timeout, so that all caches in a process pay for a dead remote once.
 _links: dict[tuple[Address, float], tuple[Link, Uploads]] = {}
@@ -38,6 +39,7 @@ class RemoteTier:
         self, address: Address, settings: Settings, counters: Counters, fault: Callable[[str, str], None], *, own: bool
     ) -> None:
         """`own` is for KERNELCACHE_DIR on a network file system, which the cache trims and clears."""
+        self.address = address
         self.place = str(address)
         self.own = own
         self._settings = settings
@@ -54,11 +56,11 @@ class RemoteTier:
     def trouble(self) -> str:
         return self._link.trouble
 
-    def get(self, entry_id: str, *, touch: bool) -> Entry | None:
+    def get(self, entry_id: str, *, touch: bool, insist: bool = False) -> Entry | None:
         """Raises DamagedRecord, and the next upload of that id then replaces what is there."""
         self._shared.discard(entry_id)
         try:
-            data = self._ask(lambda remote: remote.get(entry_id, use=touch), None)
+            data = self._ask(lambda remote: remote.get(entry_id, use=touch), None, insist)
             entry = None if data is None else record.decode(data, entry_id, self._settings.signing_key)
         except DamagedRecord:
             self._bad.insert(entry_id, (None,))
@@ -72,9 +74,9 @@ class RemoteTier:
         self._shared.discard(entry.id)
         self._bad.insert(entry.id, (entry.binary,))
 
-    def builds(self, entry_id: str) -> list[str]:
+    def builds(self, entry_id: str, *, insist: bool) -> list[str]:
         """The ids of the same kernel by any toolchain, the latest first."""
-        listed = self._ask(lambda remote: remote.list(entry_id[:HALF_ID]), list[Listed]())
+        listed = self._ask(lambda remote: remote.list(entry_id[:HALF_ID]), list[Listed](), insist)
         return [each.id for each in sorted(listed, key=lambda each: -each.time)]
 
     def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
@@ -106,28 +108,28 @@ class RemoteTier:
             if remote.put(entry_id, data, replace=replace):
                 self._counters.add(uploads=1)
                 if self.own:
-                    self._trim(remote, len(data))
+                    self._trim(remote, entry_id, len(data))
 
         if len(data) <= record.MAX_RECORD_BYTES:
             self._uploads.add(Upload(send, len(data), self._report_upload))
 
     def finish_uploads(self) -> None:
-        """Waits for as long as they make progress."""
-        self._uploads.wait(math.inf)
+        self._uploads.wait()
 
     def remove(self, entry_ids: Collection[str] | None) -> None:
-        """None stands for all."""
+        """None stands for all. It was asked for, so it takes as long as it takes."""
         if not self._settings.remote_read_only:
             self._uploads.wait()
             self._shared.clear()
-            self._ask(
-                lambda remote: remote.remove([each.id for each in remote.list()] if entry_ids is None else entry_ids),
-                None,
-            )
+            try:
+                remote = self._link.remote()
+                remote.remove([each.id for each in remote.list()] if entry_ids is None else entry_ids)
+            except RemoteFault as fault:
+                self._report(fault)
 
-    def _ask(self, action: Callable[[Remote], T], otherwise: T) -> T:
+    def _ask(self, action: Callable[[Remote], T], otherwise: T, insist: bool) -> T:
         try:
-            return self._link.ask(action, otherwise)
+            return self._link.ask(action, otherwise, insist=insist)
         except RemoteFault as fault:
             self._report(fault)
             return otherwise
@@ -141,20 +143,32 @@ class RemoteTier:
 
     def _report_upload(self, fault: RemoteFault) -> None:
         if isinstance(fault, Refusal):
-            advice = "If it is meant for reading only, set KERNELCACHE_REMOTE_READ_ONLY=1."
-            self._fault(f"upload to {self.place}", f"an upload failed, as {fault}. {advice}")
+            is_closed = re.search("(?i)read.?only|denied|permi|forbidden", str(fault))
+            advice = " If it is meant for reading only, set KERNELCACHE_REMOTE_READ_ONLY=1." * bool(is_closed)
+            self._fault(f"upload to {self.place}", f"an upload failed, as {fault}.{advice}")
         else:
             self._report(fault)
 
-    def _trim(self, remote: Remote, added: int) -> None:
+    def _trim(self, remote: Remote, added: str, size: int) -> None:
         """By chance, since no process knows what the others have added."""
-        limit = self._settings.max_size
-        if int.from_bytes(os.urandom(8)) % limit < added * _TRIMS:
-            rows = [remote.row(listed, fetch=False) for listed in remote.list()]
-            if oldest := least_recently_used(rows, sum(row.bytes for row in rows) - limit):
+        share = self._settings.max_size // _SHELVES + 1
+        if int.from_bytes(os.urandom(8)) % share < size * _TRIMS:
+            rows = [remote.row(listed, fetch=False) for listed in remote.list(added[:2]) if listed.id != added]
+            if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
                 remote.remove([row.id for row in oldest])
                 self._counters.add(evictions=len(oldest))
-            remote.sweep()
+
+
+def remote_tiers(
+    network: Address | None, settings: Settings, counters: Counters, fault: Callable[[str, str], None]
+) -> list[RemoteTier]:
+    """`network` is the cache folder, if it is on a network file system."""
+    tiers = [RemoteTier(network, settings, counters, fault, own=True)] if network else []
+    if settings.remote and str(settings.remote) != str(network):
+        tiers.append(
+            RemoteTier(settings.remote.with_token(settings.remote_token), settings, counters, fault, own=False)
+        )
+    return tiers
 
 
 def _finish() -> None:

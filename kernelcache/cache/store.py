@@ -9,15 +9,16 @@ from typing import Any
 
 from kernelcache.cache import record
 from kernelcache.cache.connection import Connection, DamagedStore, StoreFault
-from kernelcache.cache.database import Database, RecordFiles
+from kernelcache.cache.database import Database
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.folder import ABANDONED_SECONDS, Folder, remove_tree
 from kernelcache.cache.record import DamagedRecord, IndexRow
+from kernelcache.cache.record_files import RecordFiles
 from kernelcache.cache.values import format_size
 
 # Rows per query or transaction in long work, so that no job waits behind it.
 _BATCH = 200
-_DRAFT_NAME = re.compile(r"(?:new|old)-[0-9a-f]{16}")
+_DRAFT_NAME = r"(?:new|old)-[0-9a-f]{16}"
 # True of every row that kernelcache wrote.
 _OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
 
@@ -39,7 +40,7 @@ class Store:
 
     def read(self, entry_id: str, *, touch: bool) -> bytes | None:
         """The record, unchecked."""
-        return self._connection.read(lambda database: _fetch(database, entry_id, touch), None)
+        return self._connection.read(lambda database: database.get_record(entry_id, touch), None)
 
     def put(self, entry: Entry, limit: int, *, replace: bool = False, data: bytes = b"") -> tuple[Entry, int]:
         """Returns the entry that the store now holds, and how many others it evicted.
@@ -56,7 +57,7 @@ class Store:
 
         def put(database: Database) -> tuple[Entry, tuple[int, bool]]:
             with suppress(DamagedRecord):
-                if not replace and (existing := _fetch(database, entry.id, touch=True)):
+                if not replace and (existing := database.get_record(entry.id, touch=True)):
                     return record.decode(existing, entry.id), (0, False)
             if entry.id[:2] not in self._swept_shelves:
                 self._swept_shelves.add(entry.id[:2])
@@ -118,7 +119,7 @@ class Store:
         for name in os.listdir(self.folder.root):
             path = os.path.join(self.folder.root, name)
             with suppress(FileNotFoundError):
-                if _DRAFT_NAME.fullmatch(name) and os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS:
+                if re.fullmatch(_DRAFT_NAME, name) and os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS:
                     found += 1
                     if delete:
                         remove_tree(path)
@@ -189,11 +190,6 @@ _stores: dict[Folder, Store] = {}
 def store_in(folder: Folder) -> Store:
     """One Store for each folder, since a process must keep a single connection to each database."""
     return _stores.get(folder) or _stores.setdefault(folder, Store(folder))
-
-
-def _fetch(database: Database, entry_id: str, touch: bool) -> bytes | None:
-    data: bytes | None = database.get(entry_id, read=touch)
-    return data
 
 
 def _usage(database: Database) -> tuple[int, int]:

@@ -1,14 +1,13 @@
 """The walk through a cache's tiers: memory, the local store, bundles, remotes, and last the compiler."""
 
 import dataclasses
-import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from kernelcache.cache import locks, recording
+from kernelcache.cache import forks, locks, recording
 from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import DamagedStore, StoreFault
 from kernelcache.cache.counters import counters_for
@@ -16,7 +15,7 @@ from kernelcache.cache.entry import REBUILT, Entry
 from kernelcache.cache.explain import Explanation, explain, wanted_row
 from kernelcache.cache.folder import choose_folder
 from kernelcache.cache.key import HALF_ID, Key
-from kernelcache.cache.log import logger, printable, warn_once
+from kernelcache.cache.log import inform, printable, warn_once
 from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store, store_in
@@ -53,7 +52,7 @@ class Tiers:
         self.settings = settings
         self.folder = folder = None if settings.disable else choose_folder(settings.directory)
         if folder and folder.network:
-            logger.info("kernelcache: %s", printable(f"{folder.moved_because}, so it is a remote for {folder.path}"))
+            inform(lambda: printable(f"{folder.moved_because}, so it is a remote for {folder.path}"))
         elif folder and folder.moved_because:
             advice = "Set KERNELCACHE_DIR to choose another folder on a local disk."
             warn_once(folder, f"{folder.moved_because}, so kernels are kept in {folder.path}. {advice}")
@@ -62,6 +61,9 @@ class Tiers:
         self.table: Table[Key, Entry] = Table(TABLE_CAPACITY)
         # What was wrong with each stored entry that has been refused and not yet rebuilt.
         self._damage: Table[str, str] = Table(TABLE_CAPACITY)
+        # Each is opened by the first lookup that gets as far.
+        self._own_bundles: list[Bundle] | None = None
+        self._remotes: list[RemoteTier] | None = None
 
     def obtain(self, request: Request, build: Build) -> tuple[Entry, bool]:
         """Returns the entry, and whether this call compiled it."""
@@ -108,9 +110,7 @@ class Tiers:
             explanation = self._explain(request, widely=True)
             advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
             raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(places))}\n{advice}")
-        if logger.isEnabledFor(logging.INFO):
-            explanation = self._explain(request, widely=False)
-            logger.info("kernelcache: %s", f"{explanation.text()}\n{explanation.advice()}".strip())
+        inform(lambda: self._explain(request, widely=False).with_advice())
 
     def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
         if labels := self._damage_labels(entry.key):
@@ -137,7 +137,7 @@ class Tiers:
 
     def bypass(self, name: str, reason: str) -> None:
         self.counters.add(bypassed=1)
-        logger.info("kernelcache: %s", printable(f"{name} is not cached: {reason}"))
+        inform(lambda: printable(f"{name} is not cached: {reason}"))
 
     def holds(self, key: Key) -> bool:
         return bool(self.table.get(key) or next(self._stored(Request(key), touch=False, again=False), None))
@@ -178,27 +178,22 @@ class Tiers:
     def bundles(self) -> list[Bundle]:
         if self.settings.disable:
             return []
+        if self._own_bundles is None:
+            self._own_bundles = self._open_bundles()
         added = list(added_bundles.values())
         return self._own_bundles + [each.checked_with(self.settings.signing_key) for each in added]
 
-    @cached_property
+    @property
     def remotes(self) -> list["RemoteTier"]:
-        """Nothing of them is imported until a lookup gets past the bundles."""
-        if self.folder is None:
-            return []
-        named, network = self.settings.remote, self.folder.network
-        addresses = [network] if network else []
-        if named and not (network and str(named) == str(network)):
-            addresses.append(named.with_token(self.settings.remote_token))
-        if not addresses:
-            return []
-        from kernelcache.cache.sharing import RemoteTier
+        if self._remotes is None:
+            if self.folder is None or not (self.folder.network or self.settings.remote):
+                return []
+            with forks.no_fork():
+                from kernelcache.cache.sharing import remote_tiers
+            self._remotes = remote_tiers(self.folder.network, self.settings, self.counters, self.fault)
+        return self._remotes
 
-        return [RemoteTier(each, self.settings, self.counters, self.fault, own=each is network) for each in addresses]
-
-    @cached_property
-    def _own_bundles(self) -> list[Bundle]:
-        """Opened at the first lookup that gets past the store."""
+    def _open_bundles(self) -> list[Bundle]:
         opened = []
         for path in self.settings.bundles:
             try:
@@ -223,9 +218,9 @@ class Tiers:
     def _stored(self, request: Request, *, touch: bool, again: bool) -> Iterator[tuple[Entry, str]]:
         """Each sound entry that would serve, with the counter of its tier. The machine's own come first."""
 
-        def read(source: "Store | Bundle | RemoteTier", entry_id: str) -> Entry | None:
+        def read(source: "Store | Bundle | RemoteTier", entry_id: str, **options: bool) -> Entry | None:
             try:
-                entry = source.get(entry_id, touch=touch)
+                entry = source.get(entry_id, touch=touch, **options)
             except DamagedRecord as damage:
                 self._damage.insert(entry_id, str(damage))
                 if not again:
@@ -242,9 +237,11 @@ class Tiers:
             for bundle in self.bundles:
                 if (entry := read(bundle, entry_id)) and entry not in request.rejected:
                     yield entry, "bundle_hits"
+        # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
+        insist = self.settings.strict or request.any_toolchain
         for remote in () if again else self.remotes:
-            for entry_id in self._candidates(request, remote.builds):
-                if (entry := read(remote, entry_id)) and entry in request.rejected:
+            for entry_id in self._candidates(request, partial(remote.builds, insist=insist)):
+                if (entry := read(remote, entry_id, insist=insist)) and entry in request.rejected:
                     remote.reject(entry)
                 elif entry:
                     yield entry, "remote_hits"

@@ -15,7 +15,7 @@ _THREADS = 4
 # What a dead remote can make a job hold in memory.
 MAX_WAITING_BYTES = 256_000_000
 # The wait at exit, in timeouts, while uploads still finish. One timeout in which none does ends it too.
-EXIT_TIMEOUTS = 5
+_EXIT_TIMEOUTS = 5
 _POLL_SECONDS = 0.5
 
 
@@ -48,16 +48,17 @@ class Uploads:
                 self._threads += 1
         if not fits:
             upload.report(RemoteFault(f"{format_size(self._bytes)} is waiting for the remote {self._link.address}"))
-        if needs_thread:
-            owner = threading.current_thread()
-            in_background(lambda: self._work(can_wait=threading.current_thread() is not owner))
-        if _may_end_unannounced():
+        if needs_thread and not in_background(lambda: self._work(can_wait=True)):
+            self._work(can_wait=False)
+        if _may_end_unannounced() and not self._link.is_resting():
+            started = time.monotonic()
             self.wait()
+            self._link.charge(time.monotonic() - started)
 
-    def wait(self, timeouts: float = EXIT_TIMEOUTS) -> None:
+    def wait(self) -> None:
         """A remote that is down has had its one timeout, and gets no other."""
         link = self._link
-        deadline = time.monotonic() + timeouts * link.timeout
+        deadline = time.monotonic() + _EXIT_TIMEOUTS * link.timeout
         with self._changed:
             while (unsent := [*self._sending, *self._waiting]) and not link.is_down():
                 left = deadline - time.monotonic()

@@ -1,6 +1,5 @@
 """Sizes, ages and switches as people type them, and as people read them."""
 
-import logging
 import math
 import os
 import re
@@ -76,6 +75,8 @@ def parse_switch(value: object) -> bool:
 
 
 def parse_level(value: object) -> int:
+    import logging
+
     level = logging.getLevelNamesMapping().get(tidy(value).upper())
     if level is None:
         raise ArgumentError(f"{value!r} is not a log level; write debug, info, warning or error")

@@ -20,9 +20,11 @@ from kernelcache.cli.options import (
     bundle_option,
     filter_options,
     json_option,
+    note_if_on_network,
     open_cache,
     open_entries,
     open_remote,
+    remote_flag,
     remote_option,
 )
 from kernelcache.remote.entries import RemoteEntries
@@ -69,6 +71,8 @@ def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, as_jso
     """List entries."""
     if bundle is not None and remote is not None:
         raise click.UsageError("choose one of --bundle and --remote")
+    if bundle is None and remote is None:
+        note_if_on_network()
     store = open_entries(bundle) if remote is None else open_remote(remote)
     rows = sorted(wanted.select(store.rows()), key=_ORDERS[sort])
     if as_json:
@@ -93,7 +97,7 @@ def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, as_jso
 def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) -> None:
     """Show one entry: its key, graph, source, compile log and resources."""
     store = open_entries(bundle)
-    entry_id = resolve_id(store, entry_id)
+    entry_id = resolve_id(entry_id, store)
     try:
         entry = store.get(entry_id, touch=False)
     except DamagedRecord as damage:
@@ -155,9 +159,9 @@ def _print_entry(entry: Entry) -> None:
 @click.option(
     "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for a name]."
 )
-@remote_option("Also compare with the entries of a remote")
+@remote_flag("Also compare with the entries of KERNELCACHE_REMOTE.")
 @json_option
-def why(which: str | None, count: int | None, remote: str | None, as_json: bool) -> None:
+def why(which: str | None, count: int | None, remote: bool, as_json: bool) -> None:
     """Say why an entry was compiled: how it differs from the nearest earlier one.
 
     With no argument, the latest compiles.
@@ -165,14 +169,14 @@ def why(which: str | None, count: int | None, remote: str | None, as_json: bool)
     settings, store = open_cache()
     chosen = list(store.rows())
     rows = chosen + [row for bundle in Tiers(settings).bundles for row in bundle.rows()]
-    if remote is not None:
-        rows += open_remote(remote).rows()
+    if remote:
+        rows += open_remote().rows()
     if which is not None:
         chosen = [row for row in chosen if row.name == which] or Filter(name=tidy(which)).select(chosen)
         if not chosen:
             if not re.fullmatch(r"[0-9a-f]+(-[0-9a-f]+)?", tidy(which).lower()):
                 raise NoSuchEntry(f"no entry is named {which!r}; `kernelcache ls` lists them")
-            chosen = list(store.rows(resolve_id(store, which)))
+            chosen = list(store.rows(resolve_id(which, store)))
     latest = sorted(chosen, key=lambda row: -row.created)[: count or (_LATEST if which is None else 1)]
     explanations = [explain(row, rows) for row in latest]
     if as_json:
@@ -187,6 +191,6 @@ def why(which: str | None, count: int | None, remote: str | None, as_json: bool)
             ]
         )
     elif explanations:
-        output.lines("\n\n".join(f"{each.text()}\n{each.advice()}".strip() for each in explanations))
+        output.lines("\n\n".join(each.with_advice() for each in explanations))
     else:
         output.note(f"No entries in {store.place}.")

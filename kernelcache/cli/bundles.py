@@ -14,7 +14,8 @@ from kernelcache.cache.tiers import Tiers
 from kernelcache.cache.upkeep import import_bundles
 from kernelcache.cache.values import counted
 from kernelcache.cli import output
-from kernelcache.cli.options import FILE, filter_options, open_cache
+from kernelcache.cli.options import FILE, filter_options, network_folder, note_if_on_network, open_cache
+from kernelcache.cli.sharing import report_copies
 from kernelcache.errors import PrewarmError
 from kernelcache.runtime.prewarm import run_prewarm
 
@@ -52,6 +53,7 @@ def prewarm(
 def export(path: str, wanted: Filter) -> None:
     """Write entries to a bundle."""
     settings, store = open_cache()
+    note_if_on_network()
     rows = sorted(wanted.select(store.rows()), key=lambda row: row.id)
     if not rows:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
@@ -77,3 +79,6 @@ def import_(paths: tuple[str, ...]) -> None:
     bundles = [Bundle(path, settings.signing_key) for path in paths]
     added, present = import_bundles(bundles, store, settings.max_size, output.progress)
     output.line(f"Imported {counted(added, 'entry')}; {present:,} already there.")
+    if network := network_folder():
+        ids = list(dict.fromkeys(entry_id for bundle in bundles for entry_id in bundle.ids()))
+        report_copies(network.push(store, ids), lambda amount: f"Copied {amount} to {network.place}")

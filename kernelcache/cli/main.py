@@ -23,8 +23,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            # click quotes an argument that is out of place, which may be a URL with a password.
-            hidden = re.sub(r"(?<=://)\S*@|(?<=password=)[^&\s)]*", "", error.format_message())
+            hidden = _without_credentials(error.format_message())
             if hidden == error.format_message():
                 raise
             raise click.UsageError(hidden, error.ctx) from None
@@ -35,7 +34,12 @@ class _Commands(click.Group):
                 sys.exit(128 + signal.SIGPIPE)
             advice = "; `kernelcache verify --fix` starts a new one" if isinstance(error, DamagedStore) else ""
             failure = click.UsageError if isinstance(error, ArgumentError) else click.ClickException
-            raise failure("\n".join(map(printable, f"{error}{advice}".split("\n")))) from None
+            raise failure("\n".join(map(printable, _without_credentials(f"{error}{advice}").split("\n")))) from None
+
+
+def _without_credentials(message: str) -> str:
+    """An error quotes an argument that is out of place, which may be a remote's URL."""
+    return re.sub(r"(?<=\w:/)(/?)\S*@|(?<=password=)[^&\s)]*", lambda match: match[1] or "", message)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -64,6 +64,11 @@ def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[...,
     return click.option("--remote", is_flag=False, flag_value=USUAL_REMOTE, metavar="[REMOTE]", help=text)
 
 
+def remote_flag(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For a command with arguments, the first of which `remote_option` would take for its own."""
+    return click.option("--remote", is_flag=True, help=purpose)
+
+
 class Opened(NamedTuple):
     settings: Settings
     store: Store
@@ -86,7 +91,7 @@ def open_entries(bundle: str | None) -> Store | Bundle:
     return open_cache().store if bundle is None else Bundle(bundle)
 
 
-def open_remote(text: str, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
+def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
     settings, store = open_cache()
     address = settings.remote or store.folder.network if text == USUAL_REMOTE else parse_address(text)
     if address is None:
@@ -99,6 +104,12 @@ def network_folder() -> RemoteEntries | None:
     settings, store = open_cache()
     address: Address | None = None if settings.remote_read_only else store.folder.network
     return address and RemoteEntries(address, settings, output.progress)
+
+
+def note_if_on_network() -> None:
+    folder = open_cache().store.folder
+    if folder.network:
+        output.line(f"This is this node's store. For all of {folder.network}, use --remote or `pull`.", err=True)
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -25,8 +25,9 @@ _IDS_SHOWN = 5
 @_jobs_option
 def push(destination: str, wanted: Filter, jobs: int) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
-    remote = open_remote(destination, jobs)
-    _report(remote.push(open_cache().store, wanted), lambda amount: f"Pushed {amount} to {remote.place}")
+    remote, store = open_remote(destination, jobs), open_cache().store
+    ids = [row.id for row in wanted.select(store.rows())]
+    report_copies(remote.push(store, ids), lambda amount: f"Pushed {amount} to {remote.place}")
 
 
 @click.command()
@@ -36,10 +37,10 @@ def push(destination: str, wanted: Filter, jobs: int) -> None:
 def pull(remote: str, wanted: Filter, jobs: int) -> None:
     """Copy entries to the store from a remote: this one, or else KERNELCACHE_REMOTE."""
     source = open_remote(remote, jobs)
-    _report(source.pull(open_cache().store, wanted), lambda amount: f"Pulled {amount} from {source.place}")
+    report_copies(source.pull(open_cache().store, wanted), lambda amount: f"Pulled {amount} from {source.place}")
 
 
-def _report(result: Copied, did: Callable[[str], str]) -> None:
+def report_copies(result: Copied, did: Callable[[str], str]) -> None:
     by_cause: dict[str, list[str]] = {}
     for entry_id, cause in result.failed:
         by_cause.setdefault(cause, []).append(entry_id[:8])
@@ -70,6 +71,8 @@ def serve(
 ) -> None:
     """Serve the store as a remote, with a page and metrics."""
     settings, store = open_cache()
+    if store.folder.network:
+        raise ArgumentError(f"{store.folder.moved_because}; name a folder on a local disk with --dir")
     try:
         from kernelcache.server.access import Tokens
         from kernelcache.server.app import make_app

@@ -24,8 +24,10 @@ from kernelcache.cli.options import (
     filter_options,
     json_option,
     network_folder,
+    note_if_on_network,
     open_cache,
     open_remote,
+    remote_flag,
     remote_option,
 )
 from kernelcache.errors import CompileError
@@ -120,6 +122,10 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
         raise click.UsageError("a remote has no size limit of its own; give --max-size or a filter")
     shared = None if remote is None else open_remote(remote)
     place = shared or store
+    if shared:
+        shared.check_exists()
+    else:
+        note_if_on_network()
     rows = shared.select(wanted) if shared else wanted.select(store.rows())
     if max_size is not None or wanted == Filter():
         rows = least_recently_used(rows, place.usage()[1] - (settings.max_size if max_size is None else max_size))
@@ -141,14 +147,15 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
 
 @click.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@remote_option("Remove them from a remote instead of the store")
-def rm(ids: tuple[str, ...], remote: str | None) -> None:
+@remote_flag("Remove them from KERNELCACHE_REMOTE instead of the store.")
+def rm(ids: tuple[str, ...], remote: bool) -> None:
     """Remove entries. If any id is unknown or ambiguous, none is removed."""
-    place = open_cache().store if remote is None else open_remote(remote)
-    resolved = {resolve_id(place, text) for text in ids}
-    place.remove(resolved)
-    if remote is None and (network := network_folder()):
-        network.remove(resolved)
+    places: list[Store | RemoteEntries] = [open_remote()] if remote else [open_cache().store]
+    if not remote and (network := network_folder()):
+        places.append(network)
+    resolved = {resolve_id(text, *places) for text in ids}
+    for place in places:
+        place.remove(resolved)
     output.note(f"Removed {counted(len(resolved), 'entry')}.")
 
 

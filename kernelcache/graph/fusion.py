@@ -6,6 +6,7 @@ the arrays that the two share and never by their sizes, so the groups are the sa
 """
 
 from collections import Counter
+from collections.abc import Sequence
 
 from kernelcache.graph.lowering import Access, Task
 from kernelcache.graph.ops import COSTLY
@@ -23,10 +24,20 @@ class Use:
 
     __slots__ = ("accesses", "count", "written")
 
-    def __init__(self) -> None:
-        self.accesses: list[Access] = []
-        self.count = 0
-        self.written = False
+    def __init__(self, accesses: list[Access], count: int, written: bool) -> None:
+        self.accesses = accesses
+        self.count = count
+        self.written = written
+
+    def renamed(self, loops: list[int]) -> "Use":
+        accesses = [Access(frame, tuple([loops[loop] for loop in own])) for frame, own in self.accesses]
+        return Use(accesses, self.count, self.written)
+
+    def merged(self, other: "Use") -> "Use":
+        accesses = self.accesses
+        if other.accesses != accesses:
+            accesses = accesses + [access for access in other.accesses if access not in accesses]
+        return Use(accesses, self.count + other.count, self.written or other.written)
 
 
 class Member:
@@ -44,7 +55,18 @@ class Member:
 
 
 class Group:
-    __slots__ = ("by_rows", "members", "position", "reduced", "sizes", "totals", "uses", "words")
+    __slots__ = (
+        "by_rows",
+        "is_matmul",
+        "members",
+        "numbers",
+        "position",
+        "reduced",
+        "sizes",
+        "totals",
+        "uses",
+        "words",
+    )
 
     def __init__(self, member: Member, totals: Counter[int]) -> None:
         task = member.task
@@ -57,33 +79,28 @@ class Group:
         # How often the whole plan touches each storage.
         self.totals = totals
         self.uses: dict[int, Use] = {}
-        accesses = task.read_accesses
-        for access in (*accesses, task.write):
-            use = self.uses.setdefault(access.frame.buffer.storage, Use())
-            use.count += 1
-            if access not in use.accesses:
-                use.accesses.append(access)
-        use.written = True
-        self.words = len(task.reads) - len(accesses) + sum(map(self.words_for, self.uses.values()))
-
-    @property
-    def is_matmul(self) -> bool:
-        return self.members[0].task.op == "matmul"
+        for access in (*task.read_accesses, task.write):
+            use, storage = Use([access], 1, access is task.write), access.frame.buffer.storage
+            self.uses[storage] = self.uses[storage].merged(use) if storage in self.uses else use
+        self.numbers = len(task.reads) - len(task.read_accesses)
+        # At least its kernel's parameters. They are counted only when this nears the limit.
+        self.words = (len(task.reads) + 1) * (len(task.sizes) + 1)
+        self.is_matmul = task.op == "matmul"
 
     def in_memory(self, use: Use, more: int = 0) -> bool:
         """False for a result that lives and dies within the group, given `more` touches from a joiner."""
         buffer = use.accesses[0].frame.buffer
         return not use.written or buffer.escapes or use.count + more < self.totals[buffer.storage]
 
-    def words_for(self, use: Use) -> int:
-        return sum([1 + len(access.loops) for access in use.accesses]) if self.in_memory(use) else 0
+    def words_for(self, uses: dict[int, Use]) -> int:
+        return sum([1 + len(access.loops) for use in uses.values() if self.in_memory(use) for access in use.accesses])
 
 
 def fuse(tasks: list[Task]) -> list[Group]:
     """Returns the groups in the order in which they run."""
     members = [Member(order, task) for order, task in enumerate(tasks)]
     _link(members)
-    totals = Counter(access.frame.buffer.storage for task in tasks for access in (*task.read_accesses, task.write))
+    totals = Counter([access.frame.buffer.storage for task in tasks for access in (*task.read_accesses, task.write)])
     groups = [Group(member, totals) for member in members]
     for round_number in range(_ROUNDS):
         count = len(groups)
@@ -120,9 +137,9 @@ def _sink(groups: list[Group], eagerly: bool) -> list[Group]:
             each.group.position for member in group.members for each in member.successors if each.group is not group
         ]
         candidates = [min(later)] if later else []
-        storages = list(group.uses) if eagerly else []
-        siblings = {next_reader[storage] for storage in storages if storage in next_reader}
-        candidates += sorted(position for position in siblings if not later or position < candidates[0])
+        if storages := list(group.uses) if eagerly else []:
+            siblings = {next_reader[storage] for storage in storages if storage in next_reader}
+            candidates += sorted([position for position in siblings if not later or position < candidates[0]])
         for position in candidates:
             if joined := _join(group, placed[position], eagerly):
                 group = joined
@@ -141,32 +158,37 @@ def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
     # Renaming the loops of the smaller group keeps the total work near linear.
     small, large = (early, late) if len(early.members) <= len(late.members) else (late, early)
     shared = [(use, large.uses[storage]) for storage, use in small.uses.items() if storage in large.uses]
-    matched = _match_loops(shared)
+    matched = _match_loops(shared, len(small.sizes))
     if matched is None or len(matched) < min(len(small.sizes), len(large.sizes)):
         return None
-    fresh = iter(range(len(large.sizes), len(small.sizes)))
+    rank = len(large.sizes)
+    fresh = iter(range(rank, len(small.sizes)))
     renamed = [matched[loop] if loop in matched else next(fresh) for loop in range(len(small.sizes))]
-    loops = {small: renamed, large: list(range(len(large.sizes)))}
-    if not _fits(early, late, loops):
+    if not _fits(early, late, {small: renamed, large: range(rank)}):
         return None
-    merged = {use.accesses[0].frame.buffer.storage: _merged_use(use, other, renamed) for use, other in shared}
-    words = small.words + large.words + sum(map(large.words_for, merged.values()))
-    words -= sum(large.words_for(use) for pair in shared for use in pair)
-    if words > MAX_WORDS:
-        return None
+    moves = renamed != list(range(len(renamed)))
+    joining = {}
     for storage, use in small.uses.items():
-        large.uses[storage] = merged.get(storage) or _merged_use(use, Use(), renamed)
+        use = use.renamed(renamed) if moves else use
+        joining[storage] = large.uses[storage].merged(use) if storage in large.uses else use
+    numbers, words = small.numbers + large.numbers, small.words + large.words
+    if words > MAX_WORDS and (words := numbers + large.words_for(large.uses | joining)) > MAX_WORDS:
+        return None
+    large.uses |= joining
     for member in small.members:
-        member.group, member.loops = large, tuple([renamed[loop] for loop in member.loops])
+        member.group = large
+        if moves:
+            member.loops = tuple([renamed[loop] for loop in member.loops])
     large.members += small.members
-    large.sizes += [size for loop, size in zip(renamed, small.sizes) if loop >= len(loops[large])]
+    if len(small.sizes) > rank:
+        large.sizes += [size for loop, size in zip(renamed, small.sizes) if loop >= rank]
     if small.reduced:
         large.reduced, large.by_rows = frozenset(renamed[loop] for loop in small.reduced), small.by_rows
-    large.position, large.words = late.position, words
+    large.position, large.numbers, large.words = late.position, numbers, words
     return large
 
 
-def _match_loops(shared: list[tuple[Use, Use]]) -> dict[int, int] | None:
+def _match_loops(shared: list[tuple[Use, Use]], rank: int) -> dict[int, int] | None:
     """Pairs the loops of two groups. What either writes must pair up; what both only read may."""
     matched: dict[int, int] = {}
     for ours, theirs in shared:
@@ -174,7 +196,7 @@ def _match_loops(shared: list[tuple[Use, Use]]) -> dict[int, int] | None:
             len(ours.accesses) == len(theirs.accesses) == 1 and _pair(matched, ours.accesses[0], theirs.accesses[0])
         ):
             return None
-    for ours, theirs in shared:
+    for ours, theirs in shared if len(matched) < rank else ():
         for access in ours.accesses:
             any(_pair(matched, access, other) for other in theirs.accesses)
     return matched
@@ -183,15 +205,17 @@ def _match_loops(shared: list[tuple[Use, Use]]) -> dict[int, int] | None:
 def _pair(matched: dict[int, int], ours: Access, theirs: Access) -> bool:
     if ours.frame is not theirs.frame:
         return False
-    for loop, other in zip(ours.loops, theirs.loops):
+    for loop, other in zip(ours.loops, theirs.loops) if matched else ():
         if matched[loop] != other if loop in matched else other in matched.values():
             return False
     matched.update(zip(ours.loops, theirs.loops))
     return True
 
 
-def _fits(early: Group, late: Group, loops: dict[Group, list[int]]) -> bool:
+def _fits(early: Group, late: Group, loops: dict[Group, Sequence[int]]) -> bool:
     """Whether one loop nest can do both. `loops` gives each group's loops their numbers in that nest."""
+    if len(early.sizes) == len(late.sizes) and not early.reduced:
+        return True
     rank = max(len(early.sizes), len(late.sizes))
     reducing = [group for group in (early, late) if group.reduced]
     reductions = {(frozenset(loops[group][loop] for loop in group.reduced), group.by_rows) for group in reducing}
@@ -215,13 +239,3 @@ def _fits(early: Group, late: Group, loops: dict[Group, list[int]]) -> bool:
             for storage, use in early.uses.items()
         )
     return True
-
-
-def _merged_use(ours: Use, theirs: Use, renamed: list[int]) -> Use:
-    use = Use()
-    use.accesses = list(theirs.accesses)
-    for frame, loops in ours.accesses:
-        if (access := Access(frame, tuple([renamed[loop] for loop in loops]))) not in use.accesses:
-            use.accesses.append(access)
-    use.count, use.written = ours.count + theirs.count, ours.written or theirs.written
-    return use

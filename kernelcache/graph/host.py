@@ -10,7 +10,7 @@ class HostProgram:
     def __init__(self) -> None:
         # The values seen while tracing. Those of the literals are also their values at every call.
         self.examples: list[Any] = []
-        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
+        self.steps: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
         self._variable: set[int] = set()
 
     def argument(self, example: Any) -> int:
@@ -26,14 +26,14 @@ class HostProgram:
         slot = self.literal(function(*[self.examples[each] for each in slots]))
         if not self._variable.isdisjoint(slots):
             self._variable.add(slot)
-            self._steps.append((slot, function, slots))
+            self.steps.append((slot, function, slots))
         return slot
 
     def evaluate(self, arguments: Sequence[Any]) -> list[Any]:
         """Raises TypesChanged where the graph does not hold for these arguments."""
         examples = self.examples
         values = [*arguments, *examples[len(arguments) :]]
-        for slot, function, slots in self._steps:
+        for slot, function, slots in self.steps:
             value = values[slot] = function(*[values[each] for each in slots])
             if type(value) is not type(examples[slot]):
                 raise TypesChanged(slot, type(value))

@@ -55,6 +55,9 @@ class Kernel(NamedTuple):
     def ops(self) -> tuple[str, ...]:
         return tuple(value.op for value in self.values if value.op not in ("load", "number")) or ("copy",)
 
+    def spans_row(self, array: int) -> bool:
+        return max(self.arrays[array].loops, default=-1) >= self.row_rank
+
     def signature(self) -> dict[str, str]:
         """The whole kernel as named parts that a person can read and compare."""
         names, lines = list[str](), list[str]()

@@ -26,22 +26,19 @@ class Argument(NamedTuple):
 class Task:
     """One op over one loop nest, which leaves out axes of size 1."""
 
-    __slots__ = ("by_rows", "matrices", "op", "reads", "reduced", "sizes", "write")
+    __slots__ = ("by_rows", "matrices", "op", "read_accesses", "reads", "reduced", "sizes", "write")
 
     def __init__(self, op: str, sizes: Shape, reads: list[Access | Argument], write: Access) -> None:
         self.op = op
         self.sizes = sizes
         self.reads = reads
+        self.read_accesses = [read for read in reads if isinstance(read, Access)]
         self.write = write
         self.reduced: tuple[int, ...] = ()
         # It reduces the last axes, so each result can be used at once on the row that gave it.
         self.by_rows = False
         # The two operands of a matmul.
         self.matrices: tuple[View, ...] = ()
-
-    @property
-    def read_accesses(self) -> list[Access]:
-        return [read for read in self.reads if isinstance(read, Access)]
 
 
 class Lowered(NamedTuple):
@@ -205,7 +202,8 @@ class _Lowering:
         return view
 
     def _read(self, view: View, loops: tuple[int | None, ...]) -> Access:
-        self._check_certain(view)
+        if self.uncertain:
+            self._check_certain(view)
         return _access(view, loops)
 
     def _is_reordered(self, source: View | Argument) -> bool:
@@ -237,7 +235,7 @@ class _Lowering:
         for task in reversed(self.tasks):
             if task.write.frame.buffer.storage in needed:
                 live.append(task)
-                needed.update(read.frame.buffer.storage for read in task.read_accesses)
+                needed.update([read.frame.buffer.storage for read in task.read_accesses])
         return live[::-1]
 
 
@@ -249,6 +247,8 @@ def _reshaped(contiguous: View, shape: Shape) -> View:
 
 def _access(view: View, loops: tuple[int | None, ...]) -> Access:
     """Lines the view's axes up with the last loops, as broadcasting does."""
+    if view.axes == loops:
+        return Access(view.frame, tuple(range(len(view.frame.strides))))
     along = [0] * len(view.frame.strides)
     for axis, loop in zip(view.axes, loops[len(loops) - len(view.axes) :]):
         if axis is not None and loop is not None:

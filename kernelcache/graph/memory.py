@@ -1,6 +1,7 @@
 """Buffers, and the ways of looking at them. Strides and offsets count elements."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelcache.graph.dtypes import DType
@@ -123,9 +124,15 @@ class View(NamedTuple):
 
 
 def whole(buffer: Buffer, strides: Shape | None = None) -> View:
-    strides = contiguous_strides(buffer.shape) if strides is None else strides
-    kept = tuple([stride for stride, size in zip(strides, buffer.shape) if size != 1])
-    return _filling(Frame(buffer, 0, kept, False), buffer.shape, None)
+    kept, axes = _frame_axes(buffer.shape, strides)
+    return View(Frame(buffer, 0, kept, False), buffer.shape, axes, None)
+
+
+# Most of a graph's arrays have one of a few shapes.
+@lru_cache(64)
+def _frame_axes(shape: Shape, strides: Shape | None) -> tuple[Shape, tuple[int | None, ...]]:
+    strides = contiguous_strides(shape) if strides is None else strides
+    return tuple([stride for stride, size in zip(strides, shape) if size != 1]), numbered(shape)
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -136,10 +143,9 @@ def not_ones(shape: Shape) -> Shape:
     return tuple([size for size in shape if size != 1]) if 1 in shape else shape
 
 
+@lru_cache(64)
 def numbered(shape: Shape) -> tuple[int | None, ...]:
     """Counts off the axes, passing over those of size 1."""
-    if 1 not in shape:
-        return tuple(range(len(shape)))
     count = iter(range(len(shape)))
     return tuple([None if size == 1 else next(count) for size in shape])
 

@@ -14,10 +14,8 @@ it. A node's op is a name from the op table or from REDUCTIONS, or one of these:
 import threading
 from typing import Any, NamedTuple
 
-import numpy.typing as npt
-
 from kernelcache.errors import TraceError
-from kernelcache.graph.dtypes import DType
+from kernelcache.graph.dtypes import DType, HostArray
 from kernelcache.graph.host import HostProgram
 
 Shape = tuple[int, ...]
@@ -52,7 +50,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.inputs: list[Node] = []
         self.input_names: list[str] = []
-        self.constants: list[npt.NDArray[Any]] = []
+        self.constants: list[HostArray] = []
         self.outputs: list[Node] = []
         self.host = HostProgram()
         # The user's line for each reshape, the one op that can still be refused after tracing.

@@ -37,6 +37,7 @@ class Matmul(NamedTuple):
     right: View
     result: Buffer
     tasks: tuple[Task, ...]
+    numbers: tuple[int, ...] = ()
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-import numpy.typing as npt
+from typing import TYPE_CHECKING
 
 from kernelcache.errors import ArgumentError, TraceError
 from kernelcache.graph.dtypes import DType, supported
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 @dataclass(frozen=True, init=False)
@@ -17,7 +19,7 @@ class Spec:
     shape: tuple[int, ...]
     dtype: DType
 
-    def __init__(self, shape: int | Iterable[int], dtype: npt.DTypeLike) -> None:
+    def __init__(self, shape: int | Iterable[int], dtype: "DTypeLike") -> None:
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
             resolved = supported(dtype)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from kernelcache.backends.compile import make_source_job
 from kernelcache.backends.cuda.device import import_cupy, is_refusal
+from kernelcache.backends.cuda.raw.job import make_source_job
 from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
 from kernelcache.backends.cuda.raw.text import clean

@@ -2,9 +2,12 @@
 
 import configparser
 import os
+from collections.abc import Callable
+from typing import Any
 
-from kernelcache.cache.address import Address
+from kernelcache.cache.address import Address, parse_address
 from kernelcache.cache.values import tidy
+from kernelcache.errors import ArgumentError
 
 # For each of obstore's names: the variables that give it, in order, and its name in a profile.
 _PLACE = {
@@ -45,9 +48,25 @@ def configuration(address: Address) -> dict[str, str]:
             raise ValueError("the AWS profile holds no keys; get them with `aws configure export-credentials`")
         if _variable("AWS_EC2_METADATA_DISABLED").lower() == "true":
             raise ValueError("there are no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    if found["endpoint"] and not found["endpoint"].lower().startswith(("http://", "https://")):
-        raise ValueError("its endpoint must start with http:// or https://")
+    if found["endpoint"] and not _is_endpoint(found["endpoint"]):
+        raise ValueError("its endpoint must be an http:// or https:// URL")
+    # obstore would let AWS_ENDPOINT_URL_S3 win over the endpoint that it is given.
+    found["aws_endpoint_url_s3"] = found["endpoint"]
     return {name: text for name, text in found.items() if text}
+
+
+def own_keys(found: dict[str, str]) -> Callable[[], Any] | None:
+    """A provider, for keys to which obstore would otherwise add the session token of the environment's."""
+    if "access_key_id" not in found or "session_token" in found or "AWS_SESSION_TOKEN" not in os.environ:
+        return None
+    return lambda: {name: found[name] for name in _CREDENTIALS[:2]} | {"token": None, "expires_at": None}
+
+
+def _is_endpoint(text: str) -> bool:
+    try:
+        return parse_address(text).scheme in ("http", "https")
+    except ArgumentError:
+        return False
 
 
 def _variable(name: str) -> str:

@@ -1,5 +1,6 @@
 """A remote as the command line sees it: listed, and copied to and from in parallel. Faults raise."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from kernelcache.cache import record
-from kernelcache.cache.address import Address
+from kernelcache.cache.address import FOLDER, Address
 from kernelcache.cache.counters import counters_for
 from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.cache.remote import Listed, Refusal, open_remote
+from kernelcache.cache.remote import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.cache.selection import Filter
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store
@@ -36,7 +37,10 @@ class Copied(NamedTuple):
 class RemoteEntries:
     def __init__(self, address: Address, settings: Settings, progress: Progress, jobs: int = DEFAULT_JOBS) -> None:
         self.place = str(address)
-        self._remote = open_remote(address.with_token(settings.remote_token), settings.remote_timeout)
+        # The token is for KERNELCACHE_REMOTE's host, if that is set, and no other gets to see it.
+        if settings.remote is None or settings.remote[:2] == address[:2]:
+            address = address.with_token(settings.remote_token)
+        self._remote = open_remote(address, settings.remote_timeout)
         self._settings = settings
         self._progress = progress
         self._jobs = jobs
@@ -64,6 +68,11 @@ class RemoteEntries:
     def described(self, rows: list[IndexRow]) -> list[IndexRow]:
         return self._each(lambda row: row if row.created else self._remote.row(self._listed[row.id]), rows, "Reading")
 
+    def check_exists(self) -> None:
+        """A mistyped folder must not pass for an empty remote."""
+        if self._remote.address.scheme == FOLDER and not os.path.isdir(self.place):
+            raise RemoteFault(f"there is no folder {self.place}")
+
     def check_writable(self) -> None:
         if self._settings.remote_read_only:
             raise ArgumentError(f"KERNELCACHE_REMOTE_READ_ONLY is set, so {self.place} is not changed")
@@ -76,20 +85,21 @@ class RemoteEntries:
         self.check_writable()
         self._remote.sweep()
 
-    def push(self, store: Store, wanted: Filter) -> Copied:
-        """What is already there is checked, and replaced if it is bad."""
+    def push(self, store: Store, ids: list[str], read: Callable[[str], bytes | None] | None = None) -> Copied:
+        """What is already there is checked, and replaced if it is bad. `read` gives records in the store's place."""
         self.check_writable()
-        listed, signing_key = self._listed, self._settings.signing_key
+        self._remote.probe()
+        signing_key = self._settings.signing_key
 
         def send(entry_id: str) -> bool:
             replace = False
             try:
-                if entry_id in listed and (there := self._remote.get(entry_id, use=False)) is not None:
+                if (there := self._remote.get(entry_id, use=False)) is not None:
                     record.decode(there, entry_id, signing_key)
                     return False
             except DamagedRecord:
                 replace = True
-            if (data := store.read(entry_id, touch=False)) is None:
+            if (data := read(entry_id) if read else store.read(entry_id, touch=False)) is None:
                 raise DamagedRecord("it has just been removed")
             record.decode(data, entry_id)
             sent = self._remote.put(entry_id, record.sign(data, entry_id, signing_key), replace=replace)
@@ -98,9 +108,10 @@ class RemoteEntries:
             counters_for(store.folder).add(uploads=sent)
             return sent
 
-        return self._copy(send, [row.id for row in wanted.select(store.rows())], "Pushing")
+        return self._copy(send, ids, "Pushing")
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
+        self.check_exists()
         rows, limit, counters = self.select(wanted), self._settings.max_size, counters_for(store.folder)
         check_room(sum(row.bytes for row in rows), limit)
 

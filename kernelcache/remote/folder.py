@@ -72,7 +72,7 @@ class FolderRemote(Remote):
                     if os.lstat(f"{self._root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
                         os.unlink(f"{self._root}/{name}")
 
-    def cause(self, error: Exception) -> tuple[type[RemoteFault], str]:
+    def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         return Refusal if getattr(error, "errno", None) in _REFUSED else RemoteFault, super().cause(error)[1]
 
     def _publish(self, entry_id: str, data: bytes, replace: bool) -> bool:

@@ -19,6 +19,7 @@ from kernelcache.remote.names import ID
 ENTRIES = f"/v{FORMAT_VERSION}/entries"
 # On every answer of the service. It tells a miss from the 404 of some other server.
 MARK = "kernelcache-format"
+NO_SUCH_ENTRY = "there is no such entry"
 
 
 class HttpRemote(Remote):
@@ -36,6 +37,8 @@ class HttpRemote(Remote):
 
     def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
         status, data = self._request("GET", f"/{entry_id}{'' if use else '?use=0'}", expected=(200, 404))
+        if status == 404 and data != NO_SUCH_ENTRY.encode():
+            raise self.fault(Refusal, "the service has no such path")
         return data if status == 200 else None
 
     def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:

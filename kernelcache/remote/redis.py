@@ -78,7 +78,7 @@ class RedisRemote(Remote):
         with self.faults():
             self._each([("HDEL", key, field, field + _TIME) for key, field in map(_place, entry_ids)])
 
-    def cause(self, error: Exception) -> tuple[type[RemoteFault], str]:
+    def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         if isinstance(error, redis.AuthenticationError):
             return Refusal, "the password is missing or wrong; put it in the URL or in KERNELCACHE_REMOTE_TOKEN"
         return Refusal if isinstance(error, redis.ResponseError) else RemoteFault, super().cause(error)[1]

@@ -30,6 +30,7 @@ class S3Remote(Remote):
                 address.host,
                 prefix=f"{unquote(address.path)}/{ROOT_NAME}/{SHARED}".lstrip("/"),
                 config=settings,
+                credential_provider=aws.own_keys(settings),
                 client_options={
                     "allow_http": settings.get("endpoint", "").lower().startswith("http:"),
                     "connect_timeout": timedelta(seconds=patience),
@@ -75,7 +76,7 @@ class S3Remote(Remote):
         with self.faults():
             self._store.delete([name_of(entry_id) for entry_id in entry_ids])
 
-    def cause(self, error: Exception) -> tuple[type[RemoteFault], str]:
+    def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """obstore's own text holds the server's whole answer, which can quote the key's id and the session token."""
         if code := _code(error):
             return RemoteFault if code in ("InternalError", "ServiceUnavailable", "SlowDown") else Refusal, code
@@ -91,7 +92,7 @@ class S3Remote(Remote):
         return RemoteFault, whose + ("".join(reasons[-1]) if reasons else text.partition("\n")[0].rpartition(" - ")[2])
 
 
-def _code(error: Exception) -> str:
+def _code(error: BaseException) -> str:
     match = re.search(r"<Code>(\w+)</Code>", str(error))
     return match[1] if match else ""
 
@@ -99,7 +100,7 @@ def _code(error: Exception) -> str:
 def connect(address: Address, patience: float) -> Remote:
     """obstore's threads start once in a process, and a forked child that lacks them waits for ever."""
     if "obstore" in forks.inherited_modules:
-        from kernelcache.remote.apart import RemoteApart
-
+        with forks.no_fork_for_long():
+            from kernelcache.remote.apart import RemoteApart
         return RemoteApart(address, patience)
     return S3Remote(address, patience)

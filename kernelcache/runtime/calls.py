@@ -45,18 +45,27 @@ class Parameters:
         self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self._static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
+        self.has_static = bool(self._static)
         for name in self._static:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_device: bool = True) -> Call:
-        """Without `on_device`, the function's own device is not asked for, as it may not be there."""
+    def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position where that can be, and with the static ones marked."""
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
         if self._static:
             marked = [Static(value) if name in self._static else value for name, value in zip(self.positional, args)]
             args = (*marked, *args[len(marked) :])
             kwargs = {name: Static(value) if name in self._static else value for name, value in kwargs.items()}
+        return args, kwargs
+
+    def stays_on(self, device: Device, call: Call) -> bool:
+        """Whether a later call with such arguments must run on that device too, whichever is current by then."""
+        return self.device != "cuda" and device is (call.device or CPU)
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_device: bool = True) -> Call:
+        """Takes arranged arguments. Without `on_device`, the function's own is not asked for: it may be absent."""
         flat = Flat()
         try:
             for value in args:

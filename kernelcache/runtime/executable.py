@@ -24,31 +24,12 @@ from kernelcache.graph.trees import map_leaves
 from kernelcache.runtime import layouts
 from kernelcache.runtime.calls import Call, Parameters
 from kernelcache.runtime.kernels import Kernels
+from kernelcache.runtime.layouts import Layout
 from kernelcache.runtime.runner import Runner
+from kernelcache.runtime.shortcuts import MISS, Shortcuts
 
 # Layouts kept for one signature. Most programs have one.
 _LAYOUTS = 64
-
-
-class _Layout:
-    """What holds for every call whose arrays have the same strides."""
-
-    def __init__(self, trace: Trace, arrays: list[Any], byte_strides: layouts.Strides) -> None:
-        graph = trace.graph
-        self.strides = layouts.in_elements(arrays, byte_strides, graph.input_names)
-        self.plan = make_plan(graph, self.strides)
-        self.written = frozenset(self.plan.written)
-        self.itemsizes = [node.dtype.itemsize for node in graph.inputs]
-        self.extents = [
-            layouts.extent(node.shape, steps, node.dtype.itemsize) for node, steps in zip(graph.inputs, self.strides)
-        ]
-        # By device and by which arguments overlap.
-        self.runners: Table[tuple[Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
-        for index in self.plan.written:
-            if layouts.overlaps_itself(graph.inputs[index].shape, self.strides[index]):
-                raise ArgumentError(
-                    f"`{graph.input_names[index]}` is changed in place, but some of its elements share memory"
-                )
 
 
 class Executable:
@@ -60,7 +41,10 @@ class Executable:
         self._parameters = parameters
         self._kernels = kernels
         self._counters = kernels.tiers.counters
-        self._layouts: Table[layouts.Strides, _Layout] = Table(_LAYOUTS)
+        self._layouts: Table[layouts.Strides, Layout] = Table(_LAYOUTS)
+        # By layout, by device and by which arguments overlap.
+        self._runners: Table[tuple[Layout, Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
+        self._shortcuts = Shortcuts()
         self._constants: dict[Device, list[Any]] = {}
         self._last_run_seconds: float | None = None
         arrays = [Spec(each.shape, each.dtype) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
@@ -130,22 +114,30 @@ class Executable:
         return to_dot(self._plan, self._kernels.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.bind(*args, **kwargs)()
+        args, kwargs = self._parameters.arranged(args, kwargs)
+        started = time.perf_counter()
+        if (result := self._shortcuts.run(args, kwargs)) is MISS:
+            return self._bind_checked(self._parameters.read(args, kwargs), self._shortcuts)()
+        self._last_run_seconds = time.perf_counter() - started
+        return result
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Checks the arguments once, and returns a function that runs on those buffers and numbers."""
-        call = self._parameters.read(args, kwargs)
+        return self._bind_checked(self._parameters.read(*self._parameters.arranged(args, kwargs)), None)
+
+    def _bind_checked(self, call: Call, shortcuts: Shortcuts | None) -> Callable[[], Any]:
         if call.signature != self._signature:
             raise ArgumentError(self._misfit(call.signature))
         try:
-            return self._bind(call)
+            return self._bind(call, shortcuts)
         except TypesChanged:
             raise ArgumentError(
                 f"with these numbers an expression in {self._kernels.name} changes type, as 2 ** -t does; "
                 "compile it again with them"
             ) from None
 
-    def _bind(self, call: Call) -> Callable[[], Any]:
+    def _bind(self, call: Call, shortcuts: Shortcuts | None = None) -> Callable[[], Any]:
+        """A call that has come before is added to `shortcuts`."""
         if call.has_specs:
             raise ArgumentError("a Spec can be compiled for but not run on; pass real arrays")
         values = self._trace.graph.host.evaluate(call.numbers)
@@ -157,11 +149,14 @@ class Executable:
         addresses = [device.address(array) for array in arrays]
         self._check(layout, arrays, addresses)
         shared = layouts.overlapping(addresses, layout.extents, layout.written) if layout.written else ()
-        runner = layout.runners.get((device, shared)) or self._runner(layout, device, shared)
+        runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
+        # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
+        if shortcuts is not None and runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call):
+            shortcuts.add(call, self._trace, layout, runner, self._counters)
 
         def run() -> Any:
             started = time.perf_counter()
-            outputs = runner.run(arrays, addresses, values)
+            outputs = runner.run(arrays, values)
             if self._last_run_seconds is not None:
                 # The first run's kernels were counted when they were looked up.
                 self._counters.memory_hits += runner.kernel_count
@@ -187,11 +182,11 @@ class Executable:
 
         return run
 
-    def _layout(self, arrays: list[Any], strides: layouts.Strides) -> _Layout:
+    def _layout(self, arrays: list[Any], strides: layouts.Strides) -> Layout:
         with self._kernels.timed("trace"):
-            return self._layouts.insert(strides, _Layout(self._trace, arrays, strides))
+            return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides))
 
-    def _check(self, layout: _Layout, arrays: list[Any], addresses: list[int]) -> None:
+    def _check(self, layout: Layout, arrays: list[Any], addresses: list[int]) -> None:
         for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):
             if address % itemsize and arrays[index].size:
                 raise layouts.misaligned(self._trace.graph.input_names[index])
@@ -199,7 +194,7 @@ class Executable:
             if isinstance(arrays[index], np.ndarray) and not arrays[index].flags.writeable:
                 raise ArgumentError(f"`{self._trace.graph.input_names[index]}` is changed in place, but is read-only")
 
-    def _runner(self, layout: _Layout, device: Device, shared: tuple[int, ...]) -> Runner:
+    def _runner(self, layout: Layout, device: Device, shared: tuple[int, ...]) -> Runner:
         graph, kernels = self._trace.graph, self._kernels
         if not device.runs(self.target):
             raise ArgumentError(f"{kernels.name} was compiled for {self.target}, which does not run on {device}")
@@ -210,7 +205,7 @@ class Executable:
             if device not in self._constants:
                 self._constants[device] = [device.upload(values) for values in graph.constants]
             runner = Runner(plan, kernels, device, len(graph.inputs), self._constants[device])
-        return layout.runners.insert((device, shared), runner)
+        return self._runners.insert((layout, device, shared), runner)
 
     def _misfit(self, signature: tuple[Hashable, ...]) -> str:
         wanted, given = next(pair for pair in zip_longest(self._signature, signature) if pair[0] != pair[1])

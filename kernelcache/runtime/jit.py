@@ -3,8 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from kernelcache.backends.cpu.device import CPU
 from kernelcache.backends.targets import resolve_target, stand_ins
@@ -19,6 +18,10 @@ from kernelcache.runtime import threads
 from kernelcache.runtime.calls import Call, Parameters
 from kernelcache.runtime.executable import Executable
 from kernelcache.runtime.kernels import Kernels
+from kernelcache.runtime.shortcuts import MISS, Shortcuts
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,6 +43,8 @@ class Jitted(Generic[P, R]):
         self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         self._cache = cache
         self._parameters = Parameters(function, static, device)
+        self._has_static = self._parameters.has_static
+        self._shortcuts = Shortcuts()
         self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
         self._executables: Table[Hashable, Executable] = Table(SIGNATURES)
 
@@ -56,7 +61,9 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.graph is not None:
             return self._function(*args, **kwargs)
-        return self._run(self._parameters.read(args, kwargs))
+        given, named = self._parameters.arranged(args, kwargs) if kwargs or self._has_static else (args, kwargs)
+        result: R = self._shortcuts.run(given, named)
+        return self._run(self._parameters.read(given, named)) if result is MISS else result
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Executable:
         """Looks up or compiles the kernels for these arrays or Specs. It needs no GPU and loads nothing.
@@ -65,17 +72,17 @@ class Jitted(Generic[P, R]):
         """
         return self._compilation(args, kwargs, target)()
 
-    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Future[Executable]:
+    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> "Future[Executable]":
         """`compile`, on another thread."""
         return threads.compiling().submit(self._compilation(*_snapshot(args, kwargs), target))
 
-    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> "Future[R]":
         """Calls it on another thread, after all calls submitted earlier. On a GPU it is done when the device is.
 
         Leave the arrays as they are until then.
         """
         _refuse_while_tracing()
-        call = self._parameters.read(*_snapshot(args, kwargs))
+        call = self._parameters.read(*self._parameters.arranged(*_snapshot(args, kwargs)))
         return threads.running().submit((call.device or CPU).deferred(lambda: self._run(call)))
 
     def stream(self, batches: Iterable[Any], *, ahead: int = 2) -> Iterator[R]:
@@ -98,7 +105,7 @@ class Jitted(Generic[P, R]):
                     (variant, target), self._compile(call, target, stand_ins(None, target))
                 )
             try:
-                run: Callable[[], R] = executable._bind(call)
+                run: Callable[[], R] = executable._bind(call, self._shortcuts)
             except TypesChanged as changed:
                 variant = (variant, changed.args)
             else:
@@ -109,7 +116,7 @@ class Jitted(Generic[P, R]):
     ) -> Callable[[], Executable]:
         """What depends on the thread, as the current device does, is settled here."""
         _refuse_while_tracing()
-        call = self._parameters.read(args, kwargs, on_device=target is None)
+        call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
         resolved = (call.device or CPU).target if target is None else resolve_target(target)
         return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
 

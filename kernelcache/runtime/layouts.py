@@ -5,11 +5,30 @@ from typing import Any
 
 from kernelcache.errors import ArgumentError
 from kernelcache.graph.memory import contiguous_strides
-from kernelcache.graph.nodes import Shape
+from kernelcache.graph.nodes import Graph, Shape
+from kernelcache.graph.plan import make_plan
 from kernelcache.graph.spec import Spec
 
 # In bytes as the arrays give them, or None for a C-contiguous array.
 Strides = tuple[Shape | None, ...]
+
+
+class Layout:
+    """What holds for every call whose arrays have the same strides."""
+
+    def __init__(self, graph: Graph, arrays: list[Any], byte_strides: Strides) -> None:
+        self.strides = in_elements(arrays, byte_strides, graph.input_names)
+        self.plan = make_plan(graph, self.strides)
+        self.written = frozenset(self.plan.written)
+        self.itemsizes = [node.dtype.itemsize for node in graph.inputs]
+        self.extents = [
+            extent(node.shape, steps, node.dtype.itemsize) for node, steps in zip(graph.inputs, self.strides)
+        ]
+        for index in self.plan.written:
+            if overlaps_itself(graph.inputs[index].shape, self.strides[index]):
+                raise ArgumentError(
+                    f"`{graph.input_names[index]}` is changed in place, but some of its elements share memory"
+                )
 
 
 def strides_of(arrays: Sequence[Any]) -> Strides:

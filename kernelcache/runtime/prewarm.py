@@ -8,17 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelcache.backends.compile import Job
+from kernelcache.backends.cpu.launch import usable_cores
 from kernelcache.backends.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
+from kernelcache.cache import record
 from kernelcache.cache.bundle import Bundle, check_destination, real_path, write_bundle
 from kernelcache.cache.cache import Cache, tiers_of
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.key import Key
+from kernelcache.cache.remote import RemoteFault
 from kernelcache.cache.tiers import Request, Tiers
 from kernelcache.cache.values import counted
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
+from kernelcache.remote.entries import RemoteEntries
 from kernelcache.runtime.command import run_command
 from kernelcache.runtime.rebuild import CannotRebuild, builds_for, job_for
-from kernelcache.runtime.threads import usable_cores
 
 Path = str | os.PathLike[str]
 # Wraps the builds as they finish, given how many there are.
@@ -89,10 +92,7 @@ def run_prewarm(
     tiers = Tiers(tiers.settings._replace(strict=False, toolchain="exact"))
     planned, entries = _plan(used, wanted, tiers, report)
     entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
-    for remote in tiers.remotes:
-        for entry in entries.values():
-            remote.share(entry)
-        remote.finish_uploads()
+    is_shared = _share(entries, tiers, report)
     if output is not None and entries:
         in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
         if in_place and report.failed:
@@ -104,7 +104,7 @@ def run_prewarm(
             report.output = os.fspath(output)
     if not entries and not report.failed:
         report.warnings.append(f"There was nothing to build: {'no kernel fits' if used else 'no kernel was used'}.")
-    if report.failed or not entries:
+    if report.failed or not entries or not (is_shared or report.output):
         raise PrewarmError(str(report), report)
     return report
 
@@ -211,6 +211,22 @@ def _build(
         pool.shutdown(cancel_futures=True)
     report.failed.sort()
     return built
+
+
+def _share(entries: dict[str, Entry], tiers: Tiers, report: Report) -> bool:
+    """Makes sure that each remote has a sound copy of each entry, those that were cached included."""
+    problems = []
+    for tier in tiers.remotes if entries and not tiers.settings.remote_read_only else ():
+        assert tiers.store is not None
+        tier.finish_uploads()
+        try:
+            remote = RemoteEntries(tier.address, tiers.settings, lambda items, *_: items)
+            copied = remote.push(tiers.store, list(entries), lambda entry_id: record.encode(entries[entry_id]))
+            problems += [cause for _, cause in copied.failed]
+        except RemoteFault as fault:
+            problems.append(str(fault))
+    report.warnings += [f"Not all were shared: {cause}." for cause in dict.fromkeys(problems)]
+    return not problems
 
 
 def _fits(built_for: str, target: str) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernelcache.backends.base import LoadError
-from kernelcache.backends.compile import make_source_job
 from kernelcache.backends.cuda import toolchain
 from kernelcache.backends.cuda.device import Gpu, current_gpu
 from kernelcache.backends.cuda.raw.installed import installed_trees
+from kernelcache.backends.cuda.raw.job import make_source_job
 from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, read_source, snapshot
 from kernelcache.backends.cuda.raw.text import clean

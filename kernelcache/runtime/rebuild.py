@@ -3,6 +3,7 @@
 from kernelcache.backends import compile as jobs
 from kernelcache.backends.compile import Job
 from kernelcache.backends.cuda.raw import installed, program
+from kernelcache.backends.cuda.raw.job import make_source_job
 from kernelcache.backends.cuda.raw.options import parse_options
 from kernelcache.backends.cuda.raw.snapshot import Snapshot
 from kernelcache.backends.targets import is_cuda
@@ -32,7 +33,7 @@ def job_for(entry: Entry, target: str, folder: Folder | None) -> Job:
         if (kind, version) == (jobs.RECIPE_KIND, jobs.RECIPE_VERSION):
             return jobs.make_job(kernel.from_recipe(data), target, jobs.find_toolchain(target, folder))
         if (kind, version) == (program.RECIPE_KIND, program.RECIPE_VERSION):
-            return jobs.make_source_job(_located(program.from_recipe(data), folder), target, folder)
+            return make_source_job(_located(program.from_recipe(data), folder), target, folder)
     except (LookupError, TypeError, ValueError) as error:
         raise CannotRebuild(f"its recipe cannot be read ({error!r})") from None
     raise CannotRebuild("its kind of recipe is not known to this version of kernelcache")

@@ -11,8 +11,6 @@ from kernelcache.graph.memory import Buffer, View
 from kernelcache.graph.plan import Launch, Matmul, Plan
 from kernelcache.runtime.kernels import Kernels
 
-# Takes each buffer's array and address, and the host program's values.
-_Action = Callable[[list[Any], list[int], list[Any]], None]
 _VIEW_OPS: dict[str, Callable[[Any, Any], Any]] = {
     "transpose": lambda array, order: array.transpose(order),
     "index": lambda array, items: array[items],
@@ -21,26 +19,30 @@ _VIEW_OPS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     allocate: list[Buffer]
-    action: _Action | None
+    # None if there is nothing to compute. It takes these buffers, and then these values of the host program.
+    action: Launcher | None
+    buffers: list[int]
+    slots: tuple[int, ...]
     # The buffers that nothing needs afterwards, so that their memory can serve the next step.
     release: list[int]
 
 
 class Runner:
     def __init__(self, plan: Plan, kernels: Kernels, device: Device, inputs: int, constants: list[Any]) -> None:
-        self._device = device
+        self.device = device
+        self.constants = constants
         given = inputs + len(constants)
         self._other_arrays = [*constants, *[None] * (len(plan.buffers) - given)]
-        self._other_addresses = [0 if array is None else device.address(array) for array in self._other_arrays]
-        self._outputs = [_view_of(view) for view in plan.outputs]
-        self._steps = [
-            _Step([], _matmul(step, device) if isinstance(step, Matmul) else _launch(step, kernels, device), [])
-            for step in plan.steps
-        ]
-        last_use: dict[Buffer, _Step] = {}
-        for step, planned in zip(self._steps, plan.steps):
+        # Each result's buffer, and how to make it from that unless it is the buffer itself.
+        self.outputs = [(view.buffer.index, view.steps and _view_of(view)) for view in plan.outputs]
+        self.steps: list[Step] = []
+        last_use: dict[Buffer, Step] = {}
+        for planned in plan.steps:
+            action = _matmul(planned, device) if isinstance(planned, Matmul) else _launch(planned, kernels, device)
+            step = Step([], action, [buffer.index for buffer in planned.buffers], planned.numbers, [])
+            self.steps.append(step)
             for buffer in planned.buffers:
                 if buffer.index >= given:
                     if buffer not in last_use:
@@ -50,51 +52,43 @@ class Runner:
             if not buffer.escapes:
                 step.release.append(buffer.index)
         self.kernel_count = len({launch.kernel for launch in plan.launches})
+        self.runs = 0
 
-    def run(self, inputs: list[Any], input_addresses: list[int], values: list[Any]) -> list[Any]:
-        device = self._device
-        arrays, addresses = inputs + self._other_arrays, input_addresses + self._other_addresses
+    def run(self, inputs: list[Any], values: list[Any]) -> list[Any]:
+        device, arrays = self.device, inputs + self._other_arrays
+        self.runs += 1
         with device.current():
-            for allocate, action, release in self._steps:
+            for allocate, action, buffers, slots, release in self.steps:
                 for buffer in allocate:
-                    array = arrays[buffer.index] = device.empty(buffer.shape, buffer.dtype)
-                    addresses[buffer.index] = device.address(array)
+                    arrays[buffer.index] = device.empty(buffer.shape, buffer.dtype)
                 if action is not None:
-                    action(arrays, addresses, values)
+                    action((*[arrays[index] for index in buffers], *[values[slot] for slot in slots]))
                 for index in release:
                     arrays[index] = None
-            return [output(arrays) for output in self._outputs]
+            return [view(arrays[index]) if view else arrays[index] for index, view in self.outputs]
 
 
-def _launch(launch: Launch, kernels: Kernels, device: Device) -> _Action | None:
+def _launch(launch: Launch, kernels: Kernels, device: Device) -> Launcher | None:
     geometry = geometry_of(launch)
-    if geometry.is_empty:
-        return None
-    start: Launcher = kernels.launcher(launch, geometry, device)
-    places = [(place.buffer.index, place.offset * place.buffer.dtype.itemsize) for place in launch.arrays]
-    slots = launch.numbers
-    return lambda _, addresses, values: start(
-        [addresses[index] + offset for index, offset in places], [values[slot] for slot in slots]
-    )
+    return None if geometry.is_empty else kernels.launcher(launch, geometry, device)
 
 
-def _matmul(step: Matmul, device: Device) -> _Action | None:
+def _matmul(step: Matmul, device: Device) -> Launcher | None:
     if 0 in step.result.shape:
         return None
-    left, right, result = _view_of(step.left), _view_of(step.right), step.result.index
-    return lambda arrays, _, __: device.matmul(left(arrays), right(arrays), arrays[result])
+    left, right = _view_of(step.left), _view_of(step.right)
+    return lambda buffers: device.matmul(left(buffers[0]), right(buffers[1]), buffers[2])
 
 
-def _view_of(view: View) -> Callable[[list[Any]], Any]:
-    """Makes the view with the array's own methods. The plan has made sure that none of them copies."""
-    index, step, calls = view.buffer.index, view.steps, []
+def _view_of(view: View) -> Callable[[Any], Any]:
+    """Makes the view with its buffer's own methods. The plan has made sure that none of them copies."""
+    step, calls = view.steps, []
     while step is not None:
         calls.append((_VIEW_OPS[step.op], step.argument))
         step = step.before
     calls.reverse()
 
-    def make(arrays: list[Any]) -> Any:
-        array = arrays[index]
+    def make(array: Any) -> Any:
         for call, argument in calls:
             array = call(array, argument)
         return array

@@ -19,7 +19,7 @@ from kernelcache.cache.record import FORMAT_VERSION, MAX_RECORD_BYTES, DamagedRe
 from kernelcache.cache.settings import Settings
 from kernelcache.cache.store import Store
 from kernelcache.cache.values import format_size
-from kernelcache.remote.http import ENTRIES, MARK
+from kernelcache.remote.http import ENTRIES, MARK, NO_SUCH_ENTRY
 from kernelcache.remote.names import ID
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
@@ -56,7 +56,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     def get(request: Request) -> Response:
         data = served.get(_id(request), use=request.method == "GET" and request.query_params.get("use") != "0")
         if data is None:
-            raise HTTPException(404, "there is no such entry")
+            raise HTTPException(404, NO_SUCH_ENTRY)
         return Response(data, media_type="application/octet-stream")
 
     async def put(request: Request) -> Response:

@@ -86,7 +86,7 @@ def _matches(row: IndexRow, words: list[str]) -> bool:
 
 
 def _entry(served: Served, text: str) -> dict[str, Any]:
-    entry_id = served.mending(lambda: resolve_id(served.store, text[:_MAX_SEARCH]))
+    entry_id = served.mending(lambda: resolve_id(text[:_MAX_SEARCH], served.store))
     entry, row = served.store.get(entry_id, touch=False), next(served.store.rows(entry_id), None)
     if entry is None or row is None:
         raise NoSuchEntry("this entry has just been removed")
@@ -94,7 +94,7 @@ def _entry(served: Served, text: str) -> dict[str, Any]:
     return {
         "entry": entry,
         "facts": facts_of(entry),
-        "why": f"{why.text()}\n{why.advice()}".strip(),
+        "why": why.with_advice(),
         "nearest": why.nearest,
         "parts": labelled_parts(entry),
         "resources": resources(entry.binary),

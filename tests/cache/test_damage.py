@@ -10,7 +10,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import record
-from kernelcache.cache.database import RecordFiles
+from kernelcache.cache.record_files import RecordFiles
 from tests.artifacts import binary, entry, key, record_file, record_files, sql, store_of
 from tests.backend import random
 from tests.processes import race, run

@@ -135,16 +135,16 @@ def test_when_the_holder_stores_nothing_the_waiters_compile_side_by_side(folder,
 
 def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
     code = """
-    from kernelcache.cache.database import Database
+    from kernelcache.cache.writer import Writer
     kc.Cache().insert(entry("before"))
     def interrupted(database):
-        database.query("BEGIN IMMEDIATE")
+        database._con.execute("BEGIN IMMEDIATE")
         raise KeyboardInterrupt
-    real, Database.transact = Database.transact, interrupted
+    real, Writer.transact = Writer.transact, interrupted
     try:
         kc.Cache().insert(entry("lost"))
     except KeyboardInterrupt:
-        Database.transact = real
+        Writer.transact = real
     print(flush=True), sys.stdin.readline()
     kc.Cache().insert(entry("after"))
     """

@@ -51,6 +51,7 @@ def test_addresses_as_people_type_them(typed, shown, password):
         "http://:pw@h:99999",
         "s3://",
         "file://pw",
+        "redis://h/0&password=pw",
         3,
     ],
 )
@@ -160,10 +161,45 @@ def test_a_home_folder_on_nfs_is_shared_by_the_nodes_and_stays_private(on_node, 
 
 def test_a_home_folder_on_nfs_keeps_the_size_limit(on_node, tmp_path, uploaded):
     on_node("one")
-    for name in range(30):
-        kc.Cache(max_size="100kB").insert(entry(name, 10_000))
+    neighbours = [name for name in range(9999) if key(name).id.startswith("00")][:10]
+    for name in neighbours:
+        kc.Cache(max_size=256 * 35_000).insert(entry(name, 10_000))
         uploaded()
-    assert 80_000 < sum(each.bytes for each in connect(tmp_path / "home/kernelcache").list()) <= 100_000
+    kept = {each.id for each in connect(tmp_path / "home/kernelcache").list()}
+    assert len(kept) == 3 and key(neighbours[-1]).id in kept
+
+
+def test_import_and_rm_reach_all_nodes_of_a_home_folder_on_nfs(on_node, tmp_path, cli):
+    kc.Cache(tmp_path / "ci").insert(entry("a"))
+    cli("export", tmp_path / "a.kcb", "--dir", tmp_path / "ci")
+    on_node("one")
+    cli("import", tmp_path / "a.kcb")
+    on_node("two")
+    assert key("a") in kc.Cache() and "--remote" in cli("ls") and "local disk" in cli("serve", status=2)
+    cli("rm", key("a").id[:8])
+    assert key("a") not in kc.Cache()
+
+
+def test_a_mistyped_folder_or_path_is_no_empty_remote(running, folder, tmp_path, cli, node, caplog):
+    assert "there is no folder" in cli("pull", tmp_path / "typo", status=1)
+    assert "there is no folder" in cli("prune", "--remote", tmp_path / "typo", "--max-size", "1", status=1)
+    assert node(running("service").url + "/typo").get(key("a")) is None and "no such path" in caplog.text
+
+
+def test_the_token_goes_to_its_own_host_only(running, folder, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TOKEN", SECRET)
+    cli("ls", "--remote", running("service").base)
+    monkeypatch.setenv("KERNELCACHE_REMOTE", "redis://127.0.0.1:1")
+    assert "token is missing" in cli("ls", "--remote", running("service").base, status=1)
+
+
+def test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment(running, monkeypatch):
+    url = running("s3").fresh_url()
+    for name, value in (AWS | {"AWS_SESSION_TOKEN": "another's", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:1"}).items():
+        monkeypatch.setenv(name, value)
+    assert connect(url).put(key("a").id, b"a")
+    with pytest.raises(RemoteFault, match="endpoint must be"):
+        connect("s3://k:s@bucket?endpoint=http://127.0.0.1:99999")
 
 
 def test_a_machine_with_no_compiler_runs_from_the_remote(tmp_path):
@@ -189,7 +225,12 @@ def test_prewarm_fills_the_remote_even_with_what_was_cached(folder, tmp_path, cl
     cli("prewarm", "--target", "sm_80,sm_90", "-o", tmp_path / "a.kcb", "--", *example)
     monkeypatch.setenv("KERNELCACHE_REMOTE", str(tmp_path / "nfs"))
     assert "0 compiled" in cli("prewarm", "--target", "sm_80", "--from", tmp_path / "a.kcb")
+    (row,) = cli("ls", "--remote", "--json")
+    connect(tmp_path / "nfs").put(row["id"], b"damaged", replace=True)
+    cli("prewarm", "--target", "sm_80", "--from", tmp_path / "a.kcb")
     assert [row["target"] for row in cli("ls", "--remote", "--json")] == ["sm_80"]
+    monkeypatch.setenv("KERNELCACHE_REMOTE", "http://127.0.0.1:1")
+    assert "Not all were shared" in cli("prewarm", "--target", "sm_80", "--from", tmp_path / "a.kcb", status=1)
 
 
 def test_redis_over_tls_checks_the_certificate(tmp_path, certificate, node, uploaded):

@@ -144,6 +144,17 @@ if __name__ == "__main__":
     assert len(connect(url).list()) == 6
 
 
+def test_a_child_forked_while_the_client_is_being_imported_does_not_hang(url, folder):
+    code = """
+    kc.Cache().insert(entry("a"))
+    if not (child := os.fork()):
+        signal.alarm(100)
+        os._exit(kc.Cache().get(key("b")) is not None or kc.stats().errors)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run(code, env={"KERNELCACHE_REMOTE": url})[0] == 0
+
+
 def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     for each in (entry("soft"), entry("softer", 5000, target="sm_80"), entry("hard", target="tpu")):
         kc.Cache().insert(each)
@@ -160,7 +171,7 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     assert cli("prune", "--remote", "--older-than", "1d", "--json") == []
     assert "softer" in cli("prune", "--remote", "--target", "sm_80", "--dry-run")
     assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--json")] == ["softer"]
-    cli("rm", key("hard", target="tpu").id[:8], "--remote")
+    cli("rm", "--remote", key("hard", target="tpu").id[:8])
     assert "Removed 1 entry" in cli("prune", "--remote", "--max-size", "10")
     assert connect(url).list() == [] and len(cli("ls", "--json")) == 3
 
@@ -177,9 +188,10 @@ def test_push_repairs_what_pull_cannot_copy(kind, running, url, folder, tmp_path
     assert "Pulled 1 entry" in cli("pull", url, "--dir", tmp_path / "other")
 
 
-def test_a_name_stays_text_in_a_terminal(url, folder, cli):
+def test_a_name_stays_text_in_a_terminal(url, folder, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
     name = "<script>\"'\n\x1b[31m[bold]"
     kc.Cache().insert(kc.Entry(key("a", target=name), b"", name=name))
-    said = cli("push", url) + cli("ls", "--remote", url, color=True) + cli("why", "--remote", url, color=True)
+    said = cli("push", url) + cli("ls", "--remote", url, color=True) + cli("why", "--remote", name, color=True)
     assert "<script>\"'\\n\\x1b[31m[bold]" in said and "\x1b[31m" not in said
     assert cli("ls", "--remote", url, "--json")[0]["name"] == name

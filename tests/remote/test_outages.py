@@ -1,6 +1,7 @@
 """A remote that is dead, hung, slow or closed to us. What each costs in seconds is in tools/bench_remote.py."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -75,7 +76,8 @@ def test_a_remote_that_comes_back_is_used_again_and_gets_what_it_missed(tmp_path
         server.kill()
         cache.get_or_compile(key("meanwhile"), bytes)
         server.recover()
-        wait_until(lambda: cache.get(key("there")))
+        wait_until(lambda: not cache._tiers.remotes[0].trouble)
+        assert cache.get(key("there"))
         wait_until(lambda: connect(server.url).get(key("meanwhile").id))
     assert len(caplog.records) == 1
 
@@ -92,15 +94,15 @@ def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted
         assert cache.get(key("a")) and counted("errors") == 0
 
 
-@pytest.mark.parametrize("saved, asked", [(0.0, 3), (60.0, 8)])
-def test_a_slow_remote_is_left_alone_unless_its_hits_pay_for_it(tmp_path, node, monkeypatch, saved, asked):
+@pytest.mark.parametrize("saved, strict, asked", [(0.0, False, 2), (60.0, False, 8), (0.0, True, 8)])
+def test_a_slow_remote_is_left_alone_unless_it_pays_or_is_needed(tmp_path, node, monkeypatch, saved, strict, asked):
     for name in range(8):
         node(tmp_path / "nfs").insert(kc.Entry(key(name), b"", compile_seconds=saved))
     wait_until(lambda: len(connect(tmp_path / "nfs").list()) == 8)
     clock, get = [], FolderRemote.get
-    monkeypatch.setattr(link, "time", SimpleNamespace(monotonic=lambda: 20.0 * len(clock)))
+    monkeypatch.setattr(link, "time", SimpleNamespace(monotonic=lambda: 20.0 * len(clock), sleep=time.sleep))
     monkeypatch.setattr(FolderRemote, "get", lambda *args, **kwargs: (clock.append(1), get(*args, **kwargs))[1])
-    cache = node(tmp_path / "nfs", remote_timeout=30)
+    cache = node(tmp_path / "nfs", remote_timeout=30, strict=strict)
     assert sum(cache.get(key(name)) is not None for name in range(8)) == len(clock) == asked
 
 
@@ -149,6 +151,7 @@ def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, fol
     said = [cli(*words.split(), status=1) for words in ("doctor", "push", "pull", "ls --remote")]
     assert all(("refused: " if wrong == "password" else "Connection refused") in text for text in said), said
     said += [str(cli("doctor", "--json", status=1)), cli("ls", url, status=2), repr(kc.Cache()._tiers.settings)]
+    said += [cli("why", url, status=1), cli("show", url, status=2), cli("import", url, status=1)]
     everything = "".join([*said, caplog.text, str(caught.value)])
     assert not [secret for secret in (SECRET, "wr@ng", "DUMMYKEYID") if secret in everything]
 

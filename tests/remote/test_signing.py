@@ -111,3 +111,11 @@ def test_recordings_and_prewarmed_bundles_are_signed(folder, tmp_path, cli, monk
     cli("run", "--record", tmp_path / "a.kcb", "--", sys.executable, "-c", job)
     cli("prewarm", "--target", "sm_90", "--from", tmp_path / "a.kcb", "-o", tmp_path / "b.kcb")
     assert cli("verify", "--bundle", tmp_path / "b.kcb", "--json").items() >= {"checked": 1, "damaged": []}.items()
+
+
+def test_an_empty_key_is_warned_of(folder, monkeypatch, caplog):
+    monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", "")
+    kc.Cache()
+    assert "set but empty" in caplog.text
+    with pytest.raises(kc.ArgumentError, match="signing_key: it is empty"):
+        kc.Cache(signing_key=" ")

@@ -13,7 +13,7 @@ int sim_run(void (*thread)(void**), void** arguments, Index grid, unsigned threa
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // Blocks run one after another, so one copy serves them all.
 #define __shared__ static
 #define asm(...) out = sim_ptx(#__VA_ARGS__, in)

@@ -24,6 +24,8 @@ HERE = Path(__file__).parent
 GUARD = 256
 # NaN as any float, so a read outside a buffer, or of memory never written, spoils the result.
 POISON = 0xFF
+# A GPU faults on a load that is not aligned to its size.
+STRICT_ALIGNMENT = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 FAILURES = {-1: "arguments do not fit the parameters", 1: "deadlock", 2: "bad shuffle", 3: "bad grid"}
 
 
@@ -154,7 +156,8 @@ class Module:
         self.source = self.simulator.sources[cubin]
         self.simulator.loads.append((self.device, cubin))
         exports = "".join(f"SIM_EXPORT({name})\n" for name in re.findall(r"__global__ .*?\b(kc_\w+)\(", self.source))
-        self.library = ctypes.CDLL(build_library(self.simulator.folder, f'#include "cuda.h"\n{self.source}{exports}'))
+        source = f'#include "cuda.h"\n{self.source}{exports}'
+        self.library = ctypes.CDLL(build_library(self.simulator.folder, source, *STRICT_ALIGNMENT))
 
     def get_function(self, symbol):
         if symbol.encode() + b"\0" not in self.cubin:

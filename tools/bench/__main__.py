@@ -134,10 +134,8 @@ def describe_machine():
     versions = sorted(
         f"{each.name} {each.version}" for each in importlib.metadata.distributions() if wanted.fullmatch(each.name)
     )
-    cores = len(os.sched_getaffinity(0))
-    print(
-        f"{cores} cores of {model[1] if model else platform.machine()}; Python {platform.python_version()}; {', '.join(versions)}"
-    )
+    machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    print(f"{machine}; Python {platform.python_version()}; {', '.join(versions)}")
 
 
 def main():

@@ -136,7 +136,7 @@ def planning(nodes):
 
     def layers(x, w):
         steps = []
-        for _ in range(int(nodes) // 8):
+        for _ in range(int(nodes) // 7):
             x = np.tanh(x * w + 0.5)
             steps.append(x := x - x.max(-1, keepdims=True))
         return x, sum(steps[1:], steps[0])

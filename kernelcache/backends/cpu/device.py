@@ -2,32 +2,32 @@
 
 import ctypes
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import xxhash
 
 from kernelcache.backends.base import Launcher, LoadError
+from kernelcache.backends.cpu import launch
 from kernelcache.backends.cpu.levels import host_runs, host_target
 from kernelcache.backends.geometry import Geometry
-from kernelcache.backends.render import DENSE
 from kernelcache.cache import forks
 from kernelcache.cache.entry import Entry
 from kernelcache.errors import DeviceError
-from kernelcache.graph.dtypes import DType
+from kernelcache.graph.dtypes import HostArray
 from kernelcache.graph.kernel import Kernel
 
-_NUMBER_TYPES: dict[str, Any] = {
-    "bool": ctypes.c_bool, "float16": ctypes.c_float, "float32": ctypes.c_float, "float64": ctypes.c_double,
-    **{f"{sign}int{bits}": getattr(ctypes, f"c_{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}  # fmt: skip
+# A call through it releases the GIL.
+_Call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
+_word_at = ctypes.c_size_t.from_address
 
 
 class Cpu:
+    empty: Any = staticmethod(np.empty)
+
     def __init__(self) -> None:
         # Libraries are never unloaded: another thread may be running one.
         self._libraries: dict[int, ctypes.CDLL] = {}
@@ -46,20 +46,17 @@ class Cpu:
     def runs(self, target: str) -> bool:
         return host_runs(target)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return np.empty(shape, dtype)
-
-    def upload(self, values: npt.NDArray[Any]) -> Any:
+    def upload(self, values: HostArray) -> Any:
         return values
 
-    def copy_in(self, values: npt.NDArray[Any]) -> Any:
+    def copy_in(self, values: HostArray) -> Any:
         return np.array(values, order="C")
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
         return call
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return _word_at(id(array) + launch.PAYLOAD).value
 
     def matmul(self, left: Any, right: Any, result: Any) -> None:
         np.matmul(left, right, out=result)
@@ -70,18 +67,10 @@ class Cpu:
 
     def launcher(self, module: ctypes.CDLL, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
         try:
-            # Subscripting makes a new function object, so these argtypes are ours alone.
-            function = module[symbol + DENSE * geometry.dense]
+            function = _Call((symbol + launch.CALL, module))
         except AttributeError as error:
             raise LoadError(f"it has no function {symbol}") from error
-        integers = [ctypes.c_int64(value) for value in (*geometry.sizes, *geometry.strides)]
-        function.restype = None
-        function.argtypes = [
-            *[ctypes.c_void_p] * len(kernel.arrays),
-            *[_NUMBER_TYPES[dtype] for dtype in kernel.numbers],
-            *[ctypes.c_int64] * len(integers),
-        ]
-        return lambda addresses, numbers: function(*addresses, *numbers, *integers)
+        return partial(function, launch.pack(kernel, geometry))
 
 
 def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
@@ -89,11 +78,13 @@ def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
     try:
         with forks.no_fork():
             if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+                import tempfile
+
                 with tempfile.NamedTemporaryFile(prefix=f"kernelcache-{digest:032x}-", suffix=".so") as file:
                     return _write_and_open(file, binary, file.name)
             # A file in memory needs no free disk, and no folder that allows execution.
             with open(os.memfd_create("kernelcache"), "wb") as file:
-                detours = "".join("./" if digit == "1" else "/" for digit in f"{digest:0128b}")
+                detours = f"{digest:0128b}".replace("1", "./").replace("0", "/")
                 return _write_and_open(file, binary, f"/proc/self/fd/{detours}{file.fileno()}")
     except OSError as error:
         raise DeviceError(f"a kernel cannot be put where the loader can read it: {error}") from error

@@ -1,6 +1,7 @@
-"""C: one thread, with lanes as small arrays that the compiler can vectorize without reordering a sum."""
+"""C: lanes are small arrays, which the compiler can vectorize without reordering a sum."""
 
-from kernelcache.backends.render import Accumulator, block, loop_nest
+from kernelcache.backends.cpu import launch, math
+from kernelcache.backends.render import Accumulator, Pass, block, loop_nest, subscripted
 from kernelcache.graph.kernel import Kernel
 
 # Enough independent sums to keep a vector unit busy.
@@ -42,9 +43,22 @@ KC_INLINE unsigned short kc_double_to_half(double value) {
 class _C:
     prelude = _PRELUDE
     half_functions = _HALF_FUNCTIONS
-    math_prefix = "__builtin_"
-    entry_point = "void"
+    body_heading = "KC_INLINE void"
+    entry_point = "static __attribute__((noinline)) void"
     lane = "[lane]"
+    parks_values = True
+
+    def math(self, name: str) -> tuple[str, dict[str, str]]:
+        return (f"kc_{name}", math.definitions(name)) if name in math.NAMES else (f"__builtin_{name}", {})
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        return "kc_body"
+
+    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        return launch.caller(kernel, symbol)
+
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        return subscripted(kernel, array)
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
         return []
@@ -57,15 +71,15 @@ class _C:
             return loop_nest(range(kernel.fast_loop), _in_tiles(kernel, _COLUMNS, body))
         return loop_nest(range(kernel.row_rank), body)
 
-    def each_element(self, kernel: Kernel, body: list[str], *, gathers: bool) -> list[str]:
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
         if kernel.by_columns:
-            return loop_nest(range(kernel.row_rank, kernel.rank), _each_lane(kernel, body))
+            return loop_nest(range(kernel.row_rank, kernel.rank), _each_lane(kernel, body.lines))
         if gathers:
             return loop_nest(
                 range(kernel.row_rank, kernel.rank - 1),
-                _in_tiles(kernel, 1 if kernel.in_order else _LANES, _each_lane(kernel, body)),
+                _in_tiles(kernel, 1 if kernel.in_order else _LANES, _each_lane(kernel, body.lines)),
             )
-        return loop_nest(range(kernel.row_rank, kernel.rank), body)
+        return loop_nest(range(kernel.row_rank, kernel.rank), body.lines)
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
         size, used = (_COLUMNS, "width") if kernel.by_columns else (_LANES, _LANES)

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
+from operator import mod
 from typing import Any
 
-import numpy.typing as npt
+import numpy as np
 
 from kernelcache.backends.base import Launcher, LoadError
-from kernelcache.backends.cuda.launch import configure, runs_on
+from kernelcache.backends.cuda.dialect import THREADS
+from kernelcache.backends.cuda.launch import can_be_dense, configure, runs_on
 from kernelcache.backends.geometry import Geometry
 from kernelcache.backends.render import DENSE
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.table import Table
 from kernelcache.errors import DeviceError
-from kernelcache.graph.dtypes import DType
+from kernelcache.graph.dtypes import INT64, DType, HostArray
 from kernelcache.graph.kernel import Kernel
 
 _WITHOUT_A_GPU = "To compile without a GPU, name a target such as sm_90."
@@ -49,11 +51,11 @@ class Gpu:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype)
 
-    def upload(self, values: npt.NDArray[Any]) -> Any:
+    def upload(self, values: HostArray) -> Any:
         # Blocking, since later calls may use the array on any stream.
         return self.copy_in(values, blocking=True)
 
-    def copy_in(self, values: npt.NDArray[Any], blocking: bool = False) -> Any:
+    def copy_in(self, values: HostArray, blocking: bool = False) -> Any:
         # CuPy stages the values in pinned memory from its own pool, and keeps that until the copy is done.
         # It would fill a 0-d array with a kernel of its own, so every array goes with one more axis.
         return self._cupy.asarray(values[None], order="C", blocking=blocking)[0, ...]
@@ -91,11 +93,28 @@ class Gpu:
         return self._refusable(module.get_function, symbol)
 
     def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
-        function = self.function(module, symbol + DENSE * geometry.dense)
-        configuration = configure(kernel, geometry)
-        grid, block, arguments = configuration.grid, configuration.block, configuration.arguments
-        # With no stream named, CuPy launches on the current one.
-        return lambda addresses, numbers: function(grid, block, arguments(addresses, numbers))
+        variants = [
+            (self.function(module, symbol + DENSE * dense), configure(kernel, geometry, dense=dense))
+            for dense in (False, True)[: 1 + can_be_dense(kernel, geometry)]
+        ]
+        offsets, alignments = geometry.offsets, variants[-1][1].alignments
+        # The kernel takes a float16 number as a float.
+        halves = [position for position, dtype in enumerate(kernel.numbers) if dtype == "float16"]
+
+        def launch(objects: tuple[Any, ...]) -> None:
+            addresses = [buffer.data.ptr + offset for buffer, offset in zip(objects, offsets)]
+            numbers = list(objects[len(offsets) :])
+            for position in halves:
+                numbers[position] = np.float32(numbers[position])
+            function, (stages, scratch, _) = variants[0 if any(map(mod, addresses, alignments)) else -1]
+            # CuPy's pool hands this memory only to later work on the same stream, so it can be dropped at once.
+            partials = self.empty((scratch,), INT64) if scratch else None
+            last = () if scratch is None else (np.uint64(0 if partials is None else partials.data.ptr),)
+            for grid, integers in stages:
+                # With no stream named, CuPy launches on the current one.
+                function(grid, (THREADS,), (*map(np.uint64, addresses), *numbers, *integers, *last))
+
+        return launch
 
     def _refusable(self, call: Any, argument: object) -> Any:
         try:

@@ -1,12 +1,26 @@
-"""CUDA: a block takes several rows, each shared by `lanes` threads. The launch picks how many."""
+"""CUDA: a block takes several rows, each shared by `lanes` threads. The launch picks how many.
 
-from kernelcache.backends.render import Accumulator, block, loop_nest
+A row can also be split into parts, one for each blockIdx.y. If it is reduced, each part leaves its result in
+`partials`, and a second launch, told how many `parts` there were, gathers those in place of the row.
+
+A thread takes W neighbours along the last loop at a time: xN and yN hold those that it loads and stores.
+"""
+
+from kernelcache.backends.render import Accumulator, Pass, block, loop_nest, subscripted
+from kernelcache.backends.scalars import STORED_TYPES
+from kernelcache.graph.dtypes import DTYPE_BYTES
 from kernelcache.graph.kernel import Kernel
+from kernelcache.graph.ops import REDUCTIONS
 
 THREADS = 256
+_PACK_BYTES = 16
+# Past these, W copies of the body would take many registers and a long compile, and memory is not what limits it.
+_MAX_PACKED_VALUES = 512
+_MAX_PACKED_ARRAYS = 16
 
 _PRELUDE = """#define KC_INLINE static __device__ __forceinline__
-#define KC_INFINITY __int_as_float(0x7f800000)"""
+#define KC_INFINITY __int_as_float(0x7f800000)
+template <typename T, int W> struct alignas(sizeof(T) * W) kc_pack { T at[W]; };"""
 
 # In PTX, since cuda_fp16.h is not on NVRTC's include path.
 _HALF_FUNCTIONS = """KC_INLINE float kc_from_half(unsigned short in) {
@@ -31,15 +45,50 @@ template <typename T> KC_INLINE T kc_exchange(T value, int distance) {{
 }}"""
 
 
+def pack_width(kernel: Kernel) -> int:
+    """W in the dense variant: as many of the widest elements as one load can fetch."""
+    along = [DTYPE_BYTES[array.dtype] for array in kernel.arrays if kernel.rank - 1 in array.loops]
+    if kernel.by_columns or not 0 < len(along) <= _MAX_PACKED_ARRAYS:
+        return 1
+    width = _PACK_BYTES // max(along)
+    return width if width * len(kernel.values) <= _MAX_PACKED_VALUES else 1
+
+
+def partial_results(kernel: Kernel) -> int:
+    """How many each part of a row leaves, or 0 if a row cannot be split because a later pass needs its result."""
+    if not kernel.reduced or kernel.in_order:
+        return 0
+    passes = kernel.passes()
+    if max(passes) > 1 or any(passes[value] and kernel.spans_row(array) for array, value in kernel.stores):
+        return 0
+    return sum([value.op in REDUCTIONS for value in kernel.values])
+
+
 class _Cuda:
     prelude = _PRELUDE + _EXCHANGE
     half_functions = _HALF_FUNCTIONS
-    math_prefix = ""
-    entry_point = f'extern "C" __global__ void __launch_bounds__({THREADS})'
+    body_heading = "template <int W> KC_INLINE void"
+    # Without the 1, ptxas spills a few registers to fit another block.
+    entry_point = f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)'
     lane = ""
+    parks_values = False
+
+    def math(self, name: str) -> tuple[str, dict[str, str]]:
+        return name, {}
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        return f"kc_body<{pack_width(kernel) if dense else 1}>"
+
+    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        return []
+
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        if kernel.rank - 1 in kernel.arrays[array].loops:
+            return f"{'y' if written else 'x'}{array}.at[k]"
+        return subscripted(kernel, array)
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
-        return ["rows", "lane_bits"]
+        return ["rows", "lane_bits", *["spread", "parts", "partials"] * bool(partial_results(kernel))]
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         return False
@@ -66,16 +115,34 @@ class _Cuda:
             ),
         ]
 
-    def each_element(self, kernel: Kernel, body: list[str], *, gathers: bool) -> list[str]:
-        last = kernel.rank - 1
-        # A row with no reduction can be spread over many blocks.
-        start, step = (
-            ("lane", "lanes")
-            if kernel.reduced
-            else ("(long long)blockIdx.y * lanes + lane", "(long long)gridDim.y * lanes")
-        )
-        along = block(f"for (long long i{last} = {start}; i{last} < n{last}; i{last} += {step})", body)
-        return block("if (active)", loop_nest(range(kernel.row_rank, last), along))
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        first, last, splits = kernel.row_rank, kernel.rank - 1, partial_results(kernel)
+        # Of a row's parts, `spread` lie side by side along the last loop. The rest share out the first.
+        part, spread = ("blockIdx.y % (int)spread", "spread") if splits else ("blockIdx.y", "gridDim.y")
+        start, step = (f"((long long)({part}) * lanes + lane) * W", f"(long long){spread} * lanes * W")
+        if kernel.reduced and not splits:
+            start, step = "lane * W", "lanes * W"
+
+        def packs(arrays: list[int]) -> list[tuple[int, str]]:
+            along = [at for at in arrays if last in kernel.arrays[at].loops]
+            return [(at, f"kc_pack<{STORED_TYPES[kernel.arrays[at].dtype]}, W>") for at in along]
+
+        lines = [
+            *[f"const {pack} x{at} = *(const {pack}*)&{subscripted(kernel, at)};" for at, pack in packs(body.reads)],
+            *[f"{pack} y{at};" for at, pack in packs(body.writes)],
+            "#pragma unroll",
+            *block("for (int k = 0; k < W; k++)", body.lines),
+            *[f"*({pack}*)&{subscripted(kernel, at)} = y{at};" for at, pack in packs(body.writes)],
+        ]
+        lines = block(f"for (long long i{last} = {start}; i{last} < n{last}; i{last} += {step})", lines)
+        # In an unrolled loop, NVRTC breaks some of the packed stores up again.
+        lines[:0] = ["#pragma unroll (W > 1 ? 1 : 4)"] * bool(body.writes and pack_width(kernel) > 1)
+        if splits and first < last:
+            shared = f"i{first} = blockIdx.y / (int)spread; i{first} < n{first}; i{first} += gridDim.y / (int)spread"
+            lines = block(f"for (long long {shared})", loop_nest(range(first + 1, last), lines))
+        else:
+            lines = loop_nest(range(first, last), lines)
+        return block("if (active && !parts)" if splits else "if (active)", lines)
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
         return [f"{accumulator.c_type} {name} = {first};" for name, first in accumulator.variables()]
@@ -91,11 +158,21 @@ class _Cuda:
                 f"{name} = threadIdx.x & distance ? {combine}(other, {name}) : {combine}({name}, other);",
             ],
         )
-        return [f"{name} = {accumulator.total('')};"] * accumulator.compensated + joining, name
+        lines = [f"{name} = {accumulator.total('')};"] * accumulator.compensated + joining
+        if count := partial_results(kernel):
+
+            def partial(part: str) -> str:
+                slot = f"({part} * rows + first + slot) * {count} + {accumulator.position}"
+                return f"*({accumulator.c_type}*)((long long*)partials + {slot})"
+
+            gathering = accumulator.gather("", partial("part"))
+            lines[:0] = block("if (active) for (int part = lane; part < parts; part += lanes)", gathering)
+            lines.append(f"if (gridDim.y > 1 && active && lane == 0) {partial('blockIdx.y')} = {name};")
+        return lines, name
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
         # The other lanes may still have to read what this overwrites.
-        return ["__syncthreads();", *block("if (active && lane == 0)", body)]
+        return ["__syncthreads();", *block("if (active && lane == 0 && gridDim.y == 1)", body)]
 
 
 CUDA = _Cuda()

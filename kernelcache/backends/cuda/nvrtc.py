@@ -5,7 +5,6 @@ already loaded, which need not be the one that the key names.
 """
 
 import ctypes
-import glob
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -88,6 +87,8 @@ def _check(library: ctypes.CDLL, status: int, detail: str = "", log: str = "") -
 @cache
 def _library(path: str) -> ctypes.CDLL:
     # NVRTC opens its builtins by name, and not every build of it looks in its own folder.
+    import glob
+
     for builtins in glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "libnvrtc-builtins.so.*")):
         with suppress(OSError):
             ctypes.CDLL(builtins)

@@ -1,7 +1,5 @@
 """Installed header trees, CuPy's and the toolkit's: too large to scan for each kernel, so identified whole."""
 
-import base64
-import hashlib
 import importlib.util
 import os
 import re
@@ -14,6 +12,7 @@ from typing import NamedTuple
 import msgpack
 
 from kernelcache.backends.cuda.raw.text import scan
+from kernelcache.cache import forks
 from kernelcache.cache.answers import remembered
 from kernelcache.cache.folder import Folder
 from kernelcache.cache.key import digest
@@ -106,6 +105,9 @@ def _digest_of(files: dict[str, Stamp]) -> str:
 
 def _content_digest(tree: Tree, files: dict[str, Stamp]) -> str:
     """In the terms of a wheel's RECORD, so that a new environment need not read its thousands of files."""
+    with forks.no_fork():
+        import base64
+        import hashlib
     hashes = _recorded_hashes(tree, files)
     for name in files.keys() - hashes.keys():
         with open(f"{tree.root}/{name}", "rb") as file:
