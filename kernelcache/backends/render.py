@@ -108,7 +108,8 @@ def render(kernel: Kernel, dialect: Dialect, symbol: str) -> str:
 
 
 def block(opening: str, body: Iterable[str]) -> list[str]:
-    return [opening + " {", *["  " + line for line in body], "}"]
+    """An item may hold several lines, so that nesting does not go over each of them again."""
+    return ["\n".join([opening + " {", *body]).replace("\n", "\n  ") + "\n}"]
 
 
 def subscripted(kernel: Kernel, array: int) -> str:
@@ -127,6 +128,7 @@ class _Renderer:
         self.kernel = kernel
         self.dialect = dialect
         self.passes = kernel.passes()
+        self.dtypes = [value.dtype for value in kernel.values]
         self.functions: dict[str, str] = {}
         # Whether each value changes along the row.
         self.varies: list[bool] = []
@@ -135,7 +137,7 @@ class _Renderer:
                 self.varies.append(kernel.spans_row(operands[0]))
             else:
                 self.varies.append(
-                    op != "number" and op not in REDUCTIONS and any(self.varies[each] for each in operands)
+                    op != "number" and op not in REDUCTIONS and any(map(self.varies.__getitem__, operands))
                 )
         self.reduction_results: dict[int, str] = {}
         self.definitions: dict[int, str] = {}
@@ -158,7 +160,7 @@ class _Renderer:
         dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
         general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
         dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
-        uses_half = any(value.dtype == "float16" for value in kernel.values)
+        uses_half = "float16" in self.dtypes
         return "\n".join(
             [
                 dialect.prelude,
@@ -271,10 +273,10 @@ class _Renderer:
             return f"c{operands[0]}"
         if op in REDUCTIONS:
             return self.reduction_results[at]
-        dtypes = tuple([self.kernel.values[each].dtype for each in operands])
+        dtypes = tuple(map(self.dtypes.__getitem__, operands))
         if op == "cast":
             return scalars.cast(dtypes[0], dtype, f"v{operands[0]}")
-        arguments = ", ".join([f"v{each}" for each in operands])
+        arguments = ", ".join(map("v{}".format, operands))
         return scalars.rounded(dtype, f"{self._function(op, dtypes, dtype)}({arguments})")
 
     def _function(self, op: str, operand_dtypes: tuple[str, ...], dtype: str) -> str:

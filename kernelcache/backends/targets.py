@@ -13,6 +13,7 @@ from kernelcache.errors import ArgumentError, DeviceError
 
 # Set by `prewarm` for its command: what "cuda" means if there is no GPU.
 PREWARM_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
+_GPU = re.compile(r"(?:sm[ _-]?)?([12][0-9]|[3-9])\.?([0-9])([af]?)")
 # The names that TORCH_CUDA_ARCH_LIST allows.
 _GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}
 
@@ -35,7 +36,7 @@ def resolve_target(value: object) -> str:
             return os.environ[PREWARM_VARIABLE]
     if (level := text.replace("_", "-")) in CPU_OPTIONS:
         return level
-    if match := re.fullmatch(r"(?:sm[ _-]?)?([12]\d|[3-9])\.?(\d)([af]?)", text, re.ASCII):
+    if match := _GPU.fullmatch(text):
         return "sm_" + "".join(match.groups())
     raise ArgumentError(
         f"{value!r} is not a target; write cpu, cuda, a GPU such as sm_90 or 9.0, or a CPU level such as x86-64-v3"

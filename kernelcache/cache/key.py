@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from types import MappingProxyType
 
 import xxhash
@@ -18,12 +19,10 @@ def digest(data: bytes) -> str:
 
 
 def _hash_texts(texts: Iterable[str]) -> str:
-    hasher = xxhash.xxh3_128()
-    for text in texts:
-        data = text.encode()
-        # The length keeps ("ab", "c") apart from ("a", "bc").
-        hasher.update(len(data).to_bytes(8, "little") + data)
-    return hasher.hexdigest()
+    # The length keeps ("ab", "c") apart from ("a", "bc").
+    return xxhash.xxh3_128_hexdigest(
+        b"".join([len(data).to_bytes(8, "little") + data for data in map(str.encode, texts)])
+    )
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Key:
         for text in (self.target, self.toolchain, *self.parts, *self.parts.values()):
             if not isinstance(text, str):
                 raise ArgumentError(f"a key is made of text, not {type(text).__name__}: {text!r:.80}")
-        texts = [self.target, *(text for part in sorted(self.parts.items()) for text in part)]
+        texts = [self.target, *chain.from_iterable(sorted(self.parts.items()))]
         try:
             entry_id = _hash_texts(texts) + _hash_texts([self.toolchain])
         except UnicodeEncodeError as error:

@@ -16,7 +16,7 @@ _LOCAL_FUSE = frozenset({"fuse.fuse-overlayfs", "fuse.gocryptfs", "fuse.encfs", 
 def file_system(path: str) -> str:
     """The type of the mount that holds `path`, which need not exist; "unknown" without a mount table."""
     try:
-        with open(MOUNT_TABLE, "rb") as table:
+        with open(MOUNT_TABLE, "rb", buffering=0) as table:
             lines = os.fsdecode(table.read()).split("\n")
     except OSError:
         return "unknown"

@@ -6,6 +6,7 @@ file grows only with the number of processes alive at once.
 
 import errno
 import fcntl
+import operator
 import os
 import struct
 from contextlib import suppress
@@ -38,7 +39,7 @@ class SlotFile:
                 self.release()
                 self._descriptor, self._offset = self._claim()
             held = _unpack(os.pread(self._descriptor, _SLOT_BYTES, self._offset))
-            data = _VALUES.pack(*map(sum, zip(held, self._unwritten)))
+            data = _VALUES.pack(*map(operator.add, held, self._unwritten))
             os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), self._offset)
             self._unwritten = _zeros()
 

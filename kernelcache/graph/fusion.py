@@ -78,10 +78,11 @@ class Group:
         self.by_rows = task.by_rows
         # How often the whole plan touches each storage.
         self.totals = totals
-        self.uses: dict[int, Use] = {}
+        uses: dict[int, Use] = {}
+        self.uses = uses
         for access in (*task.read_accesses, task.write):
             use, storage = Use([access], 1, access is task.write), access.frame.buffer.storage
-            self.uses[storage] = self.uses[storage].merged(use) if storage in self.uses else use
+            uses[storage] = uses[storage].merged(use) if storage in uses else use
         self.numbers = len(task.reads) - len(task.read_accesses)
         # At least its kernel's parameters. They are counted only when this nears the limit.
         self.words = (len(task.reads) + 1) * (len(task.sizes) + 1)
@@ -162,9 +163,12 @@ def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
     if matched is None or len(matched) < min(len(small.sizes), len(large.sizes)):
         return None
     rank = len(large.sizes)
-    fresh = iter(range(rank, len(small.sizes)))
-    renamed = [matched[loop] if loop in matched else next(fresh) for loop in range(len(small.sizes))]
-    if not _fits(early, late, {small: renamed, large: range(rank)}):
+    if len(matched) == len(small.sizes):
+        renamed = list(map(matched.__getitem__, range(len(matched))))
+    else:
+        fresh = iter(range(rank, len(small.sizes)))
+        renamed = [matched[loop] if loop in matched else next(fresh) for loop in range(len(small.sizes))]
+    if (early.reduced or len(small.sizes) != rank) and not _fits(early, late, {small: renamed, large: range(rank)}):
         return None
     moves = renamed != list(range(len(renamed)))
     joining = {}
@@ -214,8 +218,6 @@ def _pair(matched: dict[int, int], ours: Access, theirs: Access) -> bool:
 
 def _fits(early: Group, late: Group, loops: dict[Group, Sequence[int]]) -> bool:
     """Whether one loop nest can do both. `loops` gives each group's loops their numbers in that nest."""
-    if len(early.sizes) == len(late.sizes) and not early.reduced:
-        return True
     rank = max(len(early.sizes), len(late.sizes))
     reducing = [group for group in (early, late) if group.reduced]
     reductions = {(frozenset(loops[group][loop] for loop in group.reduced), group.by_rows) for group in reducing}

@@ -61,15 +61,13 @@ class Kernel(NamedTuple):
     def signature(self) -> dict[str, str]:
         """The whole kernel as named parts that a person can read and compare."""
         names, lines = list[str](), list[str]()
-        for value in self.values:
-            if value.op in ("load", "number"):
-                names.append(f"{'a' if value.op == 'load' else 'n'}{value.operands[0]}")
+        for op, dtype, operands in self.values:
+            if op in ("load", "number"):
+                names.append(f"{'a' if op == 'load' else 'n'}{operands[0]}")
                 continue
-            operands = [names[operand] for operand in value.operands]
-            if value.op == "cast":
-                operands.append(value.dtype)
-            names.append(f"v{len(lines)}")
-            lines.append(f"{names[-1]} = {value.op}({', '.join(operands)})")
+            listed = ", ".join(map(names.__getitem__, operands))
+            names.append(name := f"v{len(lines)}")
+            lines.append(f"{name} = {op}({listed}, {dtype})" if op == "cast" else f"{name} = {op}({listed})")
         lines += [f"a{array} = {names[value]}" for array, value in self.stores]
         loops = _loop_names(range(self.rank))
         if self.reduced:
@@ -84,10 +82,12 @@ class Kernel(NamedTuple):
 
     def passes(self) -> list[int]:
         """For each value, how many passes over its row must come before it."""
+        if not self.reduced:
+            return [0] * len(self.values)
         needed: list[int] = []
         for op, _, operands in self.values:
             leaf = op in ("load", "number")
-            needed.append(0 if leaf else max([needed[each] for each in operands]) + (op in REDUCTIONS))
+            needed.append(0 if leaf else max(map(needed.__getitem__, operands)) + (op in REDUCTIONS))
         return needed
 
 

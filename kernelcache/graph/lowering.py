@@ -133,7 +133,8 @@ class _Lowering:
 
     def _add_task(self, op: str, shape: Shape, sources: Sequence[View | Argument], result: View) -> Task:
         loops = numbered(shape)
-        reads = [self._read(each, loops) if isinstance(each, View) else each for each in sources]
+        read = self._read if self.uncertain else _access
+        reads = [read(each, loops) if isinstance(each, View) else each for each in sources]
         self.tasks.append(Task(op, not_ones(shape), reads, _access(result, loops)))
         if self.last_write >= 0 and self.graph.lines and op != "assign" and any(map(self._is_reordered, sources)):
             self.reordered.add(result.buffer.index)
@@ -202,8 +203,7 @@ class _Lowering:
         return view
 
     def _read(self, view: View, loops: tuple[int | None, ...]) -> Access:
-        if self.uncertain:
-            self._check_certain(view)
+        self._check_certain(view)
         return _access(view, loops)
 
     def _is_reordered(self, source: View | Argument) -> bool:

@@ -1,12 +1,13 @@
 """Plan: the launches that carry out a graph, for one layout of its arguments."""
 
+import gc
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kernelcache.graph.dtypes import DTYPE_NAMES
 from kernelcache.graph.fusion import Group, Member, fuse
 from kernelcache.graph.kernel import Array, Kernel, Value
-from kernelcache.graph.lowering import Access, Argument, Task, lower
+from kernelcache.graph.lowering import Access, Argument, Lowered, Task, lower
 from kernelcache.graph.memory import Buffer, Frame, View
 from kernelcache.graph.nodes import Graph, Shape
 
@@ -57,7 +58,17 @@ class Plan(NamedTuple):
 
 
 def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int] = ()) -> Plan:
-    lowered = lower(graph, strides, overlapping)
+    # Planning makes many objects and no garbage, and collections would make a large graph's time grow faster than it.
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return _plan(lower(graph, strides, overlapping))
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _plan(lowered: Lowered) -> Plan:
     steps: list[Launch | Matmul] = []
     for group in fuse(lowered.tasks):
         if group.is_matmul:
@@ -120,7 +131,7 @@ class _LaunchBuilder:
     def _read(self, read: Access | Argument, member: Member) -> int:
         if isinstance(read, Argument):
             self.numbers.append(read)
-            return self._value("number", _dtype_of(read), (len(self.numbers) - 1,))
+            return self._value("number", DTYPE_NAMES[read.dtype], (len(self.numbers) - 1,))
         if held := self.held.get(read.frame.buffer.storage):
             return held[0]
         return self._value("load", _dtype_of(read), (self._array(read, member),))

@@ -229,7 +229,7 @@ class TracedArray(Traced):
 
 
 def operand(graph: Graph, value: Any) -> Operand:
-    if isinstance(value, TracedArray | TracedNumber):
+    if isinstance(value, (TracedArray, TracedNumber)):
         value.graph.check_active()
         return value.node if isinstance(value, TracedArray) else value.number
     if isinstance(value, NUMBER_TYPES):
@@ -285,7 +285,7 @@ def call_ufunc(
     if options:
         raise TraceError(f"{name} cannot be traced with {next(iter(options))}=")
     operands = [operand(graph, value) for value in inputs]
-    if out is None and dtype is None and ufunc.nout == 1 and not any(isinstance(each, Node) for each in operands):
+    if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
         return on_host(graph, ufunc, *inputs)
     if ufunc is np.matmul and dtype is None:
         node = reductions.matmul(graph, *[as_node(graph, each) for each in operands])

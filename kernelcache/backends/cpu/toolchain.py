@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from kernelcache.backends.base import Built
@@ -10,6 +9,7 @@ from kernelcache.backends.cpu.levels import CPU_OPTIONS
 from kernelcache.cache import forks
 from kernelcache.cache.answers import remembered, stamps
 from kernelcache.cache.folder import Folder
+from kernelcache.cache.table import Table
 from kernelcache.cache.values import tidy
 from kernelcache.errors import CompileError
 
@@ -31,19 +31,29 @@ class CCompiler(NamedTuple):
         return compile_library(self.command, source, (*options, *CPU_OPTIONS[target]))
 
 
+_found: Table[object, tuple[list[tuple[str, int, int]], CCompiler]] = Table(16)
+
+
 def find(folder: Folder | None) -> CCompiler:
-    chosen = os.environ.get("CC", "").strip()
-    command = _chosen_command(chosen) if chosen else _default_command()
+    """It searches again only if the settings have changed, or a program that it found has."""
+    settings = os.environ.get("CC", "").strip(), os.environ.get("PATH"), folder
+    with suppress(OSError):
+        if (known := _found.get(settings)) and known[0] == stamps(*[path for path, _, _ in known[0]]):
+            return known[1]
+    command = _chosen_command(settings[0]) if settings[0] else _default_command()
     # In `ccache gcc` both words are programs, and either may be replaced.
     programs = stamps(*[word for word in command if os.path.isabs(word) and os.path.isfile(word)])
     # A launcher such as ccache acts on the name that it is called by.
-    version = remembered(folder, (programs, _real_paths(tuple(programs))), lambda: _version(command))
+    real_paths = [os.path.realpath(path) for path, _, _ in programs]
+    version = remembered(folder, (programs, real_paths), lambda: _version(command))
     flags = [word for word in command if not os.path.isabs(word)]
     # The binary is linked against this C library's versions of the math functions.
     library = ""
     with suppress(ValueError, OSError):
         library = os.confstr("CS_GNU_LIBC_VERSION") or ""
-    return CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
+    compiler = CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
+    _found.discard(settings)
+    return _found.insert(settings, (programs, compiler))[1]
 
 
 def _default_command() -> tuple[str, ...]:
@@ -66,14 +76,13 @@ def _chosen_command(chosen: str) -> tuple[str, ...]:
     return (*[os.path.abspath(_which(word) or word) for word in words[:programs]], *words[programs:])
 
 
-@lru_cache(16)
-def _real_paths(programs: tuple[tuple[str, int, int], ...]) -> list[str]:
-    return [os.path.realpath(path) for path, _, _ in programs]
-
-
 def _which(name: str) -> str | None:
     """As shutil.which, whose import alone takes half as long as a warm start."""
-    paths = [name] if os.sep in name else (os.path.join(folder, name) for folder in os.get_exec_path())
+    paths = (
+        [name]
+        if os.sep in name
+        else (f"{folder or '.'}/{name}" for folder in os.environ.get("PATH", os.defpath).split(os.pathsep))
+    )
     return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
 
 

@@ -6,6 +6,8 @@ A row can also be split into parts, one for each blockIdx.y. If it is reduced, e
 A thread takes W neighbours along the last loop at a time: xN and yN hold those that it loads and stores.
 """
 
+from functools import lru_cache
+
 from kernelcache.backends.render import Accumulator, Pass, block, loop_nest, subscripted
 from kernelcache.backends.scalars import STORED_TYPES
 from kernelcache.graph.dtypes import DTYPE_BYTES
@@ -45,6 +47,7 @@ template <typename T> KC_INLINE T kc_exchange(T value, int distance) {{
 }}"""
 
 
+@lru_cache(16)
 def pack_width(kernel: Kernel) -> int:
     """W in the dense variant: as many of the widest elements as one load can fetch."""
     along = [DTYPE_BYTES[array.dtype] for array in kernel.arrays if kernel.rank - 1 in array.loops]
@@ -54,6 +57,7 @@ def pack_width(kernel: Kernel) -> int:
     return width if width * len(kernel.values) <= _MAX_PACKED_VALUES else 1
 
 
+@lru_cache(16)
 def partial_results(kernel: Kernel) -> int:
     """How many each part of a row leaves, or 0 if a row cannot be split because a later pass needs its result."""
     if not kernel.reduced or kernel.in_order:

@@ -60,7 +60,9 @@ def cupy_major() -> int | None:
 @cache
 def _locate(wanted: int | None) -> tuple[str, str | None]:
     """Once per process, so that the library that has been loaded stays the one that keys name."""
-    installed = {site: _distributions(site) for site in sys.path if isinstance(site, str)}
+    standard = os.path.dirname(os.__file__)
+    sites = [site for site in sys.path if isinstance(site, str) and site not in (standard, f"{standard}/lib-dynload")]
+    installed = {site: _distributions(site) for site in sites}
     # A cubin from a newer major version may not load with the driver that CuPy's was chosen for.
     suits = (
         {wanted}
@@ -84,12 +86,13 @@ def _locate(wanted: int | None) -> tuple[str, str | None]:
 
 
 def _distributions(site: str) -> dict[str, str]:
+    """The versions of NVIDIA's and CuPy's."""
     try:
         names = os.listdir(site or ".")
     except OSError:
         return {}
-    stems = (name.removesuffix(".dist-info") for name in names if name.endswith(".dist-info"))
-    return dict(stem.partition("-")[::2] for stem in stems)
+    wanted = [name for name in names if "_cuda" in name and name.endswith(".dist-info")]
+    return dict(name.removesuffix(".dist-info").partition("-")[::2] for name in wanted)
 
 
 def _toolkit_folders() -> Iterator[str]:
