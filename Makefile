@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu clean
+.PHONY: demo test lint test-gpu bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
@@ -19,6 +19,10 @@ lint: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/pip install --quiet -e '.[cuda13]'
 	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: | $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[bench]'
+	$(BIN)/python tools/bench $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist

@@ -78,8 +78,7 @@ def node(url, folder, entries, turn, barrier, results):
 def hits(url, scratch, entries, nodes):
     context = multiprocessing.get_context("spawn")
     with context.Pool(4, maxtasksperchild=1) as pool:
-        # Every kernel comes from two nodes, so uploads race.
-        shares = [(url, f"{scratch}/filler{at}", entries[at // 2 :: 2]) for at in range(4)]
+        shares = [(url, f"{scratch}/filler{at}", entries[at::4]) for at in range(4)]
         errors = sum(pool.starmap(fill, shares))
     shared = (context.Lock(), context.Barrier(nodes), results := context.Queue())
     workers = [context.Process(target=node, args=(url, f"{scratch}/{at}", entries, *shared)) for at in range(nodes)]

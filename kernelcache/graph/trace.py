@@ -8,6 +8,7 @@ import numpy as np
 from kernelcache.errors import TraceError
 from kernelcache.graph import blame, trees
 from kernelcache.graph import functions as functions  # Importing it fills the tracer's tables.
+from kernelcache.graph import operators as operators
 from kernelcache.graph.dtypes import supported
 from kernelcache.graph.nodes import Graph, tracing
 from kernelcache.graph.operands import NUMBER_TYPES, Number

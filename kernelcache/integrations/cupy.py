@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from kernelcache.backends.cuda.device import import_cupy, is_refusal
+from kernelcache.backends.cuda.device import import_cupy, refusable
 from kernelcache.backends.cuda.raw.job import make_source_job
 from kernelcache.backends.cuda.raw.options import Options, parse_options
 from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
@@ -23,6 +23,7 @@ from kernelcache.cache.entry import Entry
 from kernelcache.cache.log import warn_once
 from kernelcache.cache.tiers import Request, Tiers
 from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.runtime.loading import NoBuildLoads, Obtained, load_or_rebuild
 from kernelcache.runtime.raw import compile_in_place, kernel_name
 
 _SEAM = "_compile_module_with_cache"
@@ -105,7 +106,7 @@ def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[s
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
     target = f"sm_{given['arch'] or _current_architecture(compiler)}"
 
-    def obtain(rejected: tuple[Entry, ...]) -> tuple[Entry, bool]:
+    def obtain(rejected: tuple[Entry, ...]) -> Obtained:
         try:
             # CuPy compiles in an empty temporary folder, so nothing is beside the source.
             job = make_source_job(snapshot(source, None, options, expressions, tiers.folder), target, tiers.folder)
@@ -117,24 +118,22 @@ def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[s
             # CuPy's own cache would go on serving it after a header has changed.
             return compile_in_place(source, None, options, expressions, target, name, tiers, str(unknowable)), True
 
-    rejected: tuple[Entry, ...] = ()
-    while True:
+    def obtain_and_log(rejected: tuple[Entry, ...]) -> Obtained:
         entry, compiled = obtain(rejected)
+        if compiled and given["log_stream"] is not None:
+            given["log_stream"].write(entry.log)
+        return entry, compiled
+
+    def load(entry: Entry) -> Any:
         module = compiler.function.Module()
-        try:
-            module.load(entry.binary)
-        except cupy.cuda.driver.CUDADriverError as error:
-            if not is_refusal(error):
-                raise
-            if compiled:
-                raise _LeftToCupy(f"the driver refuses what {entry.toolchain} builds") from None
-            tiers.fault("load", f"entry {entry.id[:8]} ({name}) does not load: {error}. Building it again.")
-            rejected += (entry,)
-        else:
-            if compiled and given["log_stream"] is not None:
-                given["log_stream"].write(entry.log)
-            module._set_mapping(dict(entry.lowered_names) or None)
-            return module
+        refusable(cupy, module.load, entry.binary)
+        module._set_mapping(dict(entry.lowered_names) or None)
+        return module
+
+    try:
+        return load_or_rebuild(obtain_and_log(()), load, obtain_and_log, tiers, "this GPU")
+    except NoBuildLoads as refusal:
+        raise _LeftToCupy(f"the driver refuses a new build too ({refusal})") from None
 
 
 def _why_not_handled(cupy: Any, given: dict[str, Any], options: Options) -> str:

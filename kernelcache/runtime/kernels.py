@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelcache.backends.base import Device, Launcher, LoadError
+from kernelcache.backends.base import Device, Launcher
 from kernelcache.backends.compile import Job, find_toolchain, make_job
 from kernelcache.backends.geometry import Geometry
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.table import Table
 from kernelcache.cache.tiers import TABLE_CAPACITY, Request, Tiers
-from kernelcache.errors import DeviceError
 from kernelcache.graph.kernel import Kernel
 from kernelcache.graph.plan import Launch
+from kernelcache.runtime.loading import Obtained, load_or_rebuild
 from kernelcache.runtime.threads import side_by_side
 
 # A new batch size makes the same kernels again, and need not render them again.
@@ -63,20 +63,15 @@ class Kernels:
         return compiled
 
     def launcher(self, launch: Launch, geometry: Geometry, device: Device) -> Launcher:
-        rejected: tuple[Entry, ...] = ()
-        rebuilt = False
-        while True:
-            entry = self.entries[launch.kernel]
-            try:
-                with self.timed("load"):
-                    return device.launcher(device.load(entry), self._job(launch.kernel).symbol, launch.kernel, geometry)
-            except LoadError as error:
-                problem = f"entry {entry.id[:8]} ({self.name}, {entry.toolchain}) does not load on {device}: {error}"
-                if rebuilt:
-                    raise DeviceError(problem) from error
-                self.tiers.fault("load", f"{problem}. Building it again.")
-                rejected += (entry,)
-                rebuilt = self.obtain([launch], rejected)
+        def load(entry: Entry) -> Launcher:
+            with self.timed("load"):
+                return device.launcher(device.load(entry), self._job(launch.kernel).symbol, launch.kernel, geometry)
+
+        def another(rejected: tuple[Entry, ...]) -> Obtained:
+            compiled = self.obtain([launch], rejected)
+            return self.entries[launch.kernel], compiled
+
+        return load_or_rebuild((self.entries[launch.kernel], False), load, another, self.tiers, device)
 
     def _request(self, launch: Launch, rejected: tuple[Entry, ...]) -> Request:
         labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}

@@ -20,6 +20,7 @@ from kernelcache.cache.entry import Entry
 from kernelcache.cache.key import Key, digest
 from kernelcache.cache.tiers import Request, Tiers
 from kernelcache.errors import ArgumentError, CompileError, DeviceError
+from kernelcache.runtime.loading import Obtained, load_or_rebuild
 from kernelcache.runtime.rebuild import CannotRebuild, job_for
 
 _KERNEL_NAME = re.compile(rb"__global__\b[^;{]*?\b(?!__)(\w+)\s*\(")
@@ -100,18 +101,16 @@ def load(entry: Entry, *, cache: Cache | None = None) -> Module:
     gpu = current_gpu()
     if not gpu.runs(entry.target):
         raise ArgumentError(f"{entry.name} was compiled for {entry.target}, and {gpu} is {gpu.target}")
-    try:
-        return Module(entry, gpu, gpu.load(entry))
-    except LoadError as error:
-        problem = f"entry {entry.id[:8]} ({entry.name}, {entry.toolchain}) does not load on {gpu}: {error}"
     tiers = tiers_of(cache)
-    try:
-        job = job_for(entry, entry.target, tiers.folder)
-        tiers.fault("load", f"{problem}. Building it again.")
-        rebuilt, _ = tiers.obtain(Request(job.key, entry.name, rejected=(entry,)), lambda: job.build(entry.name, {}))
-        return Module(rebuilt, gpu, gpu.load(rebuilt))
-    except (CannotRebuild, LoadError) as error:
-        raise DeviceError(problem) from error
+
+    def another(rejected: tuple[Entry, ...]) -> Obtained:
+        try:
+            job = job_for(entry, entry.target, tiers.folder)
+        except CannotRebuild as reason:
+            raise DeviceError(f"{entry.name} does not load on {gpu}, and cannot be built again: {reason}") from reason
+        return tiers.obtain(Request(job.key, entry.name, rejected=rejected), lambda: job.build(entry.name, {}))
+
+    return load_or_rebuild((entry, False), lambda each: Module(each, gpu, gpu.load(each)), another, tiers, gpu)
 
 
 def _text_of(source: object, path: str | None) -> bytes:

@@ -86,11 +86,11 @@ class Gpu:
     def load(self, entry: Entry) -> Any:
         if (module := self._modules.get(entry.binary)) is None:
             module = self._cupy.cuda.Module()
-            self._refusable(module.load, entry.binary)
+            refusable(self._cupy, module.load, entry.binary)
         return self._modules.insert(entry.binary, module)
 
     def function(self, module: Any, symbol: str) -> Any:
-        return self._refusable(module.get_function, symbol)
+        return refusable(self._cupy, module.get_function, symbol)
 
     def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
         variants = [
@@ -116,17 +116,15 @@ class Gpu:
 
         return launch
 
-    def _refusable(self, call: Any, argument: object) -> Any:
-        try:
-            return call(argument)
-        except self._cupy.cuda.driver.CUDADriverError as error:
-            if not is_refusal(error):
-                raise
-            raise LoadError(f"{error}; the driver may be older than the NVRTC that built it") from error
 
-
-def is_refusal(driver_error: Any) -> bool:
-    return driver_error.status in _REJECTIONS
+def refusable(cupy: Any, call: Any, argument: object) -> Any:
+    """Turns the driver's refusal of a binary into a LoadError."""
+    try:
+        return call(argument)
+    except cupy.cuda.driver.CUDADriverError as error:
+        if error.status not in _REJECTIONS:
+            raise
+        raise LoadError(f"{error}; the driver may be older than the NVRTC that built it") from error
 
 
 @cache
