@@ -2,9 +2,13 @@
 
 import warnings
 
+import msgpack
 import numpy as np
 
 import kernelcache as kc
+from kernelcache.graph.memory import Buffer, Frame
+from kernelcache.graph.packing import pack_plan, unpack_plan
+from kernelcache.graph.plan import Launch, Matmul, make_plan
 from kernelcache.graph.trees import is_array, map_leaves
 
 # For results that may differ in their last places: math functions, and sums in another order.
@@ -36,6 +40,25 @@ def assert_same(ours, theirs, exact, label="", slack=1):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=label)
 
 
+def assert_survives_packing(jitted):
+    """Every plan that a test makes would come back the same, had it been remembered."""
+
+    def plain(value):
+        if isinstance(value, Buffer):
+            return value.index, value.shape, value.dtype.char, value.name, value.escapes
+        if isinstance(value, Frame):
+            return plain(value.buffer), value.offset, value.strides, value.is_cut
+        if isinstance(value, Launch | Matmul):
+            value = value._replace(tasks=())
+        return (type(value), *map(plain, value)) if isinstance(value, tuple | list) else value
+
+    for executable in map(jitted._executables.get, jitted._executables):
+        graph = executable._trace.graph
+        plan = make_plan(graph, executable._strides)
+        packed = msgpack.unpackb(msgpack.packb(pack_plan(plan)), use_list=False)
+        assert plain(unpack_plan(packed, graph.input_names)) == plain(plan) == plain(executable._plan)
+
+
 class Backend:
     def __init__(self, to_device, to_host):
         self.to_device, self.to_host = to_device, to_host
@@ -57,6 +80,7 @@ class Backend:
         assert map_leaves(result, lambda *_: None) == map_leaves(expected, lambda *_: None)
         for (path, got), (_, wanted) in zip(leaves(self.get((result, ours))), leaves((expected, theirs))):
             assert_same(got, wanted, exact, path, slack)
+        assert_survives_packing(jitted)
         if launches is not None:
             assert jitted.compile(*views(*ours)).launch_count == launches
         return self.get(result)

@@ -31,7 +31,7 @@ class Job(NamedTuple):
     # An error where there is no compiler. It is raised only if the kernel has to be built.
     toolchain: Toolchain | CompileError
     compile: Callable[[Any], Built]
-    files: Mapping[str, bytes]
+    files: Callable[[], Mapping[str, bytes]] = dict
     # Of a traced kernel.
     symbol: str = ""
 
@@ -47,7 +47,7 @@ class Job(NamedTuple):
             self.key,
             binary,
             name=name,
-            files=self.files,
+            files=self.files(),
             recipe=self.recipe,
             lowered_names=lowered_names,
             labels=labels,
@@ -63,18 +63,34 @@ def find_toolchain(target: str, folder: Folder | None) -> Toolchain | CompileErr
         return missing
 
 
-def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError) -> Job:
+def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, source_digest: str = "") -> Job:
+    """Given the digest that its source is known to have, it renders only if it comes to build."""
     parts = kernel.signature()
     ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
     symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
-    source = render(kernel, CUDA if is_cuda(target) else C, symbol).encode()
-    options = cuda_toolchain.OPTIONS if is_cuda(target) else cpu_toolchain.OPTIONS
+    dialect, name, options = (
+        (CUDA, "kernel.cu", cuda_toolchain.OPTIONS) if is_cuda(target) else (C, "kernel.c", cpu_toolchain.OPTIONS)
+    )
+    rendered: list[bytes] = []
+
+    def source() -> bytes:
+        if not rendered:
+            text = render(kernel, dialect, symbol).encode()
+            if source_digest not in ("", digest(text)):
+                raise CompileError(
+                    "a remembered plan does not fit the source that is generated; run `kernelcache clear`"
+                )
+            rendered.append(text)
+        return rendered[0]
+
     return Job(
-        key_for(parts | {"source": digest(source), "options": "\n".join(options)}, target, toolchain),
+        key_for(
+            parts | {"source": source_digest or digest(source()), "options": "\n".join(options)}, target, toolchain
+        ),
         Recipe(RECIPE_KIND, RECIPE_VERSION, kernel._asdict()),
         toolchain,
-        lambda compiler: compiler.compile(source, options, target),
-        {"kernel.cu" if is_cuda(target) else "kernel.c": source},
+        lambda compiler: compiler.compile(source(), options, target),
+        lambda: {name: source()},
         symbol,
     )
 

@@ -1,4 +1,4 @@
-"""Remembers slow answers about installed files, such as a compiler's version, so a warm start need not ask."""
+"""Remembers slow answers, such as a compiler's version, so a warm start need not ask. Any can be deleted."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import xxhash
 
 from kernelcache.cache.folder import Folder, read_file
 
+# The folders that hold them.
+TOOLCHAINS, PLANS = "toolchains", "plans"
 _MAX_ANSWER_BYTES = 16 << 20
 _answers: dict[str, str] = {}
 
@@ -20,30 +22,28 @@ def stamps(*files: str) -> list[tuple[str, int, int]]:
 def remembered(folder: Folder | None, facts: object, ask: Callable[[], str]) -> str:
     """The answer of `ask`, which is called again only for other `facts`."""
     question = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
-    answer = _read(folder, question) if folder else None
-    if answer is None:
-        answer = _answers.get(question) or ask()
-        if folder:
-            with suppress(OSError):
-                _write(folder, question, answer)
+    stored = read(folder, TOOLCHAINS, question) if folder else None
+    answer = (_answers.get(question) or ask()) if stored is None else stored.decode(errors="replace")
+    if folder and stored is None:
+        write(folder, TOOLCHAINS, question, answer.encode())
     _answers[question] = answer
     return answer
 
 
-def _read(folder: Folder, question: str) -> str | None:
+def read(folder: Folder, kind: str, name: str) -> bytes | None:
     try:
         folder.check_owner()
-        data = read_file(os.path.join(folder.root, "toolchains", question), _MAX_ANSWER_BYTES)
+        data = read_file(f"{folder.root}/{kind}/{name}", _MAX_ANSWER_BYTES)
     except OSError:
         return None
     answer = data.partition(b"\n")[2]
-    return answer.decode(errors="replace") if data == _checksummed(answer) else None
+    return answer if data == _checksummed(answer) else None
 
 
-def _write(folder: Folder, question: str, answer: str) -> None:
-    """Needs no rename: racing writers write the same bytes, and a partial file fails its checksum."""
-    with open(folder.open(os.path.join(folder.make("toolchains"), question)), "wb") as file:
-        file.write(_checksummed(answer.encode()))
+def write(folder: Folder, kind: str, name: str, answer: bytes) -> None:
+    """Needs no rename, as a partial or mixed file fails its checksum. A failure costs only time."""
+    with suppress(OSError), open(folder.open(os.path.join(folder.make(kind), name)), "wb") as file:
+        file.write(_checksummed(answer))
         file.truncate()
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kernelcache.cache import locks, record
+from kernelcache.cache import answers, locks, record
 from kernelcache.cache.bundle import Bundle
 from kernelcache.cache.connection import StoreFault
 from kernelcache.cache.counters import counters_for
@@ -64,7 +64,8 @@ def clear(store: Store) -> None:
     """The counters stay."""
     store.discard()
     sweep(store)
-    remove_tree(os.path.join(store.folder.root, "toolchains"))
+    for kind in (answers.TOOLCHAINS, answers.PLANS):
+        remove_tree(os.path.join(store.folder.root, kind))
 
 
 def _row_for(entry: Entry, listed: IndexRow) -> IndexRow:

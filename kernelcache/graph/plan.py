@@ -46,7 +46,7 @@ class Matmul(NamedTuple):
 
 
 class Plan(NamedTuple):
-    buffers: list[Buffer]
+    buffer_count: int
     steps: list[Launch | Matmul]
     outputs: list[View]
     # The inputs that the function changes.
@@ -76,7 +76,7 @@ def _plan(lowered: Lowered) -> Plan:
             steps.append(Matmul(task.matrices[0], task.matrices[1], task.write.frame.buffer, (task,)))
         else:
             steps.append(_LaunchBuilder(group).build())
-    return Plan(lowered.buffers, steps, lowered.outputs, lowered.written)
+    return Plan(len(lowered.buffers), steps, lowered.outputs, lowered.written)
 
 
 class _LaunchBuilder:

@@ -48,7 +48,8 @@ class Executable:
         self._constants: dict[Device, list[Any]] = {}
         self._last_run_seconds: float | None = None
         arrays = [Spec(each.shape, each.dtype) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
-        self._plan = self._layout(arrays, layouts.strides_of(arrays)).plan
+        first = self._layout(arrays, layouts.strides_of(arrays))
+        self._plan, self._strides = first.plan, first.strides
         kernels.obtain(self._plan.launches)
 
     def __repr__(self) -> str:
@@ -111,7 +112,7 @@ class Executable:
 
     def dot(self) -> str:
         """The graph in Graphviz's DOT language, with a box around each launch."""
-        return to_dot(self._plan, self._kernels.name)
+        return to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._parameters.arranged(args, kwargs)
@@ -184,7 +185,7 @@ class Executable:
 
     def _layout(self, arrays: list[Any], strides: layouts.Strides) -> Layout:
         with self._kernels.timed("trace"):
-            return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides))
+            return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides, self._kernels.plan))
 
     def _check(self, layout: Layout, arrays: list[Any], addresses: list[int]) -> None:
         for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):

@@ -1,17 +1,20 @@
 """The binaries of a plan's kernels: looked up or compiled, then loaded, and replaced if they do not load."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kernelcache.backends.base import Device, Launcher
 from kernelcache.backends.compile import Job, find_toolchain, make_job
 from kernelcache.backends.geometry import Geometry
+from kernelcache.backends.targets import is_cuda
 from kernelcache.cache.entry import Entry
 from kernelcache.cache.table import Table
 from kernelcache.cache.tiers import TABLE_CAPACITY, Request, Tiers
 from kernelcache.graph.kernel import Kernel
-from kernelcache.graph.plan import Launch
+from kernelcache.graph.nodes import Graph, Shape
+from kernelcache.graph.plan import Launch, Plan, make_plan
+from kernelcache.runtime import plans
 from kernelcache.runtime.loading import Obtained, load_or_rebuild
 from kernelcache.runtime.threads import side_by_side
 
@@ -30,6 +33,7 @@ class Kernels:
         self.compiled_any = False
         self.entries: dict[Kernel, Entry] = {}
         self._other_targets = other_targets
+        self._source_digests: dict[Kernel, str] = {}
         with self.timed("lookup"):
             self._toolchain = find_toolchain(target, tiers.folder)
 
@@ -38,6 +42,19 @@ class Kernels:
         started = time.perf_counter()
         yield
         self.timings[stage] += time.perf_counter() - started
+
+    def plan(self, graph: Graph, strides: Sequence[Shape | None]) -> Plan:
+        """The plan for arguments that do not overlap: remembered, or else made and remembered."""
+        folder, limit = self.tiers.folder, self.tiers.settings.max_size
+        if folder is None or plans.CODE_DIGEST is None:
+            return make_plan(graph, strides)
+        question = plans.Question(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
+        if recalled := question.recall():
+            self._source_digests |= recalled.source_digests
+            return recalled.plan
+        plan = make_plan(graph, strides)
+        question.remember(plan, [self._job(launch.kernel).key.parts["source"] for launch in plan.launches])
+        return plan
 
     def obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
         """Looks each kernel up, and compiles the missing ones side by side. Returns whether it compiled any."""
@@ -81,4 +98,6 @@ class Kernels:
     def _job(self, kernel: Kernel) -> Job:
         toolchain = self._toolchain
         token = kernel, self.target, str(toolchain) if isinstance(toolchain, Exception) else toolchain
-        return _jobs.get(token) or _jobs.insert(token, make_job(kernel, self.target, toolchain))
+        if job := _jobs.get(token):
+            return job
+        return _jobs.insert(token, make_job(kernel, self.target, toolchain, self._source_digests.get(kernel, "")))

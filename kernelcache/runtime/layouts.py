@@ -1,12 +1,12 @@
 """How a call's arrays lie in memory: their strides, and which of them overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelcache.errors import ArgumentError
 from kernelcache.graph.memory import contiguous_strides
 from kernelcache.graph.nodes import Graph, Shape
-from kernelcache.graph.plan import make_plan
+from kernelcache.graph.plan import Plan
 from kernelcache.graph.spec import Spec
 
 # In bytes as the arrays give them, or None for a C-contiguous array.
@@ -16,9 +16,11 @@ Strides = tuple[Shape | None, ...]
 class Layout:
     """What holds for every call whose arrays have the same strides."""
 
-    def __init__(self, graph: Graph, arrays: list[Any], byte_strides: Strides) -> None:
+    def __init__(
+        self, graph: Graph, arrays: list[Any], byte_strides: Strides, plan: Callable[[Graph, list[Shape | None]], Plan]
+    ) -> None:
         self.strides = in_elements(arrays, byte_strides, graph.input_names)
-        self.plan = make_plan(graph, self.strides)
+        self.plan = plan(graph, self.strides)
         self.written = frozenset(self.plan.written)
         self.itemsizes = [node.dtype.itemsize for node in graph.inputs]
         self.extents = [

@@ -34,7 +34,7 @@ class Runner:
         self.device = device
         self.constants = constants
         given = inputs + len(constants)
-        self._other_arrays = [*constants, *[None] * (len(plan.buffers) - given)]
+        self._other_arrays = [*constants, *[None] * (plan.buffer_count - given)]
         # Each result's buffer, and how to make it from that unless it is the buffer itself.
         self.outputs = [(view.buffer.index, view.steps and _view_of(view)) for view in plan.outputs]
         self.steps: list[Step] = []

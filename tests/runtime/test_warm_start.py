@@ -135,10 +135,18 @@ def test_an_op_a_dtype_an_axis_an_exponent_and_a_target_each_change_the_entry():
     assert len({ids(each)[0] for each in variants}) == len(variants)
 
 
-def test_a_change_to_the_generator_changes_the_entry(folder):
-    code = "{}; print(json.dumps(kc.jit(np.exp).compile(np.ones(3)).entries[0].id))"
-    edited = "from kernelcache.backends.cpu.dialect import C; C.prelude += '\\n'"
-    assert run(code.format("pass"))[0] != run(code.format(edited))[0]
+@pytest.mark.parametrize(
+    "file, old, new", [("backends/cpu/dialect.py", "_LANES = 32", "_LANES = 16"), ("graph/fusion.py", "= 256", "= 1+0")]
+)
+def test_a_change_to_the_generator_or_the_planner_changes_the_entries(folder, tmp_path, file, old, new):
+    """The edited file keeps its path, size and time."""
+    copy = shutil.copytree(ROOT / "kernelcache", tmp_path / "kernelcache", ignore=shutil.ignore_patterns("*.pyc"))
+    code = "print(json.dumps([each.id for each in kc.jit(lambda x: (x * x).sum()).compile(np.ones(3)).entries]))"
+    options = {"cwd": tmp_path, "env": {"PYTHONDONTWRITEBYTECODE": 1}}
+    before = run(code, **options)
+    (copy / file).write_text((copy / file).read_text().replace(old, new))
+    shutil.copystat(ROOT / "kernelcache" / file, copy / file)
+    assert run(code, **options) != before
 
 
 def test_both_targets_have_the_same_recipe():

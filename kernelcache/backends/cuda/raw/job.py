@@ -14,5 +14,4 @@ def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job
         Recipe(program.RECIPE_KIND, program.RECIPE_VERSION, frozen.program._asdict()),
         toolchain,
         lambda nvrtc: frozen.compile(nvrtc, target),
-        {},
     )
