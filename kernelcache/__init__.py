@@ -50,7 +50,7 @@ else:
 
 _preload.preload_if_needed()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

@@ -20,7 +20,7 @@ BOUNDS = {
     ("log", "float64"): 1.5,
     ("tanh", "float64"): 3.0,
 }
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
 
 
 def inputs(dtype, stride):
@@ -47,25 +47,22 @@ def inputs(dtype, stride):
 def worst_error(name, dtype, stride, target="cpu"):
     """Infinite if a NaN, an infinity or the sign of a zero is wrong."""
     function = getattr(np, name, None) or getattr(scipy.special, name)
-    jitted, worst = kc.jit(function), 0.0
+    executables, limits, worst = {}, np.finfo(dtype), 0.5
     with np.errstate(all="ignore"):
         for x in inputs(dtype, stride):
-            ours = jitted.compile(x, target=target)(x)
+            if x.shape not in executables:
+                executables[x.shape] = kc.jit(function).compile(x, target=target)
+            ours = executables[x.shape](x)
             exact = function(x.astype(np.float64 if dtype == "float32" else np.longdouble))
             rounded = exact.astype(dtype)
-            finite = np.isfinite(rounded)
-            is_right = (
-                np.array_equal(ours[~finite], rounded[~finite], equal_nan=True) and np.isfinite(ours[finite]).all()
-            )
-            if not is_right or (np.signbit(ours) != np.signbit(rounded))[finite].any():
+            differs = (ours != rounded) | (np.signbit(ours) != np.signbit(rounded))
+            differs &= ~(np.isnan(ours) & np.isnan(rounded))
+            ours, exact, rounded = ours[differs], exact[differs], rounded[differs]
+            if not np.isfinite([ours, rounded]).all() or (np.signbit(ours) != np.signbit(rounded)).any():
                 return np.inf
-            below = np.nextafter(abs(rounded), 0)
-            unit = np.spacing(
-                np.where(
-                    abs(exact) < abs(rounded), below, np.minimum(abs(rounded), np.nextafter(np.finfo(dtype).max, 0))
-                )
-            )
-            worst = max(worst, float((abs(ours - exact) / unit)[finite].max(initial=0)))
+            exponent = np.frexp(np.maximum(abs(exact), limits.tiny))[1]
+            errors = np.ldexp(abs(ours - exact), limits.nmant + 1 - exponent)
+            worst = max(worst, float(errors.max(initial=0)))
     return worst
 
 

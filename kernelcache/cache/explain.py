@@ -55,9 +55,11 @@ class Explanation(NamedTuple):
         return f"{self.text()}\n{self.advice()}".strip()
 
     def advice(self) -> str:
-        """The way out, where the same kernel is there for another compiler or GPU."""
+        """The way out, where the same kernel is there for another compiler, GPU or version of kernelcache."""
         differing = {difference.part for difference in self.differences}
-        if self.nearest is None or not differing or not differing <= {"toolchain", "target"}:
+        # Of a traced kernel, these follow from the other parts.
+        generated = {"source", "options"} if "graph" in self.wanted.parts else set()
+        if self.nearest is None or not differing or not differing <= {"toolchain", "target", *generated}:
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
         if self.nearest.bundle:
@@ -67,7 +69,8 @@ class Explanation(NamedTuple):
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
             )
             ways.insert(0, f"rebuild the bundle with `{command}`")
-        return printable(f"To make it hit, {', or '.join(ways)}.") if ways else ""
+        cause = "Another version of kernelcache made it. " * ("source" in differing and "target" not in differing)
+        return printable(cause + f"To make it hit, {', or '.join(ways)}." * bool(ways)).strip()
 
 
 def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:

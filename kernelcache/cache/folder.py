@@ -110,11 +110,12 @@ def is_real_folder(path: str) -> bool:
 
 def remove_tree(path: str) -> None:
     """Removes what it can of a file or a folder. A link is removed, not followed."""
-    with forks.no_fork():
-        import shutil
     with suppress(OSError):
         os.unlink(path)
-    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        with forks.no_fork():
+            import shutil
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def is_same_file(descriptor: int, path: str) -> bool:

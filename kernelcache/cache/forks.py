@@ -5,6 +5,10 @@ locks that nobody will release. Such code runs inside a gate, and a fork waits f
 """
 
 import atexit
+
+# Each takes a lock of its own before a fork. Imported first, they take it only once the gates below are empty.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import sys
 import threading

@@ -1,14 +1,10 @@
 """The `kernelcache` logger. Faults are logged, never warned, so that `-W error` cannot fail a job."""
 
+import logging
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
-from kernelcache.cache import forks
-
-if TYPE_CHECKING:
-    import logging
-
+logger = logging.getLogger("kernelcache")
 _warned: dict[Hashable, object] = {}
 
 
@@ -20,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def warn(message: str) -> None:
-    _logger().warning("kernelcache: %s", printable(message))
+    logger.warning("kernelcache: %s", printable(message))
 
 
 def warn_once(topic: Hashable, message: str) -> None:
@@ -30,20 +26,13 @@ def warn_once(topic: Hashable, message: str) -> None:
 
 
 def inform(message: Callable[[], str]) -> None:
-    """Calls `message`, for printable lines, only if someone listens. Nobody does who has not imported logging."""
-    if "logging" in sys.modules and _logger().isEnabledFor(sys.modules["logging"].INFO):
-        _logger().info("kernelcache: %s", message())
+    """Calls `message`, for printable lines, only if someone listens."""
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("kernelcache: %s", message())
 
 
 def log_to_stderr(level: int) -> None:
-    logger = _logger()
     logger.setLevel(level)
     if not logger.handlers:
-        logger.addHandler(sys.modules["logging"].StreamHandler(sys.stderr))
+        logger.addHandler(logging.StreamHandler(sys.stderr))
         logger.propagate = False
-
-
-def _logger() -> "logging.Logger":
-    with forks.no_fork():
-        import logging
-    return logging.getLogger("kernelcache")

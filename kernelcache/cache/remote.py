@@ -107,5 +107,7 @@ def open_remote(address: Address, timeout: float) -> Remote:
             importlib.import_module("encodings.idna")
     except ImportError as error:
         raise RemoteFault(f"the remote {address} needs `pip install 'kernelcache[{name}]'` ({error})") from None
+    except OSError as error:
+        raise RemoteFault(f"the remote {address} cannot be used: {error.strerror}") from None
     remote: Remote = module.connect(address, max(timeout, PATIENCE_SECONDS))
     return remote

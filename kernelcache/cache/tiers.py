@@ -188,8 +188,12 @@ class Tiers:
         if self._remotes is None:
             if self.folder is None or not (self.folder.network or self.settings.remote):
                 return []
-            with forks.no_fork():
-                from kernelcache.cache.sharing import remote_tiers
+            try:
+                with forks.no_fork():
+                    from kernelcache.cache.sharing import remote_tiers
+            except OSError as error:
+                self.fault("sharing", f"no remote can be used: {error.strerror}.")
+                return []
             self._remotes = remote_tiers(self.folder.network, self.settings, self.counters, self.fault)
         return self._remotes
 

@@ -1,5 +1,6 @@
 """Sizes, ages and switches as people type them, and as people read them."""
 
+import logging
 import math
 import os
 import re
@@ -75,8 +76,6 @@ def parse_switch(value: object) -> bool:
 
 
 def parse_level(value: object) -> int:
-    import logging
-
     level = logging.getLevelNamesMapping().get(tidy(value).upper())
     if level is None:
         raise ArgumentError(f"{value!r} is not a log level; write debug, info, warning or error")

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import traceback
 from types import FrameType
 
 from kernelcache.errors import TraceError
@@ -26,8 +27,6 @@ def located(cause: str, line: str) -> TraceError:
 
 def as_trace_error(error: Exception) -> TraceError | None:
     """Words what tracing made a function raise. None for an error that plain NumPy would raise as it is."""
-    import traceback
-
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames if not _in_library(frame)]
     line = own[-1] if own else current_line()

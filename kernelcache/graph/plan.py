@@ -1,6 +1,7 @@
 """Plan: the launches that carry out a graph, for one layout of its arguments."""
 
 import gc
+import threading
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -59,12 +60,14 @@ class Plan(NamedTuple):
 
 def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int] = ()) -> Plan:
     # Planning makes many objects and no garbage, and collections would make a large graph's time grow faster than it.
-    collects = gc.isenabled()
+    # The switch is the whole process's, so it is left alone if another thread could see it, or fork.
+    pauses = gc.isenabled() and threading.active_count() == 1
     try:
-        gc.disable()
+        if pauses:
+            gc.disable()
         return _plan(lower(graph, strides, overlapping))
     finally:
-        if collects:
+        if pauses:
             gc.enable()
 
 

@@ -3,7 +3,8 @@
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from concurrent.futures import Future
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from kernelcache.backends.cpu.device import CPU
 from kernelcache.backends.targets import resolve_target, stand_ins
@@ -19,9 +20,6 @@ from kernelcache.runtime.calls import Call, Parameters
 from kernelcache.runtime.executable import Executable
 from kernelcache.runtime.kernels import Kernels
 from kernelcache.runtime.shortcuts import MISS, Shortcuts
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,11 +70,11 @@ class Jitted(Generic[P, R]):
         """
         return self._compilation(args, kwargs, target)()
 
-    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> "Future[Executable]":
+    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Future[Executable]:
         """`compile`, on another thread."""
         return threads.compiling().submit(self._compilation(*_snapshot(args, kwargs), target))
 
-    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> "Future[R]":
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls it on another thread, after all calls submitted earlier. On a GPU it is done when the device is.
 
         Leave the arrays as they are until then.

@@ -6,17 +6,24 @@ import stat
 
 import numpy as np
 
-_FOR_A_MISS = (
-    *("concurrent.futures.thread", "glob", "hashlib", "logging", "shutil", "traceback"),
-    *("kernelcache.backends.cpu.compiler", "kernelcache.cache.writer"),
-)
+# These bring in all of the other packages' modules that ours import late.
+_OTHERS = ("base64", "glob", "hashlib", "kernelcache.backends.cpu.compiler", "kernelcache.cache.writer")
+_OURS = ("kernelcache.cache.sharing", "kernelcache.integrations.cupy", "kernelcache.runtime.prewarm")
 
 
 def preload_if_needed() -> None:
-    """Root may drop its privileges later, and a Python under /root is closed to every other user."""
-    if os.geteuid() == 0 and not all(_is_open_to_all(file) for file in (os.__file__, np.__file__, __file__)):
-        for name in _FOR_A_MISS:
-            importlib.import_module(name)
+    """Root may drop its privileges later, and all that is under /root is closed to every other user."""
+    if os.geteuid() != 0:
+        return
+    if not _is_open_to_all(__file__):
+        _import_all(*_OTHERS, *_OURS)
+    elif not (_is_open_to_all(os.__file__) and _is_open_to_all(np.__file__)):
+        _import_all(*_OTHERS)
+
+
+def _import_all(*names: str) -> None:
+    for name in names:
+        importlib.import_module(name)
 
 
 def _is_open_to_all(path: str) -> bool:

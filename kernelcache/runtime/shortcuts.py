@@ -102,7 +102,7 @@ class _Writer:
             listed = (
                 name if all(type(key) is str for key in keys) else f"map({self._constant(trees.static_key)}, {name})"
             )
-            self._require(f"tuple({listed}) == {self._constant(keys)}")
+            self._require(f"tuple({listed}) in {self._constant({keys})}")
         names = [f"a{len(self.lines)}_{at}" for at in range(len(container))]
         if names:
             self.lines.append(f"{', '.join(names)}, = {source}")
@@ -119,8 +119,9 @@ class _Writer:
             self.values[len(self.values)] = name
         elif isinstance(value, (trees.Static, *trees.STATIC_TYPES)):
             held, example = (f"{name}.value", value.value) if type(value) is trees.Static else (name, value)
-            key = self._constant(trees.static_key(example))
-            self._require(same_type, f"{self._constant(trees.static_key)}({held}) == {key}")
+            # A set compares as the table of signatures does: by the hash that it had then, and only then by ==.
+            keys = self._constant({trees.static_key(example)})
+            self._require(same_type, f"{self._constant(trees.static_key)}({held}) in {keys}")
         else:
             self._require(same_type)
             self._items(name, value)

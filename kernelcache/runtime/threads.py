@@ -1,17 +1,12 @@
 """The threads that compile and run ahead of the caller."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from kernelcache.backends.cpu.launch import usable_cores
-from kernelcache.cache import forks
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,31 +26,23 @@ def running() -> ThreadPoolExecutor:
 
 
 def _pool(name: str, size: int) -> ThreadPoolExecutor:
-    return _pools.get(name) or _pools.setdefault(name, _new_pool(name, size))
-
-
-def _new_pool(name: str, size: int) -> ThreadPoolExecutor:
-    with forks.no_fork():
-        from concurrent.futures import ThreadPoolExecutor
-    return ThreadPoolExecutor(size, f"kernelcache-{name}")
+    return _pools.get(name) or _pools.setdefault(name, ThreadPoolExecutor(size, f"kernelcache-{name}"))
 
 
 def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """On threads of its own, so that it can be called from a pool's. It raises the first item's error."""
     if len(items) < 2 or usable_cores() < 2:
         return list(map(function, items))
-    pool = None
+    pool = ThreadPoolExecutor(min(len(items), usable_cores()), "kernelcache-compile")
     try:
         try:
-            pool = _new_pool("compile", min(len(items), usable_cores()))
             futures = [pool.submit(function, item) for item in items]
         except RuntimeError:
             # No thread can start while the interpreter shuts down, or at the process's limit.
             return list(map(function, items))
         return [future.result() for future in futures]
     finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)
+        pool.shutdown(cancel_futures=True)
 
 
 def in_order(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:

@@ -19,7 +19,7 @@ CPU = Backend(np.copy, np.asarray)
 @pytest.mark.parametrize("target", list(filter(host_runs, CPU_OPTIONS)))
 @pytest.mark.parametrize("name, dtype", BOUNDS)
 def test_math_functions_keep_their_stated_bounds_over_the_whole_range(name, dtype, target):
-    assert 0.49 < worst_error(name, dtype, 2039, target) <= BOUNDS[name, dtype]
+    assert 0.5 < worst_error(name, dtype, 2039, target) <= BOUNDS[name, dtype]
     assert re.search(
         rf"\| `{name}` \|[^\n]*{dtype}[^\n]* {BOUNDS[name, dtype]:g} ", (ROOT / "docs/tracing.md").read_text()
     )

@@ -59,16 +59,26 @@ def test_only_aligned_data_gets_the_wide_variant(simulator, view, dense):
 
 
 @pytest.mark.parametrize(
-    "shape, axis", [((16384, 4096), None), ((16384, 4096), 0), ((1 << 22, 8), 0), ((256, 16, 56, 56), (0, 2, 3))]
+    "shape, axis",
+    [((16384, 4096), None), ((16384, 4096), 0), ((1 << 22, 8), 0), ((256, 16, 56, 56), (0, 2, 3))]
+    + [((64, 1024, 1024), None), ((64, 224, 224, 64), None), ((1 << 24, 3), None)],
 )
-def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis):
-    (planned,) = kc.jit(lambda x: x.sum(axis)).compile(kc.Spec(shape, "float32"), target="sm_90")._plan.launches
-    first, second = launch.configure(planned.kernel, geometry_of(planned), dense=True).stages
-    assert first.grid[0] * first.grid[1] >= 512 and second.grid[1] == 1
+@pytest.mark.parametrize("weighted", [False, True])
+def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis, weighted):
+    jitted = kc.jit(lambda x, w: (x * w if weighted else x).sum(axis))
+    (planned,) = jitted.compile(kc.Spec(shape, "float32"), kc.Spec(shape[-1], "float32"), target="sm_90")._plan.launches
+    geometry = geometry_of(planned)
+    first, second = launch.configure(
+        planned.kernel, geometry, dense=launch.can_be_dense(planned.kernel, geometry)
+    ).stages
+    lanes = 1 << first.integers[-4]
+    assert first.grid[0] * first.grid[1] >= 512 and second.grid[1] == 1 and lanes * geometry.rows >= 256
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "float16", "float32", "float64"])
-@pytest.mark.parametrize("shape, axis", [((5200,), None), ((301, 5), 0), ((2, 4801), 1), ((9, 2, 5, 48), (0, 2, 3))])
+@pytest.mark.parametrize(
+    "shape, axis", [((5200,), None), ((301, 5), 0), ((2, 4801), 1), ((19, 2, 5, 48), (0, 2, 3)), ((7, 30, 11, 3), None)]
+)
 def test_a_split_reduction_agrees_with_numpy(backend, request, monkeypatch, dtype, shape, axis):
     def reductions(x, total):
         total += (x != 0).sum(axis)

@@ -28,3 +28,9 @@ def test_the_bundle_opens_whole_and_its_recipes_rebuild(released, tmp_path):
     report = kc.prewarm("sm_80", from_bundle=bundle, cache=cache)
     assert (report.compiled, [name for name, _, _ in report.left_out]) == (2, ["plain"])
     assert kc.jit(lambda x: (x * 2).sum(-1), cache=cache).compile(kc.Spec((9, 9), "float32"), target="sm_80").cache_hit
+
+
+def test_a_strict_miss_after_an_upgrade_names_the_way_out(released, tmp_path):
+    cache = kc.Cache(tmp_path / "empty", bundles=released / "bundle.kcb", strict=True)
+    with pytest.raises(kc.CacheMissError, match=r"Another version of kernelcache .*prewarm --target sm_90 --from"):
+        kc.jit(lambda x: (x * 2).sum(-1), cache=cache).compile(kc.Spec((9, 9), "float32"), target="sm_90")

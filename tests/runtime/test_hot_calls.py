@@ -70,6 +70,22 @@ def test_a_static_value_that_changes_in_place_is_noticed():
     assert jitted(np.ones((2, 3)), axes=axes).tolist() == [3, 3]
 
 
+def test_a_static_object_is_compared_as_the_general_path_compares_it():
+    class Mutable:
+        scale = 2
+
+        def __hash__(self):
+            return hash(self.scale)
+
+        def __eq__(self, other):
+            return np.ones(2)
+
+    config, other = Mutable(), Mutable()
+    jitted = heated(kc.jit(lambda x, config: x * config.scale, static="config"), np.ones(1), config)
+    config.scale, other.scale = 3, 4
+    assert [jitted(np.ones(1), each)[0] for each in (config, other)] == [3, 4]
+
+
 @pytest.mark.parametrize("others", [0, 40])
 def test_overlap_and_a_read_only_array_are_noticed(backend, others):
     def add(x, y, _):
@@ -125,5 +141,22 @@ def test_a_warm_start_imports_nothing_that_only_a_miss_needs(folder):
     )
     cold, warm = (set(run(wrapped, program)[0].split()) for _ in range(2))
     assert {"diskcache", "subprocess"} <= cold
-    assert not warm & {"diskcache", "subprocess", "logging", "shutil", "tempfile", "hashlib", "kernelcache.runtime.raw"}
+    assert not warm & {"diskcache", "subprocess", "shutil", "tempfile", "hashlib", "kernelcache.runtime.raw"}
     assert all(getattr(kc, name) for name in kc.__all__) and set(kc.__all__) <= set(dir(kc))
+
+
+def test_a_fork_during_a_late_import_neither_hangs_nor_leaves_the_collector_off(folder):
+    code = """
+    import gc
+    def chain(x):
+        for _ in range(150):
+            x = x * x + x
+        return x, x[1:].sum()
+    worker = threading.Thread(target=lambda: (kc.prewarm, kc.jit(chain).compile(np.ones(3))))
+    worker.start()
+    while worker.is_alive():
+        if not (child := os.fork()):
+            os._exit(not gc.isenabled())
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    assert run(code)[0] is None

@@ -21,7 +21,7 @@ from chart import draw
 from peers import NAMES
 
 HERE = Path(__file__).resolve().parent
-PACKAGES = {"JAX": "jax", "Numba": "numba", "CuPy": "cupy", "cuda.core": "cuda"}
+PACKAGES = {"JAX": "jax", "Numba": "numba", "CuPy": "cupy", "cuda.core": "cuda.core"}
 UNITS = {"ms": 1e3, "µs": 1e6}
 LARGE = (4096, 1024)
 
@@ -45,7 +45,7 @@ class Bench:
 
     def in_turn(self, probe, peers, *words, rounds=None):
         """Each peer's figures, one for each round, after a round that fills the caches."""
-        peers = [who for who in peers if who not in PACKAGES or importlib.util.find_spec(PACKAGES[who])]
+        peers = [who for who in peers if who not in PACKAGES or is_installed(PACKAGES[who])]
         runs = [[self.probe(probe, who, *words) for who in peers] for _ in range(1 + (rounds or self.rounds))]
         return dict(zip(peers, zip(*runs[1:])))
 
@@ -67,6 +67,8 @@ class Bench:
     def start(self):
         cpu = picked(self.in_turn("cpu_start", ("kernelcache", "JAX", "Numba")), "seconds")
         self.compare("Warm start on the CPU, four kernels", "ms", cpu, chart=True)
+        early = picked(self.in_turn("cpu_start", ("kernelcache", "JAX", "Numba"), "early"), "seconds")
+        self.compare("The same, with what a first call imports already imported", "ms", early)
         cuda = picked(self.in_turn("cuda_start", ("kernelcache", "cuda.core", "CuPy")), "seconds")
         self.compare("Warm start for CUDA, four cubins", "ms", cuda, chart=True)
         for probe, warm in (("cpu_start", cpu), ("cuda_start", cuda)):
@@ -105,14 +107,17 @@ class Bench:
         print(f"100,000 shapes: {found['compiles']} new compiles; MB resident after each 10,000: {sizes}")
 
     def gpu(self):
-        found = self.probe("gpu", 16384, 4096) if importlib.util.find_spec("cupy") else {}
+        found = self.probe("gpu", 16384, 4096) if is_installed("cupy") else {}
         if not found:
             print("On a GPU: not measured, as there is none")
             return
         print(
             f"{found['card']}, share of a copy's bandwidth: " + ", ".join(f"{name} {found[name]:.0%}" for name in NAMES)
         )
-        self.compare("Hot call on the GPU", "µs", {who: [found[who]] for who in ("kernelcache", "cupy.fuse")})
+        runs = [self.probe("gpu", 64, 64) for _ in range(self.rounds)]
+        self.compare(
+            "Hot call on the GPU", "µs", {who: [run[who] for run in runs] for who in ("kernelcache", "cupy.fuse")}
+        )
 
     def _each_kernel(self, title, unit, runs):
         for name in NAMES:
@@ -122,6 +127,13 @@ class Bench:
 
 
 PARTS = ("start", "imports", "hot", "large", "scale", "shapes", "gpu")
+
+
+def is_installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 def picked(runs, name):

@@ -8,7 +8,15 @@ import numpy as np
 from kernelcache.cli import demo_workload
 
 NAMES = ("bias_gelu", "softmax", "layernorm", "adam")
-REFERENCE = {name: getattr(demo_workload, name) for name in NAMES}
+
+
+def bias_gelu(x, bias):
+    """The demo's has h**3, which would double NumPy's time."""
+    h = x + bias
+    return 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h * h * h)))
+
+
+REFERENCE = {name: getattr(demo_workload, name) for name in NAMES} | {"bias_gelu": bias_gelu}
 
 
 def arguments(rows, columns):

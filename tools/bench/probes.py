@@ -1,5 +1,6 @@
 """One measurement in a new process: `probes.py NAME ARGUMENT...` prints its figures as JSON. Times are in seconds."""
 
+import contextlib
 import gc
 import importlib
 import json
@@ -26,10 +27,14 @@ def prepared(peer, rows, columns):
     from peers import REFERENCE, arguments
 
     def case(name, given):
-        def check(result):
-            np.testing.assert_allclose(np.asarray(result), REFERENCE[name](*given), rtol=1e-4, atol=1e-5)
+        placed = [peer.place(each) if isinstance(each, np.ndarray) else each for each in given]
 
-        return name, [peer.place(each) if isinstance(each, np.ndarray) else each for each in given], check
+        def check(result):
+            """The arguments too, as Adam updates three."""
+            for ours, numpys in zip((result, *placed), (REFERENCE[name](*given), *given)):
+                np.testing.assert_allclose(np.asarray(ours), numpys, rtol=1e-4, atol=1e-5)
+
+        return name, placed, check
 
     cases = [case(name, given) for name, given in arguments(rows, columns).items()]
     # The imports have left a full collection nearly due, which would fall on any peer by chance.
@@ -37,12 +42,18 @@ def prepared(peer, rows, columns):
     return cases
 
 
-def cpu_start(who):
+def cpu_start(who, early=""):
+    """With `early`, the modules that a first call would import by itself are imported before the clock too."""
     from peers import PEERS
 
-    peer = PEERS[who]()
-    cases = prepared(peer, 64, 256)
+    peer, late = PEERS[who](), FOLDER / f"{who}.imports"
+    for module in late.read_text().split() if early else ():
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    cases, imported = prepared(peer, 64, 256), set(sys.modules)
     seconds, results = timed(lambda: [peer.finished(name, peer.function(name), given)() for name, given, _ in cases])
+    if not early:
+        late.write_text(" ".join(name for name in sys.modules if name not in imported))
     for (_, _, check), result in zip(cases, results):
         check(result)
     return {"seconds": seconds}

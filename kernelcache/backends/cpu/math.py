@@ -84,7 +84,7 @@ KC_INLINE REAL kc_reduced$(REAL x, REAL* rounded) {
   const REAL s = f / (2 + f), z = s * s;
   const REAL result = kc_fma$(n, LN2_HIGH, f + kc_fma$(s, kc_fma$(z, ATANH, -f), n * LN2_LOW));
   const REAL special = x == 0 ? -KC_INFINITY : x < 0 ? __builtin_nanf("") : x;
-  return (x > 0) & (x < KC_INFINITY) ? result : special;
+  return ((x > 0) & (x < KC_INFINITY)) ? result : special;
 }""",
     "erff": """KC_INLINE float kc_erff(float x) {
   const float size = __builtin_fabsf(x), z = x * x, t = size - 1;

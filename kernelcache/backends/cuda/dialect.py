@@ -68,6 +68,14 @@ def partial_results(kernel: Kernel) -> int:
     return sum([value.op in REDUCTIONS for value in kernel.values])
 
 
+def _indices(loops: range, position: str) -> list[str]:
+    """Takes a position among all the steps of these loops apart."""
+    if not loops:
+        return []
+    inner = [f"const long long i{loop} = rest % n{loop}; rest /= n{loop};" for loop in loops[:0:-1]]
+    return [f"long long rest = {position};", *inner, f"const long long i{loops[0]} = rest;"]
+
+
 class _Cuda:
     prelude = _PRELUDE + _EXCHANGE
     half_functions = _HALF_FUNCTIONS
@@ -92,7 +100,7 @@ class _Cuda:
         return subscripted(kernel, array)
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
-        return ["rows", "lane_bits", *["spread", "parts", "partials"] * bool(partial_results(kernel))]
+        return ["rows", "lane_bits", *["width_bits", "spread", "parts", "partials"] * bool(partial_results(kernel))]
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         return False
@@ -103,11 +111,7 @@ class _Cuda:
             place = "slot = threadIdx.x & (slots - 1), lane = threadIdx.x / slots"
         else:
             place = "slot = threadIdx.x >> lane_bits, lane = threadIdx.x & (lanes - 1)"
-        indices = [
-            f"const long long i{loop} = rest % n{loop}; rest /= n{loop};" for loop in range(kernel.row_rank - 1, 0, -1)
-        ]
-        if kernel.row_rank:
-            indices = ["long long rest = active ? first + slot : rows - 1;", *indices, "const long long i0 = rest;"]
+        indices = _indices(range(kernel.row_rank), "active ? first + slot : rows - 1")
         return [
             f"const int lanes = 1 << lane_bits, slots = {THREADS} >> lane_bits;",
             f"const int {place};",
@@ -121,11 +125,14 @@ class _Cuda:
 
     def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
         first, last, splits = kernel.row_rank, kernel.rank - 1, partial_results(kernel)
-        # Of a row's parts, `spread` lie side by side along the last loop. The rest share out the first.
-        part, spread = ("blockIdx.y % (int)spread", "spread") if splits else ("blockIdx.y", "gridDim.y")
-        start, step = (f"((long long)({part}) * lanes + lane) * W", f"(long long){spread} * lanes * W")
-        if kernel.reduced and not splits:
+        if splits:
+            # `spread` parts, of 2^width_bits lanes each, lie along the last loop. The others share out the outer ones.
+            start = "(((long long)(blockIdx.y % (int)spread) << width_bits) + (lane & ((1 << width_bits) - 1))) * W"
+            step = "(spread << width_bits) * W"
+        elif kernel.reduced:
             start, step = "lane * W", "lanes * W"
+        else:
+            start, step = "((long long)blockIdx.y * lanes + lane) * W", "(long long)gridDim.y * lanes * W"
 
         def packs(arrays: list[int]) -> list[tuple[int, str]]:
             along = [at for at in arrays if last in kernel.arrays[at].loops]
@@ -142,8 +149,10 @@ class _Cuda:
         # In an unrolled loop, NVRTC breaks some of the packed stores up again.
         lines[:0] = ["#pragma unroll (W > 1 ? 1 : 4)"] * bool(body.writes and pack_width(kernel) > 1)
         if splits and first < last:
-            shared = f"i{first} = blockIdx.y / (int)spread; i{first} < n{first}; i{first} += gridDim.y / (int)spread"
-            lines = block(f"for (long long {shared})", loop_nest(range(first + 1, last), lines))
+            start = "blockIdx.y / (int)spread * (lanes >> width_bits) + (lane >> width_bits)"
+            end = " * ".join([f"n{loop}" for loop in range(first, last)])
+            shared = f"outer = {start}; outer < {end}; outer += gridDim.y / (int)spread * (lanes >> width_bits)"
+            lines = block(f"for (long long {shared})", [*_indices(range(first, last), "outer"), *lines])
         else:
             lines = loop_nest(range(first, last), lines)
         return block("if (active && !parts)" if splits else "if (active)", lines)

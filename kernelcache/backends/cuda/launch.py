@@ -43,23 +43,29 @@ def configure(kernel: Kernel, geometry: Geometry, *, dense: bool) -> Configurati
     pack, last = pack_width(kernel) if dense else 1, kernel.rank - 1
     alignments = [size * (pack if last in steps else 1) for size, steps in zip(geometry.itemsizes, geometry.strides)]
     loads = geometry.width // pack
-    lane_bits, row_blocks = _lanes(kernel, geometry.rows, loads)
+    results = partial_results(kernel)
+    outer = math.prod(geometry.sizes[kernel.row_rank : last]) if results else 1
+    lane_bits, row_blocks = _lanes(kernel, geometry.rows, outer * loads)
     common = (*geometry.sizes, *geometry.flat_strides, geometry.rows)
 
     def stage(blocks: int, parts: int, *integers: int) -> Stage:
         return Stage((min(blocks, MAX_BLOCKS), min(parts, MAX_BLOCKS)), tuple(map(np.int64, (*common, *integers))))
 
-    if not (results := partial_results(kernel)):
+    if not results:
         parts = 1 if kernel.reduced else _blocks(loads, _LOADS_PER_LANE << lane_bits)
         return Configuration([stage(row_blocks, parts, lane_bits)], None, alignments)
-    outer = geometry.sizes[kernel.row_rank : last]
-    wanted = min(_FULL_GRID // row_blocks, math.prod(outer) * _blocks(loads, 1 << lane_bits) // LOADS_PER_SPLIT_LANE)
-    layers = max(min(wanted, outer[0] if outer else 1, MAX_BLOCKS), 1)
-    spread = min(min(wanted, MAX_BLOCKS) // layers, _blocks(loads, 1 << lane_bits))
+    width_bits = min(lane_bits, _bits_for(loads))
+    across, down = _blocks(loads, 1 << width_bits), _blocks(outer, 1 << (lane_bits - width_bits))
+    wanted = min(_FULL_GRID // row_blocks, across * down // LOADS_PER_SPLIT_LANE, MAX_BLOCKS)
+    layers = max(min(wanted, down), 1)
+    spread = min(wanted // layers, across)
     if (parts := layers * spread) < _FEWEST_PARTS:
-        return Configuration([stage(row_blocks, 1, lane_bits, 1, 0)], 0, alignments)
+        return Configuration([stage(row_blocks, 1, lane_bits, width_bits, 1, 0)], 0, alignments)
     joining_bits, joining_blocks = _lanes(kernel, geometry.rows, parts)
-    stages = [stage(row_blocks, parts, lane_bits, spread, 0), stage(joining_blocks, 1, joining_bits, 1, parts)]
+    stages = [
+        stage(row_blocks, parts, lane_bits, width_bits, spread, 0),
+        stage(joining_blocks, 1, joining_bits, 0, 1, parts),
+    ]
     return Configuration(stages, parts * geometry.rows * results, alignments)
 
 
