@@ -122,7 +122,14 @@ class Bench:
     def _each_kernel(self, title, unit, runs):
         for name in NAMES:
             self.compare(f"{title}, {name}", unit, picked(runs, name))
-        means = {who: [statistics.geometric_mean(run.values()) for run in each] for who, each in runs.items()}
+        # Of the kernels' least, median and most. One stalled kernel would spoil the mean of a whole round.
+        means = {
+            who: [
+                statistics.geometric_mean([pick([run[name] for run in each]) for name in NAMES])
+                for pick in (min, statistics.median, max)
+            ]
+            for who, each in runs.items()
+        }
         self.compare(f"{title}, geometric mean", unit, means, chart=True)
 
 
@@ -153,7 +160,7 @@ def describe_machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--chart", type=Path, help="draw the main figures into this SVG or PNG file")
     options = parser.parse_args()
     if not set(options.parts) <= set(PARTS) or options.rounds < 1:
