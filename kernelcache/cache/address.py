@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from kernelcache.cache import forks
 from kernelcache.cache.values import Secret, parse_path, tidy
 from kernelcache.errors import ArgumentError
 
@@ -65,7 +66,8 @@ def parse_address(value: object) -> Address:
 
 
 def _parse_url(scheme: str, rest: str) -> Address:
-    from urllib.parse import unquote, unquote_to_bytes
+    with forks.no_fork():
+        from urllib.parse import unquote, unquote_to_bytes
 
     def secret(text: str) -> Secret | None:
         return Secret(unquote_to_bytes(text)) if text else None

@@ -33,7 +33,10 @@ class Bundle:
 
     def __init__(self, source: Any, signing_key: Secret | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
-        import zipfile
+        with forks.no_fork():
+            # zipfile would import the codec of its members' names later.
+            import encodings.cp437  # noqa: F401
+            import zipfile
 
         self._signing_key = signing_key
         is_path = isinstance(source, str | os.PathLike)
@@ -158,7 +161,8 @@ def _is_empty_or_a_bundle(path: str) -> bool:
 
 
 def _write_zip(file: IO[bytes], entries: Iterable[Entry], signing_key: Secret | None) -> int:
-    import zipfile
+    with forks.no_fork():
+        import zipfile
 
     index = {}
     with zipfile.ZipFile(file, "w") as archive:

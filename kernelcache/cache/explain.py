@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
+from kernelcache.cache import forks
 from kernelcache.cache.entry import REBUILT
 from kernelcache.cache.key import HALF_ID, Key
 from kernelcache.cache.log import printable
@@ -63,7 +64,8 @@ class Explanation(NamedTuple):
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
         if self.nearest.bundle:
-            import shlex
+            with forks.no_fork():
+                import shlex
 
             command = (
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
@@ -117,7 +119,8 @@ def _lines(row: IndexRow) -> set[tuple[str, str]]:
 
 
 def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
-    from difflib import SequenceMatcher
+    with forks.no_fork():
+        from difflib import SequenceMatcher
 
     old_fields, new_fields = _fields(old_row), _fields(new_row)
     for part in new_fields | old_fields:

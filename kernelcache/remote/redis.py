@@ -11,6 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from kernelcache.cache import forks
 from kernelcache.cache.address import Address
 from kernelcache.cache.key import HALF_ID
 from kernelcache.cache.record import FORMAT_VERSION
@@ -42,6 +43,10 @@ class RedisRemote(Remote):
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
                 protocol=2,
             )
+            # Making a connection touches no network. The first one imports modules, and would on an upload's thread.
+            pool = self._client.connection_pool
+            with forks.no_fork():
+                pool.connection_class(**pool.connection_kwargs)
 
     def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
         with self.faults():
