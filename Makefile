@@ -7,8 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
 
+# Where Python is told to write no bytecode, each of the tests' many processes would compile the package anew.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/python -m compileall -q kernelcache
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
