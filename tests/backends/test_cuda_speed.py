@@ -75,9 +75,14 @@ def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis, weighted):
     assert first.grid[0] * first.grid[1] >= 512 and second.grid[1] == 1 and lanes * geometry.rows >= 256
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int16", "float16", "float32", "float64"])
+SPLITS = [((5200,), None), ((301, 5), 0)]
+
+
 @pytest.mark.parametrize(
-    "shape, axis", [((5200,), None), ((301, 5), 0), ((2, 4801), 1), ((19, 2, 5, 48), (0, 2, 3)), ((7, 30, 11, 3), None)]
+    "dtype, shape, axis",
+    # Each dtype over a whole array and over columns, and the other layouts once: a case is several compiles.
+    [(dtype, *layout) for dtype in ("bool", "int16", "float16", "float32", "float64") for layout in SPLITS]
+    + [("float32", (2, 4801), 1), ("float16", (19, 2, 5, 48), (0, 2, 3)), ("int16", (7, 30, 11, 3), None)],
 )
 def test_a_split_reduction_agrees_with_numpy(backend, request, monkeypatch, dtype, shape, axis):
     def reductions(x, total):

@@ -46,8 +46,8 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     else:
         requirement = f"""kernelcache[nvrtc13] @ git+{ROOT.as_uri().replace("file://", "file://localhost")}"""
-    call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/pip", "install", "--quiet", requirement)
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    call(sys.executable, "-m", "pip", "--python", "venv", "install", "--quiet", "--no-compile", requirement)
     output = call("venv/bin/kernelcache", "demo")
     typed = list(tmp_path.glob("venv/lib/*/site-packages/kernelcache/py.typed"))
     shutil.rmtree(tmp_path / "venv")

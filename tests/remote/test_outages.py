@@ -165,11 +165,13 @@ def test_a_missing_extra_is_one_warning_that_names_it(folder, module, url):
     assert warnings.count("\n") == 1 and f"pip install 'kernelcache[{url.partition(':')[0]}]'" in warnings
 
 
-def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder):
+def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
     kc.Cache().insert(entry("a"))
     code = """
     assert kc.Cache().get(key("a")) and not kc.Cache(disable=True).get(key("b"))
     assert not kc.Cache(remote="").get(key("b"))
-    print(json.dumps([name for name in sys.modules if name.startswith(("redis", "kernelcache.remote"))]))
+    before = "redis" in sys.modules
+    assert not kc.Cache().get(key("b"))
+    print(json.dumps([before, "redis" in sys.modules]))
     """
-    assert run(code, env={"KERNELCACHE_REMOTE": "redis://127.0.0.1:1"}) == ([], "")
+    assert run(code, env={"KERNELCACHE_REMOTE": running("redis").fresh_url()}) == ([False, True], "")
