@@ -14,14 +14,16 @@ from tests.artifacts import SOURCE
 
 ROOT = Path(__file__).parent.parent
 PRELUDE = "import json, os, signal, sys, threading, time\nimport numpy as np\nimport kernelcache as kc\n" + SOURCE
+# A prelude for tests of what gets imported. It passes for a user other than root, who preloads some modules.
+NOT_ROOT = "import os, sys\nos.geteuid = lambda: 1000\n"
 TIMEOUT = 240
 
 
-def start(code, *args, env=None, wrapper=(), **options):
+def start(code, *args, env=None, wrapper=(), prelude=PRELUDE, **options):
     """A variable set to None in `env` is removed."""
     environment = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [*wrapper, sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, args)]
+    command = [*wrapper, sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
     return subprocess.Popen(command, env=environment, text=True, **pipes, **options)
 
 

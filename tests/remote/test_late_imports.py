@@ -2,19 +2,18 @@
 
 import kernelcache as kc
 from tests.artifacts import entry
-from tests.processes import run
+from tests.processes import NOT_ROOT, run
 
-# It has no prelude, which would import some of the modules, and passes for a user other than root, who preloads them.
 JOB = """
-import os, sys, threading
-os.geteuid = lambda: 1000
+import threading
 import numpy as np
 import kernelcache as kc
 from kernelcache.cache import forks, sharing
 
+ungated = []
 def watch(event, arguments):
     if event == "import" and threading.get_ident() not in forks.no_fork._inside | forks.no_fork_for_long._inside:
-        print(arguments[0])
+        ungated.append(arguments[0])
 
 sys.addaudithook(watch)
 x = np.ones((3, 4), "float32")
@@ -26,14 +25,15 @@ try:
     kc.jit(lambda x: np.exp(x).sum(1), cache=kc.Cache(strict=True, bundles=[sys.argv[1]]))(x)
 except kc.CacheMissError:
     sharing._finish()
-    print("missed", kc.stats().errors)
+    found = [list(ungated), kc.stats().errors]
+    import json
+    print(json.dumps(found))
 """
 
 
 def test_a_job_imports_nothing_while_a_fork_could_happen(url, folder, tmp_path, cli):
     kc.Cache().insert(entry("a"))
     cli("export", tmp_path / "a.kcb")
-    code = "import subprocess; print(json.dumps(subprocess.check_output([sys.executable, *sys.argv[1:]], text=True)))"
     for node in ("compiles", "hits"):
         env = {"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": tmp_path / node}
-        assert run(code, "-c", JOB, tmp_path / "a.kcb", env=env) == ("missed 0\n", "")
+        assert run(JOB, tmp_path / "a.kcb", env=env, prelude=NOT_ROOT) == ([[], 0], "")

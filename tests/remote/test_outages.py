@@ -11,7 +11,7 @@ from kernelcache.cache import link, record, uploads
 from kernelcache.remote.folder import FolderRemote
 from tests import servers
 from tests.artifacts import entry, key
-from tests.processes import finish, require, run, start, wait_until
+from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
 from tests.servers import SECRET, connect
 
 # It counts the waits for the remote that ran out, which is all the time that a silent one can cost.
@@ -170,8 +170,9 @@ def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
     code = """
     assert kc.Cache().get(key("a")) and not kc.Cache(disable=True).get(key("b"))
     assert not kc.Cache(remote="").get(key("b"))
-    before = "redis" in sys.modules
+    before = [name for name in sys.modules if name.startswith(("redis", "kernelcache.remote"))]
     assert not kc.Cache().get(key("b"))
     print(json.dumps([before, "redis" in sys.modules]))
     """
-    assert run(code, env={"KERNELCACHE_REMOTE": running("redis").fresh_url()}) == ([False, True], "")
+    env = {"KERNELCACHE_REMOTE": running("redis").fresh_url()}
+    assert run(code, env=env, prelude=NOT_ROOT + PRELUDE) == ([[], True], "")

@@ -9,7 +9,7 @@ import kernelcache as kc
 from kernelcache.cli.demo_workload import adam, softmax
 from kernelcache.runtime import calls
 from tests.backend import assert_same, leaves, random
-from tests.processes import run
+from tests.processes import NOT_ROOT, run
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -128,18 +128,16 @@ def test_shapes_that_alternate_all_stay_hot_and_an_executable_too(general_calls)
 
 def test_a_warm_start_imports_nothing_that_only_a_miss_needs(folder):
     code = """
+    import numpy
+    before = set(sys.modules)
     import kernelcache
     kernelcache.jit(lambda x: x * 2)(numpy.ones(3))
     kernelcache.jit(lambda x: x * 2).compile(numpy.ones(3), target="sm_90")
-    print(*set(sys.modules) - before)
+    imported = list(set(sys.modules) - before)
+    import json
+    print(json.dumps(imported))
     """
-    program = "import os, sys, numpy; os.geteuid = lambda: 1000; before = set(sys.modules)" + code.replace(
-        "\n    ", "\n"
-    )
-    wrapped = (
-        "import subprocess; print(json.dumps(subprocess.check_output([sys.executable, '-c', sys.argv[1]], text=True)))"
-    )
-    cold, warm = (set(run(wrapped, program)[0].split()) for _ in range(2))
+    cold, warm = (set(run(code, prelude=NOT_ROOT)[0]) for _ in range(2))
     assert {"diskcache", "subprocess"} <= cold
     assert not warm & {"diskcache", "subprocess", "shutil", "tempfile", "hashlib", "kernelcache.runtime.raw"}
     assert all(getattr(kc, name) for name in kc.__all__) and set(kc.__all__) <= set(dir(kc))
