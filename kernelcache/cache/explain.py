@@ -71,8 +71,12 @@ class Explanation(NamedTuple):
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
             )
             ways.insert(0, f"rebuild the bundle with `{command}`")
-        cause = "Another version of kernelcache made it. " * ("source" in differing and "target" not in differing)
-        return printable(cause + f"To make it hit, {', or '.join(ways)}." * bool(ways)).strip()
+        sentences = []
+        if "source" in differing and "target" not in differing:
+            sentences.append("Another version of kernelcache made it.")
+        if ways:
+            sentences.append(f"To make it hit, {', or '.join(ways)}.")
+        return printable(" ".join(sentences))
 
 
 def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:
