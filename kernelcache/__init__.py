@@ -3,11 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from kernelcache.cache import forks as _forks
 from kernelcache.cache.cache import Cache, add_bundle
-from kernelcache.cache.counters import stats
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.key import Key
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
 from kernelcache.errors import (
     ArgumentError,
     BundleError,
@@ -18,23 +16,26 @@ from kernelcache.errors import (
     PrewarmError,
     TraceError,
 )
-from kernelcache.graph.spec import Spec
-from kernelcache.graph.trace import constant
-from kernelcache.runtime import preload as _preload
-from kernelcache.runtime.executable import Executable
-from kernelcache.runtime.jit import jit
+from kernelcache.events.counters import stats
+from kernelcache.jitting.executable import Executable
+from kernelcache.jitting.jitted import jit
+from kernelcache.jitting.tracing.spec import Spec
+from kernelcache.jitting.tracing.trace import constant
+from kernelcache.support import forks as _forks
+from kernelcache.support import preload as _preload
 
 # A program that only uses `jit` does not pay for importing these.
 _ON_FIRST_USE = {
-    "compile_cuda": "runtime.raw",
+    "compile_cuda": "compilers.compile_cuda",
     "install_cupy": "integrations.cupy",
-    "load": "runtime.raw",
-    "prewarm": "runtime.prewarm",
+    "load": "workflows.load",
+    "prewarm": "workflows.prewarm",
 }
 if _typing.TYPE_CHECKING:
+    from kernelcache.compilers.compile_cuda import compile_cuda
     from kernelcache.integrations.cupy import install_cupy
-    from kernelcache.runtime.prewarm import prewarm
-    from kernelcache.runtime.raw import compile_cuda, load
+    from kernelcache.workflows.load import load
+    from kernelcache.workflows.prewarm import prewarm
 else:
 
     def __getattr__(name: str) -> object:

@@ -27,6 +27,10 @@ class DeviceError(KernelCacheError):
     """CuPy or the GPU is missing, or a binary does not load."""
 
 
+class LoadError(DeviceError):
+    """The loader refused a binary, so another build of it may do."""
+
+
 class CacheMissError(KernelCacheError):
     """A kernel is not cached, and strict mode forbids compiling it."""
 

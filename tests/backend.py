@@ -6,10 +6,10 @@ import msgpack
 import numpy as np
 
 import kernelcache as kc
-from kernelcache.graph.memory import Buffer, Frame
-from kernelcache.graph.packing import pack_plan, unpack_plan
-from kernelcache.graph.plan import Launch, Matmul, make_plan
-from kernelcache.graph.trees import is_array, map_leaves
+from kernelcache.jitting.planning.memory import Buffer, Frame
+from kernelcache.jitting.planning.packing import pack_plan, unpack_plan
+from kernelcache.jitting.planning.plan import Launch, Matmul, make_plan
+from kernelcache.jitting.tracing.trees import is_array, map_leaves
 
 # For results that may differ in their last places: math functions, and sums in another order.
 TOLERANCES = {"float16": 4e-3, "float32": 4e-6, "float64": 1e-14}

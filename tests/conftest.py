@@ -7,8 +7,9 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import kernelcache as kc
-from kernelcache.backends.cuda import device
 from kernelcache.cli.main import main
+from kernelcache.compilers import gpu
+from kernelcache.jitting.devices import cuda
 from tests.backend import Backend
 
 settings.register_profile(
@@ -64,15 +65,17 @@ def cli():
 def simulator(monkeypatch, shared_folder):
     from tests.simulator.gpu import Simulator
 
-    device.gpu.cache_clear()
+    gpu.gpu.cache_clear()
+    cuda.cuda_device.cache_clear()
     yield Simulator(monkeypatch, shared_folder)
-    device.gpu.cache_clear()
+    gpu.gpu.cache_clear()
+    cuda.cuda_device.cache_clear()
 
 
 @pytest.fixture
 def cupy_on_gpu():
     try:
-        device.current_gpu()
+        gpu.current_gpu()
     except kc.DeviceError as error:
         pytest.skip(str(error).partition(";")[0])
     import cupy

@@ -12,8 +12,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from kernelcache.cache.address import parse_address
-from kernelcache.cache.remote import RemoteFault, open_remote
+from kernelcache.settings.address import parse_address
+from kernelcache.storage.remote.backend import RemoteFault, open_remote
 
 KINDS = ("folder", "redis", "s3", "service")
 PROGRAMS = {"redis": "redis-server", "s3": "weed"}

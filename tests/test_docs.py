@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from kernelcache.cache.settings import SETTINGS
 from kernelcache.cli.main import main
+from kernelcache.settings.settings import SETTINGS
 from tests.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

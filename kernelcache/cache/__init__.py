@@ -1,1 +1,1 @@
-"""Keys, entries and the tiers that hold them. Nothing here knows of tracing, CUDA or CuPy."""
+"""Cache, and the walk through its tiers."""

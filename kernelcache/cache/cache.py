@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from kernelcache.cache.bundle import Bundle
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.key import Key
-from kernelcache.cache.log import log_to_stderr, warn_once
-from kernelcache.cache.settings import environment, read_settings
-from kernelcache.cache.store import Store
-from kernelcache.cache.table import Table
 from kernelcache.cache.tiers import Build, Request, Tiers, added_bundles
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
+from kernelcache.settings.settings import environment, read_settings
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.store import Store
+from kernelcache.support.log import log_to_stderr, warn_once
+from kernelcache.support.table import Table
 
 
 class Cache:

@@ -7,23 +7,25 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from kernelcache.cache import forks, locks, recording
-from kernelcache.cache.bundle import Bundle
-from kernelcache.cache.connection import DamagedStore, StoreFault
-from kernelcache.cache.counters import counters_for
-from kernelcache.cache.entry import REBUILT, Entry
-from kernelcache.cache.explain import Explanation, explain, wanted_row
-from kernelcache.cache.folder import choose_folder
-from kernelcache.cache.key import HALF_ID, Key
-from kernelcache.cache.log import inform, printable, warn_once
-from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.cache.settings import Settings
-from kernelcache.cache.store import Store, store_in
-from kernelcache.cache.table import Table
+from kernelcache.entries.entry import REBUILT, Entry
+from kernelcache.entries.explain import Explanation, explain, wanted_row
+from kernelcache.entries.key import HALF_ID, Key
+from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
 from kernelcache.errors import ArgumentError, BundleError, CacheMissError
+from kernelcache.events import recording
+from kernelcache.events.counters import counters_for
+from kernelcache.settings.folder import choose_folder
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local import locks
+from kernelcache.storage.local.connection import DamagedStore, StoreFault
+from kernelcache.storage.local.store import Store, store_in
+from kernelcache.support import forks
+from kernelcache.support.log import inform, printable, warn_once
+from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
-    from kernelcache.cache.sharing import RemoteTier
+    from kernelcache.storage.remote.tier import RemoteTier
 
 T = TypeVar("T")
 Build = Callable[[], Entry | bytes]
@@ -190,7 +192,7 @@ class Tiers:
                 return []
             try:
                 with forks.no_fork():
-                    from kernelcache.cache.sharing import remote_tiers
+                    from kernelcache.storage.remote.tier import remote_tiers
             except OSError as error:
                 self.fault("sharing", f"no remote can be used: {error.strerror}.")
                 return []

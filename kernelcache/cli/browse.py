@@ -8,13 +8,7 @@ from typing import Any
 
 import click
 
-from kernelcache.backends.cuda.cubin import resources
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.explain import explain
-from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
 from kernelcache.cache.tiers import Tiers
-from kernelcache.cache.values import format_age, format_seconds, format_size, tidy
 from kernelcache.cli import output
 from kernelcache.cli.options import (
     bundle_option,
@@ -27,8 +21,14 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
-from kernelcache.remote.entries import RemoteEntries
-from kernelcache.runtime.details import facts_of, labelled_parts, sources_of
+from kernelcache.compilers.nvrtc.cubin import resources
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.explain import explain
+from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
+from kernelcache.support.units import format_age, format_seconds, format_size, tidy
+from kernelcache.workflows.describe import facts_of, labelled_parts, sources_of
+from kernelcache.workflows.transfer import RemoteEntries
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "age": lambda row: -row.last_used,

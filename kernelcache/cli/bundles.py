@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 import click
 
-from kernelcache.cache.bundle import Bundle, write_bundle
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import Filter
-from kernelcache.cache.store import Store
 from kernelcache.cache.tiers import Tiers
-from kernelcache.cache.upkeep import import_bundles
-from kernelcache.cache.values import counted
 from kernelcache.cli import output
 from kernelcache.cli.options import FILE, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.cli.sharing import report_copies
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.selection import Filter
 from kernelcache.errors import PrewarmError
-from kernelcache.runtime.prewarm import run_prewarm
+from kernelcache.storage.bundle import Bundle, write_bundle
+from kernelcache.storage.local.store import Store
+from kernelcache.storage.upkeep import import_bundles
+from kernelcache.support.units import counted
+from kernelcache.workflows.prewarm import run_prewarm
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

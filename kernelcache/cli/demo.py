@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from kernelcache.cache.values import format_seconds
 from kernelcache.cli import output
+from kernelcache.support.units import format_seconds
 
 _COUNTERS = ("compiles", "misses", "disk_hits", "memory_hits", "errors")
 

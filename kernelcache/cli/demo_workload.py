@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelcache.backends.cuda.device import Gpu, current_gpu
-from kernelcache.cache.counters import stats
 from kernelcache.errors import CompileError, DeviceError
-from kernelcache.runtime.jit import jit
+from kernelcache.events.counters import stats
+from kernelcache.jitting.devices.cuda import CudaDevice, current_device
+from kernelcache.jitting.jitted import jit
 
 _STAND_IN_TARGET = "sm_90"
 
@@ -41,7 +41,7 @@ def _workload() -> list[tuple[Callable[..., Any], list[Any]]]:
     return [(bias_gelu, [x, g[0]]), (softmax, [x]), (layernorm, [x, g[0], m[0]]), (adam, [x, g, m, v, 1e-3, 1])]
 
 
-def _first_call(function: Callable[..., Any], arguments: list[Any], gpu: Gpu | None) -> float:
+def _first_call(function: Callable[..., Any], arguments: list[Any], gpu: CudaDevice | None) -> float:
     place = gpu.upload if gpu else np.copy
     ours, numpys = (
         [copy(each) if isinstance(each, np.ndarray) else each for each in arguments] for copy in (place, np.copy)
@@ -54,7 +54,7 @@ def _first_call(function: Callable[..., Any], arguments: list[Any], gpu: Gpu | N
     return seconds
 
 
-def _compile_only(function: Callable[..., Any], arguments: list[Any], gpu: Gpu | None) -> float:
+def _compile_only(function: Callable[..., Any], arguments: list[Any], gpu: CudaDevice | None) -> float:
     started = time.perf_counter()
     jit(function).compile(*arguments, target=_STAND_IN_TARGET)
     return time.perf_counter() - started
@@ -64,7 +64,7 @@ def main() -> None:
     rows: list[dict[str, Any]] = []
     notes = []
     try:
-        gpu: Gpu | None = current_gpu()
+        gpu: CudaDevice | None = current_device()
     except DeviceError as error:
         gpu = None
         notes.append(f"Nothing ran on a GPU: {str(error).partition('. To compile')[0]}.")

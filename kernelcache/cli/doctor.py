@@ -10,24 +10,24 @@ from typing import Any
 import click
 
 from kernelcache import __version__
-from kernelcache.backends.cpu import toolchain as cpu_toolchain
-from kernelcache.backends.cpu.levels import host_target
-from kernelcache.backends.cuda import toolchain as cuda_toolchain
-from kernelcache.backends.cuda.device import current_gpu
-from kernelcache.cache import mounts
-from kernelcache.cache.address import FOLDER, Address
-from kernelcache.cache.bundle import Bundle
-from kernelcache.cache.connection import StoreFault
-from kernelcache.cache.database import database_path
-from kernelcache.cache.folder import Folder, can_write, choose_folder
-from kernelcache.cache.link import Link
-from kernelcache.cache.remote import RemoteFault
-from kernelcache.cache.settings import SETTINGS, Settings
-from kernelcache.cache.store import store_in
-from kernelcache.cache.values import counted, format_seconds, format_size
 from kernelcache.cli import output
 from kernelcache.cli.options import chosen_settings, json_option
+from kernelcache.compilers.cc import toolchain as cpu_toolchain
+from kernelcache.compilers.cc.levels import host_target
+from kernelcache.compilers.gpu import current_gpu
+from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
 from kernelcache.errors import BundleError, KernelCacheError
+from kernelcache.settings import mounts
+from kernelcache.settings.address import FOLDER, Address
+from kernelcache.settings.folder import Folder, can_write, choose_folder
+from kernelcache.settings.settings import SETTINGS, Settings
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.connection import StoreFault
+from kernelcache.storage.local.database import database_path
+from kernelcache.storage.local.store import store_in
+from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.storage.remote.circuit_breaker import Link
+from kernelcache.support.units import counted, format_seconds, format_size
 
 
 @click.command()

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from kernelcache import __version__
-from kernelcache.cache.connection import DamagedStore
-from kernelcache.cache.log import printable
 from kernelcache.cli import browse, bundles, demo, doctor, sharing, stats, upkeep
 from kernelcache.cli.options import directory_option
 from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
+from kernelcache.storage.local.connection import DamagedStore
+from kernelcache.support.log import printable
 
 
 class _Commands(click.Group):

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import click
 
-from kernelcache.backends.targets import resolve_targets
-from kernelcache.cache import values
-from kernelcache.cache.address import Address, parse_address
-from kernelcache.cache.bundle import Bundle
-from kernelcache.cache.folder import choose_folder
-from kernelcache.cache.selection import Filter
-from kernelcache.cache.settings import Settings, read_settings
-from kernelcache.cache.store import Store, store_in
 from kernelcache.cli import output
+from kernelcache.compilers.targets import resolve_targets
+from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
-from kernelcache.remote.entries import DEFAULT_JOBS, RemoteEntries
+from kernelcache.settings.address import Address, parse_address
+from kernelcache.settings.folder import choose_folder
+from kernelcache.settings.settings import Settings, read_settings
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.store import Store, store_in
+from kernelcache.support import units
+from kernelcache.workflows.transfer import DEFAULT_JOBS, RemoteEntries
 
 # Stands for the remote that a job would use. Nobody can type it.
 USUAL_REMOTE = "\0"
@@ -39,14 +39,14 @@ def _parse_file(value: object) -> str:
     # What `-o $UNSET -- COMMAND` comes to.
     if value == "--":
         raise ArgumentError("a file name is missing before --")
-    return values.parse_path(value)
+    return units.parse_path(value)
 
 
-SIZE = _Parsed("size", values.parse_size)
-AGE = _Parsed("age", values.parse_age)
-FOLDER = _Parsed("folder", values.parse_path)
+SIZE = _Parsed("size", units.parse_size)
+AGE = _Parsed("age", units.parse_age)
+FOLDER = _Parsed("folder", units.parse_path)
 FILE = _Parsed("file", _parse_file)
-TEXT = _Parsed("text", values.tidy)
+TEXT = _Parsed("text", units.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 bundle_option = click.option("--bundle", type=FILE, help="Read this bundle instead of the store.")
@@ -136,11 +136,11 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _listed(text: str) -> list[str]:
-    return [each for each in re.split(r"[,;]", values.tidy(text)) if each.strip()] or [text]
+    return [each for each in re.split(r"[,;]", units.tidy(text)) if each.strip()] or [text]
 
 
 def _targets(text: str) -> list[str]:
-    if values.tidy(text).lower() in ("cuda", "gpu"):
+    if units.tidy(text).lower() in ("cuda", "gpu"):
         return ["sm_*"]
     try:
         return resolve_targets(text)

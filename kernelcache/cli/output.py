@@ -8,7 +8,7 @@ from typing import TypeVar
 import click
 from rich.cells import cell_len
 
-from kernelcache.cache.log import printable
+from kernelcache.support.log import printable
 
 T = TypeVar("T")
 

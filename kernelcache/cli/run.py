@@ -8,15 +8,15 @@ from contextlib import suppress
 
 import click
 
-from kernelcache.cache.bundle import Bundle, check_destination, write_bundle
-from kernelcache.cache.counters import Stats
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.log import printable
-from kernelcache.cache.record import RefusedRecord
-from kernelcache.cache.values import Secret, counted, format_seconds
 from kernelcache.cli.options import FILE, open_cache
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.record import RefusedRecord
 from kernelcache.errors import BundleError
-from kernelcache.runtime.command import run_command
+from kernelcache.events.counters import Stats
+from kernelcache.storage.bundle import Bundle, check_destination, write_bundle
+from kernelcache.support.log import printable
+from kernelcache.support.units import Secret, counted, format_seconds
+from kernelcache.workflows.command import run_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import click
 
-from kernelcache.cache.selection import Filter
-from kernelcache.cache.values import Secret, counted, parse_secret, tidy
 from kernelcache.cli import output
 from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_options, open_cache, open_remote
+from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
-from kernelcache.remote.entries import DEFAULT_JOBS, Copied
+from kernelcache.support.units import Secret, counted, parse_secret, tidy
+from kernelcache.workflows.transfer import DEFAULT_JOBS, Copied
 
 _jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 256), default=DEFAULT_JOBS, show_default=True, help="Transfers at a time."

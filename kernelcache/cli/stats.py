@@ -2,11 +2,11 @@
 
 import click
 
-from kernelcache.cache import counters
-from kernelcache.cache.figures import GAUGES, MEANINGS, figures_of, hits_and_lookups
-from kernelcache.cache.values import format_seconds, format_size
 from kernelcache.cli import output
 from kernelcache.cli.options import json_option, open_cache
+from kernelcache.events import counters
+from kernelcache.storage.summary import GAUGES, MEANINGS, figures_of, hits_and_lookups
+from kernelcache.support.units import format_seconds, format_size
 
 
 @click.command()

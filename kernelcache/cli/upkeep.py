@@ -8,14 +8,6 @@ from itertools import islice
 
 import click
 
-from kernelcache.cache import upkeep
-from kernelcache.cache.bundle import Bundle
-from kernelcache.cache.connection import DamagedStore
-from kernelcache.cache.log import printable
-from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import Filter, least_recently_used, resolve_id
-from kernelcache.cache.store import Store
-from kernelcache.cache.values import counted, format_size
 from kernelcache.cli import output
 from kernelcache.cli.browse import print_rows, row_json
 from kernelcache.cli.options import (
@@ -30,9 +22,17 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
+from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
 from kernelcache.errors import CompileError
-from kernelcache.remote.entries import RemoteEntries
-from kernelcache.runtime.rebuild import CannotRebuild, compiles_to_the_same_bytes
+from kernelcache.storage import upkeep
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.connection import DamagedStore
+from kernelcache.storage.local.store import Store
+from kernelcache.support.log import printable
+from kernelcache.support.units import counted, format_size
+from kernelcache.workflows.rebuild import CannotRebuild, compiles_to_the_same_bytes
+from kernelcache.workflows.transfer import RemoteEntries
 
 # Entries removed between two steps of the progress bar.
 _STEP = 200

@@ -10,10 +10,10 @@ import cuda.core
 from cuda.core.utils import ProgramCacheResource
 
 from kernelcache.cache.cache import Cache, tiers_of
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.key import Key
-from kernelcache.cache.store import Store
 from kernelcache.cache.tiers import Request
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
+from kernelcache.storage.local.store import Store
 
 _PART = "cuda.core key"
 # For labels only: how a cubin or PTX names its first kernel and its architecture.

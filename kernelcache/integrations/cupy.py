@@ -11,20 +11,20 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from kernelcache.backends.cuda.device import import_cupy, refusable
-from kernelcache.backends.cuda.raw.job import make_source_job
-from kernelcache.backends.cuda.raw.options import Options, parse_options
-from kernelcache.backends.cuda.raw.snapshot import Unknowable, snapshot
-from kernelcache.backends.cuda.raw.text import clean
-from kernelcache.backends.cuda.toolchain import cupy_major
-from kernelcache.backends.targets import stand_ins
 from kernelcache.cache.cache import Cache, check_cache, tiers_of
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.log import warn_once
+from kernelcache.cache.loading import NoBuildLoads, Obtained, load_or_rebuild
 from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.compilers.compile_cuda import compile_in_place, kernel_name
+from kernelcache.compilers.gpu import import_cupy, refusable
+from kernelcache.compilers.nvrtc.job import make_source_job
+from kernelcache.compilers.nvrtc.options import Options, parse_options
+from kernelcache.compilers.nvrtc.snapshot import Unknowable, snapshot
+from kernelcache.compilers.nvrtc.text import clean
+from kernelcache.compilers.nvrtc.toolchain import cupy_major
+from kernelcache.compilers.targets import stand_ins
+from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CompileError
-from kernelcache.runtime.loading import NoBuildLoads, Obtained, load_or_rebuild
-from kernelcache.runtime.raw import compile_in_place, kernel_name
+from kernelcache.support.log import warn_once
 
 _SEAM = "_compile_module_with_cache"
 _NEEDED = {

@@ -20,10 +20,10 @@ import triton
 from triton.runtime.cache import CacheManager, FileCacheManager
 
 from kernelcache.cache.cache import tiers_of
-from kernelcache.cache.entry import Entry
-from kernelcache.cache.folder import remove_tree
-from kernelcache.cache.key import Key
 from kernelcache.cache.tiers import Request
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
+from kernelcache.settings.folder import remove_tree
 
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 # The label under which an entry keeps the file name of its binary.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from kernelcache.cache.values import Secret
+from kernelcache.support.units import Secret
 
 # Makes a browser ask for the token, as a password.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernelcache: any user name, and the token", charset="UTF-8"'}

@@ -13,18 +13,18 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.cache.connection import StoreFault
-from kernelcache.cache.log import printable, warn_once
-from kernelcache.cache.record import FORMAT_VERSION, MAX_RECORD_BYTES, DamagedRecord, RefusedRecord
-from kernelcache.cache.settings import Settings
-from kernelcache.cache.store import Store
-from kernelcache.cache.values import format_size
-from kernelcache.remote.http import ENTRIES, MARK, NO_SUCH_ENTRY
-from kernelcache.remote.names import ID
+from kernelcache.entries.record import FORMAT_VERSION, MAX_RECORD_BYTES, DamagedRecord, RefusedRecord
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics
 from kernelcache.server.served import Served
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.local.connection import StoreFault
+from kernelcache.storage.local.store import Store
+from kernelcache.storage.remote.backends.http import ENTRIES, MARK, NO_SUCH_ENTRY
+from kernelcache.storage.remote.backends.names import ID
+from kernelcache.support.log import printable, warn_once
+from kernelcache.support.units import format_size
 
 _HEALTH = "/healthz"
 _HEADERS = {

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kernelcache.cache.figures import GAUGES, MEANINGS, figures_of
-from kernelcache.cache.log import printable
 from kernelcache.server.served import Served
+from kernelcache.storage.summary import GAUGES, MEANINGS, figures_of
+from kernelcache.support.log import printable
 
 # Uploaders choose the targets, so these bound the series that they can make.
 _MAX_TARGETS = 50

@@ -8,16 +8,16 @@ from urllib.parse import urlencode
 
 import jinja2
 
-from kernelcache.backends.cuda.cubin import resources
-from kernelcache.cache.explain import explain
-from kernelcache.cache.figures import figures_of, hits_and_lookups
-from kernelcache.cache.log import printable
-from kernelcache.cache.record import DamagedRecord, IndexRow
-from kernelcache.cache.selection import NoSuchEntry, resolve_id
-from kernelcache.cache.values import counted, format_age, format_seconds, format_size
+from kernelcache.compilers.nvrtc.cubin import resources
+from kernelcache.entries.explain import explain
+from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.selection import NoSuchEntry, resolve_id
 from kernelcache.errors import ArgumentError
-from kernelcache.runtime.details import facts_of, labelled_parts, sources_of
 from kernelcache.server.served import Served
+from kernelcache.storage.summary import figures_of, hits_and_lookups
+from kernelcache.support.log import printable
+from kernelcache.support.units import counted, format_age, format_seconds, format_size
+from kernelcache.workflows.describe import facts_of, labelled_parts, sources_of
 
 _ROWS_ON_A_PAGE = 100
 _TARGETS_SHOWN = 20

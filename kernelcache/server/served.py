@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from kernelcache.cache import record
-from kernelcache.cache.connection import DamagedStore
-from kernelcache.cache.counters import counters_for
-from kernelcache.cache.log import warn_once
-from kernelcache.cache.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.cache.settings import Settings
-from kernelcache.cache.store import Store
+from kernelcache.entries import record
+from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
+from kernelcache.events.counters import counters_for
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.local.connection import DamagedStore
+from kernelcache.storage.local.store import Store
+from kernelcache.support.log import warn_once
 
 T = TypeVar("T")
 

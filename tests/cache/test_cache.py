@@ -6,8 +6,8 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import tiers
-from kernelcache.cache.store import Store
-from kernelcache.cache.table import Table
+from kernelcache.storage.local.store import Store
+from kernelcache.support.table import Table
 from tests.artifacts import binary, entry, key, record_files
 from tests.processes import run
 

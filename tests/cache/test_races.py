@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from kernelcache.cache import locks
+from kernelcache.storage.local import locks
 from tests.artifacts import binary, entry, key, record_files, store_of
 from tests.processes import ROOT, finish, race, run, start, wait_until
 
@@ -22,7 +22,7 @@ HOLDER = """
     kc.Cache().get_or_compile(key("a"), build)
 """
 WAITER = """
-    from kernelcache.cache import locks
+    from kernelcache.storage.local import locks
     {before}
     real_wait = locks._wait
     locks._wait = lambda *arguments: print(flush=True) or real_wait(*arguments)
@@ -135,7 +135,7 @@ def test_when_the_holder_stores_nothing_the_waiters_compile_side_by_side(folder,
 
 def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
     code = """
-    from kernelcache.cache.writer import Writer
+    from kernelcache.storage.local.writer import Writer
     kc.Cache().insert(entry("before"))
     def interrupted(database):
         database._con.execute("BEGIN IMMEDIATE")
@@ -155,7 +155,7 @@ def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
 
 def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
     code = """
-    from kernelcache.cache.store import Store
+    from kernelcache.storage.local.store import Store
     got, real = [], Store._evict
     signal.signal(signal.SIGUSR1, lambda *_: got.append(kc.Cache().get_or_compile(key("b"), lambda: b"b").binary))
     Store._evict = lambda *args, **options: signal.raise_signal(signal.SIGUSR1) or real(*args, **options)
@@ -167,7 +167,7 @@ def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
 
 def test_lookups_go_on_while_a_fork_waits_for_nvrtc(folder):
     code = """
-    from kernelcache.cache import forks
+    from kernelcache.support import forks
     kc.Cache().insert(entry("a"))
     with forks.no_fork_for_long():
         forking = threading.Thread(target=lambda: os.fork() or os._exit(0))
@@ -201,7 +201,7 @@ def test_64_processes_open_a_store_that_does_not_exist_yet(folder, cli):
 def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(folder):
     kc.Cache().insert(entry("old"))
     writer = start("""
-    from kernelcache.cache.store import Store
+    from kernelcache.storage.local.store import Store
     Store._evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), (0, False))[2]
     kc.Cache().insert(entry("stopped"))
     """)
@@ -242,7 +242,9 @@ def test_kill_9_during_writes_leaves_no_wrong_read_and_orphans_are_swept(folder,
         writer.kill()
         writer.communicate()
     # This one dies at the worst moment for sure: its file is written and its row is not committed.
-    dying = "from kernelcache.cache.store import Store\nStore._evict = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+    dying = (
+        "from kernelcache.storage.local.store import Store\nStore._evict = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+    )
     start(dying + "kc.Cache().insert(entry('lost'))").communicate()
     rows = cli("ls", "--json")
     assert all(kc.Cache().get(key(row["name"])).binary == binary(row["name"], 50_000) for row in rows)
@@ -258,8 +260,8 @@ def test_kill_9_during_writes_leaves_no_wrong_read_and_orphans_are_swept(folder,
 def test_fork_while_other_threads_are_in_the_cache_and_in_both_compilers(folder):
     code = """
     import itertools
-    from kernelcache.backends.cpu import toolchain as c
-    from kernelcache.backends.cuda import toolchain as cuda
+    from kernelcache.compilers.cc import toolchain as c
+    from kernelcache.compilers.nvrtc import toolchain as cuda
     done, names = threading.Event(), itertools.count()
     def forever(action):
         def loop():

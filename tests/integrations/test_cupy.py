@@ -10,11 +10,11 @@ import pytest
 from cupy.cuda import compiler
 
 import kernelcache as kc
-from kernelcache.backends.cuda.raw import installed
+from kernelcache.compilers.nvrtc import installed
 from tests.artifacts import record_file
-from tests.cache.test_damage import with_binary
+from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
 from tests.processes import ROOT, run
-from tests.runtime.test_raw import KERNEL, TEMPLATE, defines, write
+from tests.storage.test_damage import with_binary
 from tools import cupy_modules
 from tools.cupy_modules import compile_module, compile_source
 
@@ -143,7 +143,7 @@ def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
     + [(compiler, "_compile_with_cache_cuda", lambda: ("-ftz=true", "--use_fast_math"))],
 )
 def test_a_seam_that_is_not_recognised_is_left_alone(monkeypatch, caplog, owner, name, value):
-    monkeypatch.setattr("kernelcache.cache.log._warned", {})
+    monkeypatch.setattr("kernelcache.support.log._warned", {})
     monkeypatch.setattr(owner, name, value)
     before = compiler._compile_module_with_cache
     assert not kc.install_cupy() and compiler._compile_module_with_cache is before and "not recognised" in caplog.text
@@ -175,8 +175,8 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
     code = """
     import ctypes
-    from kernelcache.backends.cuda import toolchain
-    from kernelcache.backends.cuda.raw.installed import installed_trees
+    from kernelcache.compilers.nvrtc import toolchain
+    from kernelcache.compilers.nvrtc.installed import installed_trees
     # CuPy 13 finds NVRTC and the headers only in a toolkit.
     ctypes.CDLL(toolchain.find(None).path)
     os.environ["CUDA_PATH"] = os.path.dirname(next(installed_trees("cuda")).root)

@@ -16,8 +16,8 @@ import cupy
 import numpy as np
 import xxhash
 
-from kernelcache.backends.cuda import device
-from kernelcache.runtime.details import sources_of
+from kernelcache.jitting.devices import cuda
+from kernelcache.workflows.describe import sources_of
 from tools.cupy_modules import driver_error
 
 HERE = Path(__file__).parent
@@ -80,7 +80,7 @@ class Simulator:
         self.current = [0]
         self.sources = {}
         self.allocations = weakref.WeakValueDictionary()
-        simulator, real_load = self, device.Gpu.load
+        simulator, real_load = self, cuda.Gpu.load
 
         class Device:
             def __init__(self, index):
@@ -96,7 +96,7 @@ class Simulator:
             self.sources[entry.binary] = sources_of(entry)["kernel.cu"]
             return real_load(gpu, entry)
 
-        monkeypatch.setattr(device.Gpu, "load", load)
+        monkeypatch.setattr(cuda.Gpu, "load", load)
         monkeypatch.setattr(cupy.cuda, "Device", Device)
         monkeypatch.setattr(cupy.cuda, "Module", lambda: Module(self))
         monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: len(architectures))

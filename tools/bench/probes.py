@@ -142,8 +142,8 @@ def planning(nodes):
     import numpy as np
 
     import kernelcache as kc
-    from kernelcache.graph.plan import make_plan
-    from kernelcache.graph.trace import trace
+    from kernelcache.jitting.planning.plan import make_plan
+    from kernelcache.jitting.tracing.trace import trace
 
     def layers(x, w):
         steps = []
@@ -193,7 +193,7 @@ def gpu(rows, columns):
     from peers import REFERENCE, arguments
 
     import kernelcache as kc
-    from kernelcache.backends.cuda.device import current_gpu
+    from kernelcache.compilers.gpu import current_gpu
 
     try:
         current_gpu()

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def _install_cupy(module: "Any") -> None:
-    import kernelcache
+    from kernelcache.integrations.cupy import install_cupy
 
-    kernelcache.install_cupy()
+    install_cupy()
 
 
 def _install_triton(module: "Any") -> None:

@@ -1,1 +1,0 @@
-"""Kernels in C, built by the system compiler, for NumPy arrays."""

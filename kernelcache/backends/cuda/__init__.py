@@ -1,1 +1,0 @@
-"""Kernels in CUDA, built by NVRTC, for CuPy arrays."""

@@ -1,0 +1,1 @@
+"""Targets, the compilers that kernelcache itself runs, and `compile_cuda`."""

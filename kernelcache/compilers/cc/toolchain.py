@@ -1,0 +1,92 @@
+"""Finds the system's C compiler, and tells its version without starting it more than once."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from kernelcache.compilers.cc.levels import CPU_OPTIONS
+from kernelcache.compilers.job import Built
+from kernelcache.errors import CompileError
+from kernelcache.settings.folder import Folder
+from kernelcache.storage.local.memo_files import remembered, stamps
+from kernelcache.support import forks
+from kernelcache.support.table import Table
+from kernelcache.support.units import tidy
+
+# The two -fno- options after fast-math only drop errno and the exception flags; no value changes.
+OPTIONS = (
+    *("-std=gnu11", "-O3", "-fPIC", "-shared", "-ffp-contract=off", "-fno-fast-math"),
+    *("-fno-math-errno", "-fno-trapping-math", "-pthread"),
+)
+INSTALL = "install one (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), or name it in CC"
+
+
+class CCompiler(NamedTuple):
+    identity: str
+    command: tuple[str, ...]
+
+    def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built:
+        with forks.no_fork():
+            from kernelcache.compilers.cc.compiler import compile_library
+        return compile_library(self.command, source, (*options, *CPU_OPTIONS[target]))
+
+
+_found: Table[object, tuple[list[tuple[str, int, int]], CCompiler]] = Table(16)
+
+
+def find(folder: Folder | None) -> CCompiler:
+    """It searches again only if the settings have changed, or a program that it found has."""
+    settings = os.environ.get("CC", "").strip(), os.environ.get("PATH"), folder
+    with suppress(OSError):
+        if (known := _found.get(settings)) and known[0] == stamps(*[path for path, _, _ in known[0]]):
+            return known[1]
+    command = _chosen_command(settings[0]) if settings[0] else _default_command()
+    # In `ccache gcc` both words are programs, and either may be replaced.
+    programs = stamps(*[word for word in command if os.path.isabs(word) and os.path.isfile(word)])
+    # A launcher such as ccache acts on the name that it is called by.
+    real_paths = [os.path.realpath(path) for path, _, _ in programs]
+    version = remembered(folder, (programs, real_paths), lambda: _version(command))
+    flags = [word for word in command if not os.path.isabs(word)]
+    # The binary is linked against this C library's versions of the math functions.
+    library = ""
+    with suppress(ValueError, OSError):
+        library = os.confstr("CS_GNU_LIBC_VERSION") or ""
+    compiler = CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
+    _found.discard(settings)
+    return _found.insert(settings, (programs, compiler))[1]
+
+
+def _default_command() -> tuple[str, ...]:
+    for name in ("cc", "gcc", "clang"):
+        if path := _which(name):
+            return (os.path.abspath(path),)
+    raise CompileError(f"there is no C compiler on PATH; {INSTALL}")
+
+
+def _chosen_command(chosen: str) -> tuple[str, ...]:
+    import shlex
+
+    try:
+        words = [tidy(chosen)] if _which(tidy(chosen)) else shlex.split(tidy(chosen))
+    except ValueError as error:
+        raise CompileError(f"CC={chosen!r} is not a command ({error})") from None
+    if not words or not _which(words[0]):
+        raise CompileError(f"the C compiler that CC names, {chosen!r}, is not there; {INSTALL}")
+    programs = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
+    return (*[os.path.abspath(_which(word) or word) for word in words[:programs]], *words[programs:])
+
+
+def _which(name: str) -> str | None:
+    """As shutil.which, whose import alone takes half as long as a warm start."""
+    paths = (
+        [name]
+        if os.sep in name
+        else (f"{folder or '.'}/{name}" for folder in os.environ.get("PATH", os.defpath).split(os.pathsep))
+    )
+    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+
+
+def _version(command: tuple[str, ...]) -> str:
+    with forks.no_fork():
+        from kernelcache.compilers.cc.compiler import version_of
+    return version_of(command)

@@ -1,0 +1,18 @@
+"""The job that builds frozen CUDA source."""
+
+from kernelcache.compilers.job import Job, key_for
+from kernelcache.compilers.nvrtc import program
+from kernelcache.compilers.nvrtc.snapshot import Snapshot
+from kernelcache.compilers.toolchains import find_toolchain
+from kernelcache.entries.entry import Recipe
+from kernelcache.settings.folder import Folder
+
+
+def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job:
+    toolchain = find_toolchain(target, folder)
+    return Job(
+        key_for(frozen.program.key_parts(), target, toolchain),
+        Recipe(program.RECIPE_KIND, program.RECIPE_VERSION, frozen.program._asdict()),
+        toolchain,
+        lambda nvrtc: frozen.compile(nvrtc, target),
+    )

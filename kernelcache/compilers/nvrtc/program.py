@@ -1,0 +1,72 @@
+"""Program: CUDA source with all of its inputs and no path. It is compiled from this record alone."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kernelcache.compilers.job import Built
+from kernelcache.compilers.nvrtc.toolchain import Nvrtc
+from kernelcache.entries.key import digest
+
+RECIPE_KIND = "cuda"
+RECIPE_VERSION = 1
+# The user's headers are handed to NVRTC under this prefix, which no real include has.
+USER = "[user]/"
+PRE_INCLUDE = "[pre-include]"
+
+
+class Program(NamedTuple):
+    # Every include in it, and in the headers, names a key of `headers` or `links`, or else an installed header.
+    source: bytes
+    headers: Mapping[str, bytes]
+    # Installed headers that were reached by a path of their own, not through `search`: [tree, path in it].
+    links: Mapping[str, tuple[str, str]]
+    # The include path: [tree, folder in it].
+    search: tuple[tuple[str, str], ...]
+    # The digest of each installed tree, by a name that starts with its kind.
+    trees: Mapping[str, str]
+    options: tuple[str, ...]
+    name_expressions: tuple[str, ...]
+
+    def key_parts(self) -> dict[str, str]:
+        parts = {"source": digest(self.source), "options": _lines(self.options)}
+        # Their order changes only the order of the functions in the cubin.
+        parts["name expressions"] = _lines(sorted(self.name_expressions))
+        for name, text in self.headers.items():
+            parts[f"header {name.removeprefix(USER)}" if name.startswith(USER) else f"alias {name}"] = digest(text)
+        parts["include path"] = _lines([f"[{tree}]/{folder}" for tree, folder in self.search])
+        return parts | {f"installed headers {name}": identity for name, identity in self.trees.items()}
+
+    def compile(self, nvrtc: Nvrtc, target: str, roots: Mapping[str, str]) -> Built:
+        """`roots` says where each tree is on this machine."""
+        headers = dict(self.headers)
+        for name, (tree, path) in self.links.items():
+            headers[name] = b'#include "%s"\n' % os.fsencode(os.path.join(roots[tree], path))
+        options = [f"--include-path={os.path.normpath(os.path.join(roots[tree], path))}" for tree, path in self.search]
+        options += [f"--pre-include={PRE_INCLUDE}"] * (PRE_INCLUDE in headers)
+        return nvrtc.compile(self.source, (*options, *self.options), target, headers, self.name_expressions)
+
+    def sources(self) -> dict[str, bytes]:
+        return {"kernel.cu": self.source, **self.headers}
+
+
+def from_recipe(data: Mapping[str, Any]) -> Program:
+    return Program(
+        _typed(data["source"], bytes),
+        {_typed(name, str): _typed(text, bytes) for name, text in dict(data["headers"]).items()},
+        {name: (tree, path) for name, (tree, path) in dict(data["links"]).items()},
+        tuple((tree, folder) for tree, folder in data["search"]),
+        {_typed(name, str): _typed(identity, str) for name, identity in dict(data["trees"]).items()},
+        tuple(_typed(option, str) for option in data["options"]),
+        tuple(_typed(expression, str) for expression in data["name_expressions"]),
+    )
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r:.40} is not {kind.__name__}")
+    return value
+
+
+def _lines(items: list[str] | tuple[str, ...]) -> str:
+    return "\n".join([item.replace("\\", "\\\\").replace("\n", "\\n") for item in items])

@@ -1,0 +1,57 @@
+"""Targets, as people type them."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_target
+from kernelcache.compilers.gpu import current_gpu
+from kernelcache.errors import ArgumentError, DeviceError
+from kernelcache.support.units import tidy
+
+# Set by `prewarm` for its command: what "cuda" means if there is no GPU.
+PREWARM_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
+_GPU = re.compile(r"(?:sm[ _-]?)?([12][0-9]|[3-9])\.?([0-9])([af]?)")
+# The names that TORCH_CUDA_ARCH_LIST allows.
+_GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}
+
+
+def is_cuda(target: str) -> bool:
+    return target.startswith("sm_")
+
+
+def resolve_target(value: object) -> str:
+    """`cpu` and `cuda` mean this machine's; `90`, `9.0` and `SM_90` all mean `sm_90`."""
+    text = tidy(value).lower()
+    if text == "cpu":
+        return host_target()
+    if text in ("cuda", "gpu"):
+        try:
+            return current_gpu().target
+        except DeviceError:
+            if PREWARM_VARIABLE not in os.environ:
+                raise
+            return os.environ[PREWARM_VARIABLE]
+    if (level := text.replace("_", "-")) in CPU_OPTIONS:
+        return level
+    if match := _GPU.fullmatch(text):
+        return "sm_" + "".join(match.groups())
+    raise ArgumentError(
+        f"{value!r} is not a target; write cpu, cuda, a GPU such as sm_90 or 9.0, or a CPU level such as x86-64-v3"
+    )
+
+
+def stand_ins(asked: object, target: str) -> tuple[str, ...]:
+    """Where `target` came from a device and not by name: the builds that are for that very GPU, as 9.0a is."""
+    from_device = asked is None or tidy(asked).lower() in ("cuda", "gpu")
+    return (f"{target}a", f"{target}f") if from_device and is_cuda(target) and target[-1].isdigit() else ()
+
+
+def resolve_targets(given: object) -> list[str]:
+    """Also takes TORCH_CUDA_ARCH_LIST's spelling. Its +PTX is dropped, since only cubins are built."""
+    texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    words = [word for text in texts for word in re.split(r"[\s,;]+", re.sub(r"(?i)\+ptx", "", tidy(text))) if word]
+    if not words:
+        raise ArgumentError("no target is named; write them like sm_80,sm_90")
+    names = [name for word in words for name in _GENERATIONS.get(word.lower(), word).split()]
+    return list(dict.fromkeys(map(resolve_target, names)))

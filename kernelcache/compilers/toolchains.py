@@ -1,0 +1,16 @@
+"""Picks the compiler for a target."""
+
+from kernelcache.compilers.cc import toolchain as cpu_toolchain
+from kernelcache.compilers.job import Toolchain
+from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
+from kernelcache.compilers.targets import is_cuda
+from kernelcache.errors import CompileError
+from kernelcache.settings.folder import Folder
+
+
+def find_toolchain(target: str, folder: Folder | None) -> Toolchain | CompileError:
+    """Identifies the compiler without running it, but for once per `folder` where files do not tell."""
+    try:
+        return cuda_toolchain.find(folder) if is_cuda(target) else cpu_toolchain.find(folder)
+    except CompileError as missing:
+        return missing

@@ -1,0 +1,141 @@
+"""Why a key missed: how it differs from the nearest entry that was there."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
+
+from kernelcache.entries.entry import REBUILT
+from kernelcache.entries.key import HALF_ID, Key
+from kernelcache.entries.record import IndexRow, indexed_parts
+from kernelcache.support import forks
+from kernelcache.support.log import printable
+from kernelcache.support.units import format_age
+
+# A changed op renumbers all after it, so the first few lines of a part say the most.
+_LINES_SHOWN = 6
+
+
+class Difference(NamedTuple):
+    """One key part, or one line of it. None stands for the side that lacks it."""
+
+    part: str
+    old: str | None
+    new: str | None
+
+
+class Explanation(NamedTuple):
+    wanted: IndexRow
+    nearest: IndexRow | None
+    differences: list[Difference]
+
+    def text(self) -> str:
+        wanted, nearest = self.wanted, self.nearest
+        target = f" for {wanted.target}" if wanted.target else ""
+        heading = f"{wanted.name or wanted.id[:8]} missed{target}."
+        if REBUILT in wanted.labels:
+            return printable(f"{heading} Its stored entry could not be used: {wanted.labels[REBUILT]}.")
+        if nearest is None:
+            return printable(f"{heading} No earlier entry resembles it: it is new, or was evicted or removed.")
+        named = f" ({nearest.name})" if nearest.name != wanted.name else ""
+        place = f" in {where}" if (where := nearest.bundle or nearest.remote) else ""
+        age = format_age(time.time() - nearest.created)
+        lines = [f"{heading} Nearest entry: {nearest.id[:8]}{named}, stored {age}{place}"]
+        labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}
+        by_part: dict[str, list[str]] = {}
+        for part, old, new in self.differences:
+            by_part.setdefault(labels.get(part, part), []).append(f"{_shown(old)} -> {_shown(new)}")
+        width = max(map(len, by_part), default=0)
+        for part, changes in by_part.items():
+            if (more := len(changes) - _LINES_SHOWN) > 0:
+                changes[_LINES_SHOWN:] = [f"... and {more} more"]
+            lines += [f"  {part:<{width}}  {change}" for change in changes]
+        return "\n".join(map(printable, lines))
+
+    def with_advice(self) -> str:
+        return f"{self.text()}\n{self.advice()}".strip()
+
+    def advice(self) -> str:
+        """The way out, where the same kernel is there for another compiler, GPU or version of kernelcache."""
+        differing = {difference.part for difference in self.differences}
+        # Of a traced kernel, these follow from the other parts.
+        generated = {"source", "options"} if "graph" in self.wanted.parts else set()
+        if self.nearest is None or not differing or not differing <= {"toolchain", "target", *generated}:
+            return ""
+        ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
+        if self.nearest.bundle:
+            with forks.no_fork():
+                import shlex
+
+            command = (
+                f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
+            )
+            ways.insert(0, f"rebuild the bundle with `{command}`")
+        sentences = []
+        if "source" in differing and "target" not in differing:
+            sentences.append("Another version of kernelcache made it.")
+        if ways:
+            sentences.append(f"To make it hit, {', or '.join(ways)}.")
+        return printable(" ".join(sentences))
+
+
+def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:
+    """Stands for an entry that does not exist yet."""
+    now = time.time()
+    return IndexRow(key.id, name, key.target, key.toolchain, indexed_parts(key), labels, now, 0.0, 0, now)
+
+
+def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
+    """Compares with entries made earlier that have the same name, or the same parts but for one."""
+    lines = _lines(wanted)
+    nearest, least = None, None
+    for row in () if REBUILT in wanted.labels else rows:
+        if row.id == wanted.id or (row.created > wanted.created and not row.bundle):
+            continue
+        same_name = bool(wanted.name) and row.name == wanted.name
+        same_parts = row.id[:HALF_ID] == wanted.id[:HALF_ID] or row.parts == wanted.parts
+        if same_name or same_parts or _is_alike(row, wanted):
+            other = _lines(row)
+            distance = (not (same_name or same_parts), len(lines ^ other) / len(lines | other), -row.created)
+            if least is None or distance < least:
+                nearest, least = row, distance
+    return Explanation(wanted, nearest, list(_differences(nearest, wanted)) if nearest else [])
+
+
+def _is_alike(row: IndexRow, wanted: IndexRow) -> bool:
+    if len(wanted.parts) < 2 or row.parts.keys() != wanted.parts.keys():
+        return False
+    differing = sum(text != row.parts[name] for name, text in wanted.parts.items())
+    # Without a name to go by, any part in common will do.
+    return differing == 1 or (not wanted.name and differing < len(wanted.parts))
+
+
+def _fields(row: IndexRow) -> dict[str, str]:
+    return {"target": row.target, "toolchain": row.toolchain} | {
+        # A part may itself be called "target".
+        f"{name} " if name in ("target", "toolchain") else name: text
+        for name, text in row.parts.items()
+    }
+
+
+def _lines(row: IndexRow) -> set[tuple[str, str]]:
+    return {(name, line) for name, text in _fields(row).items() for line in text.split("\n")}
+
+
+def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
+    with forks.no_fork():
+        from difflib import SequenceMatcher
+
+    old_fields, new_fields = _fields(old_row), _fields(new_row)
+    for part in new_fields | old_fields:
+        old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
+        for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+            if change != "equal":
+                for pair in zip_longest(old[old_start:old_end], new[new_start:new_end]):
+                    yield Difference(part.strip(), *pair)
+
+
+def _shown(line: str | None) -> str:
+    if line is None:
+        return "(none)"
+    return line[:13] if line.startswith("xxh3:") else line or '""'

@@ -1,0 +1,1 @@
+"""What became of each lookup: the counters, and recordings."""

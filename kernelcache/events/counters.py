@@ -1,0 +1,128 @@
+"""Counters, for this process and summed over all that use a folder."""
+
+import os
+import threading
+from typing import NamedTuple
+
+from kernelcache.events.slots import SlotFile
+from kernelcache.settings.folder import Folder
+from kernelcache.support import forks
+
+# A slot holds these in this order, so new ones go at the end.
+COUNTERS = {
+    "memory_hits": "Kernels found in a process's own memory.",
+    "disk_hits": "Kernels read from the local store.",
+    "bundle_hits": "Kernels read from a bundle.",
+    "remote_hits": "Kernels fetched from a remote.",
+    "misses": "Kernels found in no tier.",
+    "compiles": "Kernels compiled.",
+    "errors": "Cache faults that were worked around.",
+    "evictions": "Entries removed to keep the size limit.",
+    "compile_seconds": "Time spent compiling.",
+    "saved_seconds": "Compile time that hits outside memory avoided.",
+    "bypassed": "Kernels that no key could cover, left to their compiler.",
+    "uploads": "Entries that a remote took.",
+    "refused": "Entries from outside the machine that were not signed with the signing key.",
+}
+
+# Set by `kernelcache run`: more folders to count in, each for one run.
+RUN_VARIABLE = "_KERNELCACHE_RUNS"
+
+
+class Stats(NamedTuple):
+    """A snapshot of the counters."""
+
+    memory_hits: int
+    disk_hits: int
+    bundle_hits: int
+    remote_hits: int
+    misses: int
+    compiles: int
+    errors: int
+    evictions: int
+    compile_seconds: float
+    saved_seconds: float
+    bypassed: int
+    uploads: int
+    refused: int
+
+
+class Counters:
+    """This process's counts for one folder."""
+
+    def __init__(self, folder: Folder | None) -> None:
+        self._files = [_slot_file(folder)] if folder else []
+        runs = filter(None, os.environ.get(RUN_VARIABLE, "").split(os.pathsep))
+        self._runs = {path: _slot_file(Folder(path, private=True)) for path in runs}
+        self.reset()
+
+    def reset(self) -> None:
+        # Hot calls add to this directly, with no lock or I/O. It is written with the next other count.
+        self.memory_hits = 0
+        self._counts = dict.fromkeys(COUNTERS, 0.0)
+
+    def add(self, **amounts: float) -> None:
+        with forks.no_fork(), _mutex:
+            amounts["memory_hits"] = self.memory_hits - self._counts["memory_hits"]
+            if any(amounts.values()):
+                for name, amount in amounts.items():
+                    self._counts[name] += amount
+                # A process that outlives its run must not make that run's folder again.
+                for file in (*self._files, *(file for path, file in self._runs.items() if os.path.isdir(path))):
+                    file.add([amounts.get(name, 0) for name in COUNTERS])
+
+    def counts(self) -> list[float]:
+        return list((self._counts | {"memory_hits": self.memory_hits}).values())
+
+
+# Re-entrant, as a signal handler may count too.
+_mutex = threading.RLock()
+_counters: dict[Folder | None, Counters] = {}
+_slot_files: dict[str, SlotFile] = {}
+
+
+def counters_for(folder: Folder | None) -> Counters:
+    if not _counters:
+        forks.at_any_exit(_flush)
+    return _counters.get(folder) or _counters.setdefault(folder, Counters(folder))
+
+
+def stats() -> Stats:
+    """This process's counters, over all of its caches."""
+    return _summed([each.counts() for each in list(_counters.values())])
+
+
+def totals(folder: Folder) -> Stats:
+    """The sum over every process since the counters were last zeroed."""
+    _flush()
+    with forks.no_fork(), _mutex:
+        return _summed(_slot_file(folder).read())
+
+
+def zero(folder: Folder) -> None:
+    _flush()
+    _slot_file(folder).delete()
+
+
+def _slot_file(folder: Folder) -> SlotFile:
+    return _slot_files.setdefault(os.path.realpath(folder.path), SlotFile(folder))
+
+
+def _summed(slots: list[list[float]]) -> Stats:
+    sums = {name: sum(slot[index] for slot in slots) for index, name in enumerate(COUNTERS)}
+    return Stats._make(float(total) if name.endswith("seconds") else int(total) for name, total in sums.items())
+
+
+def _flush() -> None:
+    for each in list(_counters.values()):
+        each.add()
+
+
+def _start_child() -> None:
+    for counters in _counters.values():
+        counters.reset()
+    for file in _slot_files.values():
+        file.forget()
+
+
+os.register_at_fork(after_in_child=_start_child)

@@ -1,1 +1,0 @@
-"""From a Python function to a plan of fused kernels. Nothing here knows of targets or caches."""

@@ -1,0 +1,111 @@
+"""Reads a call's arguments: the same call gives the same signature, however it is spelled."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelcache.errors import ArgumentError, TraceError
+from kernelcache.jitting.devices.choice import check_device, resolve_device
+from kernelcache.jitting.devices.cpu import CPU
+from kernelcache.jitting.devices.cuda import cuda_device
+from kernelcache.jitting.devices.device import Device
+from kernelcache.jitting.tracing import blame
+from kernelcache.jitting.tracing.spec import Spec
+from kernelcache.jitting.tracing.trees import Flat, Static
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    signature: tuple[Hashable, ...]
+    arrays: list[Any]
+    numbers: list[Any]
+    # None if no argument is a real array.
+    device: Device | None
+    has_specs: bool
+    # The positions of the host arrays that must be copied to the device.
+    to_copy: tuple[int, ...]
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
+        self.device = None if device is None else check_device(device)
+        self._resolved: Device | None = None
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:
+            parameters = []
+        self.positional = [each.name for each in parameters if each.kind in _POSITIONAL]
+        self._by_position_only = sum(each.kind is each.POSITIONAL_ONLY for each in parameters)
+        # A function that takes **kwargs can see their order.
+        self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
+        self.has_static = bool(self._static)
+        for name in self._static:
+            if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
+                raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
+
+    def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position where that can be, and with the static ones marked."""
+        if kwargs:
+            args, kwargs = self._in_order(args, kwargs)
+        if self._static:
+            marked = [Static(value) if name in self._static else value for name, value in zip(self.positional, args)]
+            args = (*marked, *args[len(marked) :])
+            kwargs = {name: Static(value) if name in self._static else value for name, value in kwargs.items()}
+        return args, kwargs
+
+    def stays_on(self, device: Device, call: Call) -> bool:
+        """Whether a later call with such arguments must run on that device too, whichever is current by then."""
+        return self.device != "cuda" and device is (call.device or CPU)
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_device: bool = True) -> Call:
+        """Takes arranged arguments. Without `on_device`, the function's own is not asked for: it may be absent."""
+        flat = Flat()
+        try:
+            for value in args:
+                flat.add(value)
+            for name, value in kwargs.items():
+                flat.tokens.append(("keyword", name))
+                flat.add(value)
+            chosen = self._chosen_device() if on_device else None
+            placed = _place(flat.arrays, chosen, copies_in=self.device not in (None, "cpu"))
+            return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
+        except TraceError as error:
+            raise blame.located(str(error), blame.current_line()) from None
+
+    def _chosen_device(self) -> Device | None:
+        """Only "cuda" can mean another device at the next call, so only it costs a hot call a driver query."""
+        if self.device == "cuda":
+            return resolve_device(self.device)
+        if self.device and self._resolved is None:
+            self._resolved = resolve_device(self.device)
+        return self._resolved
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        kwargs = dict(kwargs)
+        while self._by_position_only <= len(args) < len(self.positional) and self.positional[len(args)] in kwargs:
+            args = (*args, kwargs.pop(self.positional[len(args)]))
+        return args, kwargs if self._takes_any_keyword else dict(sorted(kwargs.items()))
+
+
+def _place(arrays: list[Any], chosen: Device | None, *, copies_in: bool) -> tuple[Device | None, bool, tuple[int, ...]]:
+    """Host arrays count as copied in also where the GPU is absent, so that the same kernels are planned."""
+    found, has_specs, to_copy = chosen, False, tuple[int, ...]()
+    for position, array in enumerate(arrays):
+        if type(array) is Spec:
+            has_specs = True
+            continue
+        device: Device = CPU if isinstance(array, np.ndarray) else cuda_device(array.device.id)
+        if copies_in and device is CPU:
+            to_copy += (position,)
+        elif found is None:
+            found = device
+        elif device is not found:
+            raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
+    return found, has_specs, to_copy

@@ -1,0 +1,1 @@
+"""Renders a kernel as C or CUDA source."""

@@ -1,0 +1,118 @@
+"""C: lanes are small arrays, which the compiler can vectorize without reordering a sum."""
+
+from kernelcache.jitting.codegen import c_call, c_math
+from kernelcache.jitting.codegen.render import Accumulator, Pass, block, loop_nest, subscripted
+from kernelcache.jitting.planning.kernel import Kernel
+
+# Enough independent sums to keep a vector unit busy.
+_LANES = 32
+# How many columns are summed side by side: a few kilobytes of each row of memory at a time.
+_COLUMNS = 512
+
+_PRELUDE = """#define KC_INLINE static inline __attribute__((always_inline))
+#define KC_INFINITY __builtin_inff()"""
+
+# In integer arithmetic, since _Float16 needs a recent compiler.
+_HALF_FUNCTIONS = """typedef union { float value; unsigned int bits; } kc_float;
+KC_INLINE float kc_from_half(unsigned short half) {
+  unsigned int magnitude = half & 0x7fffu;
+  kc_float normal = { .bits = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u) };
+  kc_float tiny = { .value = (float)(int)magnitude * 0x1p-24f };
+  kc_float result = { .bits = (magnitude < 0x400u ? tiny.bits : normal.bits) | (half & 0x8000u) << 16 };
+  return result.value;
+}
+KC_INLINE unsigned short kc_to_half(float value) {
+  kc_float given = { .value = value };
+  unsigned int magnitude = given.bits & 0x7fffffffu;
+  /* Beside 0.5, a float's last place is that of a subnormal half, so the addition does the rounding. */
+  kc_float tiny = { .value = __builtin_fabsf(value) + 0.5f };
+  unsigned int half = (magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  if (magnitude < 0x38800000u) half = tiny.bits - 0x3f000000u;
+  if (magnitude >= 0x47800000u) half = magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u;
+  return half | (given.bits >> 16 & 0x8000u);
+}
+KC_INLINE unsigned short kc_double_to_half(double value) {
+  /* Cutting toward zero and marking the cut in the last bit leaves the second rounding exact. */
+  kc_float near = { .value = (float)value };
+  if (__builtin_fabs(near.value) > __builtin_fabs(value)) near.bits -= 1;
+  if (near.value != value) near.bits |= 1;
+  return kc_to_half(near.value);
+}"""
+
+
+class _C:
+    prelude = _PRELUDE
+    half_functions = _HALF_FUNCTIONS
+    body_heading = "KC_INLINE void"
+    entry_point = "static __attribute__((noinline)) void"
+    lane = "[lane]"
+    parks_values = True
+
+    def math(self, name: str) -> tuple[str, dict[str, str]]:
+        return (f"kc_{name}", c_math.definitions(name)) if name in c_math.NAMES else (f"__builtin_{name}", {})
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        return "kc_body"
+
+    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        return c_call.caller(kernel, symbol)
+
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        return subscripted(kernel, array)
+
+    def extra_parameters(self, kernel: Kernel) -> list[str]:
+        return []
+
+    def rows_share_a_scope(self, kernel: Kernel) -> bool:
+        return kernel.by_columns
+
+    def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
+        if kernel.by_columns:
+            return loop_nest(range(kernel.fast_loop), _in_tiles(kernel, _COLUMNS, body))
+        return loop_nest(range(kernel.row_rank), body)
+
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        if kernel.by_columns:
+            return loop_nest(range(kernel.row_rank, kernel.rank), _each_lane(kernel, body.lines))
+        if gathers:
+            return loop_nest(
+                range(kernel.row_rank, kernel.rank - 1),
+                _in_tiles(kernel, 1 if kernel.in_order else _LANES, _each_lane(kernel, body.lines)),
+            )
+        return loop_nest(range(kernel.row_rank, kernel.rank), body.lines)
+
+    def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
+        size, used = (_COLUMNS, "width") if kernel.by_columns else (_LANES, _LANES)
+        return [
+            f"{accumulator.c_type} {name}[{size}]; for (int lane = 0; lane < {used}; lane++) {name}[lane] = {first};"
+            for name, first in accumulator.variables()
+        ]
+
+    def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
+        name, total = accumulator.name, accumulator.total(self.lane)
+        if kernel.by_columns:
+            return [], total
+        lines = [f"for (int lane = 0; lane < {_LANES}; lane++) {name}[lane] = {total};"] * accumulator.compensated
+        halving = f"for (int half = {_LANES // 2}; half; half /= 2) for (int lane = 0; lane < half; lane++)"
+        return [
+            *lines,
+            f"{halving} {name}[lane] = {accumulator.combine}({name}[lane], {name}[lane + half]);",
+        ], f"{name}[0]"
+
+    def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
+        return _each_lane(kernel, body) if kernel.by_columns else body
+
+
+def _in_tiles(kernel: Kernel, size: int, body: list[str]) -> list[str]:
+    length = f"n{kernel.fast_loop}"
+    width = f"const int width = {length} - tile < {size} ? {length} - tile : {size};"
+    return block(f"for (long long tile = 0; tile < {length}; tile += {size})", [width, *body])
+
+
+def _each_lane(kernel: Kernel, body: list[str]) -> list[str]:
+    return block(
+        "for (int lane = 0; lane < width; lane++)", [f"const long long i{kernel.fast_loop} = tile + lane;", *body]
+    )
+
+
+C = _C()

@@ -1,0 +1,51 @@
+"""The job that builds a traced kernel."""
+
+import xxhash
+
+from kernelcache.compilers.cc import toolchain as cpu_toolchain
+from kernelcache.compilers.job import Job, Toolchain, key_for
+from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
+from kernelcache.compilers.targets import is_cuda
+from kernelcache.entries.entry import Recipe
+from kernelcache.entries.key import digest
+from kernelcache.errors import CompileError
+from kernelcache.jitting.codegen.c_dialect import C
+from kernelcache.jitting.codegen.cuda_dialect import CUDA
+from kernelcache.jitting.codegen.render import render
+from kernelcache.jitting.planning.kernel import Kernel
+
+RECIPE_KIND = "graph"
+RECIPE_VERSION = 1
+_OPS_IN_SYMBOL = 4
+
+
+def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, source_digest: str = "") -> Job:
+    """Given the digest that its source is known to have, it renders only if it comes to build."""
+    parts = kernel.signature()
+    ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
+    symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
+    dialect, name, options = (
+        (CUDA, "kernel.cu", cuda_toolchain.OPTIONS) if is_cuda(target) else (C, "kernel.c", cpu_toolchain.OPTIONS)
+    )
+    rendered: list[bytes] = []
+
+    def source() -> bytes:
+        if not rendered:
+            text = render(kernel, dialect, symbol).encode()
+            if source_digest not in ("", digest(text)):
+                raise CompileError(
+                    "a remembered plan does not fit the source that is generated; run `kernelcache clear`"
+                )
+            rendered.append(text)
+        return rendered[0]
+
+    return Job(
+        key_for(
+            parts | {"source": source_digest or digest(source()), "options": "\n".join(options)}, target, toolchain
+        ),
+        Recipe(RECIPE_KIND, RECIPE_VERSION, kernel._asdict()),
+        toolchain,
+        lambda compiler: compiler.compile(source(), options, target),
+        lambda: {name: source()},
+        symbol,
+    )

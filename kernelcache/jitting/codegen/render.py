@@ -1,0 +1,285 @@
+"""Writes a Kernel as source. A dialect says how rows and lanes map onto its hardware; all else is here.
+
+A kernel goes over rows. Within a row it makes one pass for each level of reductions, in which every
+lane gathers its share, and then a last pass for the results that need those. Each pass computes afresh
+what it needs, so nothing but the inputs and results is ever in memory. Where a dialect asks for it, a
+costly value waits for a later pass in a result that has not been stored yet.
+
+In the source, pN is an array, nN a loop's size, iN its index, sN_M a stride, cN a number, vN a value and
+rN a reduction's accumulator.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from kernelcache.jitting.codegen import scalars
+from kernelcache.jitting.codegen.scalars import C_TYPES, STORED_TYPES
+from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.jitting.tracing.ops import COSTLY, REDUCTIONS
+
+# Appended to a kernel's symbol for the variant in which the fast loop has stride 1 in every array.
+DENSE = "_dense"
+
+
+class Accumulator(NamedTuple):
+    name: str
+    # Among the kernel's reductions.
+    position: int
+    c_type: str
+    identity: str
+    # The function that joins two partial results.
+    combine: str
+    # A float64 sum has no wider type to use, so it also adds up its rounding errors, in `<name>_lost`.
+    compensated: bool
+
+    def variables(self) -> list[tuple[str, str]]:
+        """Pairs of a name and its first value."""
+        return [(self.name, self.identity)] + [(f"{self.name}_lost", "0")] * self.compensated
+
+    def gather(self, lane: str, term: str) -> Iterator[str]:
+        if self.compensated:
+            yield f"{self.name}_lost{lane} += kc_rounding_error({self.name}{lane}, {term});"
+        yield f"{self.name}{lane} = {self.combine}({self.name}{lane}, {term});"
+
+    def total(self, lane: str) -> str:
+        return f"kc_corrected({self.name}{lane}, {self.name}_lost{lane})" if self.compensated else self.name + lane
+
+
+class Pass(NamedTuple):
+    """What is done for each element of a row."""
+
+    lines: list[str]
+    # The arrays that the lines read, and those that they write.
+    reads: list[int]
+    writes: list[int]
+
+
+class Dialect(Protocol):
+    prelude: str
+    half_functions: str
+    body_heading: str
+    entry_point: str
+    # The subscript of this lane's accumulator, within a pass.
+    lane: str
+    # Whether storing a costly value and loading it again is quicker than computing it again.
+    parks_values: bool
+
+    def math(self, name: str) -> tuple[str, dict[str, str]]:
+        """See `scalars.Math`."""
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str: ...
+
+    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        """What follows the two variants."""
+
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str: ...
+
+    def extra_parameters(self, kernel: Kernel) -> list[str]:
+        """Names of 64-bit integers that follow the kernel's own parameters."""
+
+    def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Runs `body` for each row, with the row loops' indices set."""
+
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        """One pass over the row, with the other loops' indices set."""
+
+    def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]: ...
+
+    def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
+        """The lines that join the lanes, and the expression of the result."""
+
+    def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]: ...
+
+    def rows_share_a_scope(self, kernel: Kernel) -> bool:
+        """True if `rows` takes several rows at a time, so that a row's values must be set where they are used."""
+
+
+_COMPENSATION = """KC_INLINE double kc_rounding_error(double a, double b) {
+  double sum = a + b, part = sum - a;
+  return (a - (sum - part)) + (b - part);
+}
+KC_INLINE double kc_corrected(double sum, double lost) {
+  return lost - lost == 0 ? sum + lost : sum;
+}"""
+
+
+def render(kernel: Kernel, dialect: Dialect, symbol: str) -> str:
+    return _Renderer(kernel, dialect).module(symbol)
+
+
+def block(opening: str, body: Iterable[str]) -> list[str]:
+    """An item may hold several lines, so that nesting does not go over each of them again."""
+    return ["\n".join([opening + " {", *body]).replace("\n", "\n  ") + "\n}"]
+
+
+def subscripted(kernel: Kernel, array: int) -> str:
+    terms = [f"i{loop} * s{array}_{loop}" for loop in kernel.arrays[array].loops]
+    return f"p{array}[{' + '.join(terms) or 0}]"
+
+
+def loop_nest(loops: range, body: list[str]) -> list[str]:
+    for loop in reversed(loops):
+        body = block(f"for (long long i{loop} = 0; i{loop} < n{loop}; i{loop}++)", body)
+    return body
+
+
+class _Renderer:
+    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+        self.kernel = kernel
+        self.dialect = dialect
+        self.passes = kernel.passes()
+        self.dtypes = [value.dtype for value in kernel.values]
+        self.functions: dict[str, str] = {}
+        # Whether each value changes along the row.
+        self.varies: list[bool] = []
+        for op, _, operands in kernel.values:
+            if op == "load":
+                self.varies.append(kernel.spans_row(operands[0]))
+            else:
+                self.varies.append(
+                    op != "number" and op not in REDUCTIONS and any(map(self.varies.__getitem__, operands))
+                )
+        self.reduction_results: dict[int, str] = {}
+        self.definitions: dict[int, str] = {}
+        # The array in which each parked value waits.
+        self.parked: dict[int, int] = {}
+
+    def module(self, symbol: str) -> str:
+        kernel, dialect = self.kernel, self.dialect
+        body = dialect.rows(kernel, self._row())
+        written = {array for array, _ in kernel.stores}
+        parameters = {
+            f"p{at}": f"{'' if at in written else 'const '}{STORED_TYPES[array.dtype]}* __restrict__"
+            for at, array in enumerate(kernel.arrays)
+        }
+        parameters |= {f"c{at}": C_TYPES[dtype] for at, dtype in enumerate(kernel.numbers)}
+        strides = {f"s{at}_{loop}": loop for at, array in enumerate(kernel.arrays) for loop in array.loops}
+        integers = [*(f"n{loop}" for loop in range(kernel.rank)), *strides, *dialect.extra_parameters(kernel)]
+        parameters |= dict.fromkeys(integers, "long long")
+        declared = ", ".join([f"{c_type} {name}" for name, c_type in parameters.items()])
+        dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
+        general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
+        dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
+        uses_half = "float16" in self.dtypes
+        return "\n".join(
+            [
+                dialect.prelude,
+                *[dialect.half_functions] * uses_half,
+                *self.functions.values(),
+                *block(f"{dialect.body_heading} kc_body({declared})", body),
+                *block(f"{dialect.entry_point} {symbol}({declared})", [general_call]),
+                *block(f"{dialect.entry_point} {symbol}{DENSE}({declared})", [dense_call]),
+                *dialect.caller(kernel, symbol),
+                "",
+            ]
+        )
+
+    def _row(self) -> list[str]:
+        kernel, dialect = self.kernel, self.dialect
+        last = max(self.passes)
+        element_stores = [store for store in kernel.stores if kernel.spans_row(store[0])]
+        row_stores = [store for store in kernel.stores if not kernel.spans_row(store[0])]
+        # Stores come in the very last pass, as an array may be both read and written.
+        needs_own_pass = any(self.passes[value] == last for _, value in element_stores)
+        lines: list[str] = []
+        known: set[int] = set()
+        for done in range(last + 1):
+            if not dialect.rows_share_a_scope(kernel):
+                ready = [at for at, varies in enumerate(self.varies) if not varies and self.passes[at] == done]
+                lines += self._compute(ready, [], known).lines
+                known.update(ready)
+            if done < last:
+                lines += self._gather(
+                    done + 1, known, element_stores if done + 1 == last and not needs_own_pass else []
+                )
+        if needs_own_pass:
+            lines += dialect.each_element(kernel, self._compute([], element_stores, known), gathers=False)
+        if row_stores:
+            lines += dialect.once_per_row(kernel, self._compute([], row_stores, known).lines)
+        return lines
+
+    def _gather(self, level: int, known: set[int], stores: list[tuple[int, int]]) -> list[str]:
+        kernel, dialect = self.kernel, self.dialect
+        reductions = [
+            at for at, value in enumerate(kernel.values) if value.op in REDUCTIONS and self.passes[at] == level
+        ]
+        terms = [kernel.values[at].operands[0] for at in reductions]
+        parking = self._to_park(terms, known) if dialect.parks_values and not stores else []
+        before, body, after = list[str](), self._compute(terms, stores + parking, known), list[str]()
+        for array, value in parking:
+            self.parked[value] = array
+            del self.definitions[value]
+        for at, term in zip(reductions, terms):
+            op, dtype, _ = kernel.values[at]
+            wide = scalars.accumulator_dtype(op, dtype)
+            combine = self._function(REDUCTIONS[op], (wide, wide), wide)
+            compensated = op == "sum" and dtype == "float64"
+            if compensated:
+                self.functions["compensation"] = _COMPENSATION
+            accumulator = Accumulator(
+                f"r{at}", len(self.reduction_results), C_TYPES[wide], scalars.identity(op, wide), combine, compensated
+            )
+            before += dialect.declare(kernel, accumulator)
+            body.lines.extend(accumulator.gather(dialect.lane, f"v{term}"))
+            lines, result = dialect.finish(kernel, accumulator)
+            after += lines
+            self.reduction_results[at] = scalars.cast(wide, dtype, result)
+        return before + dialect.each_element(kernel, body, gathers=True) + after
+
+    def _to_park(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
+        """Pairs of an array that the kernel only writes, and a costly value of this pass that its result needs."""
+        kernel, pairs = self.kernel, dict[int, int]()
+        costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.parked.keys()
+        taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.parked.values())
+        for array, result in kernel.stores if costly else ():
+            dtype, loops = kernel.arrays[array]
+            if array not in taken and len(loops) == kernel.rank:
+                shared = costly.intersection(self._needed([result], known)) - pairs.keys()
+                if fitting := [at for at in shared if kernel.values[at].dtype == dtype]:
+                    pairs[max(fitting)] = array
+        return [(array, value) for value, array in pairs.items()]
+
+    def _compute(self, values: list[int], stores: list[tuple[int, int]], known: set[int]) -> Pass:
+        kernel, lines, reads = self.kernel, [], []
+        for at in self._needed([*values, *[value for _, value in stores]], known):
+            op, dtype, operands = kernel.values[at]
+            if at not in self.definitions:
+                self.definitions[at] = f"const {C_TYPES[dtype]} v{at} = {self._expression(at)};"
+            lines.append(self.definitions[at])
+            if op == "load" or at in self.parked:
+                reads.append(self.parked.get(at, operands[0]))
+        for array, value in stores:
+            stored = scalars.stored(kernel.arrays[array].dtype, f"v{value}")
+            lines.append(f"{self.dialect.element(kernel, array, written=True)} = {stored};")
+        return Pass(lines, reads, [array for array, _ in stores])
+
+    def _needed(self, wanted: list[int], known: set[int]) -> list[int]:
+        """In order: the wanted values, and those that they need, but for any that are in scope."""
+        needed, pending = set[int](), list(wanted)
+        while pending:
+            if (at := pending.pop()) not in needed and at not in known:
+                needed.add(at)
+                op, _, operands = self.kernel.values[at]
+                if op not in ("load", "number") and op not in REDUCTIONS and at not in self.parked:
+                    pending += operands
+        return sorted(needed)
+
+    def _expression(self, at: int) -> str:
+        op, dtype, operands = self.kernel.values[at]
+        if op == "load" or at in self.parked:
+            array = self.parked.get(at, operands[0])
+            return scalars.loaded(dtype, self.dialect.element(self.kernel, array, written=False))
+        if op == "number":
+            return f"c{operands[0]}"
+        if op in REDUCTIONS:
+            return self.reduction_results[at]
+        dtypes = tuple(map(self.dtypes.__getitem__, operands))
+        if op == "cast":
+            return scalars.cast(dtypes[0], dtype, f"v{operands[0]}")
+        arguments = ", ".join(map("v{}".format, operands))
+        return scalars.rounded(dtype, f"{self._function(op, dtypes, dtype)}({arguments})")
+
+    def _function(self, op: str, operand_dtypes: tuple[str, ...], dtype: str) -> str:
+        name, definitions = scalars.function(op, operand_dtypes, dtype, self.dialect.math)
+        self.functions |= definitions
+        return name

@@ -1,0 +1,1 @@
+"""Loads and launches kernels, on the CPU and on a GPU."""

@@ -1,0 +1,102 @@
+"""Loads and calls C kernels."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kernelcache.compilers.cc.levels import host_runs, host_target
+from kernelcache.entries.entry import Entry
+from kernelcache.errors import DeviceError, LoadError
+from kernelcache.jitting.codegen import c_call
+from kernelcache.jitting.devices.device import Launcher
+from kernelcache.jitting.planning.geometry import Geometry
+from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.jitting.tracing.dtypes import HostArray
+from kernelcache.support import forks
+
+# A call through it releases the GIL.
+_Call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
+_word_at = ctypes.c_size_t.from_address
+
+
+class Cpu:
+    empty: Any = staticmethod(np.empty)
+
+    def __init__(self) -> None:
+        # Libraries are never unloaded: another thread may be running one.
+        self._libraries: dict[int, ctypes.CDLL] = {}
+        self._context = nullcontext()
+
+    def __str__(self) -> str:
+        return "the CPU (NumPy)"
+
+    @property
+    def target(self) -> str:
+        return host_target()
+
+    def current(self) -> AbstractContextManager[object]:
+        return self._context
+
+    def runs(self, target: str) -> bool:
+        return host_runs(target)
+
+    def upload(self, values: HostArray) -> Any:
+        return values
+
+    def copy_in(self, values: HostArray) -> Any:
+        return np.array(values, order="C")
+
+    def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        return call
+
+    def address(self, array: Any) -> int:
+        return _word_at(id(array) + c_call.PAYLOAD).value
+
+    def matmul(self, left: Any, right: Any, result: Any) -> None:
+        np.matmul(left, right, out=result)
+
+    def load(self, entry: Entry) -> ctypes.CDLL:
+        digest = xxhash.xxh3_128_intdigest(entry.binary)
+        return self._libraries.get(digest) or self._libraries.setdefault(digest, _open_library(entry.binary, digest))
+
+    def launcher(self, module: ctypes.CDLL, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+        try:
+            function = _Call((symbol + c_call.CALL, module))
+        except AttributeError as error:
+            raise LoadError(f"it has no function {symbol}") from error
+        return partial(function, c_call.pack(kernel, geometry))
+
+
+def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
+    """The loader answers a path that it has seen with the earlier library, so each path spells its digest."""
+    try:
+        with forks.no_fork():
+            if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+                import tempfile
+
+                with tempfile.NamedTemporaryFile(prefix=f"kernelcache-{digest:032x}-", suffix=".so") as file:
+                    return _write_and_open(file, binary, file.name)
+            # A file in memory needs no free disk, and no folder that allows execution.
+            with open(os.memfd_create("kernelcache"), "wb") as file:
+                detours = f"{digest:0128b}".replace("1", "./").replace("0", "/")
+                return _write_and_open(file, binary, f"/proc/self/fd/{detours}{file.fileno()}")
+    except OSError as error:
+        raise DeviceError(f"a kernel cannot be put where the loader can read it: {error}") from error
+
+
+def _write_and_open(file: Any, binary: bytes, path: str) -> ctypes.CDLL:
+    file.write(binary)
+    file.flush()
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise LoadError(str(error).replace(f"{path}: ", "").replace(path, "the kernel")) from None
+
+
+CPU = Cpu()

@@ -1,0 +1,238 @@
+"""Executable: a function traced for one signature, with its kernels for one target."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from itertools import zip_longest
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from kernelcache.compilers.targets import is_cuda
+from kernelcache.entries.entry import Entry
+from kernelcache.errors import ArgumentError
+from kernelcache.jitting import layouts
+from kernelcache.jitting.calls import Call, Parameters
+from kernelcache.jitting.devices.cpu import CPU
+from kernelcache.jitting.devices.cuda import current_device
+from kernelcache.jitting.devices.device import Device
+from kernelcache.jitting.kernels import Kernels
+from kernelcache.jitting.layouts import Layout
+from kernelcache.jitting.planning.dot import to_dot
+from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
+from kernelcache.jitting.runner import Runner
+from kernelcache.jitting.shortcuts import MISS, Shortcuts
+from kernelcache.jitting.tracing.host import TypesChanged
+from kernelcache.jitting.tracing.spec import Spec
+from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
+from kernelcache.jitting.tracing.trees import map_leaves
+from kernelcache.support.table import Table
+
+# Layouts kept for one signature. Most programs have one.
+_LAYOUTS = 64
+
+
+class Executable:
+    """Made by `fn.compile(...)`. Call it with any arrays of the shapes and dtypes that it was compiled for."""
+
+    def __init__(self, trace: Trace, call: Call, parameters: Parameters, kernels: Kernels) -> None:
+        self._trace = trace
+        self._signature = call.signature
+        self._parameters = parameters
+        self._kernels = kernels
+        self._counters = kernels.tiers.counters
+        self._layouts: Table[layouts.Strides, Layout] = Table(_LAYOUTS)
+        # By layout, by device and by which arguments overlap.
+        self._runners: Table[tuple[Layout, Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
+        self._shortcuts = Shortcuts()
+        self._constants: dict[Device, list[Any]] = {}
+        self._last_run_seconds: float | None = None
+        arrays = [Spec(each.shape, each.dtype) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+        first = self._layout(arrays, layouts.strides_of(arrays))
+        self._plan, self._strides = first.plan, first.strides
+        kernels.obtain(self._plan.launches)
+
+    def __repr__(self) -> str:
+        return f"<Executable {self._kernels.name} for {self.target}, {self.launch_count} launches>"
+
+    @property
+    def signature(self) -> str:
+        """The kernels and library calls as text, free of sizes, numbers, names and the target."""
+        steps = [
+            "\n".join(f"{part}: {text}".replace("\n", "; ") for part, text in step.kernel.signature().items())
+            if isinstance(step, Launch)
+            else f"matmul: {step.result.dtype}"
+            for step in self._plan.steps
+        ]
+        return "\n\n".join(steps)
+
+    @property
+    def target(self) -> str:
+        return self._kernels.target
+
+    @property
+    def node_count(self) -> int:
+        """The nodes of the traced graph: arguments, numbers, views and ops."""
+        return len(self._trace.graph.nodes)
+
+    @property
+    def launch_count(self) -> int:
+        """The fused kernels and matrix products of one call."""
+        return len(self._plan.steps)
+
+    @property
+    def fusions(self) -> tuple[tuple[str, ...], ...]:
+        """The ops of each fused kernel, in the order of the launches."""
+        return tuple(launch.kernel.ops for launch in self._plan.launches)
+
+    @property
+    def out_specs(self) -> tuple[Spec, ...]:
+        """The arrays among the results, in order."""
+        return tuple(Spec(node.shape, node.dtype) for node in self._trace.graph.outputs)
+
+    @property
+    def cache_hit(self) -> bool:
+        """True if none of its kernels had to be compiled."""
+        return not self._kernels.compiled_any
+
+    @property
+    def timings(self) -> Mapping[str, float]:
+        """Seconds spent so far on `trace`, `lookup`, `compile` and `load`. Loading waits for the first call."""
+        return MappingProxyType(dict(self._kernels.timings))
+
+    @property
+    def last_run_seconds(self) -> float | None:
+        """The latest call's launches, or None before the first. On a GPU, the time to queue them."""
+        return self._last_run_seconds
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """The cache entry of each distinct kernel."""
+        return tuple(self._kernels.entries.values())
+
+    def dot(self) -> str:
+        """The graph in Graphviz's DOT language, with a box around each launch."""
+        return to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._parameters.arranged(args, kwargs)
+        started = time.perf_counter()
+        if (result := self._shortcuts.run(args, kwargs)) is MISS:
+            return self._bind_checked(self._parameters.read(args, kwargs), self._shortcuts)()
+        self._last_run_seconds = time.perf_counter() - started
+        return result
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """Checks the arguments once, and returns a function that runs on those buffers and numbers."""
+        return self._bind_checked(self._parameters.read(*self._parameters.arranged(args, kwargs)), None)
+
+    def _bind_checked(self, call: Call, shortcuts: Shortcuts | None) -> Callable[[], Any]:
+        if call.signature != self._signature:
+            raise ArgumentError(self._misfit(call.signature))
+        try:
+            return self._bind(call, shortcuts)
+        except TypesChanged:
+            raise ArgumentError(
+                f"with these numbers an expression in {self._kernels.name} changes type, as 2 ** -t does; "
+                "compile it again with them"
+            ) from None
+
+    def _bind(self, call: Call, shortcuts: Shortcuts | None = None) -> Callable[[], Any]:
+        """A call that has come before is added to `shortcuts`."""
+        if call.has_specs:
+            raise ArgumentError("a Spec can be compiled for but not run on; pass real arrays")
+        values = self._trace.graph.host.evaluate(call.numbers)
+        arrays, device = call.arrays, call.device or (current_device() if is_cuda(self.target) else CPU)
+        if call.to_copy:
+            return self._bind_with_copies(call, device)
+        strides = layouts.strides_of(arrays)
+        layout = self._layouts.get(strides) or self._layout(arrays, strides)
+        addresses = [device.address(array) for array in arrays]
+        self._check(layout, arrays, addresses)
+        shared = layouts.overlapping(addresses, layout.extents, layout.written) if layout.written else ()
+        runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
+        # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
+        if shortcuts is not None and runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call):
+            shortcuts.add(call, self._trace, layout, runner, self._counters)
+
+        def run() -> Any:
+            started = time.perf_counter()
+            outputs = runner.run(arrays, values)
+            if self._last_run_seconds is not None:
+                # The first run's kernels were counted when they were looked up.
+                self._counters.memory_hits += runner.kernel_count
+            self._last_run_seconds = time.perf_counter() - started
+            results = self._trace.results
+            if type(results) is ArrayResult:
+                return _result(results, outputs, values)
+            return map_leaves(results, lambda leaf, _: _result(leaf, outputs, values))
+
+        return run
+
+    def _bind_with_copies(self, call: Call, device: Device) -> Callable[[], Any]:
+        for index in set(call.to_copy).intersection(self._plan.written):
+            raise ArgumentError(
+                f"`{self._trace.graph.input_names[index]}` is changed in place, which would change only its copy "
+                f"on {device}; keep it there as a CuPy array"
+            )
+
+        def run() -> Any:
+            with device.current():
+                arrays = [device.copy_in(each) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+            return self._bind(call._replace(arrays=arrays, to_copy=()))()
+
+        return run
+
+    def _layout(self, arrays: list[Any], strides: layouts.Strides) -> Layout:
+        with self._kernels.timed("trace"):
+            return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides, self._kernels.plan))
+
+    def _check(self, layout: Layout, arrays: list[Any], addresses: list[int]) -> None:
+        for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):
+            if address % itemsize and arrays[index].size:
+                raise layouts.misaligned(self._trace.graph.input_names[index])
+        for index in layout.written:
+            if isinstance(arrays[index], np.ndarray) and not arrays[index].flags.writeable:
+                raise ArgumentError(f"`{self._trace.graph.input_names[index]}` is changed in place, but is read-only")
+
+    def _runner(self, layout: Layout, device: Device, shared: tuple[int, ...]) -> Runner:
+        graph, kernels = self._trace.graph, self._kernels
+        if not device.runs(self.target):
+            raise ArgumentError(f"{kernels.name} was compiled for {self.target}, which does not run on {device}")
+        with kernels.timed("trace"):
+            plan: Plan = make_plan(graph, layout.strides, shared) if shared else layout.plan
+        kernels.obtain(plan.launches)
+        with device.current():
+            if device not in self._constants:
+                self._constants[device] = [device.upload(values) for values in graph.constants]
+            runner = Runner(plan, kernels, device, len(graph.inputs), self._constants[device])
+        return self._runners.insert((layout, device, shared), runner)
+
+    def _misfit(self, signature: tuple[Hashable, ...]) -> str:
+        wanted, given = next(pair for pair in zip_longest(self._signature, signature) if pair[0] != pair[1])
+        return (
+            f"{self._kernels.name} was compiled for {_described(wanted)}, but was given {_described(given)}; "
+            "call the jitted function itself to have it traced again"
+        )
+
+
+def _result(leaf: Any, outputs: list[Any], values: list[Any]) -> Any:
+    if type(leaf) is ArrayResult:
+        array = outputs[leaf.position]
+        return array[()] if leaf.is_scalar and isinstance(array, np.ndarray) else array
+    return values[leaf.slot] if type(leaf) is NumberResult else leaf
+
+
+def _described(token: Any) -> str:
+    match token:
+        case ("array", shape, dtype):
+            return f"an array of {dtype} with shape {shape}"
+        case ("number", kind):
+            return f"a number of type {kind.__name__}"
+        case ("container", kind, contents):
+            return f"a {kind.__name__} of {contents}"
+        case ("keyword", name):
+            return f"the keyword {name}"
+        case ("static", value):
+            return f"the static value {value if isinstance(value, str) else value[1]!r}"
+    return "no further argument"

@@ -1,0 +1,166 @@
+"""jit: trace once for each signature, and compile once for all processes."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from kernelcache.cache.cache import Cache, check_cache, tiers_of
+from kernelcache.compilers.targets import resolve_target, stand_ins
+from kernelcache.errors import ArgumentError
+from kernelcache.jitting.calls import Call, Parameters
+from kernelcache.jitting.devices.cpu import CPU
+from kernelcache.jitting.executable import Executable
+from kernelcache.jitting.kernels import Kernels
+from kernelcache.jitting.shortcuts import MISS, Shortcuts
+from kernelcache.jitting.tracing.host import TypesChanged
+from kernelcache.jitting.tracing.nodes import tracing
+from kernelcache.jitting.tracing.trace import Trace, trace
+from kernelcache.jitting.tracing.trees import map_leaves
+from kernelcache.support import threads
+from kernelcache.support.table import Table
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Names = str | Iterable[str]
+
+# Signatures kept for one function. Past this it is traced again, but not compiled again.
+SIGNATURES = 1024
+
+
+class Jitted(Generic[P, R]):
+    """A function that runs as fused kernels on the device that its arrays are on."""
+
+    def __init__(self, function: Callable[P, R], cache: Cache | None, device: str | None, static: Names) -> None:
+        if not callable(function):
+            raise ArgumentError(f"jit takes a function, not {function!r:.80}")
+        check_cache(cache)
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+        self._cache = cache
+        self._parameters = Parameters(function, static, device)
+        self._has_static = self._parameters.has_static
+        self._shortcuts = Shortcuts()
+        self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
+        self._executables: Table[Hashable, Executable] = Table(SIGNATURES)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self._name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is, so that it can be sent to a worker process."""
+        return str(getattr(self, "__qualname__", self._name))
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if tracing.graph is not None:
+            return self._function(*args, **kwargs)
+        given, named = self._parameters.arranged(args, kwargs) if kwargs or self._has_static else (args, kwargs)
+        result: R = self._shortcuts.run(given, named)
+        return self._run(self._parameters.read(given, named)) if result is MISS else result
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Executable:
+        """Looks up or compiles the kernels for these arrays or Specs. It needs no GPU and loads nothing.
+
+        The target defaults to the function's or the arrays' device, and for Specs alone to the CPU.
+        """
+        return self._compilation(args, kwargs, target)()
+
+    def compile_async(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Future[Executable]:
+        """`compile`, on another thread."""
+        return threads.compiling().submit(self._compilation(*_snapshot(args, kwargs), target))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls it on another thread, after all calls submitted earlier. On a GPU it is done when the device is.
+
+        Leave the arrays as they are until then.
+        """
+        _refuse_while_tracing()
+        call = self._parameters.read(*self._parameters.arranged(*_snapshot(args, kwargs)))
+        return threads.running().submit((call.device or CPU).deferred(lambda: self._run(call)))
+
+    def stream(self, batches: Iterable[Any], *, ahead: int = 2) -> Iterator[R]:
+        """Yields the result for each batch in order, while up to `ahead` later ones are under way.
+
+        A batch is a plain tuple of arguments, or else the one argument. None is taken until a result is asked for.
+        """
+        if not (isinstance(ahead, int) and ahead >= 0):
+            raise ArgumentError(f"ahead must be a whole number from 0 up, not {ahead!r}")
+        submit: Callable[..., Future[R]] = self.submit
+        return threads.in_order(lambda batch: submit(*batch) if type(batch) is tuple else submit(batch), batches, ahead)
+
+    def _run(self, call: Call) -> R:
+        target = (call.device or CPU).target
+        variant: Hashable = call.signature
+        while True:
+            executable = self._executables.get((variant, target))
+            if executable is None:
+                executable = self._executables.insert(
+                    (variant, target), self._compile(call, target, stand_ins(None, target))
+                )
+            try:
+                run: Callable[[], R] = executable._bind(call, self._shortcuts)
+            except TypesChanged as changed:
+                variant = (variant, changed.args)
+            else:
+                return run()
+
+    def _compilation(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None
+    ) -> Callable[[], Executable]:
+        """What depends on the thread, as the current device does, is settled here."""
+        _refuse_while_tracing()
+        call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
+        resolved = (call.device or CPU).target if target is None else resolve_target(target)
+        return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
+
+    def _compile(self, call: Call, target: str, other_targets: tuple[str, ...]) -> Executable:
+        kernels = Kernels(self._name, target, other_targets, tiers_of(self._cache))
+        with kernels.timed("trace"):
+            traced = self._trace(call)
+        return Executable(traced, call, self._parameters, kernels)
+
+    def _trace(self, call: Call) -> Trace:
+        variant: Hashable = call.signature
+        while (known := self._traces.get(variant)) is not None:
+            try:
+                known.graph.host.evaluate(call.numbers)
+                return known
+            except TypesChanged as changed:
+                variant = (variant, changed.args)
+        return self._traces.insert(variant, trace(self._function, call.args, call.kwargs, self._parameters.positional))
+
+
+def _refuse_while_tracing() -> None:
+    if tracing.graph is not None:
+        raise ArgumentError("inside a jitted function, another can only be called")
+
+
+def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Copies the containers, which the caller may refill before another thread has read them."""
+    copied: tuple[tuple[Any, ...], dict[str, Any]] = map_leaves((args, kwargs), lambda leaf, _: leaf)
+    return copied
+
+
+@overload
+def jit(
+    function: Callable[P, R], /, *, cache: Cache | None = None, device: str | None = None, static: Names = ()
+) -> Jitted[P, R]: ...
+@overload
+def jit(
+    *, cache: Cache | None = None, device: str | None = None, static: Names = ()
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, /, *, cache: Cache | None = None, device: str | None = None, static: Names = ()) -> Any:
+    """Makes a NumPy-style function run as cached, fused kernels. Use it as `@jit` or `@jit(static=...)`.
+
+    `static` names the arguments that the function may branch on: it is traced once for each of their
+    values. Globals and closure values are read when it is traced, and not again. With a `device` such as
+    "cuda:1" it runs there, and NumPy arguments are copied in.
+    """
+    if function is None:
+        return lambda function: Jitted(function, cache, device, static)
+    return Jitted(function, cache, device, static)

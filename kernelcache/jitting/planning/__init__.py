@@ -1,0 +1,1 @@
+"""Lowers a graph to tasks and fuses them into kernels."""

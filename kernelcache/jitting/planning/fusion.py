@@ -1,0 +1,243 @@
+"""Groups tasks into kernels.
+
+A group moves down to join a later one when nothing between them depends on it, and when every element
+that one of them writes is touched by the other in the same iteration only. Loops are matched through
+the arrays that the two share and never by their sizes, so the groups are the same at every batch size.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelcache.jitting.planning.lowering import Access, Task
+from kernelcache.jitting.tracing.ops import COSTLY
+
+# Bounds a kernel's compile time.
+MAX_TASKS = 256
+# CUDA allows 4 kB of parameters. This leaves room for the loop sizes in 512 words of 8 bytes.
+MAX_WORDS = 440
+# A softmax or a layernorm is whole after two rounds. The bound keeps planning linear.
+_ROUNDS = 5
+
+
+class Use:
+    """How a group touches one storage."""
+
+    __slots__ = ("accesses", "count", "written")
+
+    def __init__(self, accesses: list[Access], count: int, written: bool) -> None:
+        self.accesses = accesses
+        self.count = count
+        self.written = written
+
+    def renamed(self, loops: list[int]) -> "Use":
+        accesses = [Access(frame, tuple([loops[loop] for loop in own])) for frame, own in self.accesses]
+        return Use(accesses, self.count, self.written)
+
+    def merged(self, other: "Use") -> "Use":
+        accesses = self.accesses
+        if other.accesses != accesses:
+            accesses = accesses + [access for access in other.accesses if access not in accesses]
+        return Use(accesses, self.count + other.count, self.written or other.written)
+
+
+class Member:
+    """A task within its group."""
+
+    __slots__ = ("group", "loops", "order", "successors", "task")
+
+    def __init__(self, order: int, task: Task) -> None:
+        self.order = order
+        self.task = task
+        # For each of the task's loops, the group's loop.
+        self.loops = tuple(range(len(task.sizes)))
+        self.successors: list[Member] = []
+        self.group: Group
+
+
+class Group:
+    __slots__ = (
+        "by_rows",
+        "is_matmul",
+        "members",
+        "numbers",
+        "position",
+        "reduced",
+        "sizes",
+        "totals",
+        "uses",
+        "words",
+    )
+
+    def __init__(self, member: Member, totals: Counter[int]) -> None:
+        task = member.task
+        member.group = self
+        self.members = [member]
+        self.position = member.order
+        self.sizes = list(task.sizes)
+        self.reduced = frozenset(task.reduced)
+        self.by_rows = task.by_rows
+        # How often the whole plan touches each storage.
+        self.totals = totals
+        uses: dict[int, Use] = {}
+        self.uses = uses
+        for access in (*task.read_accesses, task.write):
+            use, storage = Use([access], 1, access is task.write), access.frame.buffer.storage
+            uses[storage] = uses[storage].merged(use) if storage in uses else use
+        self.numbers = len(task.reads) - len(task.read_accesses)
+        # At least its kernel's parameters. They are counted only when this nears the limit.
+        self.words = (len(task.reads) + 1) * (len(task.sizes) + 1)
+        self.is_matmul = task.op == "matmul"
+
+    def in_memory(self, use: Use, more: int = 0) -> bool:
+        """False for a result that lives and dies within the group, given `more` touches from a joiner."""
+        buffer = use.accesses[0].frame.buffer
+        return not use.written or buffer.escapes or use.count + more < self.totals[buffer.storage]
+
+    def words_for(self, uses: dict[int, Use]) -> int:
+        return sum([1 + len(access.loops) for use in uses.values() if self.in_memory(use) for access in use.accesses])
+
+
+def fuse(tasks: list[Task]) -> list[Group]:
+    """Returns the groups in the order in which they run."""
+    members = [Member(order, task) for order, task in enumerate(tasks)]
+    _link(members)
+    totals = Counter([access.frame.buffer.storage for task in tasks for access in (*task.read_accesses, task.write)])
+    groups = [Group(member, totals) for member in members]
+    for round_number in range(_ROUNDS):
+        count = len(groups)
+        groups = _sink(groups, eagerly=round_number > 0)
+        if len(groups) < 2 or (round_number and len(groups) == count):
+            break
+    return groups
+
+
+def _link(members: list[Member]) -> None:
+    """Each task precedes the later ones that read what it wrote, or write what it touched."""
+    writers: dict[int, Member] = {}
+    readers: dict[int, list[Member]] = {}
+    for member in members:
+        for access in member.task.read_accesses:
+            storage = access.frame.buffer.storage
+            if storage in writers:
+                writers[storage].successors.append(member)
+            readers.setdefault(storage, []).append(member)
+        storage = member.task.write.frame.buffer.storage
+        for earlier in (*readers.pop(storage, ()), *([writers[storage]] if storage in writers else ())):
+            earlier.successors.append(member)
+        writers[storage] = member
+
+
+def _sink(groups: list[Group], eagerly: bool) -> list[Group]:
+    """The first round holds back two moves that could part a result from the loop that made it:
+    recomputing a small array inside a larger loop, and joining a group that only reads the same array.
+    """
+    placed: dict[int, Group] = {}
+    next_reader: dict[int, int] = {}
+    for group in reversed(groups):
+        later = [
+            each.group.position for member in group.members for each in member.successors if each.group is not group
+        ]
+        candidates = [min(later)] if later else []
+        if storages := list(group.uses) if eagerly else []:
+            siblings = {next_reader[storage] for storage in storages if storage in next_reader}
+            candidates += sorted([position for position in siblings if not later or position < candidates[0]])
+        for position in candidates:
+            if joined := _join(group, placed[position], eagerly):
+                group = joined
+                break
+        placed[group.position] = group
+        for storage in storages:
+            next_reader[storage] = min(group.position, next_reader.get(storage, group.position))
+    return [placed[position] for position in sorted(placed)]
+
+
+def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
+    if early.is_matmul or late.is_matmul or len(early.members) + len(late.members) > MAX_TASKS:
+        return None
+    if len(early.sizes) < len(late.sizes) and not eagerly:
+        return None
+    # Renaming the loops of the smaller group keeps the total work near linear.
+    small, large = (early, late) if len(early.members) <= len(late.members) else (late, early)
+    shared = [(use, large.uses[storage]) for storage, use in small.uses.items() if storage in large.uses]
+    matched = _match_loops(shared, len(small.sizes))
+    if matched is None or len(matched) < min(len(small.sizes), len(large.sizes)):
+        return None
+    rank = len(large.sizes)
+    if len(matched) == len(small.sizes):
+        renamed = list(map(matched.__getitem__, range(len(matched))))
+    else:
+        fresh = iter(range(rank, len(small.sizes)))
+        renamed = [matched[loop] if loop in matched else next(fresh) for loop in range(len(small.sizes))]
+    if (early.reduced or len(small.sizes) != rank) and not _fits(early, late, {small: renamed, large: range(rank)}):
+        return None
+    moves = renamed != list(range(len(renamed)))
+    joining = {}
+    for storage, use in small.uses.items():
+        use = use.renamed(renamed) if moves else use
+        joining[storage] = large.uses[storage].merged(use) if storage in large.uses else use
+    numbers, words = small.numbers + large.numbers, small.words + large.words
+    if words > MAX_WORDS and (words := numbers + large.words_for(large.uses | joining)) > MAX_WORDS:
+        return None
+    large.uses |= joining
+    for member in small.members:
+        member.group = large
+        if moves:
+            member.loops = tuple([renamed[loop] for loop in member.loops])
+    large.members += small.members
+    if len(small.sizes) > rank:
+        large.sizes += [size for loop, size in zip(renamed, small.sizes) if loop >= rank]
+    if small.reduced:
+        large.reduced, large.by_rows = frozenset(renamed[loop] for loop in small.reduced), small.by_rows
+    large.position, large.numbers, large.words = late.position, numbers, words
+    return large
+
+
+def _match_loops(shared: list[tuple[Use, Use]], rank: int) -> dict[int, int] | None:
+    """Pairs the loops of two groups. What either writes must pair up; what both only read may."""
+    matched: dict[int, int] = {}
+    for ours, theirs in shared:
+        if (ours.written or theirs.written) and not (
+            len(ours.accesses) == len(theirs.accesses) == 1 and _pair(matched, ours.accesses[0], theirs.accesses[0])
+        ):
+            return None
+    for ours, theirs in shared if len(matched) < rank else ():
+        for access in ours.accesses:
+            any(_pair(matched, access, other) for other in theirs.accesses)
+    return matched
+
+
+def _pair(matched: dict[int, int], ours: Access, theirs: Access) -> bool:
+    if ours.frame is not theirs.frame:
+        return False
+    for loop, other in zip(ours.loops, theirs.loops) if matched else ():
+        if matched[loop] != other if loop in matched else other in matched.values():
+            return False
+    matched.update(zip(ours.loops, theirs.loops))
+    return True
+
+
+def _fits(early: Group, late: Group, loops: dict[Group, Sequence[int]]) -> bool:
+    """Whether one loop nest can do both. `loops` gives each group's loops their numbers in that nest."""
+    rank = max(len(early.sizes), len(late.sizes))
+    reducing = [group for group in (early, late) if group.reduced]
+    reductions = {(frozenset(loops[group][loop] for loop in group.reduced), group.by_rows) for group in reducing}
+    if len(reductions) > 1 or any(len(group.sizes) < rank for group in reducing):
+        return False
+    reduced, by_rows = reductions.pop() if reductions else (frozenset[int](), True)
+    for group, other in ((early, late), (late, early)):
+        # A smaller array can be stored once per row, or else not at all: it is computed where it is used.
+        per_row = bool(reduced) and len(group.sizes) == rank - len(reduced) and reduced.isdisjoint(loops[group])
+        if len(group.sizes) < rank and not per_row:
+            if group.sizes and any(member.task.op in COSTLY for member in group.members):
+                return False
+            for storage, use in group.uses.items():
+                more = other.uses[storage].count if storage in other.uses else 0
+                if use.written and group.in_memory(use, more):
+                    return False
+    if early.reduced and not by_rows and len(late.sizes) == rank:
+        # Only a row is small enough to go over again once its reduction is known.
+        return not any(
+            use.written and len(use.accesses[0].loops) < rank and storage in late.uses
+            for storage, use in early.uses.items()
+        )
+    return True

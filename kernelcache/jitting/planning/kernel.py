@@ -1,0 +1,123 @@
+"""Kernel: a fused group with every size, stride, number and name taken out. It is a traced kernel's recipe."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
+from kernelcache.jitting.tracing.ops import OPS, REDUCTIONS
+
+_DTYPES = frozenset(DTYPE_NAMES.values())
+_OPS = frozenset({"load", "number", "cast", *OPS, *REDUCTIONS})
+
+
+class Array(NamedTuple):
+    dtype: str
+    # The loops along which it varies, in rising order.
+    loops: tuple[int, ...]
+
+
+class Value(NamedTuple):
+    """`load` and `number` name an array or a number by position; any other op names earlier values."""
+
+    op: str
+    dtype: str
+    operands: tuple[int, ...]
+
+
+class Kernel(NamedTuple):
+    # At least 1. The reduced loops are the last ones.
+    rank: int
+    reduced: int
+    # Neighbours in memory belong to different results, as in a sum over axis 0.
+    by_columns: bool
+    arrays: tuple[Array, ...]
+    numbers: tuple[str, ...]
+    values: tuple[Value, ...]
+    # Pairs of an array and the value that it receives.
+    stores: tuple[tuple[int, int], ...]
+
+    @property
+    def row_rank(self) -> int:
+        """How many loops pick a row. Without a reduction, a row is the last loop."""
+        return self.rank - max(self.reduced, 1)
+
+    @property
+    def fast_loop(self) -> int:
+        """The loop that runs along memory when the arrays are contiguous."""
+        return self.row_rank - 1 if self.by_columns else self.rank - 1
+
+    @property
+    def in_order(self) -> bool:
+        """A product of floats has one lane: in any other order than NumPy's it can overflow where NumPy does not."""
+        return any(value.op == "prod" and value.dtype[0] == "f" for value in self.values)
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(value.op for value in self.values if value.op not in ("load", "number")) or ("copy",)
+
+    def spans_row(self, array: int) -> bool:
+        return max(self.arrays[array].loops, default=-1) >= self.row_rank
+
+    def signature(self) -> dict[str, str]:
+        """The whole kernel as named parts that a person can read and compare."""
+        names, lines = list[str](), list[str]()
+        for op, dtype, operands in self.values:
+            if op in ("load", "number"):
+                names.append(f"{'a' if op == 'load' else 'n'}{operands[0]}")
+                continue
+            listed = ", ".join(map(names.__getitem__, operands))
+            names.append(name := f"v{len(lines)}")
+            lines.append(f"{name} = {op}({listed}, {dtype})" if op == "cast" else f"{name} = {op}({listed})")
+        lines += [f"a{array} = {names[value]}" for array, value in self.stores]
+        loops = _loop_names(range(self.rank))
+        if self.reduced:
+            how = "columns" if self.by_columns else "rows"
+            loops += f"; reduce {_loop_names(range(self.row_rank, self.rank))} by {how}"
+        return {
+            **{f"array {at}": f"{array.dtype}[{_loop_names(array.loops)}]" for at, array in enumerate(self.arrays)},
+            "numbers": ", ".join(self.numbers),
+            "loops": loops,
+            "graph": "\n".join(lines),
+        }
+
+    def passes(self) -> list[int]:
+        """For each value, how many passes over its row must come before it."""
+        if not self.reduced:
+            return [0] * len(self.values)
+        needed: list[int] = []
+        for op, _, operands in self.values:
+            leaf = op in ("load", "number")
+            needed.append(0 if leaf else max(map(needed.__getitem__, operands)) + (op in REDUCTIONS))
+        return needed
+
+
+def from_recipe(data: Mapping[str, Any]) -> Kernel:
+    """The inverse of `Kernel._asdict()`. Only known words and small integers get through to generated source."""
+    return Kernel(
+        _small(data["rank"]),
+        _small(data["reduced"]),
+        bool(data["by_columns"]),
+        tuple(Array(_known(dtype, _DTYPES), tuple(map(_small, loops))) for dtype, loops in data["arrays"]),
+        tuple(_known(dtype, _DTYPES) for dtype in data["numbers"]),
+        tuple(
+            Value(_known(op, _OPS), _known(dtype, _DTYPES), tuple(map(_small, operands)))
+            for op, dtype, operands in data["values"]
+        ),
+        tuple((_small(array), _small(value)) for array, value in data["stores"]),
+    )
+
+
+def _known(word: str, words: frozenset[str]) -> str:
+    if word not in words:
+        raise ValueError(f"{word!r:.40} is not an op or a dtype")
+    return word
+
+
+def _small(number: int) -> int:
+    if type(number) is not int or not 0 <= number < 4096:
+        raise ValueError(f"{number!r:.40} is not a position in a kernel")
+    return number
+
+
+def _loop_names(loops: range | tuple[int, ...]) -> str:
+    return ", ".join([f"i{loop}" for loop in loops])

@@ -1,0 +1,256 @@
+"""Turns a graph into tasks: loops that read and write buffers, in an order that gives NumPy's result."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from kernelcache.jitting.planning.memory import Buffer, Frame, View, not_ones, numbered, whole
+from kernelcache.jitting.tracing import blame
+from kernelcache.jitting.tracing.dtypes import DType
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
+from kernelcache.jitting.tracing.ops import REDUCTIONS
+
+
+class Access(NamedTuple):
+    frame: Frame
+    # For each axis of the frame, the loop that runs along it.
+    loops: tuple[int, ...]
+
+
+class Argument(NamedTuple):
+    """A number that the launch passes: the host program's slot that holds it, and its dtype."""
+
+    slot: int
+    dtype: DType
+
+
+class Task:
+    """One op over one loop nest, which leaves out axes of size 1."""
+
+    __slots__ = ("by_rows", "matrices", "op", "read_accesses", "reads", "reduced", "sizes", "write")
+
+    def __init__(self, op: str, sizes: Shape, reads: list[Access | Argument], write: Access) -> None:
+        self.op = op
+        self.sizes = sizes
+        self.reads = reads
+        self.read_accesses = [read for read in reads if isinstance(read, Access)]
+        self.write = write
+        self.reduced: tuple[int, ...] = ()
+        # It reduces the last axes, so each result can be used at once on the row that gave it.
+        self.by_rows = False
+        # The two operands of a matmul.
+        self.matrices: tuple[View, ...] = ()
+
+
+class Lowered(NamedTuple):
+    # The graph's inputs first, then its constants.
+    buffers: list[Buffer]
+    tasks: list[Task]
+    outputs: list[View]
+    # The inputs that the function changes.
+    written: tuple[int, ...]
+
+
+def lower(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int]) -> Lowered:
+    """`strides` has None for a contiguous input. The `overlapping` inputs may share memory with each other."""
+    return _Lowering(graph, strides, overlapping).run()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int]) -> None:
+        self.graph = graph
+        self.buffers: list[Buffer] = []
+        self.tasks: list[Task] = []
+        self.inputs = [whole(self._buffer(node.shape, node.dtype), each) for node, each in zip(graph.inputs, strides)]
+        self.constants = [whole(self._buffer(values.shape, values.dtype)) for values in graph.constants]
+        for view, name in zip(self.inputs, graph.input_names):
+            view.buffer.name, view.buffer.escapes = name, True
+        for position in overlapping:
+            self.buffers[position].storage = min(overlapping)
+        self.written: set[int] = set()
+        self.last_write = max((node.index for node in graph.nodes if node.op == "assign"), default=-1)
+        self.returned = set(graph.outputs)
+        for node in reversed(graph.nodes):
+            if node in self.returned and node.op in ("transpose", "index", "reshape"):
+                self.returned.add(node.inputs[0])
+        # NumPy lays a result out like its operands, and ours are always in C order. For the results where
+        # the two may differ, nothing says whether NumPy's reshape is a view, so no use may depend on it.
+        self.reordered: set[int] = set()
+        self.twins: dict[int, list[tuple[int, str]]] = {}
+        self.uncertain: dict[int, str] = {}
+
+    def run(self) -> Lowered:
+        values: list[View | Argument] = []
+        for node in self.graph.nodes:
+            values.append(self._lower(node, [values[source.index] for source in node.inputs]))
+        outputs = [self._output(values[node.index]) for node in self.graph.outputs]
+        return Lowered(self.buffers, self._live_tasks(), outputs, tuple(sorted(self.written)))
+
+    def _lower(self, node: Node, sources: list[View | Argument]) -> View | Argument:
+        match node.op:
+            case "input":
+                return self.inputs[int(node.attr)]
+            case "constant":
+                return self.constants[int(node.attr)]
+            case "number":
+                return Argument(node.attr, node.dtype)
+            case "transpose":
+                return self._view(sources[0]).transposed(node.attr)
+            case "index":
+                return self._view(sources[0]).indexed(node.attr, node.shape)
+            case "broadcast":
+                return self._view(sources[0]).broadcast(node.shape)
+            case "reshape":
+                return self._reshape(node, self._view(sources[0]))
+            case "assign":
+                return self._assign(self._view(sources[0]), sources[1])
+            case "matmul":
+                return self._matmul(node, [self._matrix(self._view(source)) for source in sources])
+            case "cast" if node.attr == "C":
+                result = self._compute("cast", sources, node.shape, node.dtype)
+                self.reordered.discard(result.buffer.index)
+                return result
+            case op if op in REDUCTIONS:
+                return self._reduce(node, self._view(sources[0]))
+            case op:
+                return self._compute(op, sources, node.shape, node.dtype)
+
+    def _buffer(self, shape: Shape, dtype: DType) -> Buffer:
+        self.buffers.append(Buffer(len(self.buffers), shape, dtype))
+        return self.buffers[-1]
+
+    def _view(self, value: View | Argument) -> View:
+        return value if isinstance(value, View) else self._compute("cast", [value], (), value.dtype)
+
+    def _copy(self, view: View) -> View:
+        copy = self._compute("cast", [view], view.shape, view.buffer.dtype)
+        self.reordered.discard(copy.buffer.index)
+        return copy
+
+    def _compute(self, op: str, sources: Sequence[View | Argument], shape: Shape, dtype: DType) -> View:
+        result = whole(self._buffer(shape, dtype))
+        self._add_task(op, shape, sources, result)
+        return result
+
+    def _add_task(self, op: str, shape: Shape, sources: Sequence[View | Argument], result: View) -> Task:
+        loops = numbered(shape)
+        read = self._read if self.uncertain else _access
+        reads = [read(each, loops) if isinstance(each, View) else each for each in sources]
+        self.tasks.append(Task(op, not_ones(shape), reads, _access(result, loops)))
+        if self.last_write >= 0 and self.graph.lines and op != "assign" and any(map(self._is_reordered, sources)):
+            self.reordered.add(result.buffer.index)
+        return self.tasks[-1]
+
+    def _reduce(self, node: Node, source: View) -> View:
+        result = whole(self._buffer(node.shape, node.dtype))
+        task = self._add_task(node.op, source.shape, [source], result)
+        loops = numbered(source.shape)
+        task.reduced = tuple(loop for axis in node.attr.axes if (loop := loops[axis]) is not None)
+        if task.reduced:
+            task.by_rows = not node.attr.whole and task.reduced[0] == len(task.sizes) - len(task.reduced)
+        elif node.op == "sum":
+            # A sum starts from +0.0, which shows when its one term is -0.0.
+            task.op = "sum_of_one"
+        else:
+            task.op = "cast"
+        return result
+
+    def _assign(self, destination: View, source: View | Argument) -> View:
+        storage = destination.buffer.storage
+        if isinstance(source, View) and source.buffer.storage == storage:
+            # Fusion drops this copy again if each element goes back to where it came from.
+            source = self._copy(source)
+        self._add_task("assign", destination.shape, [source], destination)
+        if destination.buffer.index < len(self.inputs):
+            self.written.add(destination.buffer.index)
+        self._unsettle_twins(storage)
+        return destination
+
+    def _reshape(self, node: Node, source: View) -> View:
+        view, merges = source.reshaped(node.shape)
+        line = self.graph.lines.get(node.index)
+        if line is None or (node.index > self.last_write and node not in self.returned):
+            # No write follows, here or in the caller, so a view and a copy give the same values.
+            shares = not (merges and source.frame.is_cut)
+        elif source.buffer.index in self.reordered and (merges or node.attr):
+            copy = self._copy(source)
+            self.reordered.add(copy.buffer.index)
+            self.twins.setdefault(source.buffer.storage, []).append((copy.buffer.storage, line))
+            self.twins[copy.buffer.storage] = [(source.buffer.storage, line)]
+            return _reshaped(copy, node.shape)
+        else:
+            shares = not node.attr or source.is_contiguous()
+        return view if view and shares else _reshaped(self._copy(source), node.shape)
+
+    def _matrix(self, view: View) -> View:
+        usable = view.is_contiguous() or (len(view.shape) == 2 and view.transposed((1, 0)).is_contiguous())
+        return view if usable and not view.frame.is_cut else self._copy(view)
+
+    def _matmul(self, node: Node, matrices: list[View]) -> View:
+        result = whole(self._buffer(node.shape, node.dtype))
+        reads: list[Access | Argument] = [self._read(view, numbered(view.shape)) for view in matrices]
+        self.tasks.append(Task("matmul", (), reads, Access(result.frame, ())))
+        self.tasks[-1].matrices = tuple(matrices)
+        if len(node.shape) > 3:
+            self.reordered.add(result.buffer.index)
+        return result
+
+    def _output(self, value: View | Argument) -> View:
+        view = self._view(value)
+        self._check_certain(view)
+        if len(self.inputs) <= view.buffer.index < len(self.inputs) + len(self.constants):
+            view = self._copy(view)
+        view.buffer.escapes = True
+        return view
+
+    def _read(self, view: View, loops: tuple[int | None, ...]) -> Access:
+        self._check_certain(view)
+        return _access(view, loops)
+
+    def _is_reordered(self, source: View | Argument) -> bool:
+        if isinstance(source, Argument):
+            return False
+        steps = [abs(stride) for stride, size in zip(source.strides, source.shape) if size != 1 and stride]
+        return len(steps) > 1 and (source.buffer.index in self.reordered or steps != sorted(steps, reverse=True))
+
+    def _unsettle_twins(self, written: int) -> None:
+        pending, seen = [written], {written}
+        while pending:
+            for twin, line in self.twins.get(pending.pop(), ()):
+                if twin not in seen:
+                    self.uncertain[twin] = line
+                    seen.add(twin)
+                    pending.append(twin)
+
+    def _check_certain(self, view: View) -> None:
+        if line := self.uncertain.get(view.buffer.storage):
+            raise blame.located(
+                "this reshapes a result of transposed operands, which NumPy may or may not copy, and one of the "
+                "two arrays is then changed in place while the other is still used; add .copy() after the reshape",
+                line,
+            )
+
+    def _live_tasks(self) -> list[Task]:
+        needed = {buffer.storage for buffer in self.buffers if buffer.escapes}
+        live = []
+        for task in reversed(self.tasks):
+            if task.write.frame.buffer.storage in needed:
+                live.append(task)
+                needed.update([read.frame.buffer.storage for read in task.read_accesses])
+        return live[::-1]
+
+
+def _reshaped(contiguous: View, shape: Shape) -> View:
+    view, _ = contiguous.reshaped(shape)
+    assert view is not None
+    return view
+
+
+def _access(view: View, loops: tuple[int | None, ...]) -> Access:
+    """Lines the view's axes up with the last loops, as broadcasting does."""
+    if view.axes == loops:
+        return Access(view.frame, tuple(range(len(view.frame.strides))))
+    along = [0] * len(view.frame.strides)
+    for axis, loop in zip(view.axes, loops[len(loops) - len(view.axes) :]):
+        if axis is not None and loop is not None:
+            along[axis] = loop
+    return Access(view.frame, tuple(along))

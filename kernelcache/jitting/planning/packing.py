@@ -1,0 +1,74 @@
+"""Graphs and plans as plain data. A plan comes back whole but for its tasks, which only a drawing needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelcache.jitting.planning.kernel import Array, Kernel, Value
+from kernelcache.jitting.planning.memory import Buffer, Frame, Step, View
+from kernelcache.jitting.planning.plan import Launch, Matmul, Placement, Plan
+from kernelcache.jitting.tracing.nodes import Graph, Shape
+
+
+def planning_inputs(graph: Graph, strides: Sequence[Shape | None]) -> tuple[Any, ...]:
+    """All that `make_plan` goes by. A slice can be in it."""
+    nodes = [
+        (node.op, [each.index for each in node.inputs], node.shape, node.dtype.char, node.attr) for node in graph.nodes
+    ]
+    return nodes, [node.index for node in graph.outputs], list(graph.lines), list(strides)
+
+
+def pack_plan(plan: Plan) -> tuple[Any, ...]:
+    used = {buffer for step in plan.steps for buffer in step.buffers} | {view.buffer for view in plan.outputs}
+    buffers = [(each.index, each.shape, each.dtype.char, each.escapes) for each in used]
+    steps = [
+        ("matmul", _pack_view(step.left), _pack_view(step.right), step.result.index)
+        if isinstance(step, Matmul)
+        else (step.kernel, step.sizes, [(at.buffer.index, at.offset, at.strides) for at in step.arrays], step.numbers)
+        for step in plan.steps
+    ]
+    return plan.buffer_count, sorted(buffers), steps, list(map(_pack_view, plan.outputs)), plan.written
+
+
+def unpack_plan(packed: tuple[Any, ...], input_names: list[str]) -> Plan:
+    """Takes what `pack_plan` gave, with every list and named tuple made a plain tuple."""
+    count, packed_buffers, packed_steps, outputs, written = packed
+    buffers = {}
+    for index, shape, dtype, escapes in packed_buffers:
+        buffer = buffers[index] = Buffer(index, shape, np.dtype(dtype))
+        buffer.name, buffer.escapes = input_names[index] if index < len(input_names) else "", escapes
+    steps: list[Launch | Matmul] = []
+    for kind, *fields in packed_steps:
+        if kind == "matmul":
+            steps.append(
+                Matmul(_unpack_view(fields[0], buffers), _unpack_view(fields[1], buffers), buffers[fields[2]], ())
+            )
+            continue
+        (*loops, arrays, numbers, values, stores), (sizes, places, slots) = kind, fields
+        kernel = Kernel._make(
+            (*loops, tuple(map(Array._make, arrays)), numbers, tuple(map(Value._make, values)), stores)
+        )
+        placements = tuple([Placement(buffers[index], offset, strides) for index, offset, strides in places])
+        steps.append(Launch(kernel, sizes, placements, slots, ()))
+    return Plan(count, steps, [_unpack_view(view, buffers) for view in outputs], written)
+
+
+def _pack_view(view: View) -> tuple[Any, ...]:
+    frame, step, steps = view.frame, view.steps, []
+    while step is not None:
+        items = [(item.start, item.stop, item.step) if isinstance(item, slice) else item for item in step.argument]
+        # An index ends in an ellipsis.
+        steps.append((step.op, items[:-1] if step.op == "index" else items))
+        step = step.before
+    return frame.buffer.index, frame.offset, frame.strides, frame.is_cut, view.shape, view.axes, steps[::-1]
+
+
+def _unpack_view(packed: tuple[Any, ...], buffers: dict[int, Buffer]) -> View:
+    index, offset, strides, is_cut, shape, axes, steps = packed
+    step = None
+    for op, items in steps:
+        if op == "index":
+            items = (*[slice(*item) if isinstance(item, tuple) else item for item in items], Ellipsis)
+        step = Step(step, op, items)
+    return View(Frame(buffers[index], offset, strides, is_cut), shape, axes, step)

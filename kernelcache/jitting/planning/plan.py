@@ -1,0 +1,151 @@
+"""Plan: the launches that carry out a graph, for one layout of its arguments."""
+
+import gc
+import threading
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from kernelcache.jitting.planning.fusion import Group, Member, fuse
+from kernelcache.jitting.planning.kernel import Array, Kernel, Value
+from kernelcache.jitting.planning.lowering import Access, Argument, Lowered, Task, lower
+from kernelcache.jitting.planning.memory import Buffer, Frame, View
+from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
+from kernelcache.jitting.tracing.nodes import Graph, Shape
+
+
+class Placement(NamedTuple):
+    """Where one of a kernel's arrays lies. It has a stride for each of its loops."""
+
+    buffer: Buffer
+    offset: int
+    strides: Shape
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    sizes: Shape
+    arrays: tuple[Placement, ...]
+    # The host program's slot for each of the kernel's numbers.
+    numbers: tuple[int, ...]
+    tasks: tuple[Task, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [placement.buffer for placement in self.arrays]
+
+
+class Matmul(NamedTuple):
+    left: View
+    right: View
+    result: Buffer
+    tasks: tuple[Task, ...]
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.left.buffer, self.right.buffer, self.result]
+
+
+class Plan(NamedTuple):
+    buffer_count: int
+    steps: list[Launch | Matmul]
+    outputs: list[View]
+    # The inputs that the function changes.
+    written: tuple[int, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
+def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int] = ()) -> Plan:
+    # Planning makes many objects and no garbage, and collections would make a large graph's time grow faster than it.
+    # The switch is the whole process's, so it is left alone if another thread could see it, or fork.
+    pauses = gc.isenabled() and threading.active_count() == 1
+    try:
+        if pauses:
+            gc.disable()
+        return _plan(lower(graph, strides, overlapping))
+    finally:
+        if pauses:
+            gc.enable()
+
+
+def _plan(lowered: Lowered) -> Plan:
+    steps: list[Launch | Matmul] = []
+    for group in fuse(lowered.tasks):
+        if group.is_matmul:
+            task = group.members[0].task
+            steps.append(Matmul(task.matrices[0], task.matrices[1], task.write.frame.buffer, (task,)))
+        else:
+            steps.append(_LaunchBuilder(group).build())
+    return Plan(len(lowered.buffers), steps, lowered.outputs, lowered.written)
+
+
+class _LaunchBuilder:
+    """Numbers a group's loops, arrays and values by first use, so that equal groups give equal kernels."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.members = sorted(group.members, key=lambda member: member.order)
+        widest = [member for member in self.members if len(member.loops) == len(group.sizes)]
+        natural = next((member for member in widest if member.task.reduced), widest[-1]).loops
+        self.order = sorted(natural, key=lambda loop: loop in group.reduced)
+        self.by_columns = bool(group.reduced) and natural[-1] not in group.reduced
+        self.arrays: dict[tuple[Frame, tuple[int, ...]], int] = {}
+        self.numbers: list[Argument] = []
+        self.values: dict[Value, int] = {}
+        # What each storage holds so far, for those that the group writes.
+        self.held: dict[int, tuple[int, Access, Member]] = {}
+
+    def build(self) -> Launch:
+        group = self.group
+        for member in self.members:
+            task = member.task
+            buffer = task.write.frame.buffer
+            operands = tuple([self._read(read, member) for read in task.reads])
+            dtype = DTYPE_NAMES[buffer.dtype]
+            if task.op in ("cast", "assign") and _dtype_of(task.reads[0]) == dtype:
+                value = operands[0]
+            else:
+                value = self._value(task.op, dtype, operands)
+            self.held[buffer.storage] = value, task.write, member
+        stores = tuple(
+            (self._array(access, member), value)
+            for storage, (value, access, member) in self.held.items()
+            if group.in_memory(group.uses[storage])
+        )
+        arrays, placements = [], []
+        for frame, loops in self.arrays:
+            # A kernel over no axes gets one loop of one step, which its arrays follow.
+            pairs = sorted(zip(loops, frame.strides)) if group.sizes else [(0, 1)]
+            arrays.append(Array(DTYPE_NAMES[frame.buffer.dtype], tuple([loop for loop, _ in pairs])))
+            placements.append(Placement(frame.buffer, frame.offset, tuple([stride for _, stride in pairs])))
+        sizes = tuple([group.sizes[loop] for loop in self.order]) or (1,)
+        numbers = tuple([DTYPE_NAMES[number.dtype] for number in self.numbers])
+        return Launch(
+            Kernel(len(sizes), len(group.reduced), self.by_columns, tuple(arrays), numbers, tuple(self.values), stores),
+            sizes,
+            tuple(placements),
+            tuple([number.slot for number in self.numbers]),
+            tuple([member.task for member in self.members]),
+        )
+
+    def _read(self, read: Access | Argument, member: Member) -> int:
+        if isinstance(read, Argument):
+            self.numbers.append(read)
+            return self._value("number", DTYPE_NAMES[read.dtype], (len(self.numbers) - 1,))
+        if held := self.held.get(read.frame.buffer.storage):
+            return held[0]
+        return self._value("load", _dtype_of(read), (self._array(read, member),))
+
+    def _array(self, access: Access, member: Member) -> int:
+        loops = tuple([self.order.index(member.loops[loop]) for loop in access.loops])
+        return self.arrays.setdefault((access.frame, loops), len(self.arrays))
+
+    def _value(self, op: str, dtype: str, operands: tuple[int, ...]) -> int:
+        return self.values.setdefault(Value(op, dtype, operands), len(self.values))
+
+
+def _dtype_of(read: Access | Argument) -> str:
+    return DTYPE_NAMES[read.dtype if isinstance(read, Argument) else read.frame.buffer.dtype]

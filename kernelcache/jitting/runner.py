@@ -1,0 +1,96 @@
+"""Runs one plan on one device. A run takes no lock and touches no file."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelcache.jitting.devices.device import Device, Launcher
+from kernelcache.jitting.kernels import Kernels
+from kernelcache.jitting.planning.geometry import geometry_of
+from kernelcache.jitting.planning.memory import Buffer, View
+from kernelcache.jitting.planning.plan import Launch, Matmul, Plan
+
+_VIEW_OPS: dict[str, Callable[[Any, Any], Any]] = {
+    "transpose": lambda array, order: array.transpose(order),
+    "index": lambda array, items: array[items],
+    "reshape": lambda array, shape: array.reshape(shape),
+    "broadcast": np.broadcast_to,
+}
+
+
+class Step(NamedTuple):
+    allocate: list[Buffer]
+    # None if there is nothing to compute. It takes these buffers, and then these values of the host program.
+    action: Launcher | None
+    buffers: list[int]
+    slots: tuple[int, ...]
+    # The buffers that nothing needs afterwards, so that their memory can serve the next step.
+    release: list[int]
+
+
+class Runner:
+    def __init__(self, plan: Plan, kernels: Kernels, device: Device, inputs: int, constants: list[Any]) -> None:
+        self.device = device
+        self.constants = constants
+        given = inputs + len(constants)
+        self._other_arrays = [*constants, *[None] * (plan.buffer_count - given)]
+        # Each result's buffer, and how to make it from that unless it is the buffer itself.
+        self.outputs = [(view.buffer.index, view.steps and _view_of(view)) for view in plan.outputs]
+        self.steps: list[Step] = []
+        last_use: dict[Buffer, Step] = {}
+        for planned in plan.steps:
+            action = _matmul(planned, device) if isinstance(planned, Matmul) else _launch(planned, kernels, device)
+            step = Step([], action, [buffer.index for buffer in planned.buffers], planned.numbers, [])
+            self.steps.append(step)
+            for buffer in planned.buffers:
+                if buffer.index >= given:
+                    if buffer not in last_use:
+                        step.allocate.append(buffer)
+                    last_use[buffer] = step
+        for buffer, step in last_use.items():
+            if not buffer.escapes:
+                step.release.append(buffer.index)
+        self.kernel_count = len({launch.kernel for launch in plan.launches})
+        self.runs = 0
+
+    def run(self, inputs: list[Any], values: list[Any]) -> list[Any]:
+        device, arrays = self.device, inputs + self._other_arrays
+        self.runs += 1
+        with device.current():
+            for allocate, action, buffers, slots, release in self.steps:
+                for buffer in allocate:
+                    arrays[buffer.index] = device.empty(buffer.shape, buffer.dtype)
+                if action is not None:
+                    action((*[arrays[index] for index in buffers], *[values[slot] for slot in slots]))
+                for index in release:
+                    arrays[index] = None
+            return [view(arrays[index]) if view else arrays[index] for index, view in self.outputs]
+
+
+def _launch(launch: Launch, kernels: Kernels, device: Device) -> Launcher | None:
+    geometry = geometry_of(launch)
+    return None if geometry.is_empty else kernels.launcher(launch, geometry, device)
+
+
+def _matmul(step: Matmul, device: Device) -> Launcher | None:
+    if 0 in step.result.shape:
+        return None
+    left, right = _view_of(step.left), _view_of(step.right)
+    return lambda buffers: device.matmul(left(buffers[0]), right(buffers[1]), buffers[2])
+
+
+def _view_of(view: View) -> Callable[[Any], Any]:
+    """Makes the view with its buffer's own methods. The plan has made sure that none of them copies."""
+    step, calls = view.steps, []
+    while step is not None:
+        calls.append((_VIEW_OPS[step.op], step.argument))
+        step = step.before
+    calls.reverse()
+
+    def make(array: Any) -> Any:
+        for call, argument in calls:
+            array = call(array, argument)
+        return array
+
+    return make

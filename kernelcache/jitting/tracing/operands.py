@@ -1,0 +1,71 @@
+"""Operands: a node, or a number that Python holds until an op gives it a dtype."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing.dtypes import BOOL, DType, supported
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
+
+NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating)
+
+
+class Number(NamedTuple):
+    slot: int
+    example: Any
+    # Written in the function, and so the same at every call.
+    literal: bool
+
+
+Operand = Node | Number
+
+
+def literal(graph: Graph, value: Any) -> Number:
+    return Number(graph.host.literal(value), value, True)
+
+
+def compute(graph: Graph, function: Callable[..., Any], *numbers: Number) -> Number:
+    slot = graph.host.apply(function, *[number.slot for number in numbers])
+    return Number(slot, graph.host.examples[slot], all(number.literal for number in numbers))
+
+
+def shape_of(operand: Operand) -> Shape:
+    return operand.shape if isinstance(operand, Node) else ()
+
+
+def promotion_type(operand: Operand) -> Any:
+    """A dtype, or `int` or `float` for a Python number, which yields to the other operand's precision."""
+    if isinstance(operand, Node):
+        return operand.dtype
+    kind = type(operand.example)
+    if kind is int or kind is float:
+        return kind
+    if not isinstance(operand.example, NUMBER_TYPES):
+        raise TraceError(f"a {kind.__name__} cannot be used in a kernel")
+    return BOOL if kind is bool else supported(np.result_type(operand.example))
+
+
+def result_type(*operands: Operand) -> DType:
+    kinds = map(promotion_type, operands)
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
+def as_node(graph: Graph, operand: Operand, dtype: DType | None = None) -> Node:
+    """Converts as NumPy would. Each use of a number is a launch argument of its own."""
+    if dtype is None:
+        dtype = result_type(operand)
+    if isinstance(operand, Number):
+        return graph.add("number", (), (), dtype, graph.host.apply(dtype.type, operand.slot))
+    return operand if operand.dtype == dtype else graph.add("cast", (operand,), operand.shape, dtype)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    distinct = [shape for shape in set(shapes) if shape]
+    if len(distinct) < 2:
+        return distinct[0] if distinct else ()
+    try:
+        return np.broadcast_shapes(*distinct)
+    except ValueError:
+        raise TraceError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None

@@ -1,0 +1,110 @@
+"""Adds reductions and matrix products to a graph."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing import elementwise, views
+from kernelcache.jitting.tracing.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from kernelcache.jitting.tracing.nodes import Graph, Node, Reduction
+from kernelcache.jitting.tracing.operands import Number, as_node, broadcast_shapes, compute, literal
+
+
+def over(array: Node, axis: Any) -> Reduction:
+    rank = len(array.shape)
+    # NumPy lets axis 0 or -1 of a 0-d array pass.
+    if axis is None or (rank == 0 and axis in (0, -1)):
+        return Reduction(tuple(range(rank)), whole=True)
+    return Reduction(tuple(sorted(normalize_axis_tuple(views.as_shape(axis), rank))), whole=False)
+
+
+def reduce(graph: Graph, name: str, array: Node, reduction: Reduction, dtype: DType | None = None) -> Node:
+    if name in ("any", "all"):
+        return _reduce(graph, "max" if name == "any" else "min", as_node(graph, array, BOOL), reduction)
+    if name in ("max", "min") and not _count(array, reduction):
+        raise TraceError(f"{name} over an empty axis has no value")
+    if dtype is None and name in ("sum", "prod"):
+        dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(array.dtype.kind)
+    return _reduce(graph, name, as_node(graph, array, dtype), reduction)
+
+
+def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -> Node:
+    if dtype is None and array.dtype == FLOAT16:
+        return as_node(graph, mean(graph, array, reduction, FLOAT32), FLOAT16)
+    if dtype is None and array.dtype.kind != "f":
+        dtype = FLOAT64
+    total = reduce(graph, "sum", array, reduction, dtype)
+    return _divided(graph, total, literal(graph, _count(array, reduction)))
+
+
+def variance(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None, ddof: Number) -> Node:
+    if dtype is None and array.dtype.kind != "f":
+        dtype = FLOAT64
+    count = _count(array, reduction)
+    center = _divided(graph, reduce(graph, "sum", array, reduction, dtype), literal(graph, count))
+    squares = elementwise.apply(graph, np.square, elementwise.apply(graph, np.subtract, array, center))
+    freedom = compute(graph, lambda lost: float(max(count - lost, 0)), ddof)
+    return _divided(graph, reduce(graph, "sum", squares, reduction, dtype), freedom)
+
+
+def without_axes(graph: Graph, array: Node, axes: tuple[int, ...]) -> Node:
+    return views.reshape(graph, array, tuple(size for axis, size in enumerate(array.shape) if axis not in axes))
+
+
+def matmul(graph: Graph, left: Node, right: Node) -> Node:
+    """Leaves the library only what it does without kernels of its own: the rest would be compiled uncached."""
+    if not left.shape or not right.shape or left.shape[-1] != right.shape[-min(2, len(right.shape))]:
+        raise TraceError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
+    dtype = np.result_type(left.dtype, right.dtype)
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = batch + left.shape[-2:-1] + (right.shape[-1:] if len(right.shape) > 1 else ())
+    left, right = as_node(graph, left, dtype), as_node(graph, right, dtype)
+    if len(left.shape) == 1:
+        left = views.reshape(graph, left, (1, *left.shape))
+    if len(right.shape) == 1:
+        right = views.reshape(graph, right, (*right.shape, 1))
+    working = FLOAT32 if dtype == FLOAT16 else dtype
+    if dtype.kind != "f" or left.shape[-2] == right.shape[-1] == 1:
+        product = _multiply_and_sum(graph, as_node(graph, left, working), as_node(graph, right, working))
+    elif len(right.shape) == 2:
+        rows = math.prod(left.shape[:-1])
+        matrix = private_reshape(graph, left, (rows, left.shape[-1]))
+        product = graph.add("matmul", (matrix, right), (rows, right.shape[1]), dtype)
+    else:
+        stacks = [as_node(graph, each, working) for each in (left, right)]
+        stacks = [
+            each if each.shape[:-2] == batch else views.broadcast(graph, each, batch + each.shape[-2:])
+            for each in stacks
+        ]
+        product = graph.add("matmul", tuple(stacks), (*batch, left.shape[-2], right.shape[-1]), working)
+    return private_reshape(graph, as_node(graph, product, dtype), shape)
+
+
+def private_reshape(graph: Graph, array: Node, shape: tuple[int, ...]) -> Node:
+    """The user never holds both arrays, so it cannot matter to them whether this one copies."""
+    return array if array.shape == shape else graph.add("reshape", (array,), shape, array.dtype)
+
+
+def _multiply_and_sum(graph: Graph, left: Node, right: Node) -> Node:
+    left = views.reshape(graph, left, (*left.shape, 1))
+    right = views.reshape(graph, right, (*right.shape[:-2], 1, *right.shape[-2:]))
+    terms = elementwise.apply(graph, np.multiply, left, right)
+    return _reduce(graph, "sum", terms, over(terms, -2))
+
+
+def _reduce(graph: Graph, name: str, array: Node, reduction: Reduction) -> Node:
+    shape = tuple(1 if axis in reduction.axes else size for axis, size in enumerate(array.shape))
+    return graph.add(name, (array,), shape, array.dtype, reduction)
+
+
+def _count(array: Node, reduction: Reduction) -> int:
+    return math.prod(array.shape[axis] for axis in reduction.axes)
+
+
+def _divided(graph: Graph, total: Node, count: Number) -> Node:
+    """In float64, as NumPy divides: a long axis's length does not fit a narrower type."""
+    quotient = elementwise.apply(graph, np.divide, as_node(graph, total, FLOAT64), count)
+    return as_node(graph, quotient, total.dtype)

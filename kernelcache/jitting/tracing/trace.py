@@ -1,0 +1,126 @@
+"""Runs a function on traced values and keeps the graph that it makes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing import blame, trees
+from kernelcache.jitting.tracing import functions as functions  # Importing it fills the tracer's tables.
+from kernelcache.jitting.tracing import operators as operators
+from kernelcache.jitting.tracing.dtypes import supported
+from kernelcache.jitting.tracing.nodes import Graph, tracing
+from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number
+from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, operand
+
+
+class ArrayResult:
+    __slots__ = ("is_scalar", "position")
+
+    def __init__(self, position: int, is_scalar: bool) -> None:
+        self.position = position
+        self.is_scalar = is_scalar
+
+
+class NumberResult:
+    __slots__ = ("slot",)
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    # What the function returned, with an ArrayResult or a NumberResult for each traced value.
+    results: Any
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Trace:
+    """`names` labels the positional arguments."""
+    graph = tracing.graph = Graph()
+    try:
+        labels = [*names[: len(args)], *(f"args[{at}]" for at in range(len(names), len(args))), *kwargs]
+        leaves = [
+            trees.map_leaves(value, lambda leaf, path: _argument(graph, leaf, path), label)
+            for label, value in zip(labels, (*args, *kwargs.values()))
+        ]
+        kept: list[Any] = []
+        states = [_state(value, kept) for value in leaves]
+        given = [value.value if isinstance(value, trees.Static) else value for value in leaves]
+        returned = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+        for label, value, (contents, attributes) in zip(labels, leaves, states):
+            contents_now, attributes_now = _state(value, kept)
+            if contents != contents_now or not attributes.items() <= attributes_now.items():
+                raise TraceError(
+                    f"the function replaced, added or removed an item of `{label}`, which later calls would not "
+                    "do; update arrays in place (x[...] = y), or return the new value"
+                )
+        return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
+    except Exception as error:
+        if worded := blame.as_trace_error(error):
+            raise worded.with_traceback(error.__traceback__) from None
+        raise
+    finally:
+        tracing.graph = None
+
+
+def constant(array: Any) -> Any:
+    """Freezes an array that is not an argument: the function keeps the values it had when it was traced.
+
+    Outside a trace it returns the array as it is, so the function also runs without `jit`.
+    """
+    graph = tracing.graph
+    if graph is None or isinstance(array, Traced):
+        return array
+    if isinstance(array, np.ndarray) and not trees.is_array(array):
+        raise TraceError(f"a {type(array).__name__} cannot be a constant; convert it with np.asarray")
+    values = np.array(array.get() if hasattr(array, "__cuda_array_interface__") else array, order="C")
+    node = graph.add("constant", (), values.shape, supported(values.dtype), len(graph.constants))
+    graph.constants.append(values)
+    return TracedArray(graph, node, read_only="a kc.constant")
+
+
+def _argument(graph: Graph, value: Any, path: str) -> Any:
+    if trees.is_number(value):
+        return TracedNumber(graph, Number(graph.host.argument(value), value, False))
+    if not trees.is_array(value):
+        return value
+    try:
+        node = graph.add("input", (), value.shape, supported(value.dtype), len(graph.inputs))
+    except TraceError as error:
+        raise TraceError(f"argument `{path}`: {error}") from None
+    graph.inputs.append(node)
+    graph.input_names.append(path)
+    return TracedArray(graph, node)
+
+
+def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, int]]:
+    """An argument's contents and attributes, to compare. `kept` holds on to them, so that no id is reused."""
+
+    def identity(leaf: Any, _: str = "") -> int:
+        kept.append(leaf)
+        return id(leaf)
+
+    if not isinstance(value, trees.Static):
+        return trees.map_leaves(value, identity), {}
+    # Assigning over a class's default adds an attribute, so those count too. A cached property adds one rightly.
+    defaults = {name: each for name, each in vars(type(value.value)).items() if not hasattr(each, "__get__")}
+    attributes = defaults | dict(getattr(value.value, "__dict__", {}))
+    return trees.static_key(value.value), {name: identity(each) for name, each in attributes.items()}
+
+
+def _result(graph: Graph, value: Any) -> Any:
+    if isinstance(value, TracedArray | TracedNumber):
+        value.graph.check_active()
+        if isinstance(value, TracedNumber):
+            return NumberResult(value.number.slot)
+        graph.outputs.append(value.node)
+        return ArrayResult(len(graph.outputs) - 1, value.is_scalar)
+    if isinstance(value, (*NUMBER_TYPES, *trees.STATIC_TYPES)):
+        return value
+    if trees.is_array(value):
+        operand(graph, value)
+    raise TraceError(
+        f"a {type(value).__name__} cannot be returned; return arrays and numbers, alone or in tuples, lists and dicts"
+    )

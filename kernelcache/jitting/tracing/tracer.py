@@ -1,0 +1,303 @@
+"""What a traced function holds in place of its arrays and numbers, and how NumPy and CuPy hand calls to it."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing import elementwise, reductions, views
+from kernelcache.jitting.tracing.dtypes import DType, supported
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
+from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
+from kernelcache.jitting.tracing.ops import COMPARISONS, OPS
+
+# NumPy's functions by name, and the function behind each array method. `functions` fills them in.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+METHODS: dict[str, str] = {}
+
+_REDUCE = {
+    np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
+    np.logical_or: "any", np.logical_and: "all",
+}  # fmt: skip
+
+
+class _UnknownAttribute(TraceError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+def _refusal(name: str, real_type: type, what: str) -> TraceError:
+    """For what the real value has, `hasattr` must not be told no: the function would take another branch."""
+    hint = "; if a cupy.* call wants it, write np.* instead" * (name in ("flags", "device", "strides"))
+    kind = TraceError if hasattr(real_type, name) and not name.startswith("_") else _UnknownAttribute
+    return kind(f".{name} of {what} cannot be traced{hint}")
+
+
+class Traced:
+    __slots__ = ("graph",)
+    graph: Graph
+    _advice = ""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        if method == "reduce" and ufunc in _REDUCE:
+            return call_function(_REDUCE[ufunc], *inputs, **{"axis": 0, **options})
+        if method != "__call__":
+            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced")
+        first = inputs[0]
+        if ufunc.__name__ in COMPARISONS and type(first) is np.ndarray and not first.shape:
+            # A NumPy scalar on the left of a comparison arrives as an array.
+            inputs = (first[()], *inputs[1:])
+        return call_ufunc(self.graph, ufunc, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name, module = function.__name__, function.__module__
+        if name not in FUNCTIONS or getattr(np, name, None) is not function:
+            raise TraceError(f"{module}.{name} cannot be traced")
+        return call_function(name, *args, **kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, /, *inputs: Any, **options: Any) -> Any:
+        if kernel.name == "cupy_where":
+            return call_function("where", *inputs, **options)
+        ufunc = _ufunc_like(kernel)
+        if len(inputs) > ufunc.nin:
+            inputs, options["out"] = inputs[: ufunc.nin], inputs[ufunc.nin :]
+        return call_ufunc(self.graph, ufunc, *inputs, **options)
+
+    def __bool__(self) -> bool:
+        raise TraceError(
+            f"a function cannot branch on a traced value; use np.where, np.minimum or np.maximum{self._advice}"
+        )
+
+    def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(
+            "a traced value is not known until the kernel runs, so it cannot become a Python number or a "
+            f"plain array; use operators and np.* functions on it (np.sqrt, not math.sqrt){self._advice}"
+        )
+
+    __float__ = __int__ = __index__ = __complex__ = __round__ = __array__ = _has_no_value
+    __hash__ = None  # type: ignore[assignment]
+
+    def __format__(self, specification: str) -> str:
+        return self._has_no_value() if specification else repr(self)
+
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+
+class TracedNumber(Traced):
+    """A Python or NumPy number that depends on the arguments. Python computes it at each call."""
+
+    __slots__ = ("number",)
+    _advice = ", or, if it has only a few values, name the argument in static="
+
+    def __init__(self, graph: Graph, number: Number) -> None:
+        self.graph = graph
+        self.number = number
+
+    def __repr__(self) -> str:
+        return f"TracedNumber({type(self.number.example).__name__})"
+
+    # Its text could become a dict key or a name.
+    __str__ = __format__ = Traced._has_no_value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` answers as it would for the real number."""
+        return type(self.number.example)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "shape", "ndim", "size") and isinstance(self.number.example, np.generic):
+            return getattr(self.number.example, name)
+        if name == "astype":
+            return lambda dtype, **_: on_host(self.graph, supported(dtype).type, self)
+        raise _refusal(name, type(self.number.example), "a number")
+
+
+class TracedArray(Traced):
+    __slots__ = ("is_scalar", "node", "read_only")
+
+    def __init__(self, graph: Graph, node: Node, *, is_scalar: bool = False, read_only: str = "") -> None:
+        self.graph = graph
+        self.node = node
+        # NumPy would hold an immutable scalar here, not a 0-d array.
+        self.is_scalar = is_scalar
+        # What it is, if it may not be written.
+        self.read_only = read_only
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` answers as it would for a NumPy array."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return call_function("transpose", self)
+
+    @property
+    def mT(self) -> Any:
+        return call_function("swapaxes", self, -1, -2)
+
+    def __repr__(self) -> str:
+        return f"TracedArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["TracedArray"]:
+        return (self[position] for position in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in METHODS:
+            raise _refusal(name, np.ndarray, "an array")
+        if name in ("reshape", "transpose"):
+            # As methods, these two also take the items of their tuple one by one.
+            return lambda *args, **kwargs: call_function(name, self, *(args if len(args) < 2 else [args]), **kwargs)
+        return lambda *args, **kwargs: call_function(METHODS[name], self, *args, **kwargs)
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    def __getitem__(self, subscript: Any) -> "TracedArray":
+        self.graph.check_active()
+        node = views.index(self.graph, self.node, views.basic_index(self.shape, subscript))
+        items = subscript if isinstance(subscript, tuple) else (subscript,)
+        if node.shape or any(item is Ellipsis for item in items):
+            view = self.view_as(node)
+            view.is_scalar = False
+            return view
+        return computed(self.graph, self.graph.add("cast", (node,), (), node.dtype))
+
+    def __setitem__(self, subscript: Any, value: Any) -> None:
+        self.graph.check_active()
+        items = views.basic_index(self.shape, subscript)
+        source = operand(self.graph, value)
+        # `x[i] += y` has already written through the view, and ends by assigning that view to itself.
+        if not (
+            isinstance(source, Node) and source.op == "index" and (source.inputs[0], source.attr) == (self.node, items)
+        ):
+            views.assign(self.graph, views.index(self.graph, self.writable(), items), source)
+
+    def view_as(self, node: Node) -> "TracedArray":
+        if self.is_scalar:
+            node = self.graph.add("cast", (node,), node.shape, node.dtype)
+        return TracedArray(self.graph, node, is_scalar=self.is_scalar and not node.shape, read_only=self.read_only)
+
+    def writable(self) -> Node:
+        if self.read_only or self.is_scalar:
+            raise TraceError(f"{self.read_only or 'a scalar'} cannot be written to; copy it first")
+        return self.node
+
+
+def operand(graph: Graph, value: Any) -> Operand:
+    if isinstance(value, (TracedArray, TracedNumber)):
+        value.graph.check_active()
+        return value.node if isinstance(value, TracedArray) else value.number
+    if isinstance(value, NUMBER_TYPES):
+        return literal(graph, value)
+    if isinstance(value, list | tuple):
+        raise TraceError(f"a {type(value).__name__} cannot be an operand; pass an array, or use kc.constant(...)")
+    if hasattr(value, "shape"):
+        raise TraceError(
+            f"this {type(value).__name__} is neither an argument nor a kc.constant; pass it as an argument, "
+            "or wrap it in kc.constant(...) inside the function to freeze it"
+        )
+    raise TraceError(f"a {type(value).__name__} cannot be used in a kernel")
+
+
+def computed(graph: Graph, node: Node, out: Any = None, casting: Any = "same_kind") -> TracedArray:
+    """What NumPy returns for a result: a new array, a scalar if it has no axes, or `out`."""
+    if isinstance(out, tuple):
+        (out,) = out
+    if out is None:
+        return TracedArray(graph, node, is_scalar=not node.shape)
+    if not isinstance(out, TracedArray):
+        operand(graph, out)
+        raise TraceError("out= must be an array")
+    out.graph.check_active()
+    if not np.can_cast(node.dtype, out.dtype, casting) or len(node.shape) > out.ndim:
+        raise TraceError(
+            f"a {node.dtype} result of shape {node.shape} cannot be stored in place in a {out.dtype} array "
+            f"of shape {out.shape}"
+        )
+    views.assign(graph, out.writable(), node)
+    return out
+
+
+def on_host(graph: Graph, function: Callable[..., Any], *values: Any) -> TracedNumber:
+    numbers = [each for value in values if isinstance(each := operand(graph, value), Number)]
+    return TracedNumber(graph, compute(graph, function, *numbers))
+
+
+def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return FUNCTIONS[name](*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            raise TraceError(f"{name} cannot be traced with these arguments: {str(error).partition(') ')[2]}") from None
+        raise
+
+
+def call_ufunc(
+    graph: Graph, ufunc: np.ufunc, /, *inputs: Any, out: Any = None, dtype: Any = None, **options: Any
+) -> Any:
+    name = ufunc.__name__
+    casting = options.pop("casting", "same_kind")
+    if options:
+        raise TraceError(f"{name} cannot be traced with {next(iter(options))}=")
+    operands = [operand(graph, value) for value in inputs]
+    if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
+        return on_host(graph, ufunc, *inputs)
+    if ufunc is np.matmul and dtype is None:
+        node = reductions.matmul(graph, *[as_node(graph, each) for each in operands])
+    elif ufunc is np.divmod and out is None and dtype is None:
+        return tuple(call_ufunc(graph, each, *inputs) for each in (np.floor_divide, np.remainder))
+    elif _ufunc_named(name) is ufunc:
+        node = elementwise.apply(graph, ufunc, *operands, dtype=None if dtype is None else supported(dtype))
+    else:
+        raise TraceError(f"the ufunc {name} cannot be traced")
+    return computed(graph, node, out, casting)
+
+
+def _ufunc_named(name: str) -> Any:
+    if name not in OPS:
+        return None
+    return getattr(np, name, None) or getattr(sys.modules.get("scipy.special"), name, None)
+
+
+@cache
+def _ufunc_like(kernel: Any) -> np.ufunc:
+    """By identity, since a user's own CuPy kernel can have any name."""
+    for name in OPS:
+        if getattr(sys.modules["cupy"], name, None) is kernel and isinstance(ufunc := getattr(np, name), np.ufunc):
+            return ufunc
+    raise TraceError(f"the CuPy kernel {kernel.name} cannot be traced")

@@ -1,0 +1,99 @@
+"""Adds views, and writes through them, to a graph."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing import blame
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
+from kernelcache.jitting.tracing.operands import Operand, as_node, broadcast_shapes
+
+Index = tuple[int | slice | None, ...]
+EVERYTHING = slice(None)
+
+
+def as_shape(sizes: Any) -> Shape:
+    return tuple(map(operator.index, sizes if isinstance(sizes, tuple | list) else (sizes,)))
+
+
+def transpose(graph: Graph, array: Node, axes: Iterable[int]) -> Node:
+    order = normalize_axis_tuple(as_shape(tuple(axes)), len(array.shape))
+    if len(order) != len(array.shape):
+        raise TraceError(f"axes {order} do not match an array of shape {array.shape}")
+    return graph.add("transpose", (array,), tuple(array.shape[axis] for axis in order), array.dtype, order)
+
+
+def reshape(graph: Graph, array: Node, shape: Shape, *, ravel: bool = False) -> Node:
+    """Unlike reshape, ravel copies whatever is not contiguous."""
+    size, known = math.prod(array.shape), math.prod(each for each in shape if each != -1)
+    resolved = tuple(size // known if each == -1 and known else each for each in shape)
+    if shape.count(-1) > 1 or math.prod(resolved) != size or min(resolved, default=0) < 0:
+        raise TraceError(f"an array of shape {array.shape} cannot be reshaped to {shape}")
+    node = graph.add("reshape", (array,), resolved, array.dtype, ravel)
+    if ravel or [each for each in resolved if each != 1] != [each for each in array.shape if each != 1]:
+        graph.lines[node.index] = blame.current_line()
+    return node
+
+
+def broadcast(graph: Graph, array: Node, shape: Shape) -> Node:
+    if broadcast_shapes(array.shape, shape) != shape:
+        raise TraceError(f"an array of shape {array.shape} cannot be broadcast to {shape}")
+    return graph.add("broadcast", (array,), shape, array.dtype)
+
+
+def basic_index(shape: Shape, subscript: Any) -> Index:
+    """Gives each axis an int that is in range or a slice of plain ints, with a None for each new axis."""
+    items = subscript if isinstance(subscript, tuple) else (subscript,)
+    named = sum(item is not None and item is not Ellipsis for item in items)
+    ellipses = sum(item is Ellipsis for item in items)
+    if named > len(shape) or ellipses > 1:
+        raise TraceError(f"too many indices for an array of shape {shape}")
+    index: list[int | slice | None] = []
+    axis = 0
+    for item in items if ellipses else (*items, Ellipsis):
+        if item is None:
+            index.append(None)
+        elif item is Ellipsis:
+            index += [EVERYTHING] * (len(shape) - named)
+            axis += len(shape) - named
+        else:
+            index.append(_axis_index(item, axis, shape[axis]))
+            axis += 1
+    return tuple(index)
+
+
+def index(graph: Graph, array: Node, items: Index) -> Node:
+    sizes, shape = iter(array.shape), []
+    for item in items:
+        size = 1 if item is None else next(sizes)
+        if not isinstance(item, int):
+            shape.append(len(range(size)[item or EVERYTHING]))
+    return graph.add("index", (array,), tuple(shape), array.dtype, items)
+
+
+def assign(graph: Graph, destination: Node, value: Operand) -> None:
+    source = as_node(graph, value, destination.dtype)
+    if (extra := len(source.shape) - len(destination.shape)) > 0 and set(source.shape[:extra]) == {1}:
+        source = reshape(graph, source, source.shape[extra:])
+    if broadcast_shapes(source.shape, destination.shape) != destination.shape:
+        raise TraceError(f"a value of shape {source.shape} does not fit a place of shape {destination.shape}")
+    graph.add("assign", (destination, source), destination.shape, destination.dtype)
+
+
+def _axis_index(item: Any, axis: int, size: int) -> int | slice:
+    if isinstance(item, slice):
+        bounds = (item.start, item.stop, item.step)
+        return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
+    if isinstance(item, bool | np.bool_ | list | tuple) or getattr(item, "shape", None):
+        raise TraceError(
+            "indexing with an array, a list or a bool cannot be traced; use np.where, or multiply by a one-hot array"
+        )
+    position = operator.index(item)
+    if not -size <= position < size:
+        raise TraceError(f"index {position} is out of bounds for axis {axis} with size {size}")
+    return position % size

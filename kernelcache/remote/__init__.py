@@ -1,1 +1,0 @@
-"""The back ends of a remote. Each module has a `connect`, and is imported only when its scheme is used."""

@@ -1,0 +1,1 @@
+"""The settings, and where the cache folder and the remote are."""

@@ -1,0 +1,1 @@
+"""The places that hold records: the local store, bundles and remotes."""

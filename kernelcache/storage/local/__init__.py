@@ -1,0 +1,1 @@
+"""The store on this machine's disk, and the compile lock."""

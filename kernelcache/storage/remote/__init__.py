@@ -1,0 +1,1 @@
+"""A remote as a tier of a cache, which a job never waits long for."""

@@ -1,0 +1,90 @@
+"""A remote whose client runs in a new process, for a forked child in which it cannot run."""
+
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from kernelcache.entries.record import DamagedRecord
+from kernelcache.settings.address import Address
+from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault, open_remote
+
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+
+
+class RemoteApart(Remote):
+    """One call at a time. The helper ends when this process does."""
+
+    def __init__(self, address: Address, patience: float) -> None:
+        super().__init__(address, patience)
+        self._turn = threading.Lock()
+        with self.faults():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._helper = subprocess.Popen(
+                    [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+            self._connection = Connection(ours.detach())
+            # Not on the command line, which any user can read.
+            self._connection.send((address, patience))
+            if not self._connection.poll(patience):
+                raise TimeoutError("its helper process did not start")
+            self._answer()
+
+    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
+        data: bytes | None = self._call("get", entry_id, use=use)
+        return data
+
+    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
+        return bool(self._call("put", entry_id, data, replace=replace))
+
+    def list(self, prefix: str = "") -> list[Listed]:
+        return [*self._call("list", prefix)]
+
+    def remove(self, entry_ids: Collection[str]) -> None:
+        self._call("remove", [*entry_ids])
+
+    def _call(self, method: str, *args: object, **kwargs: object) -> Any:
+        with self._turn, self.faults():
+            self._connection.send((method, args, kwargs))
+            return self._answer()
+
+    def _answer(self) -> Any:
+        try:
+            answer = self._connection.recv()
+        except EOFError:
+            raise OSError("its helper process has ended") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def serve(descriptor: int) -> None:
+    """Only these two processes write to the socket, so what is unpickled was never stored."""
+    # Ctrl-C reaches the whole process group, and the job may still have uploads to finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    connection = Connection(descriptor)
+    try:
+        remote = open_remote(*connection.recv())
+    except RemoteFault as fault:
+        connection.send(fault)
+        return
+    answer = None
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            connection.send(answer)
+            method, args, kwargs = connection.recv()
+            try:
+                answer = getattr(remote, method)(*args, **kwargs)
+            except (RemoteFault, DamagedRecord) as error:
+                answer = error

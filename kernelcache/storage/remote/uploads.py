@@ -1,0 +1,106 @@
+"""Uploads to one remote: made in the background, and waited for within a bound when the process ends."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import Link, in_background
+from kernelcache.support.units import counted, format_size
+
+_THREADS = 4
+# What a dead remote can make a job hold in memory.
+MAX_WAITING_BYTES = 256_000_000
+# The wait at exit, in timeouts, while uploads still finish. One timeout in which none does ends it too.
+_EXIT_TIMEOUTS = 5
+_POLL_SECONDS = 0.5
+
+
+class Upload(NamedTuple):
+    send: Callable[[Remote], None]
+    size: int
+    report: Callable[[RemoteFault], None]
+    is_retry: bool = False
+
+
+class Uploads:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child leaves its parent's uploads to the parent."""
+        self._changed = threading.Condition()
+        self._waiting: deque[Upload] = deque()
+        self._sending: list[Upload] = []
+        self._threads = 0
+        self._bytes = 0
+
+    def add(self, upload: Upload) -> None:
+        with self._changed:
+            if fits := not self._waiting or self._bytes + upload.size <= MAX_WAITING_BYTES:
+                self._waiting.append(upload)
+                self._bytes += upload.size
+            if needs_thread := fits and self._threads < _THREADS:
+                self._threads += 1
+        if not fits:
+            upload.report(RemoteFault(f"{format_size(self._bytes)} is waiting for the remote {self._link.address}"))
+        if needs_thread and not in_background(lambda: self._work(can_wait=True)):
+            self._work(can_wait=False)
+        if _may_end_unannounced() and not self._link.is_resting():
+            started = time.monotonic()
+            self.wait()
+            self._link.charge(time.monotonic() - started)
+
+    def wait(self) -> None:
+        """A remote that is down has had its one timeout, and gets no other."""
+        link = self._link
+        deadline = time.monotonic() + _EXIT_TIMEOUTS * link.timeout
+        with self._changed:
+            while (unsent := [*self._sending, *self._waiting]) and not link.is_down():
+                left = deadline - time.monotonic()
+                if left <= 0 or not self._changed.wait(min(link.timeout, left)):
+                    late = f"the remote {link.address} did not take {counted(len(unsent), 'upload')} in time"
+                    unsent[0].report(link.rest(RemoteFault(f"{late} (KERNELCACHE_REMOTE_TIMEOUT)")))
+                    return
+
+    def _work(self, *, can_wait: bool) -> None:
+        while upload := self._next(can_wait):
+            again = False
+            try:
+                upload.send(self._link.remote())
+            except Refusal as refusal:
+                upload.report(refusal)
+            except RemoteFault as fault:
+                if not self._link.is_down():
+                    upload.report(self._link.rest(fault))
+                again = not upload.is_retry
+            finally:
+                with self._changed:
+                    self._sending.remove(upload)
+                    if again:
+                        self._waiting.append(upload._replace(is_retry=True))
+                    else:
+                        self._bytes -= upload.size
+                    self._changed.notify_all()
+
+    def _next(self, can_wait: bool) -> Upload | None:
+        while True:
+            down = self._link.is_down()
+            with self._changed:
+                if not self._waiting or (down and not (can_wait and self._threads == 1)):
+                    self._threads -= 1
+                    return None
+                if not down:
+                    self._sending.append(upload := self._waiting.popleft())
+                    return upload
+            time.sleep(_POLL_SECONDS)
+
+
+def _may_end_unannounced() -> bool:
+    """A pool ends its workers with SIGTERM once it has their results, and exit handlers may already have run."""
+    processes = sys.modules.get("multiprocessing.process")
+    return bool(processes and processes.current_process().daemon) or not threading.main_thread().is_alive()

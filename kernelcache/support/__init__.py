@@ -1,0 +1,1 @@
+"""What every layer uses: units, the log, fork safety, threads and the write-once table."""

@@ -1,0 +1,1 @@
+"""What the commands do: run, prewarm, rebuild, push, pull, and describe an entry."""

@@ -1,0 +1,90 @@
+"""Runs a command with the integrations turned on, and counts what it and its children did with the cache."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kernelcache.entries.entry import Entry
+from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.events.recording import RECORDING_VARIABLE, noted
+from kernelcache.settings.folder import Folder
+
+_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "integrations", "startup")
+_PASSED_ON = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+)
+_POLL_SECONDS = 0.2
+
+
+class Finished(NamedTuple):
+    # Negative for a signal.
+    status: int
+    counts: Stats
+    # Every entry that it used, in the order of their ids, if it was recorded.
+    entries: list[Entry]
+
+
+def run_command(
+    command: Sequence[str], directory: str | None, *, record: bool = False, variables: Mapping[str, str] | None = None
+) -> Finished:
+    with tempfile.TemporaryDirectory(prefix="kernelcache-run-", ignore_cleanup_errors=True) as tally:
+        environment = {**os.environ, **(variables or {})}
+        for name, first in {"PYTHONPATH": _STARTUP, RUN_VARIABLE: tally, RECORDING_VARIABLE: record * tally}.items():
+            if first:
+                environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
+        if directory is not None:
+            environment["KERNELCACHE_DIR"] = directory
+        status = _supervise(command, environment)
+        return Finished(status, totals(Folder(tally, private=True)), list(noted(tally)))
+
+
+def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    if threading.current_thread() is not threading.main_thread():
+        return subprocess.call(command, env=environment, close_fds=False)
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, _: object = None) -> None:
+        if child is None:
+            early.append(number)
+        else:
+            child.send_signal(number)
+
+    # A signal that we were told to ignore, as under nohup, stays ignored in the child.
+    watched = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, pass_on) for number in watched}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+        for number in early:
+            pass_on(number)
+        if not hasattr(signal, "sigtimedwait"):
+            return child.wait()
+        awaited = [*watched, signal.SIGCHLD]
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        while (status := child.poll()) is None:
+            received = signal.sigtimedwait(awaited, _POLL_SECONDS)
+            # A code above 0 is the kernel's own. The terminal has sent the child its own Ctrl-C.
+            if (
+                received
+                and received.si_signo != signal.SIGCHLD
+                and (received.si_code <= 0 or received.si_signo == signal.SIGHUP)
+            ):
+                pass_on(received.si_signo)
+        return status
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in previous.items():
+            with suppress(TypeError):
+                signal.signal(number, handler)

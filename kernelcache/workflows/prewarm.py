@@ -1,0 +1,234 @@
+"""prewarm: builds the kernels that a command or a recording used, for GPUs that need not be there."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelcache.cache.cache import Cache, tiers_of
+from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.compilers.job import Job
+from kernelcache.compilers.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
+from kernelcache.entries import record
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
+from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
+from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
+from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.support.threads import usable_cores
+from kernelcache.support.units import counted
+from kernelcache.workflows.command import run_command
+from kernelcache.workflows.rebuild import CannotRebuild, builds_for, job_for
+from kernelcache.workflows.transfer import RemoteEntries
+
+Path = str | os.PathLike[str]
+# Wraps the builds as they finish, given how many there are.
+Progress = Callable[[Iterable[Any], int], Iterable[Any]]
+
+
+@dataclass
+class Report:
+    """Each count is of one kernel for one target."""
+
+    compiled: int = 0
+    cached: int = 0
+    # Entries with no recipe that fit a target as they are.
+    carried: int = 0
+    # The name, the target and the cause.
+    failed: list[tuple[str, str, str]] = field(default_factory=list)
+    left_out: list[tuple[str, str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # The bundle that was written.
+    output: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"Failed: {name} for {target}: {cause}" for name, target, cause in self.failed]
+        lines += [f"Left out: {name} for {target}: {cause}" for name, target, cause in self.left_out]
+        counts = (self.compiled, self.cached, self.carried, len(self.left_out), len(self.failed))
+        summary = "{:,} compiled, {:,} already cached, {:,} carried over, {:,} left out, {:,} failed.".format(*counts)
+        return "\n".join([*lines, *self.warnings, summary + (f" Wrote {self.output}." if self.output else "")])
+
+
+def prewarm(
+    targets: str | Iterable[str],
+    command: Sequence[Path] | None = None,
+    *,
+    from_bundle: Path | None = None,
+    output: Path | None = None,
+    jobs: int | None = None,
+    cache: Cache | None = None,
+) -> Report:
+    """Builds, for each target, every kernel that `command` uses or that `from_bundle` holds.
+
+    They go into the cache and its remote, and into the bundle `output` if one is named. It carries on past a
+    failure, and then raises PrewarmError; so it does if there was nothing to build.
+    """
+    return run_prewarm(targets, command, from_bundle, output, jobs, tiers_of(cache), lambda builds, _: builds)
+
+
+def run_prewarm(
+    targets: str | Iterable[str],
+    command: Sequence[Path] | None,
+    from_bundle: Path | None,
+    output: Path | None,
+    jobs: int | None,
+    tiers: Tiers,
+    progress: Progress,
+) -> Report:
+    wanted, report = resolve_targets(targets), Report()
+    if bool(command) == (from_bundle is not None):
+        raise ArgumentError("prewarm takes either a command or a bundle to start from")
+    if isinstance(command, str):
+        raise ArgumentError(f"the command is a list of words, such as {command.split()}")
+    if jobs is not None and not (isinstance(jobs, int) and jobs > 0):
+        raise ArgumentError(f"jobs must be a whole number above 0, not {jobs!r}")
+    if output is not None:
+        check_destination(output)
+    signing_key = tiers.settings.signing_key
+    used = _used_by(command, wanted, tiers, report) if command else list(Bundle(from_bundle, signing_key).entries())
+    # Its whole purpose is to compile, and with this machine's compiler.
+    tiers = Tiers(tiers.settings._replace(strict=False, toolchain="exact"))
+    planned, entries = _plan(used, wanted, tiers, report)
+    entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
+    is_shared = _share(entries, tiers, report)
+    if output is not None and entries:
+        in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
+        if in_place and report.failed:
+            report.warnings.append(f"{output} is left as it was, since the kernels that failed would be lost from it.")
+        else:
+            if in_place:
+                entries |= {each.id: each for each in used if not any(builds_for(each, target) for target in wanted)}
+            write_bundle(output, [entries[entry_id] for entry_id in sorted(entries)], signing_key)
+            report.output = os.fspath(output)
+    if not entries and not report.failed:
+        report.warnings.append(f"There was nothing to build: {'no kernel fits' if used else 'no kernel was used'}.")
+    if report.failed or not entries or not (is_shared or report.output):
+        raise PrewarmError(str(report), report)
+    return report
+
+
+def _used_by(command: Sequence[Path], targets: list[str], tiers: Tiers, report: Report) -> list[Entry]:
+    variables = {"KERNELCACHE_STRICT": "0"}
+    if first_gpu := next(filter(is_cuda, targets), None):
+        variables[PREWARM_VARIABLE] = first_gpu
+    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+    try:
+        finished = run_command(words, tiers.settings.directory, record=True, variables=variables)
+    except OSError as error:
+        raise PrewarmError(f"{words[0]} cannot be run: {error.strerror}", report) from None
+    if finished.status:
+        how = f"exited with {finished.status}" if finished.status > 0 else f"was ended by signal {-finished.status}"
+        raise PrewarmError(f"{words[0]} {how}, so it may not have used all of its kernels; nothing was built", report)
+    if finished.counts.bypassed:
+        report.warnings.append(
+            f"{counted(finished.counts.bypassed, 'compile')} bypassed the cache, and will happen in every run; "
+            "KERNELCACHE_LOG=info says why."
+        )
+    return finished.entries
+
+
+def _plan(
+    used: list[Entry], targets: list[str], tiers: Tiers, report: Report
+) -> tuple[dict[Key, tuple[Job, Entry]], dict[str, Entry]]:
+    """The distinct jobs, each with the entry that it came from, and the entries that are carried over."""
+    planned: dict[Key, tuple[Job, Entry]] = {}
+    carried: dict[str, Entry] = {}
+    changed: Counter[str] = Counter()
+    for entry in used:
+        name = entry.name or entry.id[:8]
+        if entry.recipe is None:
+            # One with no target, such as Triton's launcher, serves them all.
+            if not entry.target or any(_fits(entry.target, target) for target in targets):
+                carried[entry.id] = tiers.keep(entry)
+            else:
+                report.left_out.append((name, entry.target, "it has no recipe, and fits none of the targets"))
+            continue
+        if not any(builds_for(entry, target) for target in targets):
+            report.left_out.append((name, entry.target, "it is CUDA source, and no target is a GPU"))
+        for target in targets:
+            try:
+                if builds_for(entry, target):
+                    job = job_for(entry, target, tiers.folder)
+                    planned.setdefault(job.key, (job, entry))
+            except CannotRebuild as reason:
+                report.failed.append((name, target, str(reason)))
+    for job, entry in planned.values():
+        parts = job.key.parts
+        changed.update(
+            part for part in parts if part.startswith("installed") and parts[part] != entry.key.parts.get(part)
+        )
+    report.warnings += [
+        f"The {part.split()[-1]} headers here are not the recorded ones: {counted(count, 'build')} will hit only where "
+        "the headers are as they are here."
+        for part, count in changed.items()
+    ]
+    report.carried = len(carried)
+    bound = [entry for entry in carried.values() if entry.target]
+    for target in targets:
+        if lacking := {each.name for each in bound} - {each.name for each in bound if _fits(each.target, target)}:
+            report.warnings.append(
+                f"With no recipe, these will still compile on {target}: {', '.join(sorted(lacking))}."
+            )
+    return planned, carried
+
+
+def _build(
+    planned: dict[Key, tuple[Job, Entry]],
+    recorded: dict[Key, Entry],
+    tiers: Tiers,
+    report: Report,
+    jobs: int | None,
+    progress: Progress,
+) -> dict[str, Entry]:
+    def obtain(job: Job, source: Entry) -> tuple[Entry, bool]:
+        if job.key in recorded:
+            return tiers.keep(recorded[job.key]), False
+        labels = {part: label for part, label in source.labels.items() if part in job.key.parts}
+        request = Request(job.key, source.name, labels, any_toolchain=not job.can_build)
+        return tiers.obtain(request, lambda: job.build(source.name, labels))
+
+    built = {}
+    # Threads serve, since NVRTC releases the GIL and the C compiler is a process.
+    pool = ThreadPoolExecutor(jobs or usable_cores(), "kernelcache-prewarm")
+    try:
+        pending: dict[Future[tuple[Entry, bool]], Key] = {
+            # The slowest first, so that none of them is left to finish alone.
+            pool.submit(obtain, job, source): job.key
+            for job, source in sorted(planned.values(), key=lambda pair: -pair[1].compile_seconds)
+        }
+        for future in progress(as_completed(pending), len(pending)):
+            try:
+                entry, compiled = future.result()
+            except KernelCacheError as error:
+                report.failed.append((planned[pending[future]][1].name, pending[future].target, str(error)))
+            else:
+                built[entry.id] = entry
+                report.compiled += compiled
+                report.cached += not compiled
+    finally:
+        pool.shutdown(cancel_futures=True)
+    report.failed.sort()
+    return built
+
+
+def _share(entries: dict[str, Entry], tiers: Tiers, report: Report) -> bool:
+    """Makes sure that each remote has a sound copy of each entry, those that were cached included."""
+    problems = []
+    for tier in tiers.remotes if entries and not tiers.settings.remote_read_only else ():
+        assert tiers.store is not None
+        tier.finish_uploads()
+        try:
+            remote = RemoteEntries(tier.address, tiers.settings, lambda items, *_: items)
+            copied = remote.push(tiers.store, list(entries), lambda entry_id: record.encode(entries[entry_id]))
+            problems += [cause for _, cause in copied.failed]
+        except RemoteFault as fault:
+            problems.append(str(fault))
+    report.warnings += [f"Not all were shared: {cause}." for cause in dict.fromkeys(problems)]
+    return not problems
+
+
+def _fits(built_for: str, target: str) -> bool:
+    """Another library's digest holds the exact GPU, so a build for an earlier one would never be asked for."""
+    return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))

@@ -1,0 +1,100 @@
+"""The CPU back end's own math functions and threads."""
+
+import re
+
+import numpy as np
+import pytest
+
+import kernelcache as kc
+from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
+from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs
+from kernelcache.jitting.codegen import c_call
+from tests.backend import Backend, leaves, random
+from tests.processes import ROOT, run
+from tools.math_errors import BOUNDS, worst_error
+
+CPU = Backend(np.copy, np.asarray)
+
+
+@pytest.mark.parametrize("target", list(filter(host_runs, CPU_OPTIONS)))
+@pytest.mark.parametrize("name, dtype", BOUNDS)
+def test_math_functions_keep_their_stated_bounds_over_the_whole_range(name, dtype, target):
+    assert 0.5 < worst_error(name, dtype, 2039, target) <= BOUNDS[name, dtype]
+    assert re.search(
+        rf"\| `{name}` \|[^\n]*{dtype}[^\n]* {BOUNDS[name, dtype]:g} ", (ROOT / "docs/tracing.md").read_text()
+    )
+
+
+def test_exact_values_stay_exact():
+    def exact(zero, one, large):
+        return np.exp(zero), np.tanh(zero), np.log(one), np.tanh(large), np.tanh(-large), np.exp(-large)
+
+    for dtype in ("float16", "float32", "float64"):
+        CPU.check(exact, *(np.full(9, value, dtype) for value in (0, 1, 1000)), exact=True)
+
+
+def in_place_softmax(x, scale):
+    exps = np.exp(x - x.max(-1, keepdims=True))
+    x[...] = exps / exps.sum(-1, keepdims=True)
+    scale[...] = np.tanh(exps) / np.tanh(exps).sum(-1, keepdims=True)
+
+
+def two_levels(x):
+    exps = np.exp(x)
+    logs = np.log(exps / exps.sum(-1, keepdims=True))
+    return exps * logs.max(-1, keepdims=True), logs - logs.min(-1, keepdims=True), exps > 1, exps
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_costly_value_waits_only_in_an_array_that_nothing_reads(dtype):
+    x = random(5, 70, dtype=dtype)
+    CPU.check(in_place_softmax, x, x + 1, slack=3)
+    CPU.check(in_place_softmax, x, views=lambda x: (x, x), slack=3)
+    CPU.check(two_levels, x, slack=3)
+    source = kc.jit(softmax).compile(x).entries[0].files["kernel.c"]
+    assert source.count(f"= kc_exp_{dtype}(".encode()) + source.count(f"half(kc_exp_{dtype}(".encode()) == 1
+
+
+CASES = {
+    "rows": lambda x: (softmax(x), layernorm(x, x[0, 0], x[1, 1]), bias_gelu(x, x[0, 0])),
+    "columns": lambda x: (x.sum(0), x.max(1), x.var((0, 1)), x.sum()),
+    "strided": lambda x: (x[::-1, 1:, ::3] * 2, x.T + 1, x[:2].sum(-1), x.ravel()[5:] - 1),
+    "in place": lambda x: adam(x[0], x[1], x[2], np.abs(x[2]), 0.1, 2),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_result_depends_on_the_number_of_threads(case, monkeypatch):
+    monkeypatch.setattr(c_call, "WORK_PER_THREAD", 50)
+    results = []
+    for threads in ("1", "3", " 100,2 "):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        results.append([leaf.tobytes() for _, leaf in leaves(CPU.check(CASES[case], random(3, 29, 203), slack=20))])
+    assert results[0] == results[1] == results[2]
+
+
+WATCHED = """
+jitted, x = kc.jit(np.tanh), np.full(1 << 22, 0.5, "float32")
+
+def most_threads():
+    before, seen = len(os.listdir("/proc/self/task")), set()
+    caller = threading.Thread(target=lambda: [jitted(x) for _ in range(100)])
+    caller.start()
+    while caller.is_alive():
+        seen.add(len(os.listdir("/proc/self/task")) - before)
+    return max(seen)
+
+jitted(x)
+print(json.dumps(most_threads() > 1), flush=True)
+threading.Thread(target=lambda: [jitted(x) for _ in range(100)]).start()
+for _ in range(10):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(not np.allclose(jitted(x)[::999], np.tanh(0.5)))
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_threads_follow_omp_num_threads_and_survive_a_fork_in_mid_call(threads):
+    assert run(WATCHED, env={"OMP_NUM_THREADS": threads})[0] == (threads > 1)

@@ -1,0 +1,263 @@
+"""Arguments, results, numbers and refusals."""
+
+import collections
+import dataclasses
+import math
+import pickle
+import re
+
+import cupy
+import numpy as np
+import pytest
+
+import kernelcache as kc
+from kernelcache.jitting.tracing.ops import OPS
+from kernelcache.jitting.tracing.tracer import FUNCTIONS
+from tests.backend import random
+from tests.processes import ROOT
+
+X = random(3, 4)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def counting(function, **options):
+    traces = []
+
+    def spy(*args, **kwargs):
+        traces.append(args)
+        return function(*args, **kwargs)
+
+    spy.__wrapped__ = function
+    return kc.jit(spy, **options), traces
+
+
+def test_containers_in_and_out(backend):
+    def nested(params, pair, rest):
+        params["w"] *= 2
+        return {
+            "sum": params["w"] + pair.first,
+            "more": [Pair(rest[0] * pair.second, None), ("text", 3, pair.second + 1)],
+        }
+
+    backend.check(nested, {"w": X, "unused": None}, Pair(X[0], 2.5), [X + 1], exact=True)
+
+
+def test_a_signature_is_traced_once_however_it_is_spelled():
+    jitted, traces = counting(lambda x, scale, *, shift, sign=1: sign * x * scale + shift)
+    results = [jitted(X, 2.0, shift=1), jitted(scale=2.0, shift=1, x=X), jitted(np.asfortranarray(X), 2.0, shift=1)]
+    jitted.compile(kc.Spec((3, 4), "float32"), 5.0, shift=0, target="sm_90")
+    assert len(traces) == 1 and all((result == X * 2 + 1).all() for result in results)
+    jitted(X[:2], 2.0, shift=1), jitted(X.astype("d"), 2.0, shift=1), jitted(X, 2, shift=1)
+    assert len(traces) == 4
+
+
+def test_none_strings_and_bools_are_static_by_themselves():
+    def choose(x, mode, negate, bias):
+        y = np.abs(x) if mode == "abs" else x
+        return (-y if negate else y) + (0 if bias is None else bias)
+
+    jitted = kc.jit(choose)
+    for arguments in [("abs", True, None), ("abs", False, None), ("same", np.True_, X), ("same", False, 1.0)]:
+        np.testing.assert_array_equal(jitted(X, *arguments), choose(X, *arguments))
+
+
+def test_static_values_that_python_calls_equal_are_kept_apart():
+    @dataclasses.dataclass
+    class Config:
+        scale: float
+
+    jitted = kc.jit(lambda x, given: x * (given.scale if isinstance(given, Config) else given[0]), static="given")
+    ones = np.ones(2, "int8")
+    for wrap in (lambda value: (value,), lambda value: [value], Config):
+        assert [jitted(ones, wrap(value)).dtype for value in (1, 1.0, True)] == ["int8", "float64", "int8"]
+        assert [np.signbit(jitted(ones, given=wrap(value))[0]) for value in (0.0, -0.0)] == [False, True]
+
+
+def test_static_must_name_a_parameter():
+    with pytest.raises(kc.ArgumentError, match="'axes' is not one of: x, axis"):
+        kc.jit(lambda x, axis: x, static=("axes",))
+
+
+def test_numbers_alone_are_computed_in_python_at_each_call():
+    def scaled(x, beta, t):
+        correction = 1 - beta**t
+        return x / correction, correction, x * np.sqrt(t), np.where(t > 2, x, 0), x * (2**-t) + t // 2 % 3
+
+    jitted, traces = counting(scaled)
+    for t in (1, 2, 1000, 0, 3, 0):
+        for ours, theirs in zip(jitted(X, 0.999999, t), scaled(X, 0.999999, t)):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+    # 2 ** -0 is an int where the others are floats.
+    assert len(traces) == 2
+
+
+def test_a_jitted_function_inside_another_is_inlined(folder, counted):
+    inner = kc.jit(lambda x, n: np.exp(x) * n)
+    outer = kc.jit(lambda x: inner(x + 1, 2) - inner(x, n=3))
+    np.testing.assert_allclose(outer(X), np.exp(X + 1) * 2 - np.exp(X) * 3, rtol=1e-5)
+    assert outer.compile(X).launch_count == counted("compiles") == 1
+
+
+def test_a_constant_is_frozen_when_traced(backend):
+    table = np.arange(4, dtype="float32")
+    jitted = kc.jit(lambda x: (x + kc.constant(table), kc.constant(table)))
+    backend.to_host(jitted(backend.put(X))[1])[...] = -1
+    table += 100
+    total, returned = backend.get(jitted(backend.put(X)))
+    assert (total == X + np.arange(4, dtype="float32")).all() and returned.tolist() == [0, 1, 2, 3]
+    assert kc.constant(table) is table
+
+
+def test_other_functions_agree_with_numpy(backend):
+    def others(x):
+        fills = (
+            np.zeros_like(x),
+            np.ones_like(x, dtype="int8"),
+            np.full_like(x, 2.5, shape=(2, 4)),
+            np.full_like(x, x[0]),
+        )
+        return fills, np.round(x * 4), divmod(x, 0.3), np.add(x, 1, dtype="float64"), np.astype(x, "d") / np.size(x)
+
+    backend.check(others, X, exact=True)
+
+
+def test_cupy_calls_are_intercepted():
+    def with_module(xp, x):
+        y = xp.where(x > 0, xp.tanh(x), xp.maximum(xp.abs(x), 0.5)) / xp.sqrt(xp.var(x, axis=1, keepdims=True))
+        reductions = xp.sum(y), xp.mean(y, axis=0), xp.max(y), xp.amin(y, axis=1), xp.std(y)
+        return *reductions, xp.clip(y, 0, 1), xp.transpose(y), xp.reshape(y, (4, 3)), xp.dot(y, y.T), xp.divide(y, 2, y)
+
+    for ours, theirs in zip(kc.jit(with_module, static="xp")(cupy, X), with_module(np, X)):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, strict=True)
+
+
+@kc.jit
+def module_level(x):
+    """Its own words."""
+    return x + 1
+
+
+def test_it_behaves_as_a_function():
+    class Model:
+        scale = 3
+
+        @kc.jit(static="self")
+        def forward(self, x):
+            return x * self.scale
+
+    assert (Model().forward(X) == X * 3).all()
+    assert (module_level.__name__, module_level.__doc__) == ("module_level", "Its own words.")
+    assert pickle.loads(pickle.dumps(module_level)) is module_level
+
+
+REFUSED = [
+    (lambda x, n: np.sort(x), "numpy.sort cannot be traced"),
+    (lambda x, n: np.nextafter(x, 1), "ufunc nextafter"),
+    (lambda x, n: np.add.accumulate(x), "np.add.accumulate"),
+    (lambda x, n: x.argmax(), r"\.argmax"),
+    (lambda x, n: x.sum(where=x > 0), "sum cannot be traced with these arguments.*where"),
+    (lambda x, n: np.exp(x, where=x > 0), "where="),
+    (lambda x, n: x if x.sum() > 0 else -x, "cannot branch"),
+    (lambda x, n: x if n else -x, "cannot branch.*static="),
+    (lambda x, n: x * math.sqrt(n), "Python number.*static="),
+    (lambda x, n: x * np.float32(n), "Python number"),
+    (lambda x, n: x.sum(axis=n), "static="),
+    (lambda x, n: x[:n], "static="),
+    (lambda x, n: np.asarray(x), "plain array"),
+    (lambda x, n: x * {"w1": 0}.get(f"w{n}", 1), "not known until"),
+    (lambda x, n: x if hasattr(x, "strides") else -x, "strides"),
+    (lambda x, n: x + [1, 2, 3, 4], "a list cannot be an operand"),
+    (lambda x, n: x.sum(0, out=x * 1), "out= has shape"),
+    (lambda x, n: cupy.zeros_like(x), r"write np\.\* instead"),
+    (lambda x, n: x + X, "neither an argument nor a kc.constant"),
+    (lambda x, n: X @ x.T, "neither an argument nor a kc.constant"),
+    (lambda x, n: x + np.arange(4), "neither an argument nor a kc.constant"),
+    (lambda x, n: np.add(x, 1, out=X), "neither an argument nor a kc.constant"),
+    (lambda x, n: x[x > 0], "indexing with an array"),
+    (lambda x, n: x[[0, 1]], "indexing with an array"),
+    (lambda x, n: x[7], "out of bounds"),
+    (lambda x, n: x + x.T, r"\(3, 4\) and \(4, 3\) cannot be broadcast"),
+    (lambda x, n: x @ x, "do not fit a matrix product"),
+    (lambda x, n: x.reshape(5), "cannot be reshaped"),
+    (lambda x, n: x.sum(2), "axis 2 is out of bounds"),
+    (lambda x, n: x[:0].max(), "empty axis"),
+    (lambda x, n: x & x, "bitwise_and"),
+    (lambda x, n: x * 1j, "complex"),
+    (lambda x, n: x.astype("complex64"), "complex64 is not supported"),
+    (lambda x, n: x.astype("int32").__iadd__(x), "cannot be stored in place"),
+    (lambda x, n: kc.constant(X).__iadd__(x), "constant cannot be written"),
+    (lambda x, n: cupy.matmul(x, x.T), "cupy|traced"),
+    (lambda x, n: cupy.ElementwiseKernel("T a", "T b", "b = -a", "cupy_tanh")(x), "CuPy kernel cupy_tanh"),
+]
+
+
+@pytest.mark.parametrize(("function", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
+def test_a_refusal_names_the_cause_and_the_line(function, cause):
+    with pytest.raises(kc.TraceError, match=cause) as caught:
+        kc.jit(function)(X, 1)
+    assert f"at {__file__}:{function.__code__.co_firstlineno}\n    (lambda x, n:" in str(caught.value)
+    assert (module_level(X) == X + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        (object(), "type object.*static="),
+        (np.ma.array(X), "MaskedArray"),
+        (X.astype(">f4"), "`x`: dtype >f4"),
+        (1j, "complex"),
+    ],
+)
+def test_an_argument_that_cannot_be_traced_is_named(argument, cause):
+    with pytest.raises(kc.TraceError, match=f"(?s){cause}.*{__file__}"):
+        module_level(argument)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda state: state.update(t=state["t"] + 1), lambda state: state.update(u=state.pop("t"))]
+    + [lambda state: state.update(empty={})],
+)
+@pytest.mark.parametrize("static", [(), "state"])
+def test_changing_an_arguments_container_is_refused(change, static):
+    with pytest.raises(kc.TraceError, match="an item of `state`"):
+        kc.jit(change, static=static)({"t": 1})
+
+
+def test_changing_a_static_objects_attribute_is_refused():
+    class Optimizer:
+        t = 0
+
+        @kc.jit(static="self")
+        def step(self, p):
+            self.t += 1
+            p -= 1 / self.t
+
+    with pytest.raises(kc.TraceError, match="an item of `self`"):
+        Optimizer().step(X.copy())
+
+
+def test_type_tests_take_the_branch_that_they_would_without_jit(backend):
+    def kinds(x, rate, step, dtype):
+        tests = isinstance(x, np.ndarray), isinstance(rate, float), isinstance(step, float), isinstance(step, int)
+        return x.astype(dtype), tests, [np.isscalar(each) for each in (x, rate, x.sum())], hasattr(rate, "shape")
+
+    backend.check(kinds, X, 0.5, 3, np.float16, exact=True)
+
+
+def test_a_traced_value_cannot_outlive_its_trace():
+    kept = []
+    kc.jit(kept.append)(X)
+    for use in (lambda: kept[0] + 1, lambda: kept[0].sum(), lambda: kc.jit(lambda x: x + kept[0])(X)):
+        with pytest.raises(kc.TraceError, match="outside the call"):
+            use()
+
+
+def test_the_functions_own_errors_pass_through():
+    with pytest.raises(KeyError):
+        kc.jit(lambda params: params["missing"])({"w": X})
+
+
+def test_the_docs_list_every_function_and_ufunc():
+    words = set(re.findall(r"\w+", (ROOT / "docs/tracing.md").read_text()))
+    assert {*(name.strip(".") for name in FUNCTIONS), *(name for name in OPS if hasattr(np, name))} - words == set()

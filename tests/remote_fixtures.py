@@ -1,0 +1,74 @@
+"""Fixtures for the tests of remotes and of the service."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.storage.remote import tier
+from kernelcache.support import log
+from tests import servers
+from tests.processes import require
+
+
+@pytest.fixture(autouse=True)
+def _as_a_new_process(monkeypatch, tmp_path):
+    """No test sees the user's AWS settings, or an earlier test's resting remotes and warnings."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    # A busy test machine must not pass for a slow remote. Tests of the timeout set their own.
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
+    monkeypatch.setattr(tier, "_links", {})
+    monkeypatch.setattr(log, "_warned", {})
+
+
+@pytest.fixture(scope="session")
+def running(tmp_path_factory):
+    """Gives the server of a kind, which tests share."""
+    started = {}
+    with ExitStack() as stack:
+
+        def get(kind):
+            require(not servers.missing(kind), servers.missing(kind))
+            if kind not in started:
+                started[kind] = stack.enter_context(servers.start_server(kind, tmp_path_factory.mktemp(kind)))
+            return started[kind]
+
+        yield get
+
+
+@pytest.fixture(params=servers.KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def url(running, kind):
+    return running(kind).fresh_url()
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Makes a cache with an empty store of its own."""
+    return lambda remote, **options: kc.Cache(tmp_path / f"node-{os.urandom(4).hex()}", remote=remote, **options)
+
+
+@pytest.fixture
+def uploaded():
+    """Waits as the end of a process does."""
+    return tier._finish
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    require(shutil.which("openssl"), "openssl is not installed")
+    files = [tmp_path_factory.mktemp("tls") / name for name in ("cert.pem", "key.pem")]
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    return files

@@ -1,0 +1,200 @@
+import base64
+import json
+import shutil
+import signal
+import socket
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import kernelcache as kc
+from kernelcache.entries import record
+from kernelcache.storage.remote.backend import RemoteFault
+from tests.artifacts import entry, key, store_of
+from tests.processes import require
+from tests.servers import SECRET, Service, connect
+
+READER = "read only tökén"
+NASTY = "<script>document.title='owned'</script>\"'\\\n\x1b[31m{{ 7*7 }}"
+ESCAPED = "<script>document.title='owned'</script>\"'\\\\n\\x1b[31m{{ 7*7 }}"
+PATH = f"/v1/entries/{key('a').id}"
+
+
+@pytest.fixture
+def service(tmp_path):
+    with Service(tmp_path / "server", "--max-upload", "100kB", "--read-token", READER) as started:
+        yield started
+        assert "Traceback" not in started.log() and SECRET not in started.log()
+
+
+def basic(text):
+    return {"Authorization": "Basic " + base64.b64encode(text.encode()).decode()}
+
+
+def samples(service):
+    families = text_string_to_metric_families(service.request("GET", "/metrics")[1].decode())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_all_but_the_health_check_is_behind_a_token(service):
+    data = record.encode(entry("a"))
+    for method, path in (
+        ("PUT", PATH),
+        ("GET", PATH),
+        ("HEAD", PATH),
+        ("GET", "/"),
+        ("GET", "/metrics"),
+        ("GET", "/v1/entries"),
+        ("DELETE", PATH),
+    ):
+        body = data if method == "PUT" else None
+        for wrong in ({}, basic("me:wrong"), basic(":"), {"Authorization": "Bearer"}, {"Authorization": "Basic é!"}):
+            assert service.request(method, path, body, None, wrong)[0] == 401
+        status = service.request(method, path, body, None, basic(f"me:{READER}"))[0]
+        assert status == (200 if method in ("GET", "HEAD") else 403)
+        assert service.request(method, path, body)[0] in (200, 201, 204)
+    assert service.request("GET", "/healthz", token=None)[:2] == (200, b"ok\n")
+
+
+def test_a_job_with_the_read_only_token_hits_and_warns_once(service, node, uploaded, caplog):
+    connect(service.url).put(key("a").id, record.encode(entry("a")))
+    cache = node(service.base, remote_token=READER)
+    for name in "bc":
+        cache.insert(entry(name))
+    uploaded()
+    assert cache.get(key("a")) and len(caplog.records) == 1 and "REMOTE_READ_ONLY" in caplog.text
+
+
+def test_uploads_are_limited_verified_and_never_replace_a_sound_entry(service):
+    first, large = record.encode(entry("a")), record.encode(entry("a", 20_000_000))
+    for body, status in (
+        (b"", 400),
+        (first[:-1], 400),
+        (record.encode(entry("b")), 400),
+        (large, 413),
+        (iter([large]), 413),
+    ):
+        assert service.request("PUT", PATH, body)[0] == status
+    assert service.request("PUT", PATH, headers={"Content-Length": str(10**12)})[0] == 413
+    with socket.create_connection(("127.0.0.1", service.port)) as cut:
+        cut.sendall(f"PUT {PATH} HTTP/1.1\r\nAuthorization: Bearer {SECRET}\r\nContent-Length: 99\r\n\r\nab".encode())
+    assert (
+        service.request("PUT", "/v1/entries/" + "A" * 64, first)[0]
+        == service.request("GET", "/v1/entries?prefix=%25")[0]
+        == 400
+    )
+    assert service.request("HEAD", PATH)[0] == 404
+    assert service.request("PUT", PATH, first)[0] == 201
+    assert not connect(service.url).put(key("a").id, record.encode(kc.Entry(key("a"), b"other")), replace=True)
+    assert service.request("GET", PATH)[1] == first
+    assert service.request("HEAD", PATH)[2]["content-length"] == str(len(first))
+
+
+def test_a_ruined_database_is_replaced(tmp_path):
+    kc.Cache(tmp_path / "made").insert(entry("old"))
+    shutil.copytree(tmp_path / "made", tmp_path / "server/store", ignore=shutil.ignore_patterns("cache.db*"))
+    (store_of(tmp_path / "server/store") / "cache.db").write_bytes(b"ruined" * 999)
+    with Service(tmp_path / "server") as service:
+        assert service.request("GET", "/")[0] == 200
+        assert service.request("PUT", PATH, record.encode(entry("a")))[0] == 201
+
+
+def test_without_a_token_it_stays_on_this_machine(tmp_path, folder, cli):
+    for host in ("0.0.0.0", "::", "", "example.invalid"):
+        assert "KERNELCACHE_SERVE_TOKEN" in cli("serve", "--host", host, status=2)
+    assert "is empty" in cli("serve", "--token", " ", status=2)
+    assert "must differ" in cli("serve", "--token", "a", "--read-token", "a", status=2)
+    assert "No such file" in cli("serve", "--tls-cert", tmp_path / "none.pem", status=2)
+    with Service(tmp_path / "server", token="") as service:
+        assert connect(service.url).put(key("a").id, record.encode(entry("a")))
+        assert service.request("GET", "/", headers={"Host": "example.invalid"})[0] == 403
+        assert "already in use" in cli("serve", "--port", service.port, status=1)
+        service.process.send_signal(signal.SIGINT)
+        assert service.process.wait() == 0 and service.log().count("\n") == 1
+
+
+def test_https_checks_the_certificate(tmp_path, certificate, monkeypatch):
+    with Service(tmp_path / "server", "--tls-cert", certificate[0], "--tls-key", certificate[1]) as service:
+        with pytest.raises(RemoteFault, match="CERTIFICATE_VERIFY_FAILED"):
+            connect(service.url).list()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate[0]))
+        assert connect(service.url).put(key("a").id, record.encode(entry("a")))
+
+
+def test_metrics_count_jobs_lookups_and_keep_text_as_text(service, node, uploaded, cli, folder):
+    node(service.url).get_or_compile(
+        key("a", target=NASTY), lambda: kc.Entry(key("a", target=NASTY), b"", name=NASTY, compile_seconds=2)
+    )
+    uploaded()
+    assert node(service.url).get(key("a", target=NASTY))
+    cli("pull", service.url)
+    found = samples(service)
+    assert [found[f"kernelcache_{name}_total",] for name in ("disk_hits", "misses", "uploads", "saved_seconds")] == [
+        1,
+        1,
+        1,
+        2,
+    ]
+    assert found["kernelcache_target_entries", ESCAPED] == found["kernelcache_http_requests_total", "PUT", "201"] == 1
+    assert json.loads(service.request("GET", "/v1/entries")[1])[0]["name"] == NASTY
+    for number in range(70):
+        kc.Cache(service.store).insert(entry("a", target=f"target {number}"))
+    counts = [value for name, value in samples(service).items() if name[0] == "kernelcache_target_entries"]
+    assert (len(counts), sum(counts)) == (51, 71)
+
+
+def test_the_page_in_a_browser(service, node, uploaded):
+    require(chromium := shutil.which("chromium") or shutil.which("chromium-browser"), "chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    def compile_both(cache):
+        for dtype in ("float32", "float16"):
+            kc.jit(square, cache=cache).compile(kc.Spec((4, 4), dtype), target="sm_90")
+        uploaded()
+
+    def square(x):
+        return x * x
+
+    compile_both(node(service.url))
+    for _ in range(3):
+        compile_both(node(service.url))
+    for number in range(110):
+        kc.Cache(service.store).insert(entry(f"filler {number}", target="sm_80"))
+    everywhere = {"name": NASTY, "log": NASTY, "files": {"<img src=x>.cu": NASTY.encode()}, "labels": {NASTY: NASTY}}
+    kc.Cache(service.store).insert(kc.Entry(kc.Key({NASTY: NASTY}, NASTY, NASTY), b"", **everywhere))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        # With the page's own policy off, so that it is the escaping that is tested.
+        page = browser.new_page(http_credentials={"username": "me", "password": SECRET}, bypass_csp=True)
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+
+        def search(text):
+            page.get_by_role("searchbox").fill(text)
+            with page.expect_navigation():
+                page.keyboard.press("Enter")
+            return page.locator("#entries tbody tr")
+
+        def is_inert():
+            return page.locator("script, img").count() == 0 and page.title().endswith("kernelcache")
+
+        page.goto(service.base)
+        assert "75.0%" in page.inner_text("#hit-rate") and "6 of 8" in page.inner_text("#hit-rate")
+        assert "0.0 ms" not in page.inner_text("#saved b")[:6] and "110 entries" in page.inner_text("#targets tr")
+        assert ESCAPED in page.inner_text("#targets") and ESCAPED in page.inner_text("#entries") and is_inert()
+        page.get_by_role("link", name="Next").click()
+        page.wait_for_url("**page=2")
+        assert page.locator("#entries tbody tr").count() == 13
+        assert search('"><script>').count() == 0 and is_inert()
+        assert search(" SQUARE sm_90").count() == 2
+        page.locator("#entries tbody a").first.click()
+        assert "float32[i0, i1] -> float16[i0, i1]" in page.inner_text("#why") and "multiply" in page.inner_text(
+            "#parts"
+        )
+        assert "__global__" in page.inner_text(".source") and "kc_multiply" in page.inner_text("#resources")
+        page.get_by_role("link", name="All entries").click()
+        search("<script>").locator("a").click()
+        assert "</script>" in page.inner_text("#log") and page.inner_text("h1") == ESCAPED and is_inert()
+        assert page.goto(f"{service.base}/?entry=<img src=x>").status == 404 and is_inert()
+        assert all(url.startswith(service.base) for url in requests)
+    assert "default-src 'none'" in service.request("GET", "/")[2]["content-security-policy"]

@@ -1,0 +1,197 @@
+"""What every back end must do, against its real server."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.entries import record
+from tests.artifacts import binary, entry, key, record_file
+from tests.processes import run
+from tests.servers import SECRET, connect
+
+JOB = """
+@kc.jit
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+right = bool(np.allclose(softmax(np.ones((3, 4), "float32")), 0.25))
+softmax.compile(kc.Spec((3, 4), "float32"), target="sm_90")
+print(json.dumps([right, kc.stats().compiles, kc.stats().remote_hits, kc.stats().disk_hits, kc.stats().errors]))
+"""
+
+
+def put(remote, *entries):
+    return [remote.put(each.id, record.encode(each)) for each in entries]
+
+
+def damage(kind, running, url, entry_id):
+    """The service takes no bad record, so its disk is where one comes from."""
+    if kind == "service":
+        record_file(running(kind).store, entry_id).write_bytes(b"rubbish")
+    else:
+        connect(url).put(entry_id, b"rubbish", replace=True)
+
+
+@pytest.mark.parametrize("size", [0, 1000, 12_000_000])
+def test_a_record_comes_back_as_it_went_in(url, size):
+    remote, stored = connect(url), entry("a", size)
+    assert remote.get(stored.id) is None and remote.list() == []
+    assert put(remote, stored) == [True]
+    assert connect(url).get(stored.id) == record.encode(stored)
+
+
+def test_the_first_upload_stays(url):
+    remote, first = connect(url), entry("a")
+    assert put(remote, first, kc.Entry(key("a"), b"other")) == [True, False]
+    assert remote.get(first.id) == record.encode(first)
+
+
+def test_racing_writers_leave_one_whole_record(url):
+    remote = connect(url)
+    records = [record.encode(kc.Entry(key("a"), binary(number, 200_000))) for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        seen = list(pool.map(lambda data: (remote.put(key("a").id, data), remote.get(key("a").id)), records))
+    assert any(stored for stored, _ in seen) and all(data in records for _, data in seen)
+    assert len(remote.list()) == 1
+
+
+def test_listing_gives_all_or_the_builds_of_one_kernel(url):
+    remote, builds = connect(url), [entry("a"), entry("a", toolchain="nvrtc 12.9")]
+    # Its id starts as theirs do.
+    neighbour = next(entry(name) for name in range(9999) if key(name).id[:2] == builds[0].id[:2])
+    put(remote, *builds, neighbour)
+    assert {each.id: each.bytes for each in remote.list()} == {
+        each.id: len(record.encode(each)) for each in (*builds, neighbour)
+    }
+    assert all(abs(each.time - time.time()) < 300 for each in remote.list())
+    assert {each.id for each in remote.list(builds[0].id[:32])} == {each.id for each in builds}
+    assert remote.list(key("absent").id[:32]) == []
+
+
+def test_removing_takes_only_what_is_named(url):
+    remote, kept = connect(url), entry("a", toolchain="nvrtc 12.9")
+    put(remote, entry("a"), kept)
+    remote.remove([])
+    remote.remove([key("a").id, key("absent").id])
+    remote.sweep()
+    assert [each.id for each in remote.list()] == [kept.id] and remote.get(key("a").id) is None
+    assert put(remote, entry("a")) == [True]
+
+
+def test_what_one_process_compiles_another_with_an_empty_store_does_not(url, tmp_path):
+    def job(store):
+        return run(JOB, env={"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": tmp_path / store})
+
+    assert job("a") == ([True, 2, 0, 0, 0], "")
+    assert job("b") == ([True, 0, 2, 0, 0], "")
+    assert job("b") == ([True, 0, 0, 2, 0], "")
+
+
+def test_a_damaged_entry_is_not_used_and_is_replaced(kind, running, url, node, uploaded):
+    put(connect(url), entry("a"))
+    damage(kind, running, url, key("a").id)
+    assert node(url).get_or_compile(key("a"), lambda: b"rebuilt").binary == b"rebuilt"
+    uploaded()
+    assert node(url).get(key("a")).binary == b"rebuilt"
+
+
+def test_another_toolchains_build_serves_only_when_asked_for(url, node):
+    put(connect(url), entry("a", toolchain="nvrtc 12.9"))
+    assert node(url).get(key("a")) is None
+    assert node(url, toolchain="any").get(key("a")).toolchain == "nvrtc 12.9"
+    assert node(url, toolchain="any").get(key("a", target="sm_80")) is None
+    with pytest.raises(kc.CacheMissError, match=r"nvrtc 12.9 -> nvrtc 13.0.88(.|\n)*TOOLCHAIN=any") as caught:
+        node(url, strict=True).get_or_compile(key("a"), bytes)
+    assert SECRET not in str(caught.value)
+
+
+def test_a_read_only_node_hits_and_uploads_nothing(url, node, uploaded, counted):
+    put(connect(url), entry("a"))
+    cache = node(url, remote_read_only=True)
+    assert key("a") in cache and len(cache) == 0 and counted("remote_hits") == 0
+    assert cache.get(key("a")) and cache.insert(entry("b")) and len(cache) == 2
+    uploaded()
+    assert len(connect(url).list()) == 1 and (counted("remote_hits"), counted("uploads")) == (1, 0)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_fetch_and_upload_after_their_parent_has(url, folder, tmp_path, method):
+    """Leaving the pool's block ends its workers with SIGTERM."""
+    (tmp_path / "job.py").write_text(
+        """
+import multiprocessing, sys
+from concurrent.futures import ProcessPoolExecutor
+import kernelcache as kc
+
+def work(name):
+    kc.Cache().get_or_compile(kc.Key({"source": name}), lambda: b"x" * 300_000)
+    return kc.stats().errors
+
+if __name__ == "__main__":
+    work("parent")
+    context = multiprocessing.get_context(sys.argv[1])
+    with context.Pool(2) as pool:
+        assert pool.map(work, "abc") == [0] * 3
+    with ProcessPoolExecutor(1, context) as pool:
+        assert list(pool.map(work, "de")) == [0] * 2
+"""
+    )
+    code = "os.execv(sys.executable, [sys.executable, '-W', 'ignore::DeprecationWarning', *sys.argv[1:]])"
+    assert run(code, tmp_path / "job.py", method, env={"KERNELCACHE_REMOTE": url}) == (None, "")
+    assert len(connect(url).list()) == 6
+
+
+def test_a_child_forked_while_the_client_is_being_imported_does_not_hang(url, folder):
+    code = """
+    kc.Cache().insert(entry("a"))
+    if not (child := os.fork()):
+        signal.alarm(100)
+        os._exit(kc.Cache().get(key("b")) is not None or kc.stats().errors)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run(code, env={"KERNELCACHE_REMOTE": url})[0] == 0
+
+
+def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
+    for each in (entry("soft"), entry("softer", 5000, target="sm_80"), entry("hard", target="tpu")):
+        kc.Cache().insert(each)
+    assert "Pushed 2 entries" in cli("push", url, "--name", "soft*")
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    assert "; 2 already there" in cli("push", "-j", 2)
+    assert [row["name"] for row in cli("ls", "--remote", "--sort", "name", "--json")] == ["hard", "soft", "softer"]
+    assert "hard" in cli("ls", "--target", "tpu", "--remote", url) and SECRET not in cli("doctor")
+    other = ("--dir", tmp_path / "other")
+    assert "Pulled 1 entry" in cli("pull", *other, "--target", "8.0")
+    assert "Pulled 2 entries" in cli("pull", *other) and "; 3 already there" in cli("pull", *other)
+    assert cli("verify", "--json", *other)["checked"] == 3
+    assert "--max-size or a filter" in cli("prune", "--remote", status=2)
+    assert cli("prune", "--remote", "--older-than", "1d", "--json") == []
+    assert "softer" in cli("prune", "--remote", "--target", "sm_80", "--dry-run")
+    assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--json")] == ["softer"]
+    cli("rm", "--remote", key("hard", target="tpu").id[:8])
+    assert "Removed 1 entry" in cli("prune", "--remote", "--max-size", "10")
+    assert connect(url).list() == [] and len(cli("ls", "--json")) == 3
+
+
+def test_push_repairs_what_pull_cannot_copy(kind, running, url, folder, tmp_path, cli):
+    for name in "ab":
+        kc.Cache().insert(entry(name))
+    cli("push", url)
+    damage(kind, running, url, key("a").id)
+    assert len(cli("ls", "--remote", url, "--json")) == 2
+    said = cli("pull", url, "--dir", tmp_path / "other", status=1)
+    assert f"Not copied: {key('a').id[:8]}" in said and "Pulled 1 entry" in said
+    assert "Pushed 1 entry" in cli("push", url)
+    assert "Pulled 1 entry" in cli("pull", url, "--dir", tmp_path / "other")
+
+
+def test_a_name_stays_text_in_a_terminal(url, folder, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    name = "<script>\"'\n\x1b[31m[bold]"
+    kc.Cache().insert(kc.Entry(key("a", target=name), b"", name=name))
+    said = cli("push", url) + cli("ls", "--remote", url, color=True) + cli("why", "--remote", name, color=True)
+    assert "<script>\"'\\n\\x1b[31m[bold]" in said and "\x1b[31m" not in said
+    assert cli("ls", "--remote", url, "--json")[0]["name"] == name

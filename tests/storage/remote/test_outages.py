@@ -1,0 +1,179 @@
+"""A remote that is dead, hung, slow or closed to us. What each costs in seconds is in tools/bench_remote.py."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.entries import record
+from kernelcache.storage.remote import circuit_breaker, uploads
+from kernelcache.storage.remote.backends.folder import FolderRemote
+from tests import servers
+from tests.artifacts import entry, key
+from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
+from tests.servers import SECRET, connect
+
+# It counts the waits for the remote that ran out, which is all the time that a silent one can cost.
+JOB = """
+import atexit
+waits, wait = [], threading.Condition.wait
+def counting(self, timeout=None):
+    if not (came := wait(self, timeout)):
+        waits.append(timeout)
+    return came
+threading.Condition.wait = counting
+atexit.register(lambda: print(json.dumps([right, kc.stats().remote_hits, kc.stats().compiles, sum(waits)])))
+
+cache = kc.Cache()
+right = cache.get(key(0)).binary == binary(0)
+def build(name):
+    if name == int(sys.argv[1]):
+        print(flush=True); sys.stdin.readline()
+    return binary(name)
+for name in range(1, 6):
+    right &= cache.get_or_compile(key(name), lambda: build(name)).binary == binary(name)
+"""
+
+
+@pytest.mark.parametrize("kind", servers.KINDS[1:])
+def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning(kind, tmp_path):
+    require(not servers.missing(kind), servers.missing(kind))
+    with servers.start_server(kind, tmp_path / "server") as server:
+        # Before the second lookup, and after the last, when only an upload is left.
+        for outage, moment in ((server.hang, 1), (server.hang, 5), (server.kill, 1)):
+            server.recover()
+            url = server.fresh_url()
+            connect(url).put(key(0).id, record.encode(entry(0)))
+            store = tmp_path / f"{outage.__name__}-{moment}"
+            env = {"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": store, "KERNELCACHE_REMOTE_TIMEOUT": "3"}
+            job = start(JOB, moment, env=env)
+            job.stdout.readline()
+            outage()
+            (right, hits, compiles, waited), warnings = finish(job)
+            assert (right, hits, compiles) == (True, 1, 5) and waited <= 3
+            assert warnings.count("\n") == 1 and "KERNELCACHE_REMOTE" in warnings and SECRET not in warnings
+
+
+def test_a_hung_mount_costs_one_timeout_and_does_not_keep_the_process(folder, tmp_path):
+    code = """
+    from kernelcache.storage.remote.backends import folder
+    calls = []
+    folder.read_file = lambda *_: (calls.append(1), time.sleep(9999))
+    for name in "abc":
+        kc.Cache().get_or_compile(key(name), bytes)
+    print(json.dumps([len(calls), kc.stats().compiles, kc.stats().errors]))
+    """
+    result, warnings = run(code, env={"KERNELCACHE_REMOTE": tmp_path / "nfs", "KERNELCACHE_REMOTE_TIMEOUT": "500ms"})
+    assert result == [1, 3, 1] and warnings.count("\n") == 1 and "did not answer in 0.5 s" in warnings
+
+
+def test_a_remote_that_comes_back_is_used_again_and_gets_what_it_missed(tmp_path, node, monkeypatch, caplog):
+    monkeypatch.setattr(circuit_breaker, "REST_SECONDS", 0.05)
+    with servers.Service(tmp_path / "server") as server:
+        cache = node(server.url)
+        connect(server.url).put(key("there").id, record.encode(entry("there")))
+        server.kill()
+        cache.get_or_compile(key("meanwhile"), bytes)
+        server.recover()
+        wait_until(lambda: not cache._tiers.remotes[0].trouble)
+        assert cache.get(key("there"))
+        wait_until(lambda: connect(server.url).get(key("meanwhile").id))
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("kind", ["redis", "service"])
+def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted):
+    require(not servers.missing(kind), servers.missing(kind))
+    with servers.start_server(kind, tmp_path / "server") as server:
+        cache = node(server.url)
+        assert cache.get(key("a")) is None
+        server.kill()
+        server.recover()
+        connect(server.url).put(key("a").id, record.encode(entry("a")))
+        assert cache.get(key("a")) and counted("errors") == 0
+
+
+@pytest.mark.parametrize("saved, strict, asked", [(0.0, False, 2), (60.0, False, 8), (0.0, True, 8)])
+def test_a_slow_remote_is_left_alone_unless_it_pays_or_is_needed(tmp_path, node, monkeypatch, saved, strict, asked):
+    for name in range(8):
+        node(tmp_path / "nfs").insert(kc.Entry(key(name), b"", compile_seconds=saved))
+    wait_until(lambda: len(connect(tmp_path / "nfs").list()) == 8)
+    clock, get = [], FolderRemote.get
+    monkeypatch.setattr(circuit_breaker, "time", SimpleNamespace(monotonic=lambda: 20.0 * len(clock), sleep=time.sleep))
+    monkeypatch.setattr(FolderRemote, "get", lambda *args, **kwargs: (clock.append(1), get(*args, **kwargs))[1])
+    cache = node(tmp_path / "nfs", remote_timeout=30, strict=strict)
+    assert sum(cache.get(key(name)) is not None for name in range(8)) == len(clock) == asked
+
+
+def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monkeypatch, uploaded, caplog):
+    monkeypatch.setattr(uploads, "MAX_WAITING_BYTES", 100_000)
+    go, put = threading.Event(), FolderRemote.put
+    monkeypatch.setattr(FolderRemote, "put", lambda *args, **kwargs: go.wait() and put(*args, **kwargs))
+    cache = node(tmp_path / "nfs")
+    for name in range(20):
+        cache.insert(entry(name, 10_000))
+    assert connect(tmp_path / "nfs").list() == []
+    go.set()
+    uploaded()
+    assert len(connect(tmp_path / "nfs").list()) == 9 and "kernelcache push" in caplog.text and len(cache) == 20
+
+
+def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkeypatch, uploaded, caplog):
+    over = threading.Event()
+    monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: over.wait(0.05))
+    cache = node(tmp_path / "nfs", remote_timeout=0.1)
+    for name in range(400):
+        cache._tiers.remotes[0].share(entry(name))
+    uploaded()
+    over.set()
+    assert "uploads in time" in caplog.text
+
+
+def test_a_kernel_compiled_by_an_exit_handler_is_still_uploaded(folder, tmp_path):
+    code = "import atexit; atexit.register(lambda: kc.Cache().insert(entry('late', 5_000_000)))"
+    assert run(code, env={"KERNELCACHE_REMOTE": tmp_path / "nfs"}) == (None, "")
+    assert len(connect(tmp_path / "nfs").list()) == 1
+
+
+@pytest.mark.parametrize("kind", servers.KINDS[1:])
+@pytest.mark.parametrize("wrong", ["password", "port"])
+def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, folder, cli, monkeypatch, caplog):
+    url = url.replace(SECRET, f"{SECRET}/wr@ng") if wrong == "password" else url
+    url = url.replace(str(running(kind).port), str(*servers.free_ports(1))) if wrong == "port" else url
+    for name, value in {"REMOTE": url, "SIGNING_KEY": SECRET, "REMOTE_TOKEN": SECRET}.items():
+        monkeypatch.setenv(f"KERNELCACHE_{name}", value)
+    caplog.set_level("INFO", "kernelcache")
+    assert kc.Cache().get_or_compile(key("a"), lambda: b"built").binary == b"built"
+    assert [each.levelname for each in caplog.records].count("WARNING") == 1
+    with pytest.raises(kc.CacheMissError, match="not a remote, as the remote") as caught:
+        kc.Cache(strict=True).get_or_compile(key("b"), bytes)
+    said = [cli(*words.split(), status=1) for words in ("doctor", "push", "pull", "ls --remote")]
+    assert all(("refused: " if wrong == "password" else "Connection refused") in text for text in said), said
+    said += [str(cli("doctor", "--json", status=1)), cli("ls", url, status=2), repr(kc.Cache()._tiers.settings)]
+    said += [cli("why", url, status=1), cli("show", url, status=2), cli("import", url, status=1)]
+    everything = "".join([*said, caplog.text, str(caught.value)])
+    assert not [secret for secret in (SECRET, "wr@ng", "DUMMYKEYID") if secret in everything]
+
+
+@pytest.mark.parametrize(
+    "module, url", [("redis", "redis://127.0.0.1:1"), ("obstore", "s3://k:s@b?endpoint=http://127.0.0.1:1")]
+)
+def test_a_missing_extra_is_one_warning_that_names_it(folder, module, url):
+    code = "sys.modules[sys.argv[1]] = None\nfor name in 'ab': kc.Cache().get_or_compile(key(name), bytes)"
+    _, warnings = run(code, module, env={"KERNELCACHE_REMOTE": url})
+    assert warnings.count("\n") == 1 and f"pip install 'kernelcache[{url.partition(':')[0]}]'" in warnings
+
+
+def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
+    kc.Cache().insert(entry("a"))
+    code = """
+    assert kc.Cache().get(key("a")) and not kc.Cache(disable=True).get(key("b"))
+    assert not kc.Cache(remote="").get(key("b"))
+    before = [name for name in sys.modules if name.startswith(("redis", "kernelcache.storage.remote.backends"))]
+    assert not kc.Cache().get(key("b"))
+    print(json.dumps([before, "redis" in sys.modules]))
+    """
+    env = {"KERNELCACHE_REMOTE": running("redis").fresh_url()}
+    assert run(code, env=env, prelude=NOT_ROOT + PRELUDE) == ([[], True], "")
