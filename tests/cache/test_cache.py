@@ -51,7 +51,8 @@ def test_each_lookup_is_counted_once(folder, counted):
     warm = kc.Cache()
     warm.get(key("a")), warm.get(key("a")), warm.get(key("b")), key("c") in warm
     assert [counted(name) for name in ("misses", "compiles", "disk_hits", "memory_hits", "errors")] == [2, 1, 1, 1, 0]
-    assert counted("saved_seconds") == pytest.approx(built.compile_seconds) and built.compile_seconds > 0
+    assert counted("saved_seconds") == pytest.approx(built.compile_seconds)
+    assert built.compile_seconds > 0
 
 
 def test_a_failed_build_stores_nothing_and_holds_no_lock(folder):
@@ -60,17 +61,20 @@ def test_a_failed_build_stores_nothing_and_holds_no_lock(folder):
         cache.get_or_compile(key("a"), lambda: 1 / 0)
     with pytest.raises(kc.ArgumentError, match="not the one that was asked for"):
         cache.get_or_compile(key("a"), lambda: entry("b"))
-    assert len(cache) == 0 and not list(folder.glob("kc-v1/locks/*"))
+    assert len(cache) == 0
+    assert not list(folder.glob("kc-v1/locks/*"))
     assert cache.get_or_compile(key("a"), lambda: b"ok").binary == b"ok"
 
 
 def test_keys_differ_by_every_part_and_not_by_their_order():
     base = kc.Key({"a": "bc", "d": ""}, "t", "c")
-    assert base == kc.Key({"d": "", "a": "bc"}, "t", "c") and base.id == kc.Key({"d": "", "a": "bc"}, "t", "c").id
+    assert base == kc.Key({"d": "", "a": "bc"}, "t", "c")
+    assert base.id == kc.Key({"d": "", "a": "bc"}, "t", "c").id
     others = [kc.Key({"ab": "c", "d": ""}, "t", "c"), kc.Key({"a": "bc"}, "t", "c"), kc.Key(base.parts, "u", "c")]
     assert len({each.id[:32] for each in (base, *others)}) == 4
     rebuilt = kc.Key(base.parts, "t", "other")
-    assert rebuilt.id[:32] == base.id[:32] and rebuilt.id != base.id
+    assert rebuilt.id[:32] == base.id[:32]
+    assert rebuilt.id != base.id
 
 
 def test_keys_and_entries_are_immutable_and_can_go_to_a_worker():
@@ -79,7 +83,9 @@ def test_keys_and_entries_are_immutable_and_can_go_to_a_worker():
     files.clear()
     with pytest.raises(TypeError):
         stored.key.parts["source"] = "b"
-    assert pickle.loads(pickle.dumps(stored)) == stored and stored.files and stored.name == "caf\\udce9"
+    assert pickle.loads(pickle.dumps(stored)) == stored
+    assert stored.files
+    assert stored.name == "caf\\udce9"
 
 
 @pytest.mark.parametrize(
@@ -101,7 +107,9 @@ def test_a_disabled_cache_keeps_to_memory(folder, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_DISABLE", " Yes")
     cache = kc.Cache()
     cache.get_or_compile(key("a"), lambda: b"1")
-    assert key("a") in cache and len(cache) == 1 and not folder.exists()
+    assert key("a") in cache
+    assert len(cache) == 1
+    assert not folder.exists()
 
 
 def test_strict_mode_raises_with_the_explanation(folder):
@@ -129,7 +137,8 @@ def test_the_size_limit_holds_by_bytes_and_evicts_the_least_recently_used(folder
             recent.append(recent.pop(recent.index(used)))
         held = [each for each in recent if key(each) in kc.Cache()]
         size = sum(file.stat().st_size for file in record_files(folder))
-        assert held == recent[-len(held) :] and size <= limit
+        assert held == recent[-len(held) :]
+        assert size <= limit
         assert counted("evictions") == len(recent) - len(held)
         assert len(held) == len(recent) or size > limit - 301_000
 
@@ -140,17 +149,21 @@ def test_a_much_lower_limit_is_reached_in_many_short_transactions(folder, monkey
     real, batches = Store._evict, []
     monkeypatch.setattr(Store, "_evict", lambda *args, **options: batches.append(real(*args, **options)) or batches[-1])
     kc.Cache(max_size=2000).insert(entry("last"))
-    assert (len(kc.Cache()), counted("evictions")) == (1, 450) and max(batches)[0] <= 200
+    assert (len(kc.Cache()), counted("evictions")) == (1, 450)
+    assert max(batches)[0] <= 200
 
 
 def test_an_entry_over_the_limit_is_used_but_evicts_nothing(folder, caplog):
     cache = kc.Cache(max_size="10kB")
     cache.insert(entry("small"))
     assert cache.insert(entry("large", 20_000)) == cache.get(key("large"))
-    assert len(cache) == 1 and "KERNELCACHE_MAX_SIZE" in caplog.text
+    assert len(cache) == 1
+    assert "KERNELCACHE_MAX_SIZE" in caplog.text
 
 
 def test_a_bad_variable_is_one_warning_and_the_default(folder):
     code = "kc.Cache(); kc.Cache().insert(entry('a')); print(len(kc.Cache()))"
     count, warnings = run(code, env={"KERNELCACHE_MAX_SIZE": "lots", "PYTHONWARNINGS": "error"})
-    assert count == 1 and warnings.count("\n") == 1 and "KERNELCACHE_MAX_SIZE: 'lots' is not a size" in warnings
+    assert count == 1
+    assert warnings.count("\n") == 1
+    assert "KERNELCACHE_MAX_SIZE: 'lots' is not a size" in warnings

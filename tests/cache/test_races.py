@@ -44,7 +44,8 @@ def test_16_processes_compile_one_cold_kernel_once(folder, cli):
     print(kc.stats().compiles)
     """
     results = race([code] * 16)
-    assert sum(compiles for compiles, _ in results) == 2 and not any(warnings for _, warnings in results)
+    assert sum(compiles for compiles, _ in results) == 2
+    assert not any(warnings for _, warnings in results)
     assert cli("stats", "--json").items() >= {"compiles": 2, "misses": 2, "disk_hits": 30, "entries": 2}.items()
 
 
@@ -65,7 +66,8 @@ def test_different_kernels_compile_side_by_side(folder):
     with ThreadPoolExecutor(2) as pool:
         built = pool.map(lambda name: kc.Cache().get_or_compile(key(name), lambda: bytes([both.wait()])), "bc")
         assert {each.binary for each in built} == {b"\0", b"\1"}
-    assert holder.poll() is None and finish(holder)[1] == ""
+    assert holder.poll() is None
+    assert finish(holder)[1] == ""
 
 
 @pytest.mark.parametrize("before", ["pass", "os.fork() or (os.close(1), os.close(2), sys.stdin.read(), os._exit(0))"])
@@ -75,7 +77,9 @@ def test_a_waiter_takes_over_from_a_killed_compile_even_if_its_child_lives(folde
     holder.kill()
     compiles, warnings = finish(waiter)
     holder.communicate()
-    assert compiles == 1 and f"process {holder.pid} on " in warnings and "ended before it finished" in warnings
+    assert compiles == 1
+    assert f"process {holder.pid} on " in warnings
+    assert "ended before it finished" in warnings
 
 
 def test_one_waiter_takes_over_from_a_stopped_compile(folder):
@@ -88,14 +92,17 @@ def test_one_waiter_takes_over_from_a_stopped_compile(folder):
         holder.send_signal(signal.SIGCONT)
     assert sum(compiles for compiles, _ in results) == 1
     assert f"process {holder.pid} on " in "".join(warnings for _, warnings in results if "no sign of life" in warnings)
-    assert finish(holder)[1] == "" and len(kc.Cache()) == 1 and not list(folder.glob("kc-v1/locks/*"))
+    assert finish(holder)[1] == ""
+    assert len(kc.Cache()) == 1
+    assert not list(folder.glob("kc-v1/locks/*"))
 
 
 def test_a_long_compile_is_waited_for_but_not_forever(folder):
     holder = started(HOLDER)
     compiles, warnings = finish(started(WAITER, "locks.SILENCE_SECONDS, locks.MAX_WAIT_SECONDS = 3, 4"))
     finish(holder)
-    assert compiles == 1 and "has not finished in 4 s" in warnings
+    assert compiles == 1
+    assert "has not finished in 4 s" in warnings
 
 
 def test_a_thread_does_not_wait_forever_either(monkeypatch):
@@ -150,7 +157,8 @@ def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
     """
     survivor = start(code)
     survivor.stdout.readline()
-    assert run("kc.Cache().insert(entry('other'))")[1] == finish(survivor)[1] == "" and len(kc.Cache()) == 3
+    assert run("kc.Cache().insert(entry('other'))")[1] == finish(survivor)[1] == ""
+    assert len(kc.Cache()) == 3
 
 
 def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
@@ -162,7 +170,8 @@ def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
     kc.Cache().insert(entry("a"))
     print(json.dumps(got == [b"b"]))
     """
-    assert run(code)[0] and key("a") in kc.Cache()
+    assert run(code)[0]
+    assert key("a") in kc.Cache()
 
 
 def test_lookups_go_on_while_a_fork_waits_for_nvrtc(folder):
@@ -223,9 +232,12 @@ def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(fold
         (read, first_write, second_write, read_again), warnings = run(code)
     finally:
         writer.send_signal(signal.SIGCONT)
-    assert read == second_write == read_again == 0 and 0 < first_write < 3.1
-    assert warnings.count("\n") == 1 and "stopped process" in warnings
-    assert finish(writer)[1] == "" and key("stopped") in kc.Cache()
+    assert read == second_write == read_again == 0
+    assert 0 < first_write < 3.1
+    assert warnings.count("\n") == 1
+    assert "stopped process" in warnings
+    assert finish(writer)[1] == ""
+    assert key("stopped") in kc.Cache()
 
 
 def test_kill_9_during_writes_leaves_no_wrong_read_and_orphans_are_swept(folder, cli):
@@ -288,7 +300,9 @@ def test_fork_while_other_threads_are_in_the_cache_and_in_both_compilers(folder)
     print(json.dumps([statuses, next(names)]))
     """
     (statuses, written), warnings = run(code, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
-    assert statuses == [0] * 12 and warnings == "" and len(kc.Cache()) == 1 + 12 + written
+    assert statuses == [0] * 12
+    assert warnings == ""
+    assert len(kc.Cache()) == 1 + 12 + written
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -322,7 +336,8 @@ def test_a_kill_loses_only_the_memory_hits_since_the_last_other_count(folder, cl
 def test_zeroing_reaches_a_running_process(folder, cli):
     process = start("kc.Cache().get(key('a')), print(flush=True), sys.stdin.readline(), kc.Cache().get(key('a'))")
     process.stdout.readline()
-    assert cli("stats", "--json")["misses"] == 1 and cli("stats", "--zero", "--json")["misses"] == 0
+    assert cli("stats", "--json")["misses"] == 1
+    assert cli("stats", "--zero", "--json")["misses"] == 0
     finish(process)
     assert cli("stats", "--json")["misses"] == 1
 
@@ -347,11 +362,13 @@ def test_readers_are_unharmed_by_eviction(folder, tmp_path):
         kc.Cache(max_size=60_000).insert(entry(turn % 20, 1000 * (turn % 20)))
     (tmp_path / "stop").touch()
     (hits, errors), warnings = finish(reader)
-    assert hits > 0 and (errors, warnings) == (0, "")
+    assert hits > 0
+    assert (errors, warnings) == (0, "")
 
 
 def test_the_stress_tool_finds_nothing():
     code = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     process = start(code, ROOT / "tools/stress.py", "--seconds", "6", "--workers", "4")
     out, err = process.communicate(timeout=200)
-    assert process.returncode == 0 and "0 wrong kernels, 0 failed calls" in out, out + err
+    assert process.returncode == 0, out + err
+    assert "0 wrong kernels, 0 failed calls" in out

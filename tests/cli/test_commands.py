@@ -52,8 +52,10 @@ def test_ls_filters_and_sorts(filled, cli, options, expected):
 
 def test_ls_prints_a_line_for_each_entry(filled, cli):
     header, *lines = cli("ls").splitlines()
-    assert header.split()[:3] == ["ID", "NAME", "TARGET"] and len(lines) == 3
-    assert lines[2].split()[:3] == [key("softmax").id[:8], "softmax", "sm_90"] and lines[2].endswith("40 days ago")
+    assert header.split()[:3] == ["ID", "NAME", "TARGET"]
+    assert len(lines) == 3
+    assert lines[2].split()[:3] == [key("softmax").id[:8], "softmax", "sm_90"]
+    assert lines[2].endswith("40 days ago")
     assert cli("ls", "--json")[0].keys() >= {"id", "name", "target", "toolchain", "bytes"}
 
 
@@ -75,7 +77,8 @@ def test_ls_stats_and_why_open_no_record(filled, cli):
     + [("prune --max-size big", "'big' is not a size"), ("show xyz", "'xyz' is not an id"), ("prune --name=", "empty")],
 )
 def test_a_bad_value_is_named(filled, cli, command, named):
-    assert named in cli(*command.split(), status=2) and len(kc.Cache()) == 3
+    assert named in cli(*command.split(), status=2)
+    assert len(kc.Cache()) == 3
 
 
 def test_a_bad_variable_is_named(folder, cli, monkeypatch):
@@ -90,7 +93,8 @@ def test_short_ids_name_one_entry_each_and_an_ambiguous_one_is_refused(folder, c
         short, _, _, toolchain = line.split()[:4]
         assert cli("show", short.upper(), "--json")["toolchain"] == toolchain
     assert "ambiguous" in cli("rm", built[0].id[:8], status=2)
-    assert "no entry has the id" in cli("rm", built[0].id, key("b").id, status=1) and len(kc.Cache()) == 2
+    assert "no entry has the id" in cli("rm", built[0].id, key("b").id, status=1)
+    assert len(kc.Cache()) == 2
     cli("rm", built[0].id)
     assert cli("show", built[0].id[:8], "--json")["id"] == built[1].id
     near = ["0123456789ab".ljust(64, "0"), "01234567ffff".ljust(64, "0"), "f" * 64]
@@ -110,11 +114,11 @@ def test_show(folder, cli, tmp_path):
     ):
         assert part in text
     shown = cli("show", stored.id[:8], "--json")
-    assert shown["parts"] == stored.key.parts and all(
-        each["registers"] > 0 < each["shared_bytes"] for each in shown["resources"]
-    )
+    assert shown["parts"] == stored.key.parts
+    assert all(each["registers"] > 0 < each["shared_bytes"] for each in shown["resources"])
     cli("show", stored.id[:8], "-o", tmp_path / "out.cubin")
-    assert (tmp_path / "out.cubin").read_bytes() == stored.binary and len(shown["resources"]) == 2
+    assert (tmp_path / "out.cubin").read_bytes() == stored.binary
+    assert len(shown["resources"]) == 2
     assert "No such file" in cli("show", stored.id[:8], "-o", tmp_path / "no/out.cubin", status=1)
 
 
@@ -135,7 +139,8 @@ def test_why_names_a_dtype_an_op_and_a_target(folder, cli):
     assert "v1 = tanh(v0) -> v1 = exp(v0)" in cli("why", "LAYER")
     step(np.exp).compile(x, x, target="sm_80")
     assert cli("why", "layer", "--json")[0]["differences"] == [{"part": "target", "old": "sm_90", "new": "sm_80"}]
-    assert "float16" in cli("why", second.id[:8]) and len(cli("why", "--json")) == 4
+    assert "float16" in cli("why", second.id[:8])
+    assert len(cli("why", "--json")) == 4
     assert "no entry is named 'nothing'" in cli("why", "nothing", status=1)
 
 
@@ -152,7 +157,8 @@ def test_why_names_an_option_a_header_and_a_toolchain(folder, cli):
 def test_the_log_explains_each_miss(folder):
     code = "def f(x): return -x\n[kc.jit(f).compile(np.ones(3, dtype), target='sm_90') for dtype in 'fdd']"
     log = run(code, env={"KERNELCACHE_LOG": "Info"})[1]
-    assert log.count("f missed for sm_90") == 2 and "array 0 (x)  float32[i0] -> float64[i0]" in log
+    assert log.count("f missed for sm_90") == 2
+    assert "array 0 (x)  float32[i0] -> float64[i0]" in log
 
 
 def test_stats_has_the_same_counters_in_every_form(filled, cli, folder):
@@ -163,7 +169,8 @@ def test_stats_has_the_same_counters_in_every_form(filled, cli, folder):
     families = text_string_to_metric_families(cli("stats", "--prometheus"))
     assert {family.name.removeprefix("kernelcache_"): family.samples[0].value for family in families} == figures
     assert tuple(COUNTERS) == kc.stats()._fields
-    assert "1 of 2 lookups past memory (50.0%)" in cli("stats") and "of 5.0 GB" in cli("stats")
+    assert "1 of 2 lookups past memory (50.0%)" in cli("stats")
+    assert "of 5.0 GB" in cli("stats")
     assert cli("stats", "--zero", "--json").items() >= {"disk_hits": 0, "entries": 3}.items()
 
 
@@ -172,7 +179,8 @@ def test_verify_finds_damage_and_fix_removes_it(filled, cli, folder):
     record_file(folder, key("softmax").id).write_bytes(b"?")
     sql(folder, "UPDATE Cache SET tag = x'00' WHERE size BETWEEN 9000 AND 9999")
     assert "is damaged" in cli("show", key("softmax").id, status=1)
-    assert "index row" in cli("verify", status=1) and len(kc.Cache()) == 3
+    assert "index row" in cli("verify", status=1)
+    assert len(kc.Cache()) == 3
     assert len(cli("verify", "--fix", "--json", status=1)["damaged"]) == 2
     assert cli("verify", "--json")["checked"] == 1
 
@@ -217,9 +225,11 @@ def test_clear_asks_first_and_deletes_only_what_the_cache_made(cli, tmp_path, mo
     before = snapshot(tmp_path)
     kc.Cache("~").insert(entry("a"))
     for answer in ("n\n", ""):
-        assert "Remove 1 entry" in cli("--dir", "~", "clear", input=answer, status=1) and len(kc.Cache("~")) == 1
+        assert "Remove 1 entry" in cli("--dir", "~", "clear", input=answer, status=1)
+        assert len(kc.Cache("~")) == 1
     cli("--dir", "~", "clear", input="y\n")
-    assert not record_files(tmp_path) and snapshot(tmp_path).items() >= before.items()
+    assert not record_files(tmp_path)
+    assert snapshot(tmp_path).items() >= before.items()
 
 
 def test_doctor_says_where_each_setting_came_from(folder, cli, monkeypatch):
@@ -227,7 +237,8 @@ def test_doctor_says_where_each_setting_came_from(folder, cli, monkeypatch):
     report = cli("doctor", "--dir", folder, "--json")
     assert report["settings"]["KERNELCACHE_MAX_SIZE"] == {"value": "500.0 MB", "origin": "environment"}
     assert [report["settings"][f"KERNELCACHE_{name}"]["origin"] for name in ("DIR", "LOG")] == ["argument", "default"]
-    assert report["machine"]["nvrtc"].startswith("nvrtc 1") and "file system" in cli("doctor")
+    assert report["machine"]["nvrtc"].startswith("nvrtc 1")
+    assert "file system" in cli("doctor")
 
 
 def on_a_terminal(*arguments):
@@ -247,7 +258,9 @@ def test_stored_text_stays_text_on_a_terminal(folder):
     kc.Cache().insert(kc.Entry(hostile, b"", name=HOSTILE, log=HOSTILE, files={"k.cu": HOSTILE.encode()}))
     for command in (["ls"], ["show", hostile.id], ["why"]):
         shown = on_a_terminal(*command)
-        assert '[red]<script>"\\n\\x1b[2J\\u202e' in shown and "\x1b[2J" not in shown and "\u202e" not in shown
+        assert '[red]<script>"\\n\\x1b[2J\\u202e' in shown
+        assert "\x1b[2J" not in shown
+        assert "\u202e" not in shown
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_only_the_result(filled):
@@ -260,5 +273,6 @@ def test_a_closed_pipe_is_no_traceback(folder):
     for name in range(1500):
         kc.Cache().insert(entry(name, 10))
     piped = subprocess.run(f"{sys.executable} -m kernelcache ls | head -1", shell=True, capture_output=True, text=True)
-    assert piped.stdout.startswith("ID") and piped.stderr == ""
+    assert piped.stdout.startswith("ID")
+    assert piped.stderr == ""
     assert len(json.loads(subprocess.check_output([sys.executable, "-m", "kernelcache", "ls", "--json"]))) == 1500

@@ -17,7 +17,9 @@ def test_the_demo_shows_cold_beside_warm_and_leaves_the_users_cache_alone(folder
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     output = cli("demo")
     assert counters(output).items() >= {"compiles": (8, 0), "disk_hits": (0, 8)}.items()
-    assert output.count("compile only") == 4 and "match NumPy's" in output and not folder.exists()
+    assert output.count("compile only") == 4
+    assert "match NumPy's" in output
+    assert not folder.exists()
 
 
 def test_the_demo_says_what_to_install_when_there_is_no_c_compiler(cli, monkeypatch):
@@ -29,7 +31,8 @@ def test_the_demo_says_what_to_install_when_there_is_no_c_compiler(cli, monkeypa
 @pytest.mark.gpu
 def test_the_demo_runs_on_a_gpu(cupy_on_gpu, cli):
     output = cli("demo")
-    assert counters(output)["compiles"] == (4, 0) and "The results on sm_" in output
+    assert counters(output)["compiles"] == (4, 0)
+    assert "The results on sm_" in output
 
 
 @pytest.mark.install
@@ -52,5 +55,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
     typed = list(tmp_path.glob("venv/lib/*/site-packages/kernelcache/py.typed"))
     shutil.rmtree(tmp_path / "venv")
     cold, warm = counters(output)["compiles"]
-    assert typed and warm == 0 and "needs CuPy" in output
+    assert typed
+    assert warm == 0
+    assert "needs CuPy" in output
     assert cold == 8 or (source == "wheel" and cold == 4 and "nvrtc13 extra" in output)

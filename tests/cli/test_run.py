@@ -51,14 +51,17 @@ def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path,
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
     cold, warm = (under_run("sh", "-c", f"{sys.executable} {tmp_path}/job.py") for _ in range(2))
     assert (cold.returncode, cold.stdout, cold.stderr) == (0, "", "kernelcache: 0 hits, 3 misses, 0.0 ms saved\n")
-    assert warm.stderr.startswith("kernelcache: 3 hits, 0 misses, ") and " 0.0 ms" not in warm.stderr
+    assert warm.stderr.startswith("kernelcache: 3 hits, 0 misses, ")
+    assert " 0.0 ms" not in warm.stderr
 
 
 def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     job = sys.executable, ROOT / "tests/integrations/triton_job.py"
     cold, warm = under_run(*job), under_run(*job)
-    assert "0 hits, 1 miss," in cold.stderr and "1 hit, 0 misses," in warm.stderr and json.loads(warm.stdout)["hit"]
+    assert "0 hits, 1 miss," in cold.stderr
+    assert "1 hit, 0 misses," in warm.stderr
+    assert json.loads(warm.stdout)["hit"]
     monkeypatch.setenv("TRITON_CACHE_MANAGER", "triton.runtime.cache:FileCacheManager")
     assert "0 hits, 0 misses" in under_run(*job).stderr
 
@@ -71,7 +74,8 @@ def test_nothing_is_imported_and_an_existing_sitecustomize_still_runs(folder, tm
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     plain = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert python(code).stdout == under_run(*RUN, sys.executable, "-c", code).stdout == plain
-    assert plain.startswith("mine ") and plain.endswith("set()\n")
+    assert plain.startswith("mine ")
+    assert plain.endswith("set()\n")
     own = "import sys, kernelcache.cli.main; print({'cupy', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", own], text=True) == "set()\n"
 
@@ -79,7 +83,8 @@ def test_nothing_is_imported_and_an_existing_sitecustomize_still_runs(folder, tm
 def test_a_python_without_kernelcache_goes_on_with_a_warning(folder, tmp_path):
     (tmp_path / "cupy.py").write_text("WORKS = True")
     result = python("import sys; sys.modules['kernelcache'] = None; import cupy; print(cupy.WORKS)", cwd=tmp_path)
-    assert result.stdout == "True\n" and "cupy keeps its own cache" in result.stderr
+    assert result.stdout == "True\n"
+    assert "cupy keeps its own cache" in result.stderr
 
 
 def test_the_exit_status_streams_and_arguments_pass_through(folder):
@@ -107,7 +112,8 @@ def test_a_signal_reaches_the_command(folder, number, handled):
     process.stdout.readline()
     process.send_signal(number)
     _, summary = process.communicate(timeout=TIMEOUT)
-    assert process.returncode == (42 if handled else -number) and summary.startswith(b"kernelcache: 0 hits")
+    assert process.returncode == (42 if handled else -number)
+    assert summary.startswith(b"kernelcache: 0 hits")
 
 
 def test_ctrl_c_at_a_terminal_arrives_once(folder):
@@ -132,6 +138,7 @@ def test_an_unchanged_cupy_program_runs_on_a_gpu(cupy_on_gpu, folder, tmp_path, 
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
     cold, warm = python(GPU_JOB), python(GPU_JOB)
     assert cold.stdout == warm.stdout == "1.0 9.0 7.0 7.0 14950.0\n", cold.stderr
-    assert "kernelcache: 0 hits" in cold.stderr and ", 0 misses" in warm.stderr
+    assert "kernelcache: 0 hits" in cold.stderr
+    assert ", 0 misses" in warm.stderr
     assert {"squared", "first", "add"} <= {row["name"].partition("__")[0] for row in cli("ls", "--json")}
     assert not list(Path(tmp_path / "cupy").glob("*.cubin")) or "bypassed" in cold.stderr

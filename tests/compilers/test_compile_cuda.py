@@ -57,7 +57,8 @@ def test_a_cubin_with_its_lowered_names(counted):
     assert (entry.name, entry.target, entry.binary[:4]) == ("scale", "sm_90", b"\x7fELF")
     assert entry.lowered_names == {"scale<float>": "_Z5scaleIfEvPT_", "scale<double>": "_Z5scaleIdEvPT_"}
     assert build(TEMPLATE, name_expressions=names[::-1], name="other", cache=kc.Cache()) == entry
-    assert build(TEMPLATE, name_expressions=names[0]).id != entry.id and counted("compiles") == 2
+    assert build(TEMPLATE, name_expressions=names[0]).id != entry.id
+    assert counted("compiles") == 2
 
 
 def test_an_error_carries_the_log_with_real_file_names_and_stores_nothing(counted):
@@ -66,7 +67,8 @@ def test_an_error_carries_the_log_with_real_file_names_and_stores_nothing(counte
         build('#include "bad.h"', "-Iinclude")
     with pytest.raises(kc.CompileError, match=r"kernel\.cu\(1\): error.*VALUE"):
         build(KERNEL)
-    assert "bad.h(2)" in caught.value.log and len(kc.Cache()) == counted("bypassed") == 0
+    assert "bad.h(2)" in caught.value.log
+    assert len(kc.Cache()) == counted("bypassed") == 0
 
 
 WAYS_IN = {
@@ -109,7 +111,8 @@ def test_an_edit_that_keeps_size_and_time_is_seen_by_a_running_process(project, 
     os.utime(header, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert [value_of(first), value_of(build(source, *options))] == [1, 2]
     write(header, defines(1)), write("other/unused.h", "changed")
-    assert build(source, *options) == first and (counted("compiles"), counted("bypassed")) == (2, 0)
+    assert build(source, *options) == first
+    assert (counted("compiles"), counted("bypassed")) == (2, 0)
 
 
 def test_a_file_looks_beside_itself_and_text_in_the_working_directory():
@@ -159,13 +162,15 @@ def test_headers_are_found_exactly_where_nvrtc_finds_them(project, counted, file
     direct = library.compile_program(
         toolchain.find(None).path, library.Input(source.encode(), (*options, "-arch=sm_90"), name="k.cu")
     )
-    assert build(source, *options).binary == direct.binary and counted("bypassed") == 0
+    assert build(source, *options).binary == direct.binary
+    assert counted("bypassed") == 0
 
 
 def test_text_that_only_looks_like_an_include_is_left_alone(counted):
     source = '// #include X\n/*\n#include Y __TIME__ */\n__device__ char text[] = R"(\n#include "v.h"\n)";\n'
     write("v.h", "")
-    assert b'\n#include "v.h"\n' in build(source).binary and counted("bypassed") == 0
+    assert b'\n#include "v.h"\n' in build(source).binary
+    assert counted("bypassed") == 0
 
 
 def test_a_moved_project_hits_and_keeps_no_path_even_with_line_info(project, tmp_path, monkeypatch, counted):
@@ -176,7 +181,8 @@ def test_a_moved_project_hits_and_keeps_no_path_even_with_line_info(project, tmp
     write("inc/outer.h", "#include <v.h>\n__device__ char where[] = __FILE__;\n"), write("inc/v.h", defines(1))
     first = build_here()
     monkeypatch.chdir(shutil.move(project, tmp_path / "moved elsewhere"))
-    assert build_here() == first and counted("compiles") == 1
+    assert build_here() == first
+    assert counted("compiles") == 1
     assert b"project" not in record_file(tmp_path / "cache", first.id).read_bytes().replace(first.binary, b"")
 
 
@@ -198,7 +204,9 @@ def test_files_as_editors_save_them_give_the_same_cubin(way):
         return build(write("k.cu", encode(f'// größe\n#include "v.h"\n{KERNEL}')))
 
     plain, saved = build_saved(str.encode), build_saved(SAVED[way])
-    assert saved.binary == plain.binary and value_of(saved) == 1 and (saved.id == plain.id or way == "latin-1")
+    assert saved.binary == plain.binary
+    assert value_of(saved) == 1
+    assert saved.id == plain.id or way == "latin-1"
     assert build("\ufeff" + defines(1) + KERNEL).binary == plain.binary
 
 
@@ -222,7 +230,8 @@ def test_what_no_key_can_cover_is_compiled_each_time_and_counted(counted, caplog
     for value in (1, 2):
         write("v.h", defines(value))
         assert value_of(build(f"{lines}\n{KERNEL}", *options)) == value
-    assert (counted("bypassed"), counted("compiles"), len(kc.Cache())) == (2, 0, 0) and "is not cached" in caplog.text
+    assert (counted("bypassed"), counted("compiles"), len(kc.Cache())) == (2, 0, 0)
+    assert "is not cached" in caplog.text
 
 
 @pytest.fixture
@@ -245,12 +254,14 @@ def toolkit(tmp_path, monkeypatch):
 def test_an_installed_tree_is_identified_whole_and_not_by_its_place(toolkit, tmp_path, counted):
     source, root = f"#include <cuda_fp16.h>\n{KERNEL}", toolkit()
     first = build(source, f"-I{root}")
-    assert first.recipe.data["headers"] == {} and "installed headers cuda" in first.key.parts
+    assert first.recipe.data["headers"] == {}
+    assert "installed headers cuda" in first.key.parts
     assert build(source, f"-I{shutil.copytree(root, tmp_path / 'cuda-13.0/include')}") == first
     status = (root / "inner.h").stat()
     os.utime(write(root / "inner.h", defines(2)), ns=(status.st_atime_ns, status.st_mtime_ns))
     assert value_of(build(source, f"-I{toolkit()}")) == 2
-    assert value_of(build(f'#include "{root}/inner.h"\n{KERNEL}')) == 2 and counted("bypassed") == 0
+    assert value_of(build(f'#include "{root}/inner.h"\n{KERNEL}')) == 2
+    assert counted("bypassed") == 0
 
 
 def test_a_tree_that_changes_under_a_process_does_not_poison_its_old_identity(toolkit, tmp_path, counted):
@@ -271,7 +282,8 @@ def test_a_copy_of_the_toolkits_headers_in_a_project_is_the_users_own(toolkit):
 def test_an_include_that_the_scan_overlooks_is_never_cached(monkeypatch, counted):
     monkeypatch.setattr(snapshot, "scan", lambda text: Scan((), ""))
     write("v.h", defines(1))
-    assert value_of(build(f'#include "v.h"\n{KERNEL}')) == 1 and (counted("bypassed"), len(kc.Cache())) == (1, 0)
+    assert value_of(build(f'#include "v.h"\n{KERNEL}')) == 1
+    assert (counted("bypassed"), len(kc.Cache())) == (1, 0)
 
 
 def test_a_users_header_that_an_installed_one_includes_is_in_the_key(toolkit, counted):
@@ -281,7 +293,8 @@ def test_a_users_header_that_an_installed_one_includes_is_in_the_key(toolkit, co
     for value in (2, 3):
         write("inc/shim.h", defines(value))
         found.append(value_of(build(source, *options)))
-    assert found == [1, 2, 3] and counted("bypassed") == 0
+    assert found == [1, 2, 3]
+    assert counted("bypassed") == 0
 
 
 def test_a_wheels_record_gives_the_identity_that_reading_the_files_does(monkeypatch):
@@ -298,7 +311,8 @@ def test_a_wheels_record_gives_the_identity_that_reading_the_files_does(monkeypa
 
 def test_the_toolkits_headers_are_found_and_are_in_the_key_only_when_included():
     half = build("#include <cuda_fp16.h>\n__global__ void k(__half* p) { *p = __float2half(1); }")
-    assert "installed headers cuda" in half.key.parts and not build(defines(1) + KERNEL).recipe.data["trees"]
+    assert "installed headers cuda" in half.key.parts
+    assert not build(defines(1) + KERNEL).recipe.data["trees"]
 
 
 def test_why_names_an_edited_header_and_a_changed_define(cli):
@@ -311,7 +325,8 @@ def test_why_names_an_edited_header_and_a_changed_define(cli):
             1: [],
             2: ["header deep/v.h" if option == "-DN=1" else "options"],
         }[value]
-    assert "options  -DN=1 -> -DN=2" in cli("why", "saxpy") and defines(2) in cli("show", entry.id)
+    assert "options  -DN=1 -> -DN=2" in cli("why", "saxpy")
+    assert defines(2) in cli("show", entry.id)
 
 
 def test_a_recipe_rebuilds_after_its_files_are_gone(project, cli):
@@ -334,7 +349,8 @@ def test_a_second_process_does_not_map_nvrtc():
     print(json.dumps([entry.id, "libnvrtc" in open("/proc/self/maps").read()]))
     """
     (entry_id, mapped), warm = (run(code, f"#include <v.h>\n{KERNEL}")[0] for _ in range(2))
-    assert mapped and warm == [entry_id, False]
+    assert mapped
+    assert warm == [entry_id, False]
 
 
 def test_many_threads(counted):
@@ -343,7 +359,8 @@ def test_many_threads(counted):
         entries = list(
             pool.map(lambda turn: build(f'#include "v.h"\n{KERNEL}', "-D", f"VALUE={BASE + turn % 4 + 1}"), range(64))
         )
-    assert list(map(value_of, entries)) == [1, 2, 3, 4] * 16 and counted("compiles") == 4
+    assert list(map(value_of, entries)) == [1, 2, 3, 4] * 16
+    assert counted("compiles") == 4
 
 
 @pytest.mark.parametrize(
@@ -386,7 +403,8 @@ def test_load_gives_functions_on_the_current_device_and_rebuilds_what_is_refused
     for _ in range(2):
         module = kc.load(build(defines(1) + KERNEL, cache=cache), cache=cache)
     module.get_function("kc_k")((1, 1), (1,), (np.uint64(result.data.ptr),))
-    assert simulator.to_host(result)[0] == BASE + 1 and (counted("compiles"), len(simulator.loads)) == (2, 1)
+    assert simulator.to_host(result)[0] == BASE + 1
+    assert (counted("compiles"), len(simulator.loads)) == (2, 1)
     with pytest.raises(kc.ArgumentError, match="has no kernel 'absent'"):
         module.get_function("absent")
     with pytest.raises(kc.ArgumentError, match="compiled for sm_80, and cuda:0 is sm_90"):

@@ -46,7 +46,8 @@ def test_a_missing_c_compiler_says_what_to_install(folder, monkeypatch):
 def test_a_machine_with_no_compiler_runs_what_is_cached(folder, monkeypatch, counted):
     kc.jit(np.negative)(X)
     monkeypatch.setenv("CC", "no-such-cc")
-    assert (kc.jit(np.negative, cache=kc.Cache())(X) == -X).all() and counted("compiles") == 1
+    assert (kc.jit(np.negative, cache=kc.Cache())(X) == -X).all()
+    assert counted("compiles") == 1
 
 
 def test_missing_nvrtc_and_cupy_say_what_to_install(folder):
@@ -60,8 +61,10 @@ def message(target):
 print(json.dumps([message("sm_90"), message("cuda")]))
 """
     (no_nvrtc, no_cupy), _ = run(HIDE_NVRTC + code)
-    assert no_nvrtc.startswith("CompileError") and "nvrtc13 extra" in no_nvrtc
-    assert no_cupy.startswith("DeviceError") and "cuda13 extra" in no_cupy
+    assert no_nvrtc.startswith("CompileError")
+    assert "nvrtc13 extra" in no_nvrtc
+    assert no_cupy.startswith("DeviceError")
+    assert "cuda13 extra" in no_cupy
 
 
 @pytest.mark.parametrize(("cupys", "found"), [(12, "12.9.86"), (13, "13.0.88"), (None, "13.0.88")])
@@ -104,7 +107,8 @@ def test_a_failing_c_compiler_gives_its_log(folder, monkeypatch):
     monkeypatch.setenv("CC", "cc -Wl,--no-such-option")
     with pytest.raises(kc.CompileError, match="no-such-option") as caught:
         kc.jit(np.negative)(X)
-    assert "no-such-option" in caught.value.log and len(kc.Cache()) == 0
+    assert "no-such-option" in caught.value.log
+    assert len(kc.Cache()) == 0
 
 
 @pytest.mark.parametrize("versioned", [True, False])
@@ -125,7 +129,9 @@ def test_a_toolkits_nvrtc_is_identified_from_its_files(folder, tmp_path, version
     """
     (identity, mapped), warm = (run(code, env={"CUDA_HOME": libraries.parent})[0] for _ in range(2))
     shutil.rmtree(libraries)
-    assert mapped and warm == [identity, False] and (identity == wheel.identity) is versioned
+    assert mapped
+    assert warm == [identity, False]
+    assert (identity == wheel.identity) is versioned
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about /proc/self/fd")

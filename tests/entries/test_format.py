@@ -46,7 +46,8 @@ def rejects_or_returns_the_original(data):
 
 def test_a_record_round_trips():
     decoded = record.decode(RECORD, ENTRY.id)
-    assert decoded == ENTRY and (decoded.recipe, decoded.created, decoded.compile_seconds) == (
+    assert decoded == ENTRY
+    assert (decoded.recipe, decoded.created, decoded.compile_seconds) == (
         ENTRY.recipe,
         1.5e9,
         0.25,
@@ -86,7 +87,9 @@ def test_a_well_checksummed_body_of_another_shape_never_crashes_the_decoder(data
         )
     except record.DamagedRecord:
         return
-    assert decoded.key == ENTRY.key and isinstance(decoded.binary, bytes) and isinstance(decoded.name, str)
+    assert decoded.key == ENTRY.key
+    assert isinstance(decoded.binary, bytes)
+    assert isinstance(decoded.name, str)
     assert decoded.recipe is None or (isinstance(decoded.recipe.kind, str) and isinstance(decoded.recipe.version, int))
 
 

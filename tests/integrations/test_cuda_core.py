@@ -16,9 +16,13 @@ JOB = """
 
 def test_a_program_hits_in_a_new_process_and_a_damaged_one_is_rebuilt(folder, cli):
     (cubin, *cold), warm = run(JOB)[0], run(JOB)[0]
-    assert cold == [0, 1] and warm == [cubin, 1, 0] and cubin.startswith(b"\x7fELF".hex())
+    assert cold == [0, 1]
+    assert warm == [cubin, 1, 0]
+    assert cubin.startswith(b"\x7fELF".hex())
     (row,) = cli("ls", "--target", "90", "--json")
-    assert row["name"] == "fill" and row["compile_seconds"] > 0 and "no recipe" in cli("show", row["id"])
+    assert row["name"] == "fill"
+    assert row["compile_seconds"] > 0
+    assert "no recipe" in cli("show", row["id"])
     record_files(folder)[0].write_bytes(b"?")
     assert [run(JOB)[0], run(JOB)[0]] == [[cubin, 0, 1], warm]
 

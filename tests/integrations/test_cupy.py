@@ -49,7 +49,8 @@ def test_a_real_module_equals_cupys_own_byte_for_byte(name, counted, cli):
     assert kc.install_cupy()
     ours = compile_module(module)
     assert (ours.cubin, ours.mapping) == (theirs.cubin + b"\0", theirs.mapping)
-    assert (counted("compiles"), counted("bypassed")) == (1, 0) and cli("ls", "--json")[0]["name"] in module.code
+    assert (counted("compiles"), counted("bypassed")) == (1, 0)
+    assert cli("ls", "--json")[0]["name"] in module.code
 
 
 def test_a_kernel_with_cupys_headers_has_a_readable_name_and_a_full_recipe(cli):
@@ -68,7 +69,8 @@ def test_a_changed_user_header_is_not_served_stale_and_the_working_directory_is_
     for value in (1, 2, 1):
         write("inc/v.h", defines(value))
         cubins.append(compile_source(f'#include "v.h"\n{KERNEL}', ["-Iinc"], headers=True).cubin)
-    assert cubins[0] == cubins[2] != cubins[1] and len(kc.Cache()) == 2
+    assert cubins[0] == cubins[2] != cubins[1]
+    assert len(kc.Cache()) == 2
 
 
 def test_a_header_behind_a_computed_include_is_not_served_stale(tmp_path, counted):
@@ -88,7 +90,8 @@ def test_if_the_driver_refuses_our_build_cupy_makes_its_own(monkeypatch, counted
 
     monkeypatch.setattr(compiler.function, "Module", Picky)
     kc.install_cupy()
-    assert compile_source(TEMPLATE).cubin and (counted("compiles"), counted("bypassed")) == (1, 1)
+    assert compile_source(TEMPLATE).cubin
+    assert (counted("compiles"), counted("bypassed")) == (1, 1)
 
 
 def test_errors_and_the_log_stream_are_cupys(counted):
@@ -98,12 +101,11 @@ def test_errors_and_the_log_stream_are_cupys(counted):
     cold, warm = io.StringIO(), io.StringIO()
     for stream in (cold, warm):
         compile_source("__global__ void k() { int unused; }", log_stream=stream)
-    assert (
-        caught.value.source == KERNEL
-        and not isinstance(caught.value.__context__, kc.CompileError)
-        and counted("bypassed") == 0
-    )
-    assert cold.getvalue().count('"unused"') == 1 and warm.getvalue() == ""
+    assert caught.value.source == KERNEL
+    assert not isinstance(caught.value.__context__, kc.CompileError)
+    assert counted("bypassed") == 0
+    assert cold.getvalue().count('"unused"') == 1
+    assert warm.getvalue() == ""
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,8 @@ def test_what_is_not_handled_reaches_cupy_untouched(monkeypatch, counted, argume
         monkeypatch.setenv(name, value)
     for seam in (compiler._compile_module_with_cache, compiler._compile_module_with_cache.__wrapped__):
         assert seam(TEMPLATE, **arguments) == "CuPy's"
-    assert seen[0] == seen[1] and (counted("bypassed"), counted("misses")) == (1, 0)
+    assert seen[0] == seen[1]
+    assert (counted("bypassed"), counted("misses")) == (1, 0)
 
 
 def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
@@ -133,7 +136,8 @@ def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
     (row,) = cli("ls", "--json")
     with_binary(record_file(folder, row["id"]), row["id"], b"not a cubin")
     kc.install_cupy(cache=kc.Cache())
-    assert compile_source(TEMPLATE, name_expressions=("scale<int>",)).cubin == good.cubin and counted("compiles") == 2
+    assert compile_source(TEMPLATE, name_expressions=("scale<int>",)).cubin == good.cubin
+    assert counted("compiles") == 2
     assert not hasattr(compiler._compile_module_with_cache.__wrapped__, "__wrapped__")
 
 
@@ -146,7 +150,9 @@ def test_a_seam_that_is_not_recognised_is_left_alone(monkeypatch, caplog, owner,
     monkeypatch.setattr("kernelcache.support.log._warned", {})
     monkeypatch.setattr(owner, name, value)
     before = compiler._compile_module_with_cache
-    assert not kc.install_cupy() and compiler._compile_module_with_cache is before and "not recognised" in caplog.text
+    assert not kc.install_cupy()
+    assert compiler._compile_module_with_cache is before
+    assert "not recognised" in caplog.text
 
 
 def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path):
@@ -166,7 +172,8 @@ def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path
         CHILD + code, UFUNC, site / "nvidia/cu13/include", env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{site}"}
     )
     shutil.rmtree(site)
-    assert cold[1:] == [0, True] and warm == [str(site / "cupy/__init__.py"), 1, False]
+    assert cold[1:] == [0, True]
+    assert warm == [str(site / "cupy/__init__.py"), 1, False]
 
 
 @pytest.mark.install

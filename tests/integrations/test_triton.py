@@ -24,16 +24,21 @@ def test_a_kernel_is_one_entry_that_hits_after_a_move_and_is_rebuilt_if_damaged(
     cold, _ = run(RUN_JOB)
     moved = shutil.move(folder, tmp_path / "moved")
     monkeypatch.setenv("KERNELCACHE_DIR", str(moved))
-    assert not cold["hit"] and run(RUN_JOB) == (cold | {"hit": True}, "")
+    assert not cold["hit"]
+    assert run(RUN_JOB) == (cold | {"hit": True}, "")
     (row,) = cli("ls", "--target", "sm_90", "--json")
     shown = cli("show", row["id"])
-    assert row["name"] == "double" and all(part in shown for part in ("no recipe", "double.ptx", "registers"))
+    assert row["name"] == "double"
+    assert all(part in shown for part in ("no recipe", "double.ptx", "registers"))
     assert cli("stats", "--json").items() >= {"entries": 1, "compiles": 1, "misses": 1, "disk_hits": 1}.items()
     (file,) = record_files(moved)
     file.write_bytes(file.read_bytes()[:-1] + b"?")
     (rebuilt, warning), (warm, _) = run(RUN_JOB), run(RUN_JOB)
-    assert rebuilt == cold and warm["hit"] and "checksum" in warning
-    assert not list((tmp_path / "tmp").iterdir()) and not (tmp_path / "triton").exists()
+    assert rebuilt == cold
+    assert warm["hit"]
+    assert "checksum" in warning
+    assert not list((tmp_path / "tmp").iterdir())
+    assert not (tmp_path / "triton").exists()
 
 
 def test_a_compiled_launcher_hits_in_a_new_process():
@@ -49,7 +54,8 @@ def test_a_compiled_launcher_hits_in_a_new_process():
 
 def test_dumps_still_go_where_people_look_for_them(tmp_path, cli):
     run("from triton.runtime.cache import get_dump_manager; get_dump_manager('ab').put('text', 'k.ttir')")
-    assert [path.read_text() for path in tmp_path.glob("triton/.triton/dump/*/k.ttir")] == ["text"] and not cli("ls")
+    assert [path.read_text() for path in tmp_path.glob("triton/.triton/dump/*/k.ttir")] == ["text"]
+    assert not cli("ls")
 
 
 def test_the_folder_of_a_killed_process_is_removed_by_a_later_one(tmp_path):

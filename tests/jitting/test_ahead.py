@@ -19,7 +19,8 @@ X = random(3, 4)
 def test_compile_async_returns_before_the_compile_is_done():
     go = threading.Event()
     future = kc.jit(lambda x: go.wait(60) and x + 1).compile_async(kc.Spec((3, 4), "float32"), target="sm_90")
-    assert type(future) is Future and not future.done()
+    assert type(future) is Future
+    assert not future.done()
     go.set()
     assert future.result().target == "sm_90"
     assert isinstance(kc.jit(np.sort).compile_async(X).exception(), kc.TraceError)
@@ -35,9 +36,11 @@ def test_submitted_calls_run_in_order_and_can_be_cancelled(backend):
     state = {"x": x}
     futures = [step.submit(state, factor) for factor in (2, 3, 1000, 5)]
     state.clear()
-    assert futures[2].cancel() and not any(future.running() for future in futures)
+    assert futures[2].cancel()
+    assert not any(future.running() for future in futures)
     go.set()
-    assert futures[3].result() is None and backend.get(x).tolist() == [21, 21, 21]
+    assert futures[3].result() is None
+    assert backend.get(x).tolist() == [21, 21, 21]
 
 
 def test_a_gpu_call_runs_on_the_submitters_stream_and_waits_for_it(simulator):
@@ -53,7 +56,8 @@ def test_a_stream_is_lazy_ordered_and_bounded(ahead):
     results = kc.jit(lambda x, scale: x * scale).stream(batches, ahead=ahead)
     assert taken == []
     for n in range(20):
-        assert next(results)[0] == 10 * n and len(taken) == n + 1 + ahead
+        assert next(results)[0] == 10 * n
+        assert len(taken) == n + 1 + ahead
     results.close()
 
 
@@ -90,8 +94,10 @@ def test_a_chosen_device_gets_copies_of_host_arrays(simulator):
     for call in (lambda: jitted(*arguments), bound, lambda: jitted.submit(*arguments).result()):
         host += 1
         flat, shifted = call()
-        assert (simulator.to_host(flat) == host[:, ::2].T.reshape(-1) * 2).all() and shifted.device.id == 2
-    assert executable.target == "sm_80" and simulator.current == [0]
+        assert (simulator.to_host(flat) == host[:, ::2].T.reshape(-1) * 2).all()
+        assert shifted.device.id == 2
+    assert executable.target == "sm_80"
+    assert simulator.current == [0]
 
 
 def test_what_a_chosen_device_cannot_do_is_refused(simulator):
@@ -124,4 +130,6 @@ def test_host_inputs_and_futures_on_a_gpu(cupy_on_gpu):
     jitted, x = kc.jit(lambda x, s: x * s, device=f"cuda:{last}"), random(2000, 4000)
     with cupy_on_gpu.cuda.Device(last), cupy_on_gpu.cuda.Stream(non_blocking=True) as stream:
         result = jitted.submit(x[:, ::2], np.array(2, "float32")).result()
-        assert stream.done and result.device.id == last and (result.get() == x[:, ::2] * 2).all()
+        assert stream.done
+        assert result.device.id == last
+        assert (result.get() == x[:, ::2] * 2).all()

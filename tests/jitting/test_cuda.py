@@ -47,13 +47,17 @@ def test_the_launchers_arguments_fit_the_ptx_parameters(simulator, case):
 def test_multiplies_and_adds_are_not_fused_in_the_ptx():
     (entry,) = kc.jit(lambda a: a * a + a / 3).compile(X, target="sm_90").entries
     ptx = compiled(entry.files["kernel.cu"].decode(), output="PTX").binary.decode()
-    assert "mul.rn.f32" in ptx and "div.rn.f32" in ptx and not re.search(r"fma|\.ftz|approx", ptx)
+    assert "mul.rn.f32" in ptx
+    assert "div.rn.f32" in ptx
+    assert not re.search(r"fma|\.ftz|approx", ptx)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
 def test_nvrtc_builds_a_cubin_for_each_architecture(target):
     (entry,) = kc.jit(softmax).compile(X.astype("float16"), target=target).entries
-    assert entry.binary.startswith(b"\x7fELF") and entry.target == target and entry.log == ""
+    assert entry.binary.startswith(b"\x7fELF")
+    assert entry.target == target
+    assert entry.log == ""
     assert b"#include" not in entry.files["kernel.cu"]
     assert resources(entry.binary)[0].function[:-6] == "kc_max_subtract_exp_sum_"
 
@@ -67,14 +71,16 @@ def test_resources_agree_with_ptxas():
     registers, shared, stack = (
         int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes smem", "bytes stack")
     )
-    assert resources(binary) == [("k", registers, shared + 1024, stack)] and stack
+    assert resources(binary) == [("k", registers, shared + 1024, stack)]
+    assert stack
     assert resources(binary[:200]) == resources(b"text") == []
 
 
 def test_an_architecture_that_nvrtc_does_not_know_is_a_compile_error(folder):
     with pytest.raises(kc.CompileError, match="sm_35") as caught:
         kc.jit(softmax).compile(X, target="sm_35")
-    assert "gpu-architecture" in caught.value.log and len(kc.Cache()) == 0
+    assert "gpu-architecture" in caught.value.log
+    assert len(kc.Cache()) == 0
 
 
 def test_a_grid_smaller_than_the_work_still_covers_it(simulator, monkeypatch):
@@ -90,7 +96,8 @@ def test_one_compile_per_architecture_and_one_load_per_device(simulator, folder,
         for rows in (5, 3):
             result = jitted(simulator.to_device(X[:rows], index))
             assert result.device.id == simulator.launches[-1].device == index
-    assert counted("compiles") == 2 and [index for index, _ in simulator.loads] == [0, 1, 2]
+    assert counted("compiles") == 2
+    assert [index for index, _ in simulator.loads] == [0, 1, 2]
     assert simulator.current == [0]
 
 
@@ -102,7 +109,8 @@ def test_mixed_devices_are_refused(simulator):
 
 def test_an_executable_runs_only_where_its_target_does(simulator):
     executable = kc.jit(softmax).compile(X, target="cuda")
-    assert executable.target == "sm_90" and not simulator.loads
+    assert executable.target == "sm_90"
+    assert not simulator.loads
     for array in (X, simulator.to_device(X, 2)):
         with pytest.raises(kc.ArgumentError, match="compiled for sm_90, which does not run on"):
             executable(array)
@@ -157,4 +165,5 @@ def test_more_than_two_billion_elements(cupy_on_gpu):
 def test_the_example_trains_on_a_gpu(cupy_on_gpu, folder):
     code = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__'); print(kc.stats().compiles)"
     cold, warm = (run(code, ROOT / "examples/train_mlp.py", "--gpu")[0] for _ in range(2))
-    assert cold > 0 and warm == 0
+    assert cold > 0
+    assert warm == 0

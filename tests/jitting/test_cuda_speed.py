@@ -30,7 +30,8 @@ def access_bytes(ptx):
 @pytest.mark.parametrize("function", FOUR)
 def test_every_load_and_store_is_16_bytes_and_reductions_shuffle(function):
     ptx = dense_ptx(function, *FOUR[function])
-    assert access_bytes(ptx) == {16} and ("shfl.sync" in ptx) == (function in (softmax, layernorm))
+    assert access_bytes(ptx) == {16}
+    assert ("shfl.sync" in ptx) == (function in (softmax, layernorm))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
@@ -43,7 +44,8 @@ def test_nothing_spills_and_half_of_the_threads_fit(target):
     for function, arguments in (*FOUR.items(), (lambda x: x.sum(), [ROWS]), (lambda x: x.sum(0), [ROWS])):
         (entry,) = kc.jit(function).compile(*arguments, target=target).entries
         general, dense = sorted(resources(entry.binary))
-        assert general.stack_bytes == dense.stack_bytes == 0 and dense.registers <= 64
+        assert general.stack_bytes == dense.stack_bytes == 0
+        assert dense.registers <= 64
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,9 @@ def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis, weighted):
         planned.kernel, geometry, dense=cuda_launch.can_be_dense(planned.kernel, geometry)
     ).stages
     lanes = 1 << first.integers[-4]
-    assert first.grid[0] * first.grid[1] >= 512 and second.grid[1] == 1 and lanes * geometry.rows >= 256
+    assert first.grid[0] * first.grid[1] >= 512
+    assert second.grid[1] == 1
+    assert lanes * geometry.rows >= 256
 
 
 SPLITS = [((5200,), None), ((301, 5), 0)]

@@ -29,8 +29,10 @@ def test_it_describes_itself(folder):
     executable = kc.jit(layer).compile(SPECS[0], SPECS[0], target="SM_90")
     assert (executable.target, executable.launch_count, executable.fusions) == ("sm_90", 2, (("add", "tanh", "sum"),))
     assert executable.out_specs == (kc.Spec((8, 8), "float32"), kc.Spec((8,), "float32"))
-    assert executable.node_count == 9 and executable.last_run_seconds is None
-    assert executable.signature.startswith("matmul: float32") and "v1 = tanh(v0)" in executable.signature
+    assert executable.node_count == 9
+    assert executable.last_run_seconds is None
+    assert executable.signature.startswith("matmul: float32")
+    assert "v1 = tanh(v0)" in executable.signature
     (entry,) = executable.entries
     assert (entry.name, entry.target, entry.recipe.kind) == ("layer", "sm_90", "graph")
 
@@ -42,7 +44,8 @@ def test_cache_hit_and_timings(folder):
         jitted.compile(X, BIAS),
         kc.jit(bias_gelu, cache=kc.Cache()).compile(*SPECS),
     )
-    assert [each.cache_hit for each in (cold, again, warm)] == [False, True, True] and cold.target == host_target()
+    assert [each.cache_hit for each in (cold, again, warm)] == [False, True, True]
+    assert cold.target == host_target()
     assert {stage for stage, seconds in cold.timings.items() if seconds > 0} == {"trace", "lookup", "compile"}
     warm(X, BIAS)
     assert {stage for stage, seconds in warm.timings.items() if seconds > 0} == {"trace", "lookup", "load"}
@@ -58,7 +61,8 @@ def test_it_runs_on_any_buffers_that_fit_and_binds_them():
     first, second = np.ones(3), np.ones(6)[::2]
     halve, triple = executable.bind(first, 0.5), executable.bind(second, rate=3.0)
     results = [halve(), triple(), halve(), executable(first, 4.0)]
-    assert [result[0] for result in results] == [1.5, 4, 1.25, 2] and second.tolist() == [3, 3, 3]
+    assert [result[0] for result in results] == [1.5, 4, 1.25, 2]
+    assert second.tolist() == [3, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +110,9 @@ def test_a_hot_call_is_counted_and_touches_no_file_or_lock(folder, counted):
         jitted(X[:2], BIAS), kc.Cache().get(kc.Key({}))
     finally:
         sys.setprofile(None)
-    assert hot == [] and events and counted("memory_hits") == 11
+    assert hot == []
+    assert events
+    assert counted("memory_hits") == 11
 
 
 def test_threads_share_one_function(folder, counted):
@@ -123,7 +129,8 @@ def test_past_its_table_of_signatures_it_traces_again_but_never_compiles(folder,
     jitted = kc.jit(lambda x: x / len(x))
     for size in [*range(2, 20)] * 2:
         assert (jitted(np.ones(size)) == 1 / size).all()
-    assert counted("compiles") == 1 and len(jitted._executables) <= 4
+    assert counted("compiles") == 1
+    assert len(jitted._executables) <= 4
 
 
 def test_temporaries_are_freed_as_a_call_goes(monkeypatch):

@@ -36,7 +36,8 @@ def test_a_shortcut_gives_what_the_general_path_gave(backend, general_calls):
     args = backend.put([{"w": random(4, 3), 7: random(2)}, Pair(random(5, 4), [random(3, dtype="float16")]), 0.5])
     jitted = kc.jit(everything)
     first, *_, last = (backend.get(jitted(*args, mode="a", extra=None)) for _ in range(5))
-    assert len(general_calls) == 2 and repr(first) == repr(last)
+    assert len(general_calls) == 2
+    assert repr(first) == repr(last)
     assert [type(leaf) for _, leaf in leaves(first)] == [type(leaf) for _, leaf in leaves(last)]
 
 
@@ -123,7 +124,8 @@ def test_shapes_that_alternate_all_stay_hot_and_an_executable_too(general_calls)
             assert_same(arrays[0], expected, exact=True)
     assert len(general_calls) == 2 * len(layers)
     executable = heated(kc.jit(softmax).compile(random(3, 4)), random(3, 4))
-    assert len(general_calls) == 2 * len(layers) + 3 and executable.last_run_seconds > 0
+    assert len(general_calls) == 2 * len(layers) + 3
+    assert executable.last_run_seconds > 0
 
 
 def test_a_warm_start_imports_nothing_that_only_a_miss_needs(folder):
@@ -140,7 +142,8 @@ def test_a_warm_start_imports_nothing_that_only_a_miss_needs(folder):
     cold, warm = (set(run(code, prelude=NOT_ROOT)[0]) for _ in range(2))
     assert {"diskcache", "subprocess"} <= cold
     assert not warm & {"diskcache", "subprocess", "shutil", "tempfile", "hashlib", "kernelcache.compilers.compile_cuda"}
-    assert all(getattr(kc, name) for name in kc.__all__) and set(kc.__all__) <= set(dir(kc))
+    assert all(getattr(kc, name) for name in kc.__all__)
+    assert set(kc.__all__) <= set(dir(kc))
 
 
 def test_a_fork_during_a_late_import_neither_hangs_nor_leaves_the_collector_off(folder):

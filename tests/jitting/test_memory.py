@@ -56,7 +56,10 @@ def test_results_are_numpys_kind_of_object():
 
     x = random(3)
     same, scalar, zero_d, view = kc.jit(results)(x)
-    assert same is x and type(scalar) is np.float32 and type(zero_d) is np.ndarray and np.shares_memory(view, x)
+    assert same is x
+    assert type(scalar) is np.float32
+    assert type(zero_d) is np.ndarray
+    assert np.shares_memory(view, x)
 
 
 def test_updates_through_views(backend):

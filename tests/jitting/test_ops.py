@@ -145,7 +145,8 @@ def test_a_scalar_exponent_agrees_with_numpy(backend, exponent):
 def test_numbers_that_numpy_refuses_are_refused_at_any_call():
     add, power = kc.jit(lambda x, n: x + n), kc.jit(lambda x, n: x**n)
     x = np.arange(3, dtype="int8")
-    assert add(x, 1).tolist() == [1, 2, 3] and power(x, 2).tolist() == [0, 1, 4]
+    assert add(x, 1).tolist() == [1, 2, 3]
+    assert power(x, 2).tolist() == [0, 1, 4]
     with pytest.raises(OverflowError):
         add(x, 300)
     with pytest.raises(ValueError, match="negative integer powers"):

@@ -41,7 +41,8 @@ def test_a_warm_start_neither_plans_nor_renders(work, cli):
     args = random(4, 6), random(3, 5)
     assert [work(layer, *args) for _ in range(2)] == [{"plan", "render"}, set()]
     kc.Cache().clear()
-    assert work(layer, *args) == {"render"} and cli("verify", "--recompile", "--json")["damaged"] == []
+    assert work(layer, *args) == {"render"}
+    assert cli("verify", "--recompile", "--json")["damaged"] == []
     assert "exp" in kc.jit(layer).compile(*args).dot()
     cli("clear", "--yes")
     assert work(layer, *args) == {"plan", "render"}
@@ -71,7 +72,8 @@ def test_a_damaged_plan_is_made_again(work, folder):
     whole = file.read_bytes()
     for damaged in (b"", whole[:-1], whole[:-9] + b"?" + whole[-8:]):
         file.write_bytes(damaged)
-        assert "plan" in work(softmax, random(3, 4)) and file.read_bytes() == whole
+        assert "plan" in work(softmax, random(3, 4))
+        assert file.read_bytes() == whole
 
 
 def test_plans_keep_within_their_bounds(work, folder, monkeypatch):

@@ -46,7 +46,8 @@ def test_a_signature_is_traced_once_however_it_is_spelled():
     jitted, traces = counting(lambda x, scale, *, shift, sign=1: sign * x * scale + shift)
     results = [jitted(X, 2.0, shift=1), jitted(scale=2.0, shift=1, x=X), jitted(np.asfortranarray(X), 2.0, shift=1)]
     jitted.compile(kc.Spec((3, 4), "float32"), 5.0, shift=0, target="sm_90")
-    assert len(traces) == 1 and all((result == X * 2 + 1).all() for result in results)
+    assert len(traces) == 1
+    assert all((result == X * 2 + 1).all() for result in results)
     jitted(X[:2], 2.0, shift=1), jitted(X.astype("d"), 2.0, shift=1), jitted(X, 2, shift=1)
     assert len(traces) == 4
 
@@ -104,7 +105,8 @@ def test_a_constant_is_frozen_when_traced(backend):
     backend.to_host(jitted(backend.put(X))[1])[...] = -1
     table += 100
     total, returned = backend.get(jitted(backend.put(X)))
-    assert (total == X + np.arange(4, dtype="float32")).all() and returned.tolist() == [0, 1, 2, 3]
+    assert (total == X + np.arange(4, dtype="float32")).all()
+    assert returned.tolist() == [0, 1, 2, 3]
     assert kc.constant(table) is table
 
 

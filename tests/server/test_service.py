@@ -24,7 +24,8 @@ PATH = f"/v1/entries/{key('a').id}"
 def service(tmp_path):
     with Service(tmp_path / "server", "--max-upload", "100kB", "--read-token", READER) as started:
         yield started
-        assert "Traceback" not in started.log() and SECRET not in started.log()
+        assert "Traceback" not in started.log()
+        assert SECRET not in started.log()
 
 
 def basic(text):
@@ -62,7 +63,9 @@ def test_a_job_with_the_read_only_token_hits_and_warns_once(service, node, uploa
     for name in "bc":
         cache.insert(entry(name))
     uploaded()
-    assert cache.get(key("a")) and len(caplog.records) == 1 and "REMOTE_READ_ONLY" in caplog.text
+    assert cache.get(key("a"))
+    assert len(caplog.records) == 1
+    assert "REMOTE_READ_ONLY" in caplog.text
 
 
 def test_uploads_are_limited_verified_and_never_replace_a_sound_entry(service):
@@ -110,7 +113,8 @@ def test_without_a_token_it_stays_on_this_machine(tmp_path, folder, cli):
         assert service.request("GET", "/", headers={"Host": "example.invalid"})[0] == 403
         assert "already in use" in cli("serve", "--port", service.port, status=1)
         service.process.send_signal(signal.SIGINT)
-        assert service.process.wait() == 0 and service.log().count("\n") == 1
+        assert service.process.wait() == 0
+        assert service.log().count("\n") == 1
 
 
 def test_https_checks_the_certificate(tmp_path, certificate, monkeypatch):
@@ -179,22 +183,30 @@ def test_the_page_in_a_browser(service, node, uploaded):
             return page.locator("script, img").count() == 0 and page.title().endswith("kernelcache")
 
         page.goto(service.base)
-        assert "75.0%" in page.inner_text("#hit-rate") and "6 of 8" in page.inner_text("#hit-rate")
-        assert "0.0 ms" not in page.inner_text("#saved b")[:6] and "110 entries" in page.inner_text("#targets tr")
-        assert ESCAPED in page.inner_text("#targets") and ESCAPED in page.inner_text("#entries") and is_inert()
+        assert "75.0%" in page.inner_text("#hit-rate")
+        assert "6 of 8" in page.inner_text("#hit-rate")
+        assert "0.0 ms" not in page.inner_text("#saved b")[:6]
+        assert "110 entries" in page.inner_text("#targets tr")
+        assert ESCAPED in page.inner_text("#targets")
+        assert ESCAPED in page.inner_text("#entries")
+        assert is_inert()
         page.get_by_role("link", name="Next").click()
         page.wait_for_url("**page=2")
         assert page.locator("#entries tbody tr").count() == 13
-        assert search('"><script>').count() == 0 and is_inert()
+        assert search('"><script>').count() == 0
+        assert is_inert()
         assert search(" SQUARE sm_90").count() == 2
         page.locator("#entries tbody a").first.click()
-        assert "float32[i0, i1] -> float16[i0, i1]" in page.inner_text("#why") and "multiply" in page.inner_text(
-            "#parts"
-        )
-        assert "__global__" in page.inner_text(".source") and "kc_multiply" in page.inner_text("#resources")
+        assert "float32[i0, i1] -> float16[i0, i1]" in page.inner_text("#why")
+        assert "multiply" in page.inner_text("#parts")
+        assert "__global__" in page.inner_text(".source")
+        assert "kc_multiply" in page.inner_text("#resources")
         page.get_by_role("link", name="All entries").click()
         search("<script>").locator("a").click()
-        assert "</script>" in page.inner_text("#log") and page.inner_text("h1") == ESCAPED and is_inert()
-        assert page.goto(f"{service.base}/?entry=<img src=x>").status == 404 and is_inert()
+        assert "</script>" in page.inner_text("#log")
+        assert page.inner_text("h1") == ESCAPED
+        assert is_inert()
+        assert page.goto(f"{service.base}/?entry=<img src=x>").status == 404
+        assert is_inert()
         assert all(url.startswith(service.base) for url in requests)
     assert "default-src 'none'" in service.request("GET", "/")[2]["content-security-policy"]

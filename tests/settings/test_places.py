@@ -52,7 +52,8 @@ def test_importing_touches_no_file(place):
 def test_looking_creates_nothing(place, cli):
     for command in ("ls", "stats", "why", "verify", "doctor", "prune", "clear --yes", "stats --zero"):
         cli(*command.split())
-    assert key("a") not in kc.Cache() and not (place / "cache").exists()
+    assert key("a") not in kc.Cache()
+    assert not (place / "cache").exists()
 
 
 def test_a_full_disk(place):
@@ -79,8 +80,12 @@ def test_a_full_disk(place):
     print(json.dumps([*results, python("-m", "kernelcache", "clear", "--yes"), job("floor"), job("floor")]))
     """
     full, pruned, after_prune, cleared, _, after_clear = run(code, wrapper=unshare)[0]
-    assert full[:2] == [0, "[1, 2]"] and len(full[2]) == 1 and "full" in full[2][0]
-    assert pruned[0] == cleared[0] == 0 and after_prune == [0, "[1, 1]", []] and after_clear[:2] == [0, "[1, 0]"]
+    assert full[:2] == [0, "[1, 2]"]
+    assert len(full[2]) == 1
+    assert "full" in full[2][0]
+    assert pruned[0] == cleared[0] == 0
+    assert after_prune == [0, "[1, 1]", []]
+    assert after_clear[:2] == [0, "[1, 0]"]
 
 
 @pytest.mark.parametrize("writer_was_killed", [False, True])
@@ -90,7 +95,10 @@ def test_a_read_only_folder_hits_and_stays_byte_identical(place, writer_was_kill
     subprocess.run(["chmod", "-R", "a+rX,a-w", place / "cache"], check=True)
     before = snapshot(place / "cache")
     counts, warnings = run((as_user(ALICE) if os.geteuid() == 0 else "") + JOB, "floor", "ceil", "rint")
-    assert counts == [1, 2] and warnings.count("\n") == 1 and "read-only" in warnings and "KERNELCACHE_DIR" in warnings
+    assert counts == [1, 2]
+    assert warnings.count("\n") == 1
+    assert "read-only" in warnings
+    assert "KERNELCACHE_DIR" in warnings
     after = snapshot(place / "cache")
     # Marking an entry as used needs no write permission for its owner, and changes no byte.
     assert {path: data for path, (data, _) in after.items()} == {path: data for path, (data, _) in before.items()}
@@ -100,7 +108,9 @@ def test_a_read_only_folder_hits_and_stays_byte_identical(place, writer_was_kill
 def test_a_folder_that_cannot_be_made_is_one_warning(place):
     (place / "file").touch()
     counts, warnings = run(JOB, "floor", "ceil", env={"KERNELCACHE_DIR": place / "file/cache"})
-    assert counts == [0, 2] and warnings.count("\n") == 1 and "Not a directory" in warnings
+    assert counts == [0, 2]
+    assert warnings.count("\n") == 1
+    assert "Not a directory" in warnings
 
 
 @pytest.mark.parametrize("home", [None, "/nonexistent"])
@@ -108,7 +118,9 @@ def test_with_no_home_or_passwd_entry_a_private_folder_is_used(place, home):
     env = {"HOME": home, "KERNELCACHE_DIR": None}
     (cold, warnings), (warm, _) = (run(as_user(ALICE) + JOB, "floor", env=env) for _ in range(2))
     (fallback,) = (place / "tmp").iterdir()
-    assert (cold, warm) == ([0, 1], [1, 0]) and warnings.count("\n") == 1 and str(fallback) in warnings
+    assert (cold, warm) == ([0, 1], [1, 0])
+    assert warnings.count("\n") == 1
+    assert str(fallback) in warnings
     assert (stat.S_IMODE(fallback.stat().st_mode), fallback.stat().st_uid) == (0o700, ALICE)
 
 
@@ -139,7 +151,9 @@ def test_a_default_folder_that_someone_else_owns_is_refused(place):
     subprocess.run(f"chown -R {BOB} {default} && chmod -R a+rwX {default}", shell=True, check=True)
     before = snapshot(default)
     counts, warnings = run(become + JOB, "floor", env={"HOME": place, "KERNELCACHE_DIR": None})
-    assert counts == [0, 1] and f"belongs to another user (uid {BOB})" in warnings and snapshot(default) == before
+    assert counts == [0, 1]
+    assert f"belongs to another user (uid {BOB})" in warnings
+    assert snapshot(default) == before
 
 
 def test_a_fallback_folder_that_someone_else_owns_is_refused(place):
@@ -149,7 +163,9 @@ def test_a_fallback_folder_that_someone_else_owns_is_refused(place):
     before = snapshot(taken)
     only_tmpdir = "from kernelcache.settings import folder; folder._TEMPORARY_FOLDERS = ()"
     counts, warnings = run(become + only_tmpdir + JOB, "floor", env={"HOME": None, "KERNELCACHE_DIR": None})
-    assert counts == [0, 1] and "belongs to another user" in warnings and snapshot(taken) == before
+    assert counts == [0, 1]
+    assert "belongs to another user" in warnings
+    assert snapshot(taken) == before
 
 
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
@@ -192,7 +208,8 @@ def test_on_a_network_file_system_the_store_moves_to_the_node(place, cli, monkey
     assert [path.suffix for path in home.rglob("*") if path.is_file()] == [".kce"]
     assert stat.S_IMODE(local.stat().st_mode) == 0o700
     store = cli("doctor", "--json")["store"]
-    assert store["folder"] == str(local) and f"network file system ({kind})" in store["moved_because"]
+    assert store["folder"] == str(local)
+    assert f"network file system ({kind})" in store["moved_because"]
     assert len(cli("ls", "--json")) == 1
 
 

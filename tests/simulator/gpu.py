@@ -129,8 +129,11 @@ class Simulator:
 
     def matmul(self, left, right, out):
         """Refuses whatever would make CuPy run a kernel of its own instead of only calling cuBLAS."""
-        assert left.dtype == right.dtype == out.dtype and out.dtype.kind == "f" and out.flags.c_contiguous
-        assert left.ndim == right.ndim >= 2 and left.shape[:-2] == right.shape[:-2]
+        assert left.dtype == right.dtype == out.dtype
+        assert out.dtype.kind == "f"
+        assert out.flags.c_contiguous
+        assert left.ndim == right.ndim >= 2
+        assert left.shape[:-2] == right.shape[:-2]
         if left.size and right.size:
             assert out.shape != (1, 1)
             assert left.ndim == 2 or out.dtype != np.float16
@@ -142,7 +145,8 @@ class Simulator:
 
     def check_guards(self):
         for block in list(self.allocations.values()):
-            assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all(), "wrote outside a buffer"
+            assert (block[:GUARD] == POISON).all(), "wrote outside a buffer"
+            assert (block[-GUARD:] == POISON).all(), "wrote outside a buffer"
 
 
 class Module:

@@ -43,7 +43,9 @@ def test_it_is_read_in_place_after_the_store(path, counted, monkeypatch):
     kc.Cache().insert(kc.Entry(key("c"), b"local"))
     before, cache = snapshot(path.parent), kc.Cache()
     assert [cache.get(key(name)).binary for name in "aac"] == [binary("a"), binary("a"), b"local"]
-    assert key("b", target="sm_80") in cache and len(cache) == 1 and snapshot(path.parent) == before
+    assert key("b", target="sm_80") in cache
+    assert len(cache) == 1
+    assert snapshot(path.parent) == before
     assert [counted(f"{tier}_hits") for tier in ("bundle", "memory", "disk")] == [1, 1, 1]
     assert kc.Cache(disable=True).get(key("a")) is kc.Cache(bundles=[]).get(key("a")) is None
 
@@ -51,7 +53,8 @@ def test_it_is_read_in_place_after_the_store(path, counted, monkeypatch):
 def test_opening_reads_only_the_index(path, monkeypatch):
     real, counts = os.preadv, []
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(real(*arguments)) or counts[-1])
-    assert len(list(Bundle(path).rows())) == 3 and sum(counts) < 10_000
+    assert len(list(Bundle(path).rows())) == 3
+    assert sum(counts) < 10_000
 
 
 def test_export_is_byte_identical_for_the_same_entries_and_import_is_repeatable(path, cli, tmp_path):
@@ -72,7 +75,8 @@ def test_a_failed_export_leaves_the_old_file(path, cli, folder):
     assert "is damaged" in cli("export", path, status=1)
     assert "no matching entries" in cli("export", path, "--name", "absent", status=1)
     assert "not a plain file" in cli("export", path.parent, status=1)
-    assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+    assert path.read_bytes() == before
+    assert os.listdir(path.parent) == [path.name]
 
 
 def test_import_is_all_or_nothing(path, cli, monkeypatch):
@@ -80,7 +84,8 @@ def test_import_is_all_or_nothing(path, cli, monkeypatch):
     assert "over KERNELCACHE_MAX_SIZE" in cli("import", path, status=1)
     monkeypatch.delenv("KERNELCACHE_MAX_SIZE")
     damage(path, ENTRIES[-1].name)
-    assert f"entry {ENTRIES[-1].id[:8]} in the bundle" in cli("import", path, status=1) and len(kc.Cache()) == 0
+    assert f"entry {ENTRIES[-1].id[:8]} in the bundle" in cli("import", path, status=1)
+    assert len(kc.Cache()) == 0
 
 
 def test_ls_show_and_verify_read_a_bundle(path, cli, folder):
@@ -88,7 +93,8 @@ def test_ls_show_and_verify_read_a_bundle(path, cli, folder):
     assert "Checked 3 entries: 0 damaged" in cli("verify", "--bundle", path)
     damage(path, "a")
     assert [row["name"] for row in cli("verify", "--bundle", path, "--json", status=1)["damaged"]] == ["a"]
-    assert "never changed" in cli("verify", "--bundle", path, "--fix", status=2) and not folder.exists()
+    assert "never changed" in cli("verify", "--bundle", path, "--fix", status=2)
+    assert not folder.exists()
 
 
 def test_a_damaged_entry_is_one_warning_and_is_rebuilt_in_the_store(path):
@@ -97,7 +103,10 @@ def test_a_damaged_entry_is_one_warning_and_is_rebuilt_in_the_store(path):
         "print(json.dumps([kc.Cache().get_or_compile(key(name), lambda: b'new').binary[:3].decode() for name in 'ac']))"
     )
     (found, warnings), again = (run(code, env={"KERNELCACHE_BUNDLES": path}) for _ in range(2))
-    assert found == ["new", "<c>"] and warnings.count("\n") == 1 and str(path) in warnings and again == (found, "")
+    assert found == ["new", "<c>"]
+    assert warnings.count("\n") == 1
+    assert str(path) in warnings
+    assert again == (found, "")
 
 
 REFUSED = {
@@ -118,7 +127,8 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_bad_bundle_is_refused_by_name_and_a_job_goes_on(path, cli, caplog, counted, cause):
     REFUSED[cause](path)
-    assert cause in cli("import", path, status=1) and cause in cli("ls", "--bundle", path, status=1)
+    assert cause in cli("import", path, status=1)
+    assert cause in cli("ls", "--bundle", path, status=1)
     with pytest.raises(kc.BundleError, match=cause):
         kc.add_bundle(path)
     cache = kc.Cache(bundles=path)
@@ -184,8 +194,11 @@ def test_another_compiler_version_misses_says_so_and_can_be_accepted(path, cli, 
     with pytest.raises(kc.CacheMissError) as caught:
         kc.Cache(bundles=path, strict=True).get_or_compile(wanted, bytes)
     nearest, difference, searched, advice = str(caught.value).splitlines()
-    assert nearest.endswith(f" in {path}") and difference == "  toolchain  nvrtc 13.0.88 -> nvrtc 13.5.79"
-    assert searched.endswith(f", {path}") and f"--from '{path}'" in advice and "KERNELCACHE_TOOLCHAIN=any" in advice
+    assert nearest.endswith(f" in {path}")
+    assert difference == "  toolchain  nvrtc 13.0.88 -> nvrtc 13.5.79"
+    assert searched.endswith(f", {path}")
+    assert f"--from '{path}'" in advice
+    assert "KERNELCACHE_TOOLCHAIN=any" in advice
     assert kc.Cache(bundles=path, strict=True, toolchain="any").get_or_compile(wanted, bytes).binary == binary("a")
     monkeypatch.setenv("KERNELCACHE_BUNDLES", str(path))
     kc.Cache().get_or_compile(wanted, bytes)
@@ -200,4 +213,5 @@ def test_any_toolchain_passes_over_a_build_that_does_not_load(folder, tmp_path, 
     ]
     write_bundle(tmp_path / "b.kcb", builds)
     cache = kc.Cache(bundles=[tmp_path / "b.kcb"], toolchain="any", strict=True)
-    assert kc.jit(np.negative, cache=cache)(np.ones(3)).sum() == -3 and counted("bundle_hits") == 2
+    assert kc.jit(np.negative, cache=cache)(np.ones(3)).sum() == -3
+    assert counted("bundle_hits") == 2

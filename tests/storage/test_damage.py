@@ -53,8 +53,11 @@ def test_one_rebuild_replaces_a_bad_entry(folder, cli, damage):
     (row,) = cli("ls", "--json")
     DAMAGE[damage](record_file(folder, row["id"]), row["id"])
     counts, warnings = run(JOB)
-    assert counts == [1, 1] and warnings.count("\n") == 1 and row["id"][:8] in warnings
-    assert run(JOB) == ([0, 0], "") and len(record_files(folder)) == 1
+    assert counts == [1, 1]
+    assert warnings.count("\n") == 1
+    assert row["id"][:8] in warnings
+    assert run(JOB) == ([0, 0], "")
+    assert len(record_files(folder)) == 1
     assert "Its stored entry could not be used" in cli("why")
 
 
@@ -63,7 +66,8 @@ def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, simulator, counted):
     (stored,) = kc.jit(np.negative).compile(x, target="sm_90").entries
     with_binary(record_file(folder, stored.id), stored.id, b"not a cubin")
     result = kc.jit(np.negative, cache=kc.Cache())(simulator.to_device(x))
-    assert (simulator.to_host(result) == -x).all() and (counted("compiles"), counted("errors")) == (2, 1)
+    assert (simulator.to_host(result) == -x).all()
+    assert (counted("compiles"), counted("errors")) == (2, 1)
     assert kc.Cache().get(stored.key).binary == stored.binary
 
 
@@ -92,8 +96,11 @@ def test_a_ruined_database_is_made_anew(folder, ruin):
     run(JOB)
     RUIN[ruin](store_of(folder))
     counts, warnings = run(JOB)
-    assert counts == [1, 1] and warnings.count("\n") == 1 and "Starting a new one" in warnings
-    assert run(JOB) == ([0, 0], "") and len(record_files(folder)) == 1
+    assert counts == [1, 1]
+    assert warnings.count("\n") == 1
+    assert "Starting a new one" in warnings
+    assert run(JOB) == ([0, 0], "")
+    assert len(record_files(folder)) == 1
     assert not list(folder.glob("kc-v1/old-*"))
 
 
@@ -114,7 +121,8 @@ def test_a_folder_removed_in_mid_run_is_made_anew(folder, cli):
     cache.get_or_compile(key("c"), lambda: shutil.rmtree(sys.argv[1]) or binary("c"))
     """
     assert run(code, folder)[1] == ""
-    assert kc.Cache().get(key("c")).binary == binary("c") and cli("stats", "--json")["compiles"] == 1
+    assert kc.Cache().get(key("c")).binary == binary("c")
+    assert cli("stats", "--json")["compiles"] == 1
 
 
 def test_a_store_cleared_in_the_middle_of_a_read_is_a_plain_miss(folder, monkeypatch, counted):
@@ -126,7 +134,8 @@ def test_a_store_cleared_in_the_middle_of_a_read_is_a_plain_miss(folder, monkeyp
         return real(*arguments)
 
     monkeypatch.setattr(RecordFiles, "fetch", fetch)
-    assert kc.Cache().get(key("a")) is None and (counted("errors"), len(kc.Cache())) == (0, 1)
+    assert kc.Cache().get(key("a")) is None
+    assert (counted("errors"), len(kc.Cache())) == (0, 1)
 
 
 def test_a_job_that_copies_its_own_cache_loses_no_later_write(folder, tmp_path):
@@ -164,7 +173,8 @@ def test_a_damaged_side_file_does_no_harm(folder, cli, name):
     run(JOB)
     (file,) = folder.glob(f"kc-v1/{name}")
     file.write_bytes(flip(file.read_bytes()))
-    assert run(JOB) == ([0, 0], "") and cli("stats", "--json")["disk_hits"] == 1
+    assert run(JOB) == ([0, 0], "")
+    assert cli("stats", "--json")["disk_hits"] == 1
 
 
 class Trap:
@@ -189,7 +199,8 @@ def test_no_pickle_in_a_row_is_loaded(folder, tmp_path, cli):
     assert kc.Cache().get(key("a")) is kc.Cache().get(key("b")) is None
     every_command(cli)
     assert len(cli("verify", "--fix", "--json", status=1)["damaged"]) == 2
-    assert len(kc.Cache()) == 0 and not (tmp_path / "sprung").exists()
+    assert len(kc.Cache()) == 0
+    assert not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.parametrize("way", ["absolute", "relative", "link"])

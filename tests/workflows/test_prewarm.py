@@ -56,7 +56,8 @@ def test_hits_and_children_are_noted_and_a_second_prewarm_compiles_nothing(cli):
     assert "4 compiled, 0 already cached" in cli("prewarm", "--target", "8.0;9.0", "-o", "a.kcb", "--", *command)
     assert held("a.kcb") == [(name, target) for name in ("exp", "negative") for target in ("sm_80", "sm_90")]
     report = kc.prewarm(["sm_80", "sm_90"], command, output=Path("b.kcb"), jobs=1)
-    assert (report.compiled, report.cached) == (0, 4) and Path("a.kcb").read_bytes() == Path("b.kcb").read_bytes()
+    assert (report.compiled, report.cached) == (0, 4)
+    assert Path("a.kcb").read_bytes() == Path("b.kcb").read_bytes()
 
 
 def test_a_manifest_needs_no_gpu_and_no_store(monkeypatch):
@@ -97,7 +98,8 @@ def test_cupys_own_kernels_are_recorded_and_rebuilt(cli, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
     record("run.kcb", [sys.executable, "job.py"])
     output = cli("prewarm", "--dir", "ci", "--target", "90,100", "--from", "run.kcb", "-o", "run.kcb")
-    assert output.startswith("3 compiled, 3 already cached") and len(held("run.kcb")) == 6
+    assert output.startswith("3 compiled, 3 already cached")
+    assert len(held("run.kcb")) == 6
 
 
 def test_a_bundle_moves_to_this_compiler_and_these_headers(cli):
@@ -115,8 +117,10 @@ def test_entries_with_no_recipe_are_carried_where_they_fit(cli):
     given = [entry("fits", target="sm_80"), entry("other", target="sm_90"), entry("launcher", target="")]
     write_bundle("in.kcb", given)
     output = cli("prewarm", "--target", "8.0,8.6", "--from", "in.kcb", "-o", "out.kcb")
-    assert "Left out: other for sm_90" in output and "2 carried over, 1 left out, 0 failed" in output
-    assert held("out.kcb") == [("fits", "sm_80"), ("launcher", "")] and "still compile on sm_86: fits" in output
+    assert "Left out: other for sm_90" in output
+    assert "2 carried over, 1 left out, 0 failed" in output
+    assert held("out.kcb") == [("fits", "sm_80"), ("launcher", "")]
+    assert "still compile on sm_86: fits" in output
     cli("prewarm", "--target", "8.0", "--from", "in.kcb", "-o", "in.kcb")
     assert len(held("in.kcb")) == 3
 
@@ -125,14 +129,15 @@ def test_it_carries_on_past_a_failure_and_then_fails(cli):
     picky = "#if __CUDA_ARCH__ < 900\\n#error too old\\n#endif\\n__global__ void picky() {}"
     command = script(f"kc.compile_cuda('{picky}'); kc.jit(np.exp)(np.ones(3))")
     output = cli("prewarm", "--target", "90,80", "-o", "a.kcb", "--", *command, status=1)
-    assert "Failed: picky for sm_80" in output and "too old" in output and "1 failed" in output
+    assert "Failed: picky for sm_80" in output
+    assert "too old" in output
+    assert "1 failed" in output
     assert held("a.kcb") == [("exp", "sm_80"), ("exp", "sm_90"), ("picky", "sm_90")]
     before = Path("a.kcb").read_bytes()
     with pytest.raises(kc.PrewarmError, match="left as it was") as caught:
         kc.prewarm("75", from_bundle="a.kcb", output="a.kcb")
-    assert (caught.value.report.compiled, len(caught.value.report.failed)) == (1, 1) and Path(
-        "a.kcb"
-    ).read_bytes() == before
+    assert (caught.value.report.compiled, len(caught.value.report.failed)) == (1, 1)
+    assert Path("a.kcb").read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -146,7 +151,8 @@ def test_it_carries_on_past_a_failure_and_then_fails(cli):
     + [("--target , -- true", 2, "no target"), ("--target 90 -o absent/a.kcb -- touch ran", 1, "folder is missing")],
 )
 def test_what_goes_wrong_is_named_and_writes_nothing(cli, arguments, status, message):
-    assert message in cli("prewarm", "-o", "out.kcb", *arguments.split(), status=status) and os.listdir() == []
+    assert message in cli("prewarm", "-o", "out.kcb", *arguments.split(), status=status)
+    assert os.listdir() == []
 
 
 def test_bypassed_compiles_are_pointed_out():
@@ -167,7 +173,8 @@ def test_only_a_whole_run_replaces_a_recording():
 
 def test_a_file_that_is_not_a_bundle_is_not_overwritten(cli):
     write("train.py", "precious"), kc.Cache().insert(entry("a"))
-    assert "not a bundle" in cli("export", "train.py", status=1) and record("train.py", ["true"])[0] == 1
+    assert "not a bundle" in cli("export", "train.py", status=1)
+    assert record("train.py", ["true"])[0] == 1
     assert "file name is missing" in cli("prewarm", "--target", "90", "-o", "--", "true", status=2)
     cli("export", "kernels"), cli("export", "kernels")
     assert Path("train.py").read_text() == "precious"
@@ -178,16 +185,16 @@ def test_the_cpu_plans_what_a_chosen_gpu_will_need(simulator):
     kc.prewarm("90", script(f"{setup}; f(x)"), output="a.kcb")
     cache = kc.Cache("empty", bundles="a.kcb", strict=True)
     jitted = kc.jit(lambda x: np.exp(x.T.reshape(-1)), device="cuda", cache=cache)
-    assert jitted(np.ones((8, 6), order="F")).shape == (48,) and len(simulator.launches) == len(held("a.kcb")) == 2
+    assert jitted(np.ones((8, 6), order="F")).shape == (48,)
+    assert len(simulator.launches) == len(held("a.kcb")) == 2
 
 
 def test_a_bundle_for_90a_serves_an_sm_90_device(simulator, counted):
     kc.prewarm("9.0a", script("kc.jit(np.negative)(np.ones(3)); kc.compile_cuda('')"), output="a.kcb")
     cache = kc.Cache("empty", bundles="a.kcb", strict=True)
     assert simulator.to_host(kc.jit(np.negative, cache=cache)(simulator.to_device(np.ones(3)))).sum() == -3
-    assert kc.load(kc.compile_cuda("", cache=cache)) and kc.jit(np.negative, cache=cache).compile(
-        np.ones(3), target="cuda"
-    )
+    assert kc.load(kc.compile_cuda("", cache=cache))
+    assert kc.jit(np.negative, cache=cache).compile(np.ones(3), target="cuda")
     with pytest.raises(kc.CacheMissError, match="target  sm_90a -> sm_80"):
         kc.jit(np.negative, cache=cache)(simulator.to_device(np.ones(3), 2))
 

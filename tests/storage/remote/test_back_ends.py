@@ -92,7 +92,8 @@ def test_a_passing_error_of_a_network_file_system_is_a_miss(tmp_path, monkeypatc
         failures[:] = [number]
         assert action() in allowed
     monkeypatch.undo()
-    assert remote.get(key("b").id) == b"b" and not list(tmp_path.rglob(".draft*"))
+    assert remote.get(key("b").id) == b"b"
+    assert not list(tmp_path.rglob(".draft*"))
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("/etc/passwd", path)])
@@ -151,13 +152,16 @@ def test_a_home_folder_on_nfs_is_shared_by_the_nodes_and_stays_private(on_node, 
     uploaded()
     assert stat.S_IMODE((tmp_path / "home/kernelcache").stat().st_mode) == 0o700
     on_node("two")
-    assert kc.Cache(remote=tmp_path / "team").get(key("a")) and len(cli("ls", "--remote", "--json")) == 3
+    assert kc.Cache(remote=tmp_path / "team").get(key("a"))
+    assert len(cli("ls", "--remote", "--json")) == 3
     cli("rm", key("a").id)
     assert kc.Cache().get(key("a")) is None
-    assert "2 entries" in cli("clear", input="y\n") and kc.Cache().get(key("b")) is None
+    assert "2 entries" in cli("clear", input="y\n")
+    assert kc.Cache().get(key("b")) is None
     cache.insert(entry("d"))
     cache.clear()
-    assert cache.get(key("d")) is None and not caplog.records
+    assert cache.get(key("d")) is None
+    assert not caplog.records
 
 
 def test_a_home_folder_on_nfs_keeps_the_size_limit(on_node, tmp_path, uploaded):
@@ -167,7 +171,8 @@ def test_a_home_folder_on_nfs_keeps_the_size_limit(on_node, tmp_path, uploaded):
         kc.Cache(max_size=256 * 35_000).insert(entry(name, 10_000))
         uploaded()
     kept = {each.id for each in connect(tmp_path / "home/kernelcache").list()}
-    assert len(kept) == 3 and key(neighbours[-1]).id in kept
+    assert len(kept) == 3
+    assert key(neighbours[-1]).id in kept
 
 
 def test_import_and_rm_reach_all_nodes_of_a_home_folder_on_nfs(on_node, tmp_path, cli):
@@ -176,7 +181,9 @@ def test_import_and_rm_reach_all_nodes_of_a_home_folder_on_nfs(on_node, tmp_path
     on_node("one")
     cli("import", tmp_path / "a.kcb")
     on_node("two")
-    assert key("a") in kc.Cache() and "--remote" in cli("ls") and "local disk" in cli("serve", status=2)
+    assert key("a") in kc.Cache()
+    assert "--remote" in cli("ls")
+    assert "local disk" in cli("serve", status=2)
     cli("rm", key("a").id[:8])
     assert key("a") not in kc.Cache()
 
@@ -184,7 +191,8 @@ def test_import_and_rm_reach_all_nodes_of_a_home_folder_on_nfs(on_node, tmp_path
 def test_a_mistyped_folder_or_path_is_no_empty_remote(running, folder, tmp_path, cli, node, caplog):
     assert "there is no folder" in cli("pull", tmp_path / "typo", status=1)
     assert "there is no folder" in cli("prune", "--remote", tmp_path / "typo", "--max-size", "1", status=1)
-    assert node(running("service").url + "/typo").get(key("a")) is None and "no such path" in caplog.text
+    assert node(running("service").url + "/typo").get(key("a")) is None
+    assert "no such path" in caplog.text
 
 
 def test_the_token_goes_to_its_own_host_only(running, folder, cli, monkeypatch):
@@ -217,7 +225,8 @@ def test_an_entry_that_does_not_load_is_replaced_in_the_remote(tmp_path, node, u
     (sound,) = square(node("")).compile(np.ones(2)).entries
     connect(tmp_path / "nfs").put(sound.id, record.encode(kc.Entry(sound.key, b"not a library")))
     for compiles in (2, 2):
-        assert square(node(tmp_path / "nfs"))(np.full(2, 3.0)).tolist() == [9, 9] and counted("compiles") == compiles
+        assert square(node(tmp_path / "nfs"))(np.full(2, 3.0)).tolist() == [9, 9]
+        assert counted("compiles") == compiles
         uploaded()
 
 
@@ -254,7 +263,8 @@ def test_a_full_redis_still_serves(tmp_path, node, uploaded, caplog):
         cache = node(server.url)
         cache.insert(entry("b"))
         uploaded()
-        assert cache.get(key("a")) and "maxmemory" in caplog.text
+        assert cache.get(key("a"))
+        assert "maxmemory" in caplog.text
 
 
 def test_s3_takes_the_standard_variables_and_profiles(running, tmp_path, monkeypatch):

@@ -38,7 +38,8 @@ def damage(kind, running, url, entry_id):
 @pytest.mark.parametrize("size", [0, 1000, 12_000_000])
 def test_a_record_comes_back_as_it_went_in(url, size):
     remote, stored = connect(url), entry("a", size)
-    assert remote.get(stored.id) is None and remote.list() == []
+    assert remote.get(stored.id) is None
+    assert remote.list() == []
     assert put(remote, stored) == [True]
     assert connect(url).get(stored.id) == record.encode(stored)
 
@@ -54,7 +55,8 @@ def test_racing_writers_leave_one_whole_record(url):
     records = [record.encode(kc.Entry(key("a"), binary(number, 200_000))) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         seen = list(pool.map(lambda data: (remote.put(key("a").id, data), remote.get(key("a").id)), records))
-    assert any(stored for stored, _ in seen) and all(data in records for _, data in seen)
+    assert any(stored for stored, _ in seen)
+    assert all(data in records for _, data in seen)
     assert len(remote.list()) == 1
 
 
@@ -77,7 +79,8 @@ def test_removing_takes_only_what_is_named(url):
     remote.remove([])
     remote.remove([key("a").id, key("absent").id])
     remote.sweep()
-    assert [each.id for each in remote.list()] == [kept.id] and remote.get(key("a").id) is None
+    assert [each.id for each in remote.list()] == [kept.id]
+    assert remote.get(key("a").id) is None
     assert put(remote, entry("a")) == [True]
 
 
@@ -111,10 +114,15 @@ def test_another_toolchains_build_serves_only_when_asked_for(url, node):
 def test_a_read_only_node_hits_and_uploads_nothing(url, node, uploaded, counted):
     put(connect(url), entry("a"))
     cache = node(url, remote_read_only=True)
-    assert key("a") in cache and len(cache) == 0 and counted("remote_hits") == 0
-    assert cache.get(key("a")) and cache.insert(entry("b")) and len(cache) == 2
+    assert key("a") in cache
+    assert len(cache) == 0
+    assert counted("remote_hits") == 0
+    assert cache.get(key("a"))
+    assert cache.insert(entry("b"))
+    assert len(cache) == 2
     uploaded()
-    assert len(connect(url).list()) == 1 and (counted("remote_hits"), counted("uploads")) == (1, 0)
+    assert len(connect(url).list()) == 1
+    assert (counted("remote_hits"), counted("uploads")) == (1, 0)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -162,10 +170,12 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
     assert "; 2 already there" in cli("push", "-j", 2)
     assert [row["name"] for row in cli("ls", "--remote", "--sort", "name", "--json")] == ["hard", "soft", "softer"]
-    assert "hard" in cli("ls", "--target", "tpu", "--remote", url) and SECRET not in cli("doctor")
+    assert "hard" in cli("ls", "--target", "tpu", "--remote", url)
+    assert SECRET not in cli("doctor")
     other = ("--dir", tmp_path / "other")
     assert "Pulled 1 entry" in cli("pull", *other, "--target", "8.0")
-    assert "Pulled 2 entries" in cli("pull", *other) and "; 3 already there" in cli("pull", *other)
+    assert "Pulled 2 entries" in cli("pull", *other)
+    assert "; 3 already there" in cli("pull", *other)
     assert cli("verify", "--json", *other)["checked"] == 3
     assert "--max-size or a filter" in cli("prune", "--remote", status=2)
     assert cli("prune", "--remote", "--older-than", "1d", "--json") == []
@@ -173,7 +183,8 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--json")] == ["softer"]
     cli("rm", "--remote", key("hard", target="tpu").id[:8])
     assert "Removed 1 entry" in cli("prune", "--remote", "--max-size", "10")
-    assert connect(url).list() == [] and len(cli("ls", "--json")) == 3
+    assert connect(url).list() == []
+    assert len(cli("ls", "--json")) == 3
 
 
 def test_push_repairs_what_pull_cannot_copy(kind, running, url, folder, tmp_path, cli):
@@ -183,7 +194,8 @@ def test_push_repairs_what_pull_cannot_copy(kind, running, url, folder, tmp_path
     damage(kind, running, url, key("a").id)
     assert len(cli("ls", "--remote", url, "--json")) == 2
     said = cli("pull", url, "--dir", tmp_path / "other", status=1)
-    assert f"Not copied: {key('a').id[:8]}" in said and "Pulled 1 entry" in said
+    assert f"Not copied: {key('a').id[:8]}" in said
+    assert "Pulled 1 entry" in said
     assert "Pushed 1 entry" in cli("push", url)
     assert "Pulled 1 entry" in cli("pull", url, "--dir", tmp_path / "other")
 
@@ -193,5 +205,6 @@ def test_a_name_stays_text_in_a_terminal(url, folder, cli, monkeypatch):
     name = "<script>\"'\n\x1b[31m[bold]"
     kc.Cache().insert(kc.Entry(key("a", target=name), b"", name=name))
     said = cli("push", url) + cli("ls", "--remote", url, color=True) + cli("why", "--remote", name, color=True)
-    assert "<script>\"'\\n\\x1b[31m[bold]" in said and "\x1b[31m" not in said
+    assert "<script>\"'\\n\\x1b[31m[bold]" in said
+    assert "\x1b[31m" not in said
     assert cli("ls", "--remote", url, "--json")[0]["name"] == name

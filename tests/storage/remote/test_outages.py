@@ -52,8 +52,11 @@ def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warnin
             job.stdout.readline()
             outage()
             (right, hits, compiles, waited), warnings = finish(job)
-            assert (right, hits, compiles) == (True, 1, 5) and waited <= 3
-            assert warnings.count("\n") == 1 and "KERNELCACHE_REMOTE" in warnings and SECRET not in warnings
+            assert (right, hits, compiles) == (True, 1, 5)
+            assert waited <= 3
+            assert warnings.count("\n") == 1
+            assert "KERNELCACHE_REMOTE" in warnings
+            assert SECRET not in warnings
 
 
 def test_a_hung_mount_costs_one_timeout_and_does_not_keep_the_process(folder, tmp_path):
@@ -66,7 +69,9 @@ def test_a_hung_mount_costs_one_timeout_and_does_not_keep_the_process(folder, tm
     print(json.dumps([len(calls), kc.stats().compiles, kc.stats().errors]))
     """
     result, warnings = run(code, env={"KERNELCACHE_REMOTE": tmp_path / "nfs", "KERNELCACHE_REMOTE_TIMEOUT": "500ms"})
-    assert result == [1, 3, 1] and warnings.count("\n") == 1 and "did not answer in 0.5 s" in warnings
+    assert result == [1, 3, 1]
+    assert warnings.count("\n") == 1
+    assert "did not answer in 0.5 s" in warnings
 
 
 def test_a_remote_that_comes_back_is_used_again_and_gets_what_it_missed(tmp_path, node, monkeypatch, caplog):
@@ -92,7 +97,8 @@ def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted
         server.kill()
         server.recover()
         connect(server.url).put(key("a").id, record.encode(entry("a")))
-        assert cache.get(key("a")) and counted("errors") == 0
+        assert cache.get(key("a"))
+        assert counted("errors") == 0
 
 
 @pytest.mark.parametrize("saved, strict, asked", [(0.0, False, 2), (60.0, False, 8), (0.0, True, 8)])
@@ -117,7 +123,9 @@ def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monke
     assert connect(tmp_path / "nfs").list() == []
     go.set()
     uploaded()
-    assert len(connect(tmp_path / "nfs").list()) == 9 and "kernelcache push" in caplog.text and len(cache) == 20
+    assert len(connect(tmp_path / "nfs").list()) == 9
+    assert "kernelcache push" in caplog.text
+    assert len(cache) == 20
 
 
 def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkeypatch, uploaded, caplog):
@@ -163,7 +171,8 @@ def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, fol
 def test_a_missing_extra_is_one_warning_that_names_it(folder, module, url):
     code = "sys.modules[sys.argv[1]] = None\nfor name in 'ab': kc.Cache().get_or_compile(key(name), bytes)"
     _, warnings = run(code, module, env={"KERNELCACHE_REMOTE": url})
-    assert warnings.count("\n") == 1 and f"pip install 'kernelcache[{url.partition(':')[0]}]'" in warnings
+    assert warnings.count("\n") == 1
+    assert f"pip install 'kernelcache[{url.partition(':')[0]}]'" in warnings
 
 
 def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):

@@ -48,7 +48,8 @@ def test_the_signature_is_the_one_that_the_schema_gives():
 def test_a_forged_entry_is_refused_counted_and_replaced(url, forgery, node, uploaded, counted, caplog):
     connect(url).put(key("a").id, FORGERIES[forgery](entry("a")))
     assert node(url, signing_key=KEY).get_or_compile(key("a"), lambda: b"built").binary == b"built"
-    assert (counted("refused"), counted("remote_hits")) == (1, 0) and "KERNELCACHE_SIGNING_KEY" in caplog.text
+    assert (counted("refused"), counted("remote_hits")) == (1, 0)
+    assert "KERNELCACHE_SIGNING_KEY" in caplog.text
     uploaded()
     assert node(url, signing_key=KEY).get(key("a")).binary == node(url).get(key("a")).binary == b"built"
 
@@ -57,7 +58,8 @@ def test_signed_entries_pass_through_every_back_end(url, node, uploaded, monkeyp
     node(url, signing_key=KEY).insert(entry("a"))
     uploaded()
     monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", f"\ufeff {KEY}\r\n")
-    assert node(url).get(key("a")) and node(url, signing_key="another").get(key("a")) is None
+    assert node(url).get(key("a"))
+    assert node(url, signing_key="another").get(key("a")) is None
 
 
 def test_a_service_with_the_key_takes_only_signed_uploads_and_signs_its_store(tmp_path, node):
@@ -66,9 +68,8 @@ def test_a_service_with_the_key_takes_only_signed_uploads_and_signs_its_store(tm
             service.request("PUT", f"/v1/entries/{key('a').id}", make(entry("a")))[0]
             for make in (*FORGERIES.values(), signed)
         ]
-        assert (
-            statuses == [403] * 4 + [201] and b"kernelcache_refused_total 4.0" in service.request("GET", "/metrics")[1]
-        )
+        assert statuses == [403] * 4 + [201]
+        assert b"kernelcache_refused_total 4.0" in service.request("GET", "/metrics")[1]
         kc.Cache(service.store).insert(entry("its own"))
         assert node(service.url, signing_key=KEY).get(key("its own"))
 
@@ -80,7 +81,8 @@ def test_pull_refuses_and_push_signs(folder, tmp_path, cli, monkeypatch):
     other = ("--dir", tmp_path / "other")
     assert "not signed" in cli("pull", tmp_path / "nfs", *other, status=1)
     assert cli("stats", "--json", *other).items() >= {"entries": 0, "refused": 1}.items()
-    assert "Pushed 1" in cli("push", tmp_path / "nfs") and "Pulled 1" in cli("pull", tmp_path / "nfs", *other)
+    assert "Pushed 1" in cli("push", tmp_path / "nfs")
+    assert "Pulled 1" in cli("pull", tmp_path / "nfs", *other)
 
 
 def test_an_unsigned_bundle_is_refused_wherever_it_could_run_or_be_signed(
@@ -92,18 +94,22 @@ def test_an_unsigned_bundle_is_refused_wherever_it_could_run_or_be_signed(
     monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", KEY)
     cli("export", sound)
     monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "other"))
-    assert node("", bundles=plain).get(key("a")) is None and counted("refused") == 1
+    assert node("", bundles=plain).get(key("a")) is None
+    assert counted("refused") == 1
     for words in (["import"], ["verify", "--bundle"], ["prewarm", "--target", "sm_90", "--from"]):
         assert "not signed" in cli(*words, plain, status=1)
     before = plain.read_bytes()
     failing = "import kernelcache as kc; kc.Cache().insert(kc.Entry(kc.Key({}), b'')); raise SystemExit(3)"
     assert "nothing recorded" in cli("run", "--record", plain, "--", sys.executable, "-c", failing, status=3)
-    assert plain.read_bytes() == before and key("a").id in cli("show", key("a").id, "--bundle", plain)
-    assert node("", bundles=[plain, sound]).get(key("a")) and "Imported 1" in cli("import", sound)
+    assert plain.read_bytes() == before
+    assert key("a").id in cli("show", key("a").id, "--bundle", plain)
+    assert node("", bundles=[plain, sound]).get(key("a"))
+    assert "Imported 1" in cli("import", sound)
     monkeypatch.setattr(tiers, "added_bundles", {})
     monkeypatch.setattr(kc.cache.cache, "added_bundles", tiers.added_bundles)
     kc.add_bundle(sound)
-    assert node("").get(key("a")) and node("", signing_key="another").get(key("a")) is None
+    assert node("").get(key("a"))
+    assert node("", signing_key="another").get(key("a")) is None
 
 
 def test_recordings_and_prewarmed_bundles_are_signed(folder, tmp_path, cli, monkeypatch):
