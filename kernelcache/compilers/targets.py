@@ -1,4 +1,4 @@
-"""Targets, as people type them."""
+"""Parses the names of targets."""
 
 import os
 import re
@@ -17,11 +17,15 @@ _GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", 
 
 
 def is_cuda(target: str) -> bool:
+    """Whether a resolved target is a GPU's."""
     return target.startswith("sm_")
 
 
 def resolve_target(value: object) -> str:
-    """`cpu` and `cuda` mean this machine's; `90`, `9.0` and `SM_90` all mean `sm_90`."""
+    """Returns a target's canonical name, or raises ArgumentError.
+
+    `cpu` and `cuda` mean this machine's; `90`, `9.0` and `SM_90` all mean `sm_90`.
+    """
     text = tidy(value).lower()
     if text == "cpu":
         return host_target()
@@ -42,13 +46,19 @@ def resolve_target(value: object) -> str:
 
 
 def stand_ins(asked: object, target: str) -> tuple[str, ...]:
-    """Where `target` came from a device and not by name: the builds that are for that very GPU, as 9.0a is."""
+    """Returns the other targets whose builds may serve for `target`, as sm_90a may for sm_90.
+
+    There are some only if `target` was taken from a GPU, and not `asked` for by name.
+    """
     from_device = asked is None or tidy(asked).lower() in ("cuda", "gpu")
     return (f"{target}a", f"{target}f") if from_device and is_cuda(target) and target[-1].isdigit() else ()
 
 
 def resolve_targets(given: object) -> list[str]:
-    """Also takes TORCH_CUDA_ARCH_LIST's spelling. Its +PTX is dropped, since only cubins are built."""
+    """Resolves a list of targets, or a string of them, and drops duplicates.
+
+    It also takes TORCH_CUDA_ARCH_LIST's spelling, whose +PTX is dropped, since only cubins are built.
+    """
     texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     words = [word for text in texts for word in re.split(r"[\s,;]+", re.sub(r"(?i)\+ptx", "", tidy(text))) if word]
     if not words:

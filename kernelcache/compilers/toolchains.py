@@ -9,7 +9,10 @@ from kernelcache.settings.folder import Folder
 
 
 def find_toolchain(target: str, folder: Folder | None) -> Toolchain | CompileError:
-    """Identifies the compiler without running it, but for once per `folder` where files do not tell."""
+    """Returns the compiler for `target`, or the error that says why there is none.
+
+    The compiler is run only if its files do not identify it, and then once for each `folder`.
+    """
     try:
         return cuda_toolchain.find(folder) if is_cuda(target) else cpu_toolchain.find(folder)
     except CompileError as missing:

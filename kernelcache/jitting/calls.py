@@ -19,6 +19,8 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Call(NamedTuple):
+    """One call's arguments, with their signature, their arrays and numbers in order, and their device."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     signature: tuple[Hashable, ...]
@@ -32,6 +34,8 @@ class Call(NamedTuple):
 
 
 class Parameters:
+    """A jitted function's parameters and its `static` and `device` options, by which it reads each call."""
+
     def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
         self.device = None if device is None else check_device(device)
         self._resolved: Device | None = None
@@ -51,7 +55,7 @@ class Parameters:
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
 
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By position where that can be, and with the static ones marked."""
+        """Normalizes arguments: keywords become positional where they can, and static ones are wrapped in Static."""
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
         if self._static:
@@ -65,7 +69,10 @@ class Parameters:
         return self.device != "cuda" and device is (call.device or CPU)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_device: bool = True) -> Call:
-        """Takes arranged arguments. Without `on_device`, the function's own is not asked for: it may be absent."""
+        """Flattens the result of `arranged` into a Call, and finds its device.
+
+        With `on_device` false, the function's `device` option is not resolved, since that GPU may be absent.
+        """
         flat = Flat()
         try:
             for value in args:
@@ -80,7 +87,10 @@ class Parameters:
             raise blame.located(str(error), blame.current_line()) from None
 
     def _chosen_device(self) -> Device | None:
-        """Only "cuda" can mean another device at the next call, so only it costs a hot call a driver query."""
+        """Returns the device that the `device` option names, if any.
+
+        Only "cuda" can mean another device at the next call, so only it costs a hot call a driver query.
+        """
         if self.device == "cuda":
             return resolve_device(self.device)
         if self.device and self._resolved is None:
@@ -95,7 +105,10 @@ class Parameters:
 
 
 def _place(arrays: list[Any], chosen: Device | None, *, copies_in: bool) -> tuple[Device | None, bool, tuple[int, ...]]:
-    """Host arrays count as copied in also where the GPU is absent, so that the same kernels are planned."""
+    """Returns a call's device, whether it has Specs, and the positions of the host arrays to copy in.
+
+    Host arrays count as copied in even if the GPU is absent, so that the same kernels are planned.
+    """
     found, has_specs, to_copy = chosen, False, tuple[int, ...]()
     for position, array in enumerate(arrays):
         if type(array) is Spec:

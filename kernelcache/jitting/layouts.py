@@ -14,7 +14,7 @@ Strides = tuple[Shape | None, ...]
 
 
 class Layout:
-    """What holds for every call whose arrays have the same strides."""
+    """The plan and the arrays' extents, which are shared by every call whose arrays have the same strides."""
 
     def __init__(
         self, graph: Graph, arrays: list[Any], byte_strides: Strides, plan: Callable[[Graph, list[Shape | None]], Plan]
@@ -34,10 +34,12 @@ class Layout:
 
 
 def strides_of(arrays: Sequence[Any]) -> Strides:
+    """Returns each array's strides in bytes, or None for a Spec or a C-contiguous array."""
     return tuple([None if type(array) is Spec or array.flags.c_contiguous else array.strides for array in arrays])
 
 
 def in_elements(arrays: Sequence[Any], strides: Strides, names: Sequence[str]) -> list[Shape | None]:
+    """Converts strides from bytes to elements. Raises ArgumentError if one is not a whole number of elements."""
     counted: list[Shape | None] = []
     for array, steps, name in zip(arrays, strides, names):
         if steps and any(step % array.itemsize for step, size in zip(steps, array.shape) if size > 1):
@@ -47,11 +49,12 @@ def in_elements(arrays: Sequence[Any], strides: Strides, names: Sequence[str]) -
 
 
 def misaligned(name: str) -> ArgumentError:
+    """Makes the error for an argument that is not aligned to the size of its elements."""
     return ArgumentError(f"`{name}` is not aligned to the size of its elements; pass a copy of it")
 
 
 def extent(shape: Shape, strides: Shape | None, itemsize: int) -> tuple[int, int]:
-    """The bytes that an array spans, from its address. `strides` counts elements."""
+    """Returns the start and end of the bytes that an array spans, from its address. `strides` counts elements."""
     if 0 in shape:
         return 0, 0
     reaches = [(size - 1) * step * itemsize for size, step in zip(shape, strides or contiguous_strides(shape))]
@@ -69,7 +72,7 @@ def overlaps_itself(shape: Shape, strides: Shape | None) -> bool:
 
 
 def overlapping(addresses: list[int], extents: list[tuple[int, int]], written: frozenset[int]) -> tuple[int, ...]:
-    """The arrays in each run of overlapping spans that has a written array in it."""
+    """Returns the positions of the arrays in each run of overlapping spans that includes a written array."""
     spans = sorted(
         [(at + low, at + high, index) for index, (at, (low, high)) in enumerate(zip(addresses, extents)) if high]
     )

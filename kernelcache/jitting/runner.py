@@ -20,6 +20,8 @@ _VIEW_OPS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Step(NamedTuple):
+    """A plan's step, ready to run: the buffers to allocate, the call to make and the buffers to release."""
+
     allocate: list[Buffer]
     # None if there is nothing to compute. It takes these buffers, and then these values of the host program.
     action: Launcher | None
@@ -30,6 +32,8 @@ class Step(NamedTuple):
 
 
 class Runner:
+    """A plan with its kernels loaded on one device."""
+
     def __init__(self, plan: Plan, kernels: Kernels, device: Device, inputs: int, constants: list[Any]) -> None:
         self.device = device
         self.constants = constants
@@ -55,6 +59,7 @@ class Runner:
         self.runs = 0
 
     def run(self, inputs: list[Any], values: list[Any]) -> list[Any]:
+        """Runs the steps on these input arrays and values of the host program, and returns the output arrays."""
         device, arrays = self.device, inputs + self._other_arrays
         self.runs += 1
         with device.current():
@@ -81,7 +86,7 @@ def _matmul(step: Matmul, device: Device) -> Launcher | None:
 
 
 def _view_of(view: View) -> Callable[[Any], Any]:
-    """Makes the view with its buffer's own methods. The plan has made sure that none of them copies."""
+    """Returns a function that makes the view from its buffer's array. The plan ensures that no step copies."""
     step, calls = view.steps, []
     while step is not None:
         calls.append((_VIEW_OPS[step.op], step.argument))

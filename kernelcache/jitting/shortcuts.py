@@ -32,20 +32,23 @@ _array_types: set[type] = {np.ndarray}
 
 
 class Shortcuts:
-    """By the shape of the first argument, if it is an array."""
+    """A table of shortcuts, indexed by the shape of the first argument if that is an array."""
 
     def __init__(self) -> None:
         self._table: Table[Hashable, tuple[Shortcut, ...]] = Table(_SHAPES)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Takes arranged arguments. Returns MISS, having done nothing, if none fits."""
+        """Runs the first shortcut that fits these arranged arguments.
+
+        Returns MISS, having run nothing, if none fits.
+        """
         for shortcut in self._table.get(args[0].shape if args and type(args[0]) in _array_types else None) or ():
             if (result := shortcut(args, kwargs)) is not MISS:
                 return result
         return MISS
 
     def add(self, call: Call, trace: Trace, layout: layouts.Layout, runner: Runner, counters: Counters) -> None:
-        """For a call that has passed the general path's checks."""
+        """Generates and keeps a shortcut for a call that has passed the general path's checks."""
         _array_types.update(map(type, call.arrays))
         shape = call.args[0].shape if call.args and type(call.args[0]) in _array_types else None
         shortcuts = (_Writer(call, trace, layout, runner).shortcut(counters), *(self._table.get(shape) or ()))
@@ -54,7 +57,7 @@ class Shortcuts:
 
 
 class _Writer:
-    """bN is a buffer of the plan, hN a value of the host program, and kN a constant."""
+    """Generates one shortcut. In its source, bN is a buffer, hN a value of the host program and kN a constant."""
 
     def __init__(self, call: Call, trace: Trace, layout: layouts.Layout, runner: Runner) -> None:
         self.call, self.trace, self.layout, self.runner = call, trace, layout, runner
@@ -65,6 +68,7 @@ class _Writer:
         self.values: dict[int, str] = {}
 
     def shortcut(self, counters: Counters) -> Shortcut:
+        """Writes and compiles the function, which checks the arguments, counts its hits and runs the plan."""
         self._items("args", self.call.args)
         self._items("kwargs", self.call.kwargs)
         self._check_overlap()
@@ -93,7 +97,10 @@ class _Writer:
         self.lines.append(f"if not ({' and '.join(conditions)}): return MISS")
 
     def _items(self, name: str, container: Any) -> None:
-        """Visits leaves as `Flat.add` does, so that arrays and numbers get the same positions."""
+        """Writes the checks of a container and its items.
+
+        It visits leaves as `Flat.add` does, so that arrays and numbers get the same positions.
+        """
         items, source = container, name
         if not isinstance(container, dict) or not container:
             self._require(f"len({name}) == {len(container)}")
@@ -190,5 +197,5 @@ class _Writer:
 
 @lru_cache(256)
 def _compiled(source: str) -> CodeType:
-    """Shapes are constants, so all shapes of one function share this."""
+    """Compiles a shortcut's source. Shapes are not in the source, so all shapes of one function share the code."""
     return compile(source, "<kernelcache shortcut>", "exec")

@@ -20,6 +20,7 @@ _V3_FLAGS = frozenset({"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "mov
 
 @cache
 def host_target() -> str:
+    """Returns the highest CPU level that this machine runs, or raises DeviceError if there is none."""
     machine = os.uname().machine.replace("_", "-")
     target = machine if sys.platform == "linux" else f"{sys.platform}-{machine}"
     if target not in CPU_OPTIONS:
@@ -28,6 +29,7 @@ def host_target() -> str:
 
 
 def host_runs(target: str) -> bool:
+    """Whether this machine runs binaries that were built for `target`."""
     return target == host_target() or (target, host_target()) == ("x86-64", "x86-64-v3")
 
 

@@ -9,6 +9,7 @@ from kernelcache.settings.folder import Folder
 
 
 def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job:
+    """Makes the job that compiles a snapshot for `target`."""
     toolchain = find_toolchain(target, folder)
     return Job(
         key_for(frozen.program.key_parts(), target, toolchain),

@@ -17,6 +17,8 @@ _USES_FILES = re.compile(r"/|^--?[\w-]*(?:pch|time|bundled-headers|controls|prof
 
 
 class Options(NamedTuple):
+    """NVRTC's options, sorted by kind."""
+
     include_dirs: list[str]
     pre_includes: list[str]
     architectures: list[str]
@@ -26,9 +28,11 @@ class Options(NamedTuple):
 
     @property
     def search_beside(self) -> bool:
+        """Whether a quoted include is first looked for beside the file that includes it."""
         return not {"--no-source-include", "-no-source-include"} & set(self.others)
 
     def for_nvrtc(self) -> tuple[str, ...]:
+        """Returns the options as NVRTC takes them, without the architectures."""
         return (
             *(f"--include-path={path}" for path in self.include_dirs),
             *(f"--pre-include={path}" for path in self.pre_includes),
@@ -37,6 +41,10 @@ class Options(NamedTuple):
 
 
 def parse_options(given: Iterable[str]) -> Options:
+    """Sorts options by kind, and notes any that a key cannot cover.
+
+    Raises ArgumentError if an include path, a pre-include or an architecture has no value.
+    """
     found: dict[str, list[str]] = {name: [] for name in (*_WITH_VALUE.groupindex, "others")}
     unknowable = ""
     words = (word for word in map(str.strip, given) if word)

@@ -16,6 +16,8 @@ PRE_INCLUDE = "[pre-include]"
 
 
 class Program(NamedTuple):
+    """CUDA source with the user's headers, the digests of the installed ones, and the options."""
+
     # Every include in it, and in the headers, names a key of `headers` or `links`, or else an installed header.
     source: bytes
     headers: Mapping[str, bytes]
@@ -29,6 +31,7 @@ class Program(NamedTuple):
     name_expressions: tuple[str, ...]
 
     def key_parts(self) -> dict[str, str]:
+        """Returns the named parts that the program contributes to its key."""
         parts = {"source": digest(self.source), "options": _lines(self.options)}
         # Their order changes only the order of the functions in the cubin.
         parts["name expressions"] = _lines(sorted(self.name_expressions))
@@ -38,7 +41,7 @@ class Program(NamedTuple):
         return parts | {f"installed headers {name}": identity for name, identity in self.trees.items()}
 
     def compile(self, nvrtc: Nvrtc, target: str, roots: Mapping[str, str]) -> Built:
-        """`roots` says where each tree is on this machine."""
+        """Compiles the program for `target`. `roots` says where each installed tree is on this machine."""
         headers = dict(self.headers)
         for name, (tree, path) in self.links.items():
             headers[name] = b'#include "%s"\n' % os.fsencode(os.path.join(roots[tree], path))
@@ -47,10 +50,12 @@ class Program(NamedTuple):
         return nvrtc.compile(self.source, (*options, *self.options), target, headers, self.name_expressions)
 
     def sources(self) -> dict[str, bytes]:
+        """Returns the source and the headers that the program holds, by name."""
         return {"kernel.cu": self.source, **self.headers}
 
 
 def from_recipe(data: Mapping[str, Any]) -> Program:
+    """Rebuilds a Program from its `_asdict()`. Malformed data raises KeyError, TypeError or ValueError."""
     return Program(
         _typed(data["source"], bytes),
         {_typed(name, str): _typed(text, bytes) for name, text in dict(data["headers"]).items()},

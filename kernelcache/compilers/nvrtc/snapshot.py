@@ -20,15 +20,18 @@ MAX_SOURCE_BYTES = 256 << 20
 
 
 class Unknowable(KernelCacheError):
-    """Not all that can change the binary can be put in a key. The message says why."""
+    """Raised when a key cannot cover all that can change the binary. The message says why."""
 
 
 class Snapshot(NamedTuple):
+    """A Program, and where its installed header trees are on this machine."""
+
     program: Program
     # Where each of the program's trees is.
     roots: dict[str, str]
 
     def compile(self, nvrtc: Nvrtc, target: str) -> Built:
+        """Compiles the program. Raises Unknowable if installed headers have changed since they were hashed."""
         built = self.program.compile(nvrtc, target, self.roots)
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
@@ -39,7 +42,10 @@ class Snapshot(NamedTuple):
 def snapshot(
     source: bytes, beside: str | None, options: Options, name_expressions: tuple[str, ...], folder: Folder | None
 ) -> Snapshot:
-    """`beside` is where the source's own quoted includes are looked for first."""
+    """Freezes a source and the headers that it can reach, or raises Unknowable.
+
+    `beside` is where the source's own quoted includes are looked for first.
+    """
     if reason := options.unknowable or _why_options_are_unknowable(options):
         raise Unknowable(reason)
     try:
@@ -50,6 +56,7 @@ def snapshot(
 
 
 def read_source(path: str) -> bytes:
+    """Reads a source file and normalizes it with `clean`. Raises ArgumentError if it is too large."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         # A pipe or a device has no size, and may have no end.
@@ -64,6 +71,8 @@ def _why_options_are_unknowable(options: Options) -> str:
 
 
 class _Resolver:
+    """Follows a source's includes, and collects the headers and installed trees that they reach."""
+
     def __init__(self, options: Options, folder: Folder | None) -> None:
         self.options = options
         self.folder = folder
@@ -79,6 +88,7 @@ class _Resolver:
         self.size = 0
 
     def run(self, source: bytes, beside: str | None, name_expressions: tuple[str, ...]) -> Snapshot:
+        """Resolves every include that the source and the pre-includes can reach, and returns the snapshot."""
         source = self._rewrite(source, beside if self.options.search_beside else None, "the source")
         if self.options.pre_includes:
             lines = b"".join(b'#include "%s"\n' % os.fsencode(path) for path in self.options.pre_includes)
@@ -144,7 +154,7 @@ class _Resolver:
         return ours
 
     def _alias_what_trees_would_find(self) -> None:
-        """An installed header may include one of the user's, such as their own stdint.h."""
+        """Adds an alias for each of the user's headers that an installed one may include, such as a stdint.h."""
         if all(self.search.values()):
             return
         wanted = [installed.wants(tree, self.folder) for tree in self.tree_names]
@@ -169,7 +179,11 @@ class _Resolver:
 
 
 def _real_folder(path: str) -> str:
-    """Installed trees stay put, and resolving links costs more than all the rest of a warm lookup."""
+    """Resolves a folder's links.
+
+    The result is memoized for installed trees, which do not move: resolving costs more than all the rest of a warm
+    lookup.
+    """
     if os.path.isabs(path) and installed.tree_of(known := _resolved_once(path)):
         return str(known)
     return os.path.realpath(path)
@@ -187,5 +201,5 @@ def _by_first_component(names: frozenset[str]) -> dict[str, list[str]]:
 
 
 def _relative(name: str) -> str:
-    """What of a header's name does not depend on where the project is."""
+    """Returns the part of a header's name that does not depend on where the project is."""
     return os.path.basename(name) if os.path.isabs(name) else os.path.normpath(name).rpartition("../")[2]

@@ -49,13 +49,19 @@ class Reference(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """What `scan` found in a text."""
+
     references: tuple[Reference, ...]
     # Why the text's inputs cannot be known from it alone, if they cannot.
     unknowable: str
 
 
 def clean(data: bytes, label: str) -> bytes:
-    """NVRTC refuses a byte order mark, and takes UTF-16 for an empty program. Other bytes stay as they are."""
+    """Normalizes source text: UTF-16 and UTF-32 to UTF-8, no byte order mark, and LF line ends.
+
+    NVRTC refuses a byte order mark, and takes UTF-16 for an empty program. Trailing NULs are dropped, and any other NUL
+    raises ArgumentError. Other bytes stay as they are.
+    """
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
     if encoding is None and len(data) > 1 and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -70,7 +76,10 @@ def clean(data: bytes, label: str) -> bytes:
 
 @lru_cache(maxsize=256)
 def scan(text: bytes) -> Scan:
-    """Looks through every branch of every #if, since which ones the compiler takes is not known."""
+    """Finds the files that a text names in an #include or a __has_include.
+
+    It looks through every branch of every #if, since which ones the compiler takes is not known.
+    """
     # A backslash joins two lines before anything else is read, and %: is another spelling of #.
     pieces = text.replace(b"%:", b" #").split(b"\\\n")
     joined, joints = b"".join(pieces), list(accumulate(map(len, pieces[:-1])))

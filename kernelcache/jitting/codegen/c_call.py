@@ -60,6 +60,7 @@ _CALL_BODY = [
 
 
 def caller(kernel: Kernel, symbol: str) -> list[str]:
+    """Returns the C of the exported function, which unpacks a call's arguments and runs the kernel on its threads."""
     arrays = len(kernel.arrays)
     strides_at = 2 * arrays + kernel.rank
     arguments = [
@@ -79,7 +80,10 @@ def caller(kernel: Kernel, symbol: str) -> list[str]:
 
 
 def pack(kernel: Kernel, geometry: Geometry) -> bytes:
-    """A `kc_launch`. Its words are each array's offset and its step along the shared loop, then sizes and strides."""
+    """Chooses how threads share a launch, and packs that and the geometry as a `kc_launch`.
+
+    Its words are each array's offset and its step along the shared loop, then sizes and strides.
+    """
     check_object_layout()
     sizes = list(geometry.sizes)
     costly = sum([value.op in COSTLY for value in kernel.values])
@@ -102,13 +106,17 @@ def pack(kernel: Kernel, geometry: Geometry) -> bytes:
 
 
 def _thread_limit() -> int:
-    """Launchers such as torchrun set OMP_NUM_THREADS so that their processes do not crowd each other."""
+    """Returns the most threads to use: OMP_NUM_THREADS, or else the number of usable cores.
+
+    Launchers such as torchrun set that variable so that their processes do not crowd each other.
+    """
     text = tidy(os.environ.get("OMP_NUM_THREADS", "")).partition(",")[0].strip()
     return (text.isascii() and text.isdigit() and len(text) < 9 and int(text)) or usable_cores()
 
 
 @cache
 def check_object_layout() -> None:
+    """Raises DeviceError unless tuples, arrays and scalars are laid out in memory as the generated C assumes."""
     array, scalar = np.empty(1), np.int16(12345)
     objects = (array, scalar)
     found = [

@@ -1,4 +1,4 @@
-"""C: lanes are small arrays, which the compiler can vectorize without reordering a sum."""
+"""The C dialect. Lanes are small arrays, which the compiler can vectorize without reordering a sum."""
 
 from kernelcache.jitting.codegen import c_call, c_math
 from kernelcache.jitting.codegen.render import Accumulator, Pass, block, loop_nest, subscripted
@@ -41,6 +41,8 @@ KC_INLINE unsigned short kc_double_to_half(double value) {
 
 
 class _C:
+    """The `Dialect` for CPUs."""
+
     prelude = _PRELUDE
     half_functions = _HALF_FUNCTIONS
     body_heading = "KC_INLINE void"
@@ -49,29 +51,37 @@ class _C:
     parks_values = True
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
+        """Picks the vectorizable function from `c_math` if there is one, or else the compiler's builtin."""
         return (f"kc_{name}", c_math.definitions(name)) if name in c_math.NAMES else (f"__builtin_{name}", {})
 
     def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        """Returns the name of the one body that both variants inline."""
         return "kc_body"
 
     def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        """Returns the exported function that Python calls."""
         return c_call.caller(kernel, symbol)
 
     def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        """Returns the array subscripted by the loop indices."""
         return subscripted(kernel, array)
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
+        """Returns no names: a C kernel has only its own parameters."""
         return []
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
+        """Whether the kernel reduces by columns, and so takes a tile of rows at a time."""
         return kernel.by_columns
 
     def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Wraps `body` in loops over the rows, or over tiles of them in a reduction by columns."""
         if kernel.by_columns:
             return loop_nest(range(kernel.fast_loop), _in_tiles(kernel, _COLUMNS, body))
         return loop_nest(range(kernel.row_rank), body)
 
     def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        """Wraps a pass in loops over the row. A reduction's pass also loops over the lanes."""
         if kernel.by_columns:
             return loop_nest(range(kernel.row_rank, kernel.rank), _each_lane(kernel, body.lines))
         if gathers:
@@ -82,6 +92,7 @@ class _C:
         return loop_nest(range(kernel.row_rank, kernel.rank), body.lines)
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
+        """Declares an accumulator as arrays with one element for each lane."""
         size, used = (_COLUMNS, "width") if kernel.by_columns else (_LANES, _LANES)
         return [
             f"{accumulator.c_type} {name}[{size}]; for (int lane = 0; lane < {used}; lane++) {name}[lane] = {first};"
@@ -89,6 +100,7 @@ class _C:
         ]
 
     def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
+        """Combines the lanes pairwise, except in a reduction by columns, where each lane is a result."""
         name, total = accumulator.name, accumulator.total(self.lane)
         if kernel.by_columns:
             return [], total
@@ -100,6 +112,7 @@ class _C:
         ], f"{name}[0]"
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Runs `body` once, or in a reduction by columns, once for each row of the tile."""
         return _each_lane(kernel, body) if kernel.by_columns else body
 
 

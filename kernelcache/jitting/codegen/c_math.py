@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class _Format(NamedTuple):
+    """The constants for one floating-point type."""
+
     c_type: str
     bits_type: str
     fraction_bits: int
@@ -99,7 +101,7 @@ NAMES = frozenset({"exp", "expf", "log", "logf", "tanh", "tanhf", "erff"})
 
 
 def definitions(name: str) -> dict[str, str]:
-    """The function `kc_<name>`, after those that it calls."""
+    """Returns, by name, the C that defines `kc_<name>`, after that of the functions which it calls."""
     suffix = "f" * name.endswith("f")
     before = [definitions(needed + suffix) for needed in _NEEDS.get(name.removesuffix("f"), ())]
     return {each: code for found in before for each, code in found.items()} | {name: _definition(name, suffix)}

@@ -49,7 +49,7 @@ template <typename T> KC_INLINE T kc_exchange(T value, int distance) {{
 
 @lru_cache(16)
 def pack_width(kernel: Kernel) -> int:
-    """W in the dense variant: as many of the widest elements as one load can fetch."""
+    """Returns W for the dense variant: as many of the widest elements as one load can fetch, or 1 if unpacked."""
     along = [DTYPE_BYTES[array.dtype] for array in kernel.arrays if kernel.rank - 1 in array.loops]
     if kernel.by_columns or not 0 < len(along) <= _MAX_PACKED_ARRAYS:
         return 1
@@ -59,7 +59,10 @@ def pack_width(kernel: Kernel) -> int:
 
 @lru_cache(16)
 def partial_results(kernel: Kernel) -> int:
-    """How many each part of a row leaves, or 0 if a row cannot be split because a later pass needs its result."""
+    """Returns how many partial results each part of a split row leaves, or 0 if its reduction cannot be split.
+
+    It cannot be if it must run in order, or if a later pass needs its result.
+    """
     if not kernel.reduced or kernel.in_order:
         return 0
     passes = kernel.passes()
@@ -69,7 +72,7 @@ def partial_results(kernel: Kernel) -> int:
 
 
 def _indices(loops: range, position: str) -> list[str]:
-    """Takes a position among all the steps of these loops apart."""
+    """Returns the lines that unravel a flat position into the indices of these loops."""
     if not loops:
         return []
     inner = [f"const long long i{loop} = rest % n{loop}; rest /= n{loop};" for loop in loops[:0:-1]]
@@ -77,6 +80,8 @@ def _indices(loops: range, position: str) -> list[str]:
 
 
 class _Cuda:
+    """The `Dialect` for NVIDIA GPUs."""
+
     prelude = _PRELUDE + _EXCHANGE
     half_functions = _HALF_FUNCTIONS
     body_heading = "template <int W> KC_INLINE void"
@@ -86,26 +91,33 @@ class _Cuda:
     parks_values = False
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
+        """Picks CUDA's own function of that name, which needs no definition."""
         return name, {}
 
     def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        """Returns the body's template instance for the variant's pack width."""
         return f"kc_body<{pack_width(kernel) if dense else 1}>"
 
     def caller(self, kernel: Kernel, symbol: str) -> list[str]:
+        """Returns no lines: the variants are launched directly."""
         return []
 
     def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        """Returns an element of the thread's pack, or of the array itself if it does not vary along the last loop."""
         if kernel.rank - 1 in kernel.arrays[array].loops:
             return f"{'y' if written else 'x'}{array}.at[k]"
         return subscripted(kernel, array)
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
+        """Names the parameters that share rows among threads, and those that split a reduction if it can be split."""
         return ["rows", "lane_bits", *["width_bits", "spread", "parts", "partials"] * bool(partial_results(kernel))]
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
+        """Returns False: a thread takes one row at a time."""
         return False
 
     def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Wraps `body` in a grid-stride loop over the rows."""
         # Neighbouring threads must read neighbouring memory: along a row, or else across rows.
         if kernel.by_columns:
             place = "slot = threadIdx.x & (slots - 1), lane = threadIdx.x / slots"
@@ -124,6 +136,7 @@ class _Cuda:
         ]
 
     def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        """Wraps a pass in loops over this thread's share of the row, loading and storing W elements at a time."""
         first, last, splits = kernel.row_rank, kernel.rank - 1, partial_results(kernel)
         if splits:
             # `spread` parts, of 2^width_bits lanes each, lie along the last loop. The others share out the outer ones.
@@ -158,9 +171,14 @@ class _Cuda:
         return block("if (active && !parts)" if splits else "if (active)", lines)
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
+        """Declares an accumulator as variables of each thread."""
         return [f"{accumulator.c_type} {name} = {first};" for name, first in accumulator.variables()]
 
     def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
+        """Combines the lanes by a butterfly exchange.
+
+        For a split row, it also stores or gathers the partial results.
+        """
         name, combine = accumulator.name, accumulator.combine
         nearest, limit = ("slots", THREADS) if kernel.by_columns else ("1", "lanes")
         joining = block(
@@ -184,6 +202,7 @@ class _Cuda:
         return lines, name
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Runs `body` on each row's first lane, after a barrier. A launch that leaves partial results skips it."""
         # The other lanes may still have to read what this overwrites.
         return ["__syncthreads();", *block("if (active && lane == 0 && gridDim.y == 1)", body)]
 

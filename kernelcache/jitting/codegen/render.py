@@ -22,6 +22,8 @@ DENSE = "_dense"
 
 
 class Accumulator(NamedTuple):
+    """The variable in which each lane keeps its running result of one reduction."""
+
     name: str
     # Among the kernel's reductions.
     position: int
@@ -33,15 +35,17 @@ class Accumulator(NamedTuple):
     compensated: bool
 
     def variables(self) -> list[tuple[str, str]]:
-        """Pairs of a name and its first value."""
+        """Returns the name and the initial value of each variable to declare."""
         return [(self.name, self.identity)] + [(f"{self.name}_lost", "0")] * self.compensated
 
     def gather(self, lane: str, term: str) -> Iterator[str]:
+        """Yields the statements that fold `term` into the accumulator. `lane` is its subscript, if any."""
         if self.compensated:
             yield f"{self.name}_lost{lane} += kc_rounding_error({self.name}{lane}, {term});"
         yield f"{self.name}{lane} = {self.combine}({self.name}{lane}, {term});"
 
     def total(self, lane: str) -> str:
+        """Returns the expression of a lane's result, corrected for rounding errors if the sum is compensated."""
         return f"kc_corrected({self.name}{lane}, {self.name}_lost{lane})" if self.compensated else self.name + lane
 
 
@@ -55,6 +59,8 @@ class Pass(NamedTuple):
 
 
 class Dialect(Protocol):
+    """The parts of a kernel's source that differ between C and CUDA."""
+
     prelude: str
     half_functions: str
     body_heading: str
@@ -65,30 +71,34 @@ class Dialect(Protocol):
     parks_values: bool
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
-        """See `scalars.Math`."""
+        """Returns what to call for a function of the C math library, and the definitions that this needs."""
 
-    def body_name(self, kernel: Kernel, *, dense: bool) -> str: ...
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        """Returns the name by which the dense or the general variant calls the kernel's body."""
 
     def caller(self, kernel: Kernel, symbol: str) -> list[str]:
-        """What follows the two variants."""
+        """Returns the lines that follow the two variants."""
 
-    def element(self, kernel: Kernel, array: int, *, written: bool) -> str: ...
+    def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
+        """Returns the expression of an array's current element, to be read or written."""
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
-        """Names of 64-bit integers that follow the kernel's own parameters."""
+        """Returns the names of the 64-bit integers that follow the kernel's own parameters."""
 
     def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
         """Runs `body` for each row, with the row loops' indices set."""
 
     def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
-        """One pass over the row, with the other loops' indices set."""
+        """Runs one pass over the row, with the other loops' indices set. `gathers` marks a reduction's pass."""
 
-    def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]: ...
+    def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
+        """Returns the lines that declare and initialize an accumulator."""
 
     def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
-        """The lines that join the lanes, and the expression of the result."""
+        """Returns the lines that combine the lanes, and the expression of the result."""
 
-    def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]: ...
+    def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
+        """Runs `body` once for each row, not once for each lane."""
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         """True if `rows` takes several rows at a time, so that a row's values must be set where they are used."""
@@ -104,26 +114,34 @@ KC_INLINE double kc_corrected(double sum, double lost) {
 
 
 def render(kernel: Kernel, dialect: Dialect, symbol: str) -> str:
+    """Returns a kernel's whole source, with a general variant named `symbol` and a dense one."""
     return _Renderer(kernel, dialect).module(symbol)
 
 
 def block(opening: str, body: Iterable[str]) -> list[str]:
-    """An item may hold several lines, so that nesting does not go over each of them again."""
+    """Returns `opening { body }`, indented.
+
+    It is one item of several lines, so that nesting does not go over each line again.
+    """
     return ["\n".join([opening + " {", *body]).replace("\n", "\n  ") + "\n}"]
 
 
 def subscripted(kernel: Kernel, array: int) -> str:
+    """Returns the expression of an array's element at the current loop indices."""
     terms = [f"i{loop} * s{array}_{loop}" for loop in kernel.arrays[array].loops]
     return f"p{array}[{' + '.join(terms) or 0}]"
 
 
 def loop_nest(loops: range, body: list[str]) -> list[str]:
+    """Wraps `body` in a `for` for each of these loops, the first outermost."""
     for loop in reversed(loops):
         body = block(f"for (long long i{loop} = 0; i{loop} < n{loop}; i{loop}++)", body)
     return body
 
 
 class _Renderer:
+    """The state of `render` for one kernel."""
+
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self.kernel = kernel
         self.dialect = dialect
@@ -145,6 +163,7 @@ class _Renderer:
         self.parked: dict[int, int] = {}
 
     def module(self, symbol: str) -> str:
+        """Returns the source: the helper functions, the body, its two variants and the dialect's caller."""
         kernel, dialect = self.kernel, self.dialect
         body = dialect.rows(kernel, self._row())
         written = {array for array, _ in kernel.stores}
@@ -227,7 +246,10 @@ class _Renderer:
         return before + dialect.each_element(kernel, body, gathers=True) + after
 
     def _to_park(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
-        """Pairs of an array that the kernel only writes, and a costly value of this pass that its result needs."""
+        """Chooses the costly values of this pass to spill, as pairs of an array and a value.
+
+        The array is one that the kernel only writes, and whose result needs that value.
+        """
         kernel, pairs = self.kernel, dict[int, int]()
         costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.parked.keys()
         taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.parked.values())
@@ -254,7 +276,7 @@ class _Renderer:
         return Pass(lines, reads, [array for array, _ in stores])
 
     def _needed(self, wanted: list[int], known: set[int]) -> list[int]:
-        """In order: the wanted values, and those that they need, but for any that are in scope."""
+        """Returns the wanted values and those that they depend on, in order, except the `known` ones in scope."""
         needed, pending = set[int](), list(wanted)
         while pending:
             if (at := pending.pop()) not in needed and at not in known:

@@ -18,6 +18,7 @@ STORED_TYPES = C_TYPES | {"float16": "unsigned short"}
 
 
 def loaded(dtype: str, element: str) -> str:
+    """Returns the expression that converts an element in memory to its register type."""
     if dtype == "float16":
         return f"kc_from_half({element})"
     # Any byte can stand in a bool array, and the ops count on 0 or 1.
@@ -25,14 +26,17 @@ def loaded(dtype: str, element: str) -> str:
 
 
 def stored(dtype: str, value: str) -> str:
+    """Returns the expression that converts a value in a register to its type in memory."""
     return f"kc_to_half({value})" if dtype == "float16" else value
 
 
 def rounded(dtype: str, value: str) -> str:
+    """Returns the expression of `value` rounded to `dtype`. Only float16 needs it, as it is computed as a float."""
     return f"kc_from_half(kc_to_half({value}))" if dtype == "float16" else value
 
 
 def cast(source: str, dtype: str, value: str) -> str:
+    """Returns the expression that converts `value` from `source` to `dtype` as NumPy does."""
     if source == dtype:
         return value
     if dtype == "bool":
@@ -49,13 +53,17 @@ def cast(source: str, dtype: str, value: str) -> str:
 
 
 def accumulator_dtype(op: str, dtype: str) -> str:
-    """Sums of floats are kept in float64, which makes them at least as accurate as NumPy's pairwise ones."""
+    """Returns the dtype in which a reduction accumulates.
+
+    Sums of floats are kept in float64, which makes them at least as accurate as NumPy's pairwise ones.
+    """
     if dtype[0] == "f":
         return "float64" if op == "sum" or dtype == "float64" else "float32"
     return dtype
 
 
 def identity(op: str, dtype: str) -> str:
+    """Returns the expression of the value from which a reduction starts."""
     if op in ("sum", "prod") or dtype == "bool":
         return "0" if op in ("sum", "max") else "1"
     if dtype[0] == "f":
@@ -68,7 +76,7 @@ def identity(op: str, dtype: str) -> str:
 
 @cache
 def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math: Math) -> tuple[str, dict[str, str]]:
-    """The name of an op's function, and by name its definition and those that must come before it."""
+    """Returns the name of an op's C function, and by name its definition and those that must come before it."""
     dtype = operand_dtypes[0]
     name = f"kc_{op}_{dtype}"
     words = _Words(dtype, math)
@@ -81,6 +89,8 @@ def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math: 
 
 
 class _Words(dict[str, str]):
+    """The text for each placeholder in an op's code. It collects the math functions' definitions in `needed`."""
+
     def __init__(self, dtype: str, math: Math) -> None:
         bits = _bits(dtype)
         super().__init__(T=C_TYPES[dtype], U="unsigned long long" if bits == 64 else "unsigned int", BITS=str(bits))

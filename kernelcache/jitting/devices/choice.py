@@ -1,4 +1,4 @@
-"""Devices, as people type them."""
+"""Parses device names, and finds the devices that they mean."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from kernelcache.support.units import tidy
 
 
 def resolve_device(name: str) -> Device:
-    """`name` has passed `check_device`. Under a prewarm with no GPU, the CPU stands in for it."""
+    """Returns the device for a name from `check_device`. Under a prewarm, the CPU stands in for a missing GPU."""
     if name == "cpu":
         return CPU
     try:
@@ -24,6 +24,7 @@ def resolve_device(name: str) -> Device:
 
 
 def check_device(value: object) -> str:
+    """Normalizes a device name to cpu, cuda or cuda:N, or raises ArgumentError."""
     text = tidy(value).lower().replace(" ", "")
     if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", text):
         raise ArgumentError(f"{value!r} is not a device; write cpu, cuda or cuda:1")

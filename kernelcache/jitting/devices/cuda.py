@@ -23,22 +23,27 @@ class CudaDevice(Gpu):
     """A GPU that `kc.jit` runs on."""
 
     def current(self) -> AbstractContextManager[object]:
+        """Returns a context in which this GPU is CuPy's current device."""
         device: AbstractContextManager[object] = self._device
         return device
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Allocates an uninitialized array from CuPy's pool."""
         return self._cupy.empty(shape, dtype)
 
     def upload(self, values: HostArray) -> Any:
+        """Copies a host array to the GPU, and waits for the copy."""
         # Blocking, since later calls may use the array on any stream.
         return self.copy_in(values, blocking=True)
 
     def copy_in(self, values: HostArray, blocking: bool = False) -> Any:
+        """Copies a host array to the GPU in C order, on the current stream."""
         # CuPy stages the values in pinned memory from its own pool, and keeps that until the copy is done.
         # It would fill a 0-d array with a kernel of its own, so every array goes with one more axis.
         return self._cupy.asarray(values[None], order="C", blocking=blocking)[0, ...]
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """Wraps `call` to run on this GPU and the stream that is current now, and then wait for that stream."""
         with self._device:
             stream = self._cupy.cuda.get_current_stream()
 
@@ -51,9 +56,11 @@ class CudaDevice(Gpu):
         return finished
 
     def address(self, array: Any) -> int:
+        """Returns the device address of an array's first element."""
         return int(array.data.ptr)
 
     def matmul(self, left: Any, right: Any, result: Any) -> None:
+        """Stores `left @ right` in `result`. Raises DeviceError if cuBLAS is missing."""
         try:
             self._cupy.matmul(left, right, out=result)
         except ImportError as error:
@@ -62,6 +69,10 @@ class CudaDevice(Gpu):
             ) from error
 
     def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+        """Returns a function that launches the kernel.
+
+        Each launch uses the dense variant if the geometry and the arrays' alignment allow it.
+        """
         variants = [
             (self.function(module, symbol + DENSE * dense), configure(kernel, geometry, dense=dense))
             for dense in (False, True)[: 1 + can_be_dense(kernel, geometry)]
@@ -88,14 +99,17 @@ class CudaDevice(Gpu):
 
 @cache
 def cuda_device(index: int) -> CudaDevice:
+    """Returns the one CudaDevice for this index, without checking that the GPU exists."""
     return CudaDevice(index)
 
 
 def current_device() -> CudaDevice:
+    """Returns this thread's current GPU, or raises DeviceError if none can be used."""
     return cuda_device(current_gpu().index)
 
 
 def numbered_device(index: int) -> CudaDevice:
+    """Returns the GPU with this index, or raises DeviceError if there is none."""
     current_gpu()
     if index >= (count := import_cupy().cuda.runtime.getDeviceCount()):
         raise DeviceError(f"there is no cuda:{index}; this process sees {count}, numbered from 0")

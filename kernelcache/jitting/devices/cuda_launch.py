@@ -24,7 +24,7 @@ _THREAD_BITS = THREADS.bit_length() - 1
 
 
 class Stage(NamedTuple):
-    """One launch."""
+    """The grid and the integer arguments of one launch."""
 
     grid: tuple[int, int]
     # The parameters after the numbers, but for `partials`. CuPy passes a NumPy scalar with the size of its dtype.
@@ -32,6 +32,8 @@ class Stage(NamedTuple):
 
 
 class Configuration(NamedTuple):
+    """How to run a kernel on one geometry: in one launch, or in two for a split reduction."""
+
     stages: list[Stage]
     # The 8-byte words that `partials` must hold, or None if the kernel has no such parameter.
     scratch: int | None
@@ -40,6 +42,7 @@ class Configuration(NamedTuple):
 
 
 def configure(kernel: Kernel, geometry: Geometry, *, dense: bool) -> Configuration:
+    """Chooses a variant's grid and lanes. It splits a reduction whose rows are too few to fill the GPU."""
     pack, last = pack_width(kernel) if dense else 1, kernel.rank - 1
     alignments = [size * (pack if last in steps else 1) for size, steps in zip(geometry.itemsizes, geometry.strides)]
     loads = geometry.width // pack
@@ -70,7 +73,10 @@ def configure(kernel: Kernel, geometry: Geometry, *, dense: bool) -> Configurati
 
 
 def can_be_dense(kernel: Kernel, geometry: Geometry) -> bool:
-    """Whether every row is whole packs, and starts at one if its array does."""
+    """Whether the geometry allows the dense variant.
+
+    The fast loop must have stride 1, and every row must be whole packs and start at one if its array does.
+    """
     pack, last = pack_width(kernel), kernel.rank - 1
     strides = [(loop, stride) for steps in geometry.strides if last in steps for loop, stride in steps.items()]
     between_rows = [stride for loop, stride in strides if loop != last and geometry.sizes[loop] > 1]
@@ -78,7 +84,7 @@ def can_be_dense(kernel: Kernel, geometry: Geometry) -> bool:
 
 
 def _lanes(kernel: Kernel, rows: int, loads: int) -> tuple[int, int]:
-    """The bits of the number of lanes for rows of that many loads, and the blocks that the rows then take."""
+    """Returns log2 of the number of lanes for rows of that many loads, and how many blocks the rows then take."""
     bits = min(_bits_for(_blocks(loads, _LOADS_PER_LANE)), _THREAD_BITS)
     if kernel.in_order:
         bits = 0

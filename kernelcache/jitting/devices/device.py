@@ -14,29 +14,41 @@ Launcher = Callable[[tuple[Any, ...]], None]
 
 
 class Device(Protocol):
+    """A CPU or a GPU on which kernels run."""
+
     @property
-    def target(self) -> str: ...
+    def target(self) -> str:
+        """The target to compile for, such as x86-64-v3 or sm_90."""
 
     def current(self) -> AbstractContextManager[object]:
-        """The other methods, and launchers, are called inside this."""
+        """Returns a context that makes this the current device. Arrays are made and kernels launched inside it."""
 
-    def runs(self, target: str) -> bool: ...
+    def runs(self, target: str) -> bool:
+        """Whether a binary that was built for `target` runs on this device."""
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Allocates an uninitialized C-contiguous array."""
 
-    def upload(self, values: HostArray) -> Any: ...
+    def upload(self, values: HostArray) -> Any:
+        """Returns a host array's values on this device, ready for use on any stream. It need not copy."""
 
     def copy_in(self, values: HostArray) -> Any:
-        """A copy in C order. Unlike `upload`'s, it is ready only for later work on the current stream."""
+        """Copies a host array to this device in C order.
+
+        The copy is ready only for later work on the current stream.
+        """
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
-        """Lets another thread make `call` as this one would now, and wait until the device has done it."""
+        """Wraps `call` so that another thread can make it as this one would now, and wait for the device."""
 
-    def address(self, array: Any) -> int: ...
+    def address(self, array: Any) -> int:
+        """Returns the address of an array's first element."""
 
-    def matmul(self, left: Any, right: Any, result: Any) -> None: ...
+    def matmul(self, left: Any, right: Any, result: Any) -> None:
+        """Stores `left @ right` in `result`."""
 
     def load(self, entry: Entry) -> object:
         """Loads a binary once, however often it is asked for, or raises LoadError."""
 
-    def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher: ...
+    def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+        """Returns a function that runs `symbol`, from a module that `load` returned, with this geometry."""

@@ -5,6 +5,7 @@ from kernelcache.jitting.planning.plan import Matmul, Plan
 
 
 def to_dot(plan: Plan, name: str) -> str:
+    """Returns the plan as the source of a digraph called `name`."""
     lines = [f"digraph {_quoted(name)} {{", '  node [shape=box, style=rounded, fontname="Helvetica"];']
     edges = []
     # The drawn node that last gave each buffer its contents.

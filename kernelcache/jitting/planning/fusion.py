@@ -30,10 +30,12 @@ class Use:
         self.written = written
 
     def renamed(self, loops: list[int]) -> "Use":
+        """Returns this use with each loop `i` renumbered to `loops[i]`."""
         accesses = [Access(frame, tuple([loops[loop] for loop in own])) for frame, own in self.accesses]
         return Use(accesses, self.count, self.written)
 
     def merged(self, other: "Use") -> "Use":
+        """Returns this use combined with another of the same storage."""
         accesses = self.accesses
         if other.accesses != accesses:
             accesses = accesses + [access for access in other.accesses if access not in accesses]
@@ -55,6 +57,8 @@ class Member:
 
 
 class Group:
+    """Tasks that run as one kernel, over one loop nest. A matrix product is always alone in its group."""
+
     __slots__ = (
         "by_rows",
         "is_matmul",
@@ -89,16 +93,20 @@ class Group:
         self.is_matmul = task.op == "matmul"
 
     def in_memory(self, use: Use, more: int = 0) -> bool:
-        """False for a result that lives and dies within the group, given `more` touches from a joiner."""
+        """Whether a storage needs memory, which a result used only within the group does not.
+
+        `more` counts the accesses of a group that is about to join this one.
+        """
         buffer = use.accesses[0].frame.buffer
         return not use.written or buffer.escapes or use.count + more < self.totals[buffer.storage]
 
     def words_for(self, uses: dict[int, Use]) -> int:
+        """Counts the kernel parameters that these uses need: a pointer and strides for each array in memory."""
         return sum([1 + len(access.loops) for use in uses.values() if self.in_memory(use) for access in use.accesses])
 
 
 def fuse(tasks: list[Task]) -> list[Group]:
-    """Returns the groups in the order in which they run."""
+    """Fuses tasks into groups, and returns those in the order in which they run."""
     members = [Member(order, task) for order, task in enumerate(tasks)]
     _link(members)
     totals = Counter([access.frame.buffer.storage for task in tasks for access in (*task.read_accesses, task.write)])
@@ -112,7 +120,7 @@ def fuse(tasks: list[Task]) -> list[Group]:
 
 
 def _link(members: list[Member]) -> None:
-    """Each task precedes the later ones that read what it wrote, or write what it touched."""
+    """Fills in each task's successors: the later tasks that read what it wrote, or write what it touched."""
     writers: dict[int, Member] = {}
     readers: dict[int, list[Member]] = {}
     for member in members:
@@ -128,8 +136,10 @@ def _link(members: list[Member]) -> None:
 
 
 def _sink(groups: list[Group], eagerly: bool) -> list[Group]:
-    """The first round holds back two moves that could part a result from the loop that made it:
-    recomputing a small array inside a larger loop, and joining a group that only reads the same array.
+    """Runs one round of fusion, in which each group joins a later one if it can.
+
+    Unless `eagerly`, it skips two moves that could part a result from the loop that made it: recomputing a small array
+    inside a larger loop, and joining a group that only reads the same array.
     """
     placed: dict[int, Group] = {}
     next_reader: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""The integers of one launch."""
+"""The loop sizes, strides and offsets of one launch."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from kernelcache.jitting.planning.plan import Launch
 
 
 class Geometry(NamedTuple):
+    """The sizes, strides and offsets with which a kernel is launched."""
+
     sizes: tuple[int, ...]
     # For each array: its stride along each of its loops, and in bytes, its start in its buffer and its elements' size.
     strides: list[dict[int, int]]
@@ -20,12 +22,15 @@ class Geometry(NamedTuple):
 
     @property
     def flat_strides(self) -> list[int]:
-        """As the kernel's parameters have them."""
+        """Every array's strides, in the order of the kernel's parameters."""
         return [stride for strides in self.strides for stride in strides.values()]
 
 
 def geometry_of(launch: Launch) -> Geometry:
-    """Folds a loop into the next where memory allows, so that a short last axis costs nothing."""
+    """Computes a launch's geometry.
+
+    It folds a loop into the next where memory allows, so that a short last axis costs nothing.
+    """
     kernel, sizes = launch.kernel, list(launch.sizes)
     strides = [dict(zip(array.loops, place.strides)) for array, place in zip(kernel.arrays, launch.arrays)]
     for outer in range(kernel.rank - 1):

@@ -11,13 +11,19 @@ _OPS = frozenset({"load", "number", "cast", *OPS, *REDUCTIONS})
 
 
 class Array(NamedTuple):
+    """An array parameter of a kernel."""
+
     dtype: str
     # The loops along which it varies, in rising order.
     loops: tuple[int, ...]
 
 
 class Value(NamedTuple):
-    """`load` and `number` name an array or a number by position; any other op names earlier values."""
+    """One op in a kernel's body.
+
+    The operand of `load` or `number` is the position of an array or a number. Those of any other op are the positions
+    of earlier values.
+    """
 
     op: str
     dtype: str
@@ -25,6 +31,8 @@ class Value(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """A loop nest, the values that it computes and where it stores them. Equal kernels share one binary."""
+
     # At least 1. The reduced loops are the last ones.
     rank: int
     reduced: int
@@ -48,14 +56,19 @@ class Kernel(NamedTuple):
 
     @property
     def in_order(self) -> bool:
-        """A product of floats has one lane: in any other order than NumPy's it can overflow where NumPy does not."""
+        """Whether a row must be reduced in order, by one lane.
+
+        A product of floats must be: in another order it can overflow where NumPy's does not.
+        """
         return any(value.op == "prod" and value.dtype[0] == "f" for value in self.values)
 
     @property
     def ops(self) -> tuple[str, ...]:
+        """The names of its ops other than `load` and `number`, or "copy" if there are none."""
         return tuple(value.op for value in self.values if value.op not in ("load", "number")) or ("copy",)
 
     def spans_row(self, array: int) -> bool:
+        """Whether the array at this position varies along a row."""
         return max(self.arrays[array].loops, default=-1) >= self.row_rank
 
     def signature(self) -> dict[str, str]:
@@ -92,7 +105,7 @@ class Kernel(NamedTuple):
 
 
 def from_recipe(data: Mapping[str, Any]) -> Kernel:
-    """The inverse of `Kernel._asdict()`. Only known words and small integers get through to generated source."""
+    """Rebuilds a Kernel from its `_asdict()`. Only known words and small integers get through to generated source."""
     return Kernel(
         _small(data["rank"]),
         _small(data["reduced"]),

@@ -11,6 +11,8 @@ from kernelcache.jitting.tracing.ops import REDUCTIONS
 
 
 class Access(NamedTuple):
+    """A task's read or write of a frame."""
+
     frame: Frame
     # For each axis of the frame, the loop that runs along it.
     loops: tuple[int, ...]
@@ -42,6 +44,8 @@ class Task:
 
 
 class Lowered(NamedTuple):
+    """A graph as buffers and tasks, before fusion."""
+
     # The graph's inputs first, then its constants.
     buffers: list[Buffer]
     tasks: list[Task]
@@ -51,11 +55,16 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int]) -> Lowered:
-    """`strides` has None for a contiguous input. The `overlapping` inputs may share memory with each other."""
+    """Turns a graph into tasks, and drops those whose results nothing needs.
+
+    `strides` has None for a contiguous input. The `overlapping` inputs may share memory with each other.
+    """
     return _Lowering(graph, strides, overlapping).run()
 
 
 class _Lowering:
+    """The state of `lower` as it goes through a graph's nodes."""
+
     def __init__(self, graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int]) -> None:
         self.graph = graph
         self.buffers: list[Buffer] = []
@@ -79,6 +88,7 @@ class _Lowering:
         self.uncertain: dict[int, str] = {}
 
     def run(self) -> Lowered:
+        """Lowers each node in order, and keeps the tasks that a result or a changed input needs."""
         values: list[View | Argument] = []
         for node in self.graph.nodes:
             values.append(self._lower(node, [values[source.index] for source in node.inputs]))

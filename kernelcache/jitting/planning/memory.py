@@ -51,6 +51,8 @@ class Step(NamedTuple):
 
 
 class View(NamedTuple):
+    """An array as the function sees it: a shape laid over a frame, and the view ops that lead to it."""
+
     frame: Frame
     shape: Shape
     # For each axis, the frame's axis that it runs along; None if it has size 1 or is broadcast.
@@ -59,25 +61,31 @@ class View(NamedTuple):
 
     @property
     def buffer(self) -> Buffer:
+        """The buffer that it is a view of."""
         return self.frame.buffer
 
     @property
     def strides(self) -> Shape:
+        """The stride of each axis, which is 0 if the axis has size 1 or is broadcast."""
         return tuple(0 if axis is None else self.frame.strides[axis] for axis in self.axes)
 
     def is_contiguous(self) -> bool:
+        """Whether its elements lie in C order with no gaps."""
         wanted = contiguous_strides(self.shape)
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
 
     def transposed(self, order: tuple[int, ...]) -> "View":
+        """Returns the view with its axes in this order."""
         shape, axes = tuple(self.shape[axis] for axis in order), tuple(self.axes[axis] for axis in order)
         return View(self.frame, shape, axes, Step(self.steps, "transpose", order))
 
     def broadcast(self, shape: Shape) -> "View":
+        """Returns the view broadcast to `shape`."""
         axes = (None,) * (len(shape) - len(self.shape)) + self.axes
         return View(self.frame, shape, axes, Step(self.steps, "broadcast", shape))
 
     def indexed(self, items: Index, shape: Shape) -> "View":
+        """Returns the view `self[items]`, whose shape the caller gives."""
         step = Step(self.steps, "index", (*items, Ellipsis))
         sources = list(zip([item for item in items if item is not None], self.shape, self.strides))
         if 0 not in shape and all(item == EVERYTHING or size == 1 for item, size, _ in sources):
@@ -96,7 +104,7 @@ class View(NamedTuple):
         return _filling(Frame(self.buffer, offset, tuple(kept), is_cut), shape, step)
 
     def reshaped(self, shape: Shape) -> tuple["View | None", bool]:
-        """The view, unless it takes a copy, and whether it runs any two axes together."""
+        """Returns the reshaped view, or None if that takes a copy, and whether the reshape merges any axes."""
         step = Step(self.steps, "reshape", shape)
         old = [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1]
         new = list(not_ones(shape))
@@ -124,6 +132,7 @@ class View(NamedTuple):
 
 
 def whole(buffer: Buffer, strides: Shape | None = None) -> View:
+    """Returns a view of the whole buffer, which is C-contiguous unless `strides` is given."""
     kept, axes = _frame_axes(buffer.shape, strides)
     return View(Frame(buffer, 0, kept, False), buffer.shape, axes, None)
 
@@ -136,16 +145,18 @@ def _frame_axes(shape: Shape, strides: Shape | None) -> tuple[Shape, tuple[int |
 
 
 def contiguous_strides(shape: Shape) -> Shape:
+    """Returns the strides of a C-contiguous array of this shape."""
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def not_ones(shape: Shape) -> Shape:
+    """Returns the shape without its axes of size 1."""
     return tuple([size for size in shape if size != 1]) if 1 in shape else shape
 
 
 @lru_cache(64)
 def numbered(shape: Shape) -> tuple[int | None, ...]:
-    """Counts off the axes, passing over those of size 1."""
+    """Numbers the axes from 0, with None for each of size 1."""
     count = iter(range(len(shape)))
     return tuple([None if size == 1 else next(count) for size in shape])
 

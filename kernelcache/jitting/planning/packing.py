@@ -1,4 +1,4 @@
-"""Graphs and plans as plain data. A plan comes back whole but for its tasks, which only a drawing needs."""
+"""Converts graphs and plans to plain data, and plans back again. A plan loses its tasks, which only a drawing needs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from kernelcache.jitting.tracing.nodes import Graph, Shape
 
 
 def planning_inputs(graph: Graph, strides: Sequence[Shape | None]) -> tuple[Any, ...]:
-    """All that `make_plan` goes by. A slice can be in it."""
+    """Returns all that `make_plan` depends on, as plain data. It may contain slices."""
     nodes = [
         (node.op, [each.index for each in node.inputs], node.shape, node.dtype.char, node.attr) for node in graph.nodes
     ]
@@ -20,6 +20,7 @@ def planning_inputs(graph: Graph, strides: Sequence[Shape | None]) -> tuple[Any,
 
 
 def pack_plan(plan: Plan) -> tuple[Any, ...]:
+    """Converts a plan to plain data, without its tasks."""
     used = {buffer for step in plan.steps for buffer in step.buffers} | {view.buffer for view in plan.outputs}
     buffers = [(each.index, each.shape, each.dtype.char, each.escapes) for each in used]
     steps = [
@@ -32,7 +33,7 @@ def pack_plan(plan: Plan) -> tuple[Any, ...]:
 
 
 def unpack_plan(packed: tuple[Any, ...], input_names: list[str]) -> Plan:
-    """Takes what `pack_plan` gave, with every list and named tuple made a plain tuple."""
+    """Rebuilds a plan from the result of `pack_plan`, in which every list and named tuple is now a plain tuple."""
     count, packed_buffers, packed_steps, outputs, written = packed
     buffers = {}
     for index, shape, dtype, escapes in packed_buffers:

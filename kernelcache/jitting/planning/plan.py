@@ -22,6 +22,8 @@ class Placement(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A step that runs a kernel, with the loop sizes, arrays and numbers to run it on."""
+
     kernel: Kernel
     sizes: Shape
     arrays: tuple[Placement, ...]
@@ -31,10 +33,13 @@ class Launch(NamedTuple):
 
     @property
     def buffers(self) -> list[Buffer]:
+        """The buffer of each of the kernel's arrays."""
         return [placement.buffer for placement in self.arrays]
 
 
 class Matmul(NamedTuple):
+    """A step that calls NumPy's or CuPy's matrix product."""
+
     left: View
     right: View
     result: Buffer
@@ -43,10 +48,13 @@ class Matmul(NamedTuple):
 
     @property
     def buffers(self) -> list[Buffer]:
+        """The buffers of the left operand, the right operand and the result."""
         return [self.left.buffer, self.right.buffer, self.result]
 
 
 class Plan(NamedTuple):
+    """The steps that carry out a graph, in order, and the views that are its results."""
+
     buffer_count: int
     steps: list[Launch | Matmul]
     outputs: list[View]
@@ -55,10 +63,15 @@ class Plan(NamedTuple):
 
     @property
     def launches(self) -> list[Launch]:
+        """The steps that run a kernel."""
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
 def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int] = ()) -> Plan:
+    """Lowers a graph and fuses its tasks into a plan.
+
+    `strides` counts elements, with None for a contiguous input. The `overlapping` inputs may share memory.
+    """
     # Planning makes many objects and no garbage, and collections would make a large graph's time grow faster than it.
     # The switch is the whole process's, so it is left alone if another thread could see it, or fork.
     pauses = gc.isenabled() and threading.active_count() == 1
@@ -83,7 +96,10 @@ def _plan(lowered: Lowered) -> Plan:
 
 
 class _LaunchBuilder:
-    """Numbers a group's loops, arrays and values by first use, so that equal groups give equal kernels."""
+    """Turns a group into a Launch.
+
+    It numbers loops, arrays and values by first use, so that equal groups give equal kernels.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -99,6 +115,7 @@ class _LaunchBuilder:
         self.held: dict[int, tuple[int, Access, Member]] = {}
 
     def build(self) -> Launch:
+        """Returns the group's launch, which stores only the results that are needed outside the group."""
         group = self.group
         for member in self.members:
             task = member.task

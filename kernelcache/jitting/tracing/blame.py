@@ -11,6 +11,7 @@ _LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends"
 
 
 def current_line() -> str:
+    """Returns file:number for the innermost frame of the user's code, or "" if there is none."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and _in_library(frame):
         frame = frame.f_back
@@ -18,7 +19,7 @@ def current_line() -> str:
 
 
 def located(cause: str, line: str) -> TraceError:
-    """`line` is file:number."""
+    """Makes a TraceError that gives `cause` and quotes the source at `line`, which is file:number."""
     file, _, number = line.rpartition(":")
     if not file:
         return TraceError(cause)
@@ -26,7 +27,10 @@ def located(cause: str, line: str) -> TraceError:
 
 
 def as_trace_error(error: Exception) -> TraceError | None:
-    """Words what tracing made a function raise. None for an error that plain NumPy would raise as it is."""
+    """Converts an error that tracing caused into a TraceError at the user's line.
+
+    Returns None for an error that the function would also raise on plain NumPy arrays.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames if not _in_library(frame)]
     line = own[-1] if own else current_line()

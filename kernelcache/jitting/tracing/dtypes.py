@@ -19,6 +19,7 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("
 
 
 def supported(dtype: Any) -> DType:
+    """Returns `dtype` as a NumPy dtype, or raises TraceError if kernels do not handle it."""
     resolved: DType = np.dtype(dtype)
     if resolved not in DTYPE_NAMES:
         raise TraceError(

@@ -23,6 +23,7 @@ from kernelcache.jitting.tracing.ops import COMPARISONS, OPS, SMALL_POWERS
 
 
 def apply(graph: Graph, ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) -> Node:
+    """Adds a ufunc call to the graph, with its operands cast to the dtypes that NumPy would compute in."""
     name = ufunc.__name__
     kinds = [promotion_type(operand) for operand in operands]
     if name.startswith("logical_"):
@@ -40,6 +41,7 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Operand, dtype: DType | None
 
 
 def where(graph: Graph, condition: Operand, chosen: Operand, other: Operand) -> Node:
+    """Adds `np.where(condition, chosen, other)` to the graph."""
     dtype = result_type(chosen, other)
     # Unlike a ufunc, np.where wraps a Python integer that does not fit.
     branches = [
@@ -53,6 +55,7 @@ def where(graph: Graph, condition: Operand, chosen: Operand, other: Operand) -> 
 
 
 def clip(graph: Graph, array: Node, low: Operand | None, high: Operand | None) -> Node:
+    """Adds `np.clip` to the graph, as a maximum and then a minimum. A bound of None is skipped."""
     dtype = result_type(array, *[bound for bound in (low, high) if bound is not None])
     result = graph.add("cast", (array,), array.shape, dtype)
     for bound, name, loosest in ((low, "maximum", max), (high, "minimum", min)):
@@ -95,7 +98,10 @@ def _power(graph: Graph, base: Operand, exponent: Operand, dtype: DType) -> Node
 
 
 def _compare_with_int(graph: Graph, ufunc: np.ufunc, *operands: Operand) -> Node:
-    """A Python integer may lie outside the array's range, and then every element compares as 0 does."""
+    """Compares an integer array with a Python integer.
+
+    The integer may lie outside the dtype's range, and then every element compares with it as 0 does.
+    """
     left, right = operands
     number_first = promotion_type(left) is int
     number, array = (left, right) if number_first else (right, left)
@@ -118,7 +124,7 @@ def _compare_with_int(graph: Graph, ufunc: np.ufunc, *operands: Operand) -> Node
 def _compare_signed_with_unsigned(
     graph: Graph, ufunc: np.ufunc, operands: tuple[Operand, ...], loop: list[DType]
 ) -> Node:
-    """No type holds both an int64 and a uint64, and NumPy compares them exactly."""
+    """Compares an int64 with a uint64 exactly, as NumPy does, although no type holds both."""
     nodes = [as_node(graph, operand, dtype) for operand, dtype in zip(operands, loop)]
     signed_first = loop[0] == INT64
     zero = as_node(graph, literal(graph, 0), INT64)

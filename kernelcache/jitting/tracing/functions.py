@@ -103,7 +103,7 @@ def _copy(a: Any, order: str = "C") -> Any:
 
 
 def _copy_as_array(a: Any, order: str = "K") -> Any:
-    """Unlike the method, np.copy keeps the layout and makes an array of a scalar."""
+    """Traces `np.copy`. Unlike the method, it keeps the layout and makes an array of a scalar."""
     return TracedArray(active_graph(), _copy(a, order).node)
 
 

@@ -34,6 +34,8 @@ class Reduction(NamedTuple):
 
 
 class Node:
+    """One operation in a graph, with the shape and dtype of the array that it gives."""
+
     __slots__ = ("attr", "dtype", "index", "inputs", "op", "shape")
 
     def __init__(self, index: int, op: str, inputs: tuple["Node", ...], shape: Shape, dtype: DType, attr: Any) -> None:
@@ -46,6 +48,8 @@ class Node:
 
 
 class Graph:
+    """The record of one traced call: its nodes, inputs, constants, outputs and host program."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.inputs: list[Node] = []
@@ -57,16 +61,20 @@ class Graph:
         self.lines: dict[int, str] = {}
 
     def add(self, op: str, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None) -> Node:
+        """Appends a node and returns it."""
         node = Node(len(self.nodes), op, inputs, shape, dtype, attr)
         self.nodes.append(node)
         return node
 
     def check_active(self) -> None:
+        """Raises TraceError unless this thread is tracing this graph."""
         if tracing.graph is not self:
             raise TraceError(_ESCAPED)
 
 
 class _Tracing(threading.local):
+    """The graph that each thread is tracing, if any."""
+
     graph: Graph | None = None
 
 
@@ -74,6 +82,7 @@ tracing = _Tracing()
 
 
 def active_graph() -> Graph:
+    """Returns the graph that this thread is tracing, or raises TraceError if there is none."""
     if tracing.graph is None:
         raise TraceError(_ESCAPED)
     return tracing.graph

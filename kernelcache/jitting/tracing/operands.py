@@ -13,6 +13,8 @@ NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating)
 
 
 class Number(NamedTuple):
+    """A Python or NumPy number: its slot in the host program, and its value during tracing."""
+
     slot: int
     example: Any
     # Written in the function, and so the same at every call.
@@ -23,20 +25,26 @@ Operand = Node | Number
 
 
 def literal(graph: Graph, value: Any) -> Number:
+    """Adds a fixed number to the graph's host program."""
     return Number(graph.host.literal(value), value, True)
 
 
 def compute(graph: Graph, function: Callable[..., Any], *numbers: Number) -> Number:
+    """Adds `function(*numbers)` to the graph's host program."""
     slot = graph.host.apply(function, *[number.slot for number in numbers])
     return Number(slot, graph.host.examples[slot], all(number.literal for number in numbers))
 
 
 def shape_of(operand: Operand) -> Shape:
+    """Returns an operand's shape, which is () for a number."""
     return operand.shape if isinstance(operand, Node) else ()
 
 
 def promotion_type(operand: Operand) -> Any:
-    """A dtype, or `int` or `float` for a Python number, which yields to the other operand's precision."""
+    """Returns the type by which an operand takes part in promotion.
+
+    That is a dtype, or `int` or `float` for a Python number, which yields to the other operand's precision.
+    """
     if isinstance(operand, Node):
         return operand.dtype
     kind = type(operand.example)
@@ -48,12 +56,13 @@ def promotion_type(operand: Operand) -> Any:
 
 
 def result_type(*operands: Operand) -> DType:
+    """Returns the dtype to which NumPy promotes these operands."""
     kinds = map(promotion_type, operands)
     return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
 
 
 def as_node(graph: Graph, operand: Operand, dtype: DType | None = None) -> Node:
-    """Converts as NumPy would. Each use of a number is a launch argument of its own."""
+    """Converts an operand to a node of `dtype` as NumPy would. Each use of a number is a separate launch argument."""
     if dtype is None:
         dtype = result_type(operand)
     if isinstance(operand, Number):
@@ -62,6 +71,7 @@ def as_node(graph: Graph, operand: Operand, dtype: DType | None = None) -> Node:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Returns the shape that these broadcast to, or raises TraceError if there is none."""
     distinct = [shape for shape in set(shapes) if shape]
     if len(distinct) < 2:
         return distinct[0] if distinct else ()

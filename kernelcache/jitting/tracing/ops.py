@@ -13,7 +13,7 @@ Op = dict[str, str]
 
 
 def _op(**code: str) -> Op:
-    """Each keyword is a string of the kinds that share its code."""
+    """Builds a row of the op table. Each keyword is a string of the dtype kinds that share its code."""
     return {kind: text for kinds, text in code.items() for kind in kinds}
 
 

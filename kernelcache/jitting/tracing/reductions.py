@@ -14,6 +14,7 @@ from kernelcache.jitting.tracing.operands import Number, as_node, broadcast_shap
 
 
 def over(array: Node, axis: Any) -> Reduction:
+    """Converts NumPy's `axis` argument to a Reduction of this array."""
     rank = len(array.shape)
     # NumPy lets axis 0 or -1 of a 0-d array pass.
     if axis is None or (rank == 0 and axis in (0, -1)):
@@ -22,6 +23,7 @@ def over(array: Node, axis: Any) -> Reduction:
 
 
 def reduce(graph: Graph, name: str, array: Node, reduction: Reduction, dtype: DType | None = None) -> Node:
+    """Adds a sum, prod, max, min, any or all to the graph. The reduced axes are kept, with size 1."""
     if name in ("any", "all"):
         return _reduce(graph, "max" if name == "any" else "min", as_node(graph, array, BOOL), reduction)
     if name in ("max", "min") and not _count(array, reduction):
@@ -32,6 +34,7 @@ def reduce(graph: Graph, name: str, array: Node, reduction: Reduction, dtype: DT
 
 
 def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -> Node:
+    """Adds a mean to the graph. By default float16 is summed as float32, and integers and bools as float64."""
     if dtype is None and array.dtype == FLOAT16:
         return as_node(graph, mean(graph, array, reduction, FLOAT32), FLOAT16)
     if dtype is None and array.dtype.kind != "f":
@@ -41,6 +44,7 @@ def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -
 
 
 def variance(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None, ddof: Number) -> Node:
+    """Adds a variance to the graph, in two passes: the mean, then the squared deviations from it."""
     if dtype is None and array.dtype.kind != "f":
         dtype = FLOAT64
     count = _count(array, reduction)
@@ -51,11 +55,16 @@ def variance(graph: Graph, array: Node, reduction: Reduction, dtype: DType | Non
 
 
 def without_axes(graph: Graph, array: Node, axes: tuple[int, ...]) -> Node:
+    """Adds a reshape that drops these axes, which must have size 1."""
     return views.reshape(graph, array, tuple(size for axis, size in enumerate(array.shape) if axis not in axes))
 
 
 def matmul(graph: Graph, left: Node, right: Node) -> Node:
-    """Leaves the library only what it does without kernels of its own: the rest would be compiled uncached."""
+    """Adds a matrix product to the graph.
+
+    NumPy or CuPy gets only the products that it does without kernels of its own, which would be compiled uncached. The
+    rest become a multiplication and a sum.
+    """
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-min(2, len(right.shape))]:
         raise TraceError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
     dtype = np.result_type(left.dtype, right.dtype)
@@ -84,7 +93,7 @@ def matmul(graph: Graph, left: Node, right: Node) -> Node:
 
 
 def private_reshape(graph: Graph, array: Node, shape: tuple[int, ...]) -> Node:
-    """The user never holds both arrays, so it cannot matter to them whether this one copies."""
+    """Adds a reshape that is free to copy or not, because the user never holds both arrays."""
     return array if array.shape == shape else graph.add("reshape", (array,), shape, array.dtype)
 
 
@@ -105,6 +114,6 @@ def _count(array: Node, reduction: Reduction) -> int:
 
 
 def _divided(graph: Graph, total: Node, count: Number) -> Node:
-    """In float64, as NumPy divides: a long axis's length does not fit a narrower type."""
+    """Divides a total by a count. Like NumPy it uses float64, as a long axis's length fits no narrower type."""
     quotient = elementwise.apply(graph, np.divide, as_node(graph, total, FLOAT64), count)
     return as_node(graph, quotient, total.dtype)

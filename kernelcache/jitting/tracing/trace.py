@@ -16,6 +16,8 @@ from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber
 
 
 class ArrayResult:
+    """Stands for a returned array, by its position among the graph's outputs."""
+
     __slots__ = ("is_scalar", "position")
 
     def __init__(self, position: int, is_scalar: bool) -> None:
@@ -24,6 +26,8 @@ class ArrayResult:
 
 
 class NumberResult:
+    """Stands for a returned number, by its slot in the host program."""
+
     __slots__ = ("slot",)
 
     def __init__(self, slot: int) -> None:
@@ -31,13 +35,18 @@ class NumberResult:
 
 
 class Trace(NamedTuple):
+    """A traced function's graph, and the structure of what it returned."""
+
     graph: Graph
     # What the function returned, with an ArrayResult or a NumberResult for each traced value.
     results: Any
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Trace:
-    """`names` labels the positional arguments."""
+    """Calls `function` on traced stand-ins for its arguments, and returns what it recorded.
+
+    `names` labels the positional arguments. Raises TraceError if the function does what cannot be traced.
+    """
     graph = tracing.graph = Graph()
     try:
         labels = [*names[: len(args)], *(f"args[{at}]" for at in range(len(names), len(args))), *kwargs]
@@ -96,7 +105,10 @@ def _argument(graph: Graph, value: Any, path: str) -> Any:
 
 
 def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, int]]:
-    """An argument's contents and attributes, to compare. `kept` holds on to them, so that no id is reused."""
+    """Returns an argument's contents and attributes in a form that shows whether the function changed them.
+
+    `kept` holds on to the objects, so that no id is reused.
+    """
 
     def identity(leaf: Any, _: str = "") -> int:
         kept.append(leaf)

@@ -26,17 +26,26 @@ _REDUCE = {
 
 
 class _UnknownAttribute(TraceError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works."""
+    """Raised for a private attribute, or one that the real value lacks too.
+
+    As an AttributeError, it suits `hasattr`.
+    """
 
 
 def _refusal(name: str, real_type: type, what: str) -> TraceError:
-    """For what the real value has, `hasattr` must not be told no: the function would take another branch."""
+    """Makes the error for an attribute that cannot be traced.
+
+    If the real value has that public attribute, the error is not an AttributeError: `hasattr` would say no, and the
+    function would take another branch.
+    """
     hint = "; if a cupy.* call wants it, write np.* instead" * (name in ("flags", "device", "strides"))
     kind = TraceError if hasattr(real_type, name) and not name.startswith("_") else _UnknownAttribute
     return kind(f".{name} of {what} cannot be traced{hint}")
 
 
 class Traced:
+    """The base of traced arrays and numbers. It intercepts NumPy and CuPy calls, and refuses to give a value."""
+
     __slots__ = ("graph",)
     graph: Graph
     _advice = ""
@@ -108,7 +117,7 @@ class TracedNumber(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that `isinstance` answers as it would for the real number."""
+        """The real number's type, so that `isinstance` treats this as that number."""
         return type(self.number.example)
 
     def __getattr__(self, name: str) -> Any:
@@ -120,6 +129,8 @@ class TracedNumber(Traced):
 
 
 class TracedArray(Traced):
+    """A stand-in for an array, which records each operation on it in the graph."""
+
     __slots__ = ("is_scalar", "node", "read_only")
 
     def __init__(self, graph: Graph, node: Node, *, is_scalar: bool = False, read_only: str = "") -> None:
@@ -132,35 +143,42 @@ class TracedArray(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that `isinstance` answers as it would for a NumPy array."""
+        """`np.ndarray` or the NumPy scalar type, so that `isinstance` treats this as the real value."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.node.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.node.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The size of one element, in bytes."""
         return self.dtype.itemsize
 
     @property
     def T(self) -> Any:
+        """A view with the axes reversed."""
         return call_function("transpose", self)
 
     @property
     def mT(self) -> Any:
+        """A view with the last two axes swapped."""
         return call_function("swapaxes", self, -1, -2)
 
     def __repr__(self) -> str:
@@ -208,17 +226,20 @@ class TracedArray(Traced):
             views.assign(self.graph, views.index(self.graph, self.writable(), items), source)
 
     def view_as(self, node: Node) -> "TracedArray":
+        """Wraps `node`, a view of this array, and keeps it read-only if this is. A scalar is copied, as in NumPy."""
         if self.is_scalar:
             node = self.graph.add("cast", (node,), node.shape, node.dtype)
         return TracedArray(self.graph, node, is_scalar=self.is_scalar and not node.shape, read_only=self.read_only)
 
     def writable(self) -> Node:
+        """Returns the node to write to, or raises TraceError if this is read-only or a scalar."""
         if self.read_only or self.is_scalar:
             raise TraceError(f"{self.read_only or 'a scalar'} cannot be written to; copy it first")
         return self.node
 
 
 def operand(graph: Graph, value: Any) -> Operand:
+    """Converts a traced value or a plain number to an operand. Raises TraceError for anything else."""
     if isinstance(value, (TracedArray, TracedNumber)):
         value.graph.check_active()
         return value.node if isinstance(value, TracedArray) else value.number
@@ -235,7 +256,7 @@ def operand(graph: Graph, value: Any) -> Operand:
 
 
 def computed(graph: Graph, node: Node, out: Any = None, casting: Any = "same_kind") -> TracedArray:
-    """What NumPy returns for a result: a new array, a scalar if it has no axes, or `out`."""
+    """Wraps a result as NumPy returns it: as a new array, as a scalar if it has no axes, or stored in `out`."""
     if isinstance(out, tuple):
         (out,) = out
     if out is None:
@@ -254,11 +275,13 @@ def computed(graph: Graph, node: Node, out: Any = None, casting: Any = "same_kin
 
 
 def on_host(graph: Graph, function: Callable[..., Any], *values: Any) -> TracedNumber:
+    """Records `function` of these numbers in the host program, so that Python computes it and no kernel does."""
     numbers = [each for value in values if isinstance(each := operand(graph, value), Number)]
     return TracedNumber(graph, compute(graph, function, *numbers))
 
 
 def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call of `FUNCTIONS[name]`. Arguments that it does not take raise TraceError."""
     try:
         return FUNCTIONS[name](*args, **kwargs)
     except TypeError as error:
@@ -270,6 +293,7 @@ def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def call_ufunc(
     graph: Graph, ufunc: np.ufunc, /, *inputs: Any, out: Any = None, dtype: Any = None, **options: Any
 ) -> Any:
+    """Traces a ufunc call. A plain call on numbers alone goes to the host program."""
     name = ufunc.__name__
     casting = options.pop("casting", "same_kind")
     if options:
@@ -296,7 +320,7 @@ def _ufunc_named(name: str) -> Any:
 
 @cache
 def _ufunc_like(kernel: Any) -> np.ufunc:
-    """By identity, since a user's own CuPy kernel can have any name."""
+    """Returns the NumPy ufunc for a CuPy kernel. It matches by identity, as a user's kernel can have any name."""
     for name in OPS:
         if getattr(sys.modules["cupy"], name, None) is kernel and isinstance(ufunc := getattr(np, name), np.ufunc):
             return ufunc

@@ -35,6 +35,7 @@ class Flat:
         self.numbers: list[Any] = []
 
     def add(self, value: Any) -> None:
+        """Appends one argument, going into its tuples, lists and dicts. Raises TraceError for an unsupported type."""
         kind: Any = type(value)
         if kind is np.ndarray or (kind is not float and is_array(value)):
             self.arrays.append(value)
@@ -60,6 +61,7 @@ class Flat:
 
 
 def is_array(value: Any) -> bool:
+    """Whether `value` is a plain NumPy array, a memmap, a CuPy array or a Spec."""
     if type(value) in _HOST_ARRAYS or type(value) is Spec:
         return True
     # Nobody holds a CuPy array without having imported CuPy.
@@ -67,11 +69,15 @@ def is_array(value: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
+    """Whether `value` is traced as a number. A bool is not: it is static."""
     return isinstance(value, NUMBER_TYPES) and not isinstance(value, STATIC_TYPES)
 
 
 def static_key(value: Any) -> Hashable:
-    """Keeps apart what Python calls equal but a function can tell apart: 1, 1.0 and True; 0.0 and -0.0."""
+    """Returns a hashable key for a static value.
+
+    Keys differ for values that Python calls equal but a function can tell apart: 1, 1.0 and True; 0.0 and -0.0.
+    """
     kind: Any = type(value)
     if kind is str:
         return str(value)

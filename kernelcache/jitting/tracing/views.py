@@ -18,10 +18,12 @@ EVERYTHING = slice(None)
 
 
 def as_shape(sizes: Any) -> Shape:
+    """Converts an integer, or a tuple or list of them, to a tuple of plain ints."""
     return tuple(map(operator.index, sizes if isinstance(sizes, tuple | list) else (sizes,)))
 
 
 def transpose(graph: Graph, array: Node, axes: Iterable[int]) -> Node:
+    """Adds a view with the axes in the given order."""
     order = normalize_axis_tuple(as_shape(tuple(axes)), len(array.shape))
     if len(order) != len(array.shape):
         raise TraceError(f"axes {order} do not match an array of shape {array.shape}")
@@ -29,7 +31,7 @@ def transpose(graph: Graph, array: Node, axes: Iterable[int]) -> Node:
 
 
 def reshape(graph: Graph, array: Node, shape: Shape, *, ravel: bool = False) -> Node:
-    """Unlike reshape, ravel copies whatever is not contiguous."""
+    """Adds a reshape, in which one size may be -1. With `ravel`, it copies any array that is not contiguous."""
     size, known = math.prod(array.shape), math.prod(each for each in shape if each != -1)
     resolved = tuple(size // known if each == -1 and known else each for each in shape)
     if shape.count(-1) > 1 or math.prod(resolved) != size or min(resolved, default=0) < 0:
@@ -41,13 +43,14 @@ def reshape(graph: Graph, array: Node, shape: Shape, *, ravel: bool = False) -> 
 
 
 def broadcast(graph: Graph, array: Node, shape: Shape) -> Node:
+    """Adds a view that is broadcast to `shape`."""
     if broadcast_shapes(array.shape, shape) != shape:
         raise TraceError(f"an array of shape {array.shape} cannot be broadcast to {shape}")
     return graph.add("broadcast", (array,), shape, array.dtype)
 
 
 def basic_index(shape: Shape, subscript: Any) -> Index:
-    """Gives each axis an int that is in range or a slice of plain ints, with a None for each new axis."""
+    """Normalizes a subscript: an int in range or a slice of plain ints for each axis, and None for each new axis."""
     items = subscript if isinstance(subscript, tuple) else (subscript,)
     named = sum(item is not None and item is not Ellipsis for item in items)
     ellipses = sum(item is Ellipsis for item in items)
@@ -68,6 +71,7 @@ def basic_index(shape: Shape, subscript: Any) -> Index:
 
 
 def index(graph: Graph, array: Node, items: Index) -> Node:
+    """Adds the view `array[items]`. `items` comes from `basic_index`."""
     sizes, shape = iter(array.shape), []
     for item in items:
         size = 1 if item is None else next(sizes)
@@ -77,6 +81,7 @@ def index(graph: Graph, array: Node, items: Index) -> Node:
 
 
 def assign(graph: Graph, destination: Node, value: Operand) -> None:
+    """Adds the write `destination[...] = value`, which casts and broadcasts the value."""
     source = as_node(graph, value, destination.dtype)
     if (extra := len(source.shape) - len(destination.shape)) > 0 and set(source.shape[:extra]) == {1}:
         source = reshape(graph, source, source.shape[extra:])
