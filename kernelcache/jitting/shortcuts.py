@@ -119,7 +119,7 @@ class _Writer:
     def _argument(self, name: str, value: Any) -> None:
         same_type = f"type({name}) is {self._constant(type(value))}"
         if trees.is_array(value):
-            self._require(same_type, *self._as_before(name, value))
+            self._require(same_type, *self._array_guards(name, value))
             self.buffers[len(self.buffers)] = name
         elif trees.is_number(value):
             self._require(same_type)
@@ -133,7 +133,7 @@ class _Writer:
             self._require(same_type)
             self._items(name, value)
 
-    def _as_before(self, name: str, array: Any) -> list[str]:
+    def _array_guards(self, name: str, array: Any) -> list[str]:
         same = [f"{name}.{field} == {self._constant(getattr(array, field))}" for field in ("shape", "strides", "dtype")]
         if isinstance(array, np.ndarray):
             # "behaved" is aligned and writeable.
@@ -177,7 +177,7 @@ class _Writer:
         if kind is ArrayResult:
             index, view = self.runner.outputs[value.position]
             array = f"{self._constant(view)}({self.buffers[index]})" if view else self.buffers[index]
-            return array + "[()]" * (value.is_scalar and self.runner.device is CPU)
+            return f"{array}[()]" if value.is_scalar and self.runner.device is CPU else array
         if kind is NumberResult:
             return self._value(value.slot)
         if isinstance(value, dict):
@@ -185,13 +185,9 @@ class _Writer:
             return f"{{{pairs}}}" if kind is dict else f"{self._constant(kind)}({{{pairs}}})"
         if isinstance(value, tuple | list):
             items = "".join(f"{self._result(item)}, " for item in value)
-            return (
-                f"[{items}]"
-                if kind is list
-                else f"({items})"
-                if kind is tuple
-                else f"{self._constant(kind._make)}(({items}))"
-            )
+            if kind is list:
+                return f"[{items}]"
+            return f"({items})" if kind is tuple else f"{self._constant(kind._make)}(({items}))"
         return self._constant(value)
 
 

@@ -46,7 +46,8 @@ class Program(NamedTuple):
         for name, (tree, path) in self.links.items():
             headers[name] = b'#include "%s"\n' % os.fsencode(os.path.join(roots[tree], path))
         options = [f"--include-path={os.path.normpath(os.path.join(roots[tree], path))}" for tree, path in self.search]
-        options += [f"--pre-include={PRE_INCLUDE}"] * (PRE_INCLUDE in headers)
+        if PRE_INCLUDE in headers:
+            options.append(f"--pre-include={PRE_INCLUDE}")
         return nvrtc.compile(self.source, (*options, *self.options), target, headers, self.name_expressions)
 
     def sources(self) -> dict[str, bytes]:

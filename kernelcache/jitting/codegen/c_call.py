@@ -111,7 +111,8 @@ def _thread_limit() -> int:
     Launchers such as torchrun set that variable so that their processes do not crowd each other.
     """
     text = tidy(os.environ.get("OMP_NUM_THREADS", "")).partition(",")[0].strip()
-    return (text.isascii() and text.isdigit() and len(text) < 9 and int(text)) or usable_cores()
+    limit = int(text) if text.isascii() and text.isdigit() and len(text) < 9 else 0
+    return limit or usable_cores()
 
 
 @cache

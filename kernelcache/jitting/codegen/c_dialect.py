@@ -48,7 +48,7 @@ class _C:
     body_heading = "KC_INLINE void"
     entry_point = "static __attribute__((noinline)) void"
     lane = "[lane]"
-    parks_values = True
+    spills_values = True
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Picks the vectorizable function from `c_math` if there is one, or else the compiler's builtin."""
@@ -104,12 +104,12 @@ class _C:
         name, total = accumulator.name, accumulator.total(self.lane)
         if kernel.by_columns:
             return [], total
-        lines = [f"for (int lane = 0; lane < {_LANES}; lane++) {name}[lane] = {total};"] * accumulator.compensated
+        lines = []
+        if accumulator.compensated:
+            lines.append(f"for (int lane = 0; lane < {_LANES}; lane++) {name}[lane] = {total};")
         halving = f"for (int half = {_LANES // 2}; half; half /= 2) for (int lane = 0; lane < half; lane++)"
-        return [
-            *lines,
-            f"{halving} {name}[lane] = {accumulator.combine}({name}[lane], {name}[lane + half]);",
-        ], f"{name}[0]"
+        lines.append(f"{halving} {name}[lane] = {accumulator.combine}({name}[lane], {name}[lane + half]);")
+        return lines, f"{name}[0]"
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
         """Runs `body` once, or in a reduction by columns, once for each row of the tile."""

@@ -102,7 +102,7 @@ NAMES = frozenset({"exp", "expf", "log", "logf", "tanh", "tanhf", "erff"})
 
 def definitions(name: str) -> dict[str, str]:
     """Returns, by name, the C that defines `kc_<name>`, after that of the functions which it calls."""
-    suffix = "f" * name.endswith("f")
+    suffix = "f" if name.endswith("f") else ""
     before = [definitions(needed + suffix) for needed in _NEEDS.get(name.removesuffix("f"), ())]
     return {each: code for found in before for each, code in found.items()} | {name: _definition(name, suffix)}
 

@@ -88,7 +88,7 @@ class _Cuda:
     # Without the 1, ptxas spills a few registers to fit another block.
     entry_point = f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)'
     lane = ""
-    parks_values = False
+    spills_values = False
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Picks CUDA's own function of that name, which needs no definition."""
@@ -110,7 +110,10 @@ class _Cuda:
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
         """Names the parameters that share rows among threads, and those that split a reduction if it can be split."""
-        return ["rows", "lane_bits", *["width_bits", "spread", "parts", "partials"] * bool(partial_results(kernel))]
+        names = ["rows", "lane_bits"]
+        if partial_results(kernel):
+            names += ["width_bits", "spread", "parts", "partials"]
+        return names
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         """Returns False: a thread takes one row at a time."""
@@ -159,8 +162,9 @@ class _Cuda:
             *[f"*({pack}*)&{subscripted(kernel, at)} = y{at};" for at, pack in packs(body.writes)],
         ]
         lines = block(f"for (long long i{last} = {start}; i{last} < n{last}; i{last} += {step})", lines)
-        # In an unrolled loop, NVRTC breaks some of the packed stores up again.
-        lines[:0] = ["#pragma unroll (W > 1 ? 1 : 4)"] * bool(body.writes and pack_width(kernel) > 1)
+        if body.writes and pack_width(kernel) > 1:
+            # In an unrolled loop, NVRTC breaks some of the packed stores up again.
+            lines.insert(0, "#pragma unroll (W > 1 ? 1 : 4)")
         if splits and first < last:
             start = "blockIdx.y / (int)spread * (lanes >> width_bits) + (lane >> width_bits)"
             end = " * ".join([f"n{loop}" for loop in range(first, last)])
@@ -189,7 +193,8 @@ class _Cuda:
                 f"{name} = threadIdx.x & distance ? {combine}(other, {name}) : {combine}({name}, other);",
             ],
         )
-        lines = [f"{name} = {accumulator.total('')};"] * accumulator.compensated + joining
+        lines = [f"{name} = {accumulator.total('')};"] if accumulator.compensated else []
+        lines += joining
         if count := partial_results(kernel):
 
             def partial(part: str) -> str:

@@ -3,7 +3,7 @@
 A kernel goes over rows. Within a row it makes one pass for each level of reductions, in which every
 lane gathers its share, and then a last pass for the results that need those. Each pass computes afresh
 what it needs, so nothing but the inputs and results is ever in memory. Where a dialect asks for it, a
-costly value waits for a later pass in a result that has not been stored yet.
+costly value is spilled for a later pass, into a result array that has not been stored yet.
 
 In the source, pN is an array, nN a loop's size, iN its index, sN_M a stride, cN a number, vN a value and
 rN a reduction's accumulator.
@@ -36,7 +36,10 @@ class Accumulator(NamedTuple):
 
     def variables(self) -> list[tuple[str, str]]:
         """Returns the name and the initial value of each variable to declare."""
-        return [(self.name, self.identity)] + [(f"{self.name}_lost", "0")] * self.compensated
+        variables = [(self.name, self.identity)]
+        if self.compensated:
+            variables.append((f"{self.name}_lost", "0"))
+        return variables
 
     def gather(self, lane: str, term: str) -> Iterator[str]:
         """Yields the statements that fold `term` into the accumulator. `lane` is its subscript, if any."""
@@ -68,7 +71,7 @@ class Dialect(Protocol):
     # The subscript of this lane's accumulator, within a pass.
     lane: str
     # Whether storing a costly value and loading it again is quicker than computing it again.
-    parks_values: bool
+    spills_values: bool
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Returns what to call for a function of the C math library, and the definitions that this needs."""
@@ -159,8 +162,8 @@ class _Renderer:
                 )
         self.reduction_results: dict[int, str] = {}
         self.definitions: dict[int, str] = {}
-        # The array in which each parked value waits.
-        self.parked: dict[int, int] = {}
+        # The array that holds each spilled value.
+        self.spilled: dict[int, int] = {}
 
     def module(self, symbol: str) -> str:
         """Returns the source: the helper functions, the body, its two variants and the dialect's caller."""
@@ -179,11 +182,11 @@ class _Renderer:
         dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
         general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
         dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
-        uses_half = "float16" in self.dtypes
+        half_functions = [dialect.half_functions] if "float16" in self.dtypes else []
         return "\n".join(
             [
                 dialect.prelude,
-                *[dialect.half_functions] * uses_half,
+                *half_functions,
                 *self.functions.values(),
                 *block(f"{dialect.body_heading} kc_body({declared})", body),
                 *block(f"{dialect.entry_point} {symbol}({declared})", [general_call]),
@@ -223,10 +226,10 @@ class _Renderer:
             at for at, value in enumerate(kernel.values) if value.op in REDUCTIONS and self.passes[at] == level
         ]
         terms = [kernel.values[at].operands[0] for at in reductions]
-        parking = self._to_park(terms, known) if dialect.parks_values and not stores else []
-        before, body, after = list[str](), self._compute(terms, stores + parking, known), list[str]()
-        for array, value in parking:
-            self.parked[value] = array
+        spills = self._to_spill(terms, known) if dialect.spills_values and not stores else []
+        before, body, after = list[str](), self._compute(terms, stores + spills, known), list[str]()
+        for array, value in spills:
+            self.spilled[value] = array
             del self.definitions[value]
         for at, term in zip(reductions, terms):
             op, dtype, _ = kernel.values[at]
@@ -245,14 +248,14 @@ class _Renderer:
             self.reduction_results[at] = scalars.cast(wide, dtype, result)
         return before + dialect.each_element(kernel, body, gathers=True) + after
 
-    def _to_park(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
+    def _to_spill(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
         """Chooses the costly values of this pass to spill, as pairs of an array and a value.
 
         The array is one that the kernel only writes, and whose result needs that value.
         """
         kernel, pairs = self.kernel, dict[int, int]()
-        costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.parked.keys()
-        taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.parked.values())
+        costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.spilled.keys()
+        taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.spilled.values())
         for array, result in kernel.stores if costly else ():
             dtype, loops = kernel.arrays[array]
             if array not in taken and len(loops) == kernel.rank:
@@ -268,8 +271,8 @@ class _Renderer:
             if at not in self.definitions:
                 self.definitions[at] = f"const {C_TYPES[dtype]} v{at} = {self._expression(at)};"
             lines.append(self.definitions[at])
-            if op == "load" or at in self.parked:
-                reads.append(self.parked.get(at, operands[0]))
+            if op == "load" or at in self.spilled:
+                reads.append(self.spilled.get(at, operands[0]))
         for array, value in stores:
             stored = scalars.stored(kernel.arrays[array].dtype, f"v{value}")
             lines.append(f"{self.dialect.element(kernel, array, written=True)} = {stored};")
@@ -282,14 +285,14 @@ class _Renderer:
             if (at := pending.pop()) not in needed and at not in known:
                 needed.add(at)
                 op, _, operands = self.kernel.values[at]
-                if op not in ("load", "number") and op not in REDUCTIONS and at not in self.parked:
+                if op not in ("load", "number") and op not in REDUCTIONS and at not in self.spilled:
                     pending += operands
         return sorted(needed)
 
     def _expression(self, at: int) -> str:
         op, dtype, operands = self.kernel.values[at]
-        if op == "load" or at in self.parked:
-            array = self.parked.get(at, operands[0])
+        if op == "load" or at in self.spilled:
+            array = self.spilled.get(at, operands[0])
             return scalars.loaded(dtype, self.dialect.element(self.kernel, array, written=False))
         if op == "number":
             return f"c{operands[0]}"

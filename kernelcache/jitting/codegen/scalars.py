@@ -79,16 +79,17 @@ def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math: 
     """Returns the name of an op's C function, and by name its definition and those that must come before it."""
     dtype = operand_dtypes[0]
     name = f"kc_{op}_{dtype}"
-    words = _Words(dtype, math)
-    code = OPS[op][dtype[0]].format_map(words)
+    placeholders = _Placeholders(dtype, math)
+    code = OPS[op][dtype[0]].format_map(placeholders)
     if "return" not in code:
         code = f"return {code};"
     parameters = ", ".join(f"{C_TYPES[each]} {letter}" for each, letter in zip(operand_dtypes, "abc"))
     body = code.replace("\n", "\n  ")
-    return name, words.needed | {name: f"KC_INLINE {C_TYPES[result_dtype]} {name}({parameters}) {{\n  {body}\n}}"}
+    definition = f"KC_INLINE {C_TYPES[result_dtype]} {name}({parameters}) {{\n  {body}\n}}"
+    return name, placeholders.needed | {name: definition}
 
 
-class _Words(dict[str, str]):
+class _Placeholders(dict[str, str]):
     """The text for each placeholder in an op's code. It collects the math functions' definitions in `needed`."""
 
     def __init__(self, dtype: str, math: Math) -> None:

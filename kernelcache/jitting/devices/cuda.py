@@ -73,10 +73,9 @@ class CudaDevice(Gpu):
 
         Each launch uses the dense variant if the geometry and the arrays' alignment allow it.
         """
-        variants = [
-            (self.function(module, symbol + DENSE * dense), configure(kernel, geometry, dense=dense))
-            for dense in (False, True)[: 1 + can_be_dense(kernel, geometry)]
-        ]
+        variants = [(self.function(module, symbol), configure(kernel, geometry, dense=False))]
+        if can_be_dense(kernel, geometry):
+            variants.append((self.function(module, symbol + DENSE), configure(kernel, geometry, dense=True)))
         offsets, alignments = geometry.offsets, variants[-1][1].alignments
         # The kernel takes a float16 number as a float.
         halves = [position for position, dtype in enumerate(kernel.numbers) if dtype == "float16"]

@@ -99,8 +99,8 @@ class Kernel(NamedTuple):
             return [0] * len(self.values)
         needed: list[int] = []
         for op, _, operands in self.values:
-            leaf = op in ("load", "number")
-            needed.append(0 if leaf else max(map(needed.__getitem__, operands)) + (op in REDUCTIONS))
+            before = 0 if op in ("load", "number") else max(map(needed.__getitem__, operands))
+            needed.append(before + 1 if op in REDUCTIONS else before)
         return needed
 
 

@@ -84,7 +84,9 @@ class _Lowering:
         # NumPy lays a result out like its operands, and ours are always in C order. For the results where
         # the two may differ, nothing says whether NumPy's reshape is a view, so no use may depend on it.
         self.reordered: set[int] = set()
-        self.twins: dict[int, list[tuple[int, str]]] = {}
+        # For each storage, those that NumPy might share with it, and the line of the reshape that links them.
+        self.possible_aliases: dict[int, list[tuple[int, str]]] = {}
+        # The storages with a possible alias that has been written since, and that line.
         self.uncertain: dict[int, str] = {}
 
     def run(self) -> Lowered:
@@ -172,7 +174,7 @@ class _Lowering:
         self._add_task("assign", destination.shape, [source], destination)
         if destination.buffer.index < len(self.inputs):
             self.written.add(destination.buffer.index)
-        self._unsettle_twins(storage)
+        self._mark_aliases_uncertain(storage)
         return destination
 
     def _reshape(self, node: Node, source: View) -> View:
@@ -184,8 +186,8 @@ class _Lowering:
         elif source.buffer.index in self.reordered and (merges or node.attr):
             copy = self._copy(source)
             self.reordered.add(copy.buffer.index)
-            self.twins.setdefault(source.buffer.storage, []).append((copy.buffer.storage, line))
-            self.twins[copy.buffer.storage] = [(source.buffer.storage, line)]
+            self.possible_aliases.setdefault(source.buffer.storage, []).append((copy.buffer.storage, line))
+            self.possible_aliases[copy.buffer.storage] = [(source.buffer.storage, line)]
             return _reshaped(copy, node.shape)
         else:
             shares = not node.attr or source.is_contiguous()
@@ -222,14 +224,14 @@ class _Lowering:
         steps = [abs(stride) for stride, size in zip(source.strides, source.shape) if size != 1 and stride]
         return len(steps) > 1 and (source.buffer.index in self.reordered or steps != sorted(steps, reverse=True))
 
-    def _unsettle_twins(self, written: int) -> None:
+    def _mark_aliases_uncertain(self, written: int) -> None:
         pending, seen = [written], {written}
         while pending:
-            for twin, line in self.twins.get(pending.pop(), ()):
-                if twin not in seen:
-                    self.uncertain[twin] = line
-                    seen.add(twin)
-                    pending.append(twin)
+            for alias, line in self.possible_aliases.get(pending.pop(), ()):
+                if alias not in seen:
+                    self.uncertain[alias] = line
+                    seen.add(alias)
+                    pending.append(alias)
 
     def _check_certain(self, view: View) -> None:
         if line := self.uncertain.get(view.buffer.storage):

@@ -101,7 +101,7 @@ class View(NamedTuple):
                 is_cut |= item != EVERYTHING and size != 1 and abs(stride) != outermost
                 if len(positions) != 1:
                     kept.append(positions.step * stride)
-        return _filling(Frame(self.buffer, offset, tuple(kept), is_cut), shape, step)
+        return _view_of_frame(Frame(self.buffer, offset, tuple(kept), is_cut), shape, step)
 
     def reshaped(self, shape: Shape) -> tuple["View | None", bool]:
         """Returns the reshaped view, or None if that takes a copy, and whether the reshape merges any axes."""
@@ -124,7 +124,8 @@ class View(NamedTuple):
                     if stride != unit * held:
                         return None, True
                     held, merges = held * size, True
-        return _filling(Frame(self.buffer, self.frame.offset, tuple(strides), self.frame.is_cut), shape, step), merges
+        frame = Frame(self.buffer, self.frame.offset, tuple(strides), self.frame.is_cut)
+        return _view_of_frame(frame, shape, step), merges
 
     def _with_other_ones(self, shape: Shape, step: Step) -> "View":
         axes = iter([axis for axis, size in zip(self.axes, self.shape) if size != 1])
@@ -161,5 +162,5 @@ def numbered(shape: Shape) -> tuple[int | None, ...]:
     return tuple([None if size == 1 else next(count) for size in shape])
 
 
-def _filling(frame: Frame, shape: Shape, steps: Step | None) -> View:
+def _view_of_frame(frame: Frame, shape: Shape, steps: Step | None) -> View:
     return View(frame, shape, numbered(shape), steps)

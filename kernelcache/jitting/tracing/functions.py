@@ -55,14 +55,14 @@ def _extreme(name: str, /, a: Any, axis: Any = None, out: Any = None, keepdims: 
     return _total(name, a, axis, None, out, keepdims)
 
 
-def _spread(
+def _variance(
     root: bool, /, a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False
 ) -> Any:
     def build(graph: Graph, array: Node, reduction: Reduction) -> Node:
-        lost = operand(graph, ddof)
-        if not isinstance(lost, Number):
+        correction = operand(graph, ddof)
+        if not isinstance(correction, Number):
             raise TraceError("ddof must be a number")
-        node = reductions.variance(graph, array, reduction, _optional(dtype), lost)
+        node = reductions.variance(graph, array, reduction, _optional(dtype), correction)
         return as_node(graph, elementwise.apply(graph, np.sqrt, node), node.dtype) if root else node
 
     return _reduced(a, axis, out, keepdims, build)
@@ -88,7 +88,7 @@ def _check_order(order: str, allowed: str = "C") -> None:
 
 
 def _astype(x: Any, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
-    _check_order(order, "K" + "C" * copy)
+    _check_order(order, "KC" if copy else "K")
     dtype = supported(dtype)
     if isinstance(x, TracedNumber):
         return on_host(x.graph, dtype.type, x)
@@ -211,8 +211,8 @@ def _result_type(*values: Any) -> DType:
 _BOTH: dict[str, Callable[..., Any]] = {
     **{name: partial(_total, name) for name in ("sum", "prod", "mean")},
     **{name: partial(_extreme, name) for name in ("max", "min", "any", "all")},
-    "var": partial(_spread, False),
-    "std": partial(_spread, True),
+    "var": partial(_variance, False),
+    "std": partial(_variance, True),
     "clip": _clip,
     "astype": _astype,
     "round": _round,

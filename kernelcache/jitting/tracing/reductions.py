@@ -50,8 +50,8 @@ def variance(graph: Graph, array: Node, reduction: Reduction, dtype: DType | Non
     count = _count(array, reduction)
     center = _divided(graph, reduce(graph, "sum", array, reduction, dtype), literal(graph, count))
     squares = elementwise.apply(graph, np.square, elementwise.apply(graph, np.subtract, array, center))
-    freedom = compute(graph, lambda lost: float(max(count - lost, 0)), ddof)
-    return _divided(graph, reduce(graph, "sum", squares, reduction, dtype), freedom)
+    degrees_of_freedom = compute(graph, lambda correction: float(max(count - correction, 0)), ddof)
+    return _divided(graph, reduce(graph, "sum", squares, reduction, dtype), degrees_of_freedom)
 
 
 def without_axes(graph: Graph, array: Node, axes: tuple[int, ...]) -> Node:

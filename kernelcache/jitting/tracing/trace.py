@@ -67,8 +67,8 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
                 )
         return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
     except Exception as error:
-        if worded := blame.as_trace_error(error):
-            raise worded.with_traceback(error.__traceback__) from None
+        if trace_error := blame.as_trace_error(error):
+            raise trace_error.with_traceback(error.__traceback__) from None
         raise
     finally:
         tracing.graph = None

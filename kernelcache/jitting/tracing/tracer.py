@@ -32,13 +32,13 @@ class _UnknownAttribute(TraceError, AttributeError):
     """
 
 
-def _refusal(name: str, real_type: type, what: str) -> TraceError:
+def _attribute_error(name: str, real_type: type, what: str) -> TraceError:
     """Makes the error for an attribute that cannot be traced.
 
     If the real value has that public attribute, the error is not an AttributeError: `hasattr` would say no, and the
     function would take another branch.
     """
-    hint = "; if a cupy.* call wants it, write np.* instead" * (name in ("flags", "device", "strides"))
+    hint = "; if a cupy.* call wants it, write np.* instead" if name in ("flags", "device", "strides") else ""
     kind = TraceError if hasattr(real_type, name) and not name.startswith("_") else _UnknownAttribute
     return kind(f".{name} of {what} cannot be traced{hint}")
 
@@ -125,7 +125,7 @@ class TracedNumber(Traced):
             return getattr(self.number.example, name)
         if name == "astype":
             return lambda dtype, **_: on_host(self.graph, supported(dtype).type, self)
-        raise _refusal(name, type(self.number.example), "a number")
+        raise _attribute_error(name, type(self.number.example), "a number")
 
 
 class TracedArray(Traced):
@@ -194,7 +194,7 @@ class TracedArray(Traced):
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS:
-            raise _refusal(name, np.ndarray, "an array")
+            raise _attribute_error(name, np.ndarray, "an array")
         if name in ("reshape", "transpose"):
             # As methods, these two also take the items of their tuple one by one.
             return lambda *args, **kwargs: call_function(name, self, *(args if len(args) < 2 else [args]), **kwargs)
