@@ -1,13 +1,11 @@
 """Plan: the launches that carry out a graph, for one layout of its arguments."""
 
-import gc
-import threading
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kernelcache.jitting.planning.fusion import Group, Member, fuse
 from kernelcache.jitting.planning.kernel import Array, Kernel, Value
-from kernelcache.jitting.planning.lowering import Access, Argument, Lowered, Task, lower
+from kernelcache.jitting.planning.lowering import Access, Argument, Task, lower
 from kernelcache.jitting.planning.memory import Buffer, Frame, View
 from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
 from kernelcache.jitting.tracing.nodes import Graph, Shape
@@ -72,19 +70,7 @@ def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collec
 
     `strides` counts elements, with None for a contiguous input. The `overlapping` inputs may share memory.
     """
-    # Planning makes many objects and no garbage, and collections would make a large graph's time grow faster than it.
-    # The switch is the whole process's, so it is left alone if another thread could see it, or fork.
-    pauses = gc.isenabled() and threading.active_count() == 1
-    try:
-        if pauses:
-            gc.disable()
-        return _plan(lower(graph, strides, overlapping))
-    finally:
-        if pauses:
-            gc.enable()
-
-
-def _plan(lowered: Lowered) -> Plan:
+    lowered = lower(graph, strides, overlapping)
     steps: list[Launch | Matmul] = []
     for group in fuse(lowered.tasks):
         if group.is_matmul:
