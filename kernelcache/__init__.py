@@ -1,10 +1,9 @@
 """A persistent cache of compiled GPU kernels. The names below are the whole public surface."""
 
-import importlib as _importlib
 import typing as _typing
 
 from kernelcache.cache.cache import Cache, add_bundle
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import Entry, Recipe
 from kernelcache.entries.key import Key
 from kernelcache.errors import (
     ArgumentError,
@@ -16,40 +15,45 @@ from kernelcache.errors import (
     PrewarmError,
     TraceError,
 )
-from kernelcache.events.counters import stats
-from kernelcache.jitting.executable import Executable
-from kernelcache.jitting.jitted import jit
-from kernelcache.jitting.tracing.spec import Spec
-from kernelcache.jitting.tracing.trace import constant
-from kernelcache.support import forks as _forks
-from kernelcache.support import preload as _preload
+from kernelcache.events.counters import Stats, stats
+from kernelcache.support import imports as _imports
 
-# A program that only uses `jit` does not pay for importing these.
-_ON_FIRST_USE = {
-    "compile_cuda": "compilers.compile_cuda",
-    "install_cupy": "integrations.cupy",
-    "load": "workflows.load",
-    "prewarm": "workflows.prewarm",
-}
+# The import of kernelcache loads none of these, nor NumPy, until a program asks for one.
 if _typing.TYPE_CHECKING:
     from kernelcache.compilers.compile_cuda import compile_cuda
     from kernelcache.integrations.cupy import install_cupy
-    from kernelcache.workflows.load import load
-    from kernelcache.workflows.prewarm import prewarm
+    from kernelcache.jitting.executable import Executable
+    from kernelcache.jitting.jitted import Jitted, jit
+    from kernelcache.jitting.tracing.spec import Spec
+    from kernelcache.jitting.tracing.trace import constant
+    from kernelcache.workflows.load import Module, load
+    from kernelcache.workflows.prewarm import Report, prewarm
 else:
+    _ON_FIRST_USE = {
+        name: _imports.late(f"{__name__}.{module}")
+        for module, names in {
+            "compilers.compile_cuda": ["compile_cuda"],
+            "integrations.cupy": ["install_cupy"],
+            "jitting.executable": ["Executable"],
+            "jitting.jitted": ["Jitted", "jit"],
+            "jitting.tracing.spec": ["Spec"],
+            "jitting.tracing.trace": ["constant"],
+            "workflows.load": ["Module", "load"],
+            "workflows.prewarm": ["Report", "prewarm"],
+        }.items()
+        for name in names
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _forks.no_fork():
-            module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
-        return globals().setdefault(name, getattr(module, name))
+        return globals().setdefault(name, getattr(_ON_FIRST_USE[name], name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_ON_FIRST_USE})
 
 
-_preload.preload_if_needed()
+_imports.import_all_if_root()
 
 __version__ = "0.2.0"
 
@@ -62,10 +66,15 @@ __all__ = [
     "DeviceError",
     "Entry",
     "Executable",
+    "Jitted",
     "KernelCacheError",
     "Key",
+    "Module",
     "PrewarmError",
+    "Recipe",
+    "Report",
     "Spec",
+    "Stats",
     "TraceError",
     "add_bundle",
     "compile_cuda",

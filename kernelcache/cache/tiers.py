@@ -20,12 +20,15 @@ from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local import locks
 from kernelcache.storage.local.connection import DamagedStore, StoreFault
 from kernelcache.storage.local.store import Store, store_in
-from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once
 from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
-    from kernelcache.storage.remote.tier import RemoteTier
+    from kernelcache.storage.remote import tier
+else:
+    tier = late("kernelcache.storage.remote.tier")
+
 
 T = TypeVar("T")
 Build = Callable[[], Entry | bytes]
@@ -65,7 +68,7 @@ class Tiers:
         self._damage: Table[str, str] = Table(TABLE_CAPACITY)
         # Each is opened by the first lookup that gets as far.
         self._own_bundles: list[Bundle] | None = None
-        self._remotes: list[RemoteTier] | None = None
+        self._remotes: list[tier.RemoteTier] | None = None
 
     def obtain(self, request: Request, build: Build) -> tuple[Entry, bool]:
         """Returns the entry, and whether this call compiled it."""
@@ -186,13 +189,12 @@ class Tiers:
         return self._own_bundles + [each.checked_with(self.settings.signing_key) for each in added]
 
     @property
-    def remotes(self) -> list["RemoteTier"]:
+    def remotes(self) -> list["tier.RemoteTier"]:
         if self._remotes is None:
             if self.folder is None or not (self.folder.network or self.settings.remote):
                 return []
             try:
-                with forks.no_fork():
-                    from kernelcache.storage.remote.tier import remote_tiers
+                remote_tiers = tier.remote_tiers
             except OSError as error:
                 self.fault("sharing", f"no remote can be used: {error.strerror}.")
                 return []
@@ -224,7 +226,7 @@ class Tiers:
     def _stored(self, request: Request, *, touch: bool, again: bool) -> Iterator[tuple[Entry, str]]:
         """Each sound entry that would serve, with the counter of its tier. The machine's own come first."""
 
-        def read(source: "Store | Bundle | RemoteTier", entry_id: str, **options: bool) -> Entry | None:
+        def read(source: "Store | Bundle | tier.RemoteTier", entry_id: str, **options: bool) -> Entry | None:
             try:
                 entry = source.get(entry_id, touch=touch, **options)
             except DamagedRecord as damage:

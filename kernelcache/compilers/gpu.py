@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import DeviceError, LoadError
+from kernelcache.support.imports import import_now
 from kernelcache.support.table import Table
 
 _WITHOUT_A_GPU = "To compile without a GPU, name a target such as sm_90."
@@ -79,10 +80,9 @@ def current_gpu() -> Gpu:
 
 def import_cupy() -> Any:
     try:
-        import cupy
+        return import_now("cupy")
     except ImportError as error:
         raise DeviceError(
             "running on a GPU needs CuPy; install kernelcache's cuda13 extra, or cuda12 for an older driver. "
             + _WITHOUT_A_GPU
         ) from error
-    return cupy

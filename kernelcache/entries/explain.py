@@ -3,14 +3,21 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import REBUILT
 from kernelcache.entries.key import HALF_ID, Key
 from kernelcache.entries.record import IndexRow, indexed_parts
-from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.units import format_age
+
+if TYPE_CHECKING:
+    import difflib
+    import shlex
+else:
+    difflib = late("difflib")
+    shlex = late("shlex")
 
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
@@ -64,9 +71,6 @@ class Explanation(NamedTuple):
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
         if self.nearest.bundle:
-            with forks.no_fork():
-                import shlex
-
             command = (
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
             )
@@ -123,13 +127,10 @@ def _lines(row: IndexRow) -> set[tuple[str, str]]:
 
 
 def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
-    with forks.no_fork():
-        from difflib import SequenceMatcher
-
     old_fields, new_fields = _fields(old_row), _fields(new_row)
     for part in new_fields | old_fields:
         old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
-        for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+        for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if change != "equal":
                 for pair in zip_longest(old[old_start:old_end], new[new_start:new_end]):
                     yield Difference(part.strip(), *pair)

@@ -1,7 +1,7 @@
 """The bytes of an entry and of its index row, as cache_schema.md specifies them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 import xxhash
@@ -9,8 +9,13 @@ import xxhash
 from kernelcache.entries.entry import BINARY, Entry, Recipe, require
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import ArgumentError
-from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.units import Secret
+
+if TYPE_CHECKING:
+    import hmac
+else:
+    hmac = late("hmac")
 
 FORMAT_VERSION = 1
 MAGIC = "kernelcache"
@@ -117,16 +122,12 @@ def decode(record: bytes, entry_id: str, signing_key: Secret | None = None) -> E
 
 
 def _signature(entry_id: str, body: memoryview, signing_key: Secret) -> bytes:
-    with forks.no_fork():
-        import hmac
     signer = hmac.new(signing_key.value, _SIGNED_AS + entry_id.encode(), "sha256")
     signer.update(body)
     return signer.digest()
 
 
 def _check_signature(found: object, expected: bytes) -> None:
-    import hmac
-
     if not isinstance(found, bytes):
         raise RefusedRecord("it is not signed, and KERNELCACHE_SIGNING_KEY is set")
     if not hmac.compare_digest(found, expected):

@@ -2,11 +2,16 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import ArgumentError
-from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.units import Secret, parse_path, tidy
+
+if TYPE_CHECKING:
+    from urllib import parse
+else:
+    parse = late("urllib.parse")
 
 FOLDER = "file"
 # Each scheme's module in storage/remote/backends.
@@ -66,14 +71,11 @@ def parse_address(value: object) -> Address:
 
 
 def _parse_url(scheme: str, rest: str) -> Address:
-    with forks.no_fork():
-        from urllib.parse import unquote, unquote_to_bytes
-
     def secret(text: str) -> Secret | None:
-        return Secret(unquote_to_bytes(text)) if text else None
+        return Secret(parse.unquote_to_bytes(text)) if text else None
 
     if scheme == FOLDER:
-        if not (path := unquote(rest).removeprefix("localhost")).startswith("/"):
+        if not (path := parse.unquote(rest).removeprefix("localhost")).startswith("/"):
             raise ArgumentError("a folder's URL is file:///path, with three slashes")
         return Address(FOLDER, "", parse_path(path))
     # People paste passwords that hold / ? # or @, so the last @ that a host follows is the one that counts.
@@ -94,7 +96,7 @@ def _parse_url(scheme: str, rest: str) -> Address:
     host, slash, path = location.partition("/")
     user, _, password = credentials.partition(":")
     pairs = (option.partition("=") for option in query.split("&") if option)
-    options = tuple((name.lower(), Secret(unquote_to_bytes(text))) for name, _, text in pairs)
+    options = tuple((name.lower(), Secret(parse.unquote_to_bytes(text))) for name, _, text in pairs)
     return Address(scheme, host, (slash + path).rstrip("/"), secret(user), secret(password), options)
 
 

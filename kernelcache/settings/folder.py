@@ -3,14 +3,19 @@
 import os
 import stat
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
 from kernelcache.entries.record import FORMAT_VERSION
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
-from kernelcache.support import forks
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import shutil
+else:
+    shutil = late("shutil")
 
 # All that the cache makes is under this one name, so that nothing else in the folder is ever touched.
 ROOT_NAME = f"kc-v{FORMAT_VERSION}"
@@ -114,8 +119,6 @@ def remove_tree(path: str) -> None:
     with suppress(OSError):
         os.unlink(path)
     with suppress(OSError):
-        with forks.no_fork():
-            import shutil
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -16,10 +16,14 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
 from kernelcache.errors import ArgumentError, BundleError
 from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.units import Secret, format_size
 
 if TYPE_CHECKING:
     import zipfile
+else:
+    zipfile = late("zipfile", "encodings.cp437")
+
 
 MAGIC = "kernelcache bundle"
 VERSION = 1
@@ -34,11 +38,6 @@ class Bundle:
 
     def __init__(self, source: Any, signing_key: Secret | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
-        with forks.no_fork():
-            # zipfile would import the codec of its members' names later.
-            import encodings.cp437  # noqa: F401
-            import zipfile
-
         self._signing_key = signing_key
         is_path = isinstance(source, str | os.PathLike)
         if not is_path and not hasattr(source, "read_bytes"):
@@ -162,9 +161,6 @@ def _is_empty_or_a_bundle(path: str) -> bool:
 
 
 def _write_zip(file: IO[bytes], entries: Iterable[Entry], signing_key: Secret | None) -> int:
-    with forks.no_fork():
-        import zipfile
-
     index = {}
     with zipfile.ZipFile(file, "w") as archive:
         for entry in entries:
@@ -179,8 +175,6 @@ def _write_zip(file: IO[bytes], entries: Iterable[Entry], signing_key: Secret | 
 
 def _add(archive: "zipfile.ZipFile", name: str, data: bytes) -> None:
     """With a fixed date and mode, and no compression, whose output would depend on the zlib at hand."""
-    import zipfile
-
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o100644 << 16
     archive.writestr(member, data)

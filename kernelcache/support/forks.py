@@ -12,52 +12,54 @@ import logging  # noqa: F401
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 
 
 class _Gate:
+    """Keeps forks out of `with gate():` blocks. Any number of threads can be inside, and a thread can nest it.
+
+    Each thread has a lock of its own, and a fork takes them all. Entering and leaving are then one call each into
+    C, so a KeyboardInterrupt cannot land halfway through either.
+    """
+
     def __init__(self) -> None:
         self._start()
         # Run before each fork, once no other thread is inside.
         self.when_empty: list[Callable[[], None]] = []
         os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._start)
 
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        """Any number of threads can be inside at once, and a thread can nest it."""
-        thread = threading.get_ident()
-        if thread in self._inside:
-            yield
-            return
-        try:
-            with self._changed:
-                while self._forks_waiting:
-                    self._changed.wait()
-                self._inside.add(thread)
-            yield
-        finally:
-            with self._changed:
-                self._inside.discard(thread)
-                self._changed.notify_all()
+    def __call__(self) -> "threading.RLock":
+        lock: threading.RLock | None = getattr(self._thread, "lock", None)
+        if lock is None:
+            lock = threading.RLock()
+            with self._forking:
+                self._locks.add(lock)
+            self._thread.lock = lock
+        return lock
 
     def _start(self) -> None:
-        self._changed = threading.Condition()
-        self._inside: set[int] = set()
-        self._forks_waiting = 0
+        self._thread = threading.local()
+        self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        # Held during a fork, so that no new thread can enter.
+        self._forking = threading.RLock()
 
     def _close(self) -> None:
-        thread = threading.get_ident()
-        self._changed.acquire()
-        self._forks_waiting += 1
-        self._changed.wait_for(lambda: self._inside <= {thread})
+        self._thread.taken = taken = list["threading.RLock"]()
+        taken.append(self._forking)
+        self._forking.acquire()
+        for lock in list(self._locks):
+            taken.append(lock)
+            lock.acquire()
         for action in self.when_empty:
             action()
 
     def _reopen(self) -> None:
-        self._forks_waiting -= 1
-        self._changed.notify_all()
-        self._changed.release()
+        for lock in reversed(self._thread.taken):
+            # Ctrl-C may have ended the wait for the last of them.
+            with suppress(RuntimeError):
+                lock.release()
 
 
 # For work that takes milliseconds.
@@ -71,9 +73,9 @@ os.register_at_fork(after_in_child=lambda: inherited_modules.update(sys.modules)
 
 
 def at_any_exit(action: Callable[[], None]) -> None:
-    """multiprocessing ends a forked worker without running atexit, but it does run its own finalizers.
+    """Runs `action` when this process, or a child forked from it, ends. It may run more than once.
 
-    `action` may run more than once.
+    multiprocessing ends a forked worker without running atexit, but it does run its own finalizers.
     """
 
     def when_worker_ends() -> None:

@@ -181,7 +181,8 @@ def test_lookups_go_on_while_a_fork_waits_for_nvrtc(folder):
     with forks.no_fork_for_long():
         forking = threading.Thread(target=lambda: os.fork() or os._exit(0))
         forking.start()
-        while not forks.no_fork_for_long._forks_waiting:
+        while forks.no_fork_for_long._forking.acquire(blocking=False):
+            forks.no_fork_for_long._forking.release()
             time.sleep(0.01)
         print(len(kc.Cache().get(key("a")).binary), flush=True)
     forking.join()

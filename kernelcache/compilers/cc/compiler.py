@@ -10,6 +10,7 @@ from kernelcache.compilers.cc.toolchain import INSTALL
 from kernelcache.compilers.job import Built
 from kernelcache.errors import CompileError
 from kernelcache.support import forks
+from kernelcache.support.limits import descriptor_shortage
 
 _COMPILE_SECONDS = 600
 _VERSION_SECONDS = 30
@@ -22,6 +23,8 @@ def compile_library(command: tuple[str, ...], source: bytes, options: tuple[str,
             with tempfile.TemporaryDirectory(prefix="kernelcache-", dir=place) as folder:
                 return _compile_in(folder, command, source, options)
         except OSError as error:
+            if shortage := descriptor_shortage(error):
+                raise CompileError(f"the C compiler cannot be run: {shortage}") from None
             failure = error
     raise CompileError(f"the C compiler has no room for its files ({failure}); set TMPDIR to a folder that has")
 
@@ -63,7 +66,8 @@ def _run(command: list[str], seconds: float, folder: str | None = None) -> tuple
                 env=environment,
             )
     except OSError as error:
-        raise CompileError(f"{command[0]} cannot be started ({error.strerror}); {INSTALL}") from None
+        cause = descriptor_shortage(error) or f"{error.strerror}; {INSTALL}"
+        raise CompileError(f"{command[0]} cannot be started: {cause}") from None
     with process:
         try:
             output, _ = process.communicate(timeout=seconds)

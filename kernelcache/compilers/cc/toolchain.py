@@ -2,16 +2,24 @@
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.compilers.cc.levels import CPU_OPTIONS
 from kernelcache.compilers.job import Built
 from kernelcache.errors import CompileError
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.memo_files import remembered, stamps
-from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.table import Table
 from kernelcache.support.units import tidy
+
+if TYPE_CHECKING:
+    import shlex
+
+    from kernelcache.compilers.cc import compiler
+else:
+    shlex = late("shlex")
+    compiler = late("kernelcache.compilers.cc.compiler")
 
 # The two -fno- options after fast-math only drop errno and the exception flags; no value changes.
 OPTIONS = (
@@ -26,9 +34,7 @@ class CCompiler(NamedTuple):
     command: tuple[str, ...]
 
     def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built:
-        with forks.no_fork():
-            from kernelcache.compilers.cc.compiler import compile_library
-        return compile_library(self.command, source, (*options, *CPU_OPTIONS[target]))
+        return compiler.compile_library(self.command, source, (*options, *CPU_OPTIONS[target]))
 
 
 _found: Table[object, tuple[list[tuple[str, int, int]], CCompiler]] = Table(16)
@@ -45,15 +51,15 @@ def find(folder: Folder | None) -> CCompiler:
     programs = stamps(*[word for word in command if os.path.isabs(word) and os.path.isfile(word)])
     # A launcher such as ccache acts on the name that it is called by.
     real_paths = [os.path.realpath(path) for path, _, _ in programs]
-    version = remembered(folder, (programs, real_paths), lambda: _version(command))
+    version = remembered(folder, (programs, real_paths), lambda: compiler.version_of(command))
     flags = [word for word in command if not os.path.isabs(word)]
     # The binary is linked against this C library's versions of the math functions.
     library = ""
     with suppress(ValueError, OSError):
         library = os.confstr("CS_GNU_LIBC_VERSION") or ""
-    compiler = CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
+    found = CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
     _found.discard(settings)
-    return _found.insert(settings, (programs, compiler))[1]
+    return _found.insert(settings, (programs, found))[1]
 
 
 def _default_command() -> tuple[str, ...]:
@@ -64,8 +70,6 @@ def _default_command() -> tuple[str, ...]:
 
 
 def _chosen_command(chosen: str) -> tuple[str, ...]:
-    import shlex
-
     try:
         words = [tidy(chosen)] if _which(tidy(chosen)) else shlex.split(tidy(chosen))
     except ValueError as error:
@@ -84,9 +88,3 @@ def _which(name: str) -> str | None:
         else (f"{folder or '.'}/{name}" for folder in os.environ.get("PATH", os.defpath).split(os.pathsep))
     )
     return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
-
-
-def _version(command: tuple[str, ...]) -> str:
-    with forks.no_fork():
-        from kernelcache.compilers.cc.compiler import version_of
-    return version_of(command)

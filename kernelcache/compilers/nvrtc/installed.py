@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 
@@ -15,7 +15,14 @@ from kernelcache.compilers.nvrtc.text import scan
 from kernelcache.entries.key import digest
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.memo_files import remembered
-from kernelcache.support import forks
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import base64
+    import hashlib
+else:
+    base64 = late("base64")
+    hashlib = late("hashlib")
 
 # No kernel includes NVRTC's own API, and without it a machine that has no NVRTC has the same tree.
 NOT_IDENTIFIED = "nvrtc.h"
@@ -105,9 +112,6 @@ def _digest_of(files: dict[str, Stamp]) -> str:
 
 def _content_digest(tree: Tree, files: dict[str, Stamp]) -> str:
     """In the terms of a wheel's RECORD, so that a new environment need not read its thousands of files."""
-    with forks.no_fork():
-        import base64
-        import hashlib
     hashes = _recorded_hashes(tree, files)
     for name in files.keys() - hashes.keys():
         with open(f"{tree.root}/{name}", "rb") as file:

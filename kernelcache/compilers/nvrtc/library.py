@@ -9,11 +9,17 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.compilers.job import Built
 from kernelcache.errors import CompileError
 from kernelcache.support import forks
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import glob
+else:
+    glob = late("glob")
 
 # The name can reach the cubin's bytes, so it is the same for every program that is cached. Its folder does not
 # exist, so an include that was not frozen into the recipe fails, rather than finds a file in the working directory.
@@ -87,8 +93,6 @@ def _check(library: ctypes.CDLL, status: int, detail: str = "", log: str = "") -
 @cache
 def _library(path: str) -> ctypes.CDLL:
     # NVRTC opens its builtins by name, and not every build of it looks in its own folder.
-    import glob
-
     for builtins in glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "libnvrtc-builtins.so.*")):
         with suppress(OSError):
             ctypes.CDLL(builtins)

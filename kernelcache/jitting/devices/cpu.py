@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -19,6 +19,13 @@ from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.tracing.dtypes import HostArray
 from kernelcache.support import forks
+from kernelcache.support.imports import late
+from kernelcache.support.limits import cause_of
+
+if TYPE_CHECKING:
+    import tempfile
+else:
+    tempfile = late("tempfile")
 
 # A call through it releases the GIL.
 _Call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
@@ -78,8 +85,6 @@ def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
     try:
         with forks.no_fork():
             if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
-                import tempfile
-
                 with tempfile.NamedTemporaryFile(prefix=f"kernelcache-{digest:032x}-", suffix=".so") as file:
                     return _write_and_open(file, binary, file.name)
             # A file in memory needs no free disk, and no folder that allows execution.
@@ -87,7 +92,7 @@ def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
                 detours = f"{digest:0128b}".replace("1", "./").replace("0", "/")
                 return _write_and_open(file, binary, f"/proc/self/fd/{detours}{file.fileno()}")
     except OSError as error:
-        raise DeviceError(f"a kernel cannot be put where the loader can read it: {error}") from error
+        raise DeviceError(f"a kernel cannot be put where the loader can read it: {cause_of(error)}") from error
 
 
 def _write_and_open(file: Any, binary: bytes, path: str) -> ctypes.CDLL:

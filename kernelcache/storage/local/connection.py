@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache.entries.record import DamagedRecord
 from kernelcache.errors import KernelCacheError
@@ -16,6 +16,12 @@ from kernelcache.settings.folder import Folder, can_write, remove_tree
 from kernelcache.storage.local.database import Database, database_path
 from kernelcache.storage.local.record_files import STORE_NAME
 from kernelcache.support import forks
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.storage.local import writer
+else:
+    writer = late("kernelcache.storage.local.writer")
 
 T = TypeVar("T")
 
@@ -176,11 +182,9 @@ class Connection:
 
     def _create(self) -> None:
         """Of any number of racing processes one rename wins, and all then open a finished database."""
-        from kernelcache.storage.local.writer import create_database
-
         draft = self.folder.make(f"new-{os.urandom(8).hex()}")
         try:
-            create_database(draft)
+            writer.create_database(draft)
             self.folder.share(os.path.join(draft, os.path.basename(self._path)))
             os.rename(draft, os.path.join(self.folder.root, STORE_NAME))
         except OSError as error:

@@ -4,10 +4,16 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.record_files import STORE_NAME, RecordFiles
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.storage.local import writer
+else:
+    writer = late("kernelcache.storage.local.writer")
 
 
 def database_path(folder: Folder) -> str:
@@ -61,9 +67,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """A write transaction that leaves no new file behind when it fails."""
-        from kernelcache.storage.local.writer import Writer
-
-        self._writer = Writer(self._connection, self.files)
+        self._writer = writer.Writer(self._connection, self.files)
         self.files.last_written = None
         self._unnamed: list[object] = []
         try:

@@ -1,6 +1,5 @@
 """What a remote is to the cache: records by id. The back ends are in `backends`."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import DamagedRecord, IndexRow
 from kernelcache.errors import KernelCacheError
 from kernelcache.settings.address import BACK_ENDS, Address
-from kernelcache.support import forks
+from kernelcache.support.imports import import_now
 from kernelcache.support.units import Secret
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
@@ -102,10 +101,9 @@ def open_remote(address: Address, timeout: float) -> Remote:
     """Imports the back end only now, since some clients take longer to import than a warm start."""
     name = BACK_ENDS[address.scheme]
     try:
-        with forks.no_fork_for_long():
-            module = importlib.import_module(f"kernelcache.storage.remote.backends.{name}")
-            # The first look-up of a host name would import it, on another thread.
-            importlib.import_module("encodings.idna")
+        module = import_now(f"kernelcache.storage.remote.backends.{name}")
+        # The first look-up of a host name would import it, on another thread.
+        import_now("encodings.idna")
     except ImportError as error:
         raise RemoteFault(f"the remote {address} needs `pip install 'kernelcache[{name}]'` ({error})") from None
     except OSError as error:

@@ -13,7 +13,7 @@ from kernelcache.storage.remote import tier
 
 ungated = []
 def watch(event, arguments):
-    if event == "import" and threading.get_ident() not in forks.no_fork._inside | forks.no_fork_for_long._inside:
+    if event == "import" and not forks.no_fork()._is_owned():
         ungated.append(arguments[0])
 
 sys.addaudithook(watch)

@@ -18,7 +18,7 @@ from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault, open
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
-class RemoteApart(Remote):
+class RemoteInHelper(Remote):
     """One call at a time. The helper ends when this process does."""
 
     def __init__(self, address: Address, patience: float) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from obstore import exceptions
@@ -16,6 +16,12 @@ from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFa
 from kernelcache.storage.remote.backends import aws
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.support import forks
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.storage.remote.backends import helper_process
+else:
+    helper_process = late("kernelcache.storage.remote.backends.helper_process")
 
 # obstore's timeout is for a whole request, so it must allow for a large entry.
 _REQUEST_PATIENCES = 3
@@ -100,7 +106,5 @@ def _code(error: BaseException) -> str:
 def connect(address: Address, patience: float) -> Remote:
     """obstore's threads start once in a process, and a forked child that lacks them waits for ever."""
     if "obstore" in forks.inherited_modules:
-        with forks.no_fork_for_long():
-            from kernelcache.storage.remote.backends.helper_process import RemoteApart
-        return RemoteApart(address, patience)
+        return helper_process.RemoteInHelper(address, patience)
     return S3Remote(address, patience)

@@ -1,0 +1,34 @@
+"""What `import kernelcache` loads, and when the rest comes."""
+
+import os
+import shutil
+
+from tests.processes import NOT_ROOT, ROOT, require, run
+
+
+def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
+    code = """
+    import json, kernelcache as kc
+    kc.Cache().get_or_compile(kc.Key({}), bytes)
+    heavy = lambda: sorted({"numpy", "kernelcache.jitting", "zstandard"} & set(sys.modules))
+    before = heavy()
+    kc.jit
+    print(json.dumps([before, heavy()]))
+    """
+    assert run(code, prelude=NOT_ROOT) == ([[], ["kernelcache.jitting", "numpy"]], "")
+
+
+def test_a_process_that_drops_its_privileges_can_use_a_package_that_only_root_may_read(tmp_path):
+    require(os.geteuid() == 0, "it takes root to be another user")
+    shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
+    (tmp_path / "closed").chmod(0o700)
+    code = """
+    import os, sys, kernelcache as kc
+    os.setuid(61_003)
+    import numpy as np
+    cache = kc.Cache(disable=True)
+    assert kc.__file__.startswith(sys.argv[1])
+    kc.compile_cuda("__global__ void k() {}", target="sm_90", cache=cache)
+    print(kc.jit(np.negative, cache=cache)(np.ones(3)).sum())
+    """
+    assert run(code, tmp_path, cwd=tmp_path / "closed", prelude="", env={"TMPDIR": "/tmp"}) == (-3, "")
