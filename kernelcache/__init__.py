@@ -3,6 +3,7 @@
 import typing as _typing
 
 from kernelcache.cache.cache import Cache, add_bundle
+from kernelcache.cache.claim import Claim
 from kernelcache.entries.entry import Entry, Recipe
 from kernelcache.entries.key import Key
 from kernelcache.errors import (
@@ -22,6 +23,7 @@ from kernelcache.support import imports as _imports
 if _typing.TYPE_CHECKING:
     from kernelcache.compilers.compile_cuda import compile_cuda
     from kernelcache.integrations.cupy import install_cupy
+    from kernelcache.integrations.installing import install
     from kernelcache.jitting.executable import Executable
     from kernelcache.jitting.jitted import Jitted, jit
     from kernelcache.jitting.tracing.spec import Spec
@@ -34,6 +36,7 @@ else:
         for module, names in {
             "compilers.compile_cuda": ["compile_cuda"],
             "integrations.cupy": ["install_cupy"],
+            "integrations.installing": ["install"],
             "jitting.executable": ["Executable"],
             "jitting.jitted": ["Jitted", "jit"],
             "jitting.tracing.spec": ["Spec"],
@@ -55,13 +58,14 @@ else:
 
 _imports.import_all_if_root()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArgumentError",
     "BundleError",
     "Cache",
     "CacheMissError",
+    "Claim",
     "CompileError",
     "DeviceError",
     "Entry",
@@ -79,6 +83,7 @@ __all__ = [
     "add_bundle",
     "compile_cuda",
     "constant",
+    "install",
     "install_cupy",
     "jit",
     "load",

@@ -35,6 +35,14 @@ class CacheMissError(KernelCacheError):
     """A kernel is not cached, and strict mode forbids compiling it."""
 
 
+class DamagedRecord(KernelCacheError):
+    """Stored bytes are not what was written. The message says how."""
+
+
+class RefusedRecord(DamagedRecord):
+    """A signing key is set, and a record from outside the machine was not signed with it."""
+
+
 class BundleError(KernelCacheError):
     """A bundle cannot be read or written."""
 

@@ -1,9 +1,13 @@
 """Entries that need no compiler, and ways to get at a store from outside."""
 
+import random
 import sqlite3
 from contextlib import closing
 
 import kernelcache as kc
+from kernelcache.entries import record
+from kernelcache.storage import bundle
+from kernelcache.support.blob import Blob
 
 # For child processes, which define the same helpers.
 SOURCE = """
@@ -21,8 +25,30 @@ exec(SOURCE, _helpers)
 key, binary, entry = (_helpers[name] for name in ("key", "binary", "entry"))
 
 
+def packed(entry):
+    """The bytes of an entry's record."""
+    return record.encode(entry).data.read()
+
+
+def unpacked(data, entry_id):
+    return record.decode(Blob(data), entry_id).entry
+
+
+def write_bundle(path, entries):
+    return bundle.write_bundle(path, map(record.encode, entries))
+
+
+def entries_in(path):
+    return [each.entry for each in bundle.Bundle(path).records()]
+
+
+def noise(size, seed=0):
+    """Bytes that do not compress."""
+    return random.Random(seed).randbytes(size)
+
+
 def store_of(folder):
-    return folder / "kc-v1" / "store"
+    return folder / "kc-v2" / "store"
 
 
 def sql(folder, statement, *parameters):

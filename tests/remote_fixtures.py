@@ -24,7 +24,7 @@ def _as_a_new_process(monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
     # A busy test machine must not pass for a slow remote. Tests of the timeout set their own.
     monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
-    monkeypatch.setattr(tier, "_links", {})
+    monkeypatch.setattr(tier, "_connections", {})
     monkeypatch.setattr(log, "_warned", {})
 
 

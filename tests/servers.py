@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import RemoteFault, open_remote
+from kernelcache.support.blob import Blob
 
 KINDS = ("folder", "redis", "s3", "service")
 PROGRAMS = {"redis": "redis-server", "s3": "weed"}
@@ -40,8 +41,21 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def connect(url):
-    return open_remote(parse_address(url), 10)
+class connect:
+    """A remote's real client, whose records are plain bytes here."""
+
+    def __init__(self, url):
+        self._remote = open_remote(parse_address(url), 10)
+
+    def __getattr__(self, name):
+        return getattr(self._remote, name)
+
+    def get(self, entry_id):
+        data = self._remote.get(entry_id)
+        return None if data is None else data.read()
+
+    def put(self, entry_id, data, **options):
+        return self._remote.put(entry_id, Blob(data), **options)
 
 
 class Server:

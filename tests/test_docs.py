@@ -7,10 +7,12 @@ from kernelcache.settings.settings import SETTINGS
 from tests.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Its example is a package, which tests/integrations/test_adapters.py installs and runs.
+ADAPTERS = ROOT / "docs/adapters.md"
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```python" in page.read_text() and page != ADAPTERS], ids=lambda page: page.name
 )
 def test_the_examples_run(folder, page):
     code = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

@@ -1,1 +1,1 @@
-"""Cache, and the walk through its tiers."""
+"""Cache, Claim, and the walk through the tiers. Other packages come in by `Cache` or `Client`."""

@@ -1,18 +1,21 @@
 """Cache: the public face of the tiers."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kernelcache.cache.tiers import Build, Request, Tiers, added_bundles
-from kernelcache.entries.entry import Entry
+from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache.claim import Claim, settle
+from kernelcache.cache.request import Request
+from kernelcache.cache.tiers import Tiers, added_bundles
+from kernelcache.entries.entry import KERNEL, Entry, supersedes
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
-from kernelcache.settings.settings import environment, read_settings
+from kernelcache.events.event import MISS, Event
+from kernelcache.settings.settings import read_settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.store import Store
 from kernelcache.support.log import log_to_stderr, warn_once
-from kernelcache.support.table import Table
 
 
 class Cache:
@@ -37,6 +40,7 @@ class Cache:
         toolchain: str | None = None,
         disable: bool | None = None,
         log: str | None = None,
+        max_wait: float | str | None = None,
     ) -> None:
         settings = read_settings(
             directory=directory,
@@ -51,6 +55,7 @@ class Cache:
             toolchain=toolchain,
             disable=disable,
             log=log,
+            max_wait=max_wait,
         )
         if settings.log is not None:
             log_to_stderr(settings.log)
@@ -64,47 +69,97 @@ class Cache:
         folder = self._tiers.folder
         return f"Cache({folder.path!r})" if folder else "Cache(disable=True)"
 
+    def __enter__(self) -> "Cache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __contains__(self, key: Key) -> bool:
         """Whether `get` would hit. It counts as neither a hit nor a miss."""
-        return self._tiers.holds(_request(key).key)
+        return walk.holds(self._tiers, _checked(key))
 
     def __len__(self) -> int:
-        """The entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
-        if self._tiers.store is None:
+        """Counts the entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
+        if self._tiers.local is None:
             return len(self._tiers.table)
-        return self._tiers.with_store(Store.usage, (0, 0))[0]
+        return self._tiers.local.guarded(Store.usage, (0, 0))[0]
 
     def __bool__(self) -> bool:
-        """An empty cache is still a cache, so `cache or default` means what it says."""
+        """Returns True even when it is empty, so that `cache or default` means what it says."""
         return True
 
+    def claim(
+        self,
+        key: Key,
+        *,
+        name: str = "",
+        origin: str = "",
+        details: Mapping[str, str] | None = None,
+        role: str = KERNEL,
+        accept: Callable[[Entry], bool] | None = None,
+        lock: bool = True,
+    ) -> Claim:
+        """Looks a key up. On a miss, others on this machine wait while the caller compiles and publishes.
+
+        `name` is for people, and `origin` says what compiles it. `details` are readable parts that are outside the id.
+        A "kernel" never changes. A "tuning" result is replaced by the next one that is published, and a "memo" is
+        hidden from `ls` and `why`; neither of those roles is counted, waited for, or an error in strict mode.
+
+        With `accept`, the key can have several entries. Each is offered to it until it returns True, and `publish`
+        adds another. With `lock=False` nobody waits, which is needed where other ranks must join in the compile.
+
+        Raises CacheMissError for a kernel's miss in strict mode, and ArgumentError for a bad argument.
+        """
+        if accept is not None and not callable(accept):
+            raise ArgumentError(f"accept= takes a function of an Entry, not {accept!r:.80}")
+        # This checks them now, and not after a long compile.
+        blank = Entry(
+            _checked(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
+        )
+        request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock, in_version_1=False)
+        return settle(Claim(self._tiers, request))
+
     def get(self, key: Key) -> Entry | None:
-        entry = self._tiers.find(_request(key))
+        """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""
+        request = Request(_checked(key))
+        entry = walk.find(self._tiers, request)
         if entry is None:
-            self._tiers.miss(Request(key), would_compile=False)
+            self._tiers.events.emit(Event("", "", MISS, reason="it was only looked up"))
+            misses.log_miss(self._tiers, request)
         return entry
 
     def insert(self, entry: Entry) -> Entry:
-        """Returns the entry that the cache now holds: if the key was already there, the earlier one."""
+        """Stores an entry, and returns the one that the cache now holds: if the key was there, the earlier one."""
         if not isinstance(entry, Entry):
             raise ArgumentError(f"insert takes a kernelcache.Entry, not {type(entry).__name__}")
         held = self._tiers.table.get(entry.key)
-        return self._tiers.keep(held if held and held.key == entry.key else entry)
+        return keeping.keep(
+            self._tiers, held if held and held.key == entry.key and not supersedes(entry, held) else entry
+        )
 
-    def get_or_compile(self, key: Key, build: Build) -> Entry:
-        """On a miss, one thread of one process calls `build()`, which returns an Entry or just the binary.
+    def get_or_compile(self, key: Key, build: Callable[[], Entry | bytes]) -> Entry:
+        """Returns the key's entry. On a miss, one thread of one process calls `build()`, and the others wait for it.
 
-        The others wait for it. If `build` raises, nothing is stored.
+        `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
+        CacheMissError instead.
         """
-        return self._tiers.obtain(_request(key), build)[0]
+        with settle(Claim(self._tiers, Request(_checked(key)))) as claim:
+            return claim.entry or claim.publish(build())
 
     def clear(self) -> None:
         """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""
-        self._tiers.clear()
+        self._tiers.table.clear()
+        for tier in self._tiers.all():
+            tier.remove(None)
+
+    def close(self) -> None:
+        """Waits for uploads, as the end of a process does, and frees files and memory. A later use reopens them."""
+        self._tiers.close()
 
 
 def add_bundle(bundle: Any) -> None:
-    """From now on, every cache in this process also reads this bundle, in place. Raises BundleError if it cannot.
+    """Makes every cache in this process also read a bundle, in place. Raises BundleError if it cannot be read.
 
     It takes a path, or a package's data: `importlib.resources.files(package) / "kernels.kcb"`.
     """
@@ -112,24 +167,7 @@ def add_bundle(bundle: Any) -> None:
     added_bundles[opened.place] = opened
 
 
-_defaults: Table[tuple[str, ...], Cache] = Table(16)
-
-
-def check_cache(cache: object) -> None:
-    if cache is not None and not isinstance(cache, Cache):
-        raise ArgumentError(f"cache= takes a kernelcache.Cache, such as Cache(folder), not {cache!r:.80}")
-
-
-def tiers_of(cache: Cache | None) -> Tiers:
-    """With no cache given, those of the one that the environment describes right now."""
-    check_cache(cache)
-    if cache is None:
-        variables = environment()
-        cache = _defaults.get(variables) or _defaults.insert(variables, Cache())
-    return cache._tiers
-
-
-def _request(key: Key) -> Request:
+def _checked(key: Key) -> Key:
     if not isinstance(key, Key):
         raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
-    return Request(key)
+    return key

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.client import Client, Obtained
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import DeviceError, LoadError
 
 T = TypeVar("T")
-# An entry, and whether it has just been compiled.
-Obtained = tuple[Entry, bool]
 
 
 class NoBuildLoads(DeviceError):
@@ -20,10 +18,13 @@ def load_or_rebuild(
     first: Obtained,
     load: Callable[[Entry], T],
     obtain: Callable[[tuple[Entry, ...]], Obtained],
-    tiers: Tiers,
+    client: Client,
     device: object,
 ) -> T:
-    """`load` raises LoadError for a refusal, and `obtain` takes the entries that have been refused."""
+    """Loads the first entry that the device takes, or raises NoBuildLoads.
+
+    `load` raises LoadError for a refusal, and `obtain` takes the entries that have been refused.
+    """
     (entry, is_new), rejected = first, tuple[Entry, ...]()
     while True:
         try:
@@ -32,6 +33,6 @@ def load_or_rebuild(
             problem = f"entry {entry.id[:8]} ({entry.name}, {entry.toolchain}) does not load on {device}: {error}"
             if is_new:
                 raise NoBuildLoads(problem) from error
-            tiers.fault("load", f"{problem}. Building it again.")
+            client.events.fault("load", f"{problem}. Building it again.")
             rejected += (entry,)
             entry, is_new = obtain(rejected)

@@ -1,14 +1,15 @@
 """ls, show and why."""
 
 import re
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.client import Client
 from kernelcache.cli import output
 from kernelcache.cli.options import (
     bundle_option,
@@ -21,13 +22,13 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
-from kernelcache.compilers.nvrtc.cubin import resources
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import BINARY, MEMO, Entry, as_stream, contents_of
 from kernelcache.entries.explain import explain
-from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
+from kernelcache.errors import DamagedRecord
 from kernelcache.support.units import format_age, format_seconds, format_size, tidy
-from kernelcache.workflows.describe import facts_of, labelled_parts, sources_of
+from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
 from kernelcache.workflows.transfer import RemoteEntries
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
@@ -37,13 +38,17 @@ _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "name": lambda row: (row.name, row.target),
 }
 _LATEST = 5
+_NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
+_all_option = click.option("--all", "with_memos", is_flag=True, help="Include memos, which are hidden by default.")
 
 
 def row_json(row: IndexRow) -> dict[str, Any]:
-    return {name: value for name, value in row._asdict().items() if name not in ("parts", "labels", "bundle", "remote")}
+    """Returns what `--json` prints of an entry."""
+    return {name: value for name, value in row._asdict().items() if name not in _NOT_IN_JSON}
 
 
 def print_rows(rows: list[IndexRow], store: Listing) -> None:
+    """Prints entries as a table, under the shortest ids that tell them apart in `store`."""
     short, now = short_ids(store.ids()), time.time()
     cells = (
         (
@@ -66,15 +71,16 @@ def print_rows(rows: list[IndexRow], store: Listing) -> None:
 )
 @bundle_option
 @remote_option("List a remote instead of the store")
+@_all_option
 @json_option
-def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, as_json: bool) -> None:
+def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, with_memos: bool, as_json: bool) -> None:
     """List entries."""
     if bundle is not None and remote is not None:
         raise click.UsageError("choose one of --bundle and --remote")
     if bundle is None and remote is None:
         note_if_on_network()
     store = open_entries(bundle) if remote is None else open_remote(remote)
-    rows = sorted(wanted.select(store.rows()), key=_ORDERS[sort])
+    rows = sorted(wanted.select(_shown(store.rows(), with_memos)), key=_ORDERS[sort])
     if as_json:
         output.as_json([row_json(row) for row in rows])
     elif rows:
@@ -99,35 +105,42 @@ def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) ->
     store = open_entries(bundle)
     entry_id = resolve_id(entry_id, store)
     try:
-        entry = store.get(entry_id, touch=False)
+        record = store.get(entry_id)
     except DamagedRecord as damage:
-        raise click.ClickException(
-            f"entry {entry_id[:8]} is damaged: {damage}" + "; run `kernelcache verify --fix`" * (bundle is None)
-        ) from None
-    if entry is None:
+        advice = "; run `kernelcache verify --fix`" if bundle is None else ""
+        raise click.ClickException(f"entry {entry_id[:8]} is damaged: {damage}{advice}") from None
+    if record is None:
         raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
+    entry = record.entry
     if path == Path("-"):
-        click.echo(entry.binary, nl=False)
+        as_stream(contents_of(entry)[BINARY]).write_to(sys.stdout.buffer)
         return
     if path is not None:
-        path.expanduser().write_bytes(entry.binary)
+        entry.write_to(path)
     if as_json:
         output.as_json(_entry_json(entry))
     elif path is not None:
-        output.note(f"Wrote {format_size(len(entry.binary))} to {path}.")
+        output.note(f"Wrote {format_size(sizes_of(entry)[BINARY])} to {path}.")
     else:
         _print_entry(entry)
+
+
+def _shown(rows: Iterable[IndexRow], with_memos: bool) -> list[IndexRow]:
+    return [row for row in rows if with_memos or row.role != MEMO]
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
     return {
         **{name: getattr(entry, name) for name in ("id", "name", "target", "toolchain", "created", "compile_seconds")},
+        "origin": entry.origin,
+        "role": entry.role,
+        "details": dict(entry.details),
         "parts": dict(entry.key.parts),
         "labels": dict(entry.labels),
         "recipe": entry.recipe and {"kind": entry.recipe.kind, "version": entry.recipe.version},
-        "files": {"binary": len(entry.binary)} | {name: len(data) for name, data in entry.files.items()},
+        "files": sizes_of(entry),
         "lowered_names": dict(entry.lowered_names),
-        "resources": [each._asdict() for each in resources(entry.binary)],
+        "resources": [each._asdict() for each in resources_of(entry)],
         "sources": sources_of(entry),
         "log": entry.log,
     }
@@ -139,12 +152,12 @@ def _print_entry(entry: Entry) -> None:
     output.table(
         None,
         [
-            ("  " + part * (number == 0), each)
+            (f"  {part}" if number == 0 else "", each)
             for part, text in labelled_parts(entry)
             for number, each in enumerate(text.split("\n"))
         ],
     )
-    if used := resources(entry.binary):
+    if used := resources_of(entry):
         output.heading("Resources")
         header = ("  function", "registers", "shared memory", "stack")
         rows = [(f"  {name}", str(count), f"{shared} B", f"{stack} B") for name, count, shared, stack in used]
@@ -160,15 +173,16 @@ def _print_entry(entry: Entry) -> None:
     "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for a name]."
 )
 @remote_flag("Also compare with the entries of KERNELCACHE_REMOTE.")
+@_all_option
 @json_option
-def why(which: str | None, count: int | None, remote: bool, as_json: bool) -> None:
+def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as_json: bool) -> None:
     """Say why an entry was compiled: how it differs from the nearest earlier one.
 
     With no argument, the latest compiles.
     """
     settings, store = open_cache()
-    chosen = list(store.rows())
-    rows = chosen + [row for bundle in Tiers(settings).bundles for row in bundle.rows()]
+    stored = list(store.rows())
+    chosen, rows = _shown(stored, with_memos), stored + Client(settings).bundle_rows()
     if remote:
         rows += open_remote().rows()
     if which is not None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import click
 
-from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.client import Client
 from kernelcache.cli import output
 from kernelcache.cli.options import FILE, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.cli.sharing import report_copies
-from kernelcache.entries.entry import Entry
-from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.record import Record
 from kernelcache.entries.selection import Filter
-from kernelcache.errors import PrewarmError
+from kernelcache.errors import DamagedRecord, PrewarmError
 from kernelcache.storage.bundle import Bundle, write_bundle
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.upkeep import import_bundles
@@ -30,7 +30,7 @@ def prewarm(
     targets: tuple[str, ...], path: str | None, from_bundle: str | None, jobs: int | None, command: tuple[str, ...]
 ) -> None:
     """Build every kernel that a command uses, or that a recording holds, for each target. It needs no GPU."""
-    tiers = Tiers(open_cache().settings)
+    client = Client(open_cache().settings)
     try:
         report = run_prewarm(
             targets,
@@ -38,7 +38,7 @@ def prewarm(
             from_bundle,
             path,
             jobs,
-            tiers,
+            client,
             lambda builds, total: output.progress(builds, "Building", total),
         )
     except PrewarmError as error:
@@ -57,14 +57,14 @@ def export(path: str, wanted: Filter) -> None:
     rows = sorted(wanted.select(store.rows()), key=lambda row: row.id)
     if not rows:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
-    count = write_bundle(path, _entries(store, rows), settings.signing_key)
+    count = write_bundle(path, _records(store, rows), settings.signing_key)
     output.line(f"Wrote {counted(count, 'entry')} to {path}.")
 
 
-def _entries(store: Store, rows: list[IndexRow]) -> Iterator[Entry]:
+def _records(store: Store, rows: list[IndexRow]) -> Iterator[Record]:
     for row in output.progress(rows, "Exporting"):
         try:
-            yield from filter(None, [store.get(row.id, touch=False)])
+            yield from filter(None, [store.get(row.id)])
         except DamagedRecord as damage:
             raise click.ClickException(
                 f"entry {row.id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"

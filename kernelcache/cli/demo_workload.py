@@ -16,20 +16,24 @@ _STAND_IN_TARGET = "sm_90"
 
 
 def bias_gelu(x: Any, bias: Any) -> Any:
+    """Adds a bias, and applies GELU."""
     h = x + bias
     return 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h**3)))
 
 
 def softmax(x: Any) -> Any:
+    """Takes the softmax of each row."""
     exps = np.exp(x - x.max(-1, keepdims=True))
     return exps / exps.sum(-1, keepdims=True)
 
 
 def layernorm(x: Any, gain: Any, bias: Any) -> Any:
+    """Normalises each row, and scales and shifts it."""
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain + bias
 
 
 def adam(p: Any, g: Any, m: Any, v: Any, rate: float, step: int) -> Any:
+    """Takes one step of Adam, in place."""
     m[...] = 0.9 * m + 0.1 * g
     v[...] = 0.999 * v + 0.001 * g * g
     p -= rate * (m / (1 - 0.9**step)) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
@@ -61,6 +65,7 @@ def _compile_only(function: Callable[..., Any], arguments: list[Any], gpu: CudaD
 
 
 def main() -> None:
+    """Times each function, and prints the result as JSON."""
     rows: list[dict[str, Any]] = []
     notes = []
     try:

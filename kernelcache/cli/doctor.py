@@ -17,6 +17,8 @@ from kernelcache.compilers.cc.levels import host_target
 from kernelcache.compilers.gpu import current_gpu
 from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
 from kernelcache.errors import BundleError, KernelCacheError
+from kernelcache.integrations.checking import check_adapters
+from kernelcache.integrations.registry import all_adapters, misspelt_names
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.folder import Folder, can_write, choose_folder
@@ -26,14 +28,14 @@ from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.database import database_path
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
-from kernelcache.storage.remote.circuit_breaker import Link
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.units import counted, format_seconds, format_size
 
 
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Show the settings and where each came from, the folder, the remote, the compilers and the GPU.
+    """Show the settings and where each came from, the folder, the remote, the compilers, the GPU and the adapters.
 
     Exits with 1 if a setting is bad or the store, a bundle or the remote cannot be read.
     """
@@ -58,6 +60,8 @@ def doctor(as_json: bool) -> None:
         except RemoteFault as fault:
             remotes[str(address)] = "cannot be used"
             problems.append(str(fault))
+    adapters = all_adapters()
+    problems += misspelt_names(adapters)
     report: dict[str, Any] = {
         "version": __version__,
         "settings": {
@@ -78,6 +82,7 @@ def doctor(as_json: bool) -> None:
             "nvrtc": _found(lambda: "{0.identity} at {0.path}".format(cuda_toolchain.find(None))),
             "gpu": _found(lambda: f"{(gpu := current_gpu())}, {gpu.target}"),
         },
+        "adapters": {name: checked._asdict() for name, checked in check_adapters(adapters).items()},
         "problems": problems,
     }
     if as_json:
@@ -96,6 +101,10 @@ def _print(report: dict[str, Any]) -> None:
     for section in ("store", "machine"):
         output.heading(section.capitalize())
         output.table(None, [("  " + name.replace("_", " "), text) for name, text in report[section].items() if text])
+    output.heading("Adapters")
+    output.table(
+        None, [(f"  {name}", each["version"] or "-", each["state"]) for name, each in report["adapters"].items()]
+    )
     if report["remotes"]:
         output.heading("Remotes")
         output.table(None, [("  " + place, state) for place, state in report["remotes"].items()])
@@ -112,7 +121,9 @@ def _shown(settings: Settings, name: str) -> str:
         return os.pathsep.join(value)
     if isinstance(value, bool):
         return "on" if value else "off"
-    if name == "remote_timeout":
+    if name == "adapters":
+        return ",".join(value)
+    if name in ("remote_timeout", "max_wait"):
         return f"{value:g} s"
     if name == "log":
         return str(logging.getLevelName(value)).lower()
@@ -120,11 +131,11 @@ def _shown(settings: Settings, name: str) -> str:
 
 
 def _reach(address: Address, settings: Settings) -> str:
-    """As a job would, timeout and all."""
-    link = Link(address.with_token(settings.remote_token), settings.remote_timeout)
-    link.remote()
+    """Asks a remote as a job would, timeout and all."""
+    breaker = CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout)
+    breaker.remote()
     started = time.perf_counter()
-    link.in_time(lambda remote: remote.probe())
+    breaker.in_time(lambda remote: remote.probe())
     if address.scheme == FOLDER and not settings.remote_read_only and not can_write(address.path):
         return "read-only: new kernels are not shared"
     if address.scheme == FOLDER and not os.path.isdir(address.path):
@@ -138,7 +149,7 @@ def _access(folder: Folder) -> str:
         return "read-only: new kernels are not kept"
     if folder.is_full():
         return "the disk is full: new kernels may not be kept"
-    if not os.path.isdir(folder.root):
+    if not store_in(folder).exists():
         return "will be made by the first compile"
     return "writable, " + (
         "private" if folder.private else "shared with its group" if folder.is_shared() else "not shared"

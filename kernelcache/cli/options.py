@@ -60,26 +60,30 @@ directory_option = click.option(
 
 
 def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes a --remote option that may name a remote."""
     text = f"{purpose}: this one, or else KERNELCACHE_REMOTE."
     return click.option("--remote", is_flag=False, flag_value=USUAL_REMOTE, metavar="[REMOTE]", help=text)
 
 
 def remote_flag(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command with arguments, the first of which `remote_option` would take for its own."""
+    """Makes a --remote flag, for a command whose first argument `remote_option` would take for its own."""
     return click.option("--remote", is_flag=True, help=purpose)
 
 
 class Opened(NamedTuple):
+    """The settings, and the store that they name."""
+
     settings: Settings
     store: Store
 
 
 def chosen_settings() -> Settings:
+    """Reads the settings, with --dir if it was given."""
     return read_settings(directory=click.get_current_context().meta.get("directory"))
 
 
 def open_cache() -> Opened:
-    """KERNELCACHE_DISABLE stops jobs from using the folder; it can still be looked at."""
+    """Opens the store, even with KERNELCACHE_DISABLE, which only stops jobs. A bad setting raises ArgumentError."""
     settings = chosen_settings()
     if settings.problems:
         raise ArgumentError("\n".join(settings.problems))
@@ -87,11 +91,12 @@ def open_cache() -> Opened:
 
 
 def open_entries(bundle: str | None) -> Store | Bundle:
-    """A bundle opened so is only looked at, so its signatures are not checked."""
+    """Opens the store, or else a bundle. That is only looked at, so its signatures are not checked."""
     return open_cache().store if bundle is None else Bundle(bundle)
 
 
 def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
+    """Opens the remote that was named, or else the one that a job would use."""
     settings, store = open_cache()
     address = settings.remote or store.folder.network if text == USUAL_REMOTE else parse_address(text)
     if address is None:
@@ -100,13 +105,14 @@ def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEnt
 
 
 def network_folder() -> RemoteEntries | None:
-    """KERNELCACHE_DIR, where it is on a network file system and may be changed."""
+    """Opens KERNELCACHE_DIR as a remote, if it is on a network file system and may be changed."""
     settings, store = open_cache()
     address: Address | None = None if settings.remote_read_only else store.folder.network
     return address and RemoteEntries(address, settings, output.progress)
 
 
 def note_if_on_network() -> None:
+    """Says so if the store is only this node's part of the cache folder."""
     folder = open_cache().store.folder
     if folder.network:
         output.line(f"This is this node's store. For all of {folder.network}, use --remote or `pull`.", err=True)
@@ -118,12 +124,13 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--name", type=TEXT, help="Entries with this name; * and ? are wildcards.")
     @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, cuda or cpu; a list is allowed.")
     @click.option("--toolchain", type=TEXT, help="Entries whose toolchain has this text in it.")
+    @click.option("--origin", type=TEXT, help="Entries that this compiled, such as jit, cuda, cupy or triton.")
     @click.option("--older-than", type=AGE, help="Entries last used at least this long ago, such as 30d.")
     @click.option("--newer-than", type=AGE, help="Entries last used more recently than this.")
     @functools.wraps(command)
     def with_filter(**options: Any) -> None:
         fields = {name: options.pop(name) for name in Filter._fields}
-        for name in ("name", "toolchain"):
+        for name in ("name", "toolchain", "origin"):
             # An unset shell variable must not turn into "every entry".
             if fields[name] == "":
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")

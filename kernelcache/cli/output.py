@@ -14,29 +14,32 @@ T = TypeVar("T")
 
 
 def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
+    """Prints one line, with its control characters escaped."""
     encoding = sys.stdout.encoding or "utf-8"
     # click drops the styling when the output is not a terminal.
     click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), bold=bold or None, err=err)
 
 
 def heading(text: str) -> None:
+    """Prints a blank line and a heading."""
     line()
     line(text, bold=True)
 
 
 def note(text: str) -> None:
-    """A remark for a person, which a pipe does not get."""
+    """Prints a remark for a person, which a pipe does not get."""
     if sys.stdout.isatty():
         line(text)
 
 
 def lines(text: str, indent: str = "", *, err: bool = False) -> None:
+    """Prints text of several lines."""
     for each in text.splitlines():
         line(indent + each.expandtabs(4), err=err)
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> None:
-    """One line for each row, never wrapped or cut, so that it serves grep too. `right` aligns those columns."""
+    """Prints one line for each row, never wrapped or cut, so that it serves grep too. `right` aligns columns."""
     cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells)]
     for number, row in enumerate(cells):
@@ -46,6 +49,7 @@ def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Co
 
 
 def as_json(value: object) -> None:
+    """Prints a value as JSON."""
     click.echo(json.dumps(value, indent=2))
 
 

@@ -9,14 +9,13 @@ from contextlib import suppress
 import click
 
 from kernelcache.cli.options import FILE, open_cache
-from kernelcache.entries.entry import Entry
-from kernelcache.entries.record import RefusedRecord
-from kernelcache.errors import BundleError
+from kernelcache.entries.record import Record
+from kernelcache.errors import BundleError, RefusedRecord
 from kernelcache.events.counters import Stats
 from kernelcache.storage.bundle import Bundle, check_destination, write_bundle
 from kernelcache.support.log import printable
 from kernelcache.support.units import Secret, counted, format_seconds
-from kernelcache.workflows.command import run_command
+from kernelcache.workflows.command import CannotStart, run_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -28,14 +27,16 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
         check_destination(record)
     settings = open_cache().settings
     try:
-        status, counts, entries = run_command(command, settings.directory, record=bool(record))
-    except OSError as error:
-        click.echo(printable(f"kernelcache: {command[0]} cannot be run: {error.strerror}"), err=True)
-        # As in a shell.
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        status, counts, records, recording_fault = run_command(command, settings.directory, record=bool(record))
+    except CannotStart as error:
+        click.echo(printable(f"kernelcache: {error}"), err=True)
+        sys.exit(error.status)
     summary = _summary(counts)
-    if record:
-        summary += f", {_save(record, entries, settings.signing_key, complete=status == 0)}"
+    if recording_fault:
+        summary += printable(f", but {recording_fault}")
+        status = status or 1
+    elif record:
+        summary += f", {_save(record, records, settings.signing_key, complete=status == 0)}"
     with suppress(OSError):
         click.echo(summary, err=True)
     if status < 0:
@@ -47,14 +48,14 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _save(path: str, entries: list[Entry], signing_key: Secret | None, *, complete: bool) -> str:
-    """A recording takes a GPU to make again, so a run that fails or uses no kernel takes nothing from it."""
-    if not entries:
+def _save(path: str, records: list[Record], signing_key: Secret | None, *, complete: bool) -> str:
+    """Writes a recording. It takes a GPU to make again, so a run that fails or uses no kernel takes nothing from it."""
+    if not records:
         return "nothing recorded"
-    by_id = {entry.id: entry for entry in entries}
+    by_id = {each.entry.id: each for each in records}
     if not complete:
         try:
-            by_id = {entry.id: entry for entry in Bundle(path, signing_key).entries()} | by_id
+            by_id = {each.entry.id: each for each in Bundle(path, signing_key).records()} | by_id
         except BundleError as error:
             if isinstance(error.__cause__, RefusedRecord):
                 return printable(f"nothing recorded, as the run failed and {error}")
@@ -63,7 +64,7 @@ def _save(path: str, entries: list[Entry], signing_key: Secret | None, *, comple
 
 
 def _summary(counts: Stats) -> str:
-    """Memory hits are left out, as every hot call is one."""
+    """Writes the last line. Memory hits are left out, as every hot call is one."""
     parts = [counted(counts.disk_hits + counts.bundle_hits + counts.remote_hits, "hit"), counted(counts.misses, "miss")]
     if counts.bypassed:
         parts.append(f"{counts.bypassed:,} bypassed")

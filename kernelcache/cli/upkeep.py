@@ -1,6 +1,5 @@
 """verify, prune, rm and clear."""
 
-import os
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -22,9 +21,9 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
-from kernelcache.entries.record import DamagedRecord, IndexRow
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
-from kernelcache.errors import CompileError
+from kernelcache.errors import CompileError, DamagedRecord
 from kernelcache.storage import upkeep
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.connection import DamagedStore
@@ -79,7 +78,7 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
             {"checked": len(rows), "damaged": problems, "database": database_damage}
             | {"leftovers": leftovers, "not_rebuilt": not_rebuilt, "fixed": fix}
         )
-    elif bundle is None and not os.path.isdir(store.folder.root):
+    elif bundle is None and not store.exists():
         output.line(f"There is no cache in {store.folder.path}.")
     elif database_damage:
         output.line(f"{database_damage}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")

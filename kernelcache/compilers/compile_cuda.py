@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from kernelcache.cache.cache import Cache, tiers_of
-from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.client import client_of
+from kernelcache.cache.request import Request
 from kernelcache.compilers.nvrtc import toolchain
 from kernelcache.compilers.nvrtc.installed import installed_trees
 from kernelcache.compilers.nvrtc.job import make_source_job
@@ -18,7 +19,9 @@ from kernelcache.compilers.targets import is_cuda, resolve_target, stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.settings.folder import Folder
 
+ORIGIN = "cuda"
 _KERNEL_NAME = re.compile(rb"__global__\b[^;{]*?\b(?!__)(\w+)\s*\(")
 
 
@@ -36,7 +39,7 @@ def compile_cuda(
     Every header that it can reach is part of the key, by content. With a target it needs no GPU; the default
     is the current device. `name` is a label for the command line.
     """
-    tiers = tiers_of(cache)
+    client = client_of(cache)
     path = os.path.expanduser(source) if isinstance(source, os.PathLike) else None
     text = _text_of(source, path)
     parsed = parse_options(_words("options", _split(options) if isinstance(options, str) else options))
@@ -48,10 +51,10 @@ def compile_cuda(
     if toolkit := next(installed_trees("cuda"), None):
         parsed.include_dirs.extend([toolkit.root, os.path.join(toolkit.root, "cccl")])
     try:
-        frozen = snapshot(text, os.path.dirname(path or "") or ".", parsed, expressions, tiers.folder)
-        job = make_source_job(frozen, target, tiers.folder)
-        request = Request(job.key, name, any_toolchain=not job.can_build, other_targets=others)
-        return tiers.obtain(request, lambda: job.build(name, {}))[0]
+        frozen = snapshot(text, os.path.dirname(path or "") or ".", parsed, expressions, client.folder)
+        job = make_source_job(frozen, target, client.folder)
+        request = Request(job.key, name, ORIGIN, any_toolchain=not job.can_build, other_targets=others)
+        return client.obtain(request, lambda: job.build(name, {})).entry
     except Unknowable as unknowable:
         reason = str(unknowable)
     except CompileError as error:
@@ -59,11 +62,13 @@ def compile_cuda(
             raise
         # From the real files, the error has their real names. It may also find a header that only a macro names.
         reason = "it compiles only from its real files"
-    return compile_in_place(text, path or "kernel.cu", parsed, expressions, target, name, tiers, reason)
+    entry = compile_in_place(text, path or "kernel.cu", parsed, expressions, target, name, client.folder)
+    client.bypass(name, ORIGIN, reason)
+    return entry
 
 
 def kernel_name(source: bytes, name_expressions: tuple[str, ...]) -> str:
-    """A label: the first kernel that is asked for or defined."""
+    """Picks a label: the first kernel that is asked for or defined."""
     if name_expressions:
         return min(name_expressions).partition("<")[0].strip("& ")
     match = _KERNEL_NAME.search(source)
@@ -117,15 +122,13 @@ def compile_in_place(
     expressions: tuple[str, ...],
     target: str,
     name: str,
-    tiers: Tiers,
-    reason: str,
+    folder: Folder | None,
 ) -> Entry:
     """Lets NVRTC read the real files. Nothing is stored, since no key can say what it read.
 
     Quoted includes are looked for beside `path`, if there is one.
     """
-    nvrtc = toolchain.find(tiers.folder)
+    nvrtc = toolchain.find(folder)
     built = nvrtc.compile(text, options.for_nvrtc(), target, {}, expressions, path)
-    tiers.bypass(name, reason)
     key = Key({"not cached": digest(built.binary)}, target, nvrtc.identity)
     return Entry(key, built.binary, name=name, lowered_names=built.lowered_names, log=built.log)

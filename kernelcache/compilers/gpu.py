@@ -16,6 +16,8 @@ _MODULES = 4096
 
 
 class Gpu:
+    """One CUDA device, and the modules that have been loaded on it."""
+
     def __init__(self, index: int) -> None:
         self._cupy = import_cupy()
         self._device = self._cupy.cuda.Device(index)
@@ -27,24 +29,28 @@ class Gpu:
 
     @cached_property
     def target(self) -> str:
+        """Its architecture, such as sm_90."""
         # CuPy's own choice of architecture asks NVRTC for its version, which would map the library.
         return f"sm_{self._device.compute_capability}"
 
     def runs(self, target: str) -> bool:
+        """Whether a cubin that was built for `target` runs on it."""
         return runs_on(target, self.target)
 
     def load(self, entry: Entry) -> Any:
+        """Loads a cubin once, however often it is asked for, or raises LoadError."""
         if (module := self._modules.get(entry.binary)) is None:
             module = self._cupy.cuda.Module()
             refusable(self._cupy, module.load, entry.binary)
         return self._modules.insert(entry.binary, module)
 
     def function(self, module: Any, symbol: str) -> Any:
+        """Finds a kernel in a loaded module, or raises LoadError."""
         return refusable(self._cupy, module.get_function, symbol)
 
 
 def runs_on(built_for: str, device: str) -> bool:
-    """A cubin runs on later minor versions of its architecture, unless its target ends in `a`."""
+    """Whether a cubin runs on a device. It does on later minor versions too, unless its target ends in `a`."""
     if not built_for.startswith("sm_"):
         return False
     wanted, present = int(built_for[3:].rstrip("af")), int(device[3:])
@@ -63,10 +69,12 @@ def refusable(cupy: Any, call: Any, argument: object) -> Any:
 
 @cache
 def gpu(index: int) -> Gpu:
+    """Returns the one Gpu for a device index."""
     return Gpu(index)
 
 
 def current_gpu() -> Gpu:
+    """Returns this thread's current device, or raises DeviceError if there is none."""
     runtime = import_cupy().cuda.runtime
     try:
         runtime.getDeviceCount()
@@ -79,6 +87,7 @@ def current_gpu() -> Gpu:
 
 
 def import_cupy() -> Any:
+    """Imports CuPy, or raises DeviceError."""
     try:
         return import_now("cupy")
     except ImportError as error:

@@ -12,20 +12,27 @@ NO_TOOLCHAIN = "none"
 
 
 class Built(NamedTuple):
+    """What a compiler returns."""
+
     binary: bytes
     log: str
     lowered_names: Mapping[str, str] = {}
 
 
 class Toolchain(Protocol):
+    """A compiler that has been found."""
+
     @property
     def identity(self) -> str:
         """The compiler and its version to the patch level, with no path or time."""
 
-    def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built: ...
+    def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built:
+        """Compiles source for a target, or raises CompileError."""
 
 
 class Job(NamedTuple):
+    """One kernel's key, and the compile that makes its binary."""
+
     key: Key
     recipe: Recipe
     # An error where there is no compiler. It is raised only if the kernel has to be built.
@@ -37,9 +44,11 @@ class Job(NamedTuple):
 
     @property
     def can_build(self) -> bool:
+        """Whether there is a compiler."""
         return not isinstance(self.toolchain, CompileError)
 
     def build(self, name: str, labels: Mapping[str, str]) -> Entry:
+        """Compiles the kernel, or raises CompileError."""
         if not self.can_build:
             raise CompileError(f"{name} is not cached for {self.key.target}, and {self.toolchain}")
         binary, log, lowered_names = self.compile(self.toolchain)
@@ -56,4 +65,5 @@ class Job(NamedTuple):
 
 
 def key_for(parts: dict[str, str], target: str, toolchain: Toolchain | CompileError) -> Key:
+    """Makes a job's key, also where there is no compiler."""
     return Key(parts, target, NO_TOOLCHAIN if isinstance(toolchain, CompileError) else toolchain.identity)

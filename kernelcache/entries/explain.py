@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.entries.entry import REBUILT
+from kernelcache.entries.entry import MEMO, REBUILT
+from kernelcache.entries.index_row import IndexRow, indexed
 from kernelcache.entries.key import HALF_ID, Key
-from kernelcache.entries.record import IndexRow, indexed_parts
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.units import format_age
@@ -32,11 +32,14 @@ class Difference(NamedTuple):
 
 
 class Explanation(NamedTuple):
+    """A key that missed, the nearest entry that was there, and how the two differ."""
+
     wanted: IndexRow
     nearest: IndexRow | None
     differences: list[Difference]
 
     def text(self) -> str:
+        """Says what missed, and lists the differences."""
         wanted, nearest = self.wanted, self.nearest
         target = f" for {wanted.target}" if wanted.target else ""
         heading = f"{wanted.name or wanted.id[:8]} missed{target}."
@@ -60,16 +63,17 @@ class Explanation(NamedTuple):
         return "\n".join(map(printable, lines))
 
     def with_advice(self) -> str:
+        """Gives the text, and then the way out if there is one."""
         return f"{self.text()}\n{self.advice()}".strip()
 
     def advice(self) -> str:
-        """The way out, where the same kernel is there for another compiler, GPU or version of kernelcache."""
+        """Names the way out, where the same kernel is there for another compiler, GPU or version of kernelcache."""
         differing = {difference.part for difference in self.differences}
         # Of a traced kernel, these follow from the other parts.
         generated = {"source", "options"} if "graph" in self.wanted.parts else set()
         if self.nearest is None or not differing or not differing <= {"toolchain", "target", *generated}:
             return ""
-        ways = ["set KERNELCACHE_TOOLCHAIN=any"] * (differing == {"toolchain"})
+        ways = ["set KERNELCACHE_TOOLCHAIN=any"] if differing == {"toolchain"} else []
         if self.nearest.bundle:
             command = (
                 f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
@@ -83,18 +87,22 @@ class Explanation(NamedTuple):
         return printable(" ".join(sentences))
 
 
-def wanted_row(key: Key, name: str, labels: Mapping[str, str]) -> IndexRow:
-    """Stands for an entry that does not exist yet."""
+def wanted_row(key: Key, name: str, labels: Mapping[str, str], details: Mapping[str, str]) -> IndexRow:
+    """Makes a row that stands for an entry that does not exist yet."""
     now = time.time()
-    return IndexRow(key.id, name, key.target, key.toolchain, indexed_parts(key), labels, now, 0.0, 0, now)
+    return IndexRow(
+        key.id, name, key.target, key.toolchain, indexed(key.parts), labels, now, 0.0, 0, now, details=indexed(details)
+    )
 
 
 def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
-    """Compares with entries made earlier that have the same name, or the same parts but for one."""
+    """Finds the nearest earlier entry among those with the same name, or the same parts but for one."""
     lines = _lines(wanted)
     nearest, least = None, None
     for row in () if REBUILT in wanted.labels else rows:
         if row.id == wanted.id or (row.created > wanted.created and not row.bundle):
+            continue
+        if row.role == MEMO and wanted.role != MEMO:
             continue
         same_name = bool(wanted.name) and row.name == wanted.name
         same_parts = row.id[:HALF_ID] == wanted.id[:HALF_ID] or row.parts == wanted.parts
@@ -107,18 +115,26 @@ def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
 
 
 def _is_alike(row: IndexRow, wanted: IndexRow) -> bool:
-    if len(wanted.parts) < 2 or row.parts.keys() != wanted.parts.keys():
+    ours, theirs = _parts_and_details(wanted), _parts_and_details(row)
+    if len(ours) < 2 or theirs.keys() != ours.keys():
         return False
-    differing = sum(text != row.parts[name] for name, text in wanted.parts.items())
+    differing = sum(text != theirs[name] for name, text in ours.items())
     # Without a name to go by, any part in common will do.
-    return differing == 1 or (not wanted.name and differing < len(wanted.parts))
+    return differing == 1 or (not wanted.name and differing < len(ours))
+
+
+def _parts_and_details(row: IndexRow) -> Mapping[str, str]:
+    """Returns the key parts and the details together. A detail with a part's name gets a trailing space."""
+    if not row.details:
+        return row.parts
+    return {**row.parts, **{f"{name} " if name in row.parts else name: text for name, text in row.details.items()}}
 
 
 def _fields(row: IndexRow) -> dict[str, str]:
     return {"target": row.target, "toolchain": row.toolchain} | {
         # A part may itself be called "target".
         f"{name} " if name in ("target", "toolchain") else name: text
-        for name, text in row.parts.items()
+        for name, text in _parts_and_details(row).items()
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from types import MappingProxyType
 
@@ -11,10 +12,12 @@ from kernelcache.errors import ArgumentError
 
 # Hex digits in each half of an id.
 HALF_ID = 32
+# Hex digits that the ids of siblings share.
+SIBLING_PREFIX = 48
 
 
 def digest(data: bytes) -> str:
-    """Stands in a key part for content that is too long to read."""
+    """Hashes content that is too long to read, to stand for it in a key part."""
     return f"xxh3:{xxhash.xxh3_128_hexdigest(data)}"
 
 
@@ -30,23 +33,26 @@ class Key:
     """Names a binary by its inputs (`parts`), what it runs on, and what built it.
 
     The order of the parts does not matter. The first half of `id` hashes the target and the parts, the
-    second half the toolchain.
+    second half the toolchain. `sibling` is set by `Claim.publish`, where one key has several entries.
     """
 
     parts: Mapping[str, str]
     target: str = ""
     toolchain: str = ""
+    sibling: str = field(default="", kw_only=True, repr=False)
     id: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.parts, Mapping):
             raise ArgumentError(f"a key's parts map names to text, such as {{'source': ...}}: {self.parts!r}")
-        for text in (self.target, self.toolchain, *self.parts, *self.parts.values()):
+        for text in (self.target, self.toolchain, self.sibling, *self.parts, *self.parts.values()):
             if not isinstance(text, str):
                 raise ArgumentError(f"a key is made of text, not {type(text).__name__}: {text!r:.80}")
         texts = [self.target, *chain.from_iterable(sorted(self.parts.items()))]
         try:
             entry_id = _hash_texts(texts) + _hash_texts([self.toolchain])
+            if self.sibling:
+                entry_id = entry_id[:SIBLING_PREFIX] + _hash_texts([self.sibling])[: 2 * HALF_ID - SIBLING_PREFIX]
         except UnicodeEncodeError as error:
             raise ArgumentError(f"a key's text must be valid Unicode: {error}") from None
         object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)))
@@ -56,4 +62,4 @@ class Key:
         return hash(self.id)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Key, (dict(self.parts), self.target, self.toolchain)
+        return partial(Key, sibling=self.sibling), (dict(self.parts), self.target, self.toolchain)

@@ -1,181 +1,169 @@
-"""The bytes of an entry and of its index row, as cache_schema.md specifies them."""
+"""A record: the bytes of an entry, as cache_schema.md specifies them. Both format versions are read."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import BINARY, Entry, Recipe, require
-from kernelcache.entries.key import Key, digest
-from kernelcache.errors import ArgumentError
-from kernelcache.support.imports import late
+from kernelcache.entries import compression
+from kernelcache.entries.entry import KERNEL, Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
+from kernelcache.entries.envelope import FORMAT_VERSION, MALFORMED, Envelope, check_signature, enclose, open_envelope
+from kernelcache.entries.index_row import origin_in_version_1
+from kernelcache.entries.key import Key
+from kernelcache.errors import ArgumentError, DamagedRecord
+from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Spool, TooLarge
+from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret
 
-if TYPE_CHECKING:
-    import hmac
-else:
-    hmac = late("hmac")
+# Of all of an entry's files together, unpacked.
+MAX_ENTRY_BYTES = 8 << 30
+ENTRY_LIMIT = "8 GiB"
+# A header is read into memory, so this bounds what one damaged or foreign file can claim.
+MAX_HEADER_BYTES = {2: 256 << 20, 1: 1 << 30}
+# With room for the header, and for files that compression makes a little longer.
+MAX_RECORD_BYTES = 9 << 30
+# An entry up to this size is not compressed, so that a warm start of small kernels need not import zstd.
+MAX_PLAIN_BYTES = 128 << 10
 
-FORMAT_VERSION = 1
-MAGIC = "kernelcache"
-# Far above any real kernel; it bounds the memory that one damaged or foreign file can claim.
-MAX_RECORD_BYTES = 1 << 30
-# Longer key parts stand in an index row as their digest, so that listing stays cheap.
-MAX_INDEXED_PART = 16_384
-
-# Keeps a signature from meaning anything to another user of the same key.
-_SIGNED_AS = b"kernelcache record 1\0"
-# Room for all of the envelope that comes before the body.
-_MAX_HEAD_BYTES = 4096
-# MessagePack's three markers of a bin, and the width of the length that follows each.
-_BIN_LENGTH_BYTES = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
-
-# What msgpack, or picking its result apart, raises for bytes of another shape.
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException)
-_META = ("name", "built_for", "created", "compile_seconds", "labels", "lowered_names")
+_ZSTD = "zstd"
+_META_IN_VERSION_1 = ("name", "built_for", "created", "compile_seconds", "labels", "lowered_names")
+_META = (*_META_IN_VERSION_1, "origin", "role", "details")
 
 
-class DamagedRecord(Exception):
-    """Stored bytes are not what was written. The message says how."""
+class Record(NamedTuple):
+    """An entry together with its bytes, which go from tier to tier as they are."""
+
+    entry: Entry
+    data: Blob
+    version: int = FORMAT_VERSION
 
 
-class RefusedRecord(DamagedRecord):
-    """A signing key is set, and a record from outside the machine was not signed with it."""
+def encode(entry: Entry, folder: str | None = None) -> Record:
+    """Makes an entry's record. A long one is kept in a nameless file, in `folder` or else in TMPDIR.
+
+    Raises TooLarge before any work if the entry is past MAX_ENTRY_BYTES.
+    """
+    if (size := size_of(entry)) > MAX_ENTRY_BYTES:
+        raise TooLarge(MAX_ENTRY_BYTES)
+    is_packed = size > MAX_PLAIN_BYTES
+    files, checksum, listed = Spool(MAX_RECORD_BYTES, folder), xxhash.xxh3_128(), []
+    for name, content in contents_of(entry).items():
+        stream, stored = as_stream(content), 0
+        for chunk in compression.compress(stream) if is_packed else stream.chunks():
+            files.write(chunk)
+            checksum.update(chunk)
+            stored += len(chunk)
+        listed.append([name, len(stream), stored])
+    described = {"files": listed, "compression": _ZSTD if is_packed else None, "checksum": checksum.digest()}
+    return Record(entry, Blob(_enclosed(entry, FORMAT_VERSION, described)) + files.finish())
 
 
-class IndexRow(NamedTuple):
-    """What is known of a stored entry without reading its record."""
-
-    id: str
-    name: str
-    target: str
-    toolchain: str
-    parts: Mapping[str, str]
-    labels: Mapping[str, str]
-    created: float
-    compile_seconds: float
-    bytes: int
-    last_used: float
-    # The bundle or the remote that holds it, if it is not in the store.
-    bundle: str = ""
-    remote: str = ""
+def in_current_format(record: Record) -> Record:
+    """Returns a record of the current format version with the same entry."""
+    return record if record.version == FORMAT_VERSION else encode(record.entry)
 
 
-def encode(entry: Entry) -> bytes:
-    contents = {
-        "key": {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain},
-        "files": {BINARY: entry.binary, **entry.files},
-        "recipe": entry.recipe and entry.recipe._asdict(),
-        "meta": {
-            "name": entry.name,
-            "built_for": entry.built_for,
-            "created": entry.created,
-            "compile_seconds": entry.compile_seconds,
-            "labels": dict(entry.labels),
-            "lowered_names": dict(entry.lowered_names),
-        },
-        "log": entry.log,
-    }
+def encode_for_version_1(entry: Entry) -> Record | None:
+    """Makes the record that kernelcache 0.2 reads, or returns None for an entry that it has no way to hold."""
+    if entry.role != KERNEL or entry.key.sibling or size_of(entry) > MAX_HEADER_BYTES[1]:
+        return None
+    files = {name: as_stream(content).read() for name, content in contents_of(entry).items()}
     try:
-        body = msgpack.packb(contents)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
-    record: bytes = msgpack.packb([MAGIC, FORMAT_VERSION, xxhash.xxh3_128_digest(body), None, body])
-    return record
+        return Record(entry, Blob(_enclosed(entry, 1, {"files": files})), 1)
+    except TooLarge:
+        return None
 
 
-def sign(record: bytes, entry_id: str, signing_key: Secret | None) -> bytes:
-    """Takes a sound record. Without a key it stays as it is."""
-    if signing_key is None:
-        return record
-    magic, version, checksum, _, body = _open_envelope(record)
-    signed: bytes = msgpack.packb([magic, version, checksum, _signature(entry_id, body, signing_key), body])
-    return signed
-
-
-def decode(record: bytes, entry_id: str, signing_key: Secret | None = None) -> Entry:
-    """Returns the entry with that id exactly as it was encoded, or raises DamagedRecord."""
+def decode(data: Blob, entry_id: str, signing_key: Secret | None = None) -> Record:
+    """Checks all of a record, and returns its entry exactly as it was encoded. Otherwise raises DamagedRecord."""
     try:
-        magic, version, checksum, signature, body = _open_envelope(record)
+        envelope = open_envelope(data)
         if signing_key is not None:
-            _check_signature(signature, _signature(entry_id, body, signing_key))
-        if magic != MAGIC or version != FORMAT_VERSION:
-            raise DamagedRecord(f"it is not a kernelcache record of format version {FORMAT_VERSION}")
-        if checksum != xxhash.xxh3_128_digest(body):
-            raise DamagedRecord("its checksum does not match")
-        contents = msgpack.unpackb(body)
-        key, files, recipe, meta = (contents[name] for name in ("key", "files", "recipe", "meta"))
-        entry = Entry(
-            Key(key["parts"], key["target"], key["toolchain"]),
-            files.pop(BINARY),
-            files=files,
-            recipe=recipe and Recipe(recipe["kind"], recipe["version"], recipe["data"]),
-            log=contents["log"],
-            **{name: meta[name] for name in _META},
+            check_signature(data, envelope, entry_id, signing_key)
+        header = read_header(data, envelope)
+        key, recipe, stated = header["key"], header["recipe"], header["meta"]
+        if envelope.version == 1:
+            if envelope.end != len(data):
+                raise ValueError("its length is wrong")
+            meta = {name: stated[name] for name in _META_IN_VERSION_1} | {"origin": origin_in_version_1(key["parts"])}
+            contents = header["files"]
+        else:
+            meta, contents = {name: stated[name] for name in _META}, _contents(header, data, envelope.end)
+        entry = entry_of(
+            Key(key["parts"], key["target"], key["toolchain"], sibling=key.get("sibling", "")),
+            contents,
+            recipe=None if recipe is None else Recipe(recipe["kind"], recipe["version"], recipe["data"]),
+            log=header["log"],
+            **meta,
         )
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+    except (OSError, MemoryError) as error:
+        raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
-    return entry
+    return Record(entry, data, envelope.version)
 
 
-def _signature(entry_id: str, body: memoryview, signing_key: Secret) -> bytes:
-    signer = hmac.new(signing_key.value, _SIGNED_AS + entry_id.encode(), "sha256")
-    signer.update(body)
-    return signer.digest()
+def read_header(data: Blob, envelope: Envelope) -> dict[str, Any]:
+    """Checks and unpacks a header. In version 2 that takes none of the bytes of the files."""
+    if envelope.end - envelope.start > MAX_HEADER_BYTES[envelope.version]:
+        raise DamagedRecord("its header is over the limit")
+    packed = data.view(envelope.start, envelope.end)
+    if envelope.checksum != xxhash.xxh3_128_digest(packed):
+        raise DamagedRecord("its checksum does not match")
+    header: dict[str, Any] = msgpack.unpackb(packed)
+    return header
 
 
-def _check_signature(found: object, expected: bytes) -> None:
-    if not isinstance(found, bytes):
-        raise RefusedRecord("it is not signed, and KERNELCACHE_SIGNING_KEY is set")
-    if not hmac.compare_digest(found, expected):
-        raise RefusedRecord("it was altered, or signed with another KERNELCACHE_SIGNING_KEY")
-
-
-def _open_envelope(record: bytes) -> tuple[object, object, object, object, memoryview]:
-    """Gives the body as a view: copying megabytes would take longer than all the rest of a hit."""
-    head = msgpack.Unpacker(max_buffer_size=_MAX_HEAD_BYTES)
-    head.feed(record[:_MAX_HEAD_BYTES])
-    items = head.read_array_header()
-    magic, version, checksum, signature = (head.unpack() for _ in range(4))
-    start = head.tell() + 1 + _BIN_LENGTH_BYTES[record[head.tell() : head.tell() + 1]]
-    if items != 5 or int.from_bytes(record[head.tell() + 1 : start]) != len(record) - start:
-        raise ValueError("its length is wrong")
-    return magic, version, checksum, signature, memoryview(record)[start:]
-
-
-def indexed_parts(key: Key) -> dict[str, str]:
-    return {name: text if len(text) <= MAX_INDEXED_PART else digest(text.encode()) for name, text in key.parts.items()}
-
-
-def encode_index(entry: Entry) -> bytes:
-    row: bytes = msgpack.packb(
-        {
-            "name": entry.name,
-            "target": entry.target,
-            "toolchain": entry.toolchain,
-            "parts": indexed_parts(entry.key),
-            "labels": dict(entry.labels),
-            "created": entry.created,
-            "compile_seconds": entry.compile_seconds,
-        }
-    )
-    return row
-
-
-def decode_index(data: object, entry_id: str, size: int, last_used: float) -> IndexRow:
-    """A row that does not decode comes back blank, so that it can still be listed and removed."""
+def _enclosed(entry: Entry, version: int, described_files: Mapping[str, object]) -> bytes:
+    key = {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain}
+    if entry.key.sibling:
+        key["sibling"] = entry.key.sibling
+    meta = {name: getattr(entry, name) for name in (_META_IN_VERSION_1 if version == 1 else _META)}
+    meta |= {name: dict(value) for name, value in meta.items() if isinstance(value, Mapping)}
+    recipe = entry.recipe and entry.recipe._asdict()
     try:
-        row = msgpack.unpackb(data)
-        name, target, toolchain = (require(field, row[field], str) for field in ("name", "target", "toolchain"))
-        parts, labels = row["parts"], row["labels"]
-        for text in (*parts, *parts.values(), *labels.values()):
-            require("part", text, str)
-        created, seconds = float(row["created"]), float(row["compile_seconds"])
-        if 0 <= created < 1e11 and 0 <= seconds < 1e11:
-            return IndexRow(entry_id, name, target, toolchain, parts, labels, created, seconds, size, last_used)
-    except _MALFORMED:
-        pass
-    return IndexRow(entry_id, "", "", "", {}, {}, 0.0, 0.0, size, last_used)
+        header = msgpack.packb({"key": key, **described_files, "recipe": recipe, "meta": meta, "log": entry.log})
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
+    if len(header) > MAX_HEADER_BYTES[version]:
+        raise TooLarge(MAX_HEADER_BYTES[version])
+    return enclose(version, header)
+
+
+def _contents(header: Mapping[str, Any], data: Blob, start: int) -> dict[str, Content]:
+    """Checks the files that follow a header. Those of a small entry are unpacked now, and the others on demand."""
+    spans, end, unpacked = {}, start, 0
+    is_packed = {None: False, _ZSTD: True}[header["compression"]]
+    for name, size, stored in header["files"]:
+        if type(size) is not int or type(stored) is not int or min(size, stored) < 0 or name in spans:
+            raise ValueError("its list of files is wrong")
+        if size != stored and not is_packed:
+            raise ValueError("a plain file has two sizes")
+        spans[name] = (end, end + stored, size)
+        end, unpacked = end + stored, unpacked + size
+    if unpacked > MAX_ENTRY_BYTES:
+        raise DamagedRecord(f"it would unpack to more than the limit of {ENTRY_LIMIT} on an entry")
+    if end != len(data):
+        raise ValueError("its length is wrong")
+    if _checksum(data, start) != header["checksum"]:
+        raise DamagedRecord("its checksum does not match")
+    contents: dict[str, Content] = {}
+    for name, (first, last, size) in spans.items():
+        if is_packed:
+            content = compression.Compressed(data.part(first, last), size)
+            contents[name] = content if unpacked > MAX_IN_MEMORY else content.read()
+        else:
+            contents[name] = data.part(first, last) if unpacked > MAX_IN_MEMORY else bytes(data.view(first, last))
+    return contents
+
+
+def _checksum(data: Blob, start: int) -> bytes:
+    if len(data) <= MAX_IN_MEMORY:
+        return xxhash.xxh3_128_digest(data.view(start))
+    checksum = xxhash.xxh3_128()
+    for chunk in data.part(start).chunks():
+        checksum.update(chunk)
+    return checksum.digest()

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
-from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import IndexRow
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.support.units import tidy
 
 _SHORT = 8
+# A use further in the future than this was timed by a clock that has since been set back, so it counts as the oldest.
+CLOCK_SKEW_SECONDS = 300
 
 
 class NoSuchEntry(KernelCacheError):
-    pass
+    """No entry has the id or the name that was given."""
 
 
 class Listing(Protocol):
@@ -24,11 +26,12 @@ class Listing(Protocol):
 
     place: str
 
-    def ids(self, prefix: str = "") -> list[str]: ...
+    def ids(self, prefix: str = "") -> list[str]:
+        """Lists the ids that start with `prefix`."""
 
 
 class Filter(NamedTuple):
-    """Every field that is set must hold. Text is matched in any letter case, and may hold * and ?."""
+    """Picks the entries for which every field that is set holds. Text matches in any letter case, with * and ?."""
 
     # The whole name.
     name: str | None = None
@@ -36,11 +39,14 @@ class Filter(NamedTuple):
     targets: tuple[str, ...] = ()
     # Any part of the toolchain.
     toolchain: str | None = None
+    # The whole origin.
+    origin: str | None = None
     # Seconds since the entry was last stored or read.
     older_than: float | None = None
     newer_than: float | None = None
 
     def select(self, rows: Iterable[IndexRow]) -> list[IndexRow]:
+        """Returns the rows that match."""
         now = time.time()
         return [
             row
@@ -48,15 +54,16 @@ class Filter(NamedTuple):
             if (self.name is None or _matches(row.name, self.name))
             and (not self.targets or any(_matches(row.target, target) for target in self.targets))
             and (self.toolchain is None or _matches(row.toolchain, f"*{self.toolchain}*"))
+            and (self.origin is None or _matches(row.origin, self.origin))
             and (self.older_than is None or now - row.last_used >= self.older_than)
             and (self.newer_than is None or now - row.last_used < self.newer_than)
         ]
 
 
 def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
-    """The rows to remove to free `excess` bytes, or all of them if they hold less."""
-    chosen = []
-    for row in sorted(rows, key=lambda row: row.last_used):
+    """Picks the rows to remove to free `excess` bytes, or all of them if they hold less."""
+    chosen, future = [], time.time() + CLOCK_SKEW_SECONDS
+    for row in sorted(rows, key=lambda row: (row.last_used <= future, row.last_used)):
         if excess <= 0:
             break
         chosen.append(row)
@@ -65,20 +72,24 @@ def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]
 
 
 def short_ids(entry_ids: list[str]) -> dict[str, str]:
-    """The shortest form, from 8 digits up, that names each of these entries alone.
+    """Finds the shortest form, from 8 digits up, that names each of these entries alone.
 
     Builds of one kernel by several toolchains share their first half, so they get a dash and the start of
-    their second.
+    their second. Siblings share more, so they get a dash and their end.
     """
     short: dict[str, str] = {}
     builds = Counter(entry_id[:HALF_ID] for entry_id in entry_ids)
+    families = Counter(entry_id[:SIBLING_PREFIX] for entry_id in entry_ids)
     length = _SHORT
+
+    def form_of(entry_id: str) -> str:
+        if builds[entry_id[:HALF_ID]] == 1:
+            return entry_id[:length]
+        start = SIBLING_PREFIX if families[entry_id[:SIBLING_PREFIX]] > 1 else HALF_ID
+        return f"{entry_id[:length]}-{entry_id[start : start + length - 4]}"
+
     while pending := [entry_id for entry_id in entry_ids if entry_id not in short]:
-        forms = {
-            entry_id: entry_id[:length]
-            + (f"-{entry_id[HALF_ID : HALF_ID + length - 4]}" if builds[entry_id[:HALF_ID]] > 1 else "")
-            for entry_id in pending
-        }
+        forms = {entry_id: form_of(entry_id) for entry_id in pending}
         starts, uses = Counter(half[:length] for half in builds), Counter(forms.values())
         for entry_id, form in forms.items():
             if length >= HALF_ID or starts[entry_id[:length]] == uses[form] == 1:
@@ -88,11 +99,14 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
 
 
 def resolve_id(text: str, *places: Listing) -> str:
+    """Returns the one id that `text` is the start or the short form of."""
     match = re.fullmatch(r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?", tidy(text).lower())
     if not match:
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")
     starting = {each for place in places for each in place.ids(match[1])}
-    found = [each for each in sorted(starting) if each[HALF_ID:].startswith(match[2] or "")]
+    after_dash = match[2] or ""
+    found = [each for each in sorted(starting) if each.startswith(after_dash, HALF_ID)]
+    found = found or [each for each in sorted(starting) if each.startswith(after_dash, SIBLING_PREFIX)]
     if not found:
         raise NoSuchEntry(f"no entry has the id {match[0]}; `kernelcache ls` lists them")
     if len(found) > 1:

@@ -4,6 +4,7 @@ import os
 import threading
 from typing import NamedTuple
 
+from kernelcache.entries.envelope import VERSIONS
 from kernelcache.events.slots import SlotFile
 from kernelcache.settings.folder import Folder
 from kernelcache.support import forks
@@ -57,21 +58,36 @@ class Counters:
         self.reset()
 
     def reset(self) -> None:
+        """Starts this process's counts from zero."""
         # Hot calls add to this directly, with no lock or I/O. It is written with the next other count.
         self.memory_hits = 0
         self._counts = dict.fromkeys(COUNTERS, 0.0)
 
     def add(self, **amounts: float) -> None:
+        """Adds to the named counters, here and in the counter files."""
         with forks.no_fork(), _mutex:
             amounts["memory_hits"] = self.memory_hits - self._counts["memory_hits"]
             if any(amounts.values()):
                 for name, amount in amounts.items():
                     self._counts[name] += amount
+                in_order = [amounts.get(name, 0) for name in COUNTERS]
+                for file in self._files:
+                    _keep_open(file)
+                    file.add(in_order)
                 # A process that outlives its run must not make that run's folder again.
-                for file in (*self._files, *(file for path, file in self._runs.items() if os.path.isdir(path))):
-                    file.add([amounts.get(name, 0) for name in COUNTERS])
+                for path, file in self._runs.items():
+                    if os.path.isdir(path):
+                        file.add(in_order)
+
+    def close(self) -> None:
+        """Writes what is still unwritten, and closes the folder's counter file until the next count."""
+        with forks.no_fork(), _mutex:
+            self.add()
+            for file in self._files:
+                file.release()
 
     def counts(self) -> list[float]:
+        """Returns this process's counts, in the order of COUNTERS."""
         return list((self._counts | {"memory_hits": self.memory_hits}).values())
 
 
@@ -79,33 +95,46 @@ class Counters:
 _mutex = threading.RLock()
 _counters: dict[Folder | None, Counters] = {}
 _slot_files: dict[str, SlotFile] = {}
+# The files that were used last, in that order. A process that goes through many folders closes the others.
+_open_files: list[SlotFile] = []
+_MAX_OPEN_FILES = 2
 
 
 def counters_for(folder: Folder | None) -> Counters:
+    """Returns this process's one set of counters for a folder."""
     if not _counters:
         forks.at_any_exit(_flush)
     return _counters.get(folder) or _counters.setdefault(folder, Counters(folder))
 
 
 def stats() -> Stats:
-    """This process's counters, over all of its caches."""
+    """Returns this process's counters, summed over all of its caches."""
     return _summed([each.counts() for each in list(_counters.values())])
 
 
 def totals(folder: Folder) -> Stats:
-    """The sum over every process since the counters were last zeroed."""
+    """Sums the counts of every process, of any version of kernelcache, since they were last zeroed."""
     _flush()
     with forks.no_fork(), _mutex:
-        return _summed(_slot_file(folder).read())
+        return _summed([slot for version in VERSIONS for slot in _slot_file(folder.of_version(version)).read()])
 
 
 def zero(folder: Folder) -> None:
+    """Sets a folder's counters to zero."""
     _flush()
-    _slot_file(folder).delete()
+    for version in VERSIONS:
+        _slot_file(folder.of_version(version)).delete()
 
 
 def _slot_file(folder: Folder) -> SlotFile:
-    return _slot_files.setdefault(os.path.realpath(folder.path), SlotFile(folder))
+    return _slot_files.setdefault(os.path.realpath(folder.root), SlotFile(folder))
+
+
+def _keep_open(file: SlotFile) -> None:
+    if _open_files[-1:] != [file]:
+        _open_files[:] = [*(each for each in _open_files if each is not file), file]
+        if len(_open_files) > _MAX_OPEN_FILES:
+            _open_files.pop(0).release()
 
 
 def _summed(slots: list[list[float]]) -> Stats:

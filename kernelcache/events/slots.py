@@ -13,7 +13,8 @@ from contextlib import suppress
 
 import xxhash
 
-from kernelcache.settings.folder import Folder, is_same_file, read_file
+from kernelcache.settings.folder import Folder
+from kernelcache.support.files import OpenFile, is_same_file, read_file
 
 _VALUES = struct.Struct("<31d")
 _SLOT_BYTES = _VALUES.size + 8
@@ -21,29 +22,30 @@ _MAX_SLOTS = 4096
 
 
 class SlotFile:
-    """A process may have only one for each file, as its own record locks do not exclude each other."""
+    """One counter file. A process may have only one for each, as its own record locks do not exclude each other."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._path = os.path.join(folder.root, "counters")
-        self._descriptor: int | None = None
+        self._file: OpenFile | None = None
         self._offset = 0
         self._unwritten = _zeros()
 
     def add(self, amounts: list[float]) -> None:
-        """What cannot be written now goes with the next amounts. The store warns of the cause."""
+        """Adds to this process's slot. What cannot be written now goes with the next amounts."""
         for index, amount in enumerate(amounts):
             self._unwritten[index] += amount
         with suppress(OSError):
-            if self._descriptor is None or not is_same_file(self._descriptor, self._path):
+            if self._file is None or not is_same_file(self._file, self._path):
                 self.release()
-                self._descriptor, self._offset = self._claim()
-            held = _unpack(os.pread(self._descriptor, _SLOT_BYTES, self._offset))
+                self._file, self._offset = self._claim()
+            held = _unpack(os.pread(self._file.fileno(), _SLOT_BYTES, self._offset))
             data = _VALUES.pack(*map(operator.add, held, self._unwritten))
-            os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), self._offset)
+            os.pwrite(self._file.fileno(), data + xxhash.xxh3_64_digest(data), self._offset)
             self._unwritten = _zeros()
 
     def read(self) -> list[list[float]]:
+        """Returns the values of every slot."""
         # Closing any descriptor of the file drops this process's lock on it.
         self.release()
         try:
@@ -53,32 +55,33 @@ class SlotFile:
         return [_unpack(data[start : start + _SLOT_BYTES]) for start in range(0, len(data), _SLOT_BYTES)]
 
     def delete(self) -> None:
-        """Running processes notice that the file is gone, and write only their later counts to a new one."""
+        """Removes the file. Running processes notice, and write only their later counts to a new one."""
         with suppress(FileNotFoundError):
             os.unlink(self._path)
 
     def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        """Gives up this process's slot. The next `add` takes one again."""
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
     def forget(self) -> None:
-        """For a forked child, whose parent still has both the slot and the counts."""
+        """Starts afresh in a forked child, whose parent still has both the slot and the counts."""
         self.release()
         self._unwritten = _zeros()
 
-    def _claim(self) -> tuple[int, int]:
+    def _claim(self) -> tuple[OpenFile, int]:
         self._folder.make()
-        descriptor = self._folder.open(self._path)
+        file = self._folder.open(self._path)
         for offset in range(0, _MAX_SLOTS * _SLOT_BYTES, _SLOT_BYTES):
             try:
                 # Unlike flock, a record lock ends with its process and is not passed to a forked child.
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, _SLOT_BYTES, offset)
-                return descriptor, offset
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _SLOT_BYTES, offset)
+                return file, offset
             except OSError as error:
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
                     break
-        os.close(descriptor)
+        file.close()
         raise OSError(errno.ENOLCK, "no counter slot can be locked")
 
 
@@ -87,7 +90,7 @@ def _zeros() -> list[float]:
 
 
 def _unpack(slot: bytes) -> list[float]:
-    """A slot that is new, cut short or damaged counts as zeros."""
+    """Reads a slot. One that is new, cut short or damaged counts as zeros."""
     if len(slot) == _SLOT_BYTES and xxhash.xxh3_64_digest(slot[:-8]) == slot[-8:]:
         values = list(_VALUES.unpack(slot[:-8]))
         if 0 <= sum(map(abs, values)) < 1e30:

@@ -1,73 +1,115 @@
 """A cache for cuda.core: `Program(...).compile("cubin", cache=ProgramCache())`."""
 
 import re
+import sys
 import threading
-import time
 from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any
 
 import cuda.core
 from cuda.core.utils import ProgramCacheResource
 
-from kernelcache.cache.cache import Cache, tiers_of
-from kernelcache.cache.tiers import Request
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.client import check_cache, client_of
+from kernelcache.cache.request import Request
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
-from kernelcache.storage.local.store import Store
+from kernelcache.errors import CacheMissError
+from kernelcache.integrations import registry
+from kernelcache.integrations.common import report_fault, still_running
 
+ORIGIN = "cuda.core"
 _PART = "cuda.core key"
 # For labels only: how a cubin or PTX names its first kernel and its architecture.
 _NAME = re.compile(rb"(?:\.text\.|\.entry )(\w+)")
 _TARGET = re.compile(rb"(?:-arch|\.target) (sm_\d+[af]?)")
 
 
+def install(library: ModuleType) -> None:
+    """Checks that cuda.core can use a ProgramCache. It has no default cache, so there is nothing to hook."""
+    if missing := sorted(ProgramCache.__abstractmethods__):
+        raise registry.NotRecognised(f"cuda.core {library.__version__} needs methods that are not known: {missing}")
+
+
 class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
-    """Its length, `del` and `clear` concern only the entries that cuda.core put in the cache."""
+    """cuda.core's programs by its own key. Its length, `del` and `clear` concern only those entries of the cache."""
 
     def __init__(self, cache: Cache | None = None) -> None:
-        self._tiers = tiers_of(cache)
+        """With the adapter turned off, it keeps programs in memory only."""
+        check_cache(cache)
+        self._client = client_of(cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False))
         # cuda.core compiles between a miss and the store that follows it, on one thread.
-        self._last_miss = threading.local()
+        self._thread = threading.local()
 
     def __getitem__(self, key: bytes | str) -> bytes:
         ours = _key(key)
-        if entry := self._tiers.look_up(Request(ours, "a cuda.core program")):
-            return entry.binary
-        self._last_miss.value = ours, time.perf_counter()
+        self._take_claim(None)
+        try:
+            in_progress = still_running(_caller(), same_call=True)
+            claim = self._client.claim(Request(ours, "a cuda.core program", ORIGIN, in_progress=in_progress))
+            if claim.entry:
+                return claim.entry.binary
+            self._thread.miss = ours, claim
+        except CacheMissError:
+            raise
+        except Exception as error:
+            report_fault(self._client, ORIGIN, error)
         raise KeyError(key)
 
     def __setitem__(self, key: bytes | str, value: Any) -> None:
         if isinstance(value, cuda.core.ObjectCode):
             value = Path(value.code).read_bytes() if isinstance(value.code, str) else value.code
         ours, binary = _key(key), memoryview(value).tobytes()
-        missed, started = getattr(self._last_miss, "value", (None, 0.0))
-        self._last_miss.value = None, 0.0
-        name, target = (match[1].decode() if (match := each.search(binary)) else "" for each in (_NAME, _TARGET))
-        seconds = time.perf_counter() - started if missed == ours else 0.0
-        self._tiers.adopt(Entry(ours, binary, name=name or "cuda.core", built_for=target, compile_seconds=seconds))
+        try:
+            name, target = (match[1].decode() if (match := each.search(binary)) else "" for each in (_NAME, _TARGET))
+            entry = Entry(ours, binary, name=name or ORIGIN, built_for=target, origin=ORIGIN)
+            if claim := self._take_claim(ours):
+                claim.publish(entry)
+            else:
+                self._client.keep(entry, replace=True)
+        except Exception as error:
+            report_fault(self._client, ORIGIN, error)
 
     def __delitem__(self, key: bytes | str) -> None:
-        if not self._tiers.holds(ours := _key(key)):
+        if not self._client.holds(ours := _key(key)):
             raise KeyError(key)
-        self._tiers.remove([ours])
+        self._client.remove([ours])
 
     def __len__(self) -> int:
-        return len(self._keys())
+        return len(self._client.keys_with_part(_PART))
 
     def __bool__(self) -> bool:
         return True
 
     def clear(self) -> None:
-        self._tiers.remove(self._keys())
+        """Removes cuda.core's entries from the cache folder."""
+        self._client.remove(self._client.keys_with_part(_PART))
 
-    def _keys(self) -> set[Key]:
-        def stored(store: Store) -> set[Key]:
-            return {Key(row.parts, "", row.toolchain) for row in store.rows() if _PART in row.parts}
+    def close(self) -> None:
+        """Ends this thread's open miss, if it has one."""
+        self._take_claim(None)
 
-        return self._tiers.with_store(stored, set[Key]()) | {key for key in self._tiers.table if _PART in key.parts}
+    def _take_claim(self, key: Key | None) -> Claim | None:
+        """Returns this thread's open miss if it is for `key`. One for another key has failed, and is released."""
+        missed, claim = vars(self._thread).pop("miss", (None, None))
+        if claim is not None and missed != key:
+            claim.release()
+            return None
+        taken: Claim | None = claim
+        return taken
+
+
+def _caller() -> FrameType:
+    """Finds the frame that called cuda.core, whose `compile` is not written in Python and so has none."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda.core"):
+        frame = frame.f_back
+    return frame
 
 
 def _key(key: bytes | str) -> Key:
-    """cuda.core's digest already covers the source, the options, the target and the compiler."""
+    """Makes our key for cuda.core's digest, which covers the source, the options, the target and the compiler."""
     data = key.encode() if isinstance(key, str) else memoryview(key).tobytes()
     return Key({_PART: data.hex()}, toolchain="cuda.core")

@@ -8,12 +8,13 @@ import functools
 import inspect
 import os
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
-from kernelcache.cache.cache import Cache, check_cache, tiers_of
-from kernelcache.cache.loading import NoBuildLoads, Obtained, load_or_rebuild
-from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.client import Client, Obtained, check_cache, client_of
+from kernelcache.cache.loading import NoBuildLoads, load_or_rebuild
+from kernelcache.cache.request import Request
 from kernelcache.compilers.compile_cuda import compile_in_place, kernel_name
 from kernelcache.compilers.gpu import import_cupy, refusable
 from kernelcache.compilers.nvrtc.job import make_source_job
@@ -23,9 +24,12 @@ from kernelcache.compilers.nvrtc.text import clean
 from kernelcache.compilers.nvrtc.toolchain import cupy_major
 from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
-from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.errors import ArgumentError, CacheMissError, CompileError
+from kernelcache.integrations import registry
+from kernelcache.integrations.common import report_fault, was_reached_by_version_1
 from kernelcache.support.log import warn_once
 
+ORIGIN = "cupy"
 _SEAM = "_compile_module_with_cache"
 _NEEDED = {
     "source",
@@ -38,6 +42,8 @@ _NEEDED = {
     "jitify",
 }
 _HARMLESS = {"extra_source", "cache_dir", "to_ltoir"}
+# From CuPy 14.3.
+_HEADER_SWITCHES = {"use_bundled_headers", "use_toolkit_headers"}
 # The options that CuPy always adds below the seam, and those that it adds only in cases that are left to it.
 _ALWAYS_ADDED = ("-ftz=true", "--device-as-default-execution-space")
 _SOMETIMES_ADDED = {
@@ -54,53 +60,73 @@ _VARIABLES = ("CUPY_CACHE_IN_MEMORY", "CUPY_CACHE_SAVE_CUDA_SOURCE", "CUPY_CUDA_
 
 
 def install_cupy(*, cache: Cache | None = None) -> bool:
-    """From now on, CuPy's kernels are looked up and stored in the cache. Calling it again changes the cache.
+    """Sends CuPy's kernels through the cache from now on. Calling it again changes the cache.
 
-    Returns False, with a warning, if this version of CuPy is not recognised; CuPy is then left as it is.
+    Returns False, and leaves CuPy as it is, if KERNELCACHE_ADAPTERS leaves it out, or with a warning if this
+    version of CuPy is not recognised.
     """
     check_cache(cache)
     cupy = import_cupy()
+    if not registry.is_on(ORIGIN):
+        return False
+    try:
+        _patch(cupy, cache, in_version_1=True)
+    except registry.NotRecognised as problem:
+        warn_once(ORIGIN, f"{problem}, so it keeps its own cache. {registry.way_out(ORIGIN)}")
+        return False
+    return True
+
+
+def install(library: ModuleType) -> None:
+    """Sends CuPy's kernels through the default cache, unless `install_cupy` has chosen one."""
+    if not hasattr(getattr(library.cuda.compiler, _SEAM, None), "is_kernelcache"):
+        _patch(library, None, in_version_1=was_reached_by_version_1())
+
+
+def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     compiler = cupy.cuda.compiler
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
     if not _is_recognised(cupy, original):
-        warn_once(
-            "cupy", f"CuPy {cupy.__version__} compiles in a way that is not recognised, so it keeps its own cache."
-        )
-        return False
+        raise registry.NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
     signature = inspect.signature(original)
+    in_version_1 = in_version_1 and _HEADER_SWITCHES.isdisjoint(signature.parameters)
 
     @functools.wraps(original)
     def compile_module(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        tiers, given = tiers_of(cache), call.arguments
-        source = given["source"].encode(errors="surrogateescape")
-        name = kernel_name(source, tuple(given["name_expressions"] or ()))
+        client, name = client_of(cache), "module"
         try:
-            return _our_module(cupy, tiers, source, name, given)
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            source = call.arguments["source"].encode(errors="surrogateescape")
+            name = kernel_name(source, tuple(call.arguments["name_expressions"] or ()))
+            return _our_module(cupy, client, source, name, call.arguments, in_version_1)
+        except CacheMissError:
+            raise
         except (_LeftToCupy, ArgumentError) as unhandled:
-            reason = str(unhandled)
+            reason, fault = str(unhandled), None
         except CompileError:
             # CuPy's own attempt raises CuPy's own exception.
-            reason = "only CuPy can compile it"
+            reason, fault = "only CuPy can compile it", None
+        except Exception as error:
+            reason, fault = "the adapter failed", error
         module = original(*args, **kwargs)
-        tiers.bypass(name, reason)
+        # Only now is it known that the fault was not the caller's or the driver's.
+        if fault:
+            report_fault(client, ORIGIN, fault)
+        client.bypass(name, ORIGIN, reason)
         return module
 
     compile_module.is_kernelcache = True  # type: ignore[attr-defined]
     setattr(compiler, _SEAM, compile_module)
-    return True
 
 
 class _LeftToCupy(Exception):
-    """The message says why."""
+    """CuPy must compile this one itself. The message says why."""
 
 
-def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[str, Any]) -> Any:
+def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict[str, Any], in_version_1: bool) -> Any:
     compiler = cupy.cuda.compiler
-    # CuPy 13 adds the toolkit's include folders below the seam; CuPy 14, above it.
-    late = compiler._get_extra_include_dir_opts() if hasattr(compiler, "_get_extra_include_dir_opts") else ()
-    options = parse_options((*given["options"], _ALWAYS_ADDED[0], *late, _ALWAYS_ADDED[1]))
+    options = parse_options(_options_below_the_seam(compiler, given))
     if reason := _why_not_handled(cupy, given, options):
         raise _LeftToCupy(reason)
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
@@ -109,20 +135,30 @@ def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[s
     def obtain(rejected: tuple[Entry, ...]) -> Obtained:
         try:
             # CuPy compiles in an empty temporary folder, so nothing is beside the source.
-            job = make_source_job(snapshot(source, None, options, expressions, tiers.folder), target, tiers.folder)
+            job = make_source_job(snapshot(source, None, options, expressions, client.folder), target, client.folder)
             if job.can_build and not job.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
                 raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {job.key.toolchain}")
-            request = Request(job.key, name, {}, not job.can_build, rejected, stand_ins(given["arch"], target))
-            return tiers.obtain(request, lambda: job.build(name, {}))
+            request = Request(
+                job.key,
+                name,
+                "cupy",
+                any_toolchain=not job.can_build,
+                rejected=rejected,
+                other_targets=stand_ins(given["arch"], target),
+                in_version_1=in_version_1,
+            )
+            return client.obtain(request, lambda: job.build(name, {}))
         except Unknowable as unknowable:
             # CuPy's own cache would go on serving it after a header has changed.
-            return compile_in_place(source, None, options, expressions, target, name, tiers, str(unknowable)), True
+            entry = compile_in_place(source, None, options, expressions, target, name, client.folder)
+            client.bypass(name, ORIGIN, str(unknowable))
+            return Obtained(entry, True)
 
     def obtain_and_log(rejected: tuple[Entry, ...]) -> Obtained:
         entry, compiled = obtain(rejected)
         if compiled and given["log_stream"] is not None:
             given["log_stream"].write(entry.log)
-        return entry, compiled
+        return Obtained(entry, compiled)
 
     def load(entry: Entry) -> Any:
         module = compiler.function.Module()
@@ -131,9 +167,22 @@ def _our_module(cupy: Any, tiers: Tiers, source: bytes, name: str, given: dict[s
         return module
 
     try:
-        return load_or_rebuild(obtain_and_log(()), load, obtain_and_log, tiers, "this GPU")
+        return load_or_rebuild(obtain_and_log(()), load, obtain_and_log, client, "this GPU")
     except NoBuildLoads as refusal:
         raise _LeftToCupy(f"the driver refuses a new build too ({refusal})") from None
+
+
+def _options_below_the_seam(compiler: Any, given: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the options as CuPy would give them to NVRTC. Up to 14.2, CuPy 14 adds include folders above the seam."""
+    options = tuple(given["options"])
+    if given.get("use_toolkit_headers"):
+        options = compiler._core.add_runtime_include_dirs(options)
+    options += (_ALWAYS_ADDED[0],)
+    if given.get("use_bundled_headers"):
+        options = compiler._core.add_cupy_include_dirs(options)
+    if hasattr(compiler, "_get_extra_include_dir_opts"):
+        options += tuple(compiler._get_extra_include_dir_opts())
+    return (*options, _ALWAYS_ADDED[1])
 
 
 def _why_not_handled(cupy: Any, given: dict[str, Any], options: Options) -> str:
@@ -159,7 +208,7 @@ def _why_not_handled(cupy: Any, given: dict[str, Any], options: Options) -> str:
 
 
 def _current_architecture(compiler: Any) -> str:
-    """CuPy's own query also asks NVRTC for its version, which would map the library on a warm start."""
+    """Asks the device. CuPy's own query also asks NVRTC's version, which would map the library on a warm start."""
     try:
         return str(compiler.device.Device().compute_capability)
     except RuntimeError:
@@ -167,11 +216,15 @@ def _current_architecture(compiler: Any) -> str:
 
 
 def _is_recognised(cupy: Any, original: Any) -> bool:
-    """A new parameter or option at or below the seam could change binaries in a way that our key does not show."""
+    """Whether the seam is as expected. A new parameter or option could change binaries, and not our key."""
     compiler = cupy.cuda.compiler
     if not cupy.__version__.startswith(("13.6.", "14.")) or not inspect.isfunction(original):
         return False
-    if not _NEEDED <= set(inspect.signature(original).parameters) <= _NEEDED | _HARMLESS:
+    parameters = set(inspect.signature(original).parameters)
+    if not _NEEDED <= parameters <= _NEEDED | _HARMLESS | _HEADER_SWITCHES:
+        return False
+    helpers = ("add_runtime_include_dirs", "add_cupy_include_dirs")
+    if parameters & _HEADER_SWITCHES and not all(hasattr(getattr(compiler, "_core", None), each) for each in helpers):
         return False
     if not all(hasattr(compiler, name) for name in ("_use_ptx", "_is_cudadevrt_needed", "_get_bool_env_variable")):
         return False

@@ -40,7 +40,7 @@ class Executable:
         self._signature = call.signature
         self._parameters = parameters
         self._kernels = kernels
-        self._counters = kernels.tiers.counters
+        self._counters = kernels.client.events.counters
         self._layouts: Table[layouts.Strides, Layout] = Table(_LAYOUTS)
         # By layout, by device and by which arguments overlap.
         self._runners: Table[tuple[Layout, Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
@@ -68,6 +68,7 @@ class Executable:
 
     @property
     def target(self) -> str:
+        """What its kernels were compiled for."""
         return self._kernels.target
 
     @property

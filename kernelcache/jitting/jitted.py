@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from kernelcache.cache.cache import Cache, check_cache, tiers_of
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.client import check_cache, client_of
 from kernelcache.compilers.targets import resolve_target, stand_ins
 from kernelcache.errors import ArgumentError
 from kernelcache.jitting.calls import Call, Parameters
@@ -119,7 +120,7 @@ class Jitted(Generic[P, R]):
         return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
 
     def _compile(self, call: Call, target: str, other_targets: tuple[str, ...]) -> Executable:
-        kernels = Kernels(self._name, target, other_targets, tiers_of(self._cache))
+        kernels = Kernels(self._name, target, other_targets, client_of(self._cache))
         with kernels.timed("trace"):
             traced = self._trace(call)
         return Executable(traced, call, self._parameters, kernels)

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kernelcache.cache.loading import Obtained, load_or_rebuild
-from kernelcache.cache.tiers import TABLE_CAPACITY, Request, Tiers
+from kernelcache.cache.client import Client, Obtained
+from kernelcache.cache.loading import load_or_rebuild
+from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.targets import is_cuda
 from kernelcache.compilers.toolchains import find_toolchain
@@ -20,42 +21,45 @@ from kernelcache.jitting.tracing.nodes import Graph, Shape
 from kernelcache.support.table import Table
 from kernelcache.support.threads import side_by_side
 
+ORIGIN = "jit"
+
 # A new batch size makes the same kernels again, and need not render them again.
-_jobs: Table[tuple[object, ...], Job] = Table(TABLE_CAPACITY)
+_jobs: Table[tuple[object, ...], Job] = Table(4096)
 
 
 class Kernels:
     """All that one Executable has needed so far, with the seconds that each stage took."""
 
-    def __init__(self, name: str, target: str, other_targets: tuple[str, ...], tiers: Tiers) -> None:
+    def __init__(self, name: str, target: str, other_targets: tuple[str, ...], client: Client) -> None:
         self.name = name
         self.target = target
-        self.tiers = tiers
+        self.client = client
         self.timings = dict.fromkeys(("trace", "lookup", "compile", "load"), 0.0)
         self.compiled_any = False
         self.entries: dict[Kernel, Entry] = {}
         self._other_targets = other_targets
         self._source_digests: dict[Kernel, str] = {}
         with self.timed("lookup"):
-            self._toolchain = find_toolchain(target, tiers.folder)
+            self._toolchain = find_toolchain(target, client.folder)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
+        """Adds the time of a block to a stage."""
         started = time.perf_counter()
         yield
         self.timings[stage] += time.perf_counter() - started
 
     def plan(self, graph: Graph, strides: Sequence[Shape | None]) -> Plan:
-        """The plan for arguments that do not overlap: remembered, or else made and remembered."""
-        folder, limit = self.tiers.folder, self.tiers.settings.max_size
+        """Returns the plan for arguments that do not overlap: remembered, or else made and remembered."""
+        folder, limit = self.client.folder, self.client.settings.max_size
         if folder is None or remembered_plans.CODE_DIGEST is None:
             return make_plan(graph, strides)
-        question = remembered_plans.Question(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
-        if recalled := question.recall():
+        memo = remembered_plans.PlanMemo(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
+        if recalled := memo.recall():
             self._source_digests |= recalled.source_digests
             return recalled.plan
         plan = make_plan(graph, strides)
-        question.remember(plan, [self._job(launch.kernel).key.parts["source"] for launch in plan.launches])
+        memo.remember(plan, [self._job(launch.kernel).key.parts["source"] for launch in plan.launches])
         return plan
 
     def obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
@@ -65,37 +69,48 @@ class Kernels:
             for launch in launches:
                 if launch.kernel not in requests and (rejected or launch.kernel not in self.entries):
                     requests[launch.kernel] = self._request(launch, rejected)
-            found = {kernel: self.tiers.find(request) for kernel, request in requests.items()}
+            claims = {kernel: self.client.begin(request) for kernel, request in requests.items()}
+        found = {kernel: claim.entry for kernel, claim in claims.items()}
         missing = [kernel for kernel, entry in found.items() if entry is None]
 
-        def compile_once(kernel: Kernel) -> tuple[Entry, bool]:
-            request = requests[kernel]
-            return self.tiers.compile_once(request, lambda: self._job(kernel).build(self.name, request.labels))
+        def compile_once(kernel: Kernel) -> Obtained:
+            labels = requests[kernel].labels
+            return self.client.finish(claims[kernel], lambda: self._job(kernel).build(self.name, labels))
 
         started = time.perf_counter()
         built = dict(zip(missing, side_by_side(compile_once, missing)))
-        compiled = any(here for _, here in built.values())
+        compiled = any(each.is_new for each in built.values())
         # Waiting for another process's compile is part of the lookup.
         self.timings["compile" if compiled else "lookup"] += time.perf_counter() - started
-        self.entries.update({kernel: entry or built[kernel][0] for kernel, entry in found.items()})
+        self.entries.update({kernel: entry or built[kernel].entry for kernel, entry in found.items()})
         self.compiled_any |= compiled
         return compiled
 
     def launcher(self, launch: Launch, geometry: Geometry, device: Device) -> Launcher:
+        """Loads a launch's kernel on a device. One that the device refuses is built again."""
+
         def load(entry: Entry) -> Launcher:
             with self.timed("load"):
                 return device.launcher(device.load(entry), self._job(launch.kernel).symbol, launch.kernel, geometry)
 
         def another(rejected: tuple[Entry, ...]) -> Obtained:
             compiled = self.obtain([launch], rejected)
-            return self.entries[launch.kernel], compiled
+            return Obtained(self.entries[launch.kernel], compiled)
 
-        return load_or_rebuild((self.entries[launch.kernel], False), load, another, self.tiers, device)
+        return load_or_rebuild(Obtained(self.entries[launch.kernel], False), load, another, self.client, device)
 
     def _request(self, launch: Launch, rejected: tuple[Entry, ...]) -> Request:
         labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}
         job = self._job(launch.kernel)
-        return Request(job.key, self.name, labels, not job.can_build, rejected, self._other_targets)
+        return Request(
+            job.key,
+            self.name,
+            ORIGIN,
+            labels=labels,
+            any_toolchain=not job.can_build,
+            rejected=rejected,
+            other_targets=self._other_targets,
+        )
 
     def _job(self, kernel: Kernel) -> Job:
         toolchain = self._toolchain

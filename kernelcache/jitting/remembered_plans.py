@@ -1,8 +1,8 @@
 """Remembers a traced graph's plan and its kernels' source digests, so that a warm start need not fuse or render.
 
 As in ccache's direct mode, this only finds the keys sooner: the function is still traced, and each entry still
-looked up and checked. The question holds the content of all the code that plans and renders, so no other version's
-answer fits it.
+looked up and checked. A memo's digest covers all the code that plans and renders, so no other version's
+memo fits.
 """
 
 import itertools
@@ -21,18 +21,22 @@ from kernelcache.jitting.tracing.nodes import Graph, Shape
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import memo_files
 
-# A question picks one of these files, and takes it over. They never need evicting, and stay within 1/50 of the limit.
+# A memo picks one of these files, and takes it over. They never need evicting, and stay within 1/50 of the limit.
 _SLOTS, _SHARE = 512, 50
 # A process that goes through more shapes than this is unlikely to start with the later ones next time.
 _writes, _MAX_WRITES = itertools.count(), 128
 
 
 class Recalled(NamedTuple):
+    """A remembered plan, with the digest of each kernel's source."""
+
     plan: Plan
     source_digests: dict[Kernel, str]
 
 
-class Question:
+class PlanMemo:
+    """The place where one graph's plan is remembered."""
+
     def __init__(self, folder: Folder, limit: int, graph: Graph, strides: Sequence[Shape | None], dialect: str) -> None:
         self._folder = folder
         self._max_bytes = limit // (_SLOTS * _SHARE)
@@ -42,6 +46,7 @@ class Question:
         self._slot = f"{int.from_bytes(self._digest) % _SLOTS:03x}"
 
     def recall(self) -> Recalled | None:
+        """Returns the plan, if it was remembered for this very graph and code."""
         data = memo_files.read(self._folder, memo_files.PLANS, self._slot) or b""
         if not data.startswith(self._digest):
             return None
@@ -50,6 +55,7 @@ class Question:
         return Recalled(plan, {launch.kernel: digest for launch, digest in zip(plan.launches, digests)})
 
     def remember(self, plan: Plan, source_digests: list[str]) -> None:
+        """Remembers a plan, unless it is too large or this process has remembered many."""
         if next(_writes) < _MAX_WRITES:
             # A slice bound may be too large for MessagePack.
             with suppress(OverflowError, TypeError):

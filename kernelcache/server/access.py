@@ -15,6 +15,8 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="kernelcache: any user name, and 
 
 
 class Tokens(NamedTuple):
+    """The token that allows everything, and the one that allows reading."""
+
     write: Secret | None
     read: Secret | None
 
@@ -35,6 +37,7 @@ class Tokens(NamedTuple):
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a host name or an address can only mean this machine."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -9,11 +10,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.entries.record import FORMAT_VERSION, MAX_RECORD_BYTES, DamagedRecord, RefusedRecord
+from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics
@@ -21,14 +24,15 @@ from kernelcache.server.served import Served
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.http import ENTRIES, MARK, NO_SUCH_ENTRY
+from kernelcache.storage.remote.backends.http import MARK, NO_SUCH_ENTRY, entries_route
 from kernelcache.storage.remote.backends.names import ID
+from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Spool, TooLarge
 from kernelcache.support.log import printable, warn_once
 from kernelcache.support.units import format_size
 
 _HEALTH = "/healthz"
+_BINARY = "application/octet-stream"
 _HEADERS = {
-    MARK: str(FORMAT_VERSION),
     "content-security-policy": (
         "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'; "
         "frame-ancestors 'none'"
@@ -39,6 +43,7 @@ _HEADERS = {
 
 
 def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) -> ASGIApp:
+    """Makes the service for a store."""
     served = Served(store, settings)
     metrics = Metrics(served)
     max_upload = min(max_upload, settings.max_size, MAX_RECORD_BYTES)
@@ -47,17 +52,18 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         served.mending(lambda: store.ids("0" * 64))
         return PlainTextResponse("ok\n")
 
-    def listing(request: Request) -> Response:
+    def listing(version: int, request: Request) -> Response:
         if not re.fullmatch("[0-9a-f]{0,64}", prefix := request.query_params.get("prefix", "")):
             raise HTTPException(400, "a prefix is the start of an id")
-        rows = served.mending(lambda: [row._asdict() for row in store.rows(prefix)])
-        return JSONResponse([{name: row[name] for name in row if name not in ("bundle", "remote")} for row in rows])
+        return JSONResponse(served.listing(prefix, version))
 
-    def get(request: Request) -> Response:
-        data = served.get(_id(request), use=request.method == "GET" and request.query_params.get("use") != "0")
+    def get(version: int, request: Request) -> Response:
+        data = served.get(_id(request), version, use=request.method == "GET" and request.query_params.get("use") != "0")
         if data is None:
             raise HTTPException(404, NO_SUCH_ENTRY)
-        return Response(data, media_type="application/octet-stream")
+        if len(data) <= MAX_IN_MEMORY:
+            return Response(data.view(), media_type=_BINARY)
+        return StreamingResponse(data.chunks(), headers={"content-length": str(len(data))}, media_type=_BINARY)
 
     async def put(request: Request) -> Response:
         entry_id = _id(request)
@@ -76,28 +82,35 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         warn_once((store.folder, "store"), f"{fault}.")
         return PlainTextResponse("its store cannot do that; the service's log says why", 507)
 
-    entry = ENTRIES + "/{id}"
     routes = [
-        Route(entry, get),
-        Route(entry, put, methods=["PUT"]),
-        Route(entry, delete, methods=["DELETE"]),
-        Route(ENTRIES, listing),
+        route
+        for version in VERSIONS
+        for route in (
+            Route(entries_route(version) + "/{id}", partial(get, version), methods=["GET"]),
+            Route(entries_route(version) + "/{id}", put, methods=["PUT"]),
+            Route(entries_route(version) + "/{id}", delete, methods=["DELETE"]),
+            Route(entries_route(version), partial(listing, version), methods=["GET"]),
+        )
+    ]
+    routes += [
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
         Route("/", lambda request: HTMLResponse(*page.render(served, request.query_params))),
     ]
-    return _guarded(Starlette(routes=routes, exception_handlers={StoreFault: store_fault}), tokens, metrics)
+    return _guarded(
+        Starlette(routes=routes, exception_handlers=dict.fromkeys((StoreFault, OSError), store_fault)), tokens, metrics
+    )
 
 
 def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
-    """Around all routes, so that none can be added without its check, and no body is read before it."""
+    """Checks the token around all routes, so that none can be added without it, and no body is read first."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
 
         async def send_marked(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update({**_HEADERS, MARK: str(_version_of(scope["path"]))})
                 metrics.observe(scope["method"], message["status"], time.perf_counter() - started)
             await send(message)
 
@@ -112,6 +125,11 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
     return guarded
 
 
+def _version_of(path: str) -> int:
+    """Returns the format version of a route. Those that have none in their path are as they were in version 1."""
+    return next((version for version in VERSIONS if path.startswith(entries_route(version))), 1)
+
+
 def _id(request: Request) -> str:
     entry_id: str = request.path_params["id"]
     if not ID.fullmatch(entry_id):
@@ -119,16 +137,16 @@ def _id(request: Request) -> str:
     return entry_id
 
 
-async def _body(request: Request, limit: int) -> bytes:
+async def _body(request: Request, limit: int) -> Blob:
     too_large = HTTPException(413, f"the entry is over the service's limit of {format_size(limit)}; see --max-upload")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    body = Spool(limit)
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
+            body.write(chunk)
+    except TooLarge:
+        raise too_large from None
     except ClientDisconnect:
         raise HTTPException(400, "the upload was cut short") from None
-    return bytes(body)
+    return body.finish()

@@ -25,6 +25,7 @@ def listen(
     private_key: str | None,
     announce: Callable[[str], None],
 ) -> None:
+    """Serves `app` until a signal ends it. `announce` gets its URL once it is bound."""
     host = host.strip("[]")
     if not has_token and not is_loopback(host):
         raise ArgumentError(
@@ -51,7 +52,8 @@ def listen(
         cause = "they are not a PEM certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
         raise ArgumentError(f"the files of --tls-cert and --tls-key cannot be used: {cause}") from None
     with _bound(host, port) as listener, suppress(KeyboardInterrupt):
-        announce(f"http{'s' * bool(certificate)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        scheme = "https" if certificate else "http"
+        announce(f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         uvicorn.Server(config).run([listener])
 
 

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kernelcache.server.served import Served
-from kernelcache.storage.summary import GAUGES, MEANINGS, figures_of
+from kernelcache.storage.summary import GAUGES, MEANINGS, summary_of
 from kernelcache.support.log import printable
 
 # Uploaders choose the targets, so these bound the series that they can make.
@@ -19,6 +19,8 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 
 class Metrics(Collector):
+    """The service's metrics, in a registry of their own."""
+
     def __init__(self, served: Served) -> None:
         self._served = served
         self.registry = registry = CollectorRegistry()
@@ -29,13 +31,15 @@ class Metrics(Collector):
         )
 
     def observe(self, method: str, status: int, seconds: float) -> None:
+        """Counts and times one request."""
         method = method if method in _METHODS else "other"
         self._requests.labels(method, status).inc()
         self._seconds.labels(method).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the store's metrics, read now."""
         served = self._served
-        for name, value in served.mending(lambda: figures_of(served.store, served.limit)).items():
+        for name, value in served.mending(lambda: summary_of(served.store, served.limit)).items():
             family = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
             yield family(f"kernelcache_{name}", MEANINGS[name], value)
         tallies = {"entries": Tally[str](), "bytes": Tally[str]()}

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from kernelcache.entries import record
-from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.events.counters import counters_for
+from kernelcache.entries.entry import KERNEL
+from kernelcache.entries.envelope import open_envelope, sign
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.record import Record, decode, encode_for_version_1
+from kernelcache.errors import DamagedRecord, RefusedRecord
+from kernelcache.events.event import DISK, HIT, MISS, Event, Events
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.storage.local.store import Store
-from kernelcache.support.log import warn_once
+from kernelcache.support.blob import Blob
 
 T = TypeVar("T")
 
@@ -21,50 +24,65 @@ _REUSE = 10
 
 
 class Served:
-    """Any method may raise StoreFault."""
+    """The service's store. Any method may raise StoreFault."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.limit = settings.max_size
         self._signing_key = settings.signing_key
-        self._counters = counters_for(store.folder)
+        self._events = Events(store.folder)
         self._listing = threading.Lock()
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
 
-    def get(self, entry_id: str, *, use: bool) -> bytes | None:
+    def get(self, entry_id: str, version: int, *, use: bool) -> Blob | None:
+        """Returns a signed record that a client of this format version reads. With `use`, it is counted."""
         try:
-            data = self.mending(lambda: self.store.read(entry_id, touch=use))
-            entry = None if data is None else record.decode(data, entry_id)
+            record = self.mending(lambda: self._readable(entry_id, version, use))
         except DamagedRecord as damage:
-            self._fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
-            data = entry = None
-        if use:
-            self._counters.add(**({"disk_hits": 1, "saved_seconds": entry.compile_seconds} if entry else {"misses": 1}))
-        return data and record.sign(data, entry_id, self._signing_key)
+            self._events.fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
+            record = None
+        if use and record:
+            entry = record.entry
+            self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
+        elif use:
+            self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
+        return record and sign(record.data, entry_id, self._signing_key)
 
-    def put(self, entry_id: str, data: bytes) -> bool:
-        """Returns whether it was stored, or raises DamagedRecord. A sound entry is never replaced."""
+    def put(self, entry_id: str, data: Blob) -> bool:
+        """Returns whether a record was stored, or raises DamagedRecord. Only a tuning result replaces a sound entry."""
         try:
-            entry = record.decode(data, entry_id, self._signing_key)
+            record = decode(data, entry_id, self._signing_key)
         except RefusedRecord:
-            self._counters.add(refused=1)
+            self._events.counters.add(refused=1)
             raise
-        held, evicted = self.mending(lambda: self.store.put(entry, self.limit, data=data))
-        self._counters.add(uploads=held is entry, evictions=evicted)
-        return held is entry
+        stored = self.mending(lambda: self.store.put(record, self.limit))
+        if stored.record.version > record.version and not self._readable(entry_id, record.version, use=False):
+            # Its client cannot read what is here, and would compile it in every job.
+            stored = self.mending(lambda: self.store.put_beside(record, self.limit))
+        self._events.counters.add(uploads=stored.is_new, evictions=stored.evicted)
+        return stored.is_new
+
+    def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
+        """Describes, for a client of a format version, the entries whose ids start with `prefix`."""
+        rows = self.mending(lambda: list(self.store.rows(prefix)))
+        if version == 1:
+            rows = [row for row in rows if row.role == KERNEL]
+        fields = IndexRow._fields[: IndexRow._fields.index("origin" if version == 1 else "bundle")]
+        return [dict(zip(fields, row)) for row in rows]
 
     def rows(self) -> list[IndexRow]:
-        """Those of a large store may be some seconds old."""
+        """Lists every entry. The rows of a large store may be some seconds old."""
         with self._listing:
             if (started := time.monotonic()) >= self._rows_good_until:
                 self._rows = self.mending(lambda: list(self.store.rows()))
                 took = time.monotonic() - started
-                self._rows_good_until = started + took * _REUSE * (took > _SLOW_SECONDS)
+                if took > _SLOW_SECONDS:
+                    self._rows_good_until = started + took * _REUSE
             return self._rows
 
     def by_target(self) -> list[tuple[str, int, int]]:
-        """Each target with its entries and bytes, the largest first."""
+        """Lists each target with its entries and bytes, the largest first."""
         totals: dict[str, tuple[int, int]] = {}
         for row in self.rows():
             count, size = totals.get(row.target, (0, 0))
@@ -72,14 +90,20 @@ class Served:
         return sorted(((target, *total) for target, total in totals.items()), key=lambda each: -each[2])
 
     def mending(self, action: Callable[[], T]) -> T:
-        """A ruined database is replaced, as in a job."""
+        """Runs `action`, in a new database if this one is ruined, as a job does."""
         try:
             return action()
         except DamagedStore as damage:
-            self._fault("damage", f"{damage}. Starting a new one.")
+            self._events.fault("damage", f"{damage}. Starting a new one.")
             self.store.discard(damage)
             return action()
 
-    def _fault(self, topic: str, message: str) -> None:
-        self._counters.add(errors=1)
-        warn_once((self.store.folder, topic), message)
+    def _readable(self, entry_id: str, version: int, use: bool) -> Record | None:
+        record = self.store.get(entry_id, use=use)
+        if record is None or record.version <= version:
+            return record
+        if (data := self.store.partitions[version].read(entry_id, use=use)) is not None:
+            return decode(data, entry_id)
+        # Another form of a signed record needs a new signature.
+        can_convert = self._signing_key or open_envelope(record.data).signature is None
+        return encode_for_version_1(record.entry) if can_convert else None

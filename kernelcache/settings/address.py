@@ -25,6 +25,8 @@ _FORMS = "a remote is a folder, or a URL that starts with redis://, rediss://, s
 
 
 class Address(NamedTuple):
+    """Where a remote is. As text it shows no credential."""
+
     scheme: str
     # With its port, if it has one. For S3, the bucket.
     host: str
@@ -40,12 +42,12 @@ class Address(NamedTuple):
         return self.path if self.scheme == FOLDER else f"{self.scheme}://{self.host}{self.path}"
 
     def with_token(self, token: Secret | None) -> "Address":
-        """The URL's own password wins."""
+        """Adds a token as the password, unless the URL has its own."""
         takes_one = BACK_ENDS[self.scheme] in ("redis", "http")
         return self._replace(password=self.password or token) if takes_one else self
 
     def without_secrets(self, message: str) -> str:
-        """For what a client library or a server said, which may quote what it was sent."""
+        """Hides the credentials in what a client library or a server said, which may quote what it was sent."""
         options = [value for name, value in self.options if re.search("pass|token|secret|user", name)]
         for secret in sorted(filter(None, (self.user, self.password, *options)), key=lambda each: -len(each.value)):
             for form in (os.fsdecode(secret.value), repr(secret.value)[2:-1]):
@@ -54,7 +56,7 @@ class Address(NamedTuple):
 
 
 def parse_address(value: object) -> Address:
-    """No error quotes the value."""
+    """Reads a folder or a URL. No error quotes the value, which may hold a password."""
     if isinstance(value, os.PathLike) and not re.match(r"\w+:/", os.fsdecode(value)):
         return Address(FOLDER, "", parse_path(value))
     if not isinstance(value, str) or not (text := tidy(value)) or not text.isprintable():

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from kernelcache.entries.record import FORMAT_VERSION
+from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
+from kernelcache.support.files import OpenFile, open_file
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -17,14 +18,17 @@ if TYPE_CHECKING:
 else:
     shutil = late("shutil")
 
-# All that the cache makes is under this one name, so that nothing else in the folder is ever touched.
-ROOT_NAME = f"kc-v{FORMAT_VERSION}"
-# Making a store or writing an entry takes seconds at most, so a draft this old was left by a killed process.
-ABANDONED_SECONDS = 600
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
+def root_name(version: int) -> str:
+    """Names the folder that holds all data of one format version. Nothing outside these is ever touched."""
+    return f"kc-v{version}"
+
+
 class Folder(NamedTuple):
+    """A cache folder."""
+
     path: str
     # A default or fallback folder is for this user alone. A folder that the user named keeps its mode.
     private: bool
@@ -32,10 +36,17 @@ class Folder(NamedTuple):
     moved_because: str = ""
     # The folder that was asked for, if it is on a network file system. It serves as a remote.
     network: Address | None = None
+    # The format version whose data the methods below are about.
+    version: int = FORMAT_VERSION
 
     @property
     def root(self) -> str:
-        return os.path.join(self.path, ROOT_NAME)
+        """The subfolder that holds this format version's data."""
+        return os.path.join(self.path, root_name(self.version))
+
+    def of_version(self, version: int) -> "Folder":
+        """Returns the same folder, for the data of another format version."""
+        return self._replace(version=version)
 
     def check_owner(self) -> None:
         """Keeps a private folder private: whoever can write to it chooses the code that its readers run."""
@@ -62,25 +73,25 @@ class Folder(NamedTuple):
         os.makedirs(self.path, 0o700 if self.private else 0o777, exist_ok=True)
         self.check_owner()
         path = self.path
-        for name in (ROOT_NAME, *names):
+        for name in (root_name(self.version), *names):
             path = os.path.join(path, name)
             with suppress(FileExistsError):
                 os.mkdir(path)
                 self.share(path)
         return path
 
-    def open(self, path: str) -> int:
+    def open(self, path: str) -> OpenFile:
         """Opens a file to read and write, creating it if need be. A link is never followed."""
         flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
-            descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+            file = open_file(path, flags | os.O_CREAT | os.O_EXCL)
         except FileExistsError:
-            return os.open(path, flags)
+            return open_file(path, flags)
         self.share(path)
-        return descriptor
+        return file
 
     def is_shared(self) -> bool:
-        """A sticky folder such as /tmp is writable by all, but its users do not trust each other."""
+        """Whether a group shares it. A sticky folder such as /tmp is writable by all, but they are strangers."""
         return not self.private and os.stat(self.path).st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP
 
     def share(self, path: str) -> None:
@@ -97,17 +108,8 @@ class Folder(NamedTuple):
                 os.chmod(path, mode | stat.S_ISGID if os.path.isdir(path) else mode & 0o666)
 
 
-def read_file(path: str, limit: int) -> bytes:
-    """Reads a plain file of at most `limit` bytes; a link, a pipe or a larger file is an OSError."""
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
-            raise OSError(f"not a plain file of at most {limit} bytes")
-        return file.readall()
-
-
 def is_real_folder(path: str) -> bool:
-    """False for a link to one."""
+    """Whether this is a folder, and not a link to one."""
     try:
         return stat.S_ISDIR(os.lstat(path).st_mode)
     except OSError:
@@ -120,13 +122,6 @@ def remove_tree(path: str) -> None:
         os.unlink(path)
     with suppress(OSError):
         shutil.rmtree(path, ignore_errors=True)
-
-
-def is_same_file(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except OSError:
-        return False
 
 
 def choose_folder(requested: str | None) -> Folder:

@@ -8,13 +8,17 @@ MOUNT_TABLE = "/proc/self/mountinfo"
 _NETWORK = frozenset(
     {"9p", "afs", "beegfs", "ceph", "cifs", "daos", "gfs2", "glusterfs", "gpfs", "lustre", "ncpfs"}
     | {"nfs", "nfs4", "ocfs2", "orangefs", "panfs", "pvfs2", "smb3", "smbfs", "vboxsf", "virtiofs", "wekafs"}
+    # An automount that has not been mounted yet, Cray's DVS, and StorNext.
+    | {"autofs", "cvfs", "dvs"}
 )
 # Most FUSE mounts on a cluster are remote (sshfs, gcsfuse, JuiceFS), so all count as such but these.
 _LOCAL_FUSE = frozenset({"fuse.fuse-overlayfs", "fuse.gocryptfs", "fuse.encfs", "fuse.mergerfs"})
 
 
 def file_system(path: str) -> str:
-    """The type of the mount that holds `path`, which need not exist; "unknown" without a mount table."""
+    """Finds the type of the mount that holds `path`, which need not exist; "unknown" without a mount table."""
+    # Looking inside a path first makes the automounter mount it, so that the table has its real type.
+    os.path.exists(os.path.join(path, "."))
     try:
         with open(MOUNT_TABLE, "rb", buffering=0) as table:
             lines = os.fsdecode(table.read()).split("\n")
@@ -35,4 +39,5 @@ def file_system(path: str) -> str:
 
 
 def is_network(kind: str) -> bool:
+    """Whether a type of file system is, or may well be, on another machine."""
     return kind in _NETWORK or (kind.split(".")[0] == "fuse" and kind not in _LOCAL_FUSE)

@@ -1,6 +1,7 @@
 """Settings: an argument wins over the environment, which wins over the default."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -34,7 +35,17 @@ def _parse_toolchain(value: object) -> str:
     return text
 
 
+def _parse_adapters(value: object) -> tuple[str, ...]:
+    words = tuple(units.tidy(word) for word in re.findall(r"[^\s,;]+", units.tidy(value).lower()))
+    for word in words:
+        if not re.fullmatch(r"-?\w[\w.]*", word):
+            raise ArgumentError(f"{word!r} is not an adapter's name; write them like cupy,triton or -triton")
+    return words
+
+
 class Setting(NamedTuple):
+    """A setting's variable, how its text is read, and its default."""
+
     variable: str
     parse: Callable[[object], Any]
     default: object
@@ -53,10 +64,14 @@ SETTINGS = {
     "toolchain": Setting("KERNELCACHE_TOOLCHAIN", _parse_toolchain, "exact"),
     "disable": Setting("KERNELCACHE_DISABLE", units.parse_switch, False),
     "log": Setting("KERNELCACHE_LOG", units.parse_level, None),
+    "max_wait": Setting("KERNELCACHE_MAX_WAIT", units.parse_wait, 2 * 3600.0),
+    "adapters": Setting("KERNELCACHE_ADAPTERS", _parse_adapters, ("all",)),
 }
 
 
 class Settings(NamedTuple):
+    """The value of every setting."""
+
     directory: str | None
     max_size: int
     bundles: tuple[str, ...]
@@ -69,6 +84,9 @@ class Settings(NamedTuple):
     toolchain: str
     disable: bool
     log: int | None
+    max_wait: float
+    # Names to use, names to leave out with a - before them, "all" or "none".
+    adapters: tuple[str, ...]
     # For each setting: "argument", "environment" or "default".
     origins: Mapping[str, str]
     # Bad variables, each replaced by its default: a job warns and goes on, the CLI refuses.
@@ -76,15 +94,17 @@ class Settings(NamedTuple):
 
 
 def environment() -> tuple[str, ...]:
+    """Returns the text of each setting's variable."""
     return tuple(os.environ.get(setting.variable, "") for setting in SETTINGS.values())
 
 
 def _as_typed(setting: Setting, text: str) -> str:
-    """A secret is tidied by its parser alone, so that one text is one key wherever it is given."""
+    """Tidies a variable. A secret is left to its parser, so that one text is one key wherever it is given."""
     return text if setting.parse is units.parse_secret else units.tidy(text)
 
 
 def read_settings(**arguments: object) -> Settings:
+    """Reads every setting. A bad argument raises ArgumentError; a bad variable is listed under `problems`."""
     chosen: dict[str, Any] = {}
     origins = {}
     problems = []

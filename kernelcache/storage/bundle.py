@@ -4,19 +4,25 @@ import copy
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any
 
 import msgpack
 import xxhash
 
-from kernelcache.entries import record
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.errors import ArgumentError, BundleError
+from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS, sign
+from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
+from kernelcache.entries.record import MAX_RECORD_BYTES, Record, decode
+from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord
+from kernelcache.events.event import BUNDLE
 from kernelcache.support import forks
+from kernelcache.support.blob import CHUNK_BYTES, Blob
+from kernelcache.support.files import abandoned_drafts, draft_in, open_file
 from kernelcache.support.imports import late
+from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret, format_size
 
 if TYPE_CHECKING:
@@ -26,7 +32,6 @@ else:
 
 
 MAGIC = "kernelcache bundle"
-VERSION = 1
 INDEX = "index"
 # Room for some 200,000 entries.
 MAX_INDEX_BYTES = 256 << 20
@@ -34,7 +39,10 @@ _MEMBER = r"index|entries/(?:[0-9a-f]{64}\.kce)?"
 
 
 class Bundle:
-    """Opening one reads its index and no entry. It is safe from threads and across fork."""
+    """A bundle file as a Tier. Opening one reads its index and no entry. It is safe from threads and across fork."""
+
+    kind = BUNDLE
+    trouble = ""
 
     def __init__(self, source: Any, signing_key: Secret | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
@@ -43,29 +51,34 @@ class Bundle:
         if not is_path and not hasattr(source, "read_bytes"):
             raise ArgumentError(f"a bundle is named by one path or package resource, not {source!r:.80}")
         self.place = os.path.abspath(os.path.expanduser(source)) if is_path else str(source)
-        with self._refusing():
+        try:
             file = io.BufferedReader(_Unshared(self.place)) if is_path else io.BytesIO(source.read_bytes())
             self._zip = zipfile.ZipFile(file)
             self._index = self._read_index()
+        # zipfile alone has a dozen ways to fail on damaged input.
+        except Exception as error:
+            raise BundleError(f"the bundle {self.place} cannot be used: {cause_of(error)}") from error
 
     def checked_with(self, signing_key: Secret | None) -> "Bundle":
-        """The same open file, for a cache with a key of its own."""
+        """Returns the same open file, for a cache with a key of its own."""
         checked = copy.copy(self)
         checked._signing_key = signing_key
         return checked
 
-    def get(self, entry_id: str, *, touch: bool = False) -> Entry | None:
+    def get(self, entry_id: str, *, use: bool = False, insist: bool = False) -> Record | None:
+        """Returns a checked record, or raises DamagedRecord."""
         if entry_id not in self._index:
             return None
         try:
-            with self._refusing(), forks.no_fork():
-                data = self._zip.read(_member(entry_id))
-        except BundleError as error:
-            raise DamagedRecord(f"it cannot be read ({error.__cause__})") from None
-        return record.decode(data, entry_id, self._signing_key)
+            with forks.no_fork(), self._zip.open(_member(entry_id)) as member:
+                data = Blob.collect(iter(lambda: member.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
+        # zipfile alone has a dozen ways to fail on damaged input.
+        except Exception as error:
+            raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
+        return decode(data, entry_id, self._signing_key)
 
-    def entries(self) -> Iterator[Entry]:
-        """Raises BundleError at the first damaged one."""
+    def records(self) -> Iterator[Record]:
+        """Yields every record. Raises BundleError at the first that is damaged."""
         for entry_id in self._index:
             try:
                 yield from filter(None, [self.get(entry_id)])
@@ -74,29 +87,56 @@ class Bundle:
                 raise BundleError(f"entry {entry_id[:8]} in the bundle {self.place} is {verdict}: {damage}") from damage
 
     def ids(self, prefix: str = "") -> list[str]:
+        """Lists the ids that start with `prefix`."""
         return [entry_id for entry_id in self._index if entry_id.startswith(prefix)]
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
+        """Lists entries without opening any record."""
         for entry_id in self.ids(prefix):
-            row = record.decode_index(
-                self._index[entry_id], entry_id, self._zip.getinfo(_member(entry_id)).file_size, 0
-            )
+            row = decode_index(self._index[entry_id], entry_id, self._zip.getinfo(_member(entry_id)).file_size, 0)
             # A bundle does not know when an entry was last used.
             yield row._replace(last_used=row.created, bundle=self.place)
+
+    def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
+        """Lists the ids with a prefix, each after the time when it was compiled."""
+        return [(row.created, row.id) for row in self.rows(prefix)]
+
+    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
+        """Lists every entry."""
+        return list(self.rows())
+
+    def holds_version_1(self) -> bool:
+        """Whether it has any record of format version 1."""
+        return any(row.format == 1 for row in self.rows())
+
+    def put(self, record: Record, *, replace: bool) -> Record:
+        """Keeps nothing, as a bundle never changes."""
+        return record
+
+    def reject(self, entry: Entry) -> None:
+        """Does nothing, as a bundle never changes."""
+
+    def remove(self, entry_ids: Collection[str] | None) -> None:
+        """Does nothing, as a bundle never changes."""
+
+    def close(self) -> None:
+        """Does nothing. Other caches may share its file, which closes once all have dropped it."""
 
     def _read_index(self) -> dict[str, bytes]:
         members = self._zip.infolist()
         if INDEX not in self._zip.NameToInfo:
             raise ValueError("it is a ZIP file, but has no kernelcache index")
         for member in members:
-            limit = MAX_INDEX_BYTES if member.filename == INDEX else record.MAX_RECORD_BYTES
+            limit = MAX_INDEX_BYTES if member.filename == INDEX else MAX_RECORD_BYTES
             if max(member.file_size, member.compress_size) > limit:
                 raise ValueError(f"its member {member.filename!r} is over the limit of {format_size(limit)}")
         magic, version, *rest = msgpack.unpackb(self._zip.read(INDEX))
         if magic != MAGIC:
             raise ValueError("it is a ZIP file, but has no kernelcache index")
-        if version != VERSION:
-            raise ValueError(f"it has format version {version}, and this kernelcache reads {VERSION}; upgrade it")
+        if version not in VERSIONS:
+            raise ValueError(
+                f"it has format version {version}, and this kernelcache reads up to {FORMAT_VERSION}; upgrade it"
+            )
         checksum, body = rest
         if checksum != xxhash.xxh3_128_digest(body):
             raise ValueError("its index is damaged")
@@ -109,37 +149,25 @@ class Bundle:
             raise ValueError("its index does not match its members")
         return index
 
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        try:
-            yield
-        # zipfile alone has a dozen ways to fail on damaged input.
-        except Exception as error:
-            cause = getattr(error, "strerror", None) or error
-            raise BundleError(f"the bundle {self.place} cannot be used: {cause}") from error
 
-
-def write_bundle(path: str | os.PathLike[str], entries: Iterable[Entry], signing_key: Secret | None = None) -> int:
-    """Takes entries in the order of their ids, and returns how many. The file appears whole or not at all."""
+def write_bundle(path: str | os.PathLike[str], records: Iterable[Record], signing_key: Secret | None = None) -> int:
+    """Writes records, given in the order of their ids, and returns how many. The file appears whole or not at all."""
     path = real_path(path)
-    draft = os.path.join(os.path.dirname(path), f".kernelcache-{os.urandom(8).hex()}")
     try:
         check_destination(path)
-        with open(draft, "xb") as file:
-            count = _write_zip(file, entries, signing_key)
+        abandoned_drafts(os.path.dirname(path), delete=True)
+        with draft_in(os.path.dirname(path)) as (file, draft):
+            count = _write_zip(file, records, signing_key)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+            os.replace(draft, path)
     except OSError as error:
-        raise BundleError(f"the bundle {path} cannot be written: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
+        raise BundleError(f"the bundle {path} cannot be written: {cause_of(error)}") from None
     return count
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    """For use before long work whose result goes there."""
+    """Raises BundleError if a bundle cannot be written to `path`, so that long work need not come first."""
     path = real_path(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise BundleError(f"the bundle {path} cannot be written: it is not a plain file")
@@ -150,7 +178,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
-    """The file that writing a bundle to `path` would replace."""
+    """Returns the file that writing a bundle to `path` would replace."""
     return os.path.realpath(os.path.expanduser(path))
 
 
@@ -160,24 +188,27 @@ def _is_empty_or_a_bundle(path: str) -> bool:
     return False
 
 
-def _write_zip(file: IO[bytes], entries: Iterable[Entry], signing_key: Secret | None) -> int:
+def _write_zip(file: IO[bytes], records: Iterable[Record], signing_key: Secret | None) -> int:
     index = {}
     with zipfile.ZipFile(file, "w") as archive:
-        for entry in entries:
-            index[entry.id] = record.encode_index(entry)
-            _add(archive, _member(entry.id), record.sign(record.encode(entry), entry.id, signing_key))
+        for entry, data, version in records:
+            index[entry.id] = encode_index(entry, version)
+            _add(archive, _member(entry.id), sign(data, entry.id, signing_key))
         body = msgpack.packb({"entries": index})
         if len(body) > MAX_INDEX_BYTES - 100:
             raise BundleError(f"{len(index):,} entries need an index over the limit of {format_size(MAX_INDEX_BYTES)}")
-        _add(archive, INDEX, msgpack.packb([MAGIC, VERSION, xxhash.xxh3_128_digest(body), body]))
+        _add(archive, INDEX, Blob(msgpack.packb([MAGIC, FORMAT_VERSION, xxhash.xxh3_128_digest(body), body])))
     return len(index)
 
 
-def _add(archive: "zipfile.ZipFile", name: str, data: bytes) -> None:
-    """With a fixed date and mode, and no compression, whose output would depend on the zlib at hand."""
+def _add(archive: "zipfile.ZipFile", name: str, data: Blob) -> None:
+    """Adds a member with a fixed date and mode, and no compression, whose output would depend on the zlib at hand."""
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o100644 << 16
-    archive.writestr(member, data)
+    # This tells zipfile whether the member needs 64-bit sizes.
+    member.file_size = len(data)
+    with archive.open(member, "w") as file:
+        data.write_to(file)
 
 
 def _member(entry_id: str) -> str:
@@ -187,13 +218,11 @@ def _member(entry_id: str) -> str:
 class _Unshared(io.RawIOBase):
     """A file with a position of its own. A descriptor's is shared with every forked child."""
 
-    _descriptor = -1
-
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        self._position = 0
-        if not os.path.isfile(path):
+        if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError("it is not a plain file")
+        self._file = open_file(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -202,18 +231,14 @@ class _Unshared(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: os.fstat(self._file.fileno()).st_size}
+        position = offset + origins[whence]
         if position < 0:
             raise OSError("it is too short")
         self._position = position
         return position
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._descriptor, [buffer], self._position)
+        count = os.preadv(self._file.fileno(), [buffer], self._position)
         self._position += count
         return count
-
-    def close(self) -> None:
-        if not self.closed and self._descriptor >= 0:
-            os.close(self._descriptor)
-        super().close()

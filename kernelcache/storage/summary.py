@@ -12,11 +12,12 @@ GAUGES = {
 MEANINGS = COUNTERS | GAUGES
 
 
-def figures_of(store: Store, limit: int) -> dict[str, float]:
+def summary_of(store: Store, limit: int) -> dict[str, float]:
+    """Returns a folder's counters and gauges, by name."""
     return counters.totals(store.folder)._asdict() | dict(zip(GAUGES, (*store.usage(), limit)))
 
 
-def hits_and_lookups(figures: dict[str, float]) -> tuple[int, int]:
-    """Every hot call is a memory hit, so a rate that tells anything leaves those out."""
-    hits = int(figures["disk_hits"] + figures["bundle_hits"] + figures["remote_hits"])
-    return hits, hits + int(figures["misses"])
+def hits_and_lookups(summary: dict[str, float]) -> tuple[int, int]:
+    """Counts the hits and the lookups past memory. Every hot call is a memory hit, so a rate leaves those out."""
+    hits = int(summary["disk_hits"] + summary["bundle_hits"] + summary["remote_hits"])
+    return hits, hits + int(summary["misses"])

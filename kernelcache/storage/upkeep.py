@@ -1,75 +1,82 @@
 """Checking, filling, trimming and emptying a store."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kernelcache.entries import record
-from kernelcache.entries.entry import Entry
-from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
-from kernelcache.errors import BundleError
+from kernelcache.entries.entry import Entry, as_stream, contents_of
+from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
+from kernelcache.entries.record import Record
+from kernelcache.errors import BundleError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.folder import remove_tree
 from kernelcache.storage.bundle import Bundle
-from kernelcache.storage.local import locks, memo_files
+from kernelcache.storage.local import lock_file, memo_files
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import format_size
 
 
 def verified(store: Store | Bundle, row: IndexRow) -> Entry | None:
-    """The entry, if its record is sound and its index row agrees with it. None if it has just been removed."""
-    entry = store.get(row.id, touch=False)
-    if entry is not None and row != _row_for(entry, row):
+    """Returns a row's entry, or None if it has just been removed. Raises DamagedRecord unless both are sound."""
+    record = store.get(row.id)
+    if record is None:
+        return None
+    # A large entry's files are unpacked only on demand.
+    for content in contents_of(record.entry).values():
+        deque(as_stream(content).chunks(), maxlen=0)
+    if row != _row_for(record, row):
         # Another process may have replaced the entry since the row was listed.
         current = next(store.rows(row.id), None)
         if current is not None and current._replace(last_used=row.last_used) == row:
             raise DamagedRecord("its index row does not match its record")
-    return entry
+    return record.entry
 
 
 def import_bundles(
     bundles: list[Bundle], store: Store, limit: int, progress: Callable[[Iterable[Any], str, int], Iterable[Any]]
 ) -> tuple[int, int]:
-    """Returns how many entries were added and how many were there. Nothing is stored until all have been checked."""
+    """Checks all of the bundles, then stores their entries. Returns how many were added and how many were there."""
     sizes = {row.id: row.bytes for bundle in bundles for row in bundle.rows()}
     check_room(sum(sizes.values()), limit)
 
-    def entries(description: str) -> Iterable[Entry]:
+    def records(description: str) -> Iterable[Record]:
         total = sum(len(bundle.ids()) for bundle in bundles)
-        return progress((entry for bundle in bundles for entry in bundle.entries()), description, total)
+        return progress((record for bundle in bundles for record in bundle.records()), description, total)
 
     try:
-        for _ in entries("Checking"):
+        for _ in records("Checking"):
             pass
     except BundleError as error:
         counters_for(store.folder).add(refused=isinstance(error.__cause__, RefusedRecord))
         raise
-    # Where a sound entry is already there, that one comes back instead.
-    added = sum(store.put(entry, limit)[0] is entry for entry in entries("Importing"))
-    return added, len(sizes) - added
+    added = {record.entry.id for record in records("Importing") if store.put(record, limit).is_new}
+    return len(added), len(sizes) - len(added)
 
 
 def check_room(size: int, limit: int) -> None:
+    """Raises StoreFault if entries of this size could not all be kept."""
     if size > limit:
         raise StoreFault(f"the entries take {format_size(size)}, over KERNELCACHE_MAX_SIZE of {format_size(limit)}")
 
 
 def sweep(store: Store) -> int:
     """Deletes what killed processes left behind, and returns how many files or rows that was."""
-    locks.sweep(store.folder)
+    for partition in store.partitions.values():
+        lock_file.sweep(partition.folder)
     return store.sweep(delete=True)
 
 
 def clear(store: Store) -> None:
-    """The counters stay."""
+    """Removes every entry and memo. The counters are kept."""
     store.discard()
     sweep(store)
-    for kind in (memo_files.TOOLCHAINS, memo_files.PLANS):
-        remove_tree(os.path.join(store.folder.root, kind))
+    for partition in store.partitions.values():
+        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS):
+            remove_tree(os.path.join(partition.folder.root, kind))
 
 
-def _row_for(entry: Entry, listed: IndexRow) -> IndexRow:
-    return record.decode_index(record.encode_index(entry), entry.id, listed.bytes, listed.last_used)._replace(
-        bundle=listed.bundle
-    )
+def _row_for(record: Record, listed: IndexRow) -> IndexRow:
+    row = decode_index(encode_index(record.entry, record.version), record.entry.id, listed.bytes, listed.last_used)
+    return row._replace(bundle=listed.bundle)

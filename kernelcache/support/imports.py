@@ -21,6 +21,14 @@ from kernelcache.support import forks
 from kernelcache.support.limits import cause_of
 
 _declared: list["_LateModule"] = []
+# These import no outside module that the others do not, so they can wait wherever kernelcache itself stays readable.
+_NEED_NOTHING_MORE = (
+    "kernelcache.integrations.cupy",
+    "kernelcache.integrations.installing",
+    "kernelcache.storage.remote.tier",
+    "kernelcache.workflows.load",
+    "kernelcache.workflows.prewarm",
+)
 
 
 class _LateModule:
@@ -63,10 +71,14 @@ def import_all_if_root() -> None:
     Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
     stands for the installed packages.
     """
-    if os.geteuid() == 0 and not all(map(_is_open_to_all, (__file__, os.__file__, xxhash.__file__))):
+    if os.geteuid() != 0:
+        return
+    ours_is_open = _is_open_to_all(__file__)
+    if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):
         # Each import may declare more, which this loop then reaches too.
         for module in _declared:
-            module._load()
+            if not (ours_is_open and module._names[-1] in _NEED_NOTHING_MORE):
+                module._load()
 
 
 def _is_open_to_all(path: str) -> bool:

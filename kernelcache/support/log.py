@@ -9,29 +9,32 @@ _warned: dict[Hashable, object] = {}
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows as it is: control characters become their escapes."""
+    """Returns one line that a terminal shows as it is: control characters become their escapes."""
     if text.isprintable():
         return text
     return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
 
 
 def warn(message: str) -> None:
+    """Logs a warning."""
     logger.warning("kernelcache: %s", printable(message))
 
 
 def warn_once(topic: Hashable, message: str) -> None:
+    """Logs a warning, unless this process has logged one on the topic."""
     mine = object()
     if _warned.setdefault(topic, mine) is mine:
         warn(message)
 
 
 def inform(message: Callable[[], str]) -> None:
-    """Calls `message`, for printable lines, only if someone listens."""
+    """Logs printable lines at the info level. `message` is called only if someone listens."""
     if logger.isEnabledFor(logging.INFO):
         logger.info("kernelcache: %s", message())
 
 
 def log_to_stderr(level: int) -> None:
+    """Sets the logger's level, and gives it a handler if it has none."""
     logger.setLevel(level)
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler(sys.stderr))

@@ -30,7 +30,7 @@ def tidy(value: object) -> str:
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `k`, `M`, `G` and `T` count in thousands; `Ki`, `Mi`, `Gi` and `Ti` in 1024s."""
+    """Reads a size in bytes. `k`, `M`, `G` and `T` count in thousands; `Ki`, `Mi`, `Gi` and `Ti` in 1024s."""
     match = re.fullmatch(_NUMBER + r"(?:([kmgt])(i?))?(?:b|bytes?)?", tidy(value).lower())
     if not match or len(match[1]) > 20:
         raise ArgumentError(f"{value!r} is not a size; write it like 5GB, 5 GiB or 500m")
@@ -40,7 +40,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_age(value: object) -> float:
-    """Seconds. The unit is required, since a bare 30 could mean seconds or days."""
+    """Reads an age in seconds. The unit is required, since a bare 30 could mean seconds or days."""
     if match := re.fullmatch(_NUMBER + r"([a-z]+?)s?", tidy(value).lower()):
         unit = {"hr": "hour", "wk": "week"}.get(match[2], match[2])
         for name, seconds in _SECONDS.items():
@@ -50,7 +50,7 @@ def parse_age(value: object) -> float:
 
 
 def parse_timeout(value: object) -> float:
-    """Seconds, unless a unit is given."""
+    """Reads a timeout, in seconds unless a unit is given."""
     match = re.fullmatch(_NUMBER + r"(ms|s|secs?|seconds?)?", tidy(value).lower())
     seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else 0
     if not 0 < seconds <= 3600:
@@ -58,7 +58,16 @@ def parse_timeout(value: object) -> float:
     return seconds
 
 
+def parse_wait(value: object) -> float:
+    """Reads a length of time, in seconds unless a unit is given."""
+    try:
+        return parse_age(f"{text}s" if re.fullmatch(_NUMBER, text := tidy(value)) else text)
+    except ArgumentError:
+        raise ArgumentError(f"{value!r} is not a length of time; write it like 600, 45s, 30m or 2h") from None
+
+
 def parse_secret(value: object) -> Secret:
+    """Reads a key or a token, given as text or bytes."""
     if not isinstance(value, str | bytes):
         raise ArgumentError(f"it must be text, not {type(value).__name__}")
     if not (data := value if isinstance(value, bytes) else os.fsencode(tidy(value))):
@@ -67,6 +76,7 @@ def parse_secret(value: object) -> Secret:
 
 
 def parse_switch(value: object) -> bool:
+    """Reads on or off, in any of the usual spellings."""
     text = tidy(value).lower()
     if text in ("1", "true", "yes", "y", "on"):
         return True
@@ -76,6 +86,7 @@ def parse_switch(value: object) -> bool:
 
 
 def parse_level(value: object) -> int:
+    """Reads the name of a log level."""
     level = logging.getLevelNamesMapping().get(tidy(value).upper())
     if level is None:
         raise ArgumentError(f"{value!r} is not a log level; write debug, info, warning or error")
@@ -83,6 +94,7 @@ def parse_level(value: object) -> int:
 
 
 def parse_path(value: object) -> str:
+    """Reads a path, expands its ~, and makes it absolute."""
     if not isinstance(value, str | os.PathLike):
         raise ArgumentError(f"{value!r} is not a path")
     path = os.path.expanduser(os.fsdecode(value))
@@ -97,6 +109,7 @@ def parse_path(value: object) -> str:
 
 
 def format_size(size: float) -> str:
+    """Writes bytes like 1.5 MB."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.95:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -105,12 +118,14 @@ def format_size(size: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Writes a length of time like 40.0 ms, 1.5 s or 3 min."""
     if seconds < 1:
         return f"{seconds * 1000:.1f} ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 def format_age(seconds: float) -> str:
+    """Writes an age like 2 days ago."""
     for unit in ("day", "hour", "minute", "second"):
         if (count := int(seconds // _SECONDS[unit])) > 0:
             return f"{counted(count, unit)} ago"
@@ -118,5 +133,6 @@ def format_age(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Writes a count with its noun, like 1 entry or 2 entries."""
     plural = {"entry": "entries", "miss": "misses"}.get(noun, noun + "s")
     return f"{count:,} {noun if count == 1 else plural}"

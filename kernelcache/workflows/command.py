@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.record import Record
+from kernelcache.errors import KernelCacheError
 from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
 from kernelcache.events.recording import RECORDING_VARIABLE, noted
+from kernelcache.integrations.installing import add_hook_to
 from kernelcache.settings.folder import Folder
+from kernelcache.support.limits import cause_of
 
-_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "integrations", "startup")
 _PASSED_ON = (
     signal.SIGHUP,
     signal.SIGINT,
@@ -27,26 +29,51 @@ _PASSED_ON = (
 _POLL_SECONDS = 0.2
 
 
+class CannotStart(KernelCacheError):
+    """The command's program is missing, or may not be run."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"{program} cannot be run: {cause_of(error)}")
+        # As in a shell.
+        self.status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
 class Finished(NamedTuple):
+    """How a command ended, and what it did with the cache."""
+
     # Negative for a signal.
     status: int
     counts: Stats
     # Every entry that it used, in the order of their ids, if it was recorded.
-    entries: list[Entry]
+    records: list[Record]
+    # Why the recording is not whole, or "".
+    recording_fault: str = ""
 
 
 def run_command(
     command: Sequence[str], directory: str | None, *, record: bool = False, variables: Mapping[str, str] | None = None
 ) -> Finished:
-    with tempfile.TemporaryDirectory(prefix="kernelcache-run-", ignore_cleanup_errors=True) as tally:
+    """Runs a command to its end. Raises CannotStart if it cannot be started."""
+    # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
+    with tempfile.TemporaryDirectory(prefix=".kernelcache-run-", ignore_cleanup_errors=True) as tally:
         environment = {**os.environ, **(variables or {})}
-        for name, first in {"PYTHONPATH": _STARTUP, RUN_VARIABLE: tally, RECORDING_VARIABLE: record * tally}.items():
-            if first:
-                environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
+        add_hook_to(environment)
+        prepended = {RUN_VARIABLE: tally}
+        if record:
+            prepended[RECORDING_VARIABLE] = tally
+        for name, first in prepended.items():
+            environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
-        status = _supervise(command, environment)
-        return Finished(status, totals(Folder(tally, private=True)), list(noted(tally)))
+        try:
+            status = _supervise(command, environment)
+        except OSError as error:
+            raise CannotStart(command[0], error) from None
+        counts = totals(Folder(tally, private=True))
+        try:
+            return Finished(status, counts, list(noted(tally)) if record else [])
+        except KernelCacheError as error:
+            return Finished(status, counts, [], str(error))
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from kernelcache.cache.cache import Cache, tiers_of
-from kernelcache.cache.loading import Obtained, load_or_rebuild
-from kernelcache.cache.tiers import Request
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.client import Obtained, client_of
+from kernelcache.cache.loading import load_or_rebuild
+from kernelcache.cache.request import Request
 from kernelcache.compilers.gpu import Gpu, current_gpu
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, DeviceError, LoadError
@@ -38,13 +39,15 @@ def load(entry: Entry, *, cache: Cache | None = None) -> Module:
     gpu = current_gpu()
     if not gpu.runs(entry.target):
         raise ArgumentError(f"{entry.name} was compiled for {entry.target}, and {gpu} is {gpu.target}")
-    tiers = tiers_of(cache)
+    client = client_of(cache)
 
     def another(rejected: tuple[Entry, ...]) -> Obtained:
         try:
-            job = job_for(entry, entry.target, tiers.folder)
+            job = job_for(entry, entry.target, client.folder)
         except CannotRebuild as reason:
             raise DeviceError(f"{entry.name} does not load on {gpu}, and cannot be built again: {reason}") from reason
-        return tiers.obtain(Request(job.key, entry.name, rejected=rejected), lambda: job.build(entry.name, {}))
+        return client.obtain(
+            Request(job.key, entry.name, entry.origin, rejected=rejected), lambda: job.build(entry.name, {})
+        )
 
-    return load_or_rebuild((entry, False), lambda each: Module(each, gpu, gpu.load(each)), another, tiers, gpu)
+    return load_or_rebuild(Obtained(entry, False), lambda each: Module(each, gpu, gpu.load(each)), another, client, gpu)

@@ -3,23 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelcache.cache.cache import Cache, tiers_of
-from kernelcache.cache.tiers import Request, Tiers
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.client import Client, Obtained, client_of
+from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
-from kernelcache.entries import record
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
+from kernelcache.entries.record import Record, encode
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
 from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
+from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
-from kernelcache.support.threads import usable_cores
+from kernelcache.support.threads import Pool, usable_cores
 from kernelcache.support.units import counted
-from kernelcache.workflows.command import run_command
+from kernelcache.workflows.command import CannotStart, run_command
 from kernelcache.workflows.rebuild import CannotRebuild, builds_for, job_for
 from kernelcache.workflows.transfer import RemoteEntries
 
@@ -30,7 +32,7 @@ Progress = Callable[[Iterable[Any], int], Iterable[Any]]
 
 @dataclass
 class Report:
-    """Each count is of one kernel for one target."""
+    """What a prewarm did. Each count is of one kernel for one target."""
 
     compiled: int = 0
     cached: int = 0
@@ -65,7 +67,7 @@ def prewarm(
     They go into the cache and its remote, and into the bundle `output` if one is named. It carries on past a
     failure, and then raises PrewarmError; so it does if there was nothing to build.
     """
-    return run_prewarm(targets, command, from_bundle, output, jobs, tiers_of(cache), lambda builds, _: builds)
+    return run_prewarm(targets, command, from_bundle, output, jobs, client_of(cache), lambda builds, _: builds)
 
 
 def run_prewarm(
@@ -74,9 +76,10 @@ def run_prewarm(
     from_bundle: Path | None,
     output: Path | None,
     jobs: int | None,
-    tiers: Tiers,
+    client: Client,
     progress: Progress,
 ) -> Report:
+    """Does the work of `prewarm`, and passes the builds through `progress`."""
     wanted, report = resolve_targets(targets), Report()
     if bool(command) == (from_bundle is not None):
         raise ArgumentError("prewarm takes either a command or a bundle to start from")
@@ -86,13 +89,14 @@ def run_prewarm(
         raise ArgumentError(f"jobs must be a whole number above 0, not {jobs!r}")
     if output is not None:
         check_destination(output)
-    signing_key = tiers.settings.signing_key
-    used = _used_by(command, wanted, tiers, report) if command else list(Bundle(from_bundle, signing_key).entries())
+    signing_key = client.settings.signing_key
+    records = _used_by(command, wanted, client, report) if command else Bundle(from_bundle, signing_key).records()
+    used = [record.entry for record in records]
     # Its whole purpose is to compile, and with this machine's compiler.
-    tiers = Tiers(tiers.settings._replace(strict=False, toolchain="exact"))
-    planned, entries = _plan(used, wanted, tiers, report)
-    entries |= _build(planned, {entry.key: entry for entry in used}, tiers, report, jobs, progress)
-    is_shared = _share(entries, tiers, report)
+    client = Client(client.settings._replace(strict=False, toolchain="exact"))
+    planned, entries = _plan(used, wanted, client, report)
+    entries |= _build(planned, {entry.key: entry for entry in used}, client, report, jobs, progress)
+    is_shared = _share(entries, client, report)
     if output is not None and entries:
         in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
         if in_place and report.failed:
@@ -100,7 +104,7 @@ def run_prewarm(
         else:
             if in_place:
                 entries |= {each.id: each for each in used if not any(builds_for(each, target) for target in wanted)}
-            write_bundle(output, [entries[entry_id] for entry_id in sorted(entries)], signing_key)
+            write_bundle(output, (encode(entries[entry_id]) for entry_id in sorted(entries)), signing_key)
             report.output = os.fspath(output)
     if not entries and not report.failed:
         report.warnings.append(f"There was nothing to build: {'no kernel fits' if used else 'no kernel was used'}.")
@@ -109,15 +113,17 @@ def run_prewarm(
     return report
 
 
-def _used_by(command: Sequence[Path], targets: list[str], tiers: Tiers, report: Report) -> list[Entry]:
+def _used_by(command: Sequence[Path], targets: list[str], client: Client, report: Report) -> list[Record]:
     variables = {"KERNELCACHE_STRICT": "0"}
     if first_gpu := next(filter(is_cuda, targets), None):
         variables[PREWARM_VARIABLE] = first_gpu
     words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
     try:
-        finished = run_command(words, tiers.settings.directory, record=True, variables=variables)
-    except OSError as error:
-        raise PrewarmError(f"{words[0]} cannot be run: {error.strerror}", report) from None
+        finished = run_command(words, client.settings.directory, record=True, variables=variables)
+    except CannotStart as error:
+        raise PrewarmError(str(error), report) from None
+    if finished.recording_fault:
+        raise PrewarmError(finished.recording_fault, report)
     if finished.status:
         how = f"exited with {finished.status}" if finished.status > 0 else f"was ended by signal {-finished.status}"
         raise PrewarmError(f"{words[0]} {how}, so it may not have used all of its kernels; nothing was built", report)
@@ -126,13 +132,13 @@ def _used_by(command: Sequence[Path], targets: list[str], tiers: Tiers, report: 
             f"{counted(finished.counts.bypassed, 'compile')} bypassed the cache, and will happen in every run; "
             "KERNELCACHE_LOG=info says why."
         )
-    return finished.entries
+    return finished.records
 
 
 def _plan(
-    used: list[Entry], targets: list[str], tiers: Tiers, report: Report
+    used: list[Entry], targets: list[str], client: Client, report: Report
 ) -> tuple[dict[Key, tuple[Job, Entry]], dict[str, Entry]]:
-    """The distinct jobs, each with the entry that it came from, and the entries that are carried over."""
+    """Returns the distinct jobs, each with the entry that it came from, and the entries that are carried over."""
     planned: dict[Key, tuple[Job, Entry]] = {}
     carried: dict[str, Entry] = {}
     changed: Counter[str] = Counter()
@@ -141,7 +147,7 @@ def _plan(
         if entry.recipe is None:
             # One with no target, such as Triton's launcher, serves them all.
             if not entry.target or any(_fits(entry.target, target) for target in targets):
-                carried[entry.id] = tiers.keep(entry)
+                carried[entry.id] = client.keep(entry)
             else:
                 report.left_out.append((name, entry.target, "it has no recipe, and fits none of the targets"))
             continue
@@ -150,7 +156,7 @@ def _plan(
         for target in targets:
             try:
                 if builds_for(entry, target):
-                    job = job_for(entry, target, tiers.folder)
+                    job = job_for(entry, target, client.folder)
                     planned.setdefault(job.key, (job, entry))
             except CannotRebuild as reason:
                 report.failed.append((name, target, str(reason)))
@@ -177,23 +183,22 @@ def _plan(
 def _build(
     planned: dict[Key, tuple[Job, Entry]],
     recorded: dict[Key, Entry],
-    tiers: Tiers,
+    client: Client,
     report: Report,
     jobs: int | None,
     progress: Progress,
 ) -> dict[str, Entry]:
-    def obtain(job: Job, source: Entry) -> tuple[Entry, bool]:
+    def obtain(job: Job, source: Entry) -> Obtained:
         if job.key in recorded:
-            return tiers.keep(recorded[job.key]), False
+            return Obtained(client.keep(recorded[job.key]), False)
         labels = {part: label for part, label in source.labels.items() if part in job.key.parts}
-        request = Request(job.key, source.name, labels, any_toolchain=not job.can_build)
-        return tiers.obtain(request, lambda: job.build(source.name, labels))
+        request = Request(job.key, source.name, source.origin, labels=labels, any_toolchain=not job.can_build)
+        return client.obtain(request, lambda: job.build(source.name, labels))
 
     built = {}
     # Threads serve, since NVRTC releases the GIL and the C compiler is a process.
-    pool = ThreadPoolExecutor(jobs or usable_cores(), "kernelcache-prewarm")
-    try:
-        pending: dict[Future[tuple[Entry, bool]], Key] = {
+    with Pool(jobs or usable_cores(), "prewarm") as pool:
+        pending: dict[Future[Obtained], Key] = {
             # The slowest first, so that none of them is left to finish alone.
             pool.submit(obtain, job, source): job.key
             for job, source in sorted(planned.values(), key=lambda pair: -pair[1].compile_seconds)
@@ -207,21 +212,18 @@ def _build(
                 built[entry.id] = entry
                 report.compiled += compiled
                 report.cached += not compiled
-    finally:
-        pool.shutdown(cancel_futures=True)
     report.failed.sort()
     return built
 
 
-def _share(entries: dict[str, Entry], tiers: Tiers, report: Report) -> bool:
+def _share(entries: dict[str, Entry], client: Client, report: Report) -> bool:
     """Makes sure that each remote has a sound copy of each entry, those that were cached included."""
     problems = []
-    for tier in tiers.remotes if entries and not tiers.settings.remote_read_only else ():
-        assert tiers.store is not None
-        tier.finish_uploads()
+    for address in client.finish_uploads() if entries and not client.settings.remote_read_only else ():
+        assert client.folder is not None
         try:
-            remote = RemoteEntries(tier.address, tiers.settings, lambda items, *_: items)
-            copied = remote.push(tiers.store, list(entries), lambda entry_id: record.encode(entries[entry_id]))
+            remote = RemoteEntries(address, client.settings, lambda items, *_: items)
+            copied = remote.push(store_in(client.folder), list(entries), lambda entry_id: encode(entries[entry_id]))
             problems += [cause for _, cause in copied.failed]
         except RemoteFault as fault:
             problems.append(str(fault))
@@ -230,5 +232,5 @@ def _share(entries: dict[str, Entry], tiers: Tiers, report: Report) -> bool:
 
 
 def _fits(built_for: str, target: str) -> bool:
-    """Another library's digest holds the exact GPU, so a build for an earlier one would never be asked for."""
+    """Whether an entry with no recipe serves a target. Its library asks only for the exact GPU's build."""
     return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))

@@ -22,11 +22,12 @@ class CannotRebuild(KernelCacheError):
 
 
 def builds_for(entry: Entry, target: str) -> bool:
+    """Whether an entry has a recipe that can be built for a target."""
     return entry.recipe is not None and (is_cuda(target) or entry.recipe.kind != program.RECIPE_KIND)
 
 
 def job_for(entry: Entry, target: str, folder: Folder | None) -> Job:
-    """The job that builds the entry's recipe with this machine's toolchain and installed headers."""
+    """Makes the job that builds the entry's recipe with this machine's toolchain and installed headers."""
     if entry.recipe is None:
         raise CannotRebuild("it has no recipe")
     kind, version, data = entry.recipe

@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from kernelcache.entries import record
-from kernelcache.entries.record import DamagedRecord, IndexRow, RefusedRecord
+from kernelcache.entries.entry import TUNING, supersedes
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import Filter
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.settings import Settings
@@ -28,6 +29,8 @@ DEFAULT_JOBS = 8
 
 
 class Copied(NamedTuple):
+    """How many entries were copied, how many were there already, and which failed."""
+
     copied: int
     present: int
     # The id and the cause.
@@ -35,6 +38,8 @@ class Copied(NamedTuple):
 
 
 class RemoteEntries:
+    """The entries of one remote, listed once."""
+
     def __init__(self, address: Address, settings: Settings, progress: Progress, jobs: int = DEFAULT_JOBS) -> None:
         self.place = str(address)
         # The token is for KERNELCACHE_REMOTE's host, if that is set, and no other gets to see it.
@@ -47,63 +52,72 @@ class RemoteEntries:
 
     @property
     def knows_uses(self) -> bool:
-        """Only the service does. Elsewhere a row's time is that of its upload."""
+        """Whether a row's time is that of its last use, as at the service. Elsewhere it is that of its upload."""
         return any(each.index_row is not None for each in self._listed.values())
 
     def ids(self, prefix: str = "") -> list[str]:
+        """Lists the ids that start with `prefix`."""
         return [entry_id for entry_id in self._listed if entry_id.startswith(prefix)]
 
     def usage(self) -> tuple[int, int]:
+        """Counts the entries, and the bytes of their records."""
         return len(self._listed), sum(each.bytes for each in self._listed.values())
 
     def rows(self) -> list[IndexRow]:
+        """Describes every entry, which may fetch its record."""
         return self.described(self.select(Filter()))
 
     def select(self, wanted: Filter) -> list[IndexRow]:
-        """Fetches records only if the filter asks what they are, so the rows may be blank."""
+        """Lists the entries that match. The rows may be blank, unless the filter needed their records."""
         by_age = Filter(older_than=wanted.older_than, newer_than=wanted.newer_than)
         rows = by_age.select(self._remote.row(each, fetch=False) for each in self._listed.values())
         return rows if wanted == by_age else wanted.select(self.described(rows))
 
     def described(self, rows: list[IndexRow]) -> list[IndexRow]:
+        """Fills in the rows that are blank."""
         return self._each(lambda row: row if row.created else self._remote.row(self._listed[row.id]), rows, "Reading")
 
     def check_exists(self) -> None:
-        """A mistyped folder must not pass for an empty remote."""
+        """Raises RemoteFault for a missing folder, so that a mistyped one does not pass for an empty remote."""
         if self._remote.address.scheme == FOLDER and not os.path.isdir(self.place):
             raise RemoteFault(f"there is no folder {self.place}")
 
     def check_writable(self) -> None:
+        """Raises ArgumentError if the settings forbid changing the remote."""
         if self._settings.remote_read_only:
             raise ArgumentError(f"KERNELCACHE_REMOTE_READ_ONLY is set, so {self.place} is not changed")
 
     def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes entries."""
         self.check_writable()
         self._remote.remove(entry_ids)
 
     def sweep(self) -> None:
+        """Deletes what killed writers left behind."""
         self.check_writable()
         self._remote.sweep()
 
-    def push(self, store: Store, ids: list[str], read: Callable[[str], bytes | None] | None = None) -> Copied:
-        """What is already there is checked, and replaced if it is bad. `read` gives records in the store's place."""
+    def push(self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None) -> Copied:
+        """Uploads entries of the store, or of `read`. What is there is checked, and replaced if bad or superseded."""
         self.check_writable()
         self._remote.probe()
         signing_key = self._settings.signing_key
 
         def send(entry_id: str) -> bool:
-            replace = False
+            there, is_bad = None, False
             try:
-                if (there := self._remote.get(entry_id, use=False)) is not None:
-                    record.decode(there, entry_id, signing_key)
-                    return False
+                if (data := self._remote.get(entry_id, use=False)) is not None:
+                    there = decode(data, entry_id, signing_key).entry
             except DamagedRecord:
-                replace = True
-            if (data := read(entry_id) if read else store.read(entry_id, touch=False)) is None:
+                is_bad = True
+            if there and there.role != TUNING:
+                return False
+            if (record := (read or store.get)(entry_id)) is None:
                 raise DamagedRecord("it has just been removed")
-            record.decode(data, entry_id)
-            sent = self._remote.put(entry_id, record.sign(data, entry_id, signing_key), replace=replace)
-            if replace and not sent:
+            if there and not supersedes(record.entry, there):
+                return False
+            sent = self._remote.upload(record, signing_key, replace=is_bad or there is not None)
+            if is_bad and not sent:
                 raise Refusal("the service keeps a copy that is not signed with this key; give it the key too")
             counters_for(store.folder).add(uploads=sent)
             return sent
@@ -111,33 +125,34 @@ class RemoteEntries:
         return self._copy(send, ids, "Pushing")
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
+        """Copies the entries that match into the store."""
         self.check_exists()
         rows, limit, counters = self.select(wanted), self._settings.max_size, counters_for(store.folder)
         check_room(sum(row.bytes for row in rows), limit)
 
         def fetch(entry_id: str) -> bool:
             with suppress(DamagedRecord):
-                if store.get(entry_id):
+                if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
                     return False
             if (data := self._remote.get(entry_id, use=False)) is None:
                 raise DamagedRecord("it is damaged, or has just been removed")
             try:
-                entry = record.decode(data, entry_id, self._settings.signing_key)
+                record = decode(data, entry_id, self._settings.signing_key)
             except RefusedRecord:
                 counters.add(refused=1)
                 raise
-            held, evicted = store.put(entry, limit, data=data)
-            counters.add(evictions=evicted)
-            return held is entry
+            stored = store.put(record, limit)
+            counters.add(evictions=stored.evicted)
+            return stored.is_new
 
         return self._copy(fetch, [row.id for row in rows], "Pulling")
 
     @cached_property
     def _listed(self) -> dict[str, Listed]:
-        return {each.id: each for each in self._remote.list()}
+        return self._remote.entries()
 
     def _copy(self, copy: Callable[[str], bool], ids: list[str], description: str) -> Copied:
-        """Goes on past a bad entry, but not past a remote that is gone."""
+        """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""
 
         def attempt(entry_id: str) -> bool | str:
             try:

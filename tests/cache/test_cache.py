@@ -6,7 +6,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import tiers
-from kernelcache.storage.local.store import Store
+from kernelcache.storage.local import eviction
 from kernelcache.support.table import Table
 from tests.artifacts import binary, entry, key, record_files
 from tests.processes import run
@@ -62,7 +62,7 @@ def test_a_failed_build_stores_nothing_and_holds_no_lock(folder):
     with pytest.raises(kc.ArgumentError, match="not the one that was asked for"):
         cache.get_or_compile(key("a"), lambda: entry("b"))
     assert len(cache) == 0
-    assert not list(folder.glob("kc-v1/locks/*"))
+    assert not list(folder.glob("kc-v2/locks/*"))
     assert cache.get_or_compile(key("a"), lambda: b"ok").binary == b"ok"
 
 
@@ -131,7 +131,7 @@ def test_any_toolchain_takes_the_newest_build_for_the_same_target(folder):
 def test_the_size_limit_holds_by_bytes_and_evicts_the_least_recently_used(folder, counted):
     limit, chance, recent = 1_000_000, random.Random(0), []
     for name in range(150):
-        kc.Cache(max_size=limit).insert(entry(name, chance.choice([100, 5_000, 40_000, 300_000])))
+        kc.Cache(max_size=limit).insert(entry(name, chance.choice([100, 5_000, 40_000, 120_000])))
         recent.append(name)
         if kc.Cache().get(key(used := chance.choice(recent[-12:]))):
             recent.append(recent.pop(recent.index(used)))
@@ -140,14 +140,16 @@ def test_the_size_limit_holds_by_bytes_and_evicts_the_least_recently_used(folder
         assert held == recent[-len(held) :]
         assert size <= limit
         assert counted("evictions") == len(recent) - len(held)
-        assert len(held) == len(recent) or size > limit - 301_000
+        assert len(held) == len(recent) or size > limit - 121_000
 
 
 def test_a_much_lower_limit_is_reached_in_many_short_transactions(folder, monkeypatch, counted):
     for name in range(450):
         kc.Cache().insert(entry(name))
-    real, batches = Store._evict, []
-    monkeypatch.setattr(Store, "_evict", lambda *args, **options: batches.append(real(*args, **options)) or batches[-1])
+    real, batches = eviction.evict, []
+    monkeypatch.setattr(
+        eviction, "evict", lambda *args, **options: batches.append(real(*args, **options)) or batches[-1]
+    )
     kc.Cache(max_size=2000).insert(entry("last"))
     assert (len(kc.Cache()), counted("evictions")) == (1, 450)
     assert max(batches)[0] <= 200

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from kernelcache.storage.local import locks
 from tests.artifacts import binary, entry, key, record_files, store_of
 from tests.processes import ROOT, finish, race, run, start, wait_until
 
@@ -22,10 +21,10 @@ HOLDER = """
     kc.Cache().get_or_compile(key("a"), build)
 """
 WAITER = """
-    from kernelcache.storage.local import locks
+    from kernelcache.storage.local import compile_lock as locks
+    locks.ANNOUNCE_SECONDS = 1e6
     {before}
-    real_wait = locks._wait
-    locks._wait = lambda *arguments: print(flush=True) or real_wait(*arguments)
+    locks.inform = lambda _: print(flush=True)
     assert kc.Cache().get_or_compile(key("a"), lambda: binary("a")).binary == binary("a")
     print(kc.stats().compiles)
 """
@@ -45,7 +44,7 @@ def test_16_processes_compile_one_cold_kernel_once(folder, cli):
     """
     results = race([code] * 16)
     assert sum(compiles for compiles, _ in results) == 2
-    assert not any(warnings for _, warnings in results)
+    assert not [line for _, warnings in results for line in warnings.splitlines() if "waiting for" not in line]
     assert cli("stats", "--json").items() >= {"compiles": 2, "misses": 2, "disk_hits": 30, "entries": 2}.items()
 
 
@@ -73,7 +72,7 @@ def test_different_kernels_compile_side_by_side(folder):
 @pytest.mark.parametrize("before", ["pass", "os.fork() or (os.close(1), os.close(2), sys.stdin.read(), os._exit(0))"])
 def test_a_waiter_takes_over_from_a_killed_compile_even_if_its_child_lives(folder, before):
     holder = started(HOLDER, before)
-    waiter = started(WAITER, "locks.SILENCE_SECONDS = locks.MAX_WAIT_SECONDS = 1e6")
+    waiter = started(WAITER, "locks.SILENCE_SECONDS = 1e6")
     holder.kill()
     compiles, warnings = finish(waiter)
     holder.communicate()
@@ -94,20 +93,19 @@ def test_one_waiter_takes_over_from_a_stopped_compile(folder):
     assert f"process {holder.pid} on " in "".join(warnings for _, warnings in results if "no sign of life" in warnings)
     assert finish(holder)[1] == ""
     assert len(kc.Cache()) == 1
-    assert not list(folder.glob("kc-v1/locks/*"))
+    assert not list(folder.glob("kc-v2/locks/*"))
 
 
 def test_a_long_compile_is_waited_for_but_not_forever(folder):
     holder = started(HOLDER)
-    compiles, warnings = finish(started(WAITER, "locks.SILENCE_SECONDS, locks.MAX_WAIT_SECONDS = 3, 4"))
+    compiles, warnings = finish(started(WAITER, "locks.SILENCE_SECONDS = 3; os.environ['KERNELCACHE_MAX_WAIT'] = '4s'"))
     finish(holder)
     assert compiles == 1
     assert "has not finished in 4 s" in warnings
 
 
-def test_a_thread_does_not_wait_forever_either(monkeypatch):
-    monkeypatch.setattr(locks, "MAX_WAIT_SECONDS", 0.05)
-    cache = kc.Cache(disable=True)
+def test_a_thread_does_not_wait_forever_either():
+    cache = kc.Cache(disable=True, max_wait=0.05)
     with ThreadPoolExecutor(1) as pool:
         built = cache.get_or_compile(key("a"), lambda: pool.submit(cache.get_or_compile, key("a"), bytes).result())
     assert built.binary == b""
@@ -132,7 +130,6 @@ def test_when_the_holder_stores_nothing_the_waiters_compile_side_by_side(folder,
         while sum(each.startswith("building") for each in os.listdir("{tmp_path}")) < 3:
             time.sleep(0.01)
         return bytes(200)
-    locks.MAX_WAIT_SECONDS = 1e6
     """
     holder = started(HOLDER)
     waiters = [started(WAITER, meet.strip()) for _ in range(3)]
@@ -163,10 +160,10 @@ def test_ctrl_c_in_a_write_leaves_no_lock_and_loses_nothing(folder):
 
 def test_a_signal_handler_can_use_the_cache_while_it_is_in_use(folder):
     code = """
-    from kernelcache.storage.local.store import Store
-    got, real = [], Store._evict
+    from kernelcache.storage.local import eviction
+    got, real = [], eviction.evict
     signal.signal(signal.SIGUSR1, lambda *_: got.append(kc.Cache().get_or_compile(key("b"), lambda: b"b").binary))
-    Store._evict = lambda *args, **options: signal.raise_signal(signal.SIGUSR1) or real(*args, **options)
+    eviction.evict = lambda *args, **options: signal.raise_signal(signal.SIGUSR1) or real(*args, **options)
     kc.Cache().insert(entry("a"))
     print(json.dumps(got == [b"b"]))
     """
@@ -205,14 +202,14 @@ def test_64_processes_open_a_store_that_does_not_exist_yet(folder, cli):
     assert run(code) == ([0] * 64, "")
     assert cli("verify", "--json").items() >= {"checked": 64, "damaged": [], "leftovers": 0}.items()
     assert cli("stats", "--json").items() >= {"compiles": 64, "errors": 0}.items()
-    assert sorted(os.listdir(folder / "kc-v1")) == ["counters", "locks", "store"]
+    assert sorted(os.listdir(folder / "kc-v2")) == ["counters", "locks", "store"]
 
 
 def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(folder):
     kc.Cache().insert(entry("old"))
     writer = start("""
-    from kernelcache.storage.local.store import Store
-    Store._evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), (0, False))[2]
+    from kernelcache.storage.local import eviction
+    eviction.evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), (0, False))[2]
     kc.Cache().insert(entry("stopped"))
     """)
     writer.stdout.readline()
@@ -256,15 +253,15 @@ def test_kill_9_during_writes_leaves_no_wrong_read_and_orphans_are_swept(folder,
         writer.communicate()
     # This one dies at the worst moment for sure: its file is written and its row is not committed.
     dying = (
-        "from kernelcache.storage.local.store import Store\nStore._evict = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+        "from kernelcache.storage.local import eviction\neviction.evict = lambda *_, **__: os.kill(os.getpid(), 9)\n"
     )
     start(dying + "kc.Cache().insert(entry('lost'))").communicate()
     rows = cli("ls", "--json")
     assert all(kc.Cache().get(key(row["name"])).binary == binary(row["name"], 50_000) for row in rows)
     assert len(record_files(folder)) - len(rows) == cli("verify", "--json")["leftovers"] > 0
     run("kc.Cache().insert(entry('lost'))")
-    shelf = key("lost").id[:2]
-    assert len(os.listdir(store_of(folder) / shelf)) == sum(row["id"][:2] == shelf for row in cli("ls", "--json"))
+    shard = key("lost").id[:2]
+    assert len(os.listdir(store_of(folder) / shard)) == sum(row["id"][:2] == shard for row in cli("ls", "--json"))
     start(dying + "kc.Cache().insert(entry('lost again'))").communicate()
     cli("prune")
     assert len(record_files(folder)) == len(rows) + 1
@@ -321,7 +318,7 @@ def test_counts_include_short_lived_workers(folder, cli, tmp_path, method):
     """
     run(code, env={"PYTHONPATH": tmp_path})
     assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 3, "memory_hits": 16}.items()
-    assert (folder / "kc-v1/counters").stat().st_size == 2 * 256
+    assert (folder / "kc-v2/counters").stat().st_size == 2 * 256
 
 
 def test_a_kill_loses_only_the_memory_hits_since_the_last_other_count(folder, cli):

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -58,7 +59,9 @@ def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path,
 def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     job = sys.executable, ROOT / "tests/integrations/triton_job.py"
-    cold, warm = under_run(*job), under_run(*job)
+    cold = under_run(*job)
+    shutil.rmtree(tmp_path / ".triton")
+    warm = under_run(*job)
     assert "0 hits, 1 miss," in cold.stderr
     assert "1 hit, 0 misses," in warm.stderr
     assert json.loads(warm.stdout)["hit"]
@@ -67,7 +70,7 @@ def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(fol
 
 
 def test_nothing_is_imported_and_an_existing_sitecustomize_still_runs(folder, tmp_path, monkeypatch):
-    code = "import sys, sitecustomize as s; print(getattr(s, 'MARK', None), sys.path, "
+    code = "import sys, sitecustomize as s; print(getattr(s, 'MARK', None), sys.path[-4:], "
     code += "{'cupy', 'triton', 'numpy', 'kernelcache'} & set(sys.modules))"
     assert python(code).stdout.startswith("None ")
     (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
@@ -92,6 +95,14 @@ def test_the_exit_status_streams_and_arguments_pass_through(folder):
     assert (result.returncode, result.stdout, result.stderr.splitlines()[0]) == (7, "in", "--json $HOME")
     assert python("import os; os.kill(os.getpid(), 9)").returncode == -9
     assert [under_run(name).returncode for name in ("no-such-command", __file__)] == [127, 126]
+
+
+@pytest.mark.parametrize("what", ["/*", ""])
+def test_a_command_may_empty_or_remove_tmpdir(folder, tmp_path, monkeypatch, what):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    result = under_run("sh", "-c", f'rm -rf "{scratch}"{what}')
+    assert (result.returncode, result.stderr) == (0, "kernelcache: 0 hits, 0 misses, 0.0 ms saved\n")
 
 
 def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, monkeypatch):

@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.entries.entry import Recipe
-from tests.artifacts import key
+from kernelcache.entries.envelope import open_envelope
+from kernelcache.errors import DamagedRecord
+from kernelcache.support.blob import Blob
+from tests.artifacts import key, noise, packed, unpacked
 from tests.processes import ROOT
 
 ENTRY = kc.Entry(
@@ -26,8 +29,12 @@ ENTRY = kc.Entry(
     log="warning",
     compile_seconds=0.25,
     created=1.5e9,
+    origin="mylib",
+    details={"tile": "128"},
 )
-RECORD = record.encode(ENTRY)
+RECORD = packed(ENTRY)
+OLD_RECORD = record.encode_for_version_1(ENTRY).data.read()
+LARGE = kc.Entry(key("a"), bytes(300_000), files={"empty": b"", "noise": noise(1000)})
 POSITIONS = st.integers(0, len(RECORD))
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | st.text(max_size=3) | st.binary(max_size=3),
@@ -36,22 +43,35 @@ VALUES = st.recursive(
 )
 
 
-def rejects_or_returns_the_original(data):
+def taken_apart(data):
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(data)
+    _, version, _, _, header = unpacker.unpack()
+    return version, msgpack.unpackb(header), data[unpacker.tell() :]
+
+
+def put_together(version, header, files):
+    header = msgpack.packb(header)
+    return msgpack.packb(["kernelcache", version, xxhash.xxh3_128_digest(header), None, header]) + files
+
+
+def rejects_or_returns_the_original(data, original=RECORD):
     try:
-        decoded = record.decode(data, ENTRY.id)
-    except record.DamagedRecord:
+        decoded = unpacked(data, ENTRY.id)
+    except DamagedRecord:
         return True
-    return record.encode(decoded) == RECORD
+    return packed(decoded) == packed(unpacked(original, ENTRY.id))
 
 
 def test_a_record_round_trips():
-    decoded = record.decode(RECORD, ENTRY.id)
+    decoded = unpacked(RECORD, ENTRY.id)
     assert decoded == ENTRY
     assert (decoded.recipe, decoded.created, decoded.compile_seconds) == (
         ENTRY.recipe,
         1.5e9,
         0.25,
     )
+    assert (decoded.origin, decoded.details, decoded.role) == ("mylib", {"tile": "128"}, "kernel")
 
 
 @settings(max_examples=2000)
@@ -63,29 +83,28 @@ def test_a_mutated_record_is_rejected_or_is_the_original(edits):
     assert rejects_or_returns_the_original(bytes(data))
 
 
-def test_every_flipped_bit_and_every_truncation():
-    for position in range(len(RECORD)):
-        assert rejects_or_returns_the_original(RECORD[:position])
+@pytest.mark.parametrize("data", [RECORD, OLD_RECORD, packed(LARGE)], ids=["plain", "version 1", "compressed"])
+def test_every_flipped_bit_and_every_truncation(data):
+    for position in range(len(data)):
+        assert rejects_or_returns_the_original(data[:position], data)
         for bit in range(8):
-            flipped = bytearray(RECORD)
+            flipped = bytearray(data)
             flipped[position] ^= 1 << bit
-            assert rejects_or_returns_the_original(bytes(flipped))
+            assert rejects_or_returns_the_original(bytes(flipped), data)
 
 
 @settings(max_examples=500)
-@given(st.data())
-def test_a_well_checksummed_body_of_another_shape_never_crashes_the_decoder(data):
-    body = place = msgpack.unpackb(msgpack.unpackb(RECORD)[4])
+@given(st.data(), st.sampled_from([RECORD, OLD_RECORD]))
+def test_a_well_checksummed_header_of_another_shape_never_crashes_the_decoder(data, original):
+    version, header, files = taken_apart(original)
+    place = header
     name = data.draw(st.sampled_from(sorted(place)))
     while isinstance(place[name], dict) and data.draw(st.booleans()):
         place, name = place[name], data.draw(st.sampled_from(sorted(place[name])))
     place[name] = data.draw(VALUES)
-    packed = msgpack.packb(body)
     try:
-        decoded = record.decode(
-            msgpack.packb(["kernelcache", 1, xxhash.xxh3_128_digest(packed), None, packed]), ENTRY.id
-        )
-    except record.DamagedRecord:
+        decoded = unpacked(put_together(version, header, files), ENTRY.id)
+    except DamagedRecord:
         return
     assert decoded.key == ENTRY.key
     assert isinstance(decoded.binary, bytes)
@@ -94,17 +113,41 @@ def test_a_well_checksummed_body_of_another_shape_never_crashes_the_decoder(data
 
 
 def test_a_newer_format_is_refused():
-    envelope = msgpack.unpackb(RECORD)
-    with pytest.raises(record.DamagedRecord, match="format version 1"):
-        record.decode(msgpack.packb([envelope[0], 2, *envelope[2:]]), ENTRY.id)
+    with pytest.raises(DamagedRecord, match="format version up to 2"):
+        unpacked(put_together(3, *taken_apart(RECORD)[1:]), ENTRY.id)
+
+
+def test_small_entries_are_plain_and_others_compressed():
+    assert RECORD.endswith(ENTRY.binary + ENTRY.files["kernel.cu"])
+    assert len(packed(LARGE)) < 2000
+    assert unpacked(packed(LARGE), LARGE.id) == LARGE
+
+
+def test_the_header_can_be_read_without_the_files():
+    data = packed(LARGE)
+    start = Blob(data[: -len(taken_apart(data)[2])])
+    header = record.read_header(start, open_envelope(start))
+    assert [(name, size) for name, size, _ in header["files"]] == [("binary", 300_000), ("empty", 0), ("noise", 1000)]
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"),
+    [(10, "its stated size"), (300_001, "its stated size"), (9 << 30, "limit of 8 GiB"), (-1, "wrong")],
+)
+def test_a_file_never_unpacks_to_another_size_than_its_header_states(size, cause):
+    version, header, files = taken_apart(packed(LARGE))
+    header["files"][0][1] = size
+    with pytest.raises(DamagedRecord, match=cause):
+        unpacked(put_together(version, header, files), LARGE.id)
 
 
 def test_the_reader_in_the_schema_reads_a_real_store(folder):
     schema = (ROOT / "cache_schema.md").read_text()
     scope = {}
     exec(re.search(r"```python\n(.*?)```", schema, re.DOTALL)[1], scope)
-    entries = [kc.Cache().insert(ENTRY), *kc.jit(np.exp).compile(np.ones(3), target="sm_90").entries]
-    assert {entry_id: body["files"]["binary"] for entry_id, body in scope["read_store"](folder)} == {
+    large = kc.Entry(key("large"), bytes(300_000))
+    entries = [*map(kc.Cache().insert, (ENTRY, large)), *kc.jit(np.exp).compile(np.ones(3), target="sm_90").entries]
+    assert {entry_id: files["binary"] for entry_id, _, files in scope["read_store"](folder)} == {
         each.id: each.binary for each in entries
     }
     assert kc.Key({"source": "a"}, "sm_90", "nvrtc 13.0.88").id in schema

@@ -3,7 +3,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.integrations.cuda_core import ProgramCache
 from tests.artifacts import entry, record_files
-from tests.processes import run
+from tests.processes import finish, race, run, start
 
 JOB = """
     from cuda.core import Program, ProgramOptions
@@ -40,3 +40,50 @@ def test_it_is_a_mapping_over_its_own_entries_only(folder, options):
             del programs["b"]
         programs.clear()
         assert (len(programs), programs.get("a"), len(cache)) == (0, None, 1)
+
+
+BROKEN = """
+    from cuda.core import Program, ProgramOptions
+    from kernelcache.integrations.cuda_core import ProgramCache
+    def outcome(source, cache):
+        try:
+            code = Program(source, "c++", ProgramOptions(arch="sm_90")).compile("cubin", cache=cache)
+            return [type(code).__name__, bytes(code.code).hex()]
+        except Exception as error:
+            return [type(error).__name__, str(error)]
+    cache = ProgramCache()
+"""
+
+
+def test_with_and_without_the_cache_programs_and_errors_are_the_same(folder, cli):
+    code = """
+    sources = ("__global__ void k() {}", "not CUDA")
+    caches = (None, cache, ProgramCache(kc.Cache()))
+    print(json.dumps([[outcome(source, each) for source in sources] for each in caches]))
+    """
+    (without, cold, warm), warnings = run(BROKEN + code)
+    assert without == cold == warm
+    assert "error" in without[1][1]
+    assert warnings == ""
+    assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 1}.items()
+
+
+def test_racing_ranks_compile_once(folder):
+    slow = "cache.__class__.__setitem__ = lambda *a, real=ProgramCache.__setitem__: (time.sleep(1.5), real(*a))\n    "
+    results = race(
+        [BROKEN + "    " + slow + 'outcome("__global__ void k() {}", cache); print(kc.stats().compiles)'] * 3
+    )
+    assert sorted(compiles for compiles, _ in results) == [0, 0, 1]
+
+
+def test_a_failed_compile_holds_nobody_up(folder):
+    first = start(BROKEN + '    outcome("not CUDA", cache), print(flush=True), sys.stdin.readline()')
+    first.stdout.readline()
+    assert "error" in run(BROKEN + '    print(json.dumps(outcome("not CUDA", cache)))')[0][1]
+    assert first.poll() is None
+    finish(first)
+
+
+def test_turned_off_it_leaves_the_folder_alone(folder):
+    assert run(JOB, env={"KERNELCACHE_ADAPTERS": "-cuda.core", "KERNELCACHE_STRICT": 1})[0][0]
+    assert not folder.exists()

@@ -13,7 +13,7 @@ import kernelcache as kc
 from kernelcache.compilers.nvrtc import installed
 from tests.artifacts import record_file
 from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
-from tests.processes import ROOT, run
+from tests.processes import ROOT, race, run
 from tests.storage.test_damage import with_binary
 from tools import cupy_modules
 from tools.cupy_modules import compile_module, compile_source
@@ -155,6 +155,41 @@ def test_a_seam_that_is_not_recognised_is_left_alone(monkeypatch, caplog, owner,
     assert "not recognised" in caplog.text
 
 
+def test_if_the_adapter_fails_cupy_compiles_by_itself(monkeypatch, caplog, counted):
+    theirs = compile_source(TEMPLATE)
+    kc.install_cupy()
+    monkeypatch.setattr("kernelcache.integrations.cupy.snapshot", None)
+    assert [compile_source(TEMPLATE).cubin for _ in range(2)] == [theirs.cubin] * 2
+    assert len(caplog.records) == 1
+    assert "KERNELCACHE_ADAPTERS=-cupy" in caplog.text
+    assert counted("bypassed") == 2
+
+
+def test_with_and_without_the_adapter_modules_logs_and_errors_are_the_same(monkeypatch, counted):
+    def job():
+        module = compile_source(TEMPLATE, name_expressions=("scale<int>",), headers=True)
+        with pytest.raises(Exception, match="VALUE") as caught:
+            compile_source(KERNEL)
+        # The rest names CuPy's temporary file.
+        error = type(caught.value), str(caught.value).partition(".cu")[2].splitlines()[0]
+        return type(module), module.cubin.rstrip(b"\0"), module.mapping, error
+
+    monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-cupy")
+    assert not kc.install_cupy()
+    without = job()
+    monkeypatch.delenv("KERNELCACHE_ADAPTERS")
+    for _ in range(2):
+        assert kc.install_cupy(cache=kc.Cache())
+        assert job() == without
+    assert (counted("compiles"), counted("disk_hits")) == (1, 1)
+
+
+def test_racing_ranks_compile_once(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
+    code = f"    kc.install_cupy(), cupy_modules.compile_source({UFUNC!r}, headers=True), print(kc.stats().compiles)"
+    assert sorted(compiles for compiles, _ in race([CHILD + code] * 3)) == [0, 0, 1]
+
+
 def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path):
     site, headers = tmp_path / "other site", Path(next(installed.installed_trees("cuda")).root)
     shutil.copytree(Path(cupy.__file__).parent, site / "cupy")
@@ -204,3 +239,19 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     result, _ = run(code + CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
     shutil.rmtree(tmp_path / "site")
     assert result == ["13.6.0", [True] * 4, 4, 0]
+
+
+@pytest.mark.install
+def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    wheels = ["cupy-cuda12x==14.3.0", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
+    subprocess.run([*install, *wheels], check=True)
+    compare = """
+    theirs = everything()
+    assert kc.install_cupy()
+    same = [(a.cubin + bytes(1), a.mapping) == (b.cubin, b.mapping) for a, b in zip(theirs, everything())]
+    print(json.dumps([cupy.__version__, same, kc.stats().compiles, kc.stats().bypassed]))
+    """
+    result, _ = run(CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
+    shutil.rmtree(tmp_path / "site")
+    assert result == ["14.3.0", [True] * 4, 4, 0]

@@ -1,72 +1,184 @@
-import os
+import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.artifacts import record_files
-from tests.processes import finish, run, start
+from tests.cli.test_run import under_run
+from tests.processes import finish, race, require, run, start
 
 JOB = Path(__file__).with_name("triton_job.py")
-RUN_JOB = f"import runpy; runpy.run_path({str(JOB)!r}, run_name='__main__')"
+RUN_JOB = f"import runpy; runpy.run_path({str(JOB)!r}, run_name='__main__')\n"
+LAUNCHER = '''
+from triton.runtime.build import compile_module_from_src
+source = """#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", "It loaded."};
+PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&definition); }"""
+launcher = compile_module_from_src(source, "launcher")
+'''
+BROKEN = f"""
+import runpy, triton
+from triton.backends.compiler import GPUTarget
+double = runpy.run_path({str(JOB)!r})["double"]
+try:
+    source = triton.compiler.ASTSource(double, {{"pointer": "*fp32", "BLOCK": "constexpr"}}, {{"BLOCK": 3}})
+    triton.compile(source, target=GPUTarget("cuda", 90, 32))
+except Exception as error:
+    kept = error
+"""
 
 
 @pytest.fixture(autouse=True)
-def _manager(folder, tmp_path, monkeypatch):
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+def own_folder(folder, tmp_path, monkeypatch):
+    """Triton's own cache folder."""
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "triton"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.setenv("TRITON_CACHE_MANAGER", "kernelcache.integrations.triton:TritonCacheManager")
+    return tmp_path / "triton"
 
 
 def test_a_kernel_is_one_entry_that_hits_after_a_move_and_is_rebuilt_if_damaged(folder, tmp_path, monkeypatch, cli):
-    cold, _ = run(RUN_JOB)
+    def on_a_fresh_node(name):
+        return run(RUN_JOB, env={"TRITON_CACHE_DIR": tmp_path / name})
+
+    cold, _ = on_a_fresh_node("a")
     moved = shutil.move(folder, tmp_path / "moved")
     monkeypatch.setenv("KERNELCACHE_DIR", str(moved))
     assert not cold["hit"]
-    assert run(RUN_JOB) == (cold | {"hit": True}, "")
-    (row,) = cli("ls", "--target", "sm_90", "--json")
+    assert on_a_fresh_node("b") == (cold | {"hit": True}, "")
+    (row,) = cli("ls", "--target", "sm_90", "--origin", "triton", "--json")
     shown = cli("show", row["id"])
     assert row["name"] == "double"
     assert all(part in shown for part in ("no recipe", "double.ptx", "registers"))
     assert cli("stats", "--json").items() >= {"entries": 1, "compiles": 1, "misses": 1, "disk_hits": 1}.items()
     (file,) = record_files(moved)
     file.write_bytes(file.read_bytes()[:-1] + b"?")
-    (rebuilt, warning), (warm, _) = run(RUN_JOB), run(RUN_JOB)
+    rebuilt, warning = on_a_fresh_node("c")
     assert rebuilt == cold
-    assert warm["hit"]
     assert "checksum" in warning
-    assert not list((tmp_path / "tmp").iterdir())
-    assert not (tmp_path / "triton").exists()
+    assert on_a_fresh_node("d")[0]["hit"]
 
 
-def test_a_compiled_launcher_hits_in_a_new_process():
-    code = '''
-    from triton.runtime.build import compile_module_from_src
-    source = """#include <Python.h>
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", "It loaded."};
-    PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&definition); }"""
-    print(json.dumps([compile_module_from_src(source, "launcher").__doc__, kc.stats().disk_hits]))
-    '''
-    assert [run(code)[0] for _ in range(2)] == [["It loaded.", 0], ["It loaded.", 1]]
+def test_with_and_without_the_adapter_triton_leaves_the_same_files_and_raises_the_same(own_folder, cli):
+    def job(adapters):
+        shutil.rmtree(own_folder, ignore_errors=True)
+        report = "print(json.dumps([launcher.__file__, launcher.__doc__, type(kept).__name__, str(kept)]))"
+        said = run(RUN_JOB + LAUNCHER + BROKEN + report, env={"KERNELCACHE_ADAPTERS": adapters})
+        files = {path: (path.stat().st_mode, _content(path)) for path in own_folder.rglob("*")}
+        return said, files
+
+    without = job("-triton")
+    assert cli("ls", "--json") == []
+    assert job("triton") == without
+    assert job("triton") == without
+    assert cli("stats", "--json").items() >= {"compiles": 2, "disk_hits": 2, "errors": 0}.items()
+    assert without[0][0][2] == "CompilationError"
+
+
+def _content(path):
+    """A launcher holds the name of a temporary folder, so no two builds are alike."""
+    if path.suffix == ".json":
+        return json.loads(path.read_text())
+    return path.is_file() and path.suffix != ".so" and path.read_bytes()
+
+
+def test_what_tritons_own_folder_holds_is_used_and_never_shared(cli, tmp_path):
+    run(RUN_JOB, env={"TRITON_CACHE_MANAGER": None})
+    assert run(RUN_JOB, env={"KERNELCACHE_STRICT": 1})[0]["hit"]
+    assert cli("stats", "--json").items() >= {"entries": 0, "bypassed": 1, "misses": 0}.items()
+    cli("run", "--record", tmp_path / "r.kcb", "--", sys.executable, JOB)
+    assert [row["name"] for row in cli("ls", "--bundle", tmp_path / "r.kcb", "--json")] == ["double"]
+
+
+def test_racing_ranks_compile_once(cli):
+    results = race([RUN_JOB] * 3)
+    assert sorted(result["hit"] for result, _ in results) == [False, True, True]
+    assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 2, "bypassed": 0}.items()
+
+
+def test_a_failed_compile_whose_error_is_kept_holds_nobody_up():
+    first = start(BROKEN + "print(flush=True), sys.stdin.readline()")
+    first.stdout.readline()
+    assert run(BROKEN + "print(json.dumps(type(kept).__name__))")[0] == "CompilationError"
+    assert first.poll() is None
+    finish(first)
+
+
+def test_a_launcher_loads_where_tmpdir_is_noexec(tmp_path, own_folder, cli):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    require(shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no mount namespaces")
+    (tmp_path / "tmp").mkdir()
+    mount = "import subprocess; subprocess.run('mount -t tmpfs -o noexec none $TMPDIR', shell=True, check=True)"
+    for hits in (0, 1):
+        shutil.rmtree(own_folder, ignore_errors=True)
+        code = mount + LAUNCHER + "print(json.dumps([launcher.__doc__, kc.stats().disk_hits]))"
+        assert run(code, env={"TMPDIR": tmp_path / "tmp"}, wrapper=unshare)[0] == ["It loaded.", hits]
+
+
+def test_autotuning_results_are_tuning_entries_that_strict_mode_does_not_ask_for(own_folder, cli):
+    code = """
+    from triton.runtime.cache import get_cache_manager
+    manager = get_cache_manager("ab")
+    path = manager.get_file("k.autotune.json") or manager.put(sys.argv[1], "k.autotune.json", binary=False)
+    print(open(path).read())
+    """
+    assert run(code, 1, env={"KERNELCACHE_STRICT": 1})[0] == 1
+    shutil.rmtree(own_folder)
+    assert run(code, 2)[0] == 1
+    assert [row["role"] for row in cli("ls", "--json")] == ["tuning"]
+
+
+@pytest.mark.parametrize("switch", ["TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE"])
+def test_tritons_switches_give_a_real_compile_that_is_not_shared(switch, cli):
+    assert not run(RUN_JOB, env={switch: 1, "KERNELCACHE_STRICT": 1})[0]["hit"]
+    assert cli("stats", "--json").items() >= {"entries": 0, "bypassed": 1}.items()
 
 
 def test_dumps_still_go_where_people_look_for_them(tmp_path, cli):
     run("from triton.runtime.cache import get_dump_manager; get_dump_manager('ab').put('text', 'k.ttir')")
-    assert [path.read_text() for path in tmp_path.glob("triton/.triton/dump/*/k.ttir")] == ["text"]
+    assert [path.read_text() for path in tmp_path.glob("home/.triton/dump/*/k.ttir")] == ["text"]
     assert not cli("ls")
 
 
-def test_the_folder_of_a_killed_process_is_removed_by_a_later_one(tmp_path):
-    code = "from triton.runtime.cache import get_cache_manager; get_cache_manager('ab').put('text', 'k.json')\n"
-    start(code + "os.kill(os.getpid(), 9)").communicate()
-    (abandoned,) = (tmp_path / "tmp").iterdir()
-    alive = start(code + "print(flush=True), sys.stdin.readline()")
-    alive.stdout.readline()
-    for each in (tmp_path / "tmp").iterdir():
-        os.utime(each, (0, 0))
-    run(code)
-    (kept,) = (tmp_path / "tmp").iterdir()
-    finish(alive)
-    assert kept != abandoned
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ("from kernelcache.integrations.triton import entries; entries.key_of = None", "the adapter for triton failed"),
+        (
+            "from triton.runtime.cache import FileCacheManager as F\n"
+            "F.get_group = lambda self, filename, novel=None, real=F.get_group: real(self, filename)",
+            "is not recognised",
+        ),
+    ],
+)
+def test_if_the_adapter_fails_or_the_seam_has_changed_triton_goes_on(sabotage, cause):
+    result, warnings = run(f"{sabotage}\n{RUN_JOB}")
+    assert "cubin" in result["stages"]
+    assert warnings.count("\n") == 1
+    assert cause in warnings
+    assert "KERNELCACHE_ADAPTERS=-triton" in warnings
+
+
+def test_the_manager_can_be_imported_before_triton_under_run(monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_MANAGER")
+    code = "from kernelcache.integrations.triton import *; import triton; print(triton.knobs.cache.manager_class)"
+    result = under_run(sys.executable, "-c", code)
+    assert "TritonCacheManager" in result.stdout
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.gpu
+def test_a_launched_kernel_starts_warm_on_a_gpu(cupy_on_gpu, tmp_path):
+    pytest.importorskip("torch")
+    code = f"""
+    import runpy, torch
+    values = torch.ones(128, device="cuda")
+    runpy.run_path({str(JOB)!r})["double"][(1,)](values, 128)
+    print(json.dumps(values.sum().item()))
+    """
+    assert run(code)[0] == 256
+    assert run(code, env={"TRITON_CACHE_DIR": tmp_path / "fresh", "KERNELCACHE_STRICT": 1}) == (256, "")

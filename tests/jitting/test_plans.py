@@ -68,7 +68,7 @@ def test_all_that_changes_a_plan_changes_the_question(work, monkeypatch):
 
 def test_a_damaged_plan_is_made_again(work, folder):
     work(softmax, random(3, 4))
-    (file,) = (folder / "kc-v1/plans").iterdir()
+    (file,) = (folder / "kc-v2/plans").iterdir()
     whole = file.read_bytes()
     for damaged in (b"", whole[:-1], whole[:-9] + b"?" + whole[-8:]):
         file.write_bytes(damaged)
@@ -78,8 +78,8 @@ def test_a_damaged_plan_is_made_again(work, folder):
 
 def test_plans_keep_within_their_bounds(work, folder, monkeypatch):
     kc.jit(softmax, cache=kc.Cache(max_size="1MB")).compile(random(3, 4))
-    assert not (folder / "kc-v1/plans").exists()
+    assert not (folder / "kc-v2/plans").exists()
     monkeypatch.setattr(remembered_plans, "_MAX_WRITES", 5)
     for size in range(2, 30):
         kc.jit(softmax).compile(random(3, size))
-    assert 0 < len(list((folder / "kc-v1/plans").iterdir())) < 5
+    assert 0 < len(list((folder / "kc-v2/plans").iterdir())) < 5

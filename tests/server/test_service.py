@@ -8,16 +8,15 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kernelcache as kc
-from kernelcache.entries import record
 from kernelcache.storage.remote.backend import RemoteFault
-from tests.artifacts import entry, key, store_of
+from tests.artifacts import entry, key, noise, packed, store_of
 from tests.processes import require
 from tests.servers import SECRET, Service, connect
 
 READER = "read only tökén"
 NASTY = "<script>document.title='owned'</script>\"'\\\n\x1b[31m{{ 7*7 }}"
 ESCAPED = "<script>document.title='owned'</script>\"'\\\\n\\x1b[31m{{ 7*7 }}"
-PATH = f"/v1/entries/{key('a').id}"
+PATH = f"/v2/entries/{key('a').id}"
 
 
 @pytest.fixture
@@ -38,14 +37,14 @@ def samples(service):
 
 
 def test_all_but_the_health_check_is_behind_a_token(service):
-    data = record.encode(entry("a"))
+    data = packed(entry("a"))
     for method, path in (
         ("PUT", PATH),
         ("GET", PATH),
         ("HEAD", PATH),
         ("GET", "/"),
         ("GET", "/metrics"),
-        ("GET", "/v1/entries"),
+        ("GET", "/v2/entries"),
         ("DELETE", PATH),
     ):
         body = data if method == "PUT" else None
@@ -58,7 +57,7 @@ def test_all_but_the_health_check_is_behind_a_token(service):
 
 
 def test_a_job_with_the_read_only_token_hits_and_warns_once(service, node, uploaded, caplog):
-    connect(service.url).put(key("a").id, record.encode(entry("a")))
+    connect(service.url).put(key("a").id, packed(entry("a")))
     cache = node(service.base, remote_token=READER)
     for name in "bc":
         cache.insert(entry(name))
@@ -69,11 +68,11 @@ def test_a_job_with_the_read_only_token_hits_and_warns_once(service, node, uploa
 
 
 def test_uploads_are_limited_verified_and_never_replace_a_sound_entry(service):
-    first, large = record.encode(entry("a")), record.encode(entry("a", 20_000_000))
+    first, large = packed(entry("a")), packed(kc.Entry(key("a"), noise(20_000_000)))
     for body, status in (
         (b"", 400),
         (first[:-1], 400),
-        (record.encode(entry("b")), 400),
+        (packed(entry("b")), 400),
         (large, 413),
         (iter([large]), 413),
     ):
@@ -82,13 +81,13 @@ def test_uploads_are_limited_verified_and_never_replace_a_sound_entry(service):
     with socket.create_connection(("127.0.0.1", service.port)) as cut:
         cut.sendall(f"PUT {PATH} HTTP/1.1\r\nAuthorization: Bearer {SECRET}\r\nContent-Length: 99\r\n\r\nab".encode())
     assert (
-        service.request("PUT", "/v1/entries/" + "A" * 64, first)[0]
-        == service.request("GET", "/v1/entries?prefix=%25")[0]
+        service.request("PUT", "/v2/entries/" + "A" * 64, first)[0]
+        == service.request("GET", "/v2/entries?prefix=%25")[0]
         == 400
     )
     assert service.request("HEAD", PATH)[0] == 404
     assert service.request("PUT", PATH, first)[0] == 201
-    assert not connect(service.url).put(key("a").id, record.encode(kc.Entry(key("a"), b"other")), replace=True)
+    assert not connect(service.url).put(key("a").id, packed(kc.Entry(key("a"), b"other")), replace=True)
     assert service.request("GET", PATH)[1] == first
     assert service.request("HEAD", PATH)[2]["content-length"] == str(len(first))
 
@@ -99,7 +98,7 @@ def test_a_ruined_database_is_replaced(tmp_path):
     (store_of(tmp_path / "server/store") / "cache.db").write_bytes(b"ruined" * 999)
     with Service(tmp_path / "server") as service:
         assert service.request("GET", "/")[0] == 200
-        assert service.request("PUT", PATH, record.encode(entry("a")))[0] == 201
+        assert service.request("PUT", PATH, packed(entry("a")))[0] == 201
 
 
 def test_without_a_token_it_stays_on_this_machine(tmp_path, folder, cli):
@@ -109,7 +108,7 @@ def test_without_a_token_it_stays_on_this_machine(tmp_path, folder, cli):
     assert "must differ" in cli("serve", "--token", "a", "--read-token", "a", status=2)
     assert "No such file" in cli("serve", "--tls-cert", tmp_path / "none.pem", status=2)
     with Service(tmp_path / "server", token="") as service:
-        assert connect(service.url).put(key("a").id, record.encode(entry("a")))
+        assert connect(service.url).put(key("a").id, packed(entry("a")))
         assert service.request("GET", "/", headers={"Host": "example.invalid"})[0] == 403
         assert "already in use" in cli("serve", "--port", service.port, status=1)
         service.process.send_signal(signal.SIGINT)
@@ -122,7 +121,7 @@ def test_https_checks_the_certificate(tmp_path, certificate, monkeypatch):
         with pytest.raises(RemoteFault, match="CERTIFICATE_VERIFY_FAILED"):
             connect(service.url).list()
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate[0]))
-        assert connect(service.url).put(key("a").id, record.encode(entry("a")))
+        assert connect(service.url).put(key("a").id, packed(entry("a")))
 
 
 def test_metrics_count_jobs_lookups_and_keep_text_as_text(service, node, uploaded, cli, folder):
@@ -140,7 +139,7 @@ def test_metrics_count_jobs_lookups_and_keep_text_as_text(service, node, uploade
         2,
     ]
     assert found["kernelcache_target_entries", ESCAPED] == found["kernelcache_http_requests_total", "PUT", "201"] == 1
-    assert json.loads(service.request("GET", "/v1/entries")[1])[0]["name"] == NASTY
+    assert json.loads(service.request("GET", "/v2/entries")[1])[0]["name"] == NASTY
     for number in range(70):
         kc.Cache(service.store).insert(entry("a", target=f"target {number}"))
     counts = [value for name, value in samples(service).items() if name[0] == "kernelcache_target_entries"]

@@ -71,11 +71,11 @@ def test_a_full_disk(place):
         return python("-c", {"import json, sys, numpy as np, kernelcache as kc" + JOB!r}, *names)
     def fill():
         subprocess.run(f"cat /dev/zero >> {{disk}}/filler", shell=True, stderr=subprocess.DEVNULL)
-    job("floor"), kc.Cache().insert(entry("large", 300_000)), os.fork() or os._exit(0)
+    job("floor"), kc.Cache().insert(kc.Entry(key("large"), os.urandom(300_000), name="large")), os.fork() or os._exit(0)
     fill()
     results = [job("floor", "ceil", "rint"), python("-m", "kernelcache", "prune", "--name", "large")]
     results.append(job("floor", "ceil"))
-    kc.Cache().insert(entry("large", 200_000)), os.fork() or os._exit(0)
+    kc.Cache().insert(kc.Entry(key("large"), os.urandom(200_000))), os.fork() or os._exit(0)
     fill()
     print(json.dumps([*results, python("-m", "kernelcache", "clear", "--yes"), job("floor"), job("floor")]))
     """

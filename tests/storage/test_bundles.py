@@ -8,13 +8,12 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.cache import tiers
-from kernelcache.entries import record
 from kernelcache.storage import bundle
-from kernelcache.storage.bundle import Bundle, write_bundle
-from tests.artifacts import binary, entry, key, record_file, snapshot
+from kernelcache.storage.bundle import Bundle
+from tests.artifacts import binary, entries_in, entry, key, record_file, snapshot, write_bundle
 from tests.processes import run
 
-ENTRIES = sorted([entry("a"), entry("b", target="sm_80"), entry("c", 200_000)], key=lambda each: each.id)
+ENTRIES = sorted([entry("a"), entry("b", target="sm_80"), entry("c", 120_000)], key=lambda each: each.id)
 
 
 @pytest.fixture
@@ -117,8 +116,8 @@ REFUSED = {
     "named '../evil'": lambda path: rewrite(path, lambda members: members.update({"../evil": b""})),
     "named '/etc/evil'": lambda path: rewrite(path, lambda members: members.update({"/etc/evil": b""})),
     "does not match its members": lambda path: rewrite(path, lambda members: members.pop(f"entries/{key('a').id}.kce")),
-    "format version 2": lambda path: rewrite(
-        path, lambda members: members.update(index=msgpack.packb([bundle.MAGIC, 2, {}]))
+    "format version 3": lambda path: rewrite(
+        path, lambda members: members.update(index=msgpack.packb([bundle.MAGIC, 3, {}]))
     ),
     "index is damaged": lambda path: rewrite(path, lambda members: members.update(index=members["index"][:-1] + b"?")),
 }
@@ -140,8 +139,8 @@ def test_a_bad_bundle_is_refused_by_name_and_a_job_goes_on(path, cli, caplog, co
 
 def test_a_member_past_the_limit_is_refused_before_it_is_unpacked(path, monkeypatch):
     rewrite(path, lambda members: members.update({"entries/": b""}), compression=zipfile.ZIP_DEFLATED)
-    assert list(Bundle(path).entries()) == ENTRIES
-    monkeypatch.setattr(record, "MAX_RECORD_BYTES", 100_000)
+    assert entries_in(path) == ENTRIES
+    monkeypatch.setattr(bundle, "MAX_RECORD_BYTES", 100_000)
     monkeypatch.setattr(zipfile.ZipFile, "open", None)
     with pytest.raises(kc.BundleError, match="over the limit"):
         Bundle(path)
@@ -156,7 +155,7 @@ def test_a_mutated_bundle_is_refused_or_gives_the_original_entries(tmp_path):
         data[chance.randrange(len(data))] = chance.randrange(256)
         (tmp_path / "b.kcb").write_bytes(data)
         try:
-            assert list(Bundle(tmp_path / "b.kcb").entries()) == small
+            assert entries_in(tmp_path / "b.kcb") == small
         except kc.BundleError:
             refused += 1
     assert refused > 500
@@ -180,7 +179,7 @@ def test_forked_readers_do_not_disturb_each_other(path):
     code = """
     kc.add_bundle(sys.argv[1])
     children = []
-    for name, size in {"a": 1000, "c": 200_000}.items():
+    for name, size in {"a": 1000, "c": 120_000}.items():
         if (child := os.fork()) == 0:
             os._exit(not all(kc.Cache().get(key(name)).binary == binary(name, size) for _ in range(300)))
         children.append(child)

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.entries import record
 from kernelcache.storage.local.record_files import RecordFiles
-from tests.artifacts import binary, entry, key, record_file, record_files, sql, store_of
+from tests.artifacts import binary, entry, key, packed, record_file, record_files, sql, store_of, unpacked
 from tests.backend import random
 from tests.processes import race, run
 
@@ -26,7 +25,7 @@ def flip(data):
 
 
 def with_binary(file, entry_id, data):
-    file.write_bytes(record.encode(dataclasses.replace(record.decode(file.read_bytes(), entry_id), binary=data)))
+    file.write_bytes(packed(dataclasses.replace(unpacked(file.read_bytes(), entry_id), binary=data)))
 
 
 def another_kernel():
@@ -41,7 +40,7 @@ DAMAGE = {
     "in a file for a folder": lambda file, _: (shutil.rmtree(file.parent), file.parent.touch()),
     "a pipe": lambda file, _: (file.unlink(), os.mkfifo(file)),
     "huge": lambda file, _: os.truncate(file, 1 << 34),
-    "filed under another key": lambda file, _: file.write_bytes(record.encode(another_kernel())),
+    "filed under another key": lambda file, _: file.write_bytes(packed(another_kernel())),
     "refused by the loader": lambda file, entry_id: with_binary(file, entry_id, b"not a library"),
     "without its function": lambda file, entry_id: with_binary(file, entry_id, another_kernel().binary),
 }
@@ -101,7 +100,7 @@ def test_a_ruined_database_is_made_anew(folder, ruin):
     assert "Starting a new one" in warnings
     assert run(JOB) == ([0, 0], "")
     assert len(record_files(folder)) == 1
-    assert not list(folder.glob("kc-v1/old-*"))
+    assert not list(folder.glob("kc-v2/old-*"))
 
 
 def test_processes_that_find_the_same_ruin_end_with_a_warm_store(folder):
@@ -157,12 +156,12 @@ def test_a_path_that_starts_with_two_slashes_is_the_same_folder(folder):
 
 def test_sweeping_removes_only_names_that_the_cache_could_have_made(folder, tmp_path, cli):
     kc.Cache().insert(entry("a"))
-    mine = [tmp_path / "mine/thesis.tex", tmp_path / "mine" / f"{'0' * 32}.kce", folder / "kc-v1/old-results"]
+    mine = [tmp_path / "mine/thesis.tex", tmp_path / "mine" / f"{'0' * 32}.kce", folder / "kc-v2/old-results"]
     mine[0].parent.mkdir()
     for path in mine:
         path.touch()
         os.utime(path, (0, 0))
-    for link in (folder / "kc-v1/locks", store_of(folder) / "00"):
+    for link in (folder / "kc-v2/locks", store_of(folder) / "00"):
         link.symlink_to(tmp_path / "mine")
     cli("prune"), cli("verify", "--fix"), cli("clear", "--yes")
     assert all(path.exists() for path in mine)
@@ -171,7 +170,7 @@ def test_sweeping_removes_only_names_that_the_cache_could_have_made(folder, tmp_
 @pytest.mark.parametrize("name", ["counters", "toolchains/*"])
 def test_a_damaged_side_file_does_no_harm(folder, cli, name):
     run(JOB)
-    (file,) = folder.glob(f"kc-v1/{name}")
+    (file,) = folder.glob(f"kc-v2/{name}")
     file.write_bytes(flip(file.read_bytes()))
     assert run(JOB) == ([0, 0], "")
     assert cli("stats", "--json")["disk_hits"] == 1
@@ -206,7 +205,7 @@ def test_no_pickle_in_a_row_is_loaded(folder, tmp_path, cli):
 @pytest.mark.parametrize("way", ["absolute", "relative", "link"])
 def test_no_file_outside_the_store_is_read_or_removed(folder, tmp_path, cli, way):
     outside = tmp_path / "outside"
-    outside.write_bytes(record.encode(kc.Entry(key("a"), b"from outside")))
+    outside.write_bytes(packed(kc.Entry(key("a"), b"from outside")))
 
     def plant():
         kc.Cache().insert(entry("a"))
@@ -230,7 +229,7 @@ def test_no_edited_setting_is_applied(folder, tmp_path, cli):
     edits |= {"size_limit": 1, "cull_limit": 100, "statistics": 1, "eviction_policy": "bogus", "size": -(10**12)}
     for name, value in edits.items():
         sql(folder, "INSERT OR REPLACE INTO Settings VALUES (?, ?)", name, value)
-    code = "[kc.Cache(max_size=5000).insert(entry(name)) for name in 'bcdefg']; print(len(kc.Cache()))"
+    code = "[kc.Cache(max_size=5500).insert(entry(name)) for name in 'bcdefg']; print(len(kc.Cache()))"
     assert run(code) == (4, "")
     every_command(cli)
     assert not (tmp_path / "elsewhere").exists()

@@ -32,3 +32,20 @@ def test_a_process_that_drops_its_privileges_can_use_a_package_that_only_root_ma
     print(kc.jit(np.negative, cache=cache)(np.ones(3)).sum())
     """
     assert run(code, tmp_path, cwd=tmp_path / "closed", prelude="", env={"TMPDIR": "/tmp"}) == (-3, "")
+
+
+def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
+    code = """
+    import json, os, sys
+    os.geteuid = lambda: 1000
+    from kernelcache.support import imports
+    os.geteuid = lambda: 0
+    imports._is_open_to_all = lambda path: path == imports.__file__
+    imports.import_all_if_root()
+    before = set(sys.modules)
+    waiting = [name for name in imports._NEED_NOTHING_MORE if name not in before]
+    list(map(imports.import_now, waiting))
+    outside = [name for name in set(sys.modules) - before if not name.startswith("kernelcache")]
+    print(json.dumps([len(waiting), outside]))
+    """
+    assert run(code, prelude="") == ([5, []], "")

@@ -11,8 +11,8 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.compilers.targets import resolve_targets
-from kernelcache.storage.bundle import Bundle, write_bundle
-from tests.artifacts import entry
+from kernelcache.storage.bundle import Bundle
+from tests.artifacts import entries_in, entry, write_bundle
 from tests.cli.test_run import CUPY_JOB
 from tests.compilers.test_compile_cuda import KERNEL, defines, value_of, write
 from tests.processes import PRELUDE, ROOT, run
@@ -87,7 +87,7 @@ def test_a_recording_rebuilds_for_another_gpu_without_its_sources_and_then_hits(
     )
     shutil.rmtree("src"), shutil.rmtree("inc")
     cli("prewarm", "--dir", "ci", "--target", "sm_100", "--from", "run.kcb", "-o", "new.kcb")
-    assert [(value_of(each), each.target) for each in Bundle("new.kcb").entries()] == [(3, "sm_100")]
+    assert [(value_of(each), each.target) for each in entries_in("new.kcb")] == [(3, "sm_100")]
     write_project()
     env = {"KERNELCACHE_DIR": "empty", "KERNELCACHE_BUNDLES": "new.kcb", "KERNELCACHE_STRICT": 1}
     assert run(program + "print(kc.stats().bundle_hits)", "sm_100", env=env) == (1, "")
@@ -110,7 +110,7 @@ def test_a_bundle_moves_to_this_compiler_and_these_headers(cli):
     assert "cuda headers here are not the recorded" in cli(
         "prewarm", "--target", "90", "--from", "old.kcb", "-o", "new.kcb"
     )
-    assert list(Bundle("new.kcb").entries()) == [ours]
+    assert entries_in("new.kcb") == [ours]
 
 
 def test_entries_with_no_recipe_are_carried_where_they_fit(cli):

@@ -17,6 +17,7 @@ _VERSION_SECONDS = 30
 
 
 def compile_library(command: tuple[str, ...], source: bytes, options: tuple[str, ...]) -> Built:
+    """Compiles C source to a shared library, or raises CompileError."""
     # The temporary folder may be on the same full disk as the cache.
     for place in (None, "/dev/shm"):
         try:
@@ -43,7 +44,7 @@ def _compile_in(folder: str, command: tuple[str, ...], source: bytes, options: t
 
 
 def version_of(command: tuple[str, ...]) -> str:
-    """From the compiler's own macro, which unlike --version does not depend on the name it is called by."""
+    """Reads a compiler's version from its own macro, which unlike --version does not depend on its name."""
     status, output = _run([*command, "-dM", "-E", "-x", "c", os.devnull], _VERSION_SECONDS)
     for line in output.splitlines():
         if not status and line.startswith("#define __VERSION__ "):

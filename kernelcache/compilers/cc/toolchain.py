@@ -30,10 +30,13 @@ INSTALL = "install one (`apt install gcc`, `dnf install gcc` or `xcode-select --
 
 
 class CCompiler(NamedTuple):
+    """The C compiler, as a Toolchain."""
+
     identity: str
     command: tuple[str, ...]
 
     def compile(self, source: bytes, options: tuple[str, ...], target: str) -> Built:
+        """Compiles C source to a shared library for a CPU level."""
         return compiler.compile_library(self.command, source, (*options, *CPU_OPTIONS[target]))
 
 
@@ -41,7 +44,7 @@ _found: Table[object, tuple[list[tuple[str, int, int]], CCompiler]] = Table(16)
 
 
 def find(folder: Folder | None) -> CCompiler:
-    """It searches again only if the settings have changed, or a program that it found has."""
+    """Finds the C compiler. It searches again only if the settings, or a program that it found, have changed."""
     settings = os.environ.get("CC", "").strip(), os.environ.get("PATH"), folder
     with suppress(OSError):
         if (known := _found.get(settings)) and known[0] == stamps(*[path for path, _, _ in known[0]]):

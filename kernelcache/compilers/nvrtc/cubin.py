@@ -12,6 +12,8 @@ _REGISTER_COUNT = 0x2F
 
 
 class Resources(NamedTuple):
+    """What one function of a cubin uses."""
+
     function: str
     registers: int
     # With what the driver reserves in each block: 1 kB from sm_90 on, if the kernel uses any.

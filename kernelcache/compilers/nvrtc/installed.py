@@ -34,6 +34,8 @@ _WHEEL_HEADERS = ("nvidia/cu13/include", "nvidia/cuda_runtime/include")
 
 
 class Tree(NamedTuple):
+    """An installed folder of headers, which is identified whole."""
+
     # "cupy" or "cuda".
     kind: str
     root: str
@@ -122,6 +124,8 @@ def _content_digest(tree: Tree, files: dict[str, Stamp]) -> str:
 
 @cache
 def wants(tree: Tree, folder: Folder | None) -> Wants:
+    """Finds the names that a tree's own headers may include. The result is remembered in `folder`."""
+
     def scan_all() -> str:
         searched, relative = set[str](), set[str]()
         for name in _stamps(tree.root):

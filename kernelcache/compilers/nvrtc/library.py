@@ -27,6 +27,8 @@ PROGRAM_NAME = "[user]/kernel.cu"
 
 
 class Input(NamedTuple):
+    """All that NVRTC is given for one compile."""
+
     source: bytes
     options: tuple[str, ...]
     # An include of exactly one of these names finds it before any file.
@@ -36,6 +38,7 @@ class Input(NamedTuple):
 
 
 def version(path: str) -> str:
+    """Loads the NVRTC at a path, and asks for its major and minor version."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     with forks.no_fork_for_long():
         _library(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
@@ -43,7 +46,7 @@ def version(path: str) -> str:
 
 
 def compile_program(path: str, given: Input, output: str = "CUBIN") -> Built:
-    """`output` is CUBIN or PTX."""
+    """Compiles with the NVRTC at a path, or raises CompileError. `output` is CUBIN or PTX."""
     program = ctypes.c_void_p()
     # A child forked during a compile would hang in its own first one.
     with forks.no_fork_for_long():

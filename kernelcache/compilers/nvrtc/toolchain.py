@@ -29,6 +29,8 @@ _SYSTEM_FOLDERS = (
 
 
 class Nvrtc(NamedTuple):
+    """NVRTC, as a Toolchain."""
+
     identity: str
     path: str
 
@@ -41,18 +43,20 @@ class Nvrtc(NamedTuple):
         name_expressions: tuple[str, ...] = (),
         source_path: str | None = None,
     ) -> Built:
+        """Compiles CUDA source to a cubin, or raises CompileError."""
         options += (f"--gpu-architecture={target}",)
         given = library.Input(source, options, headers or {}, name_expressions, source_path or library.PROGRAM_NAME)
         return library.compile_program(self.path, given)
 
 
 def find(folder: Folder | None) -> Nvrtc:
+    """Finds the NVRTC to use, or raises CompileError."""
     path, version = _locate(cupy_major())
     return Nvrtc(f"nvrtc {version or remembered(folder, stamps(path), lambda: _ask_version(path))}", path)
 
 
 def cupy_major() -> int | None:
-    """The CUDA version that CuPy was built for, if CuPy is in use."""
+    """Returns the CUDA version that CuPy was built for, if CuPy is in use."""
     driver = sys.modules.get("cupy_backends.cuda.api.driver")
     return int(driver.get_build_version()) // 1000 if hasattr(driver, "get_build_version") and driver else None
 

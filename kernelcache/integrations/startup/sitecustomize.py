@@ -1,4 +1,4 @@
-"""Turns the integrations on when, and only if, this process imports CuPy or Triton.
+"""The start-up hook: runs a library's adapter when, and only if, this process imports the library.
 
 Every Python 3 that the command starts runs this, whatever its version or environment, so it imports nothing
 that is not already loaded and uses no recent syntax.
@@ -11,57 +11,77 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# The libraries that have adapters, with commas between them. Reading entry points here would slow every start.
+WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
+# For a child that was given PYTHONPATH and no other variable.
+_BUILT_IN = "cupy,triton"
 
-def _install_cupy(module: "Any") -> None:
-    from kernelcache.integrations.cupy import install_cupy
 
-    install_cupy()
-
-
-def _install_triton(module: "Any") -> None:
-    if not hasattr(module, "knobs"):
-        raise ImportError("this Triton is too old to have triton.knobs; upgrade it, or set TRITON_CACHE_MANAGER")
-    # A manager that the user chose stays.
-    if module.knobs.cache.manager_class is None:
-        from kernelcache.integrations.triton import TritonCacheManager
-
-        module.knobs.cache.manager_class = TritonCacheManager
+def watch(names: "list[str]") -> None:
+    """Runs each library's adapter once: now if the library is imported, and otherwise after its import."""
+    # This file is loaded under two names if a program under `kernelcache run` calls `install`.
+    finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_names")), None)
+    if finder is None:
+        finder = _AfterImport()
+        sys.meta_path.insert(0, finder)
+    for name in names:
+        if name not in finder.kernelcache_names:
+            finder.kernelcache_names.add(name)
+            if sys.modules.get(name) is not None:
+                _activate(name, sys.modules[name])
 
 
 class _AfterImport:
+    """A finder that finds nothing itself, and wraps the loaders of the libraries that it awaits."""
+
     def __init__(self) -> None:
-        self.actions = {"cupy": _install_cupy, "triton": _install_triton}
+        self.kernelcache_names: set[str] = set()
+        # Another hook of this kind, which it asks, asks it in turn.
+        self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in self.actions:
+        """Returns the other finders' answer for an awaited library, and None for any other."""
+        if name not in self.kernelcache_names or name in self._finding:
             return None
-        others = (
-            each for each in sys.meta_path if type(each).__name__ != "_AfterImport" and hasattr(each, "find_spec")
-        )
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        self._finding.add(name)
+        try:
+            finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+            spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._finding.discard(name)
         if spec is not None and spec.origin is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self.actions[name])
+            spec.loader = _Loader(spec.loader, name)
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: "Any", action: "Any") -> None:
-        self._loader, self._action = loader, action
+    """Stands for a library's loader until the library has run."""
+
+    def __init__(self, loader: "Any", name: str) -> None:
+        self._loader, self._name = loader, name
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
+        """Runs the library, and then its adapter."""
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        try:
-            self._action(module)
-        except Exception as error:
-            sys.stderr.write(f"kernelcache: {module.__name__} keeps its own cache in {sys.executable}: {error!r}\n")
+        _activate(self._name, sys.modules.get(self._name, module))
+
+
+def _activate(name: str, library: "Any") -> None:
+    try:
+        from kernelcache.integrations.registry import activate
+
+        activate(name, library)
+    except Exception as error:
+        sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
 
 
 def _run_the_next_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
+    places = [at for at, each in enumerate(sys.path) if os.path.abspath(each) == here]
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
     ours = sys.modules.pop("sitecustomize")
     try:
@@ -71,8 +91,10 @@ def _run_the_next_sitecustomize() -> None:
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)
+        # Some libraries make their workers' PYTHONPATH from sys.path.
+        sys.path.insert(places[0] if places else 0, here)
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterImport())
+    watch(os.environ.get(WATCHED_VARIABLE, _BUILT_IN).split(","))
     _run_the_next_sitecustomize()

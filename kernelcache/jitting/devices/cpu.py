@@ -1,6 +1,7 @@
 """Loads and calls C kernels."""
 
 import ctypes
+import errno
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -33,6 +34,8 @@ _word_at = ctypes.c_size_t.from_address
 
 
 class Cpu:
+    """This machine's processor, as a Device."""
+
     empty: Any = staticmethod(np.empty)
 
     def __init__(self) -> None:
@@ -45,34 +48,44 @@ class Cpu:
 
     @property
     def target(self) -> str:
+        """Its level, such as x86-64-v3."""
         return host_target()
 
     def current(self) -> AbstractContextManager[object]:
+        """Returns a context that does nothing, as there is only one CPU."""
         return self._context
 
     def runs(self, target: str) -> bool:
+        """Whether a library that was built for `target` runs here."""
         return host_runs(target)
 
     def upload(self, values: HostArray) -> Any:
+        """Returns a host array's values as kernels read them."""
         return values
 
     def copy_in(self, values: HostArray) -> Any:
+        """Copies a host array in C order."""
         return np.array(values, order="C")
 
     def deferred(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """Prepares `call` to be made on another thread."""
         return call
 
     def address(self, array: Any) -> int:
+        """Returns the address of an array's first element."""
         return _word_at(id(array) + c_call.PAYLOAD).value
 
     def matmul(self, left: Any, right: Any, result: Any) -> None:
+        """Stores `left @ right` in `result`."""
         np.matmul(left, right, out=result)
 
     def load(self, entry: Entry) -> ctypes.CDLL:
+        """Loads a library once, however often it is asked for, or raises LoadError."""
         digest = xxhash.xxh3_128_intdigest(entry.binary)
         return self._libraries.get(digest) or self._libraries.setdefault(digest, _open_library(entry.binary, digest))
 
     def launcher(self, module: ctypes.CDLL, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+        """Returns a function that runs `symbol` with this geometry."""
         try:
             function = _Call((symbol + c_call.CALL, module))
         except AttributeError as error:
@@ -81,7 +94,7 @@ class Cpu:
 
 
 def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
-    """The loader answers a path that it has seen with the earlier library, so each path spells its digest."""
+    """Loads a library. The loader answers a known path with the earlier library, so each path spells its digest."""
     try:
         with forks.no_fork():
             if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
@@ -101,6 +114,9 @@ def _write_and_open(file: Any, binary: bytes, path: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(path)
     except OSError as error:
+        # The loader gives no error number, and this is no fault of the binary.
+        if os.strerror(errno.EMFILE) in str(error):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
         raise LoadError(str(error).replace(f"{path}: ", "").replace(path, "the kernel")) from None
 
 

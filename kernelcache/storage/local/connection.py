@@ -6,17 +6,17 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from kernelcache.entries.record import DamagedRecord
-from kernelcache.errors import KernelCacheError
+from kernelcache.errors import DamagedRecord, KernelCacheError
 from kernelcache.settings.folder import Folder, can_write, remove_tree
 from kernelcache.storage.local.database import Database, database_path
 from kernelcache.storage.local.record_files import STORE_NAME
 from kernelcache.support import forks
 from kernelcache.support.imports import late
+from kernelcache.support.limits import descriptor_shortage
 
 if TYPE_CHECKING:
     from kernelcache.storage.local import writer
@@ -41,14 +41,16 @@ class StoreFault(KernelCacheError):
 
 
 class DamagedStore(StoreFault):
-    """The database is beyond use. `version` tells that file from one that has since replaced it."""
+    """The database is beyond use. `identity` tells that file from one that has since replaced it."""
 
-    def __init__(self, message: str, version: object) -> None:
+    def __init__(self, message: str, identity: object) -> None:
         super().__init__(message)
-        self.version = version
+        self.identity = identity
 
 
 class Connection:
+    """Runs reads and writes on one database, for any thread. Each may raise StoreFault."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._path = database_path(folder)
@@ -57,14 +59,11 @@ class Connection:
         self._access = _READ_WRITE
         self._mutex = threading.RLock()
         self._in_use = False
-        # After one wait has run out, later ones are not begun until that kind of access works again.
+        # For reading and for writing: after one wait has run out, no other is begun until that works again.
         self._gave_up = {False: False, True: False}
-        # A connection that crosses a fork loses writes silently.
-        forks.no_fork.when_empty.append(self._close)
-        atexit.register(self._close_at_exit)
 
     def read(self, action: Callable[[Database], T], absent: T) -> T:
-        """Returns `absent`, and creates nothing, where there is no store yet."""
+        """Runs `action`. Where there is no store yet it returns `absent`, and creates nothing."""
 
         def attempt() -> T:
             database = self._open(writing=False)
@@ -79,63 +78,72 @@ class Connection:
             database = self._open(writing=True)
             if database is None:
                 raise FileNotFoundError(errno.ENOENT, "it was removed")
-            with database.writing():
-                return action(database)
+            return database.write(action)
 
         return self._run(attempt, writing=True)
 
     def discard(self, damaged: DamagedStore | None = None) -> None:
         """Deletes the store, or only the damaged one. It needs no database and no free space."""
-        with self._exclusively():
+        doomed = os.path.join(self.folder.root, f"old-{os.urandom(8).hex()}")
+
+        def move_aside() -> None:
             self._close()
-            if damaged and damaged.version != self._version():
-                return
-            doomed = os.path.join(self.folder.root, f"old-{os.urandom(8).hex()}")
-            try:
+            if damaged is None or damaged.identity == self._identity():
                 self.folder.check_owner()
                 os.rename(self._directory, doomed)
-            except FileNotFoundError:
-                return
-            except OSError as error:
-                raise self._fault(error) from error
+
+        try:
+            self._exclusively(move_aside)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise self.fault(error) from error
         remove_tree(doomed)
         if os.path.lexists(doomed) and not damaged:
             raise StoreFault(f"the entries are gone, but this user cannot delete all of {doomed}")
 
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
+    def close(self) -> None:
+        """Closes the database until its next use. That folds its log into it, so that a copy of the folder is whole."""
+        with forks.no_fork():
+            if self._mutex.acquire(timeout=BUSY_SECONDS):
+                try:
+                    if not self._in_use:
+                        self._close()
+                finally:
+                    self._mutex.release()
+
+    def _exclusively(self, action: Callable[[], T]) -> T:
+        # Not a context manager: a KeyboardInterrupt can land inside one that is written in Python, and skip its exit.
         with forks.no_fork(), self._mutex:
             if self._in_use:
                 raise StoreFault("a signal handler used the cache while the code that it interrupted was using it")
             try:
                 self._in_use = True
-                yield
+                return action()
             finally:
                 self._in_use = False
+                # Ctrl-C can land between the start of a transaction and the code that would end it.
+                if self._access == _SNAPSHOT or (self._database is not None and self._database.is_in_transaction()):
+                    self._close()
 
     def _run(self, attempt: Callable[[], T], writing: bool) -> T:
         deadline = time.monotonic() + (0 if self._gave_up[writing] else BUSY_SECONDS)
         pause, tries = 0.0005, _TRIES
         while True:
-            with self._exclusively():
-                try:
-                    result = attempt()
-                    self._gave_up[writing] = False
-                    return result
-                except DamagedRecord:
+            try:
+                result = self._exclusively(attempt)
+                self._gave_up[writing] = False
+                return result
+            except DamagedRecord:
+                if not (tries := tries - 1):
+                    raise
+                continue
+            except (OSError, sqlite3.Error) as error:
+                if _code(error) not in _BUSY:
+                    self._exclusively(self._close)
                     if not (tries := tries - 1):
-                        raise
+                        raise self.fault(error) from error
                     continue
-                except (OSError, sqlite3.Error) as error:
-                    if _code(error) not in _BUSY:
-                        self._close()
-                        if not (tries := tries - 1):
-                            raise self._fault(error) from error
-                        continue
-                finally:
-                    # Ctrl-C can land between the start of a transaction and the code that would end it.
-                    if self._access == _SNAPSHOT or (self._database is not None and self._database.is_in_transaction()):
-                        self._close()
             if time.monotonic() >= deadline:
                 self._gave_up[writing] = True
                 raise StoreFault(
@@ -170,6 +178,7 @@ class Connection:
         for access in accesses:
             self._access = access
             try:
+                _opened.add(self)
                 self._database = Database(self.folder, access)
                 break
             except sqlite3.Error as error:
@@ -181,7 +190,7 @@ class Connection:
         return self._database
 
     def _create(self) -> None:
-        """Of any number of racing processes one rename wins, and all then open a finished database."""
+        """Makes the store. Of any number of racing processes one rename wins, and all open a finished database."""
         draft = self.folder.make(f"new-{os.urandom(8).hex()}")
         try:
             writer.create_database(draft)
@@ -196,25 +205,28 @@ class Connection:
     def _is_stale(self) -> bool:
         return self._database is not None and self._database.is_stale()
 
-    def _version(self) -> object:
+    def _identity(self) -> object:
         try:
             status = os.lstat(self._path)
         except OSError:
             return None
-        return status.st_ino, status.st_mtime_ns
+        return self._path, status.st_ino, status.st_mtime_ns
 
-    def _fault(self, error: Exception) -> StoreFault:
+    def fault(self, error: Exception) -> StoreFault:
+        """Names the cause of an error from the disk or from SQLite."""
+        if not _is_damage(error) and (shortage := descriptor_shortage(error)):
+            return StoreFault(f"the store in {self.folder.path} cannot be used: {shortage}")
         cause = getattr(error, "strerror", None) or error
         if not _is_damage(error) and self.folder.is_full():
             return StoreFault(f"the disk that holds {self.folder.path} is full ({cause})")
         if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
             return StoreFault(f"the store in {self.folder.path} is read-only or closed to this user ({cause})")
-        version = self._version()
+        identity = self._identity()
         lost = not isinstance(error, PermissionError) and not os.path.isfile(self._path)
         # A snapshot can see another process's half-finished write, which is no damage.
         corrupt = _is_damage(error) and (self._access != _SNAPSHOT or not can_write(self._directory))
         if corrupt or (lost and os.path.lexists(self._directory)):
-            return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", version)
+            return DamagedStore(f"the database in {self.folder.path} is damaged ({cause})", identity)
         return StoreFault(f"the store in {self.folder.path} cannot be used: {cause}")
 
     def _close(self) -> None:
@@ -222,12 +234,23 @@ class Connection:
         if database is not None:
             with suppress(sqlite3.Error):
                 database.close()
+        _opened.discard(self)
 
-    def _close_at_exit(self) -> None:
-        """Folds the write-ahead log into the database, so that a copy of the folder is whole."""
-        if self._mutex.acquire(timeout=BUSY_SECONDS):
-            self._close()
-            self._mutex.release()
+
+def _close_before_fork() -> None:
+    """Closes every database, as a connection that crosses a fork loses writes silently."""
+    for connection in list(_opened):
+        connection._close()
+
+
+def _close_at_exit() -> None:
+    for connection in list(_opened):
+        connection.close()
+
+
+_opened: set[Connection] = set()
+forks.no_fork.when_empty.append(_close_before_fork)
+atexit.register(_close_at_exit)
 
 
 def _is_damage(error: Exception) -> bool:
@@ -237,5 +260,5 @@ def _is_damage(error: Exception) -> bool:
 
 
 def _code(error: Exception) -> int:
-    """SQLite's primary result code, or 0 for any other error."""
+    """Returns SQLite's primary result code, or 0 for any other error."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

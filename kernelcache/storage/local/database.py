@@ -2,12 +2,13 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local.record_files import STORE_NAME, RecordFiles
+from kernelcache.storage.local.record_files import STORE_NAME, Draft, RecordFiles
+from kernelcache.support.blob import Blob
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -15,8 +16,11 @@ if TYPE_CHECKING:
 else:
     writer = late("kernelcache.storage.local.writer")
 
+T = TypeVar("T")
+
 
 def database_path(folder: Folder) -> str:
+    """Returns the path of a folder's database, for the folder's format version."""
     return os.path.join(folder.root, STORE_NAME, "cache.db")
 
 
@@ -44,7 +48,7 @@ class Database:
             raise
 
     def is_stale(self) -> bool:
-        """Writes to a removed database or log would succeed, into a file that nobody will see.
+        """Whether the database or its log has been removed. Writes would then go into a file that nobody will see.
 
         Another process removes the log if ours has dropped SQLite's locks, as any plain read of the file does.
         """
@@ -54,46 +58,61 @@ class Database:
             return True
 
     def is_in_transaction(self) -> bool:
+        """Whether a transaction has begun and not ended."""
         return self._connection.in_transaction
 
     def query(self, statement: str, *parameters: object) -> list[Any]:
+        """Runs a statement, and returns all of its rows."""
         return self._connection.execute(statement, parameters).fetchall()
 
-    def get_record(self, entry_id: str, touch: bool) -> bytes | None:
+    def get_record(self, entry_id: str, use: bool) -> Blob | None:
+        """Returns an entry's record, unchecked. With `use`, it counts as recently used."""
         for mode, name in self.query("SELECT mode, filename FROM Cache WHERE key = ? AND raw = 1", entry_id):
-            return self.files.fetch(mode, name, touch)
+            return self.files.fetch(mode, name, use)
         return None
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """A write transaction that leaves no new file behind when it fails."""
+    def file_names(self, entry_id: str) -> list[object]:
+        """Lists the file name of an entry, if it is there. Each write of it has another."""
+        return [name for (name,) in self.query("SELECT filename FROM Cache WHERE key = ?", entry_id)]
+
+    def usage(self) -> tuple[int, int]:
+        """Counts the entries, and the bytes of their records."""
+        ((count, size),) = self.query("SELECT COUNT(*), TOTAL(size) FROM Cache")
+        return count, int(size)
+
+    def write(self, action: Callable[["Database"], T]) -> T:
+        """Runs `action` in a write transaction, which leaves no new file in the store when it fails."""
         self._writer = writer.Writer(self._connection, self.files)
-        self.files.last_written = None
+        self.files.moved = None
         self._unnamed: list[object] = []
         try:
             with self._writer.transaction():
-                yield
+                result = action(self)
         except Exception:
-            self.files.remove(self.files.last_written)
+            self.files.move_back()
             raise
         for name in self._unnamed:
             self.files.remove(name)
+        return result
 
     def drop(self, entry_id: str) -> None:
+        """Inside `write`, removes an entry."""
         for rowid, name in self.query("SELECT rowid, filename FROM Cache WHERE key = ?", entry_id):
             self.drop_row(rowid, name)
 
     def drop_row(self, rowid: int, name: object) -> None:
-        """Only inside `writing`. The file goes once the transaction has committed."""
+        """Inside `write`, removes a row. Its file goes once the transaction has committed."""
         self.query("DELETE FROM Cache WHERE rowid = ?", rowid)
         self._unnamed.append(name)
 
-    def set_record(self, entry_id: str, record: bytes, index_row: bytes) -> None:
-        """Only inside `writing`. diskcache's `set` alone forgets the old file when it is nested."""
+    def set_record(self, entry_id: str, draft: Draft, index_row: bytes) -> None:
+        """Inside `write`, adds or replaces an entry."""
+        # diskcache's `set` alone forgets the old file when it is nested.
         self.drop(entry_id)
-        self._writer.set(entry_id, record, tag=index_row)
+        self._writer.set(entry_id, draft, tag=index_row)
 
     def check_integrity(self) -> None:
+        """Raises sqlite3.DatabaseError if SQLite finds the database unsound."""
         ((finding,),) = self.query("PRAGMA integrity_check(1)")
         if finding != "ok":
             error = sqlite3.DatabaseError(finding)
@@ -101,4 +120,5 @@ class Database:
             raise error
 
     def close(self) -> None:
+        """Closes the connection, which rolls back any open transaction."""
         self._connection.close()

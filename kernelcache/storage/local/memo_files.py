@@ -1,4 +1,4 @@
-"""Remembers slow answers, such as a compiler's version, so a warm start need not ask. Any can be deleted."""
+"""Remembers slow results, such as a compiler's version, so a warm start need not ask. Any can be deleted."""
 
 import os
 from collections.abc import Callable
@@ -6,46 +6,48 @@ from contextlib import suppress
 
 import xxhash
 
-from kernelcache.settings.folder import Folder, read_file
+from kernelcache.settings.folder import Folder
+from kernelcache.support.files import read_file
 
 # The folders that hold them.
 TOOLCHAINS, PLANS = "toolchains", "plans"
-_MAX_ANSWER_BYTES = 16 << 20
-_answers: dict[str, str] = {}
+_MAX_MEMO_BYTES = 16 << 20
+_memos: dict[str, str] = {}
 
 
 def stamps(*files: str) -> list[tuple[str, int, int]]:
-    """Facts that change when a file is replaced."""
+    """Lists facts about files that change when one is replaced."""
     return [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]
 
 
 def remembered(folder: Folder | None, facts: object, ask: Callable[[], str]) -> str:
-    """The answer of `ask`, which is called again only for other `facts`."""
-    question = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
-    stored = read(folder, TOOLCHAINS, question) if folder else None
-    answer = (_answers.get(question) or ask()) if stored is None else stored.decode(errors="replace")
+    """Returns the result of `ask`, which is called again only for other `facts`."""
+    name = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+    stored = read(folder, TOOLCHAINS, name) if folder else None
+    memo = (_memos.get(name) or ask()) if stored is None else stored.decode(errors="replace")
     if folder and stored is None:
-        write(folder, TOOLCHAINS, question, answer.encode())
-    _answers[question] = answer
-    return answer
+        write(folder, TOOLCHAINS, name, memo.encode())
+    _memos[name] = memo
+    return memo
 
 
 def read(folder: Folder, kind: str, name: str) -> bytes | None:
+    """Returns a memo, or None if it is missing or damaged."""
     try:
         folder.check_owner()
-        data = read_file(f"{folder.root}/{kind}/{name}", _MAX_ANSWER_BYTES)
+        data = read_file(f"{folder.root}/{kind}/{name}", _MAX_MEMO_BYTES)
     except OSError:
         return None
-    answer = data.partition(b"\n")[2]
-    return answer if data == _checksummed(answer) else None
+    memo = data.partition(b"\n")[2]
+    return memo if data == _checksummed(memo) else None
 
 
-def write(folder: Folder, kind: str, name: str, answer: bytes) -> None:
-    """Needs no rename, as a partial or mixed file fails its checksum. A failure costs only time."""
-    with suppress(OSError), open(folder.open(os.path.join(folder.make(kind), name)), "wb") as file:
-        file.write(_checksummed(answer))
+def write(folder: Folder, kind: str, name: str, memo: bytes) -> None:
+    """Stores a memo, if it can. That needs no rename, as a partial or mixed file fails its checksum."""
+    with suppress(OSError), folder.open(os.path.join(folder.make(kind), name)) as file:
+        file.write(_checksummed(memo))
         file.truncate()
 
 
-def _checksummed(answer: bytes) -> bytes:
-    return xxhash.xxh3_64_hexdigest(answer).encode() + b"\n" + answer
+def _checksummed(memo: bytes) -> bytes:
+    return xxhash.xxh3_64_hexdigest(memo).encode() + b"\n" + memo

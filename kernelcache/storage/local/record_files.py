@@ -1,17 +1,29 @@
 """The store's records, each in a file of its own."""
 
+import errno
 import os
 import re
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
-from kernelcache.entries.record import MAX_RECORD_BYTES, DamagedRecord
-from kernelcache.settings.folder import Folder, is_real_folder, read_file
+from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.errors import DamagedRecord
+from kernelcache.settings.folder import Folder, is_real_folder
+from kernelcache.support.blob import Blob
+from kernelcache.support.files import open_plain_file
 
 STORE_NAME = "store"
 _RECORD_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{32}\.kce")
 # diskcache's mode for bytes in a file.
 _IN_A_FILE = 2
+
+
+class Draft(NamedTuple):
+    """A record's finished file, outside the store but on its disk."""
+
+    path: str
+    size: int
 
 
 class RecordFiles:
@@ -20,47 +32,61 @@ class RecordFiles:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.directory = os.path.join(folder.root, STORE_NAME)
-        self.last_written: str | None = None
+        # Where the open transaction has moved a draft to, and from.
+        self.moved: tuple[str, str] | None = None
 
     def path(self, name: object) -> str | None:
+        """Returns the path for a row's file name, or None if that is not the name of a record."""
         if isinstance(name, str) and _RECORD_NAME.fullmatch(name) and is_real_folder(f"{self.directory}/{name[:2]}"):
             return f"{self.directory}/{name}"
         return None
 
     def put(self, key: str) -> tuple[str, bool]:
+        """Tells diskcache to store a key as it is."""
         return key, True
 
-    def store(self, value: bytes, read: bool, key: str = "") -> tuple[int, int, str, None]:
-        name = self.last_written = f"{key[:2]}/{os.urandom(16).hex()}.kce"
-        if not is_real_folder(shelf := f"{self.directory}/{key[:2]}"):
+    def store(self, value: Draft, read: bool, key: str = "") -> tuple[int, int, str, None]:
+        """Moves a draft into the store, and gives diskcache the columns of its row."""
+        name = f"{key[:2]}/{os.urandom(16).hex()}.kce"
+        if not is_real_folder(shard := f"{self.directory}/{key[:2]}"):
             with suppress(FileNotFoundError):
-                os.unlink(shelf)
-            os.mkdir(shelf)
-            self._folder.share(shelf)
-        with open(self._folder.open(f"{self.directory}/{name}"), "wb") as file:
-            file.write(value)
-        self._mark_used(f"{self.directory}/{name}")
-        return len(value), _IN_A_FILE, name, None
+                os.unlink(shard)
+            os.mkdir(shard)
+            self._folder.share(shard)
+        self.moved = (path := f"{self.directory}/{name}"), value.path
+        os.rename(value.path, path)
+        self._mark_used(path)
+        return value.size, _IN_A_FILE, name, None
 
-    def fetch(self, mode: object, filename: object, touch: bool) -> bytes:
-        """With `touch`, the fetch counts as a use."""
+    def move_back(self) -> None:
+        """Undoes `store` after a transaction has failed, so that another can take the same draft."""
+        if self.moved:
+            with suppress(OSError):
+                os.rename(*self.moved)
+
+    def fetch(self, mode: object, filename: object, use: bool) -> Blob:
+        """Returns a row's record, unchecked. With `use`, it counts as recently used."""
         path = self.path(filename)
         if mode != _IN_A_FILE or path is None:
             raise DamagedRecord("its row does not name a record file")
         try:
-            record = read_file(path, MAX_RECORD_BYTES)
+            record = Blob.of_file(open_plain_file(path), MAX_RECORD_BYTES)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             raise DamagedRecord(f"its file cannot be read ({error.strerror or error})") from error
-        if touch:
+        if use:
             self._mark_used(path)
         return record
 
     def remove(self, name: object) -> None:
+        """Deletes a row's file, if it can."""
         if path := self.path(name):
             with suppress(OSError):
                 os.unlink(path)
 
     def last_used(self, name: object) -> float:
+        """Returns when a row's record was last stored or read, or 0 if its file is gone."""
         try:
             return os.lstat(self.path(name) or "").st_mtime
         except OSError:
@@ -68,7 +94,7 @@ class RecordFiles:
 
     @staticmethod
     def _mark_used(path: str) -> None:
-        """A use is kept as the file's time, so that a reader never needs the database's write lock."""
+        """Keeps a use as the file's time, so that a reader never needs the database's write lock."""
         try:
             os.utime(path, (time.time(),) * 2)
         except OSError:

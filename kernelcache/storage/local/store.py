@@ -1,213 +1,175 @@
-"""The local store: checksummed records under a size limit."""
+"""The local store: checked records under a size limit.
+
+A record lies in the partition of its own format version, where a kernelcache of that version finds it too. If two
+partitions hold an id, the later version's record is the entry.
+"""
 
 import os
-import re
-import time
+import sys
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
-from kernelcache.entries import record
-from kernelcache.entries.entry import Entry
-from kernelcache.entries.record import DamagedRecord, IndexRow
-from kernelcache.settings.folder import ABANDONED_SECONDS, Folder, remove_tree
-from kernelcache.storage.local.connection import Connection, DamagedStore, StoreFault
+from kernelcache.entries.entry import supersedes
+from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.record import Record, decode
+from kernelcache.entries.selection import least_recently_used
+from kernelcache.errors import DamagedRecord
+from kernelcache.settings.folder import Folder
+from kernelcache.storage.local.connection import DamagedStore, StoreFault
 from kernelcache.storage.local.database import Database
-from kernelcache.storage.local.record_files import RecordFiles
+from kernelcache.storage.local.partition import Partition
 from kernelcache.support.units import format_size
 
-# Rows per query or transaction in long work, so that no job waits behind it.
-_BATCH = 200
-_DRAFT_NAME = r"(?:new|old)-[0-9a-f]{16}"
-# True of every row that kernelcache wrote.
-_OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
+# Trimming two partitions together lists every entry, so it frees this share of the limit more than it must.
+_SLACK = 0.05
+
+
+class Stored(NamedTuple):
+    """What came of a `put`."""
+
+    # The record that the store now holds.
+    record: Record
+    is_new: bool
+    evicted: int = 0
 
 
 class Store:
-    """Any method may raise StoreFault. Only `put` creates anything."""
+    """The entries of one cache folder. Any method may raise StoreFault, and only `put` creates anything."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.place = folder.path
-        self._connection = Connection(folder)
-        self._swept_shelves: set[str] = set()
-        self._recounted = False
+        self.partitions = {version: Partition(folder.of_version(version)) for version in VERSIONS}
+        # The caches that have it open.
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
 
-    def get(self, entry_id: str, *, touch: bool = True) -> Entry | None:
-        """Raises DamagedRecord rather than return anything but what was stored under this id."""
-        data = self.read(entry_id, touch=touch)
-        return None if data is None else record.decode(data, entry_id)
+    def exists(self) -> bool:
+        """Whether anything has ever been put in the folder."""
+        return any(os.path.isdir(partition.folder.root) for partition in self.partitions.values())
 
-    def read(self, entry_id: str, *, touch: bool) -> bytes | None:
-        """The record, unchecked."""
-        return self._connection.read(lambda database: database.get_record(entry_id, touch), None)
+    def get(self, entry_id: str, *, use: bool = False) -> Record | None:
+        """Returns exactly what was stored under an id, or raises DamagedRecord. With `use`, it counts as used."""
+        for partition in self.partitions.values():
+            if (data := partition.read(entry_id, use=use)) is not None:
+                return decode(data, entry_id)
+        return None
 
-    def put(self, entry: Entry, limit: int, *, replace: bool = False, data: bytes = b"") -> tuple[Entry, int]:
-        """Returns the entry that the store now holds, and how many others it evicted.
-
-        Unless told to replace it, a sound entry that is already there wins. `data` is the record that the entry
-        came in, where its signature is to be kept.
-        """
-        data = data or record.encode(entry)
-        if len(data) > min(limit, record.MAX_RECORD_BYTES):
+    def put(self, record: Record, limit: int, *, replace: bool = False) -> Stored:
+        """Stores a record. A sound one with its id stays instead, unless this one is to replace or supersedes it."""
+        entry, partition = record.entry, self.partitions[record.version]
+        if len(record.data) > limit:
             raise StoreFault(
-                f"{entry.name or entry.id[:8]} takes {format_size(len(data))}, over the limit of "
-                f"{format_size(min(limit, record.MAX_RECORD_BYTES))} (KERNELCACHE_MAX_SIZE)"
+                f"{entry.name or entry.id[:8]} takes {format_size(len(record.data))}, over the limit of "
+                f"{format_size(limit)} (KERNELCACHE_MAX_SIZE)"
             )
+        seen = None if replace else partition.file_names(entry.id)
+        if not replace and (earlier := self._kept_instead_of(record)):
+            return Stored(earlier, is_new=False)
+        is_alone = not any(self._holds_any(other) for other in self.partitions.values() if other is not partition)
+        evicted = partition.write(record, limit if is_alone else sys.maxsize, unless_changed_from=seen)
+        if evicted is None:
+            earlier = self._kept_instead_of(record)
+            return Stored(earlier, is_new=False) if earlier else self.put(record, limit, replace=True)
+        if not is_alone:
+            # What a later partition has under this id is unusable, and would hide the record.
+            for version in VERSIONS[: VERSIONS.index(record.version)]:
+                self.partitions[version].remove([entry.id])
+            evicted += self._trim_together(limit, keep=entry.id)
+        return Stored(record, True, evicted)
 
-        def put(database: Database) -> tuple[Entry, tuple[int, bool]]:
-            with suppress(DamagedRecord):
-                if not replace and (existing := database.get_record(entry.id, touch=True)):
-                    return record.decode(existing, entry.id), (0, False)
-            if entry.id[:2] not in self._swept_shelves:
-                self._swept_shelves.add(entry.id[:2])
-                _remove_files(_orphans(database, entry.id[:2]))
-            database.set_record(entry.id, data, record.encode_index(entry))
-            return entry, self._evict(database, limit, keep=entry.id)
-
-        held, (evicted, unfinished) = self._connection.write(put)
-        while unfinished:
-            more, unfinished = self._connection.write(lambda database: self._evict(database, limit, keep=entry.id))
-            evicted += more
-        return held, evicted
+    def put_beside(self, record: Record, limit: int) -> Stored:
+        """Stores a record of an earlier version for that version's readers, and keeps the later one."""
+        evicted = self.partitions[record.version].write(record, sys.maxsize, unless_changed_from=None) or 0
+        return Stored(record, True, evicted + self._trim_together(limit, keep=record.entry.id))
 
     def ids(self, prefix: str = "") -> list[str]:
-        query = f"SELECT key FROM Cache WHERE key >= ? AND key < ? AND {_OURS} ORDER BY key"
-        found = self._connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]())
-        return [entry_id for (entry_id,) in found]
+        """Lists the ids that start with `prefix`, in order."""
+        return sorted({entry_id for partition in self.partitions.values() for entry_id in partition.ids(prefix)})
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
         """Lists entries without opening any record."""
-        # With no prefix the table is read straight through. With one, the + makes SQLite use the index on keys.
-        position, among = ("+rowid", "key >= ? AND key < ?") if prefix else ("rowid", "TRUE")
-        bounds = (prefix, prefix + "g") if prefix else ()
-        query = (
-            "SELECT rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
-            f"WHERE {position} > ? AND {among} AND {_OURS} ORDER BY {position} LIMIT {_BATCH}"
-        )
-
-        def batch(after: int) -> list[Any]:
-            return self._connection.read(lambda database: database.query(query, after, *bounds), list[Any]())
-
-        files, found = RecordFiles(self.folder), batch(0)
-        while found:
-            for _, key, tag, size, name in found:
-                yield record.decode_index(tag, key, size, files.last_used(name))
-            found = batch(found[-1][0]) if len(found) == _BATCH else []
+        listed: set[str] = set()
+        for partition in self.partitions.values():
+            for row in partition.rows(prefix):
+                if row.id not in listed:
+                    listed.add(row.id)
+                    yield row
 
     def usage(self) -> tuple[int, int]:
-        """How many entries there are, and the bytes of their records."""
-        return self._connection.read(_usage, (0, 0))
+        """Counts the entries, and the bytes of their records."""
+        counts, sizes = zip(*(partition.usage() for partition in self.partitions.values()))
+        return len(self.ids()) if all(counts) else sum(counts), sum(sizes)
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        ids = list(entry_ids)
-        for start in range(0, len(ids), _BATCH):
-            self._remove_batch(ids[start : start + _BATCH])
+        """Removes those of these entries that are there."""
+        for partition in self.partitions.values():
+            partition.remove(entry_ids)
 
     def check(self) -> None:
-        """Raises DamagedStore if SQLite finds the database itself unsound."""
-        self._connection.read(Database.check_integrity, None)
+        """Raises DamagedStore if SQLite finds a database itself unsound."""
+        for partition in self.partitions.values():
+            partition.connection.read(Database.check_integrity, None)
 
     def sweep(self, *, delete: bool) -> int:
-        """Counts, and may delete, what belongs to no entry: unnamed files, abandoned drafts, foreign rows."""
-        if not os.path.isdir(self.folder.root):
-            return 0
-        foreign = f"FROM Cache WHERE NOT {_OURS}"
-        found = len(self._connection.read(lambda database: database.query(f"SELECT 1 {foreign}"), []))
-        if found and delete:
-            self._connection.write(lambda database: database.query(f"DELETE {foreign}"))
-        for name in os.listdir(self.folder.root):
-            path = os.path.join(self.folder.root, name)
-            with suppress(FileNotFoundError):
-                if re.fullmatch(_DRAFT_NAME, name) and os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS:
-                    found += 1
-                    if delete:
-                        remove_tree(path)
-        return found + sum(self._sweep_shelf(f"{shelf:02x}", delete) for shelf in range(256))
+        """Counts, and may delete, what belongs to no entry."""
+        return sum(partition.sweep(delete=delete) for partition in self.partitions.values())
 
     def discard(self, damaged: DamagedStore | None = None) -> None:
-        self._connection.discard(damaged)
+        """Deletes every entry, or only the damaged database with its entries."""
+        for partition in self.partitions.values():
+            partition.connection.discard(damaged)
 
-    def _sweep_shelf(self, shelf: str, delete: bool) -> int:
-        orphans = self._connection.read(lambda database: _orphans(database, shelf), list[str]())
-        if not orphans or not delete:
-            return len(orphans)
-        # Writers make a file only while they hold the write lock, so under it an unnamed file is dead.
-        return self._connection.write(lambda database: _remove_files(_orphans(database, shelf)))
+    def close(self) -> None:
+        """Closes the databases until their next use."""
+        for partition in self.partitions.values():
+            partition.connection.close()
 
-    def _remove_batch(self, ids: list[str]) -> None:
-        def delete_rows(database: Database) -> None:
-            for entry_id in ids:
-                database.drop(entry_id)
+    def _kept_instead_of(self, record: Record) -> Record | None:
+        with suppress(DamagedRecord):
+            earlier = self.get(record.entry.id, use=True)
+            if earlier and not supersedes(record.entry, earlier.entry):
+                return earlier
+        return None
 
-        def delete_files(database: Database) -> None:
-            for entry_id in ids:
-                for (name,) in database.query("SELECT filename FROM Cache WHERE key = ?", entry_id):
-                    database.files.remove(name)
+    @staticmethod
+    def _holds_any(partition: Partition) -> bool:
+        return bool(partition.connection.read(lambda database: database.query("SELECT 1 FROM Cache LIMIT 1"), []))
 
-        try:
-            self._connection.write(delete_rows)
-        except StoreFault:
-            if not self.folder.is_full():
-                raise
-            # Even deleting a row needs room for the log, so the files go first.
-            self._connection.read(delete_files, None)
-            self._connection.write(delete_rows)
-
-    def _evict(self, database: Database, limit: int, keep: str) -> tuple[int, bool]:
-        """Returns how many entries went, and whether another transaction must go on from here."""
-        # diskcache's triggers keep a running total. It only says when to count: a row can be edited.
-        running = database.query("SELECT value FROM Settings WHERE key = 'size' AND value BETWEEN 0 AND ?", limit)
-        if running and self._recounted:
-            return 0, False
-        _, size = _usage(database)
-        database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
-        self._recounted = True
-        evicted = 0
-        for _ in range(_BATCH):
-            oldest = size > limit and database.query(
-                "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename "
-                "FROM Cache WHERE key IS NOT ? ORDER BY store_time LIMIT 1",
-                keep,
-            )
-            if not oldest:
-                return evicted, False
-            ((rowid, placed, row_size, name),) = oldest
-            # A time in the future, from a clock that was set back, is no use to go by.
-            if placed < (used := database.files.last_used(name)) <= time.time():
-                # It was read since it took its place in the queue, so it moves back to where it belongs.
-                database.query("UPDATE Cache SET store_time = ? WHERE rowid = ?", used, rowid)
-            else:
-                database.drop_row(rowid, name)
-                size -= row_size
-                evicted += 1
-        return evicted, True
+    def _trim_together(self, limit: int, keep: str) -> int:
+        """Holds the partitions' sum to the limit, and returns how many entries went."""
+        excess = sum(partition.usage()[1] for partition in self.partitions.values()) - limit
+        if excess <= 0:
+            return 0
+        rows = [
+            row._replace(format=version)
+            for version, partition in self.partitions.items()
+            for row in partition.rows()
+            if row.id != keep
+        ]
+        oldest = least_recently_used(rows, excess + int(limit * _SLACK))
+        for version, partition in self.partitions.items():
+            partition.remove([row.id for row in oldest if row.format == version])
+        return len(oldest)
 
 
 _stores: dict[Folder, Store] = {}
+_maybe_open: set[Store] = set()
 
 
-def store_in(folder: Folder) -> Store:
-    """One Store for each folder, since a process must keep a single connection to each database."""
-    return _stores.get(folder) or _stores.setdefault(folder, Store(folder))
+def store_in(folder: Folder, user: object = None) -> Store:
+    """Returns the folder's one Store, since a process must keep a single connection to each database.
 
-
-def _usage(database: Database) -> tuple[int, int]:
-    ((count, size),) = database.query("SELECT COUNT(*), TOTAL(size) FROM Cache")
-    return count, int(size)
-
-
-def _orphans(database: Database, shelf: str) -> list[str]:
-    try:
-        names = {f"{shelf}/{name}" for name in os.listdir(f"{database.files.directory}/{shelf}")}
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    named = database.query("SELECT filename FROM Cache WHERE key >= ? AND key < ?", shelf, shelf + "g")
-    return [path for name in names - {name for (name,) in named} if (path := database.files.path(name))]
-
-
-def _remove_files(paths: list[str]) -> int:
-    for path in paths:
-        with suppress(OSError):
-            os.unlink(path)
-    return len(paths)
+    It stays open while `user` lives. Other stores that have no user left are closed now.
+    """
+    store = _stores.get(folder) or _stores.setdefault(folder, Store(folder))
+    if user is not None:
+        store.users.add(user)
+    for other in list(_maybe_open):
+        if other is not store and not other.users:
+            _maybe_open.discard(other)
+            other.close()
+    _maybe_open.add(store)
+    return store

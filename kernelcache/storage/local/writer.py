@@ -12,7 +12,7 @@ from kernelcache.storage.local.record_files import RecordFiles
 
 
 class Writer(diskcache.Cache):  # type: ignore[misc]
-    """On a connection that is open already, since diskcache's own way of opening one writes and waits."""
+    """diskcache on a connection that is open already, since its own way of opening one writes and waits."""
 
     # diskcache would take these from the Settings table, which anyone who can write the file controls.
     statistics = 0
@@ -30,6 +30,7 @@ class Writer(diskcache.Cache):  # type: ignore[misc]
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Holds SQLite's write lock, and commits at the end of the block."""
         try:
             with self.transact():
                 yield

@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from kernelcache.entries import record
+from kernelcache.entries.envelope import FORMAT_VERSION, sign
+from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import DamagedRecord, IndexRow
-from kernelcache.errors import KernelCacheError
+from kernelcache.entries.record import Record, decode, in_current_format
+from kernelcache.errors import DamagedRecord, KernelCacheError
 from kernelcache.settings.address import BACK_ENDS, Address
+from kernelcache.support.blob import Blob
 from kernelcache.support.imports import import_now
+from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
-PATIENCE_SECONDS = 10.0
+SOCKET_TIMEOUT_SECONDS = 10.0
 _MAX_CAUSE = 300
 
 
@@ -27,39 +30,53 @@ class Refusal(RemoteFault):
 
 
 class Listed(NamedTuple):
+    """What a remote's listing says of one record."""
+
     id: str
     bytes: int
     # When it was stored; at the service, when it was last used.
     time: float
+    version: int = FORMAT_VERSION
     # Its index row, where the remote keeps one.
     index_row: object = None
 
 
 class Remote(ABC):
-    """Safe from threads, but not across fork. Making one touches no network. Any method may raise RemoteFault.
+    """A client of one remote. Making one touches no network, and any method may raise RemoteFault.
 
-    What it returns is unchecked.
+    A record lies under the name of its own format version, where a kernelcache of that version finds it too. If an id
+    has two, the later version's is the entry. A client is safe from threads, but not across fork.
     """
 
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: Address, socket_timeout: float) -> None:
         self.address = address
-        self.patience = patience
+        self.socket_timeout = socket_timeout
 
     @abstractmethod
-    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
-        """Raises DamagedRecord if what is there is no record at all. Without `use`, it is no job's lookup."""
+    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+        """Returns a record, unchecked, or raises DamagedRecord if it is none. `use` marks a job's lookup."""
 
     @abstractmethod
-    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
-        """Stores it whole, if the id is absent or what it holds was found bad. Returns whether it did."""
+    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+        """Stores a record whole, if its name is free or it is to replace what is there. Returns whether it did."""
 
     @abstractmethod
     def list(self, prefix: str = "") -> list[Listed]:
-        """All entries, or with the first half of an id, all builds of one kernel."""
+        """Lists every record, or those whose ids start with half an id or more. Later versions come first."""
 
     @abstractmethod
     def remove(self, entry_ids: Collection[str]) -> None:
-        """An id that is not there is no fault."""
+        """Removes entries, in every version. An id that is not there is no fault."""
+
+    def upload(self, record: Record, signing_key: Secret | None, *, replace: bool = False) -> bool:
+        """Signs a record and puts it. Returns whether it was stored."""
+        # What is to be replaced may be of the current version, and would hide an earlier version's record.
+        entry, data, version = in_current_format(record) if replace else record
+        return self.put(entry.id, sign(data, entry.id, signing_key), version=version, replace=replace)
+
+    def entries(self, prefix: str = "") -> dict[str, Listed]:
+        """Lists each id once."""
+        return {each.id: each for each in reversed(self.list(prefix))}
 
     def sweep(self) -> None:  # noqa: B027
         """Deletes what killed writers left behind, where they can leave anything."""
@@ -69,19 +86,21 @@ class Remote(ABC):
         self.list("0" * HALF_ID)
 
     def row(self, listed: Listed, signing_key: Secret | None = None, *, fetch: bool = True) -> IndexRow:
-        """Blank but for its id, size and time if its record is bad, or is needed and not to be fetched."""
+        """Describes an entry. The row is blank if its record is bad, or is needed and not to be fetched."""
         index = listed.index_row
         if index is None and fetch:
             with suppress(DamagedRecord):
                 if (data := self.get(listed.id, use=False)) is not None:
-                    index = record.encode_index(record.decode(data, listed.id, signing_key))
-        return record.decode_index(index, listed.id, listed.bytes, listed.time)._replace(remote=str(self.address))
+                    record = decode(data, listed.id, signing_key)
+                    index = encode_index(record.entry, record.version)
+        return decode_index(index, listed.id, listed.bytes, listed.time)._replace(remote=str(self.address))
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
-        """What one of its client's errors comes to."""
-        return RemoteFault, str(getattr(error, "strerror", None) or error) or type(error).__name__
+        """Says what kind of fault one of its client's errors is, and why."""
+        return RemoteFault, cause_of(error)
 
     def fault(self, kind: type[RemoteFault], cause: str) -> RemoteFault:
+        """Makes a fault whose message names this remote, and holds no credential."""
         cause = self.address.without_secrets(cause)[:_MAX_CAUSE].strip().rstrip(".")
         return kind(f"the remote {self.address} {'refused' if kind is Refusal else 'cannot be used'}: {cause}")
 
@@ -98,7 +117,7 @@ class Remote(ABC):
 
 
 def open_remote(address: Address, timeout: float) -> Remote:
-    """Imports the back end only now, since some clients take longer to import than a warm start."""
+    """Makes a client. Its back end is imported only now, since some take longer to import than a warm start."""
     name = BACK_ENDS[address.scheme]
     try:
         module = import_now(f"kernelcache.storage.remote.backends.{name}")
@@ -108,5 +127,5 @@ def open_remote(address: Address, timeout: float) -> Remote:
         raise RemoteFault(f"the remote {address} needs `pip install 'kernelcache[{name}]'` ({error})") from None
     except OSError as error:
         raise RemoteFault(f"the remote {address} cannot be used: {error.strerror}") from None
-    remote: Remote = module.connect(address, max(timeout, PATIENCE_SECONDS))
+    remote: Remote = module.connect(address, max(timeout, SOCKET_TIMEOUT_SECONDS))
     return remote

@@ -10,18 +10,18 @@ from kernelcache.storage.remote.backend import Remote, RemoteFault, open_remote
 
 T = TypeVar("T")
 
-# The first rest. Each later one is twice as long.
-REST_SECONDS = 30.0
-_MAX_REST_SECONDS = 300.0
+# The first back-off. Each later one is twice as long.
+BACK_OFF_SECONDS = 30.0
+_MAX_BACK_OFF_SECONDS = 300.0
 # An answer that takes more than this share of the timeout is about as slow as a compile.
-_PROMPT = 0.1
+_PROMPT_SHARE = 0.1
 
 # A client's destructor would close, or wait for, what belongs to the parent process.
 _inherited: list[Remote | None] = []
 
 
 def in_background(work: Callable[[], None]) -> bool:
-    """On a thread that cannot keep the process from ending. Returns whether one could start."""
+    """Runs `work` on a thread that cannot keep the process from ending. Returns whether one could start."""
     try:
         threading.Thread(target=work, name="kernelcache-remote", daemon=True).start()
     except RuntimeError:
@@ -30,50 +30,65 @@ def in_background(work: Callable[[], None]) -> bool:
     return True
 
 
-class Link:
+class CircuitBreaker:
+    """Bounds each call to a remote, and stops calling it for a while once it has tripped.
+
+    It trips when a call fails, or when waiting for the remote has cost more time than its hits have saved.
+    """
+
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
         self.timeout = timeout
         self._remote: Remote | None = None
-        # While it rests: why, until when, and whether it answers at all.
+        # While it is tripped: why, until when, and whether the remote answers at all.
         self.trouble = ""
-        self._rests_until = 0.0
-        self._answers = True
-        self._rests = 0
+        self._retry_at = 0.0
+        self._is_only_slow = True
+        self._back_offs = 0
         self._probing = False
         # Time lost to slow answers, less what prompt answers and hits have won back.
-        self._debt = 0.0
+        self._seconds_lost = 0.0
 
     def start_child(self) -> None:
+        """Leaves the client to the parent, in a forked child."""
         _inherited.append(self._remote)
         self._remote, self._probing = None, False
 
     def remote(self) -> Remote:
+        """Returns the client, which is made on first use."""
         if self._remote is None:
             self._remote = open_remote(self.address, self.timeout)
         return self._remote
 
     def ask(self, action: Callable[[Remote], T], otherwise: T, *, insist: bool = False) -> T:
-        """Returns `otherwise` while the remote rests, unless told to insist. Raises the fault that begins a rest."""
+        """Runs `action`, and raises any fault that trips the breaker.
+
+        While it is tripped, it returns `otherwise` instead, unless told to insist.
+        """
         if not insist:
-            if self.is_resting():
+            if self.is_tripped():
                 return otherwise
-            if self._debt > self.timeout:
-                raise self.rest(RemoteFault(f"the remote {self.address} is slower than compiling"), answers=True)
+            if self._seconds_lost > self.timeout:
+                slow = RemoteFault(f"the remote {self.address} is slower than compiling")
+                raise self.trip(slow, is_only_slow=True)
         try:
             self.remote()
             started = time.monotonic()
             answer = self.in_time(action)
         except RemoteFault as fault:
-            raise self.rest(fault) from None
-        self.charge(time.monotonic() - started)
+            raise self.trip(fault) from None
+        self.note_wait(time.monotonic() - started)
         if insist:
             self.trouble = ""
         return answer
 
-    def in_time(self, action: Callable[[Remote], T]) -> T:
-        """A thread is the one bound that holds for a hung mount, a name server and a trickling answer alike."""
+    def in_time(self, action: Callable[[Remote], T], timeout: float | None = None) -> T:
+        """Runs `action`, and raises RemoteFault if it outlasts the timeout.
+
+        A thread is the one bound that holds for a hung mount, a name server and a trickling answer alike.
+        """
         remote, done = self.remote(), threading.Event()
+        timeout = timeout or self.timeout
         answers: list[T] = []
         errors: list[Exception] = []
 
@@ -86,28 +101,30 @@ class Link:
 
         if not in_background(work):
             work()
-        if not done.wait(self.timeout):
-            cause = f"did not answer in {self.timeout:g} s (KERNELCACHE_REMOTE_TIMEOUT)"
-            raise RemoteFault(f"the remote {self.address} {cause}")
+        if not done.wait(timeout):
+            raise RemoteFault(f"the remote {self.address} did not answer in {timeout:g} s (KERNELCACHE_REMOTE_TIMEOUT)")
         if errors:
             raise errors[0]
         return answers[0]
 
-    def charge(self, waited: float) -> None:
-        self.credit(_PROMPT * self.timeout - waited)
+    def note_wait(self, seconds: float) -> None:
+        """Counts a wait against the remote if it was long, and for it if it was short."""
+        self.note_saving(_PROMPT_SHARE * self.timeout - seconds)
 
-    def credit(self, seconds: float) -> None:
-        self._debt = max(self._debt - seconds, 0.0)
+    def note_saving(self, seconds: float) -> None:
+        """Counts time that the remote has saved."""
+        self._seconds_lost = max(self._seconds_lost - seconds, 0.0)
 
-    def rest(self, fault: RemoteFault, *, answers: bool = False) -> RemoteFault:
+    def trip(self, fault: RemoteFault, *, is_only_slow: bool = False) -> RemoteFault:
+        """Stops calls until a probe finds the remote well. Returns the fault."""
         if not self.trouble:
-            self._rest_longer()
-        self._answers, self.trouble = answers, str(fault)
-        self.is_resting()
+            self._back_off()
+        self._is_only_slow, self.trouble = is_only_slow, str(fault)
+        self.is_tripped()
         return fault
 
-    def is_resting(self) -> bool:
-        """A probe in the background ends a rest, so no job waits to find out whether the remote is back."""
+    def is_tripped(self) -> bool:
+        """Whether the remote is being left alone. A probe in the background ends that, so no job waits for it."""
         if self.trouble and not self._probing:
             self._probing = True
             if not in_background(self._probe):
@@ -115,24 +132,25 @@ class Link:
         return bool(self.trouble)
 
     def is_down(self) -> bool:
-        """A remote that is only slow still takes uploads."""
-        return self.is_resting() and not self._answers
+        """Whether even uploads must wait. A remote that is only slow still takes them."""
+        return self.is_tripped() and not self._is_only_slow
 
-    def _rest_longer(self) -> None:
-        self._rests_until = time.monotonic() + min(REST_SECONDS * 2 ** min(self._rests, 20), _MAX_REST_SECONDS)
-        self._rests += 1
+    def _back_off(self) -> None:
+        seconds = BACK_OFF_SECONDS * 2 ** min(self._back_offs, 20)
+        self._retry_at = time.monotonic() + min(seconds, _MAX_BACK_OFF_SECONDS)
+        self._back_offs += 1
 
     def _probe(self) -> None:
         while self.trouble:
-            time.sleep(max(self._rests_until - time.monotonic(), 0))
+            time.sleep(max(self._retry_at - time.monotonic(), 0))
             try:
                 remote, started = self.remote(), time.monotonic()
                 remote.probe()
                 if time.monotonic() - started < self.timeout:
-                    self.trouble, self._debt = "", 0.0
+                    self.trouble, self._seconds_lost = "", 0.0
                     break
             except RemoteFault:
                 # A new client reads its credentials afresh, and starts a helper that has died.
                 self._remote = None
-            self._rest_longer()
+            self._back_off()
         self._probing = False

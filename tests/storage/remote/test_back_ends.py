@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelcache as kc
-from kernelcache.entries import record
 from kernelcache.settings import mounts
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import RemoteFault
 from tests import servers
-from tests.artifacts import entry, key
+from tests.artifacts import entry, key, packed
 from tests.processes import require, run
 from tests.servers import AWS, BUCKET, SECRET, connect
 
@@ -115,18 +114,18 @@ def test_a_groups_folder_stays_the_groups_under_any_umask_and_holds_only_entries
         str(path.relative_to(tmp_path / "nfs")): stat.S_IMODE(path.stat().st_mode)
         for path in (tmp_path / "nfs").rglob("*")
     }
-    shelf = f"kc-v1/shared/{key('a').id[:2]}"
-    assert made == dict.fromkeys(("kc-v1", "kc-v1/shared", shelf), 0o2770) | {f"{shelf}/{key('a').id}.kce": 0o660}
+    shard = f"kc-v2/shared/{key('a').id[:2]}"
+    assert made == dict.fromkeys(("kc-v2", "kc-v2/shared", shard), 0o2770) | {f"{shard}/{key('a').id}.kce": 0o660}
 
 
 def test_prune_sweeps_old_drafts_and_touches_nothing_else(folder, tmp_path, cli):
     connect(tmp_path / "nfs").put(key("a").id, b"")
-    (shelf,) = (tmp_path / "nfs/kc-v1/shared").iterdir()
+    (shard,) = (tmp_path / "nfs/kc-v2/shared").iterdir()
     for name, time in ((".draft-" + "0" * 16, 1), (".draft-" + "1" * 16, None), ("notes.txt", 1)):
-        (shelf / name).touch()
-        os.utime(shelf / name, time and (time, time))
+        (shard / name).touch()
+        os.utime(shard / name, time and (time, time))
     cli("prune", "--remote", tmp_path / "nfs", "--newer-than", "1d")
-    assert sorted(os.listdir(shelf)) == [".draft-" + "1" * 16, "notes.txt"]
+    assert sorted(os.listdir(shard)) == [".draft-" + "1" * 16, "notes.txt"]
 
 
 @pytest.fixture
@@ -223,7 +222,7 @@ def test_an_entry_that_does_not_load_is_replaced_in_the_remote(tmp_path, node, u
         return kc.jit(lambda x: x * x, cache=cache)
 
     (sound,) = square(node("")).compile(np.ones(2)).entries
-    connect(tmp_path / "nfs").put(sound.id, record.encode(kc.Entry(sound.key, b"not a library")))
+    connect(tmp_path / "nfs").put(sound.id, packed(kc.Entry(sound.key, b"not a library")))
     for compiles in (2, 2):
         assert square(node(tmp_path / "nfs"))(np.full(2, 3.0)).tolist() == [9, 9]
         assert counted("compiles") == compiles
@@ -258,7 +257,7 @@ def test_a_full_redis_still_serves(tmp_path, node, uploaded, caplog):
     require(not servers.missing("redis"), servers.missing("redis"))
     with servers.Redis(tmp_path / "server") as server:
         remote = connect(server.url)
-        remote.put(key("a").id, record.encode(entry("a")))
+        remote.put(key("a").id, packed(entry("a")))
         remote._client.config_set("maxmemory", 1)
         cache = node(server.url)
         cache.insert(entry("b"))

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from kernelcache.entries import record
-from tests.artifacts import binary, entry, key, record_file
+from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
 from tests.servers import SECRET, connect
 
@@ -24,7 +23,7 @@ print(json.dumps([right, kc.stats().compiles, kc.stats().remote_hits, kc.stats()
 
 
 def put(remote, *entries):
-    return [remote.put(each.id, record.encode(each)) for each in entries]
+    return [remote.put(each.id, packed(each)) for each in entries]
 
 
 def damage(kind, running, url, entry_id):
@@ -37,22 +36,22 @@ def damage(kind, running, url, entry_id):
 
 @pytest.mark.parametrize("size", [0, 1000, 12_000_000])
 def test_a_record_comes_back_as_it_went_in(url, size):
-    remote, stored = connect(url), entry("a", size)
+    remote, stored = connect(url), kc.Entry(key("a"), noise(size))
     assert remote.get(stored.id) is None
     assert remote.list() == []
     assert put(remote, stored) == [True]
-    assert connect(url).get(stored.id) == record.encode(stored)
+    assert connect(url).get(stored.id) == packed(stored)
 
 
 def test_the_first_upload_stays(url):
     remote, first = connect(url), entry("a")
     assert put(remote, first, kc.Entry(key("a"), b"other")) == [True, False]
-    assert remote.get(first.id) == record.encode(first)
+    assert remote.get(first.id) == packed(first)
 
 
 def test_racing_writers_leave_one_whole_record(url):
     remote = connect(url)
-    records = [record.encode(kc.Entry(key("a"), binary(number, 200_000))) for number in range(8)]
+    records = [packed(kc.Entry(key("a"), binary(number, 200_000))) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         seen = list(pool.map(lambda data: (remote.put(key("a").id, data), remote.get(key("a").id)), records))
     assert any(stored for stored, _ in seen)
@@ -66,7 +65,7 @@ def test_listing_gives_all_or_the_builds_of_one_kernel(url):
     neighbour = next(entry(name) for name in range(9999) if key(name).id[:2] == builds[0].id[:2])
     put(remote, *builds, neighbour)
     assert {each.id: each.bytes for each in remote.list()} == {
-        each.id: len(record.encode(each)) for each in (*builds, neighbour)
+        each.id: len(packed(each)) for each in (*builds, neighbour)
     }
     assert all(abs(each.time - time.time()) < 300 for each in remote.list())
     assert {each.id for each in remote.list(builds[0].id[:32])} == {each.id for each in builds}

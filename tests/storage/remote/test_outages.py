@@ -11,7 +11,7 @@ from kernelcache.entries import record
 from kernelcache.storage.remote import circuit_breaker, uploads
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from tests import servers
-from tests.artifacts import entry, key
+from tests.artifacts import entry, key, packed
 from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
 from tests.servers import SECRET, connect
 
@@ -45,7 +45,7 @@ def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warnin
         for outage, moment in ((server.hang, 1), (server.hang, 5), (server.kill, 1)):
             server.recover()
             url = server.fresh_url()
-            connect(url).put(key(0).id, record.encode(entry(0)))
+            connect(url).put(key(0).id, packed(entry(0)))
             store = tmp_path / f"{outage.__name__}-{moment}"
             env = {"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": store, "KERNELCACHE_REMOTE_TIMEOUT": "3"}
             job = start(JOB, moment, env=env)
@@ -63,7 +63,7 @@ def test_a_hung_mount_costs_one_timeout_and_does_not_keep_the_process(folder, tm
     code = """
     from kernelcache.storage.remote.backends import folder
     calls = []
-    folder.read_file = lambda *_: (calls.append(1), time.sleep(9999))
+    folder.open_plain_file = lambda *_: (calls.append(1), time.sleep(9999))
     for name in "abc":
         kc.Cache().get_or_compile(key(name), bytes)
     print(json.dumps([len(calls), kc.stats().compiles, kc.stats().errors]))
@@ -75,10 +75,10 @@ def test_a_hung_mount_costs_one_timeout_and_does_not_keep_the_process(folder, tm
 
 
 def test_a_remote_that_comes_back_is_used_again_and_gets_what_it_missed(tmp_path, node, monkeypatch, caplog):
-    monkeypatch.setattr(circuit_breaker, "REST_SECONDS", 0.05)
+    monkeypatch.setattr(circuit_breaker, "BACK_OFF_SECONDS", 0.05)
     with servers.Service(tmp_path / "server") as server:
         cache = node(server.url)
-        connect(server.url).put(key("there").id, record.encode(entry("there")))
+        connect(server.url).put(key("there").id, packed(entry("there")))
         server.kill()
         cache.get_or_compile(key("meanwhile"), bytes)
         server.recover()
@@ -96,7 +96,7 @@ def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted
         assert cache.get(key("a")) is None
         server.kill()
         server.recover()
-        connect(server.url).put(key("a").id, record.encode(entry("a")))
+        connect(server.url).put(key("a").id, packed(entry("a")))
         assert cache.get(key("a"))
         assert counted("errors") == 0
 
@@ -133,7 +133,7 @@ def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkey
     monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: over.wait(0.05))
     cache = node(tmp_path / "nfs", remote_timeout=0.1)
     for name in range(400):
-        cache._tiers.remotes[0].share(entry(name))
+        cache._tiers.remotes[0].put(record.encode(entry(name)), replace=False)
     uploaded()
     over.set()
     assert "uploads in time" in caplog.text

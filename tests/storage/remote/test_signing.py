@@ -8,28 +8,37 @@ import xxhash
 
 import kernelcache as kc
 from kernelcache.cache import tiers
-from kernelcache.entries import record
+from kernelcache.entries.envelope import sign
+from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
-from tests.artifacts import entry, key
+from tests.artifacts import entry, key, packed
 from tests.servers import connect
 
 KEY = "the team's key"
 
 
 def signed(stored, signing_key=KEY):
-    return record.sign(record.encode(stored), stored.id, Secret(signing_key.encode()))
+    return sign(Blob(packed(stored)), stored.id, Secret(signing_key.encode())).read()
+
+
+def taken_apart(data):
+    """The five fields of a record's envelope, and the files that follow."""
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(data)
+    return *unpacker.unpack(), data[unpacker.tell() :]
 
 
 def altered(stored):
-    """With a right checksum, as someone would make it on purpose."""
-    magic, version, _, signature, body = msgpack.unpackb(signed(stored))
-    body = body.replace(b"====", b"evil", 1)
-    return msgpack.packb([magic, version, xxhash.xxh3_128_digest(body), signature, body])
+    """With right checksums, as someone would make it on purpose."""
+    magic, version, _, signature, header, files = taken_apart(signed(stored))
+    files = files.replace(b"====", b"evil", 1)
+    header = msgpack.packb(msgpack.unpackb(header) | {"checksum": xxhash.xxh3_128_digest(files)})
+    return msgpack.packb([magic, version, xxhash.xxh3_128_digest(header), signature, header]) + files
 
 
 FORGERIES = {
-    "unsigned": record.encode,
+    "unsigned": packed,
     "altered": altered,
     "another key": lambda stored: signed(stored, "another"),
     "another entry": lambda _: signed(entry("b")),
@@ -37,9 +46,9 @@ FORGERIES = {
 
 
 def test_the_signature_is_the_one_that_the_schema_gives():
-    *_, signature, body = msgpack.unpackb(signed(entry("a")))
+    *_, signature, header, files = taken_apart(signed(entry("a")))
     assert signature == hmac.digest(
-        KEY.encode(), b"kernelcache record 1\0" + key("a").id.encode() + body, hashlib.sha256
+        KEY.encode(), b"kernelcache record 2\0" + key("a").id.encode() + header + files, hashlib.sha256
     )
 
 
@@ -65,7 +74,7 @@ def test_signed_entries_pass_through_every_back_end(url, node, uploaded, monkeyp
 def test_a_service_with_the_key_takes_only_signed_uploads_and_signs_its_store(tmp_path, node):
     with servers.Service(tmp_path / "server", env={"KERNELCACHE_SIGNING_KEY": KEY}) as service:
         statuses = [
-            service.request("PUT", f"/v1/entries/{key('a').id}", make(entry("a")))[0]
+            service.request("PUT", f"/v2/entries/{key('a').id}", make(entry("a")))[0]
             for make in (*FORGERIES.values(), signed)
         ]
         assert statuses == [403] * 4 + [201]

@@ -1,6 +1,7 @@
 """A folder that many machines mount: one immutable file for each entry, published by rename, with no lock."""
 
 import errno
+import io
 import os
 import re
 import stat
@@ -8,85 +9,94 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from kernelcache.entries.record import MAX_RECORD_BYTES, DamagedRecord
+from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
+from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
-from kernelcache.settings.folder import ABANDONED_SECONDS, Folder, read_file, remove_tree
+from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
+from kernelcache.support.blob import Blob
+from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 
 # What a network file system says when another machine has just replaced or removed something.
 _PASSING = (errno.ESTALE, errno.EBUSY, errno.ENOENT)
 _REFUSED = (*_PASSING, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TRIES = 3
-_SHELF = re.compile(r"[0-9a-f]{2}")
+_SHARD = re.compile(r"[0-9a-f]{2}")
 _DRAFT = re.compile(r"[0-9a-f]{2}/\.draft-[0-9a-f]{16}")
 
 
 class FolderRemote(Remote):
-    def __init__(self, address: Address, patience: float) -> None:
-        super().__init__(address, patience)
-        self._folder = Folder(address.path, address.private)
-        self._root = os.path.join(self._folder.root, SHARED)
+    """A remote in a shared folder."""
 
-    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
-        path = f"{self._root}/{name_of(entry_id)}"
-        with self.faults(), _passing():
+    def __init__(self, address: Address, socket_timeout: float) -> None:
+        super().__init__(address, socket_timeout)
+        self._folder = Folder(address.path, address.private)
+        self._roots = {version: os.path.join(self._folder.of_version(version).root, SHARED) for version in VERSIONS}
+
+    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+        """Returns a copy of a record, so that a mount that hangs later cannot hold up its reader."""
+        with self.faults():
             self._folder.check_owner()
-            try:
-                return read_file(path, MAX_RECORD_BYTES)
-            except OSError as error:
-                # If the file can be seen, the fault is its own and not the folder's.
-                if error.errno in (None, errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path):
-                    raise DamagedRecord(f"its file cannot be read ({error.strerror or error})") from None
-                raise
+            for root in self._roots.values():
+                with _passing():
+                    return Blob.collect(_open_record(f"{root}/{name_of(entry_id)}").chunks(), MAX_RECORD_BYTES)
         return None
 
-    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
-        """Two writers may both find the name free. Then one whole file replaces the other, and either is right."""
+    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+        """Stores a record. If two writers both find its name free, one whole file replaces the other."""
         with self.faults():
             for _ in range(_TRIES - 1):
                 with _passing():
-                    return self._publish(entry_id, data, replace)
-            return self._publish(entry_id, data, replace)
+                    return self._publish(entry_id, data, version, replace)
+            return self._publish(entry_id, data, version, replace)
 
     def list(self, prefix: str = "") -> list[Listed]:
+        """Lists the records whose ids start with a prefix of two digits or more, or all."""
         listed = []
         with self.faults():
-            for name in self._names(prefix[:2]):
-                if (entry_id := id_of(name)) and entry_id.startswith(prefix):
-                    with _passing():
-                        status = os.lstat(f"{self._root}/{name}")
-                        listed.append(Listed(entry_id, status.st_size, status.st_mtime))
+            for version, root in self._roots.items():
+                for name in self._names(root, prefix[:2]):
+                    if (entry_id := id_of(name)) and entry_id.startswith(prefix):
+                        with _passing():
+                            status = os.lstat(f"{root}/{name}")
+                            listed.append(Listed(entry_id, status.st_size, status.st_mtime, version))
         return listed
 
     def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes entries, in every version."""
         with self.faults():
-            for entry_id in entry_ids:
-                with _passing():
-                    os.unlink(f"{self._root}/{name_of(entry_id)}")
+            for root in self._roots.values():
+                for entry_id in entry_ids:
+                    with _passing():
+                        os.unlink(f"{root}/{name_of(entry_id)}")
 
     def sweep(self) -> None:
+        """Deletes the drafts of killed writers."""
         with self.faults():
-            for name in filter(_DRAFT.fullmatch, self._names("")):
-                with suppress(OSError):
-                    if os.lstat(f"{self._root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
-                        os.unlink(f"{self._root}/{name}")
+            for root in self._roots.values():
+                for name in filter(_DRAFT.fullmatch, self._names(root, "")):
+                    with suppress(OSError):
+                        if os.lstat(f"{root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
+                            os.unlink(f"{root}/{name}")
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
+        """Tells a folder that is closed or full from one that is gone."""
         return Refusal if getattr(error, "errno", None) in _REFUSED else RemoteFault, super().cause(error)[1]
 
-    def _publish(self, entry_id: str, data: bytes, replace: bool) -> bool:
-        path = f"{self._root}/{name_of(entry_id)}"
+    def _publish(self, entry_id: str, data: Blob, version: int, replace: bool) -> bool:
+        path = f"{self._roots[version]}/{name_of(entry_id)}"
         with suppress(FileNotFoundError):
             mode = os.lstat(path).st_mode
             if not replace:
                 return False
             if stat.S_ISDIR(mode):
                 remove_tree(path)
-        draft = f"{self._folder.make(SHARED, entry_id[:2])}/.draft-{os.urandom(8).hex()}"
+        draft = f"{self._folder.of_version(version).make(SHARED, entry_id[:2])}/.draft-{os.urandom(8).hex()}"
         try:
-            with open(self._folder.open(draft), "wb") as file:
-                file.write(data)
+            with io.BufferedWriter(self._folder.open(draft)) as file:
+                data.write_to(file)
             os.rename(draft, path)
         except BaseException:
             with suppress(OSError):
@@ -94,10 +104,20 @@ class FolderRemote(Remote):
             raise
         return True
 
-    def _names(self, shelf: str) -> Iterator[str]:
+    def _names(self, root: str, shard: str) -> Iterator[str]:
         self._folder.check_owner()
-        for each in [shelf] if shelf else filter(_SHELF.fullmatch, _names_in(self._root)):
-            yield from (f"{each}/{name}" for name in _names_in(f"{self._root}/{each}"))
+        for each in [shard] if shard else filter(_SHARD.fullmatch, _names_in(root)):
+            yield from (f"{each}/{name}" for name in _names_in(f"{root}/{each}"))
+
+
+def _open_record(path: str) -> Blob:
+    try:
+        return Blob.of_file(open_plain_file(path), MAX_RECORD_BYTES)
+    except OSError as error:
+        # If the file can be seen, the fault is its own and not the folder's.
+        if error.errno in (None, errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path):
+            raise DamagedRecord(f"its file cannot be read ({error.strerror or error})") from None
+        raise
 
 
 def _names_in(path: str) -> list[str]:

@@ -11,18 +11,20 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from kernelcache.entries.record import DamagedRecord
+from kernelcache.entries.envelope import FORMAT_VERSION
+from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault, open_remote
+from kernelcache.support.blob import Blob
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
 class RemoteInHelper(Remote):
-    """One call at a time. The helper ends when this process does."""
+    """Passes one call at a time to a helper process, which ends when this one does."""
 
-    def __init__(self, address: Address, patience: float) -> None:
-        super().__init__(address, patience)
+    def __init__(self, address: Address, socket_timeout: float) -> None:
+        super().__init__(address, socket_timeout)
         self._turn = threading.Lock()
         with self.faults():
             ours, theirs = socket.socketpair()
@@ -36,22 +38,26 @@ class RemoteInHelper(Remote):
                 )
             self._connection = Connection(ours.detach())
             # Not on the command line, which any user can read.
-            self._connection.send((address, patience))
-            if not self._connection.poll(patience):
+            self._connection.send((address, socket_timeout))
+            if not self._connection.poll(socket_timeout):
                 raise TimeoutError("its helper process did not start")
             self._answer()
 
-    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
-        data: bytes | None = self._call("get", entry_id, use=use)
+    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+        """Returns a record, unchecked."""
+        data: Blob | None = self._call("get", entry_id, use=use)
         return data
 
-    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
-        return bool(self._call("put", entry_id, data, replace=replace))
+    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+        """Stores a record, and returns whether it did."""
+        return bool(self._call("put", entry_id, data, version=version, replace=replace))
 
     def list(self, prefix: str = "") -> list[Listed]:
+        """Lists the records whose ids start with `prefix`."""
         return [*self._call("list", prefix)]
 
     def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes entries, in every version."""
         self._call("remove", [*entry_ids])
 
     def _call(self, method: str, *args: object, **kwargs: object) -> Any:
@@ -70,7 +76,7 @@ class RemoteInHelper(Remote):
 
 
 def serve(descriptor: int) -> None:
-    """Only these two processes write to the socket, so what is unpickled was never stored."""
+    """Answers calls in the helper. Only the two processes write to the socket, so nothing stored is unpickled."""
     # Ctrl-C reaches the whole process group, and the job may still have uploads to finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     connection = Connection(descriptor)

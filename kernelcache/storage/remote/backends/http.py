@@ -11,23 +11,37 @@ from urllib.parse import quote
 
 import msgpack
 
-from kernelcache.entries.record import FORMAT_VERSION, MAX_RECORD_BYTES
+from kernelcache.entries.envelope import FORMAT_VERSION
+from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
+from kernelcache.support.blob import CHUNK_BYTES, Blob
+from kernelcache.support.units import Secret
 
-ENTRIES = f"/v{FORMAT_VERSION}/entries"
-# On every answer of the service. It tells a miss from the 404 of some other server.
+# On every answer of the service, with the format version of its route. It tells a miss from another server's 404.
 MARK = "kernelcache-format"
 NO_SUCH_ENTRY = "there is no such entry"
+_UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
+
+
+def entries_route(version: int) -> str:
+    """Returns the path under which the service offers entries to clients of a format version."""
+    return f"/v{version}/entries"
+
+
+class _OlderService(Refusal):
+    """The service reads only format version 1."""
 
 
 class HttpRemote(Remote):
-    def __init__(self, address: Address, patience: float) -> None:
-        super().__init__(address, patience)
+    """A remote behind `kernelcache serve`, of this version or of 0.2."""
+
+    def __init__(self, address: Address, socket_timeout: float) -> None:
+        super().__init__(address, socket_timeout)
         if address.options:
             raise self.fault(RemoteFault, "its URL takes no options; a token goes in KERNELCACHE_REMOTE_TOKEN")
-        self._entries = quote(address.path, "/%") + ENTRIES
+        self._service_version = FORMAT_VERSION
         self._headers = _authorization(address)
         self._idle: list[http.client.HTTPConnection] = []
         self._tls = None
@@ -35,26 +49,41 @@ class HttpRemote(Remote):
             with self.faults():
                 self._tls = ssl.create_default_context()
 
-    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
+    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+        """Returns a record, unchecked."""
         status, data = self._request("GET", f"/{entry_id}{'' if use else '?use=0'}", expected=(200, 404))
-        if status == 404 and data != NO_SUCH_ENTRY.encode():
+        if status == 404 and _text(data) != NO_SUCH_ENTRY:
             raise self.fault(Refusal, "the service has no such path")
         return data if status == 200 else None
 
-    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
-        """The service itself decides whether what it holds is bad."""
-        return self._request("PUT", f"/{entry_id}", data, expected=(200, 201))[0] == 201
+    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+        """Offers a record, and returns whether it was stored. The service itself decides what to replace."""
+        if version <= self._service_version:
+            status, _ = self._request("PUT", f"/{entry_id}", data, expected=(200, 201))
+            return status == 201
+        raise self.fault(_OlderService, _UPGRADE)
+
+    def upload(self, record: Record, signing_key: Secret | None, *, replace: bool = False) -> bool:
+        """Signs a record and puts it, in the format that the service reads."""
+        try:
+            return super().upload(record, signing_key, replace=replace)
+        except _OlderService:
+            if (older := encode_for_version_1(record.entry)) is None:
+                raise
+        return super().upload(older, signing_key)
 
     def list(self, prefix: str = "") -> list[Listed]:
+        """Lists the entries whose ids start with `prefix`, with their index rows."""
         _, data = self._request("GET", f"?prefix={prefix}", expected=(200,))
         with self.faults():
             return [
-                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), msgpack.packb(row))
-                for row in json.loads(data)
+                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
+                for row in json.loads(data.read())
                 if ID.fullmatch(row["id"]) and row["id"].startswith(prefix)
             ]
 
     def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes entries."""
         for entry_id in entry_ids:
             self._request("DELETE", f"/{entry_id}", expected=(204,))
 
@@ -63,37 +92,48 @@ class HttpRemote(Remote):
             connection.close()
 
     def _request(
-        self, method: str, rest: str, body: bytes | None = None, *, expected: tuple[int, ...]
-    ) -> tuple[int, bytes]:
+        self, method: str, rest: str, body: Blob | None = None, *, expected: tuple[int, ...]
+    ) -> tuple[int, Blob]:
+        version = self._service_version
+        path = quote(self.address.path, "/%") + entries_route(version) + rest
         with self.faults():
             answer = None
             # There may be no idle connection, or the server may have closed it.
             with suppress(IndexError, ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
-                answer = self._exchange(self._idle.pop(), method, rest, body)
-            response, data = answer or self._exchange(self._connect(), method, rest, body)
+                answer = self._exchange(self._idle.pop(), method, path, body)
+            response, data = answer or self._exchange(self._connect(), method, path, body)
         # 507 is the service's own word for a full or read-only store.
         kind = Refusal if response.status < 500 or response.status == 507 else RemoteFault
         if response.getheader(MARK) is None:
             raise self.fault(kind, f"its answer, status {response.status}, is not from `kernelcache serve`")
+        if response.status == 404 and response.getheader(MARK) == "1" and version > 1:
+            self._service_version = 1
+            if body is None:
+                return self._request(method, rest, expected=expected)
+            raise self.fault(_OlderService, _UPGRADE)
         if response.status not in expected:
-            raise self.fault(kind, f"{data[:1000].decode(errors='replace').strip()} (status {response.status})")
+            raise self.fault(kind, f"{_text(data)} (status {response.status})")
         return response.status, data
 
     def _connect(self) -> http.client.HTTPConnection:
         if self._tls:
-            return http.client.HTTPSConnection(self.address.host, timeout=self.patience, context=self._tls)
-        return http.client.HTTPConnection(self.address.host, timeout=self.patience)
+            return http.client.HTTPSConnection(self.address.host, timeout=self.socket_timeout, context=self._tls)
+        return http.client.HTTPConnection(self.address.host, timeout=self.socket_timeout)
 
     def _exchange(
-        self, connection: http.client.HTTPConnection, method: str, rest: str, body: bytes | None
-    ) -> tuple[http.client.HTTPResponse, bytes]:
+        self, connection: http.client.HTTPConnection, method: str, path: str, body: Blob | None
+    ) -> tuple[http.client.HTTPResponse, Blob]:
         try:
-            connection.request(method, self._entries + rest, body, self._headers)
+            if body is None:
+                connection.request(method, path, headers=self._headers)
+            else:
+                connection.request(method, path, body.chunks(), {**self._headers, "Content-Length": str(len(body))})
             response = connection.getresponse()
-            too_long = (response.length or 0) > MAX_RECORD_BYTES
-            data = b"" if too_long else response.read() if response.length else response.read(MAX_RECORD_BYTES)
-            if too_long or response.read(1):
+            if (response.length or 0) > MAX_RECORD_BYTES:
                 raise OSError("its answer is larger than any record")
+            data = Blob.collect(iter(lambda: response.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
         except BaseException:
             connection.close()
             raise
@@ -101,8 +141,12 @@ class HttpRemote(Remote):
         return response, data
 
 
+def _text(answer: Blob) -> str:
+    return answer.part(0, 1000).read().decode(errors="replace").strip()
+
+
 def _authorization(address: Address) -> dict[str, str]:
-    """A token stands in the URL as its password, or alone before the @."""
+    """Makes the header for a token, which stands in the URL as its password, or alone before the @."""
     user, token = (address.user, address.password) if address.password else (None, address.user)
     if token is None:
         return {}

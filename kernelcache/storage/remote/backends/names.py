@@ -7,9 +7,10 @@ ID = re.compile(r"[0-9a-f]{64}")
 
 
 def name_of(entry_id: str) -> str:
+    """Names an entry's file or object."""
     return f"{entry_id[:2]}/{entry_id}.kce"
 
 
 def id_of(name: str) -> str | None:
-    """None for anything but an entry's name."""
+    """Returns the id in an entry's name, or None for any other name."""
     return name[3:-4] if ID.fullmatch(name[3:-4]) and name == name_of(name[3:-4]) else None

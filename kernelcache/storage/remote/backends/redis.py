@@ -11,22 +11,26 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import FORMAT_VERSION
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.support import forks
+from kernelcache.support.blob import Blob
 
-_PREFIX = f"kernelcache:v{FORMAT_VERSION}:"
 _TIME = ":time"
 # Commands in one round trip.
 _BATCH = 500
+# Redis's own limit on a value.
+_MAX_VALUE_BYTES = 512 << 20
 
 
 class RedisRemote(Remote):
-    def __init__(self, address: Address, patience: float) -> None:
-        super().__init__(address, patience)
+    """A remote in Redis or Valkey."""
+
+    def __init__(self, address: Address, socket_timeout: float) -> None:
+        super().__init__(address, socket_timeout)
         if not re.fullmatch(r"(/[0-9]+)?", address.path):
             raise self.fault(RemoteFault, "what follows the host must be a database's number, such as /0")
         query = urlencode([(name, secret.value) for name, secret in address.options])
@@ -37,8 +41,8 @@ class RedisRemote(Remote):
                 f"{address.scheme.replace('valkey', 'redis')}://{address.host}{address.path}?{query}",
                 username=user and os.fsdecode(user.value),
                 password=password and os.fsdecode(password.value),
-                socket_timeout=patience,
-                socket_connect_timeout=patience,
+                socket_timeout=socket_timeout,
+                socket_connect_timeout=socket_timeout,
                 # Once more at once, for a connection that the server closed while it was idle.
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
                 protocol=2,
@@ -48,56 +52,74 @@ class RedisRemote(Remote):
             with forks.no_fork():
                 pool.connection_class(**pool.connection_kwargs)
 
-    def get(self, entry_id: str, *, use: bool = True) -> bytes | None:
+    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+        """Returns a record, unchecked. It asks for every version in one round trip."""
         with self.faults():
-            data: bytes | None = self._client.hget(*_place(entry_id))
-            return data
+            found = self._each([("HGET", *_place(entry_id, version)) for version in VERSIONS])
+        return next((Blob(data) for data in found if data is not None), None)
 
-    def put(self, entry_id: str, data: bytes, *, replace: bool = False) -> bool:
-        key, field = _place(entry_id)
+    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+        """Stores a record, and returns whether it did."""
+        if len(data) > _MAX_VALUE_BYTES:
+            raise self.fault(Refusal, "Redis takes no entry over 512 MiB")
+        key, field = _place(entry_id, version)
         with self.faults():
-            commands = self._client.pipeline(transaction=False)
-            store = commands.hset if replace else commands.hsetnx
-            store(key, field + _TIME, time.time())
-            store(key, field, data)
-            results = commands.execute(raise_on_error=False)
-            for result in results:
-                if isinstance(result, Exception):
-                    raise result
-            return replace or bool(results[1])
+            command = "HSET" if replace else "HSETNX"
+            _, is_new = self._each([(command, key, field + _TIME, time.time()), (command, key, field, data.view())])
+        return replace or bool(is_new)
 
     def list(self, prefix: str = "") -> list[Listed]:
+        """Lists every record, or those whose ids start with half an id or more."""
         with self.faults():
             if prefix:
-                keys = [(_PREFIX + prefix).encode()]
+                hashes = [(version, prefix[:HALF_ID]) for version in VERSIONS]
             else:
-                keys = sorted(set(self._client.scan_iter(_PREFIX + "[0-9a-f]" * HALF_ID, _BATCH, "hash")))
-            fields = self._each([("HKEYS", key) for key in keys])
-            found = (key[len(_PREFIX) :] + field for key, names in zip(keys, fields) for field in names)
-            ids = [text for each in found if ID.fullmatch(text := each.decode("latin-1"))]
-            sizes = self._each([("HSTRLEN", *_place(entry_id)) for entry_id in ids])
-            times = self._each([("HGET", *_place(entry_id, _TIME)) for entry_id in ids])
-        return [Listed(entry_id, size, _seconds(stored)) for entry_id, size, stored in zip(ids, sizes, times)]
+                hashes = [(version, half) for version in VERSIONS for half in self._first_halves(version)]
+            fields = self._each([("HKEYS", _place(half, version)[0]) for version, half in hashes])
+            found = [
+                (entry_id, version)
+                for (version, half), names in zip(hashes, fields)
+                for name in names
+                if ID.fullmatch(entry_id := half + name.decode("latin-1")) and entry_id.startswith(prefix)
+            ]
+            places = [_place(*each) for each in found]
+            sizes = self._each([("HSTRLEN", key, field) for key, field in places])
+            times = self._each([("HGET", key, field + _TIME) for key, field in places])
+        return [Listed(each[0], size, _seconds(stored), each[1]) for each, size, stored in zip(found, sizes, times)]
 
     def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes entries, in every version."""
+        places = [_place(entry_id, version) for entry_id in entry_ids for version in VERSIONS]
         with self.faults():
-            self._each([("HDEL", key, field, field + _TIME) for key, field in map(_place, entry_ids)])
+            self._each([("HDEL", key, field, field + _TIME) for key, field in places])
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
+        """Tells a server that said no from one that is gone."""
         if isinstance(error, redis.AuthenticationError):
             return Refusal, "the password is missing or wrong; put it in the URL or in KERNELCACHE_REMOTE_TOKEN"
         return Refusal if isinstance(error, redis.ResponseError) else RemoteFault, super().cause(error)[1]
 
+    def _first_halves(self, version: int) -> set[str]:
+        pattern = _place("", version)[0] + "[0-9a-f]" * HALF_ID
+        return {key[-HALF_ID:].decode() for key in self._client.scan_iter(pattern, _BATCH, "hash")}
+
     def _each(self, commands: Collection[tuple[object, ...]]) -> Any:
+        """Runs commands in few round trips, and returns their results."""
         results, batch = [], self._client.pipeline(transaction=False)
         for command in commands:
             if len(batch.execute_command(*command)) == _BATCH:
-                results += batch.execute()
-        return results + batch.execute()
+                results += batch.execute(raise_on_error=False)
+        results += batch.execute(raise_on_error=False)
+        # The client's own error would quote the whole command.
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
 
 
-def _place(entry_id: str, suffix: str = "") -> tuple[str, str]:
-    return _PREFIX + entry_id[:HALF_ID], entry_id[HALF_ID:] + suffix
+def _place(entry_id: str, version: int) -> tuple[str, str]:
+    """Names the hash and the field of a record."""
+    return f"kernelcache:v{version}:{entry_id[:HALF_ID]}", entry_id[HALF_ID:]
 
 
 def _seconds(text: bytes | None) -> float:

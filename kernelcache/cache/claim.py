@@ -1,0 +1,180 @@
+"""Claim: one lookup, and on a miss the right to compile. Every compiler comes into the cache by this door."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache.request import Request
+from kernelcache.cache.tiers import Tiers
+from kernelcache.entries.entry import BINARY, KERNEL, TUNING, Content, Entry, changed, content_digest, entry_of
+from kernelcache.errors import ArgumentError
+from kernelcache.events.event import BYPASS, MISS, Event
+from kernelcache.storage.local.compile_lock import CompileLock
+from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
+from kernelcache.support.limits import cause_of
+
+# A file's bytes, or where it is.
+Artifact = bytes | os.PathLike[str]
+
+
+class Claim:
+    """One lookup, made by `Cache.claim`. On a hit, `entry` is what was found. On a miss it is None.
+
+    After a miss, others on this machine who ask for the same key wait until the claim ends: by `publish`, `bypass`
+    or `release`, at the end of its `with` block, or when it is dropped.
+    """
+
+    entry: Entry | None = None
+    _lock: CompileLock | None = None
+    # When the compile began, until the miss has been reported.
+    _started: float | None = None
+
+    def __init__(self, tiers: Tiers, request: Request) -> None:
+        self._tiers = tiers
+        self._request = request
+        self._process = os.getpid()
+        self.entry = walk.find(tiers, request)
+
+    def __repr__(self) -> str:
+        return f"Claim({self._request.title!r}, entry={self.entry!r})"
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __del__(self) -> None:
+        # At exit, the modules that this needs may be gone.
+        with suppress(Exception):
+            self.release()
+
+    def publish(self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None) -> Entry:
+        """Stores and shares what was compiled, and ends the claim. Returns the entry, which is also `self.entry`.
+
+        `binary` and each of `files` is bytes, or the Path of a file, which is copied in little memory. An Entry with
+        the claim's key may stand for them all. If the key has a kernel already, that one stays and is returned.
+        Raises ArgumentError if a file is missing. An entry that cannot be stored is a warning, never an error.
+        """
+        if self.entry is not None and self._request.role != TUNING and not self._request.accept:
+            return self.entry
+        seconds = 0.0 if self._started is None else time.perf_counter() - self._started
+        entry = self._described(binary, files, seconds)
+        try:
+            self._report(MISS, seconds=seconds)
+            replace = bool(self._request.rejected) or entry.role == TUNING
+            self.entry = keeping.keep(self._tiers, entry, replace=replace)
+        finally:
+            self._unlock(is_finished=True)
+        return self.entry
+
+    def bypass(self, reason: str) -> None:
+        """Ends a miss whose result cannot be cached. It is counted as bypassed, and `reason` is logged."""
+        self._report(BYPASS, reason=str(reason))
+        self._unlock(is_finished=True)
+
+    def release(self) -> None:
+        """Ends the claim with nothing published, so that a waiter compiles instead. After its end it does nothing."""
+        self._unlock(is_finished=False)
+        self._report(MISS, reason="nothing was published")
+
+    def reject(self, reason: str) -> None:
+        """Reports that `entry` cannot be used, and looks on. `entry` is then another build, or None for a miss.
+
+        What is published after that replaces the rejected entry. Raises CacheMissError as `Cache.claim` does.
+        """
+        if (entry := self.entry) is None:
+            raise ArgumentError("only a claim that has an entry can reject it")
+        self._tiers.events.fault("load", f"entry {entry.id[:8]} ({entry.name}) is not used: {reason}.")
+        self._request = self._request._replace(rejected=(*self._request.rejected, entry))
+        self.entry = walk.find(self._tiers, self._request)
+        settle(self)
+
+    def _described(self, binary: Artifact | Entry, files: Mapping[str, Artifact] | None, seconds: float) -> Entry:
+        """Makes the entry to publish, with all that the claim knows of it."""
+        request = self._request
+        if not isinstance(binary, Entry):
+            entry = entry_of(request.key, _contents(binary, {} if files is None else files))
+        elif binary.key != request.key:
+            raise ArgumentError("the entry's key is not the one that was asked for")
+        elif files is not None:
+            raise ArgumentError("an Entry has its own files, so files= does not go with one")
+        else:
+            entry = binary
+        entry = changed(
+            entry,
+            name=entry.name or request.name,
+            origin=entry.origin or request.origin,
+            details={**request.details, **entry.details},
+            role=entry.role if request.role == KERNEL else request.role,
+            compile_seconds=entry.compile_seconds or seconds,
+        )
+        if request.accept and not keeping.is_too_large(entry):
+            entry = changed(entry, key=dataclasses.replace(request.key, sibling=content_digest(entry)))
+        return entry
+
+    def _report(self, outcome: str, *, seconds: float = 0.0, reason: str = "") -> None:
+        """Emits the event of a miss, once. A forked child leaves that to its parent."""
+        if self._started is not None and self._process == os.getpid():
+            self._started, request = None, self._request
+            self._tiers.events.emit(Event(request.name, request.origin, outcome, "", seconds, reason, request.role))
+
+    def _unlock(self, *, is_finished: bool) -> None:
+        if self._lock:
+            self._lock.release(is_finished=is_finished)
+
+
+def settle(claim: Claim) -> Claim:
+    """After a claim's first look has missed, waits for whoever is compiling, and looks again.
+
+    The claim is then a hit, or a miss that the caller is to compile. In strict mode a miss raises CacheMissError.
+    """
+    tiers, request = claim._tiers, claim._request
+    if claim.entry is not None:
+        return claim
+    if request.rejected:
+        tiers.damage.insert(request.key.id, "it did not load")
+    misses.check_may_compile(tiers, request)
+    try:
+        if request.lock and request.role == KERNEL:
+            scope = tiers.folder or tiers
+            claim._lock = CompileLock(scope, request.key.id, request.title, tiers.settings.max_wait)
+            has_waited = claim._lock.acquire(request.in_progress)
+            # During a wait, another machine may have shared it too.
+            claim.entry = walk.find(tiers, request, remotely=has_waited)
+        if claim.entry is None:
+            misses.log_miss(tiers, request)
+            claim._started = time.perf_counter()
+        else:
+            claim._unlock(is_finished=True)
+    except BaseException:
+        claim.release()
+        raise
+    return claim
+
+
+def _contents(binary: object, files: object) -> dict[str, Content]:
+    """Reads files that are small together, and leaves large ones to be streamed."""
+    if not isinstance(files, Mapping):
+        raise ArgumentError(f"files= maps names to bytes or Paths, and is not a {type(files).__name__}")
+    if BINARY in files:
+        raise ArgumentError(f"an entry cannot hold a file named {BINARY!r}")
+    contents: dict[str, Content] = {}
+    in_memory = 0
+    for name, given in {BINARY: binary, **files}.items():
+        if isinstance(given, bytes | bytearray | memoryview):
+            contents[name] = bytes(given)
+        elif isinstance(given, os.PathLike):
+            try:
+                file = NamedFile(os.path.expanduser(given))
+                in_memory += len(file)
+                contents[name] = file if in_memory > MAX_IN_MEMORY else file.read()
+            except OSError as error:
+                raise ArgumentError(f"{os.fspath(given)} cannot be published: {cause_of(error)}") from None
+        else:
+            advice = "; encode text, or name a file with pathlib.Path" if isinstance(given, str) else ""
+            raise ArgumentError(f"an entry's {name} must be bytes or a Path, not {type(given).__name__}{advice}")
+    return contents

@@ -1,0 +1,57 @@
+"""Puts a new entry in every tier that takes one."""
+
+from contextlib import suppress
+
+from kernelcache.cache.tiers import Tiers
+from kernelcache.entries.entry import REBUILT, Entry, changed, is_streamed, size_of
+from kernelcache.entries.record import ENTRY_LIMIT, MAX_ENTRY_BYTES, Record, decode, encode
+from kernelcache.errors import DamagedRecord
+from kernelcache.events import recording
+from kernelcache.settings.folder import can_write
+from kernelcache.support.blob import MAX_IN_MEMORY
+from kernelcache.support.limits import cause_of
+from kernelcache.support.units import format_size
+
+
+def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
+    """Stores and shares an entry, and returns the one that the cache now holds. No fault of the cache raises."""
+    if damage := tiers.damage.get(entry.id):
+        tiers.damage.discard(entry.id)
+        entry = changed(entry, labels={**entry.labels, REBUILT: damage})
+    if tiers.local or is_streamed(entry) or recording.is_under_way():
+        record = _record_of(tiers, entry)
+        if record is None:
+            recording.note_gap()
+            # Its files are still the caller's, who may change them.
+            return entry if is_streamed(entry) else tiers.remember(entry.key, entry)
+        for tier in tiers.all():
+            record = tier.put(record, replace=replace)
+        recording.note(record)
+        entry = record.entry
+    return tiers.remember(entry.key, entry)
+
+
+def is_too_large(entry: Entry) -> bool:
+    """Whether an entry is past the limit. It reads no file."""
+    return size_of(entry) > MAX_ENTRY_BYTES
+
+
+def _record_of(tiers: Tiers, entry: Entry) -> Record | None:
+    name = entry.name or entry.id[:8]
+    if is_too_large(entry):
+        size = format_size(size_of(entry))
+        tiers.events.fault(
+            "too large", f"{name} is not cached: it takes {size}, over the fixed limit of {ENTRY_LIMIT} on one entry."
+        )
+        return None
+    scratch = None
+    if tiers.folder and size_of(entry) > MAX_IN_MEMORY:
+        # TMPDIR is often in memory.
+        with suppress(OSError):
+            scratch = root if can_write(root := tiers.folder.make()) else None
+    try:
+        record = encode(entry, scratch)
+        return decode(record.data, entry.id) if is_streamed(entry) else record
+    except (OSError, MemoryError, DamagedRecord) as error:
+        tiers.events.fault("packing", f"{name} is not cached: {cause_of(error)}.")
+        return None

@@ -1,0 +1,58 @@
+"""What a cache says of a miss: an explanation in the log, or in strict mode an error."""
+
+from kernelcache.cache.request import Request
+from kernelcache.cache.tiers import Tiers
+from kernelcache.entries.entry import KERNEL, MEMO, REBUILT
+from kernelcache.entries.explain import Explanation, explain, wanted_row
+from kernelcache.errors import CacheMissError
+from kernelcache.events.event import MISS, Event
+from kernelcache.support.log import inform, printable, warn_once
+
+
+def check_may_compile(tiers: Tiers, request: Request) -> None:
+    """In strict mode, reports a kernel's miss and raises CacheMissError.
+
+    A job that ran in strict mode on 0.2 must keep running on the same data, which cannot hold what 0.2 never cached.
+    """
+    if not tiers.settings.strict or request.role != KERNEL:
+        return
+    if not request.in_version_1 and (place := _place_with_version_1(tiers)):
+        warn_once(
+            (tiers.folder, "strict"),
+            f"{request.title} is not cached, and is compiled although KERNELCACHE_STRICT is set: {place} has entries "
+            "of kernelcache 0.2, which did not cache such compiles. For strict mode to cover them, make it anew.",
+        )
+        return
+    tiers.events.emit(Event(request.name, request.origin, MISS, reason="strict mode forbids compiling it"))
+    explanation = _explain(tiers, request, widely=True)
+    advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
+    raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(_searched(tiers)))}\n{advice}")
+
+
+def log_miss(tiers: Tiers, request: Request) -> None:
+    """Logs, at the info level, how a request differs from the nearest entry."""
+    if request.role != MEMO:
+        inform(lambda: _explain(tiers, request, widely=False).with_advice())
+
+
+def _place_with_version_1(tiers: Tiers) -> str:
+    # Listing a remote is slow, and a job that gets here once will again.
+    if not tiers.place_with_version_1:
+        tiers.place_with_version_1 = next((tier.place for tier in tiers.all() if tier.holds_version_1()), "")
+    return tiers.place_with_version_1
+
+
+def _searched(tiers: Tiers) -> list[str]:
+    if tiers.settings.disable:
+        return ["memory alone, as KERNELCACHE_DISABLE is set"]
+    places = [f"not a remote, as {tier.trouble}" if tier.trouble else tier.place for tier in tiers.all()]
+    unread = [f"not {path}, which cannot be read" for path in tiers.settings.bundles if path not in places]
+    return ["memory", *places, *unread]
+
+
+def _explain(tiers: Tiers, request: Request, *, widely: bool) -> Explanation:
+    labels = dict(request.labels)
+    if damage := tiers.damage.get(request.key.id):
+        labels[REBUILT] = damage
+    rows = [row for tier in tiers.all() for row in tier.rows_near(request.key.id, widely=widely)]
+    return explain(wanted_row(request.key, request.name, labels, request.details), rows)

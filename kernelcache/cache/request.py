@@ -1,0 +1,36 @@
+"""Request: what a claim asks for."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.entries.key import Key
+
+
+class Request(NamedTuple):
+    """The arguments of `Cache.claim`, and then those that only kernelcache's own compilers and adapters give."""
+
+    key: Key
+    name: str = ""
+    origin: str = ""
+    details: Mapping[str, str] = {}
+    role: str = KERNEL
+    accept: Callable[[Entry], bool] | None = None
+    lock: bool = True
+    # What the user called each key part.
+    labels: Mapping[str, str] = {}
+    # Where there is no compiler, another toolchain's entry is the only way to run.
+    any_toolchain: bool = False
+    # Entries that the loader has refused.
+    rejected: tuple[Entry, ...] = ()
+    # Targets whose build would do as well, if there is none for the key's own.
+    other_targets: Collection[str] = ()
+    # For a library that does not say when a compile has failed. It is called from another thread.
+    in_progress: Callable[[], bool] | None = None
+    # Whether kernelcache 0.2 cached this compile too, so that data of format version 1 can be expected to hold it.
+    in_version_1: bool = True
+
+    @property
+    def title(self) -> str:
+        """What to call it in a message."""
+        return self.name or self.key.id[:8]

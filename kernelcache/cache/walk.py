@@ -1,0 +1,49 @@
+"""The walk through a cache's tiers: memory, the local store, bundles, remotes."""
+
+from collections.abc import Iterator
+
+from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, serves
+from kernelcache.cache.request import Request
+from kernelcache.cache.tiers import Tiers
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
+from kernelcache.entries.record import Record
+from kernelcache.events import recording
+from kernelcache.events.event import HIT, MEMORY, REMOTE, Event
+from kernelcache.storage.tier import Tier
+
+
+def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
+    """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
+    if entry := held_in_memory(tiers, request):
+        tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
+        return entry
+    for tier, record in stored(tiers, request, use=True, remotely=remotely):
+        entry = record.entry
+        name, origin = request.name or entry.name, request.origin or entry.origin
+        tiers.events.emit(Event(name, origin, HIT, tier.kind, entry.compile_seconds, role=request.role))
+        if tier.kind == REMOTE and tiers.local:
+            tiers.damage.discard(entry.id)
+            record = tiers.local.put(record, replace=bool(request.rejected))
+        recording.note(record)
+        return tiers.remember(entry.key if request.accept else request.key, record.entry)
+    return None
+
+
+def holds(tiers: Tiers, key: Key) -> bool:
+    """Whether `find` would hit. It counts as neither a hit nor a miss."""
+    return bool(tiers.table.get(key) or next(stored(tiers, Request(key), use=False), None))
+
+
+def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) -> Iterator[tuple[Tier, Record]]:
+    """Yields each sound record that would serve. Any on this machine comes before the best in a remote."""
+    # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
+    insist = tiers.settings.strict or request.any_toolchain
+    for group in tiers.groups(remotely=remotely):
+        for entry_id in candidate_ids(tiers, request, group, insist):
+            for tier in group:
+                record = read(tiers, tier, entry_id, use=use, insist=insist)
+                if record and record.entry in request.rejected:
+                    tier.reject(record.entry)
+                elif record and serves(record.entry, request):
+                    yield tier, record

@@ -1,0 +1,62 @@
+"""The zstd frames that hold the files of an entry."""
+
+import io
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from kernelcache.errors import DamagedRecord
+from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Stream
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import zstandard
+else:
+    zstandard = late("zstandard")
+
+_LEVEL = 3
+# A frame chooses how much memory its reader needs. Ours ask for 2 MiB.
+_MAX_WINDOW_BYTES = 32 << 20
+
+
+def compress(content: Stream) -> Iterator[bytes]:
+    """Yields one frame that holds the content."""
+    frame = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True).compressobj(size=len(content))
+    for chunk in content.chunks():
+        yield frame.compress(chunk)
+    yield frame.flush()
+
+
+class Compressed(Stream):
+    """The content of a frame, which is unpacked as it is read and never past the size that its record states."""
+
+    def __init__(self, frame: Blob, size: int) -> None:
+        self._frame = frame
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Yields the content, or raises DamagedRecord."""
+        source: Any = _Reader(self._frame.chunks())
+        reader = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES).stream_reader(source)
+        left = self._size
+        try:
+            while left and (chunk := reader.read(min(left, CHUNK_BYTES))):
+                left -= len(chunk)
+                yield chunk
+            if left or reader.read(1):
+                raise DamagedRecord("a file in it does not unpack to its stated size")
+        except zstandard.ZstdError as error:
+            raise DamagedRecord(f"a file in it does not unpack ({error})") from None
+
+
+class _Reader(io.RawIOBase):
+    """Hands chunks to zstd, which takes as much as each read gives it."""
+
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self._chunks = chunks
+
+    def read(self, size: int = -1) -> bytes:
+        """Returns the next chunk, whatever its size."""
+        return bytes(next(self._chunks, b""))

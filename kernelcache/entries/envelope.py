@@ -1,0 +1,89 @@
+"""The envelope at the start of a record of any format version: its version, checksum and signature."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgpack
+import xxhash
+
+from kernelcache.errors import DamagedRecord, RefusedRecord
+from kernelcache.support.blob import Blob
+from kernelcache.support.imports import late
+from kernelcache.support.units import Secret
+
+if TYPE_CHECKING:
+    import hmac
+else:
+    hmac = late("hmac")
+
+FORMAT_VERSION = 2
+# Those that are read, in the order in which they are looked for.
+VERSIONS = (2, 1)
+MAGIC = "kernelcache"
+# What msgpack, or picking its result apart, raises for bytes of another shape.
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException)
+
+# Room for all that comes before the header.
+_MAX_ENVELOPE_BYTES = 4096
+# MessagePack's marker of an array of five.
+_FIVE_ITEMS = b"\x95"
+# MessagePack's three markers of a bin, and the width of the length that follows each.
+_BIN_LENGTH_BYTES = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
+
+
+class Envelope(NamedTuple):
+    """The first fields of a record, and where its header lies. In version 1 the header holds the files too."""
+
+    version: int
+    checksum: bytes
+    signature: object
+    # The offsets of the header's marker, of its first byte, and of the byte after its last.
+    marker: int
+    start: int
+    end: int
+
+
+def enclose(version: int, header: bytes) -> bytes:
+    """Puts a header in an unsigned envelope."""
+    packed: bytes = msgpack.packb([MAGIC, version, xxhash.xxh3_128_digest(header), None, header])
+    return packed
+
+
+def open_envelope(data: Blob) -> Envelope:
+    """Reads a record's envelope, or raises one of MALFORMED or DamagedRecord."""
+    head = data.view(0, _MAX_ENVELOPE_BYTES)
+    fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
+    fields.feed(head[1:])
+    magic, version, checksum, signature = fields.unpack(), fields.unpack(), fields.unpack(), fields.unpack()
+    if head[:1] != _FIVE_ITEMS or magic != MAGIC or type(version) is not int or version not in VERSIONS:
+        raise DamagedRecord(f"it is not a kernelcache record of a format version up to {FORMAT_VERSION}")
+    marker = 1 + fields.tell()
+    start = marker + 1 + _BIN_LENGTH_BYTES[bytes(head[marker : marker + 1])]
+    end = start + int.from_bytes(head[marker + 1 : start])
+    if end > len(data):
+        raise ValueError("its length is wrong")
+    return Envelope(version, checksum, signature, marker, start, end)
+
+
+def sign(data: Blob, entry_id: str, signing_key: Secret | None) -> Blob:
+    """Signs a sound record. Without a key it stays as it is."""
+    if signing_key is None:
+        return data
+    envelope = open_envelope(data)
+    fields = (MAGIC, envelope.version, envelope.checksum, _signature(data, envelope, entry_id, signing_key))
+    return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields))) + data.part(envelope.marker)
+
+
+def check_signature(data: Blob, envelope: Envelope, entry_id: str, signing_key: Secret) -> None:
+    """Raises RefusedRecord unless the record was signed with this key, for this id."""
+    if not isinstance(envelope.signature, bytes):
+        raise RefusedRecord("it is not signed, and KERNELCACHE_SIGNING_KEY is set")
+    if not hmac.compare_digest(envelope.signature, _signature(data, envelope, entry_id, signing_key)):
+        raise RefusedRecord("it was altered, or signed with another KERNELCACHE_SIGNING_KEY")
+
+
+def _signature(data: Blob, envelope: Envelope, entry_id: str, signing_key: Secret) -> bytes:
+    # The first words keep a signature from meaning anything to another user of the same key.
+    signer = hmac.new(signing_key.value, f"kernelcache record {envelope.version}\0{entry_id}".encode(), "sha256")
+    for chunk in data.part(envelope.start).chunks():
+        signer.update(chunk)
+    return signer.digest()

@@ -1,0 +1,91 @@
+"""An index row: what a store or a bundle keeps beside each record, so that listing needs to open none."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgpack
+
+from kernelcache.entries.entry import KERNEL, Entry, require
+from kernelcache.entries.envelope import FORMAT_VERSION, MALFORMED
+from kernelcache.entries.key import digest
+
+# Longer key parts and details stand in an index row as their digest, so that listing stays cheap.
+MAX_INDEXED_PART = 16_384
+# A key part that only this origin's entries had in format version 1, which recorded no origin.
+_TELLING_PARTS = {
+    "triton key": "triton",
+    "cuda.core key": "cuda.core",
+    "loops": "jit",
+    "installed headers cupy": "cupy",
+    "name expressions": "cuda",
+}
+
+
+class IndexRow(NamedTuple):
+    """What is known of a stored entry without reading its record."""
+
+    id: str
+    name: str
+    target: str
+    toolchain: str
+    parts: Mapping[str, str]
+    labels: Mapping[str, str]
+    created: float
+    compile_seconds: float
+    bytes: int
+    last_used: float
+    origin: str = ""
+    role: str = KERNEL
+    details: Mapping[str, str] = {}
+    # The format version of its record.
+    format: int = FORMAT_VERSION
+    # The bundle or the remote that holds it, if it is not in the store.
+    bundle: str = ""
+    remote: str = ""
+
+
+def indexed(parts: Mapping[str, str]) -> dict[str, str]:
+    """Returns key parts or details as an index row holds them."""
+    return {name: text if len(text) <= MAX_INDEXED_PART else digest(text.encode()) for name, text in parts.items()}
+
+
+def origin_in_version_1(parts: Mapping[str, str]) -> str:
+    """Tells from its key parts what made an entry of format version 1."""
+    return next((origin for part, origin in _TELLING_PARTS.items() if part in parts), "")
+
+
+def encode_index(entry: Entry, version: int) -> bytes:
+    """Makes the index row of an entry whose record has this format version."""
+    row: dict[str, object] = {
+        "name": entry.name,
+        "target": entry.target,
+        "toolchain": entry.toolchain,
+        "parts": indexed(entry.key.parts),
+        "labels": dict(entry.labels),
+        "created": entry.created,
+        "compile_seconds": entry.compile_seconds,
+    }
+    if version > 1:
+        row |= {"origin": entry.origin, "role": entry.role, "details": indexed(entry.details), "format": version}
+    packed: bytes = msgpack.packb(row)
+    return packed
+
+
+def decode_index(data: object, entry_id: str, size: int, last_used: float) -> IndexRow:
+    """Reads an index row. One that does not decode comes back blank, so that it can still be listed and removed."""
+    try:
+        row = msgpack.unpackb(data)
+        if "format" not in row:
+            row |= {"origin": origin_in_version_1(row["parts"]), "role": KERNEL, "details": {}, "format": 1}
+        texts = {name: require(name, row[name], str) for name in ("name", "target", "toolchain", "origin", "role")}
+        maps = {name: row[name] for name in ("parts", "labels", "details")}
+        for mapping in maps.values():
+            for text in (*mapping, *mapping.values()):
+                require("part", text, str)
+        created, seconds = float(row["created"]), float(row["compile_seconds"])
+        if 0 <= created < 1e11 and 0 <= seconds < 1e11:
+            numbers = {"created": created, "compile_seconds": seconds, "format": require("format", row["format"], int)}
+            return IndexRow(entry_id, **texts, **maps, **numbers, bytes=size, last_used=last_used)
+    except MALFORMED:
+        pass
+    return IndexRow(entry_id, "", "", "", {}, {}, 0.0, 0.0, size, last_used)

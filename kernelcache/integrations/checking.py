@@ -1,0 +1,69 @@
+"""Finds out, for `doctor`, whether each adapter will work. Each library is imported in a process of its own."""
+
+import importlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from kernelcache.integrations import registry
+from kernelcache.integrations.registry import Adapter
+from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
+
+_TIMEOUT_SECONDS = 120
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import try_here; try_here(*sys.argv[1:3])"
+
+
+class Checked(NamedTuple):
+    """What became of trying one adapter."""
+
+    # Of the library. None if it is not installed, or does not import.
+    version: str | None
+    works: bool
+    state: str
+
+
+def check_adapters(adapters: dict[str, Adapter]) -> dict[str, Checked]:
+    """Tries each adapter on the library that is installed."""
+    with ThreadPoolExecutor(len(adapters)) as pool:
+        return dict(zip(adapters, pool.map(_check, adapters.values())))
+
+
+def try_here(name: str, function: str) -> None:
+    """Imports a library, runs its adapter, and prints the library's version and any fault as JSON."""
+    version, fault = None, ""
+    try:
+        if importlib.util.find_spec(name) is not None:
+            library = importlib.import_module(name)
+            version = str(getattr(library, "__version__", "unknown"))
+            Adapter(name, function).load()(library)
+    except Exception as error:
+        fault = registry.describe_fault(error)
+    print("\n" + json.dumps([version, fault]), flush=True)
+    # What the library prints at exit would come after the answer.
+    os._exit(0)
+
+
+def _check(adapter: Adapter) -> Checked:
+    if importlib.util.find_spec(adapter.name.partition(".")[0]) is None:
+        return Checked(None, False, "not installed")
+    command = [sys.executable, "-c", _PROGRAM, adapter.name, adapter.function, *sys.path]
+    try:
+        # Under `kernelcache run`, the start-up hook would get to the library first.
+        environment = {**os.environ, WATCHED_VARIABLE: ""}
+        finished = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True, env=environment)
+        version, fault = json.loads(finished.stdout.splitlines()[-1])
+    except subprocess.TimeoutExpired:
+        return Checked(None, False, f"will not work: its import took over {_TIMEOUT_SECONDS} s")
+    except (subprocess.CalledProcessError, ValueError, IndexError):
+        return Checked(None, False, "will not work: its import ends the process")
+    if fault:
+        return Checked(version, False, f"will not work: {fault}")
+    if version is None:
+        return Checked(None, False, "not installed")
+    if not registry.is_on(adapter.name):
+        return Checked(version, False, "turned off by KERNELCACHE_ADAPTERS")
+    return Checked(version, True, f"works if you {adapter.by_hand}" if adapter.by_hand else "works")

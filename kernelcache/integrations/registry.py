@@ -1,0 +1,113 @@
+"""The adapters that there are, and which of them the settings turn on.
+
+An adapter is a function that takes a library's module, just after its import, and sends the library's compiles
+through `Cache.claim`. It raises if it cannot. Another package adds one as an entry point in the group
+`kernelcache.adapters`, named as the library is imported.
+"""
+
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from kernelcache.settings.settings import SETTINGS, read_settings
+from kernelcache.support.imports import import_now, late
+from kernelcache.support.log import warn_once
+
+if TYPE_CHECKING:
+    from importlib import metadata
+else:
+    metadata = late("importlib.metadata")
+
+ENTRY_POINT_GROUP = "kernelcache.adapters"
+# Origins that have no adapter here. Naming one is no mistake, as one setting may serve several versions.
+_OTHER_ORIGINS = ("jit", "cuda", "inductor", "jax", "warp", "cc")
+
+
+class Adapter(NamedTuple):
+    """One library's adapter, which is not imported until it is needed."""
+
+    # The library's import name, which is also the origin of its entries.
+    name: str
+    # The adapter's function, as "module:name".
+    function: str
+    # What a program must do itself, where the library has no place to hook into.
+    by_hand: str = ""
+
+    def load(self) -> Callable[[ModuleType], object]:
+        """Imports the adapter's function."""
+        module, _, path = self.function.partition(":")
+        found: object = import_now(module)
+        for name in path.split(".") if path else ():
+            found = getattr(found, name)
+        if not callable(found):
+            raise TypeError(f"{self.function} is not a function")
+        return found
+
+
+BUILT_IN = {
+    adapter.name: adapter
+    for adapter in (
+        Adapter("cupy", "kernelcache.integrations.cupy:install"),
+        Adapter("cuda.core", "kernelcache.integrations.cuda_core:install", by_hand="pass cache=ProgramCache()"),
+        Adapter("triton", "kernelcache.integrations.triton.manager:install"),
+    )
+}
+
+
+def all_adapters() -> dict[str, Adapter]:
+    """Lists the built-in adapters and those of installed packages, by name. A built-in one cannot be replaced."""
+    adapters = dict(BUILT_IN)
+    try:
+        for point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+            adapters.setdefault(point.name, Adapter(point.name, point.value.partition("[")[0].replace(" ", "")))
+    # Any package's broken metadata ends the whole search.
+    except Exception as error:
+        warn_once(ENTRY_POINT_GROUP, f"other packages' adapters cannot be listed: {error!r}.")
+    return adapters
+
+
+def is_on(name: str) -> bool:
+    """Whether KERNELCACHE_ADAPTERS allows an adapter."""
+    if SETTINGS["adapters"].variable not in os.environ:
+        return True
+    words, name = read_settings().adapters, name.lower()
+    if "none" in words or f"-{name}" in words:
+        return False
+    chosen = [word for word in words if not word.startswith("-")]
+    return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
+
+
+def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
+    """Describes each word of KERNELCACHE_ADAPTERS that names no adapter."""
+    known = {"all", "none", *_OTHER_ORIGINS, *(name.lower() for name in adapters)}
+    return [
+        f"KERNELCACHE_ADAPTERS: there is no adapter {name!r}; there are {', '.join(adapters)}"
+        for word in read_settings().adapters
+        if (name := word.removeprefix("-")) not in known
+    ]
+
+
+def activate(name: str, library: ModuleType) -> None:
+    """Runs a library's adapter, if it is turned on. One that raises costs a warning, and the library goes on."""
+    if not is_on(name):
+        return
+    try:
+        if adapter := BUILT_IN.get(name) or all_adapters().get(name):
+            adapter.load()(library)
+    except Exception as error:
+        warn_once(name, f"{name} keeps its own cache: {describe_fault(error)}. {way_out(name)}")
+
+
+def describe_fault(error: BaseException) -> str:
+    """Says why an adapter raised."""
+    return (str(error) if isinstance(error, NotRecognised) else f"{type(error).__name__}: {error}").rstrip(".")
+
+
+def way_out(name: str) -> str:
+    """Says how to silence an adapter that does not work."""
+    return f"KERNELCACHE_ADAPTERS=-{name} turns its adapter off."
+
+
+class NotRecognised(Exception):
+    """A library is not as its adapter expects, so the adapter leaves it alone."""

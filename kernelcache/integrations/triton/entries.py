@@ -1,0 +1,68 @@
+"""How Triton's files become an entry, and come back. A kernel's group of files is one, and so is a lone file."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+
+from kernelcache.entries.entry import KERNEL, TUNING, Entry
+from kernelcache.entries.key import Key
+
+ORIGIN = "triton"
+_BINARY_SUFFIXES = (".cubin", ".hsaco")
+# The label under which an entry keeps the file name of its binary.
+_BINARY_FILE = "binary file"
+
+
+def key_of(triton_key: str, filename: str) -> Key:
+    """Makes the key of a group or a lone file. Triton's digest covers the source, the options and the target."""
+    return Key({"triton key": triton_key, "file": filename}, toolchain=f"triton {triton.__version__}")
+
+
+def name_of(filename: str) -> str:
+    """Returns the name of the kernel or the library that a file belongs to."""
+    return filename.partition(".")[0]
+
+
+def role_of(filename: str) -> str:
+    """Tells autotuning results from what was compiled."""
+    return TUNING if filename.endswith(".autotune.json") else KERNEL
+
+
+def metadata_in(files: Mapping[str, bytes], filename: str) -> dict[str, Any]:
+    """Returns what Triton noted of a kernel, in the file that its group is named after."""
+    try:
+        return dict(json.loads(files[filename]))
+    except (ValueError, LookupError, TypeError):
+        return {}
+
+
+def entry_with(key: Key, files: Mapping[str, bytes]) -> Entry:
+    """Makes the entry that holds these files."""
+    filename = key.parts["file"]
+    binary = next((name for name in files if name.endswith(_BINARY_SUFFIXES)), next(iter(files)))
+    return Entry(
+        key,
+        files[binary],
+        name=name_of(filename),
+        built_for=_target(metadata_in(files, filename)),
+        files={name: content for name, content in files.items() if name != binary},
+        labels={_BINARY_FILE: binary},
+        origin=ORIGIN,
+        role=role_of(filename),
+    )
+
+
+def files_in(entry: Entry) -> dict[str, bytes]:
+    """Returns an entry's files under Triton's names."""
+    return {**entry.files, os.path.basename(entry.labels[_BINARY_FILE]): entry.binary}
+
+
+def _target(metadata: Mapping[str, Any]) -> str:
+    try:
+        target = metadata["target"]
+        return f"sm_{target['arch']}" if target["backend"] == "cuda" else str(target["arch"])
+    except (LookupError, TypeError):
+        return ""

@@ -1,0 +1,43 @@
+"""Keeps one database under a size limit, by removing the least recently used entries."""
+
+import time
+
+from kernelcache.entries.selection import CLOCK_SKEW_SECONDS
+from kernelcache.storage.local.database import Database
+
+# Rows for each transaction, so that no job waits behind a long one.
+_BATCH = 200
+_FIRST_IN_QUEUE = (
+    "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename "
+    "FROM Cache WHERE key IS NOT ? {} ORDER BY store_time LIMIT 1"
+)
+
+
+def seems_within(database: Database, limit: int) -> bool:
+    """Whether diskcache's running total is within the limit. It only says when to count, as a row can be edited."""
+    return bool(database.query("SELECT value FROM Settings WHERE key = 'size' AND value BETWEEN 0 AND ?", limit))
+
+
+def evict(database: Database, limit: int, keep: str) -> tuple[int, bool]:
+    """Inside a write, removes entries other than `keep`. Returns how many, and whether another write must go on."""
+    _, size = database.usage()
+    database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
+    evicted = 0
+    for _ in range(_BATCH):
+        if size <= limit:
+            return evicted, False
+        # Rows from a clock that has since been set back would outlive every new one, so they go first.
+        future = time.time() + CLOCK_SKEW_SECONDS
+        first = database.query(_FIRST_IN_QUEUE.format("AND store_time > ?"), keep, future)
+        if not (first := first or database.query(_FIRST_IN_QUEUE.format(""), keep)):
+            return evicted, False
+        ((rowid, placed, row_size, name),) = first
+        used = database.files.last_used(name)
+        if used <= time.time() and not used <= placed <= future:
+            # It was read since it took its place in the queue, so it moves to where it belongs.
+            database.query("UPDATE Cache SET store_time = ? WHERE rowid = ?", used, rowid)
+        else:
+            database.drop_row(rowid, name)
+            size -= row_size
+            evicted += 1
+    return evicted, True

@@ -1,0 +1,88 @@
+"""The local store as a tier of a cache."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import TypeVar
+
+from kernelcache.entries.entry import Entry, is_streamed
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.record import Record
+from kernelcache.errors import DamagedRecord
+from kernelcache.events.event import DISK, Events
+from kernelcache.settings.folder import Folder
+from kernelcache.storage.local.connection import DamagedStore, StoreFault
+from kernelcache.storage.local.store import Store, Stored, store_in
+
+T = TypeVar("T")
+
+
+class LocalTier:
+    """The Tier on this machine's disk. This is the one place where a fault of the store becomes a warning."""
+
+    kind = DISK
+    trouble = ""
+
+    def __init__(self, folder: Folder, limit: int, events: Events) -> None:
+        self.place = folder.path
+        self.store = store_in(folder, user=self)
+        self._limit = limit
+        self._events = events
+
+    def get(self, entry_id: str, *, use: bool, insist: bool) -> Record | None:
+        """Returns a checked record, or raises DamagedRecord."""
+        return self.guarded(lambda store: store.get(entry_id, use=use), None)
+
+    def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
+        """Lists the ids with a prefix, each after the time when it was compiled."""
+        return [(row.created, row.id) for row in self.rows(prefix)]
+
+    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
+        """Lists every entry."""
+        return self.rows()
+
+    def rows(self, prefix: str = "") -> list[IndexRow]:
+        """Lists the entries whose ids start with `prefix`."""
+        return self.guarded(lambda store: list(store.rows(prefix)), list[IndexRow](), report=False)
+
+    def holds_version_1(self) -> bool:
+        """Whether it has any record of format version 1."""
+        return self.guarded(lambda store: store.partitions[1].usage()[0] > 0, False, report=False)
+
+    def put(self, record: Record, *, replace: bool) -> Record:
+        """Stores a record, and returns the one that is now there."""
+        stored = self.guarded(lambda store: store.put(record, self._limit, replace=replace), Stored(record, False))
+        if stored.evicted:
+            self._events.counters.add(evictions=stored.evicted)
+        if stored.is_new and is_streamed(record.entry):
+            # Read from the store from now on, so that the temporary copy can go.
+            with suppress(DamagedRecord):
+                return self.get(record.entry.id, use=False, insist=False) or record
+        return stored.record
+
+    def reject(self, entry: Entry) -> None:
+        """Does nothing, as the next build is put with `replace`."""
+
+    def remove(self, entry_ids: Collection[str] | None) -> None:
+        """Removes these entries. Given None it removes all, and raises StoreFault if it cannot."""
+        if entry_ids is None:
+            self.store.discard()
+        else:
+            self.guarded(lambda store: store.remove(entry_ids), None)
+
+    def close(self) -> None:
+        """Closes the databases until their next use."""
+        self.store.close()
+
+    def guarded(self, action: Callable[[Store], T], otherwise: T, *, report: bool = True) -> T:
+        """Runs `action`, in a new store if this one is ruined. Returns `otherwise` if the store cannot be used."""
+        try:
+            try:
+                return action(self.store)
+            except DamagedStore as damage:
+                self._events.fault("damage", f"{damage}. Starting a new one.")
+                self.store.discard(damage)
+                return action(self.store)
+        except StoreFault as fault:
+            if report:
+                self._events.fault("store", f"{fault}. New kernels may be kept in memory only; see KERNELCACHE_DIR.")
+            return otherwise

@@ -1,0 +1,100 @@
+"""Opens files so that none is left open, and writes them so that none is seen half written."""
+
+import fcntl
+import io
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import xxhash
+
+# Writing a file touches it all the time, so one that is this old was left by a killed process.
+ABANDONED_SECONDS = 600
+_DRAFT = ".kernelcache-"
+
+
+class OpenFile(io.FileIO):
+    """An unbuffered file that closes, with no warning, when it is dropped."""
+
+    __del__ = io.FileIO.close
+
+
+def open_file(path: str, flags: int, permissions: int = 0o666) -> OpenFile:
+    """Opens a file with the flags of `os.open`."""
+    mode = "r+" if flags & os.O_RDWR else "r"
+    # Through `map`, no Python code runs while the descriptor is a bare number, which a KeyboardInterrupt would leak.
+    return next(map(OpenFile, map(os.open, [path], [flags], [permissions]), [mode]))
+
+
+def open_plain_file(path: str) -> OpenFile:
+    """Opens a file to read. A link, a pipe or a folder is an OSError."""
+    if not stat.S_ISREG(os.lstat(path).st_mode):
+        raise OSError("it is not a plain file")
+    return open_file(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def read_file(path: str, limit: int) -> bytes:
+    """Reads a plain file. One of more than `limit` bytes is an OSError."""
+    with open_plain_file(path) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise OSError(f"it is over {limit} bytes")
+        return file.readall()
+
+
+def is_same_file(file: io.FileIO, path: str) -> bool:
+    """Whether `path` still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except OSError:
+        return False
+
+
+def try_to_lock(file: io.FileIO) -> bool:
+    """Takes the file's flock, unless another holds it. Closing the file, or the process's end, frees it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def draft_in(folder: str) -> Iterator[tuple[io.BufferedWriter, str]]:
+    """Gives a new hidden file and its path. Flush and rename it to keep it; otherwise it is removed."""
+    while True:
+        path = os.path.join(folder, f"{_DRAFT}{_host_tag()}-{os.urandom(8).hex()}")
+        with open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as file:
+            try:
+                # The lock tells `abandoned_drafts` that its writer lives. Not every file system has locks.
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.lexists(path):
+                    yield io.BufferedWriter(file), path
+                    return
+            finally:
+                with suppress(OSError):
+                    os.unlink(path)
+
+
+def abandoned_drafts(folder: str, *, delete: bool) -> int:
+    """Counts, and may delete, the drafts that killed processes left in a folder."""
+    count = 0
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            # The shorter name is that of version 0.2, whose writers took no lock.
+            if match := re.fullmatch(re.escape(_DRAFT) + r"(?:([0-9a-f]{8})-)?[0-9a-f]{16}", name):
+                with suppress(OSError), open_plain_file(os.path.join(folder, name)) as file:
+                    is_old = os.fstat(file.fileno()).st_mtime < time.time() - ABANDONED_SECONDS
+                    # Another machine's lock may not show here.
+                    if (match[1] == _host_tag() or is_old) and try_to_lock(file):
+                        count += 1
+                        if delete:
+                            os.unlink(os.path.join(folder, name))
+    return count
+
+
+def _host_tag() -> str:
+    return xxhash.xxh32_hexdigest(os.fsencode(os.uname().nodename))

@@ -1,0 +1,122 @@
+"""The registry and the start-up hook, with the adapter that docs/adapters.md shows."""
+
+import importlib.metadata
+import os
+import re
+import tomllib
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.events import counters
+from kernelcache.integrations import registry
+from kernelcache.settings.folder import choose_folder
+from tests.cli.test_run import python
+from tests.processes import ROOT, run
+
+# A library that compiles, and knows nothing of kernelcache.
+LIBRARY = """
+import pathlib, subprocess
+__version__ = "1.4"
+def build(source, output, *, level=2):
+    print("compiling")
+    subprocess.run(["gcc", f"-O{level}", "-shared", "-xc", "-", "-o", output], input=source.encode(), check=True)
+"""
+JOB = """
+import ctypes, os, tempfile, tinycc
+with tempfile.TemporaryDirectory() as scratch:
+    tinycc.build("int answer(void) { return 42; }", scratch + "/k.so")
+    print(ctypes.CDLL(scratch + "/k.so").answer())
+"""
+IN_A_WORKER = f"""
+import os, subprocess, sys
+environment = os.environ | {{"PYTHONPATH": os.pathsep.join(sys.path)}}
+subprocess.run([sys.executable, "-c", {JOB!r}], env=environment, check=True)
+"""
+
+
+@pytest.fixture
+def example(folder, tmp_path, monkeypatch):
+    """Installs the library, and the adapter with its entry point. Gives the adapter's file."""
+    page = (ROOT / "docs/adapters.md").read_text()
+    (site := tmp_path / "site").mkdir()
+    (site / "tinycc.py").write_text(LIBRARY)
+    (site / "tinycc_kernelcache.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (point,) = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])["project"]["entry-points"].items()
+    (info := site / "tinycc_kernelcache-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: tinycc-kernelcache\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[{point[0]}]\n" + "".join(f"{a} = {b}\n" for a, b in point[1].items()))
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.syspath_prepend(site)
+    return site / "tinycc_kernelcache.py"
+
+
+def test_the_example_is_short_public_and_caches_an_unchanged_program(example, cli):
+    source = example.read_text()
+    assert source.count("\n") < 40
+    assert set(re.findall(r"\bkc\.(\w+)", source)) <= set(kc.__all__)
+    assert "kernelcache." not in source
+    cold, warm = python(JOB), python(JOB)
+    assert (cold.stdout, warm.stdout) == ("compiling\n42\n", "42\n")
+    assert warm.stderr.startswith("kernelcache: 1 hit, 0 misses")
+    assert [row["origin"] for row in cli("ls", "--json")] == ["tinycc"]
+
+
+def test_the_hook_reaches_a_worker_whose_path_is_rebuilt_from_sys_path(example):
+    assert python(IN_A_WORKER).stderr.startswith("kernelcache: 0 hits, 1 miss")
+    assert python(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {IN_A_WORKER!r}])").stdout == "42\n"
+
+
+@pytest.mark.parametrize("before", ["", "import tinycc"])
+def test_install_hooks_this_process_and_its_children_once(example, before):
+    code = f"{before}\nkc.install(), kc.install()\n{JOB}{IN_A_WORKER}"
+    code += "print(json.dumps([hasattr(tinycc.build.__wrapped__, '__wrapped__'), 'triton' in sys.modules]))"
+    assert run(code) == ([False, False], "")
+    totals = counters.totals(choose_folder(os.environ["KERNELCACHE_DIR"]))
+    assert (totals.compiles, totals.disk_hits) == (1, 1)
+
+
+def test_an_adapter_that_raises_costs_one_warning(example, cli):
+    example.write_text("def install(library):\n    raise RuntimeError('its seam has moved')")
+    result = python(JOB)
+    assert result.stdout == "compiling\n42\n"
+    assert result.stderr.count("its seam has moved") == 1
+    assert "KERNELCACHE_ADAPTERS=-tinycc" in result.stderr
+
+
+def test_an_adapter_can_be_turned_off_and_a_misspelt_one_is_named(example, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-tinycc,-tritn")
+    result = python(JOB)
+    assert "there is no adapter 'tritn'" in result.stderr
+    assert "0 hits, 0 misses" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "on"),
+    [
+        *[("", "cupy triton"), ("all", "cupy triton"), ("none", ""), ("cupy", "cupy"), ("-jax", "cupy triton")],
+        *[("\ufeff CuPy , TRITON\r\n", "cupy triton"), ("'-Triton'", "cupy"), ("all,-cupy", "triton")],
+        *[("-all triton", "triton"), ("cupy,-cupy", "")],
+    ],
+)
+def test_the_setting_as_people_type_it(monkeypatch, text, on):
+    monkeypatch.setenv("KERNELCACHE_ADAPTERS", text)
+    assert [name for name in ("cupy", "triton") if registry.is_on(name)] == on.split()
+    assert registry.misspelt_names(registry.BUILT_IN) == []
+
+
+def test_doctor_tries_each_adapter(example, cli, monkeypatch):
+    example.write_text("def install(library):\n    raise RuntimeError('its seam has moved')")
+    monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-cupy")
+    found = cli("doctor", "--json")["adapters"]
+    assert found["triton"] == {"version": importlib.metadata.version("triton"), "works": True, "state": "works"}
+    assert found["cupy"]["state"] == "turned off by KERNELCACHE_ADAPTERS"
+    assert "ProgramCache" in found["cuda.core"]["state"]
+    assert found["tinycc"] == {
+        "version": "1.4",
+        "works": False,
+        "state": "will not work: RuntimeError: its seam has moved",
+    }
+    (example.parent / "tinycc.py").unlink()
+    importlib.invalidate_caches()
+    assert re.search(r"tinycc +- +not installed", cli("doctor"))
