@@ -1,29 +1,26 @@
 """kernelcache beside its peers: `python tools/bench`. The peers come with the `bench` extra.
 
 Every figure is from a new process, and the peers take turns. Each result is checked against NumPy's.
+With --against, an earlier commit of kernelcache takes the peers' place.
 """
 
 import argparse
 import compileall
 import importlib.metadata
 import importlib.util
-import json
 import os
 import platform
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from against import Against
 from chart import draw
 from peers import NAMES
+from runner import GPU_LARGE, HOT, LARGE, SHAPES, SMALL_ENTRIES, UNITS, is_installed, run_probe
 
-HERE = Path(__file__).resolve().parent
 PACKAGES = {"JAX": "jax", "Numba": "numba", "CuPy": "cupy", "cuda.core": "cuda.core"}
-UNITS = {"ms": 1e3, "µs": 1e6}
-LARGE = (4096, 1024)
 
 
 class Bench:
@@ -31,17 +28,7 @@ class Bench:
         self.folder, self.rounds, self.panels = folder, rounds, []
 
     def probe(self, *words, store="warm"):
-        environment = {
-            name: text for name, text in os.environ.items() if not name.startswith(("KERNELCACHE_", "CUPY_"))
-        }
-        # Where there is a driver, NVRTC has a cache of its own, which would make a cold start warm.
-        environment |= {
-            "BENCH_FOLDER": self.folder,
-            "KERNELCACHE_DIR": f"{self.folder}/{store}",
-            "CUDA_CACHE_DISABLE": "1",
-        }
-        command = [sys.executable, HERE / "probes.py", *map(str, words)]
-        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+        return run_probe(self.folder, store, words)
 
     def in_turn(self, probe, peers, *words, rounds=None):
         """Each peer's figures, one for each round, after a round that fills the caches."""
@@ -81,8 +68,12 @@ class Bench:
         runs = [self.probe("imports") for _ in range(1 + self.rounds)][1:]
         self.compare("Import and a first warm call", "ms", {who: [run[who] for run in runs] for who in runs[0]})
 
+    def store(self):
+        runs = [self.probe("store_hits", *SMALL_ENTRIES, store="small") for _ in range(1 + self.rounds)][1:]
+        self.compare("A hit on 10 kB in the local store", "µs", picked({"kernelcache": runs}, "seconds"))
+
     def hot(self):
-        runs = self.in_turn("calls", ("kernelcache", "Numba", "JAX", "NumPy"), 2, 8, 300)
+        runs = self.in_turn("calls", ("kernelcache", "Numba", "JAX", "NumPy"), *HOT)
         self._each_kernel("Hot call, 16 elements", "µs", runs)
 
     def large(self):
@@ -102,12 +93,12 @@ class Bench:
         )
 
     def shapes(self):
-        found = self.probe("shapes", 100_000)
+        found = self.probe("shapes", SHAPES)
         sizes = ", ".join(f"{size / 1e6:.1f}" for size in found["resident"].values())
         print(f"100,000 shapes: {found['compiles']} new compiles; MB resident after each 10,000: {sizes}")
 
     def gpu(self):
-        found = self.probe("gpu", 16384, 4096) if is_installed("cupy") else {}
+        found = self.probe("gpu", *GPU_LARGE) if is_installed("cupy") else {}
         if not found:
             print("On a GPU: not measured, as there is none")
             return
@@ -133,14 +124,7 @@ class Bench:
         self.compare(f"{title}, geometric mean", unit, means, chart=True)
 
 
-PARTS = ("start", "imports", "hot", "large", "scale", "shapes", "gpu")
-
-
-def is_installed(module):
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:
-        return False
+PARTS = ("start", "imports", "store", "hot", "large", "scale", "shapes", "gpu")
 
 
 def picked(runs, name):
@@ -161,7 +145,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--chart", type=Path, help="draw the main figures into this SVG or PNG file")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--chart", type=Path, help="draw the main figures into this SVG or PNG file")
+    output.add_argument("--against", metavar="COMMIT", help="compare with this commit, in place of the peers")
     options = parser.parse_args()
     if not set(options.parts) <= set(PARTS) or options.rounds < 1:
         parser.error(f"the parts are {', '.join(PARTS)}, and there must be a round")
@@ -169,9 +155,11 @@ def main():
     compileall.compile_dir(Path(importlib.util.find_spec("kernelcache").origin).parent, quiet=1)
     describe_machine()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(folder, options.rounds)
+        bench = Against(folder, options.rounds, options.against) if options.against else Bench(folder, options.rounds)
         for part in options.parts or PARTS:
             getattr(bench, part)()
+    if options.against:
+        bench.sum_up()
     if options.chart and bench.panels:
         draw(bench.panels, options.chart)
 

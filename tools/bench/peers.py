@@ -1,11 +1,12 @@
-"""The four kernels as each peer's documentation says to write and cache them."""
+"""The four kernels as each peer's documentation says to write and cache them.
+
+They are the demo's, but are not imported from it, so that every version of kernelcache is given the same work.
+"""
 
 import math
 import os
 
 import numpy as np
-
-from kernelcache.cli import demo_workload
 
 NAMES = ("bias_gelu", "softmax", "layernorm", "adam")
 
@@ -16,7 +17,23 @@ def bias_gelu(x, bias):
     return 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h * h * h)))
 
 
-REFERENCE = {name: getattr(demo_workload, name) for name in NAMES} | {"bias_gelu": bias_gelu}
+def softmax(x):
+    exps = np.exp(x - x.max(-1, keepdims=True))
+    return exps / exps.sum(-1, keepdims=True)
+
+
+def layernorm(x, gain, bias):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain + bias
+
+
+def adam(p, g, m, v, rate, step):
+    m[...] = 0.9 * m + 0.1 * g
+    v[...] = 0.999 * v + 0.001 * g * g
+    p -= rate * (m / (1 - 0.9**step)) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
+    return p
+
+
+REFERENCE = dict(zip(NAMES, (bias_gelu, softmax, layernorm, adam)))
 
 
 def arguments(rows, columns):
@@ -48,6 +65,8 @@ class NumPy:
 
 
 class Kernelcache(NumPy):
+    """`jit` is looked up before any clock starts, as that is when a lazy version imports its tracer."""
+
     def __init__(self):
         import kernelcache
 

@@ -1,10 +1,15 @@
-"""One measurement in a new process: `probes.py NAME ARGUMENT...` prints its figures as JSON. Times are in seconds."""
+"""One measurement in a new process: `probes.py NAME ARGUMENT...` prints its figures as JSON. Times are in seconds.
+
+The probes run on every release since 0.2.0, so they use public names wherever there is one.
+"""
 
 import contextlib
 import gc
 import importlib
+import importlib.util
 import json
 import os
+import random
 import statistics
 import sys
 import time
@@ -42,18 +47,30 @@ def prepared(peer, rows, columns):
     return cases
 
 
-def cpu_start(who, early=""):
-    """With `early`, the modules that a first call would import by itself are imported before the clock too."""
-    from peers import PEERS
-
-    peer, late = PEERS[who](), FOLDER / f"{who}.imports"
+def timed_start(call, label, early):
+    """Times a first call and notes the modules that it imports. With `early`, those noted are imported first."""
+    late = FOLDER / f"{label}.imports"
     for module in late.read_text().split() if early else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    cases, imported = prepared(peer, 64, 256), set(sys.modules)
-    seconds, results = timed(lambda: [peer.finished(name, peer.function(name), given)() for name, given, _ in cases])
+    imported = set(sys.modules)
+    gc.collect()
+    seconds, result = timed(call)
     if not early:
         late.write_text(" ".join(name for name in sys.modules if name not in imported))
+    return seconds, result
+
+
+def cpu_start(who, early=""):
+    """The first call of each of the four kernels."""
+    from peers import PEERS
+
+    def first_calls():
+        return [peer.finished(name, peer.function(name), given)() for name, given, _ in cases]
+
+    peer = PEERS[who]()
+    cases = prepared(peer, 64, 256)
+    seconds, results = timed_start(first_calls, f"cpu-{who}", early)
     for (_, _, check), result in zip(cases, results):
         check(result)
     return {"seconds": seconds}
@@ -83,20 +100,19 @@ def memory_copy(rows, columns):
     return {"seconds": statistics.median(timed(lambda: np.copyto(copy, source))[0] for _ in range(15))}
 
 
-def cuda_start(who):
+def cuda_start(who, early=""):
     """The peers do not trace, so they are handed the source that kernelcache generates."""
     if who == "kernelcache":
         from peers import REFERENCE, arguments
 
-        import kernelcache as kc
+        from kernelcache import jit
 
         def cubins():
-            entries = {name: kc.jit(REFERENCE[name]).compile(*given[name], target=TARGET).entries[0] for name in given}
+            entries = {name: jit(REFERENCE[name]).compile(*given[name], target=TARGET).entries[0] for name in given}
             return [entry.binary for entry in entries.values()], entries
 
         given = arguments(64, 256)
-        gc.collect()
-        seconds, (binaries, entries) = timed(cubins)
+        seconds, (binaries, entries) = timed_start(cubins, "cuda", early)
         for name, entry in entries.items():
             (FOLDER / f"{name}.cu").write_bytes(entry.files["kernel.cu"])
     else:
@@ -125,6 +141,7 @@ def _cuda_core():
 
 
 def imports():
+    """Counts every import but NumPy's, whenever it happens."""
     numpy_seconds, np = timed(lambda: importlib.import_module("numpy"))
     x = np.ones((64, 256), np.float32)
 
@@ -137,13 +154,37 @@ def imports():
     return {"kernelcache": seconds, "NumPy": numpy_seconds}
 
 
+def store_hits(count, size):
+    """The median hit on a small entry in the local store. The first run fills it; the first hits pay for imports."""
+    import kernelcache as kc
+
+    cache, generator = kc.Cache(), random.Random(0)
+    keys = [kc.Key({"source": str(number)}, TARGET, "benchmark") for number in range(int(count))]
+    # Sixteen different bytes, so that they can be compressed, as machine code can.
+    binaries = [bytes(generator.choices(range(16), k=int(size))) for _ in range(10)]
+    if not len(cache):
+        for number, key in enumerate(keys):
+            cache.insert(kc.Entry(key, binaries[number % 10], name=f"kernel_{number}"))
+        return {}
+    gc.collect()
+    hits = [timed(lambda key=key: cache.get(key).binary) for key in keys]
+    assert [binary for _, binary in hits] == [binaries[number % 10] for number in range(len(keys))]
+    assert kc.stats().disk_hits == len(keys)
+    return {"seconds": statistics.median(seconds for seconds, _ in hits[10:])}
+
+
 def planning(nodes):
     """A deep chain with reductions along it, and a sum of all its steps, so that it is wide too."""
     import numpy as np
 
     import kernelcache as kc
-    from kernelcache.jitting.planning.plan import make_plan
-    from kernelcache.jitting.tracing.trace import trace
+
+    if importlib.util.find_spec("kernelcache.jitting"):
+        from kernelcache.jitting.planning.plan import make_plan
+        from kernelcache.jitting.tracing.trace import trace
+    else:
+        from kernelcache.graph.plan import make_plan
+        from kernelcache.graph.trace import trace
 
     def layers(x, w):
         steps = []
@@ -193,10 +234,9 @@ def gpu(rows, columns):
     from peers import REFERENCE, arguments
 
     import kernelcache as kc
-    from kernelcache.compilers.gpu import current_gpu
 
     try:
-        current_gpu()
+        kc.jit(np.negative).compile(np.ones(1), target="cuda")
     except kc.DeviceError:
         return {}
 
@@ -221,8 +261,9 @@ def gpu(rows, columns):
     for name, given in arguments(int(rows), int(columns)).items():
         function, there = kc.jit(REFERENCE[name]), placed(given)
         np.testing.assert_allclose(function(*there).get(), REFERENCE[name](*given), rtol=1e-4, atol=1e-5)
+        figures[f"{name} seconds"] = seconds(function, there, 20)
         # Adam reads four arrays and writes three. The others read one and write one.
-        figures[name] = one_pass * (7 if name == "adam" else 2) / seconds(function, there, 20)
+        figures[name] = one_pass * (7 if name == "adam" else 2) / figures[f"{name} seconds"]
     small = placed(arguments(2, 8)["bias_gelu"])
     for who, function in (("kernelcache", kc.jit(REFERENCE["bias_gelu"])), ("cupy.fuse", cupy.fuse(bias_gelu))):
         figures[who] = seconds(function, small, 2000)
@@ -230,4 +271,10 @@ def gpu(rows, columns):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    # As root, kernelcache may import everything at once, in case privileges are dropped. That has a row of its own.
+    if os.geteuid() == 0 and not os.environ.get("BENCH_AS_ROOT"):
+        os.geteuid = lambda: 1000
+    figures = globals()[sys.argv[1]](*sys.argv[2:])
+    if package := os.environ.get("BENCH_PACKAGE"):
+        assert Path(sys.modules["kernelcache"].__file__).parent == Path(package), "another copy was measured"
+    print(json.dumps(figures))

@@ -1,0 +1,116 @@
+"""The checkout beside an earlier commit. Less is better in every row, so a ratio over 1 is a loss."""
+
+import compileall
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from peers import NAMES
+from runner import GPU_LARGE, HERE, HOT, LARGE, SHAPES, SMALL_ENTRIES, UNITS, is_installed, run_probe
+
+ROOT = HERE.parent.parent
+WORST_RATIO = 1.10
+
+
+class Against:
+    """Has the parts of `Bench`. Both versions are copied side by side, so that they differ in nothing but their code."""
+
+    def __init__(self, folder, rounds, commit):
+        self.rounds, self.commit, self.ratios = rounds, commit, {}
+        self.sides = new, old = Path(folder, "new"), Path(folder, "old")
+        # Root imports more when the package is in a folder that is closed to others, as a temporary one is.
+        os.chmod(folder, 0o755)
+        archive = subprocess.run(["git", "archive", commit, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE)
+        if archive.returncode:
+            sys.exit(f"{commit} is not in this checkout's history; a shallow clone needs `git fetch --unshallow`")
+        (old / "site").mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", old / "site"], input=archive.stdout, check=True)
+        shutil.copytree(ROOT / "kernelcache", new / "site/kernelcache", ignore=shutil.ignore_patterns("__pycache__"))
+        compileall.compile_dir(folder, quiet=1)
+        print(f"{'':<58}{'checkout':>11}{commit[:10]:>11}  ratio (middle half of {rounds} pairs)")
+
+    def start(self):
+        for probe, title in (("cpu_start", "start on the CPU"), ("cuda_start", "start for CUDA")):
+            self._row(f"Warm {title}", "ms", self._pairs(probe, "kernelcache"))
+            self._row(f"Warm {title}, with no import counted", "ms", self._pairs(probe, "kernelcache", "early"))
+            self._row(f"Cold {title}", "ms", self._pairs(probe, "kernelcache", store=None))
+
+    def imports(self):
+        self._row("Import and a first warm call", "ms", self._pairs("imports"), "kernelcache")
+        if os.geteuid() == 0:
+            self._row("Import and a first warm call, as root", "ms", self._pairs("imports", root=True), "kernelcache")
+
+    def store(self):
+        self._row("A hit on 10 kB in the local store", "µs", self._pairs("store_hits", *SMALL_ENTRIES, store="small"))
+
+    def hot(self):
+        self._each_kernel("Hot call, 16 elements", "µs", self._pairs("calls", "kernelcache", *HOT))
+
+    def large(self):
+        self._each_kernel("{} x {} on the CPU".format(*LARGE), "ms", self._pairs("calls", "kernelcache", *LARGE, 1))
+
+    def scale(self):
+        for nodes in (1000, 10_000):
+            pairs = self._pairs("planning", nodes)
+            self._row(f"Tracing and planning {nodes:,} nodes", "ms", pairs)
+            self._row(f"Tracing and planning {nodes:,} nodes, peak memory", "MB", pairs, "bytes")
+
+    def shapes(self):
+        """Takes one pair, as memory hardly varies, after a short run that compiles the kernel."""
+        for side in self.sides:
+            self._probe(side, ("shapes", 10))
+        pair = [{"bytes": self._probe(side, ("shapes", SHAPES))["resident"][str(SHAPES)]} for side in self.sides]
+        self._row(f"Resident after {SHAPES:,} shapes", "MB", [pair], "bytes")
+
+    def gpu(self):
+        if not (is_installed("cupy") and self._probe(self.sides[0], ("gpu", 64, 64))):
+            print("On a GPU: not measured, as there is none")
+            return
+        self._each_kernel("{} x {} on the GPU".format(*GPU_LARGE), "ms", self._pairs("gpu", *GPU_LARGE), " seconds")
+        self._row("Hot call on the GPU", "µs", self._pairs("gpu", 64, 64), "kernelcache")
+
+    def sum_up(self):
+        """Names the rows that have become worse."""
+        worse = [title for title, ratio in self.ratios.items() if ratio > WORST_RATIO]
+        limit = f"more than {WORST_RATIO - 1:.0%} worse than {self.commit}"
+        print(f"{len(worse)} of {len(self.ratios)} rows are {limit}", *worse, sep="\n  ")
+
+    def _probe(self, side, words, store="warm", root=False):
+        variables = {"PYTHONPATH": str(side / "site"), "BENCH_PACKAGE": str(side / "site/kernelcache")}
+        if root:
+            variables["BENCH_AS_ROOT"] = "1"
+        return run_probe(side, store or f"cold-{os.urandom(4).hex()}", words, variables)
+
+    def _pairs(self, *words, store="warm", root=False):
+        """Returns both versions' figures for each round. With no store, each process has an empty one.
+
+        The versions take turns to go first. A round that fills the caches comes before those that count.
+        """
+        pairs = []
+        for number in range(1 + self.rounds):
+            order = self.sides if number % 2 else self.sides[::-1]
+            figures = {side: self._probe(side, words, store, root) for side in order}
+            pairs.append([figures[side] for side in self.sides])
+        return pairs[1:]
+
+    def _each_kernel(self, title, unit, pairs, suffix=""):
+        for name in NAMES:
+            self._row(f"{title}, {name}", unit, pairs, name + suffix)
+        means = [
+            [{"seconds": statistics.geometric_mean(run[name + suffix] for name in NAMES)} for run in pair]
+            for pair in pairs
+        ]
+        self._row(f"{title}, geometric mean", unit, means)
+
+    def _row(self, title, unit, pairs, figure="seconds"):
+        """Prints each version's median, and the median of the pairs' ratios."""
+        medians = [statistics.median(run[figure] for run in runs) * UNITS[unit] for runs in zip(*pairs)]
+        ratios = sorted(new[figure] / old[figure] for new, old in pairs)
+        self.ratios[title] = statistics.median(ratios)
+        quarter = len(ratios) // 4
+        cells = "".join(f"{median:>8.4g} {unit}" for median in medians)
+        spread = f"{ratios[quarter]:.2f} to {ratios[-1 - quarter]:.2f}"
+        print(f"{title:<58}{cells}  {self.ratios[title]:.2f} ({spread})", flush=True)
