@@ -26,6 +26,8 @@ GUARD = 256
 POISON = 0xFF
 # A GPU faults on a load that is not aligned to its size.
 STRICT_ALIGNMENT = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+# Linking with libstdc++, which nothing here uses, would take twice as long as compiling a kernel.
+LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 FAILURES = {-1: "arguments do not fit the parameters", 1: "deadlock", 2: "bad shuffle", 3: "bad grid"}
 
 
@@ -42,7 +44,7 @@ def build_library(folder, source, *options):
     path = folder / f"{xxhash.xxh3_64_hexdigest(source.encode())}.so"
     if not path.exists():
         flags = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", f"-I{HERE}", *options]
-        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path], input=source.encode(), check=True)
+        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path, *LIBRARIES], input=source.encode(), check=True)
     return path
 
 
