@@ -1,26 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# .ci/run installs the S3 server there.
+export PATH := $(PATH):$(CURDIR)/.servers/bin
 
-.PHONY: demo test lint test-gpu bench clean
+.PHONY: demo test test-frameworks test-gpu lint bench bytecode clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
 
+test: bytecode
+	$(BIN)/pytest -q --tier quick -n auto --dist worksteal $(ARGS)
+
+test-frameworks: bytecode $(VENV)/.frameworks
+	$(BIN)/pytest -q --tier frameworks -n auto --dist worksteal $(ARGS)
+
+# Tests are handed out one at a time, so that they start in order. Each process takes some of the GPU's memory.
+test-gpu: bytecode $(VENV)/.gpu
+	$(BIN)/pytest -q -m gpu -n auto --maxprocesses 8 --maxschedchunk 1 $(ARGS)
+
 # Where Python is told to write no bytecode, each of the tests' many processes would compile the package anew.
-test: $(VENV)/.dev
+bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q kernelcache
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-test-gpu: $(VENV)/.dev
-	$(BIN)/pip install --quiet -e '.[cuda13]'
-	$(BIN)/pytest -m gpu $(ARGS)
 
 bench: | $(BIN)/pip
 	$(BIN)/pip install --quiet -e '.[bench]'
@@ -42,4 +49,12 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+$(VENV)/.frameworks: $(VENV)/.dev
+	$(BIN)/pip install --quiet -e '.[frameworks]'
+	touch $@
+
+$(VENV)/.gpu: $(VENV)/.dev
+	$(BIN)/pip install --quiet -e '.[cuda13,frameworks]'
 	touch $@

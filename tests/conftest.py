@@ -1,23 +1,29 @@
 import json
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from hypothesis import HealthCheck, settings
 
 import kernelcache as kc
 from kernelcache.cli.main import main
 from kernelcache.compilers import gpu
 from kernelcache.jitting.devices import cuda
 from tests.backend import Backend
+from tests.processes import ROOT
 
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
-)
-# pytest --hypothesis-profile=thorough draws new examples on every run.
-settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
-settings.load_profile("quick")
+pytest_plugins = ["tests.tiers"]
+
+# `pytest -m gpu` runs without Hypothesis, too.
+with suppress(ModuleNotFoundError):
+    from hypothesis import HealthCheck, settings
+
+    unhurried = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", derandomize=True, max_examples=50, **unhurried)
+    # pytest --hypothesis-profile=thorough draws new examples on every run.
+    settings.register_profile("thorough", derandomize=False, max_examples=1000, **unhurried)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +39,13 @@ def _isolated(monkeypatch, shared_folder):
     monkeypatch.setenv("KERNELCACHE_DIR", str(shared_folder / "cache"))
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _importable(request, monkeypatch):
+    """The processes of a GPU test find the package in the checkout, as it need not be installed there."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 
 
 @pytest.fixture

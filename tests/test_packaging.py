@@ -1,0 +1,70 @@
+"""The CUDA extras, as a resolver sees them. Only metadata is downloaded."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.install
+
+BESIDE_TORCH = [("cuda12", "2.7"), ("cuda12", "2.8"), ("cuda12", "2.9"), ("cuda13", "2.11"), ("cuda13", "2.13")]
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    """Returns the versions that an install would choose. Like pip, it keeps an installed one wherever it may."""
+
+    def versions(*requirements, extra=None, installed=None):
+        wanted, chosen = tmp_path / "wanted.in", tmp_path / "chosen.txt"
+        wanted.write_text("\n".join(requirements))
+        chosen.write_text("".join(f"{name}=={version}\n" for name, version in (installed or {}).items()))
+        command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-header", "--no-annotate"]
+        command += [
+            "--python-version",
+            "3.12",
+            "--python-platform",
+            "x86_64-manylinux_2_28",
+            "--python",
+            sys.executable,
+        ]
+        command += ["--only-binary", ":all:", "--output-file", chosen, wanted]
+        if extra:
+            command += [ROOT / "pyproject.toml", "--extra", extra]
+        subprocess.run(command, check=True)
+        return dict(line.split("==") for line in chosen.read_text().split())
+
+    return versions
+
+
+def nvidias(versions):
+    return {name: version for name, version in versions.items() if name.startswith("nvidia-")}
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_an_extra_alone_brings_the_libraries_that_cupy_asks_for(resolve, major):
+    ours, cupy = resolve(extra=f"cuda{major}"), f"cupy-cuda{major}x"
+    cupys = resolve(f"{cupy}[ctk]=={ours[cupy]}")
+    assert nvidias(cupys)
+    assert releases(nvidias(ours)) == releases(nvidias(cupys))
+
+
+def releases(versions):
+    """The major versions, which decide the libraries' file names."""
+    return {name: version.partition(".")[0] for name, version in versions.items()}
+
+
+@pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
+def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
+    before = resolve(f"torch=={torch}.*")
+    after = before | resolve(extra=extra, installed=before)
+    assert nvidias(before)
+    assert {name: after[name] for name in before} == before
+
+
+@pytest.mark.parametrize(("extra", "torch"), [*BESIDE_TORCH, ("cuda12", "2.10")])
+def test_an_extra_installed_with_torch_shares_its_libraries(resolve, extra, torch):
+    alone, together = resolve(f"torch=={torch}.*"), resolve(f"torch=={torch}.*", extra=extra)
+    assert together["torch"] == alone["torch"]
+    assert nvidias(together) == nvidias(alone)

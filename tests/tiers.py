@@ -1,0 +1,96 @@
+"""A pytest plugin that divides the tests into tiers, orders those for a GPU, and sums up skips.
+
+Each test is in exactly one tier:
+
+- `gpu`, if it has that marker;
+- else `frameworks`, if it is under tests/frameworks or is marked `install` or `slow`;
+- else `quick`.
+"""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+FRAMEWORKS = TESTS / "frameworks"
+# The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
+GPU_ORDER = (
+    "compilers/",
+    "cli/test_demo.py",
+    "integrations/",
+    "frameworks/",
+    "cli/",
+    "jitting/test_reductions.py",
+    "jitting/test_cuda.py",
+    "jitting/test_ahead.py",
+)
+# These come after every test that is not named above.
+GPU_SWEEPS = ("jitting/test_ops.py", "jitting/test_random_graphs.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("quick", "frameworks"), help="run only this tier; `-m gpu` selects the third")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path == FRAMEWORKS and config.getoption("tier") == "quick":
+        return True
+    return None
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if _only_gpu(parent.config):
+        return _OptionalModule.from_parent(parent, path=module_path)
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if tier := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if _tier_of(item) != tier])
+        items[:] = [item for item in items if _tier_of(item) == tier]
+    if _only_gpu(config):
+        items.sort(key=_gpu_rank)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints a line for each reason to skip, where `-rs` prints one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}", yellow=True)
+
+
+class _OptionalModule(pytest.Module):
+    """A test file that is skipped if it imports a package that is missing, as a GPU machine may have no index."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and cause.name and not _is_ours(cause.name):
+                pytest.skip(f"{self.nodeid} needs {cause.name}")
+            raise
+
+
+def _is_ours(module):
+    return (TESTS.parent / module.partition(".")[0]).is_dir()
+
+
+def _only_gpu(config):
+    return config.getoption("markexpr").split()[:1] == ["gpu"]
+
+
+def _tier_of(item):
+    if item.get_closest_marker("gpu"):
+        return "gpu"
+    if FRAMEWORKS in item.path.parents or item.get_closest_marker("install") or item.get_closest_marker("slow"):
+        return "frameworks"
+    return "quick"
+
+
+def _gpu_rank(item):
+    name = item.nodeid.removeprefix("tests/")
+    if name.startswith(GPU_SWEEPS):
+        return len(GPU_ORDER) + 1
+    return next((rank for rank, start in enumerate(GPU_ORDER) if name.startswith(start)), len(GPU_ORDER))
