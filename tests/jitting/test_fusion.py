@@ -1,9 +1,13 @@
+import gc
+
 import numpy as np
 import pytest
 
 import kernelcache as kc
 from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
 from kernelcache.jitting.planning.fusion import MAX_TASKS
+from kernelcache.jitting.planning.plan import make_plan
+from kernelcache.jitting.tracing.trace import trace
 from tests.backend import random
 
 X, Y, ROW = random(6, 70), random(6, 70, seed=1), random(70)
@@ -91,6 +95,23 @@ def test_a_chain_too_long_for_one_kernel_is_split_without_recursion():
     executable = kc.jit(chain).compile(ROW)
     np.testing.assert_array_equal(executable(ROW), chain(ROW))
     assert executable.launch_count == -(-3000 // MAX_TASKS)
+
+
+def test_planning_keeps_few_objects_for_the_garbage_collector_to_scan():
+    def chain(x):
+        for _ in range(1000):
+            x = np.tanh(x * x) + x
+        return x
+
+    def collections():
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    graph = trace(chain, (ROW,), {}, "x").graph
+    before = collections()
+    make_plan(graph, [None])
+    # A collection starts whenever the live containers have grown by the threshold.
+    objects = (collections() - before) * gc.get_threshold()[0]
+    assert objects / len(graph.nodes) < 20
 
 
 def test_a_kernel_stays_within_cudas_parameter_space(backend):

@@ -6,17 +6,18 @@ the arrays that the two share and never by their sizes, so the groups are the sa
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kernelcache.jitting.planning.lowering import Access, Task
+from kernelcache.jitting.planning.memory import first_loops
 from kernelcache.jitting.tracing.ops import COSTLY
 
 # Bounds a kernel's compile time.
 MAX_TASKS = 256
 # CUDA allows 4 kB of parameters. This leaves room for the loop sizes in 512 words of 8 bytes.
 MAX_WORDS = 440
-# A softmax or a layernorm is whole after two rounds. The bound keeps planning linear.
-_ROUNDS = 5
+# A softmax or a layernorm is whole after one eager round. The bound keeps planning linear.
+_EAGER_ROUNDS = 4
 
 
 class Use:
@@ -24,21 +25,21 @@ class Use:
 
     __slots__ = ("accesses", "count", "written")
 
-    def __init__(self, accesses: list[Access], count: int, written: bool) -> None:
+    def __init__(self, accesses: tuple[Access, ...], count: int, written: bool) -> None:
         self.accesses = accesses
         self.count = count
         self.written = written
 
     def renamed(self, loops: list[int]) -> "Use":
         """Returns this use with each loop `i` renumbered to `loops[i]`."""
-        accesses = [Access(frame, tuple([loops[loop] for loop in own])) for frame, own in self.accesses]
+        accesses = tuple([Access(frame, tuple([loops[loop] for loop in own])) for frame, own in self.accesses])
         return Use(accesses, self.count, self.written)
 
     def merged(self, other: "Use") -> "Use":
         """Returns this use combined with another of the same storage."""
         accesses = self.accesses
         if other.accesses != accesses:
-            accesses = accesses + [access for access in other.accesses if access not in accesses]
+            accesses += tuple([access for access in other.accesses if access not in accesses])
         return Use(accesses, self.count + other.count, self.written or other.written)
 
 
@@ -51,8 +52,8 @@ class Member:
         self.order = order
         self.task = task
         # For each of the task's loops, the group's loop.
-        self.loops = tuple(range(len(task.sizes)))
-        self.successors: list[Member] = []
+        self.loops = first_loops(len(task.sizes))
+        self.successors: list[Member]
         self.group: Group
 
 
@@ -85,8 +86,9 @@ class Group:
         uses: dict[int, Use] = {}
         self.uses = uses
         for access in (*task.read_accesses, task.write):
-            use, storage = Use([access], 1, access is task.write), access.frame.buffer.storage
+            use, storage = Use((access,), 1, False), access.frame.buffer.storage
             uses[storage] = uses[storage].merged(use) if storage in uses else use
+        uses[task.write.frame.buffer.storage].written = True
         self.numbers = len(task.reads) - len(task.read_accesses)
         # At least its kernel's parameters. They are counted only when this nears the limit.
         self.words = (len(task.reads) + 1) * (len(task.sizes) + 1)
@@ -110,32 +112,36 @@ def fuse(tasks: list[Task]) -> list[Group]:
     members = [Member(order, task) for order, task in enumerate(tasks)]
     _link(members)
     totals = Counter([access.frame.buffer.storage for task in tasks for access in (*task.read_accesses, task.write)])
-    groups = [Group(member, totals) for member in members]
-    for round_number in range(_ROUNDS):
+    # Most groups join another at once. Made one at a time, they are freed before the garbage collector scans them.
+    groups = _sink((Group(member, totals) for member in reversed(members)), eagerly=False)
+    for _ in range(_EAGER_ROUNDS):
         count = len(groups)
-        groups = _sink(groups, eagerly=round_number > 0)
-        if len(groups) < 2 or (round_number and len(groups) == count):
+        if count > 1:
+            groups = _sink(reversed(groups), eagerly=True)
+        if len(groups) == count:
             break
     return groups
 
 
 def _link(members: list[Member]) -> None:
     """Fills in each task's successors: the later tasks that read what it wrote, or write what it touched."""
+    # Going backwards: for each storage, the next task that writes it, and those that read it until then.
     writers: dict[int, Member] = {}
     readers: dict[int, list[Member]] = {}
-    for member in members:
+    for member in reversed(members):
+        written = member.task.write.frame.buffer.storage
+        successors = member.successors = readers.pop(written, [])
+        if written in writers:
+            successors.append(writers[written])
         for access in member.task.read_accesses:
             storage = access.frame.buffer.storage
             if storage in writers:
-                writers[storage].successors.append(member)
+                successors.append(writers[storage])
             readers.setdefault(storage, []).append(member)
-        storage = member.task.write.frame.buffer.storage
-        for earlier in (*readers.pop(storage, ()), *([writers[storage]] if storage in writers else ())):
-            earlier.successors.append(member)
-        writers[storage] = member
+        writers[written] = member
 
 
-def _sink(groups: list[Group], eagerly: bool) -> list[Group]:
+def _sink(last_first: Iterable[Group], eagerly: bool) -> list[Group]:
     """Runs one round of fusion, in which each group joins a later one if it can.
 
     Unless `eagerly`, it skips two moves that could part a result from the loop that made it: recomputing a small array
@@ -143,7 +149,7 @@ def _sink(groups: list[Group], eagerly: bool) -> list[Group]:
     """
     placed: dict[int, Group] = {}
     next_reader: dict[int, int] = {}
-    for group in reversed(groups):
+    for group in last_first:
         later = [
             each.group.position for member in group.members for each in member.successors if each.group is not group
         ]

@@ -1,9 +1,9 @@
 """Turns a graph into tasks: loops that read and write buffers, in an order that gives NumPy's result."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from kernelcache.jitting.planning.memory import Buffer, Frame, View, not_ones, numbered, whole
+from kernelcache.jitting.planning.memory import Buffer, Frame, View, first_loops, not_ones, numbered, whole
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.dtypes import DType
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
@@ -30,11 +30,13 @@ class Task:
 
     __slots__ = ("by_rows", "matrices", "op", "read_accesses", "reads", "reduced", "sizes", "write")
 
-    def __init__(self, op: str, sizes: Shape, reads: list[Access | Argument], write: Access) -> None:
+    def __init__(self, op: str, sizes: Shape, reads: tuple[Access | Argument, ...], write: Access) -> None:
         self.op = op
         self.sizes = sizes
         self.reads = reads
-        self.read_accesses = [read for read in reads if isinstance(read, Access)]
+        self.read_accesses = cast("tuple[Access, ...]", reads)
+        if Argument in map(type, reads):
+            self.read_accesses = tuple([read for read in reads if isinstance(read, Access)])
         self.write = write
         self.reduced: tuple[int, ...] = ()
         # It reduces the last axes, so each result can be used at once on the row that gave it.
@@ -69,6 +71,8 @@ class _Lowering:
         self.graph = graph
         self.buffers: list[Buffer] = []
         self.tasks: list[Task] = []
+        # For each frame, the access that runs along its axes in order. Most are such, and the tasks share them.
+        self.plain_accesses: dict[Frame, Access] = {}
         self.inputs = [whole(self._buffer(node.shape, node.dtype), each) for node, each in zip(graph.inputs, strides)]
         self.constants = [whole(self._buffer(values.shape, values.dtype)) for values in graph.constants]
         for view, name in zip(self.inputs, graph.input_names):
@@ -145,9 +149,9 @@ class _Lowering:
 
     def _add_task(self, op: str, shape: Shape, sources: Sequence[View | Argument], result: View) -> Task:
         loops = numbered(shape)
-        read = self._read if self.uncertain else _access
-        reads = [read(each, loops) if isinstance(each, View) else each for each in sources]
-        self.tasks.append(Task(op, not_ones(shape), reads, _access(result, loops)))
+        read = self._read if self.uncertain else self._access
+        reads = tuple([read(each, loops) if isinstance(each, View) else each for each in sources])
+        self.tasks.append(Task(op, not_ones(shape), reads, self._access(result, loops)))
         if self.last_write >= 0 and self.graph.lines and op != "assign" and any(map(self._is_reordered, sources)):
             self.reordered.add(result.buffer.index)
         return self.tasks[-1]
@@ -199,7 +203,7 @@ class _Lowering:
 
     def _matmul(self, node: Node, matrices: list[View]) -> View:
         result = whole(self._buffer(node.shape, node.dtype))
-        reads: list[Access | Argument] = [self._read(view, numbered(view.shape)) for view in matrices]
+        reads = tuple([self._read(view, numbered(view.shape)) for view in matrices])
         self.tasks.append(Task("matmul", (), reads, Access(result.frame, ())))
         self.tasks[-1].matrices = tuple(matrices)
         if len(node.shape) > 3:
@@ -216,7 +220,20 @@ class _Lowering:
 
     def _read(self, view: View, loops: tuple[int | None, ...]) -> Access:
         self._check_certain(view)
-        return _access(view, loops)
+        return self._access(view, loops)
+
+    def _access(self, view: View, loops: tuple[int | None, ...]) -> Access:
+        """Lines the view's axes up with the last loops, as broadcasting does."""
+        frame = view.frame
+        if view.axes == loops:
+            if frame not in self.plain_accesses:
+                self.plain_accesses[frame] = Access(frame, first_loops(len(frame.strides)))
+            return self.plain_accesses[frame]
+        along = [0] * len(frame.strides)
+        for axis, loop in zip(view.axes, loops[len(loops) - len(view.axes) :]):
+            if axis is not None and loop is not None:
+                along[axis] = loop
+        return Access(frame, tuple(along))
 
     def _is_reordered(self, source: View | Argument) -> bool:
         if isinstance(source, Argument):
@@ -255,14 +272,3 @@ def _reshaped(contiguous: View, shape: Shape) -> View:
     view, _ = contiguous.reshaped(shape)
     assert view is not None
     return view
-
-
-def _access(view: View, loops: tuple[int | None, ...]) -> Access:
-    """Lines the view's axes up with the last loops, as broadcasting does."""
-    if view.axes == loops:
-        return Access(view.frame, tuple(range(len(view.frame.strides))))
-    along = [0] * len(view.frame.strides)
-    for axis, loop in zip(view.axes, loops[len(loops) - len(view.axes) :]):
-        if axis is not None and loop is not None:
-            along[axis] = loop
-    return Access(view.frame, tuple(along))

@@ -1,7 +1,7 @@
 """Buffers, and the ways of looking at them. Strides and offsets count elements."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from kernelcache.jitting.tracing.dtypes import DType
@@ -153,6 +153,12 @@ def contiguous_strides(shape: Shape) -> Shape:
 def not_ones(shape: Shape) -> Shape:
     """Returns the shape without its axes of size 1."""
     return tuple([size for size in shape if size != 1]) if 1 in shape else shape
+
+
+@cache
+def first_loops(rank: int) -> tuple[int, ...]:
+    """Returns (0, 1, ..., rank - 1), as one tuple that all callers share."""
+    return tuple(range(rank))
 
 
 @lru_cache(64)
