@@ -1,15 +1,14 @@
-"""The CUDA extras, as a resolver sees them. Only metadata is downloaded."""
+"""What must be installed: the CUDA extras as a resolver sees them, and the little that the GPU tests need."""
 
 import subprocess
 import sys
 
 import pytest
 
-from tests.processes import ROOT
-
-pytestmark = pytest.mark.install
+from tests.processes import ROOT, run
 
 BESIDE_TORCH = [("cuda12", "2.7"), ("cuda12", "2.8"), ("cuda12", "2.9"), ("cuda13", "2.11"), ("cuda13", "2.13")]
+OPTIONAL = ["hypothesis", "obstore", "playwright", "prometheus_client", "redis", "scipy", "starlette", "uvicorn"]
 
 
 @pytest.fixture
@@ -42,6 +41,7 @@ def nvidias(versions):
     return {name: version for name, version in versions.items() if name.startswith("nvidia-")}
 
 
+@pytest.mark.install
 @pytest.mark.parametrize("major", [12, 13])
 def test_an_extra_alone_brings_the_libraries_that_cupy_asks_for(resolve, major):
     ours, cupy = resolve(extra=f"cuda{major}"), f"cupy-cuda{major}x"
@@ -55,6 +55,7 @@ def releases(versions):
     return {name: version.partition(".")[0] for name, version in versions.items()}
 
 
+@pytest.mark.install
 @pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
 def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
     before = resolve(f"torch=={torch}.*")
@@ -63,8 +64,25 @@ def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
     assert {name: after[name] for name in before} == before
 
 
+@pytest.mark.install
 @pytest.mark.parametrize(("extra", "torch"), [*BESIDE_TORCH, ("cuda12", "2.10")])
 def test_an_extra_installed_with_torch_shares_its_libraries(resolve, extra, torch):
     alone, together = resolve(f"torch=={torch}.*"), resolve(f"torch=={torch}.*", extra=extra)
     assert together["torch"] == alone["torch"]
     assert nvidias(together) == nvidias(alone)
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_are_collected_without_the_optional_packages():
+    code = """
+    class Hider:
+        def find_spec(self, name, *_):
+            if name in sys.argv[1:]:
+                raise ModuleNotFoundError(name=name)
+
+    import pytest
+    sys.meta_path.insert(0, Hider())
+    status = pytest.main(["-m", "gpu", "--collect-only", "-q", "-p", "no:hypothesispytest", "-p", "no:cacheprovider"])
+    print(int(status))
+    """
+    assert run(code, *OPTIONAL, cwd=ROOT, prelude="import sys\n")[0] == pytest.ExitCode.OK

@@ -1,4 +1,4 @@
-"""A pytest plugin that divides the tests into tiers, orders those for a GPU, and sums up skips.
+"""A pytest plugin that divides the tests into tiers, orders those for a GPU, and sums up or forbids skips.
 
 Each test is in exactly one tier:
 
@@ -7,6 +7,8 @@ Each test is in exactly one tier:
 - else `quick`.
 """
 
+import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +16,13 @@ import pytest
 
 TESTS = Path(__file__).parent
 FRAMEWORKS = TESTS / "frameworks"
+# These count as `slow` without a marker: they wait for timeouts, servers or a browser.
+SLOW = (
+    "test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning",
+    "test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment",
+    "test_the_page_in_a_browser",
+    "test_the_stress_tool_finds_nothing",
+)
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
 GPU_ORDER = (
     "compilers/",
@@ -45,12 +54,33 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None
 
 
+def pytest_itemcollected(item):
+    if getattr(item, "originalname", None) in SLOW:
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
     if tier := config.getoption("tier"):
         config.hook.pytest_deselected(items=[item for item in items if _tier_of(item) != tier])
         items[:] = [item for item in items if _tier_of(item) == tier]
     if _only_gpu(config):
         items.sort(key=_gpu_rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if _tier_of(item) != "gpu":
+        _forbid_skip_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if not _only_gpu(collector.config):
+        _forbid_skip_in_ci(report)
+    return report
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -69,8 +99,16 @@ class _OptionalModule(pytest.Module):
         except self.CollectError as error:
             cause = error.__cause__
             if isinstance(cause, ModuleNotFoundError) and cause.name and not _is_ours(cause.name):
+                # pytest leaves the half-run module behind, which would break the files that import from it.
+                sys.modules.pop(self.nodeid.removesuffix(".py").replace("/", "."), None)
                 pytest.skip(f"{self.nodeid} needs {cause.name}")
             raise
+
+
+def _forbid_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"with CI set, only GPU tests may skip. {report.longrepr[2]}"
 
 
 def _is_ours(module):

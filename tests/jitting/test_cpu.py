@@ -45,6 +45,7 @@ def two_levels(x):
     return exps * logs.max(-1, keepdims=True), logs - logs.min(-1, keepdims=True), exps > 1, exps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_costly_value_waits_only_in_an_array_that_nothing_reads(dtype):
     x = random(5, 70, dtype=dtype)

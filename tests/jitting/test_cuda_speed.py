@@ -82,6 +82,7 @@ def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis, weighted):
 SPLITS = [((5200,), None), ((301, 5), 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, shape, axis",
     # Each dtype over a whole array and over columns, and the other layouts once: a case is several compiles.

@@ -79,6 +79,7 @@ def test_python_numbers_are_weak_and_numpy_scalars_are_not(backend, dtype):
     backend.check(mixed, abs(random(9, dtype=dtype)), 3, 0.1, np.int16(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", DTYPES)
 def test_casts_agree_with_numpy(backend, source):
     values = edges(source)

@@ -7,6 +7,7 @@ fault. Those that round differently are only ever results.
 import warnings
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
 
@@ -91,6 +92,7 @@ def programs(draw):
     return bases, arguments, f"def program({parameters}, n, f):\n{body}    return [{results}], {inexact}\n"
 
 
+@pytest.mark.slow
 @given(programs())
 def test_a_random_program_agrees_with_numpy(backend, program):
     bases, arguments, source = program

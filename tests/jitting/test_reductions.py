@@ -15,6 +15,7 @@ def test_reductions_over_any_axes(backend, axis):
     backend.check(reductions, random(5, 37, 9), slack=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "uint64", "float16", "float64"])
 def test_reductions_have_numpys_dtypes(backend, dtype):
     def reductions(x):
@@ -45,6 +46,7 @@ def test_sums_over_nothing(backend, shape):
     backend.check(lambda x: (x.sum(0), x.sum(1), x.sum(), x.mean(1), x.prod(0), x - x.sum(1)[:, None]), random(*shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_long_sums_are_as_accurate_as_numpys(backend, dtype):
     x = np.full((2, 1_000_000), 0.1, dtype)
