@@ -111,7 +111,7 @@ def test_planning_keeps_few_objects_for_the_garbage_collector_to_scan():
     make_plan(graph, [None])
     # A collection starts whenever the live containers have grown by the threshold.
     objects = (collections() - before) * gc.get_threshold()[0]
-    assert objects / len(graph.nodes) < 20
+    assert objects / len(graph.nodes) < 16
 
 
 def test_a_kernel_stays_within_cudas_parameter_space(backend):

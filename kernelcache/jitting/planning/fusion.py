@@ -83,6 +83,7 @@ class Group:
         self.by_rows = task.by_rows
         # How often the whole plan touches each storage.
         self.totals = totals
+        # A result that needs no memory is left out, as no other group can touch it.
         uses: dict[int, Use] = {}
         self.uses = uses
         for access in (*task.read_accesses, task.write):
@@ -194,7 +195,11 @@ def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
     numbers, words = small.numbers + large.numbers, small.words + large.words
     if words > MAX_WORDS and (words := numbers + large.words_for(large.uses | joining)) > MAX_WORDS:
         return None
-    large.uses |= joining
+    for storage, use in joining.items():
+        if large.in_memory(use):
+            large.uses[storage] = use
+        else:
+            large.uses.pop(storage, None)
     for member in small.members:
         member.group = large
         if moves:

@@ -116,7 +116,7 @@ class _LaunchBuilder:
         stores = tuple(
             (self._array(access, member), value)
             for storage, (value, access, member) in self.held.items()
-            if group.in_memory(group.uses[storage])
+            if storage in group.uses
         )
         arrays, placements = [], []
         for frame, loops in self.arrays:
