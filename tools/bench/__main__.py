@@ -44,7 +44,7 @@ class Bench:
         }
         cells = [
             f"{who} {median:.3g} {unit} ({least:.3g} to {most:.3g})"
-            + f", {median / bars['kernelcache'][0]:.3g}x" * (who != "kernelcache")
+            + ("" if who == "kernelcache" else f", {median / bars['kernelcache'][0]:.3g}x")
             for who, (median, least, most) in bars.items()
         ]
         print(f"{title}: {'; '.join(cells)}", flush=True)
@@ -87,7 +87,7 @@ class Bench:
             [statistics.median(each) for each in picked(runs, name).values()] for name in ("seconds", "bytes")
         )
         print(
-            f"Tracing and planning {runs[10_000][0]['nodes']:,} nodes against {runs[1000][0]['nodes']:,}: "
+            "Tracing and planning 10,000 nodes against 1,000: "
             f"{seconds[1] * 1e3:.0f} ms against {seconds[0] * 1e3:.1f} ms, {seconds[1] / seconds[0]:.1f}x; "
             f"{size[1] / 1e6:.1f} MB against {size[0] / 1e6:.2f} MB, {size[1] / size[0]:.1f}x"
         )

@@ -13,10 +13,14 @@ from runner import GPU_LARGE, HERE, HOT, LARGE, SHAPES, SMALL_ENTRIES, UNITS, is
 
 ROOT = HERE.parent.parent
 WORST_RATIO = 1.10
+# Other work on the machine disturbs CPU time least. OpenBLAS's idle threads spin, which would count.
+CPU_TIME = {"BENCH_CPU_TIME": "1", "OPENBLAS_NUM_THREADS": "1"}
+# For waits, and for work that is done by other processes, by several threads or by a GPU.
+WALL_TIME: dict[str, str] = {}
 
 
 class Against:
-    """Has the parts of `Bench`. Both versions are copied side by side, so that they differ in nothing but their code."""
+    """Has the parts of `Bench`. Both versions are copied side by side, so that they differ only in their code."""
 
     def __init__(self, folder, rounds, commit):
         self.rounds, self.commit, self.ratios = rounds, commit, {}
@@ -30,27 +34,33 @@ class Against:
         subprocess.run(["tar", "-x", "-C", old / "site"], input=archive.stdout, check=True)
         shutil.copytree(ROOT / "kernelcache", new / "site/kernelcache", ignore=shutil.ignore_patterns("__pycache__"))
         compileall.compile_dir(folder, quiet=1)
-        print(f"{'':<58}{'checkout':>11}{commit[:10]:>11}  ratio (middle half of {rounds} pairs)")
+        heading = "Times are CPU time, unless the row says otherwise"
+        print(f"{heading:<58}{'checkout':>11}{commit[:10]:>11}  ratio (middle half of {rounds} pairs)")
 
     def start(self):
         for probe, title in (("cpu_start", "start on the CPU"), ("cuda_start", "start for CUDA")):
             self._row(f"Warm {title}", "ms", self._pairs(probe, "kernelcache"))
             self._row(f"Warm {title}, with no import counted", "ms", self._pairs(probe, "kernelcache", "early"))
-            self._row(f"Cold {title}", "ms", self._pairs(probe, "kernelcache", store=None))
+            self._row(f"Cold {title}, wall time", "ms", self._pairs(probe, "kernelcache", store=None, mode=WALL_TIME))
 
     def imports(self):
-        self._row("Import and a first warm call", "ms", self._pairs("imports"), "kernelcache")
+        modes = {"": CPU_TIME, ", wall time": WALL_TIME}
         if os.geteuid() == 0:
-            self._row("Import and a first warm call, as root", "ms", self._pairs("imports", root=True), "kernelcache")
+            modes[", as root"] = CPU_TIME | {"BENCH_AS_ROOT": "1"}
+        for suffix, mode in modes.items():
+            self._row(f"Import and a first warm call{suffix}", "ms", self._pairs("imports", mode=mode), "kernelcache")
 
     def store(self):
-        self._row("A hit on 10 kB in the local store", "µs", self._pairs("store_hits", *SMALL_ENTRIES, store="small"))
+        for suffix, mode in (("", CPU_TIME), (", wall time", WALL_TIME)):
+            pairs = self._pairs("store_hits", *SMALL_ENTRIES, store="small", mode=mode)
+            self._row(f"A hit on 10 kB in the local store{suffix}", "µs", pairs)
 
     def hot(self):
         self._each_kernel("Hot call, 16 elements", "µs", self._pairs("calls", "kernelcache", *HOT))
 
     def large(self):
-        self._each_kernel("{} x {} on the CPU".format(*LARGE), "ms", self._pairs("calls", "kernelcache", *LARGE, 1))
+        pairs = self._pairs("calls", "kernelcache", *LARGE, 1, mode=WALL_TIME)
+        self._each_kernel("{} x {} on the CPU, wall time".format(*LARGE), "ms", pairs)
 
     def scale(self):
         for nodes in (1000, 10_000):
@@ -69,8 +79,9 @@ class Against:
         if not (is_installed("cupy") and self._probe(self.sides[0], ("gpu", 64, 64))):
             print("On a GPU: not measured, as there is none")
             return
-        self._each_kernel("{} x {} on the GPU".format(*GPU_LARGE), "ms", self._pairs("gpu", *GPU_LARGE), " seconds")
-        self._row("Hot call on the GPU", "µs", self._pairs("gpu", 64, 64), "kernelcache")
+        pairs = self._pairs("gpu", *GPU_LARGE, mode=WALL_TIME)
+        self._each_kernel("{} x {} on the GPU, wall time".format(*GPU_LARGE), "ms", pairs, " seconds")
+        self._row("Hot call on the GPU, wall time", "µs", self._pairs("gpu", 64, 64, mode=WALL_TIME), "kernelcache")
 
     def sum_up(self):
         """Names the rows that have become worse."""
@@ -78,13 +89,11 @@ class Against:
         limit = f"more than {WORST_RATIO - 1:.0%} worse than {self.commit}"
         print(f"{len(worse)} of {len(self.ratios)} rows are {limit}", *worse, sep="\n  ")
 
-    def _probe(self, side, words, store="warm", root=False):
+    def _probe(self, side, words, store="warm", mode=WALL_TIME):
         variables = {"PYTHONPATH": str(side / "site"), "BENCH_PACKAGE": str(side / "site/kernelcache")}
-        if root:
-            variables["BENCH_AS_ROOT"] = "1"
-        return run_probe(side, store or f"cold-{os.urandom(4).hex()}", words, variables)
+        return run_probe(side, store or f"cold-{os.urandom(4).hex()}", words, variables | mode)
 
-    def _pairs(self, *words, store="warm", root=False):
+    def _pairs(self, *words, store="warm", mode=CPU_TIME):
         """Returns both versions' figures for each round. With no store, each process has an empty one.
 
         The versions take turns to go first. A round that fills the caches comes before those that count.
@@ -92,7 +101,7 @@ class Against:
         pairs = []
         for number in range(1 + self.rounds):
             order = self.sides if number % 2 else self.sides[::-1]
-            figures = {side: self._probe(side, words, store, root) for side in order}
+            figures = {side: self._probe(side, words, store, mode) for side in order}
             pairs.append([figures[side] for side in self.sides])
         return pairs[1:]
 

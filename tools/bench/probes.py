@@ -1,12 +1,11 @@
 """One measurement in a new process: `probes.py NAME ARGUMENT...` prints its figures as JSON. Times are in seconds.
 
-The probes run on every release since 0.2.0, so they use public names wherever there is one.
+The probes run on every release since 0.2.0, so they use only kernelcache's public names.
 """
 
 import contextlib
 import gc
 import importlib
-import importlib.util
 import json
 import os
 import random
@@ -18,12 +17,13 @@ from pathlib import Path
 
 FOLDER = Path(os.environ["BENCH_FOLDER"])
 TARGET = "sm_90"
+CLOCK = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
 
 
 def timed(call):
-    started = time.perf_counter()
+    started = CLOCK()
     result = call()
-    return time.perf_counter() - started, result
+    return CLOCK() - started, result
 
 
 def prepared(peer, rows, columns):
@@ -174,17 +174,13 @@ def store_hits(count, size):
 
 
 def planning(nodes):
-    """A deep chain with reductions along it, and a sum of all its steps, so that it is wide too."""
+    """Traces and plans a deep and wide graph. Strict mode stops it at the first lookup, before any compile."""
     import numpy as np
 
     import kernelcache as kc
 
-    if importlib.util.find_spec("kernelcache.jitting"):
-        from kernelcache.jitting.planning.plan import make_plan
-        from kernelcache.jitting.tracing.trace import trace
-    else:
-        from kernelcache.graph.plan import make_plan
-        from kernelcache.graph.trace import trace
+    # The limit leaves no room to remember a plan.
+    cache = kc.Cache(max_size="10MB", strict=True)
 
     def layers(x, w):
         steps = []
@@ -194,15 +190,16 @@ def planning(nodes):
         return x, sum(steps[1:], steps[0])
 
     def plan():
-        graph = trace(layers, (kc.Spec((8, 16), "float32"), kc.Spec(16, "float32")), {}, "xw").graph
-        return len(graph.nodes), make_plan(graph, [None, None])
+        with contextlib.suppress(kc.CacheMissError):
+            kc.jit(layers, cache=cache).compile(kc.Spec((8, 16), "float32"), kc.Spec(16, "float32"), target="cpu")
 
     plan()
     gc.collect()
-    seconds, (count, _) = timed(plan)
+    seconds, _ = timed(plan)
+    assert kc.stats().compiles == 0
     tracemalloc.start()
     plan()
-    return {"seconds": seconds, "bytes": tracemalloc.get_traced_memory()[1], "nodes": count}
+    return {"seconds": seconds, "bytes": tracemalloc.get_traced_memory()[1]}
 
 
 def shapes(count):
