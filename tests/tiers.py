@@ -20,6 +20,7 @@ FRAMEWORKS = TESTS / "frameworks"
 SLOW = (
     "test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning",
     "test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment",
+    "test_s3_takes_the_standard_variables_and_profiles",
     "test_the_page_in_a_browser",
     "test_the_stress_tool_finds_nothing",
 )
@@ -55,7 +56,9 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_itemcollected(item):
-    if getattr(item, "originalname", None) in SLOW:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    # The S3 server takes 20 seconds to start.
+    if item.originalname in SLOW or parameters.get("kind") == "s3":
         item.add_marker("slow")
 
 
