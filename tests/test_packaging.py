@@ -7,7 +7,7 @@ import pytest
 
 from tests.processes import ROOT, run
 
-BESIDE_TORCH = [("cuda12", "2.7"), ("cuda12", "2.8"), ("cuda12", "2.9"), ("cuda13", "2.11"), ("cuda13", "2.13")]
+BESIDE_TORCH = [("cuda12", torch) for torch in ("2.7", "2.8", "2.9", "2.10")] + [("cuda13", "2.11"), ("cuda13", "2.13")]
 OPTIONAL = ["hypothesis", "obstore", "playwright", "prometheus_client", "redis", "scipy", "starlette", "uvicorn"]
 
 
@@ -65,7 +65,7 @@ def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("extra", "torch"), [*BESIDE_TORCH, ("cuda12", "2.10")])
+@pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
 def test_an_extra_installed_with_torch_shares_its_libraries(resolve, extra, torch):
     alone, together = resolve(f"torch=={torch}.*"), resolve(f"torch=={torch}.*", extra=extra)
     assert together["torch"] == alone["torch"]
