@@ -116,6 +116,7 @@ class Executable:
         return to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the kernels on arguments with the signature that it was compiled for."""
         args, kwargs = self._parameters.arranged(args, kwargs)
         started = time.perf_counter()
         if (result := self._shortcuts.run(args, kwargs)) is MISS:

@@ -58,6 +58,7 @@ class Jitted(Generic[P, R]):
         return str(getattr(self, "__qualname__", self._name))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the function as kernels, which are traced and compiled or found first if need be."""
         if tracing.graph is not None:
             return self._function(*args, **kwargs)
         given, named = self._parameters.arranged(args, kwargs) if kwargs or self._has_static else (args, kwargs)

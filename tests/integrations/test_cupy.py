@@ -244,7 +244,7 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
 @pytest.mark.install
 def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
-    wheels = ["cupy-cuda12x==14.3.0", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
+    wheels = ["cupy-cuda12x==14.3.0", "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
     subprocess.run([*install, *wheels], check=True)
     compare = """
     theirs = everything()

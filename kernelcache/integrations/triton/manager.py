@@ -61,6 +61,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
     """Fills Triton's folder from the cache, and publishes what Triton compiles. Triton makes one for each lookup."""
 
     def __new__(cls, key: str, override: bool = False, dump: bool = False) -> Any:
+        """Gives Triton its own manager wherever this one is not wanted, or would not work."""
         # Those two folders are for people to look into and edit.
         if override or dump or not registry.is_on(ORIGIN):
             return FileCacheManager(key, override=override, dump=dump)

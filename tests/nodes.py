@@ -1,0 +1,47 @@
+"""Fresh nodes: each has its own empty HOME, TMPDIR, store and library folders, and its script at another path."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.processes import TIMEOUT
+
+_FOLDER_VARIABLES = (
+    "XDG_CACHE_HOME",
+    "KERNELCACHE_DIR",
+    "TRITON_HOME",
+    "TRITON_CACHE_DIR",
+    "CUPY_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+)
+
+
+class FreshNode:
+    def __init__(self, root, *files, remote=None, strict=False):
+        """The first of `files` is the script, and the others lie beside it."""
+        self.root = Path(root)
+        for name in ("home", "tmp", "job"):
+            (self.root / name).mkdir(parents=True)
+        self.script, *_ = [shutil.copy(file, self.root / "job") for file in files]
+        self.environment = {name: value for name, value in os.environ.items() if name not in _FOLDER_VARIABLES}
+        self.environment |= {"HOME": str(self.root / "home"), "TMPDIR": str(self.root / "tmp")}
+        # A busy test machine must not pass for a slow remote.
+        self.environment |= {"KERNELCACHE_REMOTE": str(remote or ""), "KERNELCACHE_REMOTE_TIMEOUT": "30"}
+        self.environment["KERNELCACHE_STRICT"] = str(strict)
+
+    def run(self, *arguments, cached=True):
+        """Runs the script, under `kernelcache run` if it is `cached`, and returns its output."""
+        launcher = ["-m", "kernelcache", "run", "--", sys.executable] if cached else []
+        return self._python(*launcher, self.script, *arguments)
+
+    def stats(self):
+        return json.loads(self._python("-m", "kernelcache", "stats", "--json"))
+
+    def _python(self, *words):
+        options = {"env": self.environment, "capture_output": True, "text": True, "timeout": TIMEOUT}
+        finished = subprocess.run([sys.executable, *map(str, words)], **options)
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
