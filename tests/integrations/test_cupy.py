@@ -252,6 +252,8 @@ def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
     same = [(a.cubin + bytes(1), a.mapping) == (b.cubin, b.mapping) for a, b in zip(theirs, everything())]
     print(json.dumps([cupy.__version__, same, kc.stats().compiles, kc.stats().bypassed]))
     """
-    result, _ = run(CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
+    # Otherwise CuPy takes the NVRTC 13 that is installed for the other tests.
+    code = f"\n    import ctypes; ctypes.CDLL('{tmp_path}/site/nvidia/cuda_nvrtc/lib/libnvrtc.so.12')"
+    result, _ = run(code + CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
     shutil.rmtree(tmp_path / "site")
     assert result == ["14.3.0", [True] * 4, 4, 0]
