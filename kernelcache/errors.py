@@ -43,6 +43,10 @@ class RefusedRecord(DamagedRecord):
     """A signing key is set, and a record from outside the machine was not signed with it."""
 
 
+class UnreadableRecord(DamagedRecord):
+    """This process lacks the memory, room or descriptors to read a record. It may be sound, so it must stay."""
+
+
 class BundleError(KernelCacheError):
     """A bundle cannot be read or written."""
 

@@ -18,10 +18,10 @@ def held_in_memory(tiers: Tiers, request: Request) -> Entry | None:
         family = request.key.id[:SIBLING_PREFIX]
         siblings = (tiers.table.get(key) for key in tiers.table if key.id.startswith(family))
         return next(
-            (each for each in siblings if each and each not in request.rejected and serves(each, request)), None
+            (each for each in siblings if each and not request.has_rejected(each) and serves(each, request)), None
         )
     entry = tiers.table.get(request.key)
-    if entry and entry in request.rejected:
+    if entry and request.has_rejected(entry):
         tiers.table.discard(request.key)
         return None
     return entry
@@ -63,8 +63,8 @@ def read(tiers: Tiers, tier: Tier, entry_id: str, *, use: bool, insist: bool) ->
     try:
         return tier.get(entry_id, use=use, insist=insist)
     except DamagedRecord as damage:
-        if tiers.damage.get(f"{entry_id} {tier.place}") is None:
-            tiers.damage.insert(f"{entry_id} {tier.place}", str(damage))
+        if not tiers.reported.get((entry_id, tier.place)):
+            tiers.reported.insert((entry_id, tier.place), True)
             is_refused = isinstance(damage, RefusedRecord)
             tiers.events.counters.add(refused=is_refused)
             message = f"entry {entry_id[:8]} in {tier.place} is not used: {damage}."

@@ -84,7 +84,8 @@ class Claim:
     def reject(self, reason: str) -> None:
         """Reports that `entry` cannot be used, and looks on. `entry` is then another build, or None for a miss.
 
-        What is published after that replaces the rejected entry. Raises CacheMissError as `Cache.claim` does.
+        What is published after that replaces the rejected entry, or if that is a sibling, is offered before it.
+        Raises CacheMissError as `Cache.claim` does.
         """
         if (entry := self.entry) is None:
             raise ArgumentError("only a claim that has an entry can reject it")

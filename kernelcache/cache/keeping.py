@@ -1,14 +1,10 @@
 """Puts a new entry in every tier that takes one."""
 
-from contextlib import suppress
-
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import REBUILT, Entry, changed, is_streamed, size_of
 from kernelcache.entries.record import ENTRY_LIMIT, MAX_ENTRY_BYTES, Record, decode, encode
 from kernelcache.errors import DamagedRecord
 from kernelcache.events import recording
-from kernelcache.settings.folder import can_write
-from kernelcache.support.blob import MAX_IN_MEMORY
 from kernelcache.support.limits import cause_of
 from kernelcache.support.units import format_size
 
@@ -27,7 +23,7 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
         for tier in tiers.all():
             record = tier.put(record, replace=replace)
         recording.note(record)
-        entry = record.entry
+        return tiers.remember(entry.key, record.entry, len(record.data))
     return tiers.remember(entry.key, entry)
 
 
@@ -44,13 +40,8 @@ def _record_of(tiers: Tiers, entry: Entry) -> Record | None:
             "too large", f"{name} is not cached: it takes {size}, over the fixed limit of {ENTRY_LIMIT} on one entry."
         )
         return None
-    scratch = None
-    if tiers.folder and size_of(entry) > MAX_IN_MEMORY:
-        # TMPDIR is often in memory.
-        with suppress(OSError):
-            scratch = root if can_write(root := tiers.folder.make()) else None
     try:
-        record = encode(entry, scratch)
+        record = encode(entry, tiers.folder.scratch if tiers.folder else None)
         return decode(record.data, entry.id) if is_streamed(entry) else record
     except (OSError, MemoryError, DamagedRecord) as error:
         tiers.events.fault("packing", f"{name} is not cached: {cause_of(error)}.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.entries.entry import KERNEL, Entry, content_digest
 from kernelcache.entries.key import Key
 
 
@@ -29,6 +29,10 @@ class Request(NamedTuple):
     in_progress: Callable[[], bool] | None = None
     # Whether kernelcache 0.2 cached this compile too, so that data of format version 1 can be expected to hold it.
     in_version_1: bool = True
+
+    def has_rejected(self, entry: Entry) -> bool:
+        """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""
+        return any(each.key == entry.key and content_digest(each) == content_digest(entry) for each in self.rejected)
 
     @property
     def title(self) -> str:

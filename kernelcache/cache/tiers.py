@@ -44,15 +44,17 @@ class Tiers:
         self.table: Table[Key, Entry] = Table(TABLE_CAPACITY, TABLE_BYTES)
         # What was wrong with each stored entry that has been refused and not yet rebuilt.
         self.damage: Table[str, str] = Table(TABLE_CAPACITY)
+        # The ids and places of those that have been reported.
+        self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
         # The first tier that has been found to hold entries of format version 1.
         self.place_with_version_1 = ""
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
         self._own_bundles: list[Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None
 
-    def remember(self, key: Key, entry: Entry) -> Entry:
-        """Puts an entry in the table, and returns the one that the table holds."""
-        return self.table.insert(key, entry, size_of(entry))
+    def remember(self, key: Key, entry: Entry, record_bytes: int = 0) -> Entry:
+        """Puts an entry in the table, and returns the one that the table holds. Its recipe is in `record_bytes`."""
+        return self.table.insert(key, entry, size_of(entry) + record_bytes)
 
     def groups(self, *, remotely: bool = True) -> Iterator[Iterable[Tier]]:
         """Yields the tiers that count as equally near: those on this machine, and then each remote alone."""
@@ -86,7 +88,7 @@ class Tiers:
             except OSError as error:
                 self.events.fault("sharing", f"no remote can be used: {error.strerror}.")
                 return []
-            self._remotes = remote_tiers(self.folder.network, self.settings, self.events)
+            self._remotes = remote_tiers(self.folder, self.settings, self.events)
         return self._remotes
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | No
             tiers.damage.discard(entry.id)
             record = tiers.local.put(record, replace=bool(request.rejected))
         recording.note(record)
-        return tiers.remember(entry.key if request.accept else request.key, record.entry)
+        return tiers.remember(entry.key if request.accept else request.key, record.entry, len(record.data))
     return None
 
 
@@ -43,7 +43,7 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
         for entry_id in candidate_ids(tiers, request, group, insist):
             for tier in group:
                 record = read(tiers, tier, entry_id, use=use, insist=insist)
-                if record and record.entry in request.rejected:
+                if record and request.has_rejected(record.entry):
                     tier.reject(record.entry)
                 elif record and serves(record.entry, request):
                     yield tier, record

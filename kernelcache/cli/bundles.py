@@ -64,7 +64,8 @@ def export(path: str, wanted: Filter) -> None:
 def _records(store: Store, rows: list[IndexRow]) -> Iterator[Record]:
     for row in output.progress(rows, "Exporting"):
         try:
-            yield from filter(None, [store.get(row.id)])
+            if record := store.get(row.id):
+                yield record
         except DamagedRecord as damage:
             raise click.ClickException(
                 f"entry {row.id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"

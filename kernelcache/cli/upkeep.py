@@ -23,7 +23,7 @@ from kernelcache.cli.options import (
 )
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
-from kernelcache.errors import CompileError, DamagedRecord
+from kernelcache.errors import CompileError, DamagedRecord, UnreadableRecord
 from kernelcache.storage import upkeep
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.connection import DamagedStore
@@ -60,6 +60,10 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
                 entry = upkeep.verified(source, row)
                 if entry and recompile and not compiles_to_the_same_bytes(entry, store.folder):
                     damaged.append((row, "its recipe compiles to other bytes"))
+            except UnreadableRecord as shortage:
+                raise click.ClickException(
+                    f"entry {row.id[:8]} was not checked, and nothing was removed: {shortage}"
+                ) from None
             except (DamagedRecord, CompileError) as damage:
                 damaged.append((row, str(damage)))
             except CannotRebuild as reason:

@@ -21,9 +21,13 @@ _MAX_WINDOW_BYTES = 32 << 20
 def compress(content: Stream) -> Iterator[bytes]:
     """Yields one frame that holds the content."""
     frame = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True).compressobj(size=len(content))
-    for chunk in content.chunks():
-        yield frame.compress(chunk)
-    yield frame.flush()
+    try:
+        for chunk in content.chunks():
+            yield frame.compress(chunk)
+        yield frame.flush()
+    except zstandard.ZstdError as error:
+        # Such as when it has no memory.
+        raise OSError(f"it cannot be compressed ({error})") from None
 
 
 class Compressed(Stream):

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from types import MappingProxyType
@@ -39,7 +40,7 @@ class Entry:
 
     `origin` says what compiled it, and `details` are readable parts that are outside the id. The `role` is "kernel",
     "tuning" or "memo": see `Cache.claim`. The files of a large entry stay on disk. `binary` and `files` then read one
-    whole at each use, while `write_to` needs little memory.
+    whole at its first use, while `write_to` needs little memory.
     """
 
     key: Key
@@ -90,7 +91,7 @@ class Entry:
         def __getattr__(self, name):
             if name != "binary":
                 raise AttributeError(f"'Entry' object has no attribute {name!r}", name=name, obj=self)
-            return contents_of(self)[BINARY].read()
+            return self.__dict__.setdefault("binary", contents_of(self)[BINARY].read())
 
     @property
     def id(self) -> str:
@@ -110,8 +111,9 @@ class Entry:
     def write_to(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """Streams the binary, or the file called `name`, to `path`.
 
-        A file that is there is replaced in one step, so a process that has loaded it is not disturbed. Raises
-        ArgumentError if the entry has no such file, and OSError if `path` cannot be written.
+        A file that is there is replaced in one step, so a process that has loaded it is not disturbed. It keeps its
+        mode; a new file is not executable. Raises ArgumentError if the entry has no such file, OSError if `path`
+        cannot be written, and KernelCacheError if a large entry's file has been damaged since it was found.
         """
         content = contents_of(self).get(BINARY if name is None else name)
         if content is None:
@@ -124,6 +126,8 @@ class Entry:
         real_path = os.path.realpath(path)
         try:
             with draft_in(os.path.dirname(real_path)) as (file, draft):
+                with suppress(FileNotFoundError):
+                    os.chmod(draft, os.stat(real_path).st_mode & 0o777)
                 stream.write_to(file)
                 os.replace(draft, real_path)
         except OSError as error:
@@ -142,14 +146,15 @@ class Entry:
 
 
 class _StreamedFiles(Mapping[str, bytes]):
-    """The files of a large entry, each read when it is asked for."""
+    """The files of a large entry, each read when it is first asked for."""
 
     def __init__(self, contents: Mapping[str, Content]) -> None:
-        self._contents = contents
+        self._contents = dict(contents)
 
     def __getitem__(self, name: str) -> bytes:
         content = self._contents[name]
-        return content if isinstance(content, bytes) else content.read()
+        self._contents[name] = data = content if isinstance(content, bytes) else content.read()
+        return data
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents
@@ -175,8 +180,12 @@ def contents_of(entry: Entry) -> Mapping[str, Content]:
 
 def changed(entry: Entry, **changes: Any) -> Entry:
     """Returns a copy with other fields. Unlike `dataclasses.replace`, it reads no file."""
-    kept = {each.name: getattr(entry, each.name) for each in fields(entry) if each.name not in ("binary", "files")}
-    return entry_of(contents=contents_of(entry), **(kept | changes))
+    files = dict(contents_of(entry))
+    # Not through the constructor, which a subclass may have changed.
+    copy = object.__new__(type(entry))
+    vars(copy).update(vars(entry), binary=files.pop(BINARY), files=files, **changes)
+    Entry.__post_init__(copy)
+    return copy
 
 
 def size_of(entry: Entry) -> int:

@@ -6,7 +6,7 @@ import msgpack
 import xxhash
 
 from kernelcache.errors import DamagedRecord, RefusedRecord
-from kernelcache.support.blob import Blob
+from kernelcache.support.blob import MAX_IN_MEMORY, Blob
 from kernelcache.support.imports import late
 from kernelcache.support.units import Secret
 
@@ -42,10 +42,26 @@ class Envelope(NamedTuple):
     end: int
 
 
-def enclose(version: int, header: bytes) -> bytes:
+def enclose(version: int, header: Blob) -> Blob:
     """Puts a header in an unsigned envelope."""
-    packed: bytes = msgpack.packb([MAGIC, version, xxhash.xxh3_128_digest(header), None, header])
-    return packed
+    fields = (MAGIC, version, checksum_of(header), None)
+    return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields)) + start_of_bin(len(header))) + header
+
+
+def start_of_bin(length: int) -> bytes:
+    """Returns what MessagePack puts before this many bytes."""
+    marker, width = next(each for each in _BIN_LENGTH_BYTES.items() if length < 256 ** each[1])
+    return marker + length.to_bytes(width)
+
+
+def checksum_of(data: Blob, start: int = 0) -> bytes:
+    """Hashes the bytes from `start` on."""
+    if len(data) <= MAX_IN_MEMORY:
+        return xxhash.xxh3_128_digest(data.view(start))
+    checksum = xxhash.xxh3_128()
+    for chunk in data.part(start).chunks():
+        checksum.update(chunk)
+    return checksum.digest()
 
 
 def open_envelope(data: Blob) -> Envelope:

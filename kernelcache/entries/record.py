@@ -8,11 +8,20 @@ import xxhash
 
 from kernelcache.entries import compression
 from kernelcache.entries.entry import KERNEL, Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
-from kernelcache.entries.envelope import FORMAT_VERSION, MALFORMED, Envelope, check_signature, enclose, open_envelope
+from kernelcache.entries.envelope import (
+    FORMAT_VERSION,
+    MALFORMED,
+    Envelope,
+    check_signature,
+    checksum_of,
+    enclose,
+    open_envelope,
+    start_of_bin,
+)
 from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
-from kernelcache.errors import ArgumentError, DamagedRecord
-from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Spool, TooLarge
+from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
+from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret
 
@@ -39,15 +48,15 @@ class Record(NamedTuple):
     version: int = FORMAT_VERSION
 
 
-def encode(entry: Entry, folder: str | None = None) -> Record:
-    """Makes an entry's record. A long one is kept in a nameless file, in `folder` or else in TMPDIR.
+def encode(entry: Entry, scratch: Scratch = None) -> Record:
+    """Makes an entry's record. A long one is kept in a nameless file, where `scratch` says.
 
     Raises TooLarge before any work if the entry is past MAX_ENTRY_BYTES.
     """
     if (size := size_of(entry)) > MAX_ENTRY_BYTES:
         raise TooLarge(MAX_ENTRY_BYTES)
     is_packed = size > MAX_PLAIN_BYTES
-    files, checksum, listed = Spool(MAX_RECORD_BYTES, folder), xxhash.xxh3_128(), []
+    files, checksum, listed = Spool(MAX_RECORD_BYTES, scratch), xxhash.xxh3_128(), []
     for name, content in contents_of(entry).items():
         stream, stored = as_stream(content), 0
         for chunk in compression.compress(stream) if is_packed else stream.chunks():
@@ -56,7 +65,13 @@ def encode(entry: Entry, folder: str | None = None) -> Record:
             stored += len(chunk)
         listed.append([name, len(stream), stored])
     described = {"files": listed, "compression": _ZSTD if is_packed else None, "checksum": checksum.digest()}
-    return Record(entry, Blob(_enclosed(entry, FORMAT_VERSION, described)) + files.finish())
+    try:
+        header = msgpack.packb(_header_fields(entry, FORMAT_VERSION) | described)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
+    if len(header) > MAX_HEADER_BYTES[FORMAT_VERSION]:
+        raise TooLarge(MAX_HEADER_BYTES[FORMAT_VERSION])
+    return Record(entry, enclose(FORMAT_VERSION, Blob(header)) + files.finish())
 
 
 def in_current_format(record: Record) -> Record:
@@ -64,15 +79,30 @@ def in_current_format(record: Record) -> Record:
     return record if record.version == FORMAT_VERSION else encode(record.entry)
 
 
-def encode_for_version_1(entry: Entry) -> Record | None:
+def fits_version_1(entry: Entry) -> bool:
+    """Whether kernelcache 0.2 has a way to hold an entry."""
+    return entry.role == KERNEL and not entry.key.sibling and size_of(entry) < MAX_HEADER_BYTES[1]
+
+
+def encode_for_version_1(entry: Entry, scratch: Scratch = None) -> Record | None:
     """Makes the record that kernelcache 0.2 reads, or returns None for an entry that it has no way to hold."""
-    if entry.role != KERNEL or entry.key.sibling or size_of(entry) > MAX_HEADER_BYTES[1]:
+    if not fits_version_1(entry):
         return None
-    files = {name: as_stream(content).read() for name, content in contents_of(entry).items()}
+    # The files lie inside the header, which is packed piece by piece so that none is held whole.
+    fields, contents, packer = _header_fields(entry, 1), contents_of(entry), msgpack.Packer()
+    header = Spool(MAX_HEADER_BYTES[1], scratch)
     try:
-        return Record(entry, Blob(_enclosed(entry, 1, {"files": files})), 1)
+        header.write(packer.pack_map_header(len(fields) + 1))
+        for name, value in fields.items():
+            header.write(packer.pack(name) + packer.pack(value))
+        header.write(packer.pack("files") + packer.pack_map_header(len(contents)))
+        for name, content in contents.items():
+            header.write(packer.pack(name) + start_of_bin(len(content)))
+            for chunk in as_stream(content).chunks():
+                header.write(chunk)
     except TooLarge:
         return None
+    return Record(entry, enclose(1, header.finish()), 1)
 
 
 def decode(data: Blob, entry_id: str, signing_key: Secret | None = None) -> Record:
@@ -100,7 +130,7 @@ def decode(data: Blob, entry_id: str, signing_key: Secret | None = None) -> Reco
     except MALFORMED as error:
         raise DamagedRecord(f"it is cut short or malformed ({error})") from None
     except (OSError, MemoryError) as error:
-        raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
+        raise UnreadableRecord(f"it cannot be read ({cause_of(error)})") from None
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
     return Record(entry, data, envelope.version)
@@ -117,20 +147,14 @@ def read_header(data: Blob, envelope: Envelope) -> dict[str, Any]:
     return header
 
 
-def _enclosed(entry: Entry, version: int, described_files: Mapping[str, object]) -> bytes:
+def _header_fields(entry: Entry, version: int) -> dict[str, object]:
+    """Returns all of a header but what describes the files."""
     key = {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain}
     if entry.key.sibling:
         key["sibling"] = entry.key.sibling
     meta = {name: getattr(entry, name) for name in (_META_IN_VERSION_1 if version == 1 else _META)}
     meta |= {name: dict(value) for name, value in meta.items() if isinstance(value, Mapping)}
-    recipe = entry.recipe and entry.recipe._asdict()
-    try:
-        header = msgpack.packb({"key": key, **described_files, "recipe": recipe, "meta": meta, "log": entry.log})
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
-    if len(header) > MAX_HEADER_BYTES[version]:
-        raise TooLarge(MAX_HEADER_BYTES[version])
-    return enclose(version, header)
+    return {"key": key, "recipe": entry.recipe and entry.recipe._asdict(), "meta": meta, "log": entry.log}
 
 
 def _contents(header: Mapping[str, Any], data: Blob, start: int) -> dict[str, Content]:
@@ -148,7 +172,7 @@ def _contents(header: Mapping[str, Any], data: Blob, start: int) -> dict[str, Co
         raise DamagedRecord(f"it would unpack to more than the limit of {ENTRY_LIMIT} on an entry")
     if end != len(data):
         raise ValueError("its length is wrong")
-    if _checksum(data, start) != header["checksum"]:
+    if checksum_of(data, start) != header["checksum"]:
         raise DamagedRecord("its checksum does not match")
     contents: dict[str, Content] = {}
     for name, (first, last, size) in spans.items():
@@ -158,12 +182,3 @@ def _contents(header: Mapping[str, Any], data: Blob, start: int) -> dict[str, Co
         else:
             contents[name] = data.part(first, last) if unpacked > MAX_IN_MEMORY else bytes(data.view(first, last))
     return contents
-
-
-def _checksum(data: Blob, start: int) -> bytes:
-    if len(data) <= MAX_IN_MEMORY:
-        return xxhash.xxh3_128_digest(data.view(start))
-    checksum = xxhash.xxh3_128()
-    for chunk in data.part(start).chunks():
-        checksum.update(chunk)
-    return checksum.digest()

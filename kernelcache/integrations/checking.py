@@ -43,7 +43,7 @@ def try_here(name: str, function: str) -> None:
     except Exception as error:
         fault = registry.describe_fault(error)
     print("\n" + json.dumps([version, fault]), flush=True)
-    # What the library prints at exit would come after the answer.
+    # What the library prints at exit would come after that line.
     os._exit(0)
 
 

@@ -1,8 +1,7 @@
 """What the built-in adapters share."""
 
+import gc
 import os
-import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -27,18 +26,18 @@ def was_reached_by_version_1() -> bool:
 
 
 def still_running(frame: FrameType, *, same_call: bool = False) -> Callable[[], bool]:
-    """Returns a test of whether this thread is still in a frame, or with `same_call`, in the call that it is making.
+    """Returns a test of whether a frame is still running, or with `same_call`, still in the call that it is making.
 
     A library that looks a kernel up and later stores it says nothing when the compile fails. Its claim then ends
     when it is dropped, but a saved traceback can put that off for good.
     """
-    # A reference to the frame would itself keep the claim alive.
-    thread, identity, code, instruction = threading.get_ident(), id(frame), frame.f_code, frame.f_lasti
+    watched, instruction = [frame], frame.f_lasti
 
     def is_running() -> bool:
-        current = sys._current_frames().get(thread)
-        while current is not None and not (id(current) == identity and current.f_code is code):
-            current = current.f_back
-        return current is not None and (not same_call or current.f_lasti == instruction)
+        # CPython hands a frame to its collector when it ends. sys._current_frames can deadlock in Python 3.11.
+        if watched and (gc.is_tracked(watched[0]) or (same_call and watched[0].f_lasti != instruction)):
+            # The frame would itself keep the claim alive.
+            watched.clear()
+        return bool(watched)
 
     return is_running

@@ -65,9 +65,9 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         try:
             name, target = (match[1].decode() if (match := each.search(binary)) else "" for each in (_NAME, _TARGET))
             entry = Entry(ours, binary, name=name or ORIGIN, built_for=target, origin=ORIGIN)
-            if claim := self._take_claim(ours):
-                claim.publish(entry)
-            else:
+            claim = self._take_claim(ours)
+            # As in any mapping, the last value wins.
+            if claim is None or claim.publish(entry).binary != binary:
                 self._client.keep(entry, replace=True)
         except Exception as error:
             report_fault(self._client, ORIGIN, error)

@@ -141,7 +141,7 @@ def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict
             request = Request(
                 job.key,
                 name,
-                "cupy",
+                ORIGIN,
                 any_toolchain=not job.can_build,
                 rejected=rejected,
                 other_targets=stand_ins(given["arch"], target),

@@ -26,7 +26,7 @@ from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backends.http import MARK, NO_SUCH_ENTRY, entries_route
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Spool, TooLarge
+from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.log import printable, warn_once
 from kernelcache.support.units import format_size
 
@@ -68,7 +68,9 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     async def put(request: Request) -> Response:
         entry_id = _id(request)
         try:
-            stored = await run_in_threadpool(served.put, entry_id, await _body(request, max_upload))
+            stored = await run_in_threadpool(
+                served.put, entry_id, await _body(request, max_upload, store.folder.scratch)
+            )
         except DamagedRecord as damage:
             status = 403 if isinstance(damage, RefusedRecord) else 400
             raise HTTPException(status, printable(f"the service does not take the entry, as {damage}")) from None
@@ -137,11 +139,11 @@ def _id(request: Request) -> str:
     return entry_id
 
 
-async def _body(request: Request, limit: int) -> Blob:
+async def _body(request: Request, limit: int, scratch: Scratch) -> Blob:
     too_large = HTTPException(413, f"the entry is over the service's limit of {format_size(limit)}; see --max-upload")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = Spool(limit)
+    body = Spool(limit, scratch)
     try:
         async for chunk in request.stream():
             body.write(chunk)

@@ -3,16 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import KERNEL
 from kernelcache.entries.envelope import open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.record import Record, decode, encode_for_version_1
+from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, HIT, MISS, Event, Events
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.storage.local.store import Store
 from kernelcache.support.blob import Blob
 
@@ -57,17 +56,17 @@ class Served:
             self._events.counters.add(refused=1)
             raise
         stored = self.mending(lambda: self.store.put(record, self.limit))
-        if stored.record.version > record.version and not self._readable(entry_id, record.version, use=False):
+        if stored.record.version > record.version and not self._has_for_version_1(entry_id):
             # Its client cannot read what is here, and would compile it in every job.
             stored = self.mending(lambda: self.store.put_beside(record, self.limit))
         self._events.counters.add(uploads=stored.is_new, evictions=stored.evicted)
         return stored.is_new
 
     def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
-        """Describes, for a client of a format version, the entries whose ids start with `prefix`."""
+        """Describes the entries whose ids start with `prefix`, of those that a client of this version can get."""
         rows = self.mending(lambda: list(self.store.rows(prefix)))
         if version == 1:
-            rows = [row for row in rows if row.role == KERNEL]
+            rows = [row for row in rows if row.format == 1 or self._has_for_version_1(row.id)]
         fields = IndexRow._fields[: IndexRow._fields.index("origin" if version == 1 else "bundle")]
         return [dict(zip(fields, row)) for row in rows]
 
@@ -91,12 +90,7 @@ class Served:
 
     def mending(self, action: Callable[[], T]) -> T:
         """Runs `action`, in a new database if this one is ruined, as a job does."""
-        try:
-            return action()
-        except DamagedStore as damage:
-            self._events.fault("damage", f"{damage}. Starting a new one.")
-            self.store.discard(damage)
-            return action()
+        return self.store.mending(action, self._events)
 
     def _readable(self, entry_id: str, version: int, use: bool) -> Record | None:
         record = self.store.get(entry_id, use=use)
@@ -104,6 +98,16 @@ class Served:
             return record
         if (data := self.store.partitions[version].read(entry_id, use=use)) is not None:
             return decode(data, entry_id)
+        return encode_for_version_1(record.entry, self.store.folder.scratch) if self._can_convert(record) else None
+
+    def _has_for_version_1(self, entry_id: str) -> bool:
+        with suppress(DamagedRecord):
+            if (data := self.store.partitions[1].read(entry_id, use=False)) is not None:
+                return decode(data, entry_id) is not None
+            return (record := self.store.get(entry_id)) is not None and self._can_convert(record)
+        return False
+
+    def _can_convert(self, record: Record) -> bool:
         # Another form of a signed record needs a new signature.
-        can_convert = self._signing_key or open_envelope(record.data).signature is None
-        return encode_for_version_1(record.entry) if can_convert else None
+        can_sign = self._signing_key is not None or open_envelope(record.data).signature is None
+        return can_sign and fits_version_1(record.entry)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 else:
     shutil = late("shutil")
 
+# The subfolder for the files of a library that cannot write to its own folder.
+LIBRARY_FILES = "unpacked"
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -79,6 +81,13 @@ class Folder(NamedTuple):
                 os.mkdir(path)
                 self.share(path)
         return path
+
+    def scratch(self) -> str | None:
+        """Returns the root if it can take a large temporary file, or else None. TMPDIR is often in memory."""
+        with suppress(OSError):
+            if can_write(root := self.make()) and not self.is_full():
+                return root
+        return None
 
     def open(self, path: str) -> OpenFile:
         """Opens a file to read and write, creating it if need be. A link is never followed."""

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import stat
+import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any
@@ -16,10 +17,10 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, decode
-from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord
+from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.event import BUNDLE
 from kernelcache.support import forks
-from kernelcache.support.blob import CHUNK_BYTES, Blob
+from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, NoRoom
 from kernelcache.support.files import abandoned_drafts, draft_in, open_file
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
@@ -35,6 +36,7 @@ MAGIC = "kernelcache bundle"
 INDEX = "index"
 # Room for some 200,000 entries.
 MAX_INDEX_BYTES = 256 << 20
+_LOCAL_HEADER_BYTES = 30
 _MEMBER = r"index|entries/(?:[0-9a-f]{64}\.kce)?"
 
 
@@ -52,8 +54,10 @@ class Bundle:
             raise ArgumentError(f"a bundle is named by one path or package resource, not {source!r:.80}")
         self.place = os.path.abspath(os.path.expanduser(source)) if is_path else str(source)
         try:
-            file = io.BufferedReader(_Unshared(self.place)) if is_path else io.BytesIO(source.read_bytes())
-            self._zip = zipfile.ZipFile(file)
+            if is_path and not stat.S_ISREG(os.stat(self.place).st_mode):
+                raise ValueError("it is not a plain file")
+            self._bytes = Blob.in_file(open_file(self.place, os.O_RDONLY)) if is_path else Blob(source.read_bytes())
+            self._zip = zipfile.ZipFile(io.BufferedReader(_BlobFile(self._bytes)))
             self._index = self._read_index()
         # zipfile alone has a dozen ways to fail on damaged input.
         except Exception as error:
@@ -70,8 +74,9 @@ class Bundle:
         if entry_id not in self._index:
             return None
         try:
-            with forks.no_fork(), self._zip.open(_member(entry_id)) as member:
-                data = Blob.collect(iter(lambda: member.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
+            data = self._record_bytes(self._zip.getinfo(_member(entry_id)))
+        except (NoRoom, MemoryError) as shortage:
+            raise UnreadableRecord(cause_of(shortage)) from None
         # zipfile alone has a dozen ways to fail on damaged input.
         except Exception as error:
             raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
@@ -81,7 +86,8 @@ class Bundle:
         """Yields every record. Raises BundleError at the first that is damaged."""
         for entry_id in self._index:
             try:
-                yield from filter(None, [self.get(entry_id)])
+                if record := self.get(entry_id):
+                    yield record
             except DamagedRecord as damage:
                 verdict = "refused" if isinstance(damage, RefusedRecord) else "damaged"
                 raise BundleError(f"entry {entry_id[:8]} in the bundle {self.place} is {verdict}: {damage}") from damage
@@ -121,6 +127,15 @@ class Bundle:
 
     def close(self) -> None:
         """Does nothing. Other caches may share its file, which closes once all have dropped it."""
+
+    def _record_bytes(self, member: "zipfile.ZipInfo") -> Blob:
+        if member.compress_type == zipfile.ZIP_STORED and member.file_size > MAX_IN_MEMORY:
+            # It is read in place. A member's local header ends with the lengths of the two fields that follow it.
+            fixed_end = member.header_offset + _LOCAL_HEADER_BYTES
+            start = fixed_end + sum(struct.unpack("<HH", self._bytes.view(fixed_end - 4, fixed_end)))
+            return self._bytes.part(start, start + member.file_size)
+        with forks.no_fork(), self._zip.open(member) as file:
+            return Blob.collect(iter(lambda: file.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
 
     def _read_index(self) -> dict[str, bytes]:
         members = self._zip.infolist()
@@ -215,13 +230,11 @@ def _member(entry_id: str) -> str:
     return f"entries/{entry_id}.kce"
 
 
-class _Unshared(io.RawIOBase):
-    """A file with a position of its own. A descriptor's is shared with every forked child."""
+class _BlobFile(io.RawIOBase):
+    """Lets zipfile read a Blob. Unlike a descriptor's, its position is not shared with forked children."""
 
-    def __init__(self, path: str) -> None:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ValueError("it is not a plain file")
-        self._file = open_file(path, os.O_RDONLY | os.O_NONBLOCK)
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
         self._position = 0
 
     def readable(self) -> bool:
@@ -231,7 +244,7 @@ class _Unshared(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: os.fstat(self._file.fileno()).st_size}
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._blob)}
         position = offset + origins[whence]
         if position < 0:
             raise OSError("it is too short")
@@ -239,6 +252,7 @@ class _Unshared(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._file.fileno(), [buffer], self._position)
-        self._position += count
-        return count
+        data = self._blob.view(self._position, self._position + len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

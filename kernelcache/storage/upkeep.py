@@ -10,7 +10,7 @@ from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.record import Record
 from kernelcache.errors import BundleError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
-from kernelcache.settings.folder import remove_tree
+from kernelcache.settings.folder import LIBRARY_FILES, remove_tree
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local import lock_file, memo_files
 from kernelcache.storage.local.connection import StoreFault
@@ -73,7 +73,7 @@ def clear(store: Store) -> None:
     store.discard()
     sweep(store)
     for partition in store.partitions.values():
-        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS):
+        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS, LIBRARY_FILES):
             remove_tree(os.path.join(partition.folder.root, kind))
 
 

@@ -4,11 +4,12 @@ import io
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from kernelcache.support.files import OpenFile, open_file
 from kernelcache.support.imports import late
+from kernelcache.support.limits import cause_of
 from kernelcache.support.units import format_size
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ else:
     tempfile = late("tempfile")
 
 Chunk = bytes | memoryview
+# Names the folder for a temporary file, once one is needed. None, in either place, stands for TMPDIR.
+Scratch = Callable[[], str | None] | None
 CHUNK_BYTES = 1 << 20
 # Anything longer stays in a file, and so keeps a descriptor open.
 MAX_IN_MEMORY = 8 << 20
@@ -27,6 +30,10 @@ class TooLarge(OSError):
 
     def __init__(self, limit: int) -> None:
         super().__init__(f"it is over the limit of {format_size(limit)}")
+
+
+class NoRoom(OSError):
+    """A temporary copy of many bytes cannot be written."""
 
 
 class Stream(ABC):
@@ -100,9 +107,14 @@ class Blob(Stream):
             return cls(file.readall())
 
     @classmethod
-    def collect(cls, chunks: Iterable[Chunk], limit: int, folder: str | None = None) -> "Blob":
+    def in_file(cls, file: OpenFile) -> "Blob":
+        """Stands for all of an open file, and reads none of it yet."""
+        return cls(_FilePart(file, range(os.fstat(file.fileno()).st_size)))
+
+    @classmethod
+    def collect(cls, chunks: Iterable[Chunk], limit: int, scratch: Scratch = None) -> "Blob":
         """Takes a copy of chunks that come only once. Raises TooLarge as soon as they pass the limit."""
-        spool = Spool(limit, folder)
+        spool = Spool(limit, scratch)
         for chunk in chunks:
             spool.write(chunk)
         return spool.finish()
@@ -153,31 +165,39 @@ class Blob(Stream):
 class Spool:
     """Gathers chunks into a Blob: in memory while they are few, then in a file with no name."""
 
-    def __init__(self, limit: int, folder: str | None = None) -> None:
-        """The file goes in `folder`, or else in TMPDIR."""
+    def __init__(self, limit: int, scratch: Scratch = None) -> None:
         self._limit = limit
-        self._folder = folder
+        self._scratch = scratch
+        self._folder: str | None = None
         self._waiting: list[Chunk] = []
         self._file: OpenFile | None = None
         self._length = 0
 
     def write(self, chunk: Chunk) -> None:
-        """Adds a chunk. Raises TooLarge if that passes the limit."""
+        """Adds a chunk. Raises TooLarge if that passes the limit, and NoRoom if the file cannot take it."""
         self._length += len(chunk)
         if self._length > self._limit:
             raise TooLarge(self._limit)
         self._waiting.append(chunk)
         if self._length > MAX_IN_MEMORY:
-            if self._file is None:
-                with tempfile.TemporaryFile(prefix="kernelcache-", dir=self._folder) as nameless:
-                    self._file = OpenFile(os.dup(nameless.fileno()), "r+")
-            with open(self._file.fileno(), "wb", closefd=False) as buffered:
-                buffered.writelines(self._waiting)
-            self._waiting.clear()
+            try:
+                self._flush()
+            except OSError as error:
+                place = self._folder or "TMPDIR"
+                raise NoRoom(f"a temporary copy cannot be written in {place}: {cause_of(error)}") from None
 
     def finish(self) -> Blob:
         """Returns all that was written."""
         return Blob(_FilePart(self._file, range(self._length)) if self._file else b"".join(self._waiting))
+
+    def _flush(self) -> None:
+        if self._file is None:
+            self._folder = self._scratch() if self._scratch else None
+            with tempfile.TemporaryFile(prefix="kernelcache-", dir=self._folder) as nameless:
+                self._file = OpenFile(os.dup(nameless.fileno()), "r+")
+        with open(self._file.fileno(), "wb", closefd=False) as buffered:
+            buffered.writelines(self._waiting)
+        self._waiting.clear()
 
 
 def _length(piece: "Chunk | _FilePart") -> int:

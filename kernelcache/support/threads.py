@@ -36,11 +36,22 @@ class Pool(ThreadPoolExecutor):
 
 def raise_if_interrupted() -> None:
     """Raises KeyboardInterrupt in a thread whose result is no longer wanted. A long wait calls it often."""
-    # At exit Python joins every pool's threads, even when Ctrl-C is what ended the program.
-    is_exiting = getattr(threading, "_SHUTTING_DOWN", False) and threading.current_thread() != threading.main_thread()
-    ended_by_ctrl_c = is_exiting and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    if ended_by_ctrl_c or any(event.is_set() for event in _interruptions()):
+    if any(event.is_set() for event in _interruptions()) or _only_holds_up_the_exit():
         raise KeyboardInterrupt
+
+
+def _only_holds_up_the_exit() -> bool:
+    """Whether the program has ended, and nothing is left of it that could use this thread's result.
+
+    At exit Python joins every pool's threads, even when Ctrl-C is what ended the program.
+    """
+    main = threading.main_thread()
+    if not getattr(threading, "_SHUTTING_DOWN", False) or threading.current_thread() is main:
+        return False
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        return True
+    working = [each for each in threading.enumerate() if each is not main and not each.daemon]
+    return bool(_interruptions()) and all(each.name.startswith("kernelcache-") for each in working)
 
 
 def _interruptions() -> tuple[threading.Event, ...]:

@@ -12,7 +12,7 @@ from kernelcache.entries.entry import TUNING, supersedes
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import Filter
-from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord
+from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.settings import Settings
@@ -108,6 +108,8 @@ class RemoteEntries:
             try:
                 if (data := self._remote.get(entry_id, use=False)) is not None:
                     there = decode(data, entry_id, signing_key).entry
+            except UnreadableRecord:
+                raise
             except DamagedRecord:
                 is_bad = True
             if there and there.role != TUNING:
@@ -134,7 +136,7 @@ class RemoteEntries:
             with suppress(DamagedRecord):
                 if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
                     return False
-            if (data := self._remote.get(entry_id, use=False)) is None:
+            if (data := self._remote.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
                 raise DamagedRecord("it is damaged, or has just been removed")
             try:
                 record = decode(data, entry_id, self._settings.signing_key)

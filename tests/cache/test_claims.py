@@ -1,5 +1,6 @@
 """Cache.claim: publishing, roles, siblings, and what is counted."""
 
+import dataclasses
 import gc
 import os
 import pickle
@@ -85,6 +86,36 @@ def test_the_latest_tuning_result_wins_but_a_process_keeps_its_first(folder, tmp
     assert kc.Cache().get(key("a")).binary == bytes([9])
     assert kc.Cache(tmp_path / "other", remote=tmp_path / "nfs", remote_timeout=30).get(key("a")).binary == bytes([9])
     assert counted("misses") == 0
+
+
+def test_an_inserted_tuning_result_replaces_only_an_earlier_one_in_the_remote(folder, tmp_path):
+    def node(name):
+        return kc.Cache(tmp_path / name, remote=tmp_path / "nfs", remote_timeout=30)
+
+    for created in (2, 3, 1):
+        with node(str(created)) as cache:
+            cache.insert(kc.Entry(key("a"), bytes([created]), role="tuning", created=created))
+    assert node("fresh").get(key("a")).binary == bytes([3])
+
+
+def test_a_subclass_of_entry_can_be_published(folder):
+    @dataclasses.dataclass(frozen=True)
+    class Annotated(kc.Entry):
+        note: str = ""
+
+    assert kc.Cache().get_or_compile(key("a"), lambda: Annotated(key("a"), b"", "mine")).note == "mine"
+
+
+def test_writing_over_a_file_keeps_its_mode(tmp_path):
+    (tmp_path / "program").touch(0o700)
+    entry("a").write_to(tmp_path / "program")
+    assert (tmp_path / "program").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_broken_folder_of_locks_costs_no_wait(folder):
+    (folder / "kc-v2").mkdir(parents=True)
+    (folder / "kc-v2/locks").symlink_to(folder / "absent")
+    assert kc.Cache().get_or_compile(key("a"), lambda: b"built").binary == b"built"
 
 
 def test_push_and_pull_carry_only_later_tuning_results(folder, tmp_path, cli):

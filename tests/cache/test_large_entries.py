@@ -4,11 +4,15 @@ import filecmp
 import os
 import shutil
 import sqlite3
+import tempfile
 from contextlib import closing
 
 import pytest
 
 import kernelcache as kc
+from kernelcache.entries import record
+from kernelcache.settings.folder import choose_folder
+from kernelcache.storage.local.store import store_in
 from kernelcache.support.blob import Blob
 from tests.artifacts import entry, key, noise, record_file, store_of
 from tests.processes import run
@@ -18,6 +22,7 @@ CONFINED = """
     import resource, zstandard
     from pathlib import Path
     from kernelcache.cli.main import main
+    from kernelcache.entries.record import encode_for_version_1
     def confine():
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + 100_000_000,) * 2)
@@ -45,6 +50,9 @@ def test_files_stream_through_the_store_a_bundle_and_a_folder_remote(folder, tmp
     command("export", here / "b.kcb"), command("verify"), command("show", key("a").id, "-o", here / "shown")
     kc.Cache(here / "node", remote=here / "nfs").get(key("a")).write_to(here / "remote")
     kc.Cache(here / "empty", bundles=here / "b.kcb").get(key("a")).write_to(here / "bundle")
+    with kc.Cache().claim(key("a")) as claim:
+        assert claim._request._replace(rejected=(claim.entry,)).has_rejected(kc.Cache().get(key("a")))
+    assert len(encode_for_version_1(claim.entry).data) > 130_000_000
     print(json.dumps(kc.Cache().get(key("a")).files["notes"].decode()))
     """
     assert run_confined(code, tmp_path) == ("n", "")
@@ -120,3 +128,43 @@ def test_the_table_holds_at_most_256_mb(counted):
     for name in range(60):
         cache.insert(kc.Entry(key(name), data))
         assert 0 < len(cache) <= 25
+
+
+def test_recipes_count_against_the_table_too(folder):
+    cache, recipe = kc.Cache(), kc.Recipe("headers", 1, {"a.h": bytes(10_000_000)})
+    for name in range(27):
+        cache.insert(kc.Entry(key(name), b"", recipe=recipe))
+    assert len(cache._tiers.table) < 26
+    cache.clear()
+
+
+def test_a_file_that_has_been_read_is_not_read_again(folder):
+    kc.Cache().insert(kc.Entry(key("a"), bytes(9_000_000), files={"b": b"b"}))
+    held = kc.Cache().get(key("a"))
+    assert held.binary is held.binary
+    assert held.files["b"] is held.files["b"]
+
+
+def test_an_entry_that_there_is_no_memory_for_is_not_taken_for_damaged(folder, tmp_path):
+    old = record.encode_for_version_1(kc.Entry(key("a"), bytes(120_000_000)))
+    store_in(choose_folder(str(folder))).put(old, 10**9)
+    code = """
+    confine()
+    try:
+        main(["verify", "--fix"])
+    except SystemExit as ending:
+        print(json.dumps([ending.code, kc.Cache().get(key("a")) is None, len(kc.Cache())]))
+    """
+    result, said = run_confined(code, tmp_path)
+    assert result == [1, True, 1]
+    assert "was not checked, and nothing was removed" in said
+    kc.Cache().clear()
+
+
+def test_a_bundle_needs_no_room_and_a_remote_none_in_tmpdir(folder, tmp_path, monkeypatch, cli):
+    with kc.Cache(remote=tmp_path / "nfs", remote_timeout=30) as cache:
+        cache.insert(kc.Entry(key("a"), data := noise(9_000_000)))
+    cli("export", tmp_path / "b.kcb")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert kc.Cache(tmp_path / "b.kcb/no folder", bundles=tmp_path / "b.kcb").get(key("a")).binary == data
+    assert kc.Cache(tmp_path / "node", remote=tmp_path / "nfs", remote_timeout=30).get(key("a")).binary == data

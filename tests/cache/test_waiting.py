@@ -122,7 +122,15 @@ TWO_KERNELS = """
 """
 
 
-@pytest.mark.parametrize("call", ["function(*arguments)", "function.submit(*arguments).result()"])
+HANDLED = """try:
+        function.compile_async(*arguments).result()
+    except KeyboardInterrupt:
+        sys.exit("a KeyboardInterrupt was handled")"""
+
+
+@pytest.mark.parametrize(
+    "call", ["function(*arguments)", "function.submit(*arguments).result()", HANDLED], ids=["call", "submit", "handled"]
+)
 def test_ctrl_c_ends_a_rank_that_waits_for_two_kernels(folder, call):
     ranks = []
     try:

@@ -94,6 +94,21 @@ def test_what_tritons_own_folder_holds_is_used_and_never_shared(cli, tmp_path):
     assert [row["name"] for row in cli("ls", "--bundle", tmp_path / "r.kcb", "--json")] == ["double"]
 
 
+def test_a_damaged_file_in_tritons_own_folder_is_written_again(own_folder):
+    cold, _ = run(RUN_JOB)
+    next(own_folder.glob("*/*.cubin")).write_bytes(b"cut short")
+    assert run(RUN_JOB) == (cold | {"hit": True}, "")
+
+
+def test_a_job_whose_triton_folder_cannot_be_made_still_runs(own_folder, folder, cli):
+    own_folder.touch()
+    result, warning = run(RUN_JOB)
+    assert "cubin" in result["stages"]
+    assert "set TRITON_CACHE_DIR" in warning
+    cli("clear", "--yes")
+    assert not list(folder.rglob("*.cubin"))
+
+
 def test_racing_ranks_compile_once(cli):
     results = race([RUN_JOB] * 3)
     assert sorted(result["hit"] for result, _ in results) == [False, True, True]
@@ -163,8 +178,10 @@ def test_if_the_adapter_fails_or_the_seam_has_changed_triton_goes_on(sabotage, c
     assert "KERNELCACHE_ADAPTERS=-triton" in warnings
 
 
-def test_the_manager_can_be_imported_before_triton_under_run(monkeypatch):
-    monkeypatch.delenv("TRITON_CACHE_MANAGER")
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_manager_can_be_imported_before_triton_under_run(monkeypatch, is_named):
+    if not is_named:
+        monkeypatch.delenv("TRITON_CACHE_MANAGER")
     code = "from kernelcache.integrations.triton import *; import triton; print(triton.knobs.cache.manager_class)"
     result = under_run(sys.executable, "-c", code)
     assert "TritonCacheManager" in result.stdout

@@ -106,6 +106,7 @@ def test_an_old_job_uses_the_new_service(old, node, uploaded, tmp_path, job_key,
     job = "kc.Cache().get_or_compile(key('a'), lambda: entry('a', 300_000)); print(kc.stats().remote_hits)"
     with servers.Service(tmp_path / "server", env=environment) as service:
         node(service.url, signing_key=job_key).insert(entry("a", 300_000))
+        node(service.url, signing_key=job_key).claim(key("b"), accept=bool).publish(b"a sibling, which it cannot hold")
         uploaded()
         found = [old(job, remote=service.url, signing_key=job_key, dir=tmp_path / each) for each in ("first", "second")]
         assert found == [hits, 1]

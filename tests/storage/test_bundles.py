@@ -50,10 +50,10 @@ def test_it_is_read_in_place_after_the_store(path, counted, monkeypatch):
 
 
 def test_opening_reads_only_the_index(path, monkeypatch):
-    real, counts = os.preadv, []
-    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(real(*arguments)) or counts[-1])
+    real, counts = os.pread, []
+    monkeypatch.setattr(os, "pread", lambda *arguments: counts.append(arguments[1]) or real(*arguments))
     assert len(list(Bundle(path).rows())) == 3
-    assert sum(counts) < 10_000
+    assert 0 < sum(counts) < 10_000
 
 
 def test_export_is_byte_identical_for_the_same_entries_and_import_is_repeatable(path, cli, tmp_path):

@@ -40,7 +40,7 @@ class _AfterImport:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        """Returns the other finders' answer for an awaited library, and None for any other."""
+        """Returns the other finders' spec for an awaited library, and None for any other."""
         if name not in self.kernelcache_names or name in self._finding:
             return None
         self._finding.add(name)

@@ -18,17 +18,19 @@ from triton.runtime.cache import FileCacheManager
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import KERNEL
+from kernelcache.entries.entry import KERNEL, Entry
 from kernelcache.errors import CacheMissError
 from kernelcache.events import recording
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import report_fault, still_running, was_reached_by_version_1
 from kernelcache.integrations.triton import entries
 from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.settings.folder import LIBRARY_FILES
 from kernelcache.support.log import warn_once
 
 T = TypeVar("T")
 
+_OUR_NAME = "kernelcache.integrations.triton:TritonCacheManager"
 # The methods that are overridden, with their parameters.
 _SEAM = {
     "__init__": ["self", "key", "override", "dump"],
@@ -50,6 +52,12 @@ def install(library: ModuleType) -> None:
     """Makes TritonCacheManager Triton's manager. Raises NotRecognised if the user has chosen another."""
     if problem := _seam_problem():
         raise registry.NotRecognised(problem)
+    if os.environ.get("TRITON_CACHE_MANAGER") == _OUR_NAME:
+        return
+    if not hasattr(library, "knobs"):
+        raise registry.NotRecognised(
+            f"Triton {library.__version__} is older than 3.4; set TRITON_CACHE_MANAGER={_OUR_NAME}"
+        )
     chosen = library.knobs.cache.manager_class
     if chosen is None:
         library.knobs.cache.manager_class = TritonCacheManager
@@ -71,8 +79,20 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         return super().__new__(cls)
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
-        super().__init__(key, override=override, dump=dump)
         self._client = client_of(None)
+        try:
+            super().__init__(key, override=override, dump=dump)
+        except OSError as error:
+            # Triton alone would fail here, but a job with no home folder ran under kernelcache 0.2.
+            if self._client.folder is None:
+                raise
+            self.cache_dir = self._client.folder.make(LIBRARY_FILES, key)
+            self.lock_path = os.path.join(self.cache_dir, "lock")
+            place = os.path.dirname(self.cache_dir)
+            warn_once(
+                place,
+                f"Triton's own folder cannot be used ({error}), so its files go in {place}; set TRITON_CACHE_DIR.",
+            )
         # The misses that Triton is now compiling, by file name.
         self._claims: dict[str, Claim] = {}
         self._is_group = False
@@ -97,7 +117,8 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         path: str | None = super().get_file(filename)
         if self._is_group:
             return path
-        own, caller = {filename: path} if path else None, sys._getframe(1)
+        own = {filename: path} if path else None
+        caller = sys._getframe(1)
         return (self._guarded(lambda: self._look_up(filename, own, caller), own) or {}).get(filename)
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
@@ -119,20 +140,25 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             in_version_1="TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1(),
         )
         # A recording must hold every kernel, so there Triton's own copy does not do.
+        claim = self._client.begin(request) if own and not recording.is_under_way() else self._client.claim(request)
+        if claim.entry is not None:
+            # This node's own timings are better than another's.
+            return own if own and request.role != KERNEL else self._unpack(filename, claim.entry, own or {})
         if own and not recording.is_under_way():
-            if self._client.begin(request).entry is None and request.role == KERNEL:
+            if request.role == KERNEL:
                 # Nothing says how it was built, so it is used as Triton would, and not shared.
                 self._client.bypass(request.name, ORIGIN, f"Triton's own folder had it already: {self.cache_dir}")
             return own
-        claim = self._client.claim(request)
-        if claim.entry is None:
-            self._claims[filename] = claim
-            return None
-        if own:
-            return own
-        files = entries.files_in(claim.entry)
-        paths = {name: FileCacheManager.put(self, content, name) for name, content in files.items()}
-        if self._is_group:
+        self._claims[filename] = claim
+        return None
+
+    def _unpack(self, filename: str, entry: Entry, own: dict[str, str]) -> dict[str, str]:
+        """Writes those of an entry's files that Triton's folder lacks. Triton has no checksums, so each is compared."""
+        paths = {}
+        for name, content in entries.files_in(entry).items():
+            is_there = name in own and Path(own[name]).read_bytes() == content
+            paths[name] = own[name] if is_there else FileCacheManager.put(self, content, name)
+        if self._is_group and paths != own:
             FileCacheManager.put_group(self, filename, paths)
         return paths
 
@@ -166,14 +192,14 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
 
 def _switch_in_use() -> str:
+    if not hasattr(triton, "knobs"):
+        return next((name for name in _SWITCHES.values() if os.environ.get(name, "") not in ("", "0")), "")
     return next((name for knob, name in _SWITCHES.items() if getattr(triton.knobs.compilation, knob, None)), "")
 
 
 @cache
 def _seam_problem() -> str:
     """Says how this Triton differs from what the manager needs, or returns ""."""
-    if not hasattr(triton, "knobs"):
-        return f"Triton {triton.__version__} is older than 3.4"
     for name, parameters in _SEAM.items():
         method = getattr(FileCacheManager, name, None)
         if method is None or list(inspect.signature(method).parameters) != parameters:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ SILENCE_SECONDS = 5.0
 # A wait this long is a warning, since people take silence for a hang.
 ANNOUNCE_SECONDS = 5.0
 _MAX_PAUSE_SECONDS = 0.02
+_OPEN_TRIES = 5
 
 # This process's locks, by their scope and their entry's id.
 _held: dict[tuple[Hashable, str], "CompileLock"] = {}
@@ -49,7 +51,7 @@ class CompileLock:
     def acquire(self, in_progress: Callable[[], bool] | None = None) -> bool:
         """Takes the lock or goes on without it, and returns whether it waited. Call `release` in either case.
 
-        The lock releases itself soon after `in_progress` returns False.
+        The lock releases itself soon after `in_progress` returns False, or is dropped by the caller.
         """
         try:
             if self._take_from_threads() and self._folder:
@@ -59,9 +61,11 @@ class CompileLock:
             if self._waiting_since is not None:
                 self._note_on_other_locks(awaits="")
         if self._file or in_progress:
+            # A thread that outlives the program must not keep a library's objects alive.
+            watched = weakref.ref(in_progress) if in_progress else None
             # No thread can start while the interpreter shuts down, or at the process's limit.
             with suppress(RuntimeError):
-                threading.Thread(target=self._beat, args=(in_progress,), name="kernelcache-lock", daemon=True).start()
+                threading.Thread(target=self._beat, args=(watched,), name="kernelcache-lock", daemon=True).start()
         return self._waiting_since is not None
 
     def release(self, *, is_finished: bool) -> None:
@@ -95,19 +99,20 @@ class CompileLock:
 
     def _take_from_processes(self, folder: Folder) -> None:
         while True:
-            try:
-                file = LockFile(folder, self._entry_id)
-            except FileNotFoundError:
-                # Its holder removed it between our attempts to create and to open it.
-                if os.path.isdir(folder.root) and self._may_wait_for("another process"):
-                    continue
-                return
+            file = self._open_file(folder)
             try:
                 if not self._wait_on(file):
                     return
             finally:
                 if self._file is not file:
                     file.close()
+
+    def _open_file(self, folder: Folder) -> LockFile:
+        # A holder may remove the file between our attempts to create and to open it.
+        for _ in range(_OPEN_TRIES - 1):
+            with suppress(FileNotFoundError):
+                return LockFile(folder, self._entry_id)
+        return LockFile(folder, self._entry_id)
 
     def _wait_on(self, file: LockFile) -> bool:
         """Waits for one holder, and takes the lock if it can. Returns whether to try again with a new file."""
@@ -180,9 +185,13 @@ class CompileLock:
             entry_id = (holder and holder._awaits) or (note_of(self._folder, entry_id).awaits if self._folder else "")
         return entry_id in mine - {self._entry_id}
 
-    def _beat(self, in_progress: Callable[[], bool] | None) -> None:
+    def _beat(self, watched: "weakref.ref[Callable[[], bool]] | None") -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):
-            if in_progress and not in_progress():
+            if watched and not _is_true(watched()):
                 self.release(is_finished=False)
             elif self._file:
                 self._file.beat()
+
+
+def _is_true(test: Callable[[], bool] | None) -> bool:
+    return test is not None and test()

@@ -7,9 +7,9 @@ partitions hold an id, the later version's record is the entry.
 import os
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
 from kernelcache.entries.envelope import VERSIONS
@@ -17,11 +17,14 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import least_recently_used
 from kernelcache.errors import DamagedRecord
+from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.connection import DamagedStore, StoreFault
 from kernelcache.storage.local.database import Database
 from kernelcache.storage.local.partition import Partition
 from kernelcache.support.units import format_size
+
+T = TypeVar("T")
 
 # Trimming two partitions together lists every entry, so it frees this share of the limit more than it must.
 _SLACK = 0.05
@@ -121,6 +124,15 @@ class Store:
         """Deletes every entry, or only the damaged database with its entries."""
         for partition in self.partitions.values():
             partition.connection.discard(damaged)
+
+    def mending(self, action: Callable[[], T], events: Events) -> T:
+        """Runs `action`. If a database is ruined, it reports that, and runs it again with a new one."""
+        try:
+            return action()
+        except DamagedStore as damage:
+            events.fault("damage", f"{damage}. Starting a new one.")
+            self.discard(damage)
+            return action()
 
     def close(self) -> None:
         """Closes the databases until their next use."""

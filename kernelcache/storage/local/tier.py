@@ -10,7 +10,7 @@ from kernelcache.entries.record import Record
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import DISK, Events
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local.connection import DamagedStore, StoreFault
+from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store, Stored, store_in
 
 T = TypeVar("T")
@@ -76,12 +76,7 @@ class LocalTier:
     def guarded(self, action: Callable[[Store], T], otherwise: T, *, report: bool = True) -> T:
         """Runs `action`, in a new store if this one is ruined. Returns `otherwise` if the store cannot be used."""
         try:
-            try:
-                return action(self.store)
-            except DamagedStore as damage:
-                self._events.fault("damage", f"{damage}. Starting a new one.")
-                self.store.discard(damage)
-                return action(self.store)
+            return self.store.mending(lambda: action(self.store), self._events)
         except StoreFault as fault:
             if report:
                 self._events.fault("store", f"{fault}. New kernels may be kept in memory only; see KERNELCACHE_DIR.")

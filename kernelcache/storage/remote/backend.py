@@ -9,9 +9,9 @@ from kernelcache.entries.envelope import FORMAT_VERSION, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode, in_current_format
-from kernelcache.errors import DamagedRecord, KernelCacheError
+from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
-from kernelcache.support.blob import Blob
+from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret
@@ -53,7 +53,7 @@ class Remote(ABC):
         self.socket_timeout = socket_timeout
 
     @abstractmethod
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked, or raises DamagedRecord if it is none. `use` marks a job's lookup."""
 
     @abstractmethod
@@ -109,6 +109,8 @@ class Remote(ABC):
         """Turns all that a client can raise into a RemoteFault, with no chain back to what may hold a password."""
         try:
             yield
+        except (NoRoom, MemoryError) as shortage:
+            raise UnreadableRecord(cause_of(shortage)) from None
         except (RemoteFault, DamagedRecord, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         # A panic of a Rust library is no Exception.

@@ -6,19 +6,21 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import TUNING, Entry, content_digest
+from kernelcache.entries.entry import TUNING, Entry, content_digest, supersedes
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import least_recently_used
-from kernelcache.errors import DamagedRecord
+from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events.event import REMOTE, Events
 from kernelcache.settings.address import Address
+from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.uploads import Upload, Uploads
 from kernelcache.support import forks
+from kernelcache.support.blob import Scratch
 from kernelcache.support.table import Table
 
 T = TypeVar("T")
@@ -40,13 +42,14 @@ class RemoteTier:
 
     kind = REMOTE
 
-    def __init__(self, address: Address, settings: Settings, events: Events, *, is_own: bool) -> None:
+    def __init__(self, address: Address, settings: Settings, events: Events, scratch: Scratch, *, is_own: bool) -> None:
         """`is_own` is for KERNELCACHE_DIR on a network file system, which the cache trims and clears."""
         self.address = address
         self.place = str(address)
         self._is_own = is_own
         self._settings = settings
         self._events = events
+        self._scratch = scratch
         breaker = CircuitBreaker(address, settings.remote_timeout)
         self._breaker, self._uploads = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker)))
         # Ids that are there or on their way.
@@ -63,10 +66,11 @@ class RemoteTier:
         """Returns a checked record. If it raises DamagedRecord, the next upload of that id replaces what is there."""
         self._shared.discard(entry_id)
         try:
-            data = self._ask(lambda remote: remote.get(entry_id, use=use), None, insist)
+            data = self._ask(lambda remote: remote.get(entry_id, use=use, scratch=self._scratch), None, insist)
             record = None if data is None else decode(data, entry_id, self._settings.signing_key)
-        except DamagedRecord:
-            self._bad.insert(entry_id, _BAD_RECORD)
+        except DamagedRecord as damage:
+            if not isinstance(damage, UnreadableRecord):
+                self._bad.insert(entry_id, _BAD_RECORD)
             raise
         if record:
             self._shared.insert(entry_id, True)
@@ -114,7 +118,8 @@ class RemoteTier:
         replace = (replace and entry.role == TUNING) or (bad is not None and bad != content_digest(entry))
 
         def send(remote: Remote) -> None:
-            if remote.upload(record, self._settings.signing_key, replace=replace):
+            is_later = entry.role == TUNING and not replace and self._supersedes_what_is_in(remote, entry)
+            if remote.upload(record, self._settings.signing_key, replace=replace or is_later):
                 self._events.counters.add(uploads=1)
                 if self._is_own:
                     self._trim(remote, entry.id, len(record.data))
@@ -141,6 +146,12 @@ class RemoteTier:
     def close(self) -> None:
         """Waits, within a bound, for the uploads."""
         self._uploads.wait()
+
+    def _supersedes_what_is_in(self, remote: Remote, entry: Entry) -> bool:
+        with suppress(DamagedRecord):
+            if (data := remote.get(entry.id, use=False)) is not None:
+                return supersedes(entry, decode(data, entry.id, self._settings.signing_key).entry)
+        return False
 
     def _ask(self, action: Callable[[Remote], T], otherwise: T, insist: bool) -> T:
         try:
@@ -174,11 +185,16 @@ class RemoteTier:
                 self._events.counters.add(evictions=len(oldest))
 
 
-def remote_tiers(network: Address | None, settings: Settings, events: Events) -> list[RemoteTier]:
-    """Makes a cache's remote tiers. `network` is the cache folder, if it is on a network file system."""
-    tiers = [RemoteTier(network, settings, events, is_own=True)] if network else []
+def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[RemoteTier]:
+    """Makes a cache's remote tiers: its folder if that is on a network file system, and the remote of its settings."""
+    network = folder.network
+    tiers = [RemoteTier(network, settings, events, folder.scratch, is_own=True)] if network else []
     if settings.remote and str(settings.remote) != str(network):
-        tiers.append(RemoteTier(settings.remote.with_token(settings.remote_token), settings, events, is_own=False))
+        tiers.append(
+            RemoteTier(
+                settings.remote.with_token(settings.remote_token), settings, events, folder.scratch, is_own=False
+            )
+        )
     return tiers
 
 

@@ -7,8 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.support.limits import cause_of
 from kernelcache.support.units import counted, format_size
 
 _THREADS = 4
@@ -84,6 +86,8 @@ class Uploads:
                 if not self._breaker.is_down():
                     upload.report(self._breaker.trip(fault))
                 again = not upload.is_retry
+            except (OSError, MemoryError, DamagedRecord) as error:
+                upload.report(Refusal(f"its entry cannot be read ({cause_of(error)})"))
             finally:
                 with self._changed:
                     self._sending.remove(upload)

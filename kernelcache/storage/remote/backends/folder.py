@@ -16,7 +16,7 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
-from kernelcache.support.blob import Blob
+from kernelcache.support.blob import Blob, Scratch
 from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 
 # What a network file system says when another machine has just replaced or removed something.
@@ -35,13 +35,13 @@ class FolderRemote(Remote):
         self._folder = Folder(address.path, address.private)
         self._roots = {version: os.path.join(self._folder.of_version(version).root, SHARED) for version in VERSIONS}
 
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a copy of a record, so that a mount that hangs later cannot hold up its reader."""
         with self.faults():
             self._folder.check_owner()
             for root in self._roots.values():
                 with _passing():
-                    return Blob.collect(_open_record(f"{root}/{name_of(entry_id)}").chunks(), MAX_RECORD_BYTES)
+                    return Blob.collect(_open_record(f"{root}/{name_of(entry_id)}").chunks(), MAX_RECORD_BYTES, scratch)
         return None
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:

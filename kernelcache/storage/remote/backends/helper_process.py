@@ -15,7 +15,7 @@ from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault, open_remote
-from kernelcache.support.blob import Blob
+from kernelcache.support.blob import Blob, Scratch
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -43,7 +43,7 @@ class RemoteInHelper(Remote):
                 raise TimeoutError("its helper process did not start")
             self._answer()
 
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked."""
         data: Blob | None = self._call("get", entry_id, use=use)
         return data

@@ -16,7 +16,7 @@ from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_vers
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.support.blob import CHUNK_BYTES, Blob
+from kernelcache.support.blob import CHUNK_BYTES, Blob, Scratch
 from kernelcache.support.units import Secret
 
 # On every answer of the service, with the format version of its route. It tells a miss from another server's 404.
@@ -49,9 +49,11 @@ class HttpRemote(Remote):
             with self.faults():
                 self._tls = ssl.create_default_context()
 
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked."""
-        status, data = self._request("GET", f"/{entry_id}{'' if use else '?use=0'}", expected=(200, 404))
+        status, data = self._request(
+            "GET", f"/{entry_id}{'' if use else '?use=0'}", expected=(200, 404), scratch=scratch
+        )
         if status == 404 and _text(data) != NO_SUCH_ENTRY:
             raise self.fault(Refusal, "the service has no such path")
         return data if status == 200 else None
@@ -92,7 +94,7 @@ class HttpRemote(Remote):
             connection.close()
 
     def _request(
-        self, method: str, rest: str, body: Blob | None = None, *, expected: tuple[int, ...]
+        self, method: str, rest: str, body: Blob | None = None, *, expected: tuple[int, ...], scratch: Scratch = None
     ) -> tuple[int, Blob]:
         version = self._service_version
         path = quote(self.address.path, "/%") + entries_route(version) + rest
@@ -100,8 +102,8 @@ class HttpRemote(Remote):
             answer = None
             # There may be no idle connection, or the server may have closed it.
             with suppress(IndexError, ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
-                answer = self._exchange(self._idle.pop(), method, path, body)
-            response, data = answer or self._exchange(self._connect(), method, path, body)
+                answer = self._exchange(self._idle.pop(), method, path, body, scratch)
+            response, data = answer or self._exchange(self._connect(), method, path, body, scratch)
         # 507 is the service's own word for a full or read-only store.
         kind = Refusal if response.status < 500 or response.status == 507 else RemoteFault
         if response.getheader(MARK) is None:
@@ -109,7 +111,7 @@ class HttpRemote(Remote):
         if response.status == 404 and response.getheader(MARK) == "1" and version > 1:
             self._service_version = 1
             if body is None:
-                return self._request(method, rest, expected=expected)
+                return self._request(method, rest, expected=expected, scratch=scratch)
             raise self.fault(_OlderService, _UPGRADE)
         if response.status not in expected:
             raise self.fault(kind, f"{_text(data)} (status {response.status})")
@@ -121,7 +123,7 @@ class HttpRemote(Remote):
         return http.client.HTTPConnection(self.address.host, timeout=self.socket_timeout)
 
     def _exchange(
-        self, connection: http.client.HTTPConnection, method: str, path: str, body: Blob | None
+        self, connection: http.client.HTTPConnection, method: str, path: str, body: Blob | None, scratch: Scratch
     ) -> tuple[http.client.HTTPResponse, Blob]:
         try:
             if body is None:
@@ -131,7 +133,7 @@ class HttpRemote(Remote):
             response = connection.getresponse()
             if (response.length or 0) > MAX_RECORD_BYTES:
                 raise OSError("its answer is larger than any record")
-            data = Blob.collect(iter(lambda: response.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
+            data = Blob.collect(iter(lambda: response.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES, scratch)
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
         except BaseException:

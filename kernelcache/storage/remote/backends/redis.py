@@ -17,7 +17,7 @@ from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.support import forks
-from kernelcache.support.blob import Blob
+from kernelcache.support.blob import Blob, Scratch
 
 _TIME = ":time"
 # Commands in one round trip.
@@ -52,7 +52,7 @@ class RedisRemote(Remote):
             with forks.no_fork():
                 pool.connection_class(**pool.connection_kwargs)
 
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked. It asks for every version in one round trip."""
         with self.faults():
             found = self._each([("HGET", *_place(entry_id, version)) for version in VERSIONS])

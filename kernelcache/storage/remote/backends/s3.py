@@ -19,7 +19,7 @@ from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFa
 from kernelcache.storage.remote.backends import aws
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.support import forks
-from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob
+from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, Scratch
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class S3Remote(Remote):
                 },
             )
 
-    def get(self, entry_id: str, *, use: bool = True) -> Blob | None:
+    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked. A miss takes one request for each version."""
         with self.faults():
             for version in VERSIONS:
@@ -68,7 +68,7 @@ class S3Remote(Remote):
                     continue
                 if found.meta["size"] > MAX_RECORD_BYTES:
                     raise DamagedRecord("it is larger than any record")
-                return Blob.collect(map(bytes, found.stream(CHUNK_BYTES)), MAX_RECORD_BYTES)
+                return Blob.collect(map(bytes, found.stream(CHUNK_BYTES)), MAX_RECORD_BYTES, scratch)
         return None
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
