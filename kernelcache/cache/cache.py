@@ -11,7 +11,7 @@ from kernelcache.cache.tiers import Tiers, added_bundles
 from kernelcache.entries.entry import KERNEL, Entry, supersedes
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
-from kernelcache.events.event import MISS, Event
+from kernelcache.events.event import BYPASS, MISS, Event
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.store import Store
@@ -119,6 +119,10 @@ class Cache:
         )
         request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock, in_version_1=False)
         return settle(Claim(self._tiers, request))
+
+    def bypass(self, reason: str, *, name: str = "", origin: str = "") -> None:
+        """Counts a compile that no key can cover, and logs why. Unlike a claim, it never raises in strict mode."""
+        self._tiers.events.emit(Event(str(name) or "a kernel", str(origin), BYPASS, reason=str(reason)))
 
     def get(self, key: Key) -> Entry | None:
         """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""

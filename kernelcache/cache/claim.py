@@ -2,16 +2,26 @@
 
 import dataclasses
 import os
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache.open_miss import OpenMiss
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import BINARY, KERNEL, TUNING, Content, Entry, changed, content_digest, entry_of
+from kernelcache.entries.entry import (
+    BINARY,
+    EXECUTABLE,
+    KERNEL,
+    TUNING,
+    Content,
+    Entry,
+    changed,
+    content_digest,
+    entry_of,
+)
+from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
-from kernelcache.events.event import BYPASS, MISS, Event
+from kernelcache.events.event import BYPASS, MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.limits import cause_of
@@ -28,14 +38,11 @@ class Claim:
     """
 
     entry: Entry | None = None
-    _lock: CompileLock | None = None
-    # When the compile began, until the miss has been reported.
-    _started: float | None = None
+    _miss: OpenMiss | None = None
 
     def __init__(self, tiers: Tiers, request: Request) -> None:
         self._tiers = tiers
         self._request = request
-        self._process = os.getpid()
         self.entry = walk.find(tiers, request)
 
     def __repr__(self) -> str:
@@ -47,11 +54,6 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def __del__(self) -> None:
-        # At exit, the modules that this needs may be gone.
-        with suppress(Exception):
-            self.release()
-
     def publish(self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None) -> Entry:
         """Stores and shares what was compiled, and ends the claim. Returns the entry, which is also `self.entry`.
 
@@ -61,25 +63,27 @@ class Claim:
         """
         if self.entry is not None and self._request.role != TUNING and not self._request.accept:
             return self.entry
-        seconds = 0.0 if self._started is None else time.perf_counter() - self._started
+        miss = self._miss or OpenMiss(self._tiers.events, self._request, None)
+        seconds = miss.seconds()
         entry = self._described(binary, files, seconds)
         try:
-            self._report(MISS, seconds=seconds)
+            miss.report(MISS, seconds=seconds)
             replace = bool(self._request.rejected) or entry.role == TUNING
             self.entry = keeping.keep(self._tiers, entry, replace=replace)
         finally:
-            self._unlock(is_finished=True)
+            miss.unlock(is_finished=True)
         return self.entry
 
     def bypass(self, reason: str) -> None:
         """Ends a miss whose result cannot be cached. It is counted as bypassed, and `reason` is logged."""
-        self._report(BYPASS, reason=str(reason))
-        self._unlock(is_finished=True)
+        if self._miss:
+            self._miss.report(BYPASS, reason=str(reason))
+            self._miss.unlock(is_finished=True)
 
     def release(self) -> None:
         """Ends the claim with nothing published, so that a waiter compiles instead. After its end it does nothing."""
-        self._unlock(is_finished=False)
-        self._report(MISS, reason="nothing was published")
+        if self._miss:
+            self._miss.release()
 
     def reject(self, reason: str) -> None:
         """Reports that `entry` cannot be used, and looks on. `entry` is then another build, or None for a miss.
@@ -98,7 +102,7 @@ class Claim:
         """Makes the entry to publish, with all that the claim knows of it."""
         request = self._request
         if not isinstance(binary, Entry):
-            entry = entry_of(request.key, _contents(binary, {} if files is None else files))
+            entry = _entry_with(request.key, binary, {} if files is None else files)
         elif binary.key != request.key:
             raise ArgumentError("the entry's key is not the one that was asked for")
         elif files is not None:
@@ -117,16 +121,6 @@ class Claim:
             entry = changed(entry, key=dataclasses.replace(request.key, sibling=content_digest(entry)))
         return entry
 
-    def _report(self, outcome: str, *, seconds: float = 0.0, reason: str = "") -> None:
-        """Emits the event of a miss, once. A forked child leaves that to its parent."""
-        if self._started is not None and self._process == os.getpid():
-            self._started, request = None, self._request
-            self._tiers.events.emit(Event(request.name, request.origin, outcome, "", seconds, reason, request.role))
-
-    def _unlock(self, *, is_finished: bool) -> None:
-        if self._lock:
-            self._lock.release(is_finished=is_finished)
-
 
 def settle(claim: Claim) -> Claim:
     """After a claim's first look has missed, waits for whoever is compiling, and looks again.
@@ -139,43 +133,47 @@ def settle(claim: Claim) -> Claim:
     if request.rejected:
         tiers.damage.insert(request.key.id, "it did not load")
     misses.check_may_compile(tiers, request)
+    lock = None
+    if request.lock and request.role == KERNEL:
+        lock = CompileLock(tiers.folder or tiers, request.key.id, request.title, tiers.settings.max_wait)
+    claim._miss = miss = OpenMiss(tiers.events, request, lock)
     try:
-        if request.lock and request.role == KERNEL:
-            scope = tiers.folder or tiers
-            claim._lock = CompileLock(scope, request.key.id, request.title, tiers.settings.max_wait)
-            has_waited = claim._lock.acquire(request.in_progress)
+        if lock:
+            has_waited = lock.acquire(request.in_progress)
             # During a wait, another machine may have shared it too.
             claim.entry = walk.find(tiers, request, remotely=has_waited)
         if claim.entry is None:
             misses.log_miss(tiers, request)
-            claim._started = time.perf_counter()
+            miss.start()
         else:
-            claim._unlock(is_finished=True)
+            miss.unlock(is_finished=True)
     except BaseException:
         claim.release()
         raise
     return claim
 
 
-def _contents(binary: object, files: object) -> dict[str, Content]:
-    """Reads files that are small together, and leaves large ones to be streamed."""
+def _entry_with(key: Key, binary: object, files: object) -> Entry:
+    """Makes an entry. It reads files that are small together, and leaves large ones to be streamed."""
     if not isinstance(files, Mapping):
         raise ArgumentError(f"files= maps names to bytes or Paths, and is not a {type(files).__name__}")
     if BINARY in files:
         raise ArgumentError(f"an entry cannot hold a file named {BINARY!r}")
     contents: dict[str, Content] = {}
-    in_memory = 0
+    in_memory, executables = 0, []
     for name, given in {BINARY: binary, **files}.items():
         if isinstance(given, bytes | bytearray | memoryview):
             contents[name] = bytes(given)
         elif isinstance(given, os.PathLike):
             try:
                 file = NamedFile(os.path.expanduser(given))
+                if file.is_executable:
+                    executables.append(name)
                 in_memory += len(file)
                 contents[name] = file if in_memory > MAX_IN_MEMORY else file.read()
             except OSError as error:
                 raise ArgumentError(f"{os.fspath(given)} cannot be published: {cause_of(error)}") from None
         else:
             advice = "; encode text, or name a file with pathlib.Path" if isinstance(given, str) else ""
-            raise ArgumentError(f"an entry's {name} must be bytes or a Path, not {type(given).__name__}{advice}")
-    return contents
+            raise ArgumentError(f"an entry's file {name!r} must be bytes or a Path, not {type(given).__name__}{advice}")
+    return entry_of(key, contents, labels={EXECUTABLE: "/".join(map(str, executables))} if executables else {})

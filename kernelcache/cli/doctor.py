@@ -161,3 +161,6 @@ def _found(look: Callable[[], str]) -> str:
         return look()
     except KernelCacheError as error:
         return f"none: {error}"
+    # A broken install can raise anything at its import, and is what this command is for.
+    except Exception as error:
+        return f"none: {type(error).__name__}: {error}"

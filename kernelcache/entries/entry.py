@@ -20,6 +20,8 @@ from kernelcache.support.files import draft_in
 BINARY = "binary"
 # The label of an entry that replaced a bad one under the same key. It holds what was wrong.
 REBUILT = "(rebuilt)"
+# The label that names the files that were published from executable ones, with slashes between them.
+EXECUTABLE = "(executable)"
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
 
 # A file of an entry. A large one is a Stream, which is read only when it is asked for.
@@ -80,7 +82,9 @@ class Entry:
         files = _checked_map("files", self.files, bytes, Stream)
         for name in files:
             if name in ("", ".", "..", BINARY) or "/" in name or "\\" in name or "\0" in name:
-                raise ArgumentError(f"an entry cannot hold a file named {name!r}")
+                raise ArgumentError(
+                    f"an entry cannot hold a file named {name!r}; give a name with no folder, other than {BINARY!r}"
+                )
         values["_contents"] = {BINARY: require("binary", self.binary, bytes, Stream), **files}
         values["files"] = MappingProxyType(_StreamedFiles(files) if is_streamed(self) else files)
         if not isinstance(self.binary, bytes):
@@ -112,8 +116,8 @@ class Entry:
         """Streams the binary, or the file called `name`, to `path`.
 
         A file that is there is replaced in one step, so a process that has loaded it is not disturbed. It keeps its
-        mode; a new file is not executable. Raises ArgumentError if the entry has no such file, OSError if `path`
-        cannot be written, and KernelCacheError if a large entry's file has been damaged since it was found.
+        mode, and is executable if the published file was. Raises ArgumentError if the entry has no such file, OSError
+        if `path` cannot be written, and KernelCacheError if a large entry has been damaged since it was found.
         """
         content = contents_of(self).get(BINARY if name is None else name)
         if content is None:
@@ -126,8 +130,13 @@ class Entry:
         real_path = os.path.realpath(path)
         try:
             with draft_in(os.path.dirname(real_path)) as (file, draft):
-                with suppress(FileNotFoundError):
-                    os.chmod(draft, os.stat(real_path).st_mode & 0o777)
+                mode = os.stat(real_path if os.path.exists(real_path) else draft).st_mode & 0o777
+                if (name or BINARY) in self.labels.get(EXECUTABLE, "").split("/"):
+                    # Whoever may read it may run it.
+                    mode |= (mode & 0o444) >> 2
+                # Not every file system has modes.
+                with suppress(PermissionError):
+                    os.chmod(draft, mode)
                 stream.write_to(file)
                 os.replace(draft, real_path)
         except OSError as error:

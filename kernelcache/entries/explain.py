@@ -144,6 +144,9 @@ def _lines(row: IndexRow) -> set[tuple[str, str]]:
 
 def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
     old_fields, new_fields = _fields(old_row), _fields(new_row)
+    if not new_row.target and old_row.parts != new_row.parts:
+        # Under another library's digest, the target is not known until the kernel has been compiled.
+        del old_fields["target"], new_fields["target"]
     for part in new_fields | old_fields:
         old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
         for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():

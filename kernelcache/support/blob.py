@@ -69,6 +69,7 @@ class NamedFile(Stream):
             raise OSError("it is not a plain file")
         self._path = os.path.abspath(path)
         self._size = status.st_size
+        self.is_executable = bool(status.st_mode & stat.S_IXUSR)
 
     def __len__(self) -> int:
         return self._size

@@ -112,6 +112,26 @@ def test_writing_over_a_file_keeps_its_mode(tmp_path):
     assert (tmp_path / "program").stat().st_mode & 0o777 == 0o700
 
 
+def test_an_executable_file_comes_back_executable(folder, tmp_path):
+    (tmp_path / "program").touch(0o755), (tmp_path / "notes").touch(0o644)
+    kc.Cache().claim(key("a")).publish(tmp_path / "program", files={"notes": tmp_path / "notes"})
+    for name in (None, "notes"):
+        kc.Cache().get(key("a")).write_to(tmp_path / f"out {name}", name)
+        assert bool((tmp_path / f"out {name}").stat().st_mode & 0o100) == (name is None)
+
+
+def test_a_compile_with_no_key_is_counted_and_allowed_in_strict_mode(folder, counted):
+    kc.Cache(strict=True).bypass("it reads the clock", name="k", origin="mylib")
+    assert (counted("bypassed"), counted("misses")) == (1, 0)
+
+
+def test_a_miss_under_a_digest_blames_no_target(folder):
+    kc.Cache().insert(kc.Entry(kc.Key({"digest": "1f"}), b"", name="k", built_for="sm_90"))
+    with pytest.raises(kc.CacheMissError, match="1f -> 2e") as caught:
+        kc.Cache(strict=True).claim(kc.Key({"digest": "2e"}), name="k")
+    assert "sm_90" not in str(caught.value)
+
+
 def test_a_broken_folder_of_locks_costs_no_wait(folder):
     (folder / "kc-v2").mkdir(parents=True)
     (folder / "kc-v2/locks").symlink_to(folder / "absent")

@@ -23,7 +23,7 @@ def test_thousands_of_interrupts_in_disk_hits_leave_no_lock_and_no_descriptor(fo
     hits()
     before, chance, caught = descriptors(), random.Random(0), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    # Python prints and drops an interrupt that lands in a destructor, so the timer repeats.
+    # Python drops an interrupt that lands in a weak reference's callback, so the timer repeats.
     sys.unraisablehook = lambda _: None
     while caught < 3000:
         try:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import sys
 import tomllib
 
 import pytest
@@ -18,7 +19,7 @@ from tests.processes import ROOT, run
 LIBRARY = """
 import pathlib, subprocess
 __version__ = "1.4"
-def build(source, output, *, level=2):
+def build(source, output, level=2):
     print("compiling")
     subprocess.run(["gcc", f"-O{level}", "-shared", "-xc", "-", "-o", output], input=source.encode(), check=True)
 """
@@ -120,3 +121,14 @@ def test_doctor_tries_each_adapter(example, cli, monkeypatch):
     (example.parent / "tinycc.py").unlink()
     importlib.invalidate_caches()
     assert re.search(r"tinycc +- +not installed", cli("doctor"))
+
+
+def test_doctor_reports_a_library_that_does_not_import(folder, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise TypeError('it was built for another CUDA')")
+    report, _ = run(
+        "import subprocess; print(json.dumps(json.loads(subprocess.check_output(sys.argv[1:]))))",
+        *(sys.executable, "-m", "kernelcache", "doctor", "--json"),
+        env={"PYTHONPATH": tmp_path},
+    )
+    assert report["adapters"]["cupy"]["state"] == "will not work: TypeError: it was built for another CUDA"
+    assert "another CUDA" in report["machine"]["gpu"]

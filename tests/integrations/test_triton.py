@@ -115,12 +115,14 @@ def test_racing_ranks_compile_once(cli):
     assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 2, "bypassed": 0}.items()
 
 
-def test_a_failed_compile_whose_error_is_kept_holds_nobody_up():
+def test_a_failed_compile_whose_error_is_kept_holds_nobody_up(folder, cli):
     first = start(BROKEN + "print(flush=True), sys.stdin.readline()")
     first.stdout.readline()
     assert run(BROKEN + "print(json.dumps(type(kept).__name__))")[0] == "CompilationError"
     assert first.poll() is None
     finish(first)
+    assert cli("stats", "--json").items() >= {"misses": 2, "compiles": 0}.items()
+    assert not list(folder.glob("kc-v2/locks/*"))
 
 
 def test_a_launcher_loads_where_tmpdir_is_noexec(tmp_path, own_folder, cli):

@@ -45,7 +45,8 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     before = set(sys.modules)
     waiting = [name for name in imports._NEED_NOTHING_MORE if name not in before]
     list(map(imports.import_now, waiting))
-    outside = [name for name in set(sys.modules) - before if not name.startswith("kernelcache")]
+    new = set(sys.modules) - before - set(sys.builtin_module_names)
+    outside = [name for name in new if not name.startswith("kernelcache")]
     print(json.dumps([len(waiting), outside]))
     """
     assert run(code, prelude="") == ([5, []], "")

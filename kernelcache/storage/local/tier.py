@@ -79,5 +79,6 @@ class LocalTier:
             return self.store.mending(lambda: action(self.store), self._events)
         except StoreFault as fault:
             if report:
-                self._events.fault("store", f"{fault}. New kernels may be kept in memory only; see KERNELCACHE_DIR.")
+                advice = "" if "KERNELCACHE_" in str(fault) else "; see KERNELCACHE_DIR"
+                self._events.fault("store", f"{fault}. New kernels may be kept in memory only{advice}.")
             return otherwise
