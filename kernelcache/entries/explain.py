@@ -147,7 +147,10 @@ def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
     if not new_row.target and old_row.parts != new_row.parts:
         # Under another library's digest, the target is not known until the kernel has been compiled.
         del old_fields["target"], new_fields["target"]
-    for part in new_fields | old_fields:
+    changed = [part for part in new_fields | old_fields if old_fields.get(part) != new_fields.get(part)]
+    # A library's own digest, such as "triton key", says nothing where a readable part has changed with it.
+    readable = [part for part in changed if not part.endswith(" key")]
+    for part in readable if old_row.details and readable else changed:
         old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
         for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if change != "equal":
