@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache.cache import keeping, misses, walk
 from kernelcache.cache.claim import Claim, settle
@@ -13,9 +13,14 @@ from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
 from kernelcache.events.event import BYPASS, MISS, Event
 from kernelcache.settings.settings import read_settings
-from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.store import Store
+from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.storage import bundle as bundle_files
+else:
+    bundle_files = late("kernelcache.storage.bundle")
 
 
 class Cache:
@@ -167,7 +172,7 @@ def add_bundle(bundle: Any) -> None:
 
     It takes a path, or a package's data: `importlib.resources.files(package) / "kernels.kcb"`.
     """
-    opened = Bundle(bundle)
+    opened = bundle_files.Bundle(bundle)
     added_bundles[opened.place] = opened
 
 

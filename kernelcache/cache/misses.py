@@ -1,12 +1,19 @@
 """What a cache says of a miss: an explanation in the log, or in strict mode an error."""
 
+from typing import TYPE_CHECKING
+
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import KERNEL, MEMO, REBUILT
-from kernelcache.entries.explain import Explanation, explain, wanted_row
 from kernelcache.errors import CacheMissError
 from kernelcache.events.event import MISS, Event
+from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.entries import explain
+else:
+    explain = late("kernelcache.entries.explain")
 
 
 def check_may_compile(tiers: Tiers, request: Request) -> None:
@@ -50,9 +57,9 @@ def _searched(tiers: Tiers) -> list[str]:
     return ["memory", *places, *unread]
 
 
-def _explain(tiers: Tiers, request: Request, *, widely: bool) -> Explanation:
+def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explanation":
     labels = dict(request.labels)
     if damage := tiers.damage.get(request.key.id):
         labels[REBUILT] = damage
     rows = [row for tier in tiers.all() for row in tier.rows_near(request.key.id, widely=widely)]
-    return explain(wanted_row(request.key, request.name, labels, request.details), rows)
+    return explain.explain(explain.wanted_row(request.key, request.name, labels, request.details), rows)

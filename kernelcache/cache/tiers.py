@@ -9,7 +9,6 @@ from kernelcache.errors import BundleError
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.tier import LocalTier
 from kernelcache.storage.tier import Tier
 from kernelcache.support.imports import late
@@ -17,8 +16,10 @@ from kernelcache.support.log import inform, printable, warn_once
 from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
+    from kernelcache.storage import bundle as bundle_files
     from kernelcache.storage.remote import tier as remote_tier
 else:
+    bundle_files = late("kernelcache.storage.bundle")
     remote_tier = late("kernelcache.storage.remote.tier")
 
 # More kernels than a large program uses.
@@ -26,7 +27,7 @@ TABLE_CAPACITY = 4096
 TABLE_BYTES = 256_000_000
 
 # Those that every cache in this process reads, by their place.
-added_bundles: dict[str, Bundle] = {}
+added_bundles: "dict[str, bundle_files.Bundle]" = {}
 
 
 class Tiers:
@@ -49,7 +50,7 @@ class Tiers:
         # The first tier that has been found to hold entries of format version 1.
         self.place_with_version_1 = ""
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
-        self._own_bundles: list[Bundle] | None = None
+        self._own_bundles: list[bundle_files.Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None
 
     def remember(self, key: Key, entry: Entry, record_bytes: int = 0) -> Entry:
@@ -68,7 +69,7 @@ class Tiers:
         return [tier for group in self.groups() for tier in group]
 
     @property
-    def bundles(self) -> list[Bundle]:
+    def bundles(self) -> "list[bundle_files.Bundle]":
         """Those of the settings that can be read, and those of `add_bundle`."""
         if self.settings.disable:
             return []
@@ -100,10 +101,10 @@ class Tiers:
         self.table.clear()
         self.events.counters.close()
 
-    def _open_bundles(self) -> Iterator[Bundle]:
+    def _open_bundles(self) -> "Iterator[bundle_files.Bundle]":
         for path in self.settings.bundles:
             try:
-                yield Bundle(path, self.settings.signing_key)
+                yield bundle_files.Bundle(path, self.settings.signing_key)
             except BundleError as error:
                 self.events.fault(path, f"{error}. Going on without it; see KERNELCACHE_BUNDLES.")
 

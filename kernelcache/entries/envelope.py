@@ -28,6 +28,9 @@ _MAX_ENVELOPE_BYTES = 4096
 _FIVE_ITEMS = b"\x95"
 # MessagePack's three markers of a bin, and the width of the length that follows each.
 _BIN_LENGTH_BYTES = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
+_FOUR_ITEMS, _NIL = b"\x94", b"\xc0"
+# The length of an unsigned envelope, up to its header.
+_UNSIGNED_BYTES = len(msgpack.packb((MAGIC, FORMAT_VERSION, bytes(16), None)))
 
 
 class Envelope(NamedTuple):
@@ -67,12 +70,19 @@ def checksum_of(data: Blob, start: int = 0) -> bytes:
 def open_envelope(data: Blob) -> Envelope:
     """Reads a record's envelope, or raises one of MALFORMED or DamagedRecord."""
     head = data.view(0, _MAX_ENVELOPE_BYTES)
-    fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
-    fields.feed(head[1:])
-    magic, version, checksum, signature = fields.unpack(), fields.unpack(), fields.unpack(), fields.unpack()
+    # Making an Unpacker would take a tenth of a hit's time, so an unsigned envelope is read at its known length.
+    if head[_UNSIGNED_BYTES - 1 : _UNSIGNED_BYTES] == _NIL:
+        (magic, version, checksum, signature), marker = (
+            msgpack.unpackb(_FOUR_ITEMS + head[1:_UNSIGNED_BYTES]),
+            _UNSIGNED_BYTES,
+        )
+    else:
+        fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
+        fields.feed(head[1:])
+        magic, version, checksum, signature = fields.unpack(), fields.unpack(), fields.unpack(), fields.unpack()
+        marker = 1 + fields.tell()
     if head[:1] != _FIVE_ITEMS or magic != MAGIC or type(version) is not int or version not in VERSIONS:
         raise DamagedRecord(f"it is not a kernelcache record of a format version up to {FORMAT_VERSION}")
-    marker = 1 + fields.tell()
     start = marker + 1 + _BIN_LENGTH_BYTES[bytes(head[marker : marker + 1])]
     end = start + int.from_bytes(head[marker + 1 : start])
     if end > len(data):

@@ -1,12 +1,11 @@
 """A record: the bytes of an entry, as cache_schema.md specifies them. Both format versions are read."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import xxhash
 
-from kernelcache.entries import compression
 from kernelcache.entries.entry import KERNEL, Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
 from kernelcache.entries.envelope import (
     FORMAT_VERSION,
@@ -22,8 +21,14 @@ from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
+from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.units import Secret
+
+if TYPE_CHECKING:
+    from kernelcache.entries import compression
+else:
+    compression = late("kernelcache.entries.compression")
 
 # Of all of an entry's files together, unpacked.
 MAX_ENTRY_BYTES = 8 << 30

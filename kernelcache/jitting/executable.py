@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from itertools import zip_longest
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from kernelcache.jitting.devices.cuda import current_device
 from kernelcache.jitting.devices.device import Device
 from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.layouts import Layout
-from kernelcache.jitting.planning.dot import to_dot
 from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
@@ -26,7 +25,13 @@ from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.spec import Spec
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
 from kernelcache.jitting.tracing.trees import map_leaves
+from kernelcache.support.imports import late
 from kernelcache.support.table import Table
+
+if TYPE_CHECKING:
+    from kernelcache.jitting.planning import dot
+else:
+    dot = late("kernelcache.jitting.planning.dot")
 
 # Layouts kept for one signature. Most programs have one.
 _LAYOUTS = 64
@@ -113,7 +118,7 @@ class Executable:
 
     def dot(self) -> str:
         """The graph in Graphviz's DOT language, with a box around each launch."""
-        return to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
+        return dot.to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the kernels on arguments with the signature that it was compiled for."""

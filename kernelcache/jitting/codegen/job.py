@@ -1,5 +1,7 @@
 """The job that builds a traced kernel."""
 
+from typing import TYPE_CHECKING
+
 import xxhash
 
 from kernelcache.compilers.cc import toolchain as cpu_toolchain
@@ -9,10 +11,15 @@ from kernelcache.compilers.targets import is_cuda
 from kernelcache.entries.entry import Recipe
 from kernelcache.entries.key import digest
 from kernelcache.errors import CompileError
-from kernelcache.jitting.codegen.c_dialect import C
 from kernelcache.jitting.codegen.cuda_dialect import CUDA
 from kernelcache.jitting.codegen.render import render
 from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.jitting.codegen import c_dialect
+else:
+    c_dialect = late("kernelcache.jitting.codegen.c_dialect")
 
 RECIPE_KIND = "graph"
 RECIPE_VERSION = 1
@@ -24,14 +31,12 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, s
     parts = kernel.signature()
     ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
     symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
-    dialect, name, options = (
-        (CUDA, "kernel.cu", cuda_toolchain.OPTIONS) if is_cuda(target) else (C, "kernel.c", cpu_toolchain.OPTIONS)
-    )
+    name, options = ("kernel.cu", cuda_toolchain.OPTIONS) if is_cuda(target) else ("kernel.c", cpu_toolchain.OPTIONS)
     rendered: list[bytes] = []
 
     def source() -> bytes:
         if not rendered:
-            text = render(kernel, dialect, symbol).encode()
+            text = render(kernel, CUDA if is_cuda(target) else c_dialect.C, symbol).encode()
             if source_digest not in ("", digest(text)):
                 raise CompileError(
                     "a remembered plan does not fit the source that is generated; run `kernelcache clear`"

@@ -1,9 +1,15 @@
 """Keeps one database under a size limit, by removing the least recently used entries."""
 
 import time
+from typing import TYPE_CHECKING
 
-from kernelcache.entries.selection import CLOCK_SKEW_SECONDS
 from kernelcache.storage.local.database import Database
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.entries import selection
+else:
+    selection = late("kernelcache.entries.selection")
 
 # Rows for each transaction, so that no job waits behind a long one.
 _BATCH = 200
@@ -27,7 +33,7 @@ def evict(database: Database, limit: int, keep: str) -> tuple[int, bool]:
         if size <= limit:
             return evicted, False
         # Rows from a clock that has since been set back would outlive every new one, so they go first.
-        future = time.time() + CLOCK_SKEW_SECONDS
+        future = time.time() + selection.CLOCK_SKEW_SECONDS
         first = database.query(_FIRST_IN_QUEUE.format("AND store_time > ?"), keep, future)
         if not (first := first or database.query(_FIRST_IN_QUEUE.format(""), keep)):
             return evicted, False

@@ -9,20 +9,25 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
 from kernelcache.entries.envelope import VERSIONS
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.selection import least_recently_used
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.connection import DamagedStore, StoreFault
 from kernelcache.storage.local.database import Database
 from kernelcache.storage.local.partition import Partition
+from kernelcache.support.imports import late
 from kernelcache.support.units import format_size
+
+if TYPE_CHECKING:
+    from kernelcache.entries import selection
+else:
+    selection = late("kernelcache.entries.selection")
 
 T = TypeVar("T")
 
@@ -161,7 +166,7 @@ class Store:
             for row in partition.rows()
             if row.id != keep
         ]
-        oldest = least_recently_used(rows, excess + int(limit * _SLACK))
+        oldest = selection.least_recently_used(rows, excess + int(limit * _SLACK))
         for version, partition in self.partitions.items():
             partition.remove([row.id for row in oldest if row.format == version])
         return len(oldest)
