@@ -22,7 +22,7 @@ _FOLDER_VARIABLES = (
 class FreshNode:
     def __init__(self, root, *files, remote=None, strict=False):
         """The first of `files` is the script, and the others lie beside it."""
-        self.root = Path(root)
+        self.root, self.python = Path(root), sys.executable
         for name in ("home", "tmp", "job"):
             (self.root / name).mkdir(parents=True)
         self.script, *_ = [shutil.copy(file, self.root / "job") for file in files]
@@ -32,16 +32,38 @@ class FreshNode:
         self.environment |= {"KERNELCACHE_REMOTE": str(remote or ""), "KERNELCACHE_REMOTE_TIMEOUT": "30"}
         self.environment["KERNELCACHE_STRICT"] = str(strict)
 
+    def move_the_environment(self):
+        """Reaches the virtual environment by another path."""
+        (self.root / "environment").symlink_to(sys.prefix)
+        self.python = str(self.root / "environment/bin/python")
+
+    def log_builds(self):
+        """Puts a g++ on PATH that notes each command with an output file. Returns the path of those notes."""
+        log, wrapper = self.root / "builds", self.root / "bin/g++"
+        log.touch()
+        wrapper.parent.mkdir()
+        wrapper.write_text(
+            f"""#!/bin/sh\ncase "$*" in *" -o "*) echo "$*" >> '{log}';; esac\nexec {shutil.which("g++")} "$@"\n"""
+        )
+        wrapper.chmod(0o755)
+        self.environment["PATH"] = f"{wrapper.parent}:{self.environment['PATH']}"
+        return log
+
     def run(self, *arguments, cached=True):
         """Runs the script, under `kernelcache run` if it is `cached`, and returns its output."""
-        launcher = ["-m", "kernelcache", "run", "--", sys.executable] if cached else []
+        launcher = ["-m", "kernelcache", "run", "--", self.python] if cached else []
         return self._python(*launcher, self.script, *arguments)
 
     def stats(self):
-        return json.loads(self._python("-m", "kernelcache", "stats", "--json"))
+        return json.loads(self.kernelcache("stats", "--json"))
+
+    def kernelcache(self, *words):
+        """Runs a command of kernelcache, and returns its output."""
+        return self._python("-m", "kernelcache", *words)
 
     def _python(self, *words):
         options = {"env": self.environment, "capture_output": True, "text": True, "timeout": TIMEOUT}
-        finished = subprocess.run([sys.executable, *map(str, words)], **options)
+        finished = subprocess.run([self.python, *map(str, words)], **options)
+        self.stderr = finished.stderr
         assert finished.returncode == 0, finished.stderr
         return finished.stdout

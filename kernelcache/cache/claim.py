@@ -16,7 +16,6 @@ from kernelcache.entries.entry import (
     Content,
     Entry,
     changed,
-    content_digest,
     entry_of,
 )
 from kernelcache.entries.key import Key
@@ -64,7 +63,7 @@ class Claim:
         if self.entry is not None and self._request.role != TUNING and not self._request.accept:
             return self.entry
         miss = self._miss or OpenMiss(self._tiers.events, self._request, None)
-        seconds = miss.seconds()
+        seconds = self._request.timer() if self._request.timer else miss.seconds()
         entry = self._described(binary, files, seconds)
         try:
             miss.report(MISS, seconds=seconds)
@@ -118,7 +117,7 @@ class Claim:
             compile_seconds=entry.compile_seconds or seconds,
         )
         if request.accept and not keeping.is_too_large(entry):
-            entry = changed(entry, key=dataclasses.replace(request.key, sibling=content_digest(entry)))
+            entry = changed(entry, key=dataclasses.replace(request.key, sibling=request.sibling_of(entry)))
         return entry
 
 

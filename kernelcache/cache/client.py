@@ -1,9 +1,10 @@
 """Client: what kernelcache's own compilers, adapters and commands may ask of a cache, beyond its public methods."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from kernelcache.cache import keeping, walk
+from kernelcache.cache import keeping, misses, walk
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Claim, settle
 from kernelcache.cache.request import Request
@@ -11,7 +12,7 @@ from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import Key
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, CacheMissError
 from kernelcache.events.event import BYPASS, Event
 from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings, environment
@@ -92,6 +93,22 @@ class Client:
         for remote in self._tiers.remotes:
             remote.close()
         return [remote.address for remote in self._tiers.remotes]
+
+
+@contextmanager
+def strict_misses_raised() -> Iterator[None]:
+    """Ends its block with CacheMissError if strict mode refused a compile during it, whoever caught that error."""
+    messages: list[str] = []
+    misses.strict_watchers.append(messages)
+    try:
+        yield
+    except Exception:
+        if not messages:
+            raise
+    finally:
+        misses.strict_watchers[:] = [each for each in misses.strict_watchers if each is not messages]
+    if messages:
+        raise CacheMissError(messages[0])
 
 
 def check_cache(cache: object) -> None:

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from kernelcache.cache import candidates
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import KERNEL, MEMO, REBUILT
+from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import CacheMissError
 from kernelcache.events.event import MISS, Event
 from kernelcache.support.imports import late
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
     from kernelcache.entries import explain
 else:
     explain = late("kernelcache.entries.explain")
+
+# Each list gets the message of every strict miss, for an adapter whose library swallows exceptions.
+strict_watchers: list[list[str]] = []
 
 
 def check_may_compile(tiers: Tiers, request: Request) -> None:
@@ -33,7 +38,10 @@ def check_may_compile(tiers: Tiers, request: Request) -> None:
     tiers.events.emit(Event(request.name, request.origin, MISS, reason="strict mode forbids compiling it"))
     explanation = _explain(tiers, request, widely=True)
     advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
-    raise CacheMissError(f"{explanation.text()}\n{printable('Searched: ' + ', '.join(_searched(tiers)))}\n{advice}")
+    message = f"{explanation.text()}\n{printable('Searched: ' + ', '.join(_searched(tiers)))}\n{advice}"
+    for watcher in strict_watchers:
+        watcher.append(message)
+    raise CacheMissError(message)
 
 
 def log_miss(tiers: Tiers, request: Request) -> None:
@@ -61,5 +69,14 @@ def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explan
     labels = dict(request.labels)
     if damage := tiers.damage.get(request.key.id):
         labels[REBUILT] = damage
-    rows = [row for tier in tiers.all() for row in tier.rows_near(request.key.id, widely=widely)]
-    return explain.explain(explain.wanted_row(request.key, request.name, labels, request.details), rows)
+    near = [(tier, tier.rows_near(request.key.id, widely=widely)) for tier in tiers.all()]
+    wanted = explain.wanted_row(request.key, request.name, labels, request.details)
+
+    def whole(row: IndexRow) -> Entry | None:
+        if row is wanted:
+            return Entry(request.key, b"", details=request.details)
+        tier = next(tier for tier, rows in near if row in rows)
+        record = candidates.read(tiers, tier, row.id, use=False, insist=False)
+        return record.entry if record else None
+
+    return explain.explain(wanted, [row for _, rows in near for row in rows], whole)

@@ -29,6 +29,10 @@ class Request(NamedTuple):
     in_progress: Callable[[], bool] | None = None
     # Whether kernelcache 0.2 cached this compile too, so that data of format version 1 can be expected to hold it.
     in_version_1: bool = True
+    # Names a sibling. It is for files that differ from build to build, such as pickles, where any one would do.
+    sibling_of: Callable[[Entry], str] = content_digest
+    # Gives the compile's seconds, where the time since the miss would count other entries' compiles again.
+    timer: Callable[[], float] | None = None
 
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""

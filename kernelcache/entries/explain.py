@@ -1,11 +1,11 @@
 """Why a key missed: how it differs from the nearest entry that was there."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.entries.entry import MEMO, REBUILT
+from kernelcache.entries.entry import MEMO, REBUILT, Entry
 from kernelcache.entries.index_row import IndexRow, indexed
 from kernelcache.entries.key import HALF_ID, Key
 from kernelcache.support.imports import late
@@ -21,6 +21,7 @@ else:
 
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
+_LINE_WIDTH = 200
 
 
 class Difference(NamedTuple):
@@ -54,7 +55,7 @@ class Explanation(NamedTuple):
         labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
-            by_part.setdefault(labels.get(part, part), []).append(f"{_shown(old)} -> {_shown(new)}")
+            by_part.setdefault(labels.get(part, part), []).append(" -> ".join(_shortened(_shown(old), _shown(new))))
         width = max(map(len, by_part), default=0)
         for part, changes in by_part.items():
             if (more := len(changes) - _LINES_SHOWN) > 0:
@@ -95,8 +96,13 @@ def wanted_row(key: Key, name: str, labels: Mapping[str, str], details: Mapping[
     )
 
 
-def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
-    """Finds the nearest earlier entry among those with the same name, or the same parts but for one."""
+def explain(
+    wanted: IndexRow, rows: Iterable[IndexRow], read: Callable[[IndexRow], Entry | None] | None = None
+) -> Explanation:
+    """Finds the nearest earlier entry among those with the same name, or the same parts but for one.
+
+    A row holds only the digest of a long part. If such a part differs, `read` is asked for the two entries.
+    """
     lines = _lines(wanted)
     nearest, least = None, None
     for row in () if REBUILT in wanted.labels else rows:
@@ -111,7 +117,17 @@ def explain(wanted: IndexRow, rows: Iterable[IndexRow]) -> Explanation:
             distance = (not (same_name or same_parts), len(lines ^ other) / len(lines | other), -row.created)
             if least is None or distance < least:
                 nearest, least = row, distance
-    return Explanation(wanted, nearest, list(_differences(nearest, wanted)) if nearest else [])
+    if nearest is None:
+        return Explanation(wanted, None, [])
+    differences = list(_differences(nearest, wanted))
+    has_digest = any(_is_digest(each.old) or _is_digest(each.new) for each in differences)
+    if read and has_digest and (old := read(nearest)) and (new := read(wanted)):
+        differences = list(_differences(_in_full(nearest, old), _in_full(wanted, new)))
+    return Explanation(wanted, nearest, differences)
+
+
+def _in_full(row: IndexRow, entry: Entry) -> IndexRow:
+    return row._replace(parts=entry.key.parts, details=entry.details)
 
 
 def _is_alike(row: IndexRow, wanted: IndexRow) -> bool:
@@ -161,4 +177,17 @@ def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
 def _shown(line: str | None) -> str:
     if line is None:
         return "(none)"
-    return line[:13] if line.startswith("xxh3:") else line or '""'
+    return line[:13] if _is_digest(line) else line or '""'
+
+
+def _is_digest(line: str | None) -> bool:
+    return line is not None and line.startswith("xxh3:")
+
+
+def _shortened(*lines: str) -> Iterator[str]:
+    """Cuts long lines down to the place where they begin to differ."""
+    common = next((at for at, marks in enumerate(zip_longest(*lines)) if len(set(marks)) > 1), 0)
+    start = max(common - _LINE_WIDTH // 2, 0) if max(map(len, lines)) > _LINE_WIDTH else 0
+    for line in lines:
+        before, after = "..." if start else "", "..." if len(line) > start + _LINE_WIDTH else ""
+        yield before + line[start : start + _LINE_WIDTH] + after

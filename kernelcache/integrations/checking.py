@@ -32,14 +32,15 @@ def check_adapters(adapters: dict[str, Adapter]) -> dict[str, Checked]:
         return dict(zip(adapters, pool.map(_check, adapters.values())))
 
 
-def try_here(name: str, function: str) -> None:
+def try_here(modules: str, function: str) -> None:
     """Imports a library, runs its adapter, and prints the library's version and any fault as JSON."""
     version, fault = None, ""
     try:
-        if importlib.util.find_spec(name) is not None:
-            library = importlib.import_module(name)
-            version = str(getattr(library, "__version__", "unknown"))
-            Adapter(name, function).load()(library)
+        for name in modules.split(","):
+            if importlib.util.find_spec(name) is not None:
+                library, package = importlib.import_module(name), sys.modules[name.partition(".")[0]]
+                version = str(getattr(library, "__version__", None) or getattr(package, "__version__", "unknown"))
+                Adapter(name, function).load()(library)
     except Exception as error:
         fault = registry.describe_fault(error)
     print("\n" + json.dumps([version, fault]), flush=True)
@@ -48,9 +49,9 @@ def try_here(name: str, function: str) -> None:
 
 
 def _check(adapter: Adapter) -> Checked:
-    if importlib.util.find_spec(adapter.name.partition(".")[0]) is None:
+    if importlib.util.find_spec(adapter.awaited[0].partition(".")[0]) is None:
         return Checked(None, False, "not installed")
-    command = [sys.executable, "-c", _PROGRAM, adapter.name, adapter.function, *sys.path]
+    command = [sys.executable, "-c", _PROGRAM, ",".join(adapter.awaited), adapter.function, *sys.path]
     try:
         # Under `kernelcache run`, the start-up hook would get to the library first.
         environment = {**os.environ, WATCHED_VARIABLE: ""}

@@ -2,10 +2,12 @@
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
-from kernelcache.cache.client import Client
+from kernelcache.cache.client import Client, client_of
+from kernelcache.errors import CacheMissError
 from kernelcache.integrations.registry import describe_fault, way_out
 
 
@@ -15,6 +17,17 @@ def report_fault(client: Client, origin: str, error: Exception) -> None:
         ("adapter", origin),
         f"the adapter for {origin} failed, so {origin} goes on by itself: {describe_fault(error)}. {way_out(origin)}",
     )
+
+
+@contextmanager
+def faults_reported(origin: str) -> Iterator[None]:
+    """Ends its block quietly, but for `report_fault`, if the adapter raises. A strict miss goes through."""
+    try:
+        yield
+    except CacheMissError:
+        raise
+    except Exception as error:
+        report_fault(client_of(None), origin, error)
 
 
 def was_reached_by_version_1() -> bool:

@@ -29,7 +29,7 @@ def add_hook_to(environment: MutableMapping[str, str]) -> list[str]:
     adapters = registry.all_adapters()
     for problem in registry.misspelt_names(adapters):
         warn_once(problem, f"{problem}.")
-    names = [adapter.name for adapter in adapters.values() if not adapter.by_hand]
+    names = [name for adapter in adapters.values() if not adapter.by_hand for name in adapter.awaited]
     environment[hook.WATCHED_VARIABLE] = ",".join(names)
     path = environment.get("PYTHONPATH", "")
     if path.split(os.pathsep)[0] != _HOOK_FOLDER:

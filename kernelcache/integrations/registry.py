@@ -21,18 +21,25 @@ else:
 
 ENTRY_POINT_GROUP = "kernelcache.adapters"
 # Origins that have no adapter here. Naming one is no mistake, as one setting may serve several versions.
-_OTHER_ORIGINS = ("jit", "cuda", "inductor", "jax", "warp", "cc")
+_OTHER_ORIGINS = ("jit", "cuda", "jax", "warp", "cc")
 
 
 class Adapter(NamedTuple):
     """One library's adapter, which is not imported until it is needed."""
 
-    # The library's import name, which is also the origin of its entries.
+    # The origin of its entries, which is also the library's import name unless it has `modules`.
     name: str
     # The adapter's function, as "module:name".
     function: str
     # What a program must do itself, where the library has no place to hook into.
     by_hand: str = ""
+    # The function is called with each of these modules, just after its import.
+    modules: tuple[str, ...] = ()
+
+    @property
+    def awaited(self) -> tuple[str, ...]:
+        """The modules whose import runs the adapter."""
+        return self.modules or (self.name,)
 
     def load(self) -> Callable[[ModuleType], object]:
         """Imports the adapter's function."""
@@ -51,6 +58,15 @@ BUILT_IN = {
         Adapter("cupy", "kernelcache.integrations.cupy:install"),
         Adapter("cuda.core", "kernelcache.integrations.cuda_core:install", by_hand="pass cache=ProgramCache()"),
         Adapter("triton", "kernelcache.integrations.triton.manager:install"),
+        Adapter(
+            "inductor",
+            "kernelcache.integrations.inductor.hooks:install",
+            modules=(
+                "torch._inductor.codecache",
+                "torch._functorch._aot_autograd.autograd_cache",
+                "torch._dynamo.convert_frame",
+            ),
+        ),
     )
 }
 
@@ -88,8 +104,9 @@ def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
     ]
 
 
-def activate(name: str, library: ModuleType) -> None:
+def activate(module_name: str, library: ModuleType) -> None:
     """Runs a library's adapter, if it is turned on. One that raises costs a warning, and the library goes on."""
+    name = next((adapter.name for adapter in BUILT_IN.values() if module_name in adapter.modules), module_name)
     if not is_on(name):
         return
     try:

@@ -53,6 +53,19 @@ def version_of(command: tuple[str, ...]) -> str:
     raise CompileError(f"{shlex.join(command)} does not work as gcc or clang does; {INSTALL}", output[:2000])
 
 
+def native_features(command: tuple[str, ...], option: str) -> str:
+    """Lists the instruction sets that an option such as -march=native turns on here, by the macros that it adds."""
+    macros = []
+    for options in ((), (option,)):
+        status, output = _run([*command, *options, "-dM", "-E", "-x", "c", os.devnull], _VERSION_SECONDS)
+        if status:
+            raise CompileError(f"{shlex.join([*command, *options])} failed with status {status}", output[:2000])
+        macros.append({line.removeprefix("#define ") for line in output.splitlines()})
+    # Those in lower case name the CPU's model, and gcc's own give its caches' sizes. Neither says where code can run.
+    added = [macro for macro in macros[1] - macros[0] if macro.split()[0].isupper() and not macro.startswith("__GCC_")]
+    return "\n".join(sorted(macro.removesuffix(" 1").strip("_") for macro in added))
+
+
 def _run(command: list[str], seconds: float, folder: str | None = None) -> tuple[int, str]:
     environment = os.environ | {"LC_ALL": "C"} | ({"TMPDIR": folder} if folder else {})
     try:

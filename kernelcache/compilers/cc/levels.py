@@ -25,7 +25,7 @@ def host_target() -> str:
     target = machine if sys.platform == "linux" else f"{sys.platform}-{machine}"
     if target not in CPU_OPTIONS:
         raise DeviceError(f"there is no CPU back end for {target}; there is for {', '.join(CPU_OPTIONS)}")
-    return "x86-64-v3" if target == "x86-64" and _cpu_flags() >= _V3_FLAGS else target
+    return "x86-64-v3" if target == "x86-64" and cpu_flags() >= _V3_FLAGS else target
 
 
 def host_runs(target: str) -> bool:
@@ -33,9 +33,11 @@ def host_runs(target: str) -> bool:
     return target == host_target() or (target, host_target()) == ("x86-64", "x86-64-v3")
 
 
-def _cpu_flags() -> set[str]:
+def cpu_flags() -> set[str]:
+    """Returns the features that the kernel lists for this CPU."""
     try:
         with open("/proc/cpuinfo", "rb") as lines:
-            return next((set(line.decode().split()) for line in lines if line.startswith(b"flags")), set())
+            listed = (line.partition(b":")[2] for line in lines if line.lower().startswith((b"flags", b"features")))
+            return set(next(listed, b"").decode().split())
     except OSError:
         return set()

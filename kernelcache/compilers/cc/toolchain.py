@@ -50,8 +50,14 @@ def find(folder: Folder | None) -> CCompiler:
         if (known := _found.get(settings)) and known[0] == stamps(*[path for path, _, _ in known[0]]):
             return known[1]
     command = _chosen_command(settings[0]) if settings[0] else _default_command()
-    # In `ccache gcc` both words are programs, and either may be replaced.
-    programs = stamps(*[word for word in command if os.path.isabs(word) and os.path.isfile(word)])
+    found = CCompiler(identity_of(command, folder), command)
+    _found.discard(settings)
+    return _found.insert(settings, (_programs_in(command), found))[1]
+
+
+def identity_of(command: tuple[str, ...], folder: Folder | None) -> str:
+    """Names a compiler's version, its flags and the C library. The programs in `command` have absolute paths."""
+    programs = _programs_in(command)
     # A launcher such as ccache acts on the name that it is called by.
     real_paths = [os.path.realpath(path) for path, _, _ in programs]
     version = remembered(folder, (programs, real_paths), lambda: compiler.version_of(command))
@@ -60,9 +66,12 @@ def find(folder: Folder | None) -> CCompiler:
     library = ""
     with suppress(ValueError, OSError):
         library = os.confstr("CS_GNU_LIBC_VERSION") or ""
-    found = CCompiler(", ".join(filter(None, [" ".join([version, *flags]), library])), command)
-    _found.discard(settings)
-    return _found.insert(settings, (programs, found))[1]
+    return ", ".join(filter(None, [" ".join([version, *flags]), library]))
+
+
+def _programs_in(command: tuple[str, ...]) -> list[tuple[str, int, int]]:
+    # In `ccache gcc` both words are programs, and either may be replaced.
+    return stamps(*[word for word in command if os.path.isabs(word) and os.path.isfile(word)])
 
 
 def _default_command() -> tuple[str, ...]:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 # The libraries that have adapters, with commas between them. Reading entry points here would slow every start.
 WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
 # For a child that was given PYTHONPATH and no other variable.
-_BUILT_IN = "cupy,triton"
+_BUILT_IN = (
+    "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame"
+)
 
 
 def watch(names: "list[str]") -> None:

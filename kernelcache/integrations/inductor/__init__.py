@@ -1,0 +1,1 @@
+"""The adapter for torch.compile: its graphs, C++ kernels, instruction set probes and autotuning results."""

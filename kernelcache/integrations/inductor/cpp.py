@@ -1,0 +1,129 @@
+"""Caches the libraries that Inductor builds from C++, and puts its precompiled header off until one must be built."""
+
+import contextvars
+import ctypes
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelcache.cache.claim import Claim, settle
+from kernelcache.cache.client import client_of
+from kernelcache.cache.request import Request
+from kernelcache.entries.entry import Entry
+from kernelcache.events import recording
+from kernelcache.integrations.common import faults_reported
+from kernelcache.integrations.inductor import cpp_key, describing, torch_state
+from kernelcache.integrations.inductor.torch_state import ORIGIN
+from kernelcache.support.imports import import_now
+
+Original = Callable[..., Any]
+
+# Each CppBuilder's name and context. Torch builds on a thread pool, where its settings' variables do not follow it.
+_contexts: "weakref.WeakKeyDictionary[Any, tuple[str, contextvars.Context]]" = weakref.WeakKeyDictionary()
+# The libraries that this process has dealt with. Torch asks twice for each.
+_finished: set[str] = set()
+# Without it, each thread of the pool would preprocess the header to learn its name.
+_header_lock = threading.Lock()
+
+
+class _PutOffHeader(str):
+    """Stands for a precompiled header's path in a command. Building one takes seconds, which a hit does not need."""
+
+    build: Callable[[], str]
+
+
+def note_context(original: Original, self: Any, *rest: Any, **more: Any) -> None:
+    """Remembers for which kernel, and under which settings, a CppBuilder was made."""
+    original(self, *rest, **more)
+    with faults_reported(ORIGIN):
+        _contexts[self] = describing.cpp_kernel_name(), contextvars.copy_context()
+
+
+def put_off_header(original: Original, header: str, *rest: Any, **more: Any) -> str:
+    """Returns a stand-in for a precompiled header, if its user will go through `build_library`."""
+    if sys._getframe(2).f_code.co_name != "load_async":
+        return str(original(header, *rest, **more))
+    stand_in = _PutOffHeader(header)
+    stand_in.build = functools.partial(original, header, *rest, **more)
+    return stand_in
+
+
+def build_library(original: Original, lock_path: str, cpp_builders: Any) -> None:
+    """Puts the last builder's library in place, from the cache or by running them all."""
+    builders = list(cpp_builders)
+    target = builders[-1].get_target_file_path()
+    if not target.endswith(".so") or builders[-1] not in _contexts:
+        original(lock_path, cpp_builders)
+    elif not (target in _finished and os.path.exists(target)):
+        name, context = _contexts[builders[-1]]
+        codecache = sys.modules["torch._inductor.codecache"]
+        # Torch's own lock, since a process without the adapter may share the folder.
+        with import_now("torch.utils._filelock").FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):
+            context.copy().run(_obtain, name, builders, target)
+        _finished.add(target)
+
+
+def _obtain(name: str, builders: list[Any], target: str) -> None:
+    claim = None
+    with faults_reported(ORIGIN):
+        claim = _look_up(name, builders, target)
+    if claim is None:
+        if not os.path.exists(target):
+            _build([builder for builder in builders if not os.path.exists(builder.get_target_file_path())])
+    elif claim.entry is None:
+        with claim:
+            # Even those whose output is there: nothing says how that was built.
+            _build(builders)
+            with faults_reported(ORIGIN):
+                claim.publish(Path(target))
+
+
+def _look_up(name: str, builders: list[Any], target: str) -> Claim | None:
+    """Returns a hit whose library is in place, or a miss to build. None leaves it to torch."""
+    client = client_of(None)
+    try:
+        if torch_state.is_caching_disabled():
+            raise cpp_key.UnknownInput("torch's caches are turned off")
+        key = cpp_key.key_of(builders, client.folder)
+    except cpp_key.UnknownInput as reason:
+        client.bypass(name, ORIGIN, str(reason))
+        return None
+    claim = client.begin(Request(key, name, ORIGIN, in_version_1=False))
+    # A recording must hold every kernel, so there torch's own copy does not do.
+    if claim.entry is None and os.path.exists(target) and not recording.is_under_way():
+        client.bypass(name, ORIGIN, "torch's own cache had it already")
+        return None
+    settle(claim)
+    while claim.entry is not None and (problem := _unpack(claim.entry, target)):
+        claim.reject(problem)
+    return claim
+
+
+def _unpack(entry: Entry, target: str) -> str:
+    """Puts a library in torch's folder. If it does not load, removes it and says why."""
+    if not os.path.exists(target) or Path(target).read_bytes() != entry.binary:
+        entry.write_to(target)
+    try:
+        # Torch would fail the job, as where this node's C++ library is older than the first node's.
+        ctypes.CDLL(target)
+    except OSError as error:
+        os.remove(target)
+        return str(error)
+    return ""
+
+
+def _build(builders: list[Any]) -> None:
+    for builder in builders:
+        header = builder._build_option.precompiled_header
+        if isinstance(header, _PutOffHeader):
+            with _header_lock:
+                path = builder._build_option.precompiled_header = header.build()
+            builder._include_dirs_args = builder._include_dirs_args.replace(f"-include {header} ", f"-include {path} ")
+        # A linker would write into a file that another process may have loaded.
+        Path(builder.get_target_file_path()).unlink(missing_ok=True)
+        builder.build()

@@ -1,0 +1,79 @@
+"""The key of a library that Inductor builds from C++. Torch's own has absolute paths, and a literal -march=native."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelcache.compilers.cc import compiler, toolchain
+from kernelcache.entries.key import Key
+from kernelcache.settings.folder import Folder
+
+# They change which headers and libraries the compiler finds, or how it compiles.
+_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
+_TORCH_FOLDER = os.path.dirname(torch.__file__)
+
+
+class UnknownInput(Exception):
+    """The build reads a file that the key cannot cover. The message names it."""
+
+
+def key_of(builders: list[Any], folder: Folder | None) -> Key:
+    """Makes the key of what these CppBuilders make, one after the other. Raises UnknownInput."""
+    made = {builder.get_target_file_path(): f"$OUTPUT{number}" for number, builder in enumerate(builders)}
+    sources = [path for builder in builders for path in shlex.split(builder._sources_args) if path not in made]
+    names = made | {path: f"$SOURCE{number}" for number, path in enumerate(sources)}
+    source = "\n".join(Path(path).read_text() for path in sources)
+    if included := re.search(r'^\s*#\s*include\s*["<](/|\.\./)[^">]*', source, re.MULTILINE):
+        raise UnknownInput(f"its source has {included[0].strip()}")
+    words = [word for builder in builders for word in _words_of(builder, names)]
+    command = (os.path.abspath(shutil.which(builders[0]._compiler) or builders[0]._compiler),)
+    parts = {
+        "source": source,
+        "options": "\n".join(words),
+        # Stands for torch's headers.
+        "torch": f"{torch.__version__} {torch.version.git_version}",
+        "python": sysconfig.get_config_var("SOABI"),
+        "environment": "\n".join(f"{name}={_portable(os.environ[name])}" for name in _VARIABLES if name in os.environ),
+    }
+    if native := next((word for word in words if word.endswith("=native")), None):
+        parts["cpu"] = _native_features(command, native)
+    return Key(parts, toolchain=toolchain.identity_of(command, folder))
+
+
+def _words_of(builder: Any, names: dict[str, str]) -> list[str]:
+    """Lists a command's arguments, with a name in place of each path that differs from node to node."""
+    options = builder._build_option
+    # Torch chose these, for its own headers, Python's and CUDA's.
+    chosen = {f"-I{path}" for path in options.get_include_dirs()} | {
+        f"-L{path}" for path in options.get_libraries_dirs()
+    }
+    line = builder.get_command_line().removeprefix(builder._compiler)
+    if options.precompiled_header:
+        # The source includes the same header.
+        line = line.replace(f"-include {options.precompiled_header} ", "")
+    words = []
+    for word in shlex.split(line):
+        if word in names:
+            words.append(names[word])
+        elif word in chosen or "/" not in word or f"{_TORCH_FOLDER}/" in word:
+            words.append(_portable(word))
+        else:
+            raise UnknownInput(f"its options have {word}")
+    return words
+
+
+def _portable(text: str) -> str:
+    for folder, name in ((_TORCH_FOLDER, "$TORCH"), (sys.prefix, "$ENVIRONMENT"), (sys.base_prefix, "$PYTHON")):
+        text = text.replace(f"{folder}/", f"{name}/")
+    return text
+
+
+_native_features = cache(compiler.native_features)

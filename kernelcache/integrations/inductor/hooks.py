@@ -1,0 +1,78 @@
+"""Where the adapter hooks into torch. Every seam is private to torch, so each is checked first."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kernelcache.cache.client import strict_misses_raised
+from kernelcache.integrations.inductor import cpp, graphs, probes, tuning
+from kernelcache.integrations.inductor.torch_state import TOOLCHAIN
+from kernelcache.integrations.registry import NotRecognised
+from kernelcache.integrations.seams import Seam, wrap_all
+
+_OLDEST = (2, 8)
+
+
+def install(module: ModuleType) -> None:
+    """Hooks into one of the modules that the registry lists for this adapter."""
+    if torch.__version__ < _OLDEST:
+        raise NotRecognised(f"{TOOLCHAIN} is older than {'.'.join(map(str, _OLDEST))}")
+    wrap_all(TOOLCHAIN, *_SEAMS[module.__name__.rpartition(".")[2]](module))
+
+
+def _in_codecache(module: Any) -> list[Seam]:
+    # These have been imported by that module.
+    builder = sys.modules["torch._inductor.cpp_builder"].CppBuilder
+    vector_isa = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
+    best_configs = sys.modules["torch._inductor.runtime.autotune_cache"].AutotuneCache
+    return [
+        Seam(module.FxGraphCache, "prepare_key", graphs.prepare_graph_key),
+        Seam(module.FxGraphCache, "load_with_key", graphs.load_graph),
+        Seam(module.FxGraphCache, "_save_graph", graphs.save_graph),
+        *_of_guarded_cache(module.FxGraphCache),
+        Seam(builder, "__init__", cpp.note_context),
+        Seam(module, "_precompile_header", cpp.put_off_header),
+        Seam(module, "_worker_compile_cpp", cpp.build_library),
+        Seam(vector_isa, "check_build", probes.check_build),
+        Seam(best_configs, "_read", tuning.read_best_config),
+        Seam(best_configs, "save", tuning.save_best_config),
+        Seam(module.PersistentCache, "lookup", tuning.look_up_timings),
+        Seam(module.LocalCache, "lookup", tuning.look_up_value),
+        Seam(module.LocalCache, "set_value", tuning.set_value),
+    ]
+
+
+def _in_autograd_cache(module: Any) -> list[Seam]:
+    seams = [
+        Seam(module, "autograd_cache_key", graphs.prepare_autograd_key),
+        Seam(module.AOTAutogradCache, "save", graphs.save_autograd),
+        *_of_guarded_cache(module.AOTAutogradCache),
+    ]
+    # Until it had this function, torch returned the lines with the key.
+    if hasattr(module, "_get_debug_lines_for_cache_key"):
+        seams.append(Seam(module, "_get_debug_lines_for_cache_key", graphs.note_autograd_lines))
+    return seams
+
+
+def _of_guarded_cache(cache: type) -> list[Seam]:
+    return [
+        Seam(cache, "find_guarded_entry", graphs.find_entry),
+        Seam(cache, "iterate_over_candidates", graphs.candidates),
+        Seam(cache, "_write_to_local_cache", graphs.write_entry),
+    ]
+
+
+def _in_dynamo(module: Any) -> list[Seam]:
+    return [Seam(module.CatchErrorsWrapper, "__call__", _compile_frame)]
+
+
+def _compile_frame(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Lets a strict miss out. AOTAutogradCache swallows every exception, and so does Dynamo under suppress_errors."""
+    with strict_misses_raised():
+        return original(*arguments, **options)
+
+
+_SEAMS = {"codecache": _in_codecache, "autograd_cache": _in_autograd_cache, "convert_frame": _in_dynamo}

@@ -1,0 +1,90 @@
+"""What the adapter asks of torch: its version, its switches, and the machine as torch sees it."""
+
+import os
+import sys
+from functools import cache, reduce
+from typing import Any
+
+import torch
+
+from kernelcache.cache.client import client_of
+from kernelcache.compilers.cc.levels import cpu_flags
+from kernelcache.entries.key import digest
+from kernelcache.storage.local import memo_files
+
+ORIGIN = "inductor"
+TOOLCHAIN = f"torch {torch.__version__}"
+
+# With any of these on, ranks exchange data while they compile. One that hit would leave the others waiting.
+_COLLECTIVE_SWITCHES = (
+    "_inductor.config.reorder_for_compute_comm_overlap",
+    "_inductor.config.aten_distributed_optimizations.enable_overlap_scheduling",
+    "_inductor.config.aten_distributed_optimizations.spmd_check",
+    "_inductor.config.test_configs.aten_fx_overlap_scheduling",
+    "_inductor.config.distributed_max_autotune_gemm",
+    "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
+    "_functorch.config._sync_decision_cross_ranks",
+    "_functorch.config._broadcast_rank0_decision",
+)
+# How the CPU flags begin that Inductor's code generation can depend on.
+_VECTOR_FLAGS = ("avx", "amx", "fma", "f16c", "asimd", "sve", "sme", "bf16", "i8mm", "vx")
+
+
+def setting(path: str) -> Any:
+    """Returns a value by its path under `torch`, or None if this version lacks it."""
+    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+def is_caching_disabled() -> bool:
+    """Whether the user has turned all of torch's caches off."""
+    return bool(setting("_inductor.config.force_disable_caches"))
+
+
+def collective_reason() -> str:
+    """Says why all ranks must compile together, or returns "" if each can compile alone."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+        return ""
+    if switch := next(filter(setting, _COLLECTIVE_SWITCHES), None):
+        return f"with torch.{switch}, the ranks compile together"
+    # Only a program that registers such an op imports this module. If the op holds a collective, all ranks time it.
+    if "torch._inductor.kernel.custom_op" in sys.modules:
+        return "the ranks may autotune a custom op together"
+    return ""
+
+
+@cache
+def cpu_features() -> str:
+    """Names the instruction set that torch uses, and the CPU's vector extensions. It starts no compiler."""
+    flags = sorted(flag for flag in cpu_flags() if flag.startswith(_VECTOR_FLAGS))
+    return "\n".join([f"{os.uname().machine} {torch.backends.cpu.get_cpu_capability()}", *flags])
+
+
+def vector_isa() -> str:
+    """Names the instruction set that Inductor writes C++ for. It also depends on what the compiler can build."""
+    chosen = torch._inductor.cpu_vec_isa.pick_vec_isa()
+    return f"{chosen} {chosen.build_arch_flags()}".strip()
+
+
+def thread_count() -> str:
+    """Returns the number of threads that is written into C++ kernels."""
+    if setting("_inductor.config.cpp.dynamic_threads"):
+        return "any"
+    return str(torch._inductor.utils.parallel_num_threads())
+
+
+def gpu_model() -> str:
+    """Names the GPU, or returns "" if there is none or it is not known.
+
+    A compile worker must not start CUDA, so it reads the name that its parent has left in the cache folder.
+    """
+    folder = client_of(None).folder
+    place = digest(ascii((os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode()).replace(":", "-gpu-")
+    noted = memo_files.read(folder, memo_files.TOOLCHAINS, place) if folder else None
+    workers = sys.modules.get("torch._inductor.compile_worker.utils")
+    if workers and not workers.in_toplevel_process():
+        return (noted or b"").decode()
+    model = str(torch._inductor.codecache.CacheBase.get_system().get("device", {}).get("name") or "")
+    if folder and model and noted != model.encode():
+        memo_files.write(folder, memo_files.TOOLCHAINS, place, model.encode())
+    return model

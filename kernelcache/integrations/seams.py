@@ -1,0 +1,58 @@
+"""Wraps a library's private functions, after checking that each is as its wrapper expects."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kernelcache.integrations.registry import NotRecognised
+
+
+class Seam(NamedTuple):
+    """A function of a module or a class, and the wrapper that is to be called in its place.
+
+    The wrapper takes the library's function, and then that function's arguments. Those that it names must be the
+    function's first, under the same names. Positional-only ones may have any name.
+    """
+
+    owner: Any
+    name: str
+    wrapper: Callable[..., Any]
+
+
+def wrap_all(library: str, *seams: Seam) -> None:
+    """Puts every wrapper in place. If one does not fit, it changes nothing and raises NotRecognised."""
+    for seam in seams:
+        if not _fits(seam):
+            raise NotRecognised(f"{seam.owner.__name__.rpartition('.')[2]}.{seam.name} of {library} is not recognised")
+    for seam in seams:
+        _wrap(seam)
+
+
+def _fits(seam: Seam) -> bool:
+    try:
+        theirs = list(inspect.signature(_function_of(seam)).parameters)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    _, *ours = inspect.signature(seam.wrapper).parameters.values()
+    named = [each for each in ours if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    takes_more = any(each.kind == each.VAR_POSITIONAL for each in ours)
+    if len(theirs) < len(named) or (len(theirs) > len(named) and not takes_more):
+        return False
+    return all(each.kind == each.POSITIONAL_ONLY or each.name == name for each, name in zip(named, theirs))
+
+
+def _function_of(seam: Seam) -> Any:
+    found = inspect.getattr_static(seam.owner, seam.name)
+    return found.__func__ if isinstance(found, staticmethod | classmethod) else found
+
+
+def _wrap(seam: Seam) -> None:
+    found, original = inspect.getattr_static(seam.owner, seam.name), _function_of(seam)
+
+    @functools.wraps(original)
+    def replacement(*arguments: Any, **options: Any) -> Any:
+        return seam.wrapper(original, *arguments, **options)
+
+    is_described = isinstance(found, staticmethod | classmethod)
+    setattr(seam.owner, seam.name, type(found)(replacement) if is_described else replacement)

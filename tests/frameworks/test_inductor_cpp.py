@@ -1,0 +1,126 @@
+"""torch.compile's C++ kernels, its probes of instruction sets, and max-autotune on the CPU."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.frameworks.torch_nodes import TorchNode
+
+SCALE = """
+def scale(x):
+    return x * 2 + 1
+
+if "disabled" in sys.argv:
+    config.force_disable_caches = True
+x = torch.arange(64.0)
+report(is_right=torch.equal(torch.compile(scale)(x), scale(x)), config=config.get_hash().hex())
+"""
+KERNEL = "cpp_fused_add_mul_0 in scale (forward)"
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A node that has run the job, and has filled a remote."""
+    root = tmp_path_factory.mktemp("cpp")
+    node = TorchNode(root / "first", SCALE, remote=root / "remote")
+    node.first_report = node.report()
+    node.first_files = node.torch_files()
+    return node
+
+
+@pytest.fixture
+def remote(first, tmp_path):
+    return shutil.copytree(first.root.parent / "remote", tmp_path / "remote")
+
+
+def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first, tmp_path):
+    alone = TorchNode(tmp_path / "alone", SCALE)
+    assert alone.report(cached=False) == first.first_report
+
+    def layout(files):
+        # A stored graph is named by the hash of its pickle, which holds times.
+        paths = ("/".join(path.parts[path.parts.index("tmp", 2) + 2 :]) for path in files)
+        return sorted(
+            path.rpartition("/")[0] if path.startswith(("fxgraph", "aotautograd")) else path for path in paths
+        )
+
+    assert layout(alone.torch_files()) == layout(first.first_files)
+    assert first.names() == [KERNEL, "scale (autograd)", "scale (forward)"]
+
+    # What that node built is of unknown origin.
+    assert alone.report()["is_right"]
+    assert alone.names() == []
+    assert alone.stats()["bypassed"] == 3
+
+
+@pytest.mark.parametrize("has_the_same_folder", [False, True])
+def test_a_graph_is_not_used_with_another_instruction_set(remote, tmp_path, has_the_same_folder):
+    node = TorchNode(tmp_path / "node", SCALE, remote=remote)
+    if has_the_same_folder:
+        assert node.report()["fxgraph_cache_hit"] == 1
+    # Under torch's key alone, a graph for 16 lanes is then built with 8, and half of its results are wrong.
+    has_avx512 = "avx512vl" in Path("/proc/cpuinfo").read_text()
+    node.environment["ATEN_CPU_CAPABILITY"] = "avx2" if has_avx512 else "default"
+    assert node.report().items() >= {"is_right": True, "fxgraph_cache_miss": 1}.items()
+    assert "cpu  " in node.kernelcache("why", "--remote", "scale (forward)")
+
+
+def test_force_disable_caches_builds_everything(remote, tmp_path):
+    node = TorchNode(tmp_path / "node", SCALE, remote=remote)
+    node.environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+    builds = node.log_builds()
+    assert node.report("disabled")["is_right"]
+    assert ".main.so" in builds.read_text()
+    assert node.names("--all") == []
+
+
+def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
+    code = """
+    from torch._inductor.codecache import CppCodeCache
+    config.cpp.vec_isa_ok = False
+    source = 'extern "C" int elsewhere(); extern "C" int answer() { return elsewhere(); }'
+    report(answer=CppCodeCache.load(source, extra_flags=["-Wl,--no-as-needed", "-lelsewhere"]).answer())
+    """
+    for answer in (1, 2):
+        # Each node has its own version of a library that the kernel is linked against.
+        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        versioned = f"libelsewhere.so.{answer}"
+        build = ["gcc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{versioned}", "-o", node.root / versioned]
+        subprocess.run(build, input=f"int elsewhere() {{ return {answer}; }}", text=True, check=True)
+        (node.root / "libelsewhere.so").symlink_to(versioned)
+        node.environment |= {"LIBRARY_PATH": str(node.root), "LD_LIBRARY_PATH": str(node.root)}
+        assert node.report()["answer"] == answer
+    assert "libelsewhere.so.1: cannot open" in node.stderr
+
+
+def test_a_header_of_the_users_is_never_stale(tmp_path):
+    code = """
+    from torch._inductor.codecache import CppCodeCache
+    config.cpp.vec_isa_ok = False
+    source = '#include "answer.h"\\nextern "C" int answer() { return ANSWER; }'
+    report(answer=CppCodeCache.load(source, extra_flags=[f"-I{sys.argv[1]}"]).answer())
+    """
+    for answer in (1, 2):
+        (tmp_path / "answer.h").write_text(f"#define ANSWER {answer}")
+        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        assert node.report(tmp_path)["answer"] == answer
+        assert node.stats()["bypassed"] == 1
+
+
+def test_max_autotunes_timings_are_shared(remote, tmp_path):
+    code = """
+    config.freezing = True
+    # Without its graph, the second node must choose again.
+    config.fx_graph_cache = False
+    torch.manual_seed(0)
+    with torch.no_grad():
+        torch.compile(torch.nn.Linear(64, 64), mode="max-autotune")(torch.ones(16, 64))
+    report()
+    """
+    cold, warm = (TorchNode(tmp_path / name, code, remote=remote) for name in ("cold", "warm"))
+    assert cold.report()["select_algorithm_autotune"] == 1
+    builds = warm.log_builds()
+    assert "select_algorithm_autotune" not in warm.report()
+    assert builds.read_text() == ""

@@ -1,0 +1,200 @@
+"""torch.compile's graphs. A matrix product is a call into torch, so most of these jobs need no C++."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.frameworks.torch_nodes import TorchNode
+
+PRODUCT = """
+def product(x, w):
+    return x @ w
+
+def step():
+    w = torch.ones(8, 8, requires_grad=True)
+    torch.compile(product)(torch.ones(4, 8), w).backward(torch.ones(4, 8))
+    return w.grad.sum().item()
+"""
+STEP = PRODUCT + "report(result=step())"
+ENTRIES = ["product (autograd)", "product (backward)", "product (forward)"]
+
+
+def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallows(tmp_path):
+    code = """
+    def compiled(rows=4, dtype=torch.float32, last="x @ w", **options):
+        # Long enough that an index row holds only the graph's digest.
+        exec("def layers(x, w):\\n" + "    x = x @ w\\n" * 400 + f"    return {last}", globals())
+        torch._dynamo.reset()
+        torch.compile(layers, options=options)(torch.ones(rows, 4, dtype=dtype), torch.eye(4, dtype=dtype))
+
+    changes = {"shape": dict(rows=3), "dtype": dict(dtype=torch.float64), "line": dict(last="w @ x")}
+    changes["option"] = dict(epilogue_fusion=False)
+    compiled()
+    if sys.argv[1:] == ["strictly"]:
+        import kernelcache
+        torch._dynamo.config.suppress_errors = True
+        for name, change in changes.items():
+            try:
+                compiled(**change)
+            except kernelcache.CacheMissError as miss:
+                changes[name] = str(miss)
+        report(**changes)
+    elif sys.argv[1:]:
+        compiled(**changes["line"])
+    """
+    first = TorchNode(tmp_path / "first", code, remote=tmp_path / "remote")
+    first.run()
+    said = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True).report("strictly")
+    assert said["shape"].startswith("layers (forward) missed. Nearest entry: ")
+    assert "float32[4, 4], strides (4, 1), cpu -> 0: float32[3, 4]" in said["shape"]
+    assert "float32[4, 4], strides (4, 1), cpu -> 0: float64[4, 4]" in said["dtype"]
+    assert "epilogue_fusion = True -> epilogue_fusion = False" in said["option"]
+    assert "mm.default(mm_399, arg1_1) -> mm_400 = torch.ops.aten.mm.default(arg1_1, mm_399)" in said["line"]
+    assert "torch key" not in "".join(said[name] for name in ("shape", "dtype", "option", "line"))
+    first.run("another line")
+    assert "mm.default(arg1_1, mm_399)" in first.kernelcache("why", "layers (forward)")
+
+
+def test_a_strict_miss_in_the_backward_pass_raises_and_another_version_is_named(tmp_path):
+    code = (
+        PRODUCT
+        + """
+if sys.argv[1] == "forward":
+    torch.compile(product)(torch.ones(4, 8), torch.ones(8, 8, requires_grad=True))
+    report()
+else:
+    import kernelcache
+    try:
+        step()
+    except kernelcache.CacheMissError as miss:
+        report(miss=str(miss))
+"""
+    )
+    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run("forward")
+    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
+    assert second.report("backward")["miss"].startswith("product (backward) missed.")
+    # Torch has saved no AOTAutograd entry, since no backward pass was made. That is no miss.
+    assert second.stats().items() >= {"remote_hits": 1, "misses": 1}.items()
+
+    third = TorchNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
+    newer = "import torch\ntorch.__version__ = type(torch.__version__)('2.14.99')\n"
+    Path(third.script).write_text(newer + Path(third.script).read_text())
+    assert "-> torch 2.14.99" in third.report("backward")["miss"]
+
+
+def test_guarded_graphs_from_two_nodes_all_hit_in_any_order(tmp_path):
+    code = """
+    pool = lambda x: torch.nn.functional.adaptive_avg_pool2d(x, [5, 7])
+    for rows in map(int, sys.argv[1:]):
+        # Inductor, not Dynamo, fixes the sizes: these have one key, and other guards.
+        torch._dynamo.reset()
+        x = torch.rand(2, 3, rows, rows + 2)
+        torch.testing.assert_close(torch.compile(pool, dynamic=True)(x), pool(x))
+    report()
+    """
+    for rows in ("50", "60"):
+        TorchNode(tmp_path / rows, code, remote=tmp_path / "remote").run(rows)
+    node = TorchNode(tmp_path / "fresh", code, remote=tmp_path / "remote", strict=True)
+    assert node.report("60", "50", "60")["fxgraph_cache_hit"] == 3
+    graphs = json.loads(node.kernelcache("ls", "--json", "--name", "<lambda> (forward)"))
+    assert len(graphs) == 2
+    assert graphs[0]["id"][:32] == graphs[1]["id"][:32]
+
+
+def test_what_torchs_folder_or_mega_cache_held_is_used_and_not_published(tmp_path):
+    code = (
+        PRODUCT
+        + """
+if sys.argv[2:]:
+    torch.compiler.load_cache_artifacts(open(sys.argv[1], "rb").read())
+result = step()
+open(sys.argv[1], "wb").write(torch.compiler.save_cache_artifacts()[0])
+report(result=result)
+"""
+    )
+    first, second = (TorchNode(tmp_path / name, code) for name in ("first", "second"))
+    first.run(tmp_path / "mega", cached=False)
+    for node, *arguments in ((first,), (second, "load")):
+        assert node.report(tmp_path / "mega", *arguments).items() >= {"result": 256, "autograd_cache_hit": 1}.items()
+        assert node.names() == []
+        assert node.stats().items() >= {"bypassed": 3, "misses": 0}.items()
+    # A recording must be whole, so it compiles them again.
+    first.kernelcache("run", "--record", tmp_path / "job.kcb", "--", first.python, first.script, tmp_path / "mega")
+    assert first.names("--bundle", tmp_path / "job.kcb") == ENTRIES
+
+
+def test_torchs_switches_turn_the_adapter_off_too(tmp_path):
+    first = TorchNode(tmp_path / "first", STEP, remote=tmp_path / "remote")
+    first.run()
+    assert first.names() == ENTRIES
+    switches = [
+        ("TORCHINDUCTOR_FX_GRAPH_CACHE", "0", 0),
+        ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0", 2),
+        ("KERNELCACHE_ADAPTERS", "-inductor", 0),
+    ]
+    for variable, value, hits in switches:
+        node = TorchNode(tmp_path / variable, STEP, remote=tmp_path / "remote")
+        node.environment[variable] = value
+        assert node.report()["result"] == 256
+        assert (variable, len(node.names())) == (variable, hits)
+
+
+def test_an_edit_to_a_custom_ops_backward_is_seen(tmp_path):
+    code = """
+    @torch.library.custom_op("example::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    copy.register_fake(torch.empty_like)
+    copy.register_autograd(lambda context, gradient: gradient @ gradient if sys.argv[1:] else gradient)
+    x = torch.ones(4, 4, requires_grad=True)
+    torch.compile(lambda x: copy(x))(x).backward(torch.ones(4, 4))
+    report(gradient=x.grad.mean().item())
+    """
+    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    assert first.report()["gradient"] == 1
+    assert second.report("edited").items() >= {"gradient": 4, "fxgraph_cache_hit": 1}.items()
+    assert second.stats()["bypassed"] == 1
+
+
+def test_a_graph_that_torch_cannot_load_is_compiled_again_and_replaced(tmp_path):
+    code = (
+        """
+import pickle
+if sys.argv[1:]:
+    # As when a graph's pickle names a class that only the first node has.
+    real = pickle.dumps
+    pickle.dumps = lambda it, *rest: b"cgone\\nClass\\n." if hasattr(it, "source_code") else real(it, *rest)
+"""
+        + STEP
+    )
+    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run("spoil")
+    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote")
+    assert second.report()["result"] == 256
+    assert "torch could not load it" in second.stderr
+    third = TorchNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
+    assert third.report()["fxgraph_cache_hit"] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (
+            "real = codecache._worker_compile_cpp; codecache._worker_compile_cpp = lambda lock, jobs: real(lock, jobs)",
+            "codecache._worker_compile_cpp of torch",
+        ),
+        (
+            "from kernelcache.integrations.inductor import conditions; del conditions.for_details",
+            "the adapter for inductor failed",
+        ),
+    ],
+    ids=["an unknown seam", "a fault in the adapter"],
+)
+def test_the_job_runs_as_before_with_one_warning(tmp_path, change, warning):
+    code = f"import kernelcache, torch._inductor.codecache as codecache\n{change}\nkernelcache.install()\n{STEP}"
+    node = TorchNode(tmp_path / "node", code)
+    assert node.report(cached=False).items() >= {"result": 256, "autograd_cache_saved": 1}.items()
+    assert node.stderr.count("kernelcache:") == 1
+    assert warning in node.stderr
+    assert node.names() == []

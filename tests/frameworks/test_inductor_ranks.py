@@ -1,0 +1,80 @@
+"""torch.compile in real gloo ranks, which must never wait for each other because of the cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.frameworks.torch_nodes import TorchNode
+
+JOIN = """
+import datetime
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+store, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+wait = datetime.timedelta(seconds=90)
+dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=wait)
+"""
+
+
+def together(tmp_path, *nodes):
+    """Runs each node as one rank of a job, and returns their reports."""
+    store = tmp_path / f"store of {len(nodes)}"
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda rank: nodes[rank].report(store, rank, len(nodes)), range(len(nodes))))
+
+
+def test_ranks_that_meet_while_they_compile_take_no_lock_and_build_each_kernel_once(tmp_path):
+    code = (
+        JOIN
+        + """
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+class Meet(CustomGraphPass):
+    def __call__(self, graph):
+        dist.barrier()
+
+    def uuid(self):
+        return "meet"
+
+config.post_grad_custom_post_pass = Meet()
+config.cpp.vec_isa_ok = False
+report(result=torch.compile(lambda x: x.sin().sum())(torch.zeros(8)).item())
+"""
+    )
+    nodes = [TorchNode(tmp_path / name, code) for name in ("zero", "one")]
+    builds = [node.log_builds() for node in nodes]
+    for node in nodes:
+        node.environment["KERNELCACHE_DIR"] = str(tmp_path / "cache")
+    assert [report["result"] for report in together(tmp_path, *nodes)] == [0, 0]
+    assert sum(log.read_text().count(".main.so") for log in builds) == 1
+    # Each rank has pickled the graph in its own way.
+    assert nodes[0].names().count("<lambda> (forward)") == 1
+
+
+def test_a_warm_rank_beside_a_cold_one_hits_unless_compiling_is_a_collective(tmp_path):
+    code = (
+        JOIN
+        + """
+def step(x):
+    return all_reduce(x @ x, "sum", dist.group.WORLD)
+
+def hits_of(**options):
+    torch._dynamo.reset()
+    counters.clear()
+    assert torch.compile(step, options=options)(torch.eye(4)).sum() == 4 * ranks
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+config.cpp.vec_isa_ok = False
+alone = hits_of()
+# Where torch has this switch, the ranks then gather each other's estimates in the middle of the compile.
+if hasattr(torch._inductor, "config_comms"):
+    torch._inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks = True
+report(alone=alone, together=hits_of(reorder_for_compute_comm_overlap=True))
+"""
+    )
+    together(tmp_path, TorchNode(tmp_path / "earlier", code, remote=tmp_path / "remote"))
+    warm, cold = TorchNode(tmp_path / "warm", code, remote=tmp_path / "remote"), TorchNode(tmp_path / "cold", code)
+    warm.environment["KERNELCACHE_LOG"] = "info"
+    reports = together(tmp_path, warm, cold)
+    assert [(report["alone"], report["together"]) for report in reports] == [(1, 0), (0, 0)]
+    assert "the ranks compile together" in warm.stderr

@@ -1,0 +1,38 @@
+"""Fresh nodes that run a few lines of torch."""
+
+import json
+import textwrap
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.nodes import FreshNode
+from tests.processes import require
+
+PRELUDE = """
+import json, os, sys, torch
+import torch._inductor.config as config
+from torch._dynamo.utils import counters
+
+def report(**results):
+    caches = {name: count for group in ("inductor", "aot_autograd") for name, count in counters[group].items()}
+    print(json.dumps(caches | results))
+"""
+
+
+class TorchNode(FreshNode):
+    def __init__(self, root, code, *files, **options):
+        require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
+        script = Path(f"{root}.py")
+        script.write_text(PRELUDE + textwrap.dedent(code))
+        super().__init__(root, script, *files, **options)
+
+    def report(self, *arguments, cached=True):
+        """Runs the job, and returns what it reported, with torch's counters."""
+        return json.loads(self.run(*arguments, cached=cached).splitlines()[-1])
+
+    def names(self, *options):
+        return sorted(row["name"] for row in json.loads(self.kernelcache("ls", "--json", *options)))
+
+    def torch_files(self):
+        """Lists the files in Inductor's folder."""
+        return [path for path in self.root.glob("tmp/torchinductor_*/**/*") if path.is_file()]
