@@ -24,7 +24,7 @@ KERNEL = "cpp_fused_add_mul_0 in scale (forward)"
 def first(tmp_path_factory):
     """A node that has run the job, and has filled a remote."""
     root = tmp_path_factory.mktemp("cpp")
-    node = TorchNode(root / "first", SCALE, remote=root / "remote")
+    node = TorchNode(root / "first", SCALE, remote=root / "remote", is_vectorized=True)
     node.first_report = node.report()
     node.first_files = node.torch_files()
     return node
@@ -36,7 +36,7 @@ def remote(first, tmp_path):
 
 
 def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first, tmp_path):
-    alone = TorchNode(tmp_path / "alone", SCALE)
+    alone = TorchNode(tmp_path / "alone", SCALE, is_vectorized=True)
     assert alone.report(cached=False) == first.first_report
 
     def layout(files):
@@ -57,7 +57,7 @@ def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first
 
 @pytest.mark.parametrize("has_the_same_folder", [False, True])
 def test_a_graph_is_not_used_with_another_instruction_set(remote, tmp_path, has_the_same_folder):
-    node = TorchNode(tmp_path / "node", SCALE, remote=remote)
+    node = TorchNode(tmp_path / "node", SCALE, remote=remote, is_vectorized=True)
     if has_the_same_folder:
         assert node.report()["fxgraph_cache_hit"] == 1
     # Under torch's key alone, a graph for 16 lanes is then built with 8, and half of its results are wrong.
@@ -69,7 +69,6 @@ def test_a_graph_is_not_used_with_another_instruction_set(remote, tmp_path, has_
 
 def test_force_disable_caches_builds_everything(remote, tmp_path):
     node = TorchNode(tmp_path / "node", SCALE, remote=remote)
-    node.environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     builds = node.log_builds()
     assert node.report("disabled")["is_right"]
     assert ".main.so" in builds.read_text()
@@ -79,7 +78,6 @@ def test_force_disable_caches_builds_everything(remote, tmp_path):
 def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
     code = """
     from torch._inductor.codecache import CppCodeCache
-    config.cpp.vec_isa_ok = False
     source = 'extern "C" int elsewhere(); extern "C" int answer() { return elsewhere(); }'
     report(answer=CppCodeCache.load(source, extra_flags=["-Wl,--no-as-needed", "-lelsewhere"]).answer())
     """
@@ -98,7 +96,6 @@ def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
 def test_a_header_of_the_users_is_never_stale(tmp_path):
     code = """
     from torch._inductor.codecache import CppCodeCache
-    config.cpp.vec_isa_ok = False
     source = '#include "answer.h"\\nextern "C" int answer() { return ANSWER; }'
     report(answer=CppCodeCache.load(source, extra_flags=[f"-I{sys.argv[1]}"]).answer())
     """
@@ -119,7 +116,7 @@ def test_max_autotunes_timings_are_shared(remote, tmp_path):
         torch.compile(torch.nn.Linear(64, 64), mode="max-autotune")(torch.ones(16, 64))
     report()
     """
-    cold, warm = (TorchNode(tmp_path / name, code, remote=remote) for name in ("cold", "warm"))
+    cold, warm = (TorchNode(tmp_path / name, code, remote=remote, is_vectorized=True) for name in ("cold", "warm"))
     assert cold.report()["select_algorithm_autotune"] == 1
     builds = warm.log_builds()
     assert "select_algorithm_autotune" not in warm.report()

@@ -22,11 +22,13 @@ ENTRIES = ["product (autograd)", "product (backward)", "product (forward)"]
 
 def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallows(tmp_path):
     code = """
-    def compiled(rows=4, dtype=torch.float32, last="x @ w", **options):
-        # Long enough that an index row holds only the graph's digest.
-        exec("def layers(x, w):\\n" + "    x = x @ w\\n" * 400 + f"    return {last}", globals())
+    def compiled(rows=4, dtype=torch.float32, last=None, **options):
+        # The second is so long that an index row holds only its graph's digest.
+        exec("def short(x, w): return x @ w", globals())
+        exec("def long(x, w):\\n" + " x = x @ w\\n" * 330 + f" return {last}", globals())
         torch._dynamo.reset()
-        torch.compile(layers, options=options)(torch.ones(rows, 4, dtype=dtype), torch.eye(4, dtype=dtype))
+        function = torch.compile(long if last else short, options=options)
+        function(torch.ones(rows, 4, dtype=dtype), torch.eye(4, dtype=dtype))
 
     changes = {"shape": dict(rows=3), "dtype": dict(dtype=torch.float64), "line": dict(last="w @ x")}
     changes["option"] = dict(epilogue_fusion=False)
@@ -40,20 +42,20 @@ def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallow
             except kernelcache.CacheMissError as miss:
                 changes[name] = str(miss)
         report(**changes)
-    elif sys.argv[1:]:
-        compiled(**changes["line"])
+    else:
+        compiled(last=sys.argv[1])
     """
     first = TorchNode(tmp_path / "first", code, remote=tmp_path / "remote")
-    first.run()
+    first.run("x @ w")
     said = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True).report("strictly")
-    assert said["shape"].startswith("layers (forward) missed. Nearest entry: ")
+    assert said["shape"].startswith("short (forward) missed. Nearest entry: ")
     assert "float32[4, 4], strides (4, 1), cpu -> 0: float32[3, 4]" in said["shape"]
     assert "float32[4, 4], strides (4, 1), cpu -> 0: float64[4, 4]" in said["dtype"]
     assert "epilogue_fusion = True -> epilogue_fusion = False" in said["option"]
-    assert "mm.default(mm_399, arg1_1) -> mm_400 = torch.ops.aten.mm.default(arg1_1, mm_399)" in said["line"]
+    assert "mm.default(mm_329, arg1_1) -> mm_330 = torch.ops.aten.mm.default(arg1_1, mm_329)" in said["line"]
     assert "torch key" not in "".join(said[name] for name in ("shape", "dtype", "option", "line"))
-    first.run("another line")
-    assert "mm.default(arg1_1, mm_399)" in first.kernelcache("why", "layers (forward)")
+    first.run("w @ x")
+    assert "mm.default(arg1_1, mm_329)" in first.kernelcache("why", "long (forward)")
 
 
 def test_a_strict_miss_in_the_backward_pass_raises_and_another_version_is_named(tmp_path):

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.frameworks.torch_nodes import TorchNode
+from tests.processes import require
 
 JOIN = """
 import datetime
@@ -37,7 +38,6 @@ class Meet(CustomGraphPass):
         return "meet"
 
 config.post_grad_custom_post_pass = Meet()
-config.cpp.vec_isa_ok = False
 report(result=torch.compile(lambda x: x.sin().sum())(torch.zeros(8)).item())
 """
     )
@@ -64,7 +64,6 @@ def hits_of(**options):
     assert torch.compile(step, options=options)(torch.eye(4)).sum() == 4 * ranks
     return counters["inductor"]["fxgraph_cache_hit"]
 
-config.cpp.vec_isa_ok = False
 alone = hits_of()
 # Where torch has this switch, the ranks then gather each other's estimates in the middle of the compile.
 if hasattr(torch._inductor, "config_comms"):
@@ -78,3 +77,27 @@ report(alone=alone, together=hits_of(reorder_for_compute_comm_overlap=True))
     reports = together(tmp_path, warm, cold)
     assert [(report["alone"], report["together"]) for report in reports] == [(1, 0), (0, 0)]
     assert "the ranks compile together" in warm.stderr
+
+
+def test_a_custom_op_that_the_ranks_may_autotune_together_makes_the_cache_step_aside(tmp_path):
+    code = (
+        JOIN
+        + """
+from kernelcache.integrations.inductor.torch_state import collective_reason
+try:
+    from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+except ImportError:
+    sys.exit(report(reasons=None))
+
+@torch.library.custom_op("example::total", mutates_args=())
+def total(x: torch.Tensor) -> torch.Tensor:
+    return all_reduce(x, "sum", dist.group.WORLD)
+
+before = collective_reason()
+register_custom_op_autotuning(total, [CustomOpConfig()])
+report(reasons=[before, collective_reason()])
+"""
+    )
+    reasons = together(tmp_path, *(TorchNode(tmp_path / name, code) for name in ("zero", "one")))[0]["reasons"]
+    require(reasons, "this torch cannot autotune custom ops")
+    assert reasons == ["", "the ranks may autotune a custom op together"]

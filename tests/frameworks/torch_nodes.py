@@ -20,11 +20,14 @@ def report(**results):
 
 
 class TorchNode(FreshNode):
-    def __init__(self, root, code, *files, **options):
+    def __init__(self, root, code, *files, is_vectorized=False, **options):
         require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
         script = Path(f"{root}.py")
         script.write_text(PRELUDE + textwrap.dedent(code))
         super().__init__(root, script, *files, **options)
+        if not is_vectorized:
+            # Probing the instruction sets would take most of a small job's time.
+            self.environment["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
     def report(self, *arguments, cached=True):
         """Runs the job, and returns what it reported, with torch's counters."""

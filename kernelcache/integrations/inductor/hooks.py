@@ -14,13 +14,18 @@ from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all
 
 _OLDEST = (2, 8)
+_hooked: set[str] = set()
 
 
 def install(module: ModuleType) -> None:
     """Hooks into one of the modules that the registry lists for this adapter."""
     if torch.__version__ < _OLDEST:
         raise NotRecognised(f"{TOOLCHAIN} is older than {'.'.join(map(str, _OLDEST))}")
-    wrap_all(TOOLCHAIN, *_SEAMS[module.__name__.rpartition(".")[2]](module))
+    name = module.__name__.rpartition(".")[2]
+    # An AOTAutograd entry is of no use without its graphs. Their module is imported first, and has had its warning.
+    if name not in _hooked and (name != "autograd_cache" or "codecache" in _hooked):
+        wrap_all(TOOLCHAIN, *_SEAMS[name](module))
+        _hooked.add(name)
 
 
 def _in_codecache(module: Any) -> list[Seam]:

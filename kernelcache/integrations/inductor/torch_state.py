@@ -47,10 +47,14 @@ def collective_reason() -> str:
         return ""
     if switch := next(filter(setting, _COLLECTIVE_SWITCHES), None):
         return f"with torch.{switch}, the ranks compile together"
-    # Only a program that registers such an op imports this module. If the op holds a collective, all ranks time it.
-    if "torch._inductor.kernel.custom_op" in sys.modules:
-        return "the ranks may autotune a custom op together"
-    return ""
+    # If such an op holds a collective, all ranks time it together.
+    return "the ranks may autotune a custom op together" if _has_autotuned_custom_op() else ""
+
+
+def _has_autotuned_custom_op() -> bool:
+    module = sys.modules.get("torch._inductor.kernel.custom_op")
+    lowerings = getattr(module, "user_lowerings", None) or getattr(module, "lowerings", {})
+    return any(module and getattr(each, "__globals__", None) is vars(module) for each in lowerings.values())
 
 
 @cache
