@@ -14,7 +14,7 @@ def check_may_compile(tiers: Tiers, request: Request) -> None:
 
     A job that ran in strict mode on 0.2 must keep running on the same data, which cannot hold what 0.2 never cached.
     """
-    if not tiers.settings.strict or request.role != KERNEL:
+    if not tiers.settings.strict or request.role != KERNEL or not request.is_required:
         return
     if not request.in_version_1 and (place := _place_with_version_1(tiers)):
         warn_once(

@@ -29,6 +29,8 @@ class Request(NamedTuple):
     in_progress: Callable[[], bool] | None = None
     # Whether kernelcache 0.2 cached this compile too, so that data of format version 1 can be expected to hold it.
     in_version_1: bool = True
+    # Whether a miss is an error in strict mode. It is not for what no bundle can be expected to hold.
+    is_required: bool = True
 
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""
