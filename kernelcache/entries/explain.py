@@ -41,7 +41,7 @@ class Explanation(NamedTuple):
     def text(self) -> str:
         """Says what missed, and lists the differences."""
         wanted, nearest = self.wanted, self.nearest
-        target = f" for {wanted.target}" if wanted.target else ""
+        target = f" for {known}" if (known := wanted.target or wanted.details.get("target")) else ""
         heading = f"{wanted.name or wanted.id[:8]} missed{target}."
         if REBUILT in wanted.labels:
             return printable(f"{heading} Its stored entry could not be used: {wanted.labels[REBUILT]}.")
@@ -54,7 +54,7 @@ class Explanation(NamedTuple):
         labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
-            by_part.setdefault(labels.get(part, part), []).append(f"{_shown(old)} -> {_shown(new)}")
+            by_part.setdefault(labels.get(part, part), []).append(_change(old, new))
         width = max(map(len, by_part), default=0)
         for part, changes in by_part.items():
             if (more := len(changes) - _LINES_SHOWN) > 0:
@@ -71,12 +71,16 @@ class Explanation(NamedTuple):
         differing = {difference.part for difference in self.differences}
         # Of a traced kernel, these follow from the other parts.
         generated = {"source", "options"} if "graph" in self.wanted.parts else set()
+        # Of a Triton kernel, this follows from the target.
+        generated |= {"assembler"} if "target" in differing else set()
         if self.nearest is None or not differing or not differing <= {"toolchain", "target", *generated}:
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] if differing == {"toolchain"} else []
         if self.nearest.bundle:
+            target = self.wanted.target or self.wanted.details.get("target", "")
+            imports = " --import MODULE" if self.nearest.origin == "triton" else ""
             command = (
-                f"kernelcache prewarm --target {self.wanted.target} --from {shlex.quote(self.nearest.bundle)} -o FILE"
+                f"kernelcache prewarm --target {target} --from {shlex.quote(self.nearest.bundle)}{imports} -o FILE"
             )
             ways.insert(0, f"rebuild the bundle with `{command}`")
         sentences = []
@@ -144,8 +148,9 @@ def _lines(row: IndexRow) -> set[tuple[str, str]]:
 
 def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
     old_fields, new_fields = _fields(old_row), _fields(new_row)
-    if not new_row.target and old_row.parts != new_row.parts:
-        # Under another library's digest, the target is not known until the kernel has been compiled.
+    is_in_details = "target" in old_row.details and "target" in new_row.details
+    # Under another library's digest, the target is not known until the kernel has been compiled.
+    if is_in_details or (not new_row.target and old_row.parts != new_row.parts):
         del old_fields["target"], new_fields["target"]
     changed = [part for part in new_fields | old_fields if old_fields.get(part) != new_fields.get(part)]
     # A library's own digest, such as "triton key", says nothing where a readable part has changed with it.
@@ -156,6 +161,14 @@ def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
             if change != "equal":
                 for pair in zip_longest(old[old_start:old_end], new[new_start:new_end]):
                     yield Difference(part.strip(), *pair)
+
+
+def _change(old: str | None, new: str | None) -> str:
+    """Writes `BLOCK 128 -> 256` for the lines `BLOCK: 128` and `BLOCK: 256`, and any others whole."""
+    (name, _, old_value), (new_name, _, new_value) = ((line or "").partition(": ") for line in (old, new))
+    if old_value and new_value and name == new_name and " " not in name:
+        return f"{name} {_shown(old_value)} -> {_shown(new_value)}"
+    return f"{_shown(old)} -> {_shown(new)}"
 
 
 def _shown(line: str | None) -> str:
