@@ -28,7 +28,7 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
 from kernelcache.errors import DamagedRecord
 from kernelcache.support.units import format_age, format_seconds, format_size, tidy
-from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
+from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of, variants_of
 from kernelcache.workflows.transfer import RemoteEntries
 
 _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
@@ -49,16 +49,19 @@ def row_json(row: IndexRow) -> dict[str, Any]:
 
 def print_rows(rows: list[IndexRow], store: Listing) -> None:
     """Prints entries as a table, under the shortest ids that tell them apart in `store`."""
-    short, now = short_ids(store.ids()), time.time()
+    short, variants, now = short_ids(store.ids()), variants_of(rows), time.time()
+    has_variants = any(variants.values())
     cells = (
         (
             *(short.get(row.id, row.id[:8]), row.name or "-", row.target or "-", row.toolchain or "-"),
             *(format_size(row.bytes), format_seconds(row.compile_seconds), format_age(now - row.last_used)),
+            *([variants.get(row.id, "")] if has_variants else []),
         )
         for row in rows
     )
     when = "STORED" if isinstance(store, RemoteEntries) and not store.knows_uses else "LAST USED"
-    output.table(("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", when), cells, right=(4, 5))
+    header = ("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", when, *(["VARIANT"] if has_variants else []))
+    output.table(header, cells, right=(4, 5))
 
 
 @click.command()
@@ -82,7 +85,8 @@ def ls(wanted: Filter, sort: str, bundle: str | None, remote: str | None, with_m
     store = open_entries(bundle) if remote is None else open_remote(remote)
     rows = sorted(wanted.select(_shown(store.rows(), with_memos)), key=_ORDERS[sort])
     if as_json:
-        output.as_json([row_json(row) for row in rows])
+        variants = variants_of(rows)
+        output.as_json([row_json(row) | {"variant": variants.get(row.id, "")} for row in rows])
     elif rows:
         print_rows(rows, store)
     else:

@@ -24,10 +24,22 @@ from kernelcache.workflows.prewarm import run_prewarm
 @click.option("--target", "targets", multiple=True, required=True, help="Such as sm_80,sm_90 or '8.0;9.0a'.")
 @click.option("-o", "--output", "path", type=FILE, help="Also write them to this bundle.")
 @click.option("--from", "from_bundle", type=FILE, help="Rebuild this recording, instead of running a command.")
+@click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Rebuild the Triton kernels of this module or package. It is imported, which runs its code.",
+)
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time [default: all cores].")
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
 def prewarm(
-    targets: tuple[str, ...], path: str | None, from_bundle: str | None, jobs: int | None, command: tuple[str, ...]
+    targets: tuple[str, ...],
+    path: str | None,
+    from_bundle: str | None,
+    imports: tuple[str, ...],
+    jobs: int | None,
+    command: tuple[str, ...],
 ) -> None:
     """Build every kernel that a command uses, or that a recording holds, for each target. It needs no GPU."""
     client = Client(open_cache().settings)
@@ -36,6 +48,7 @@ def prewarm(
             targets,
             command,
             from_bundle,
+            imports,
             path,
             jobs,
             client,

@@ -9,6 +9,7 @@ from contextlib import suppress
 import click
 
 from kernelcache.cli.options import FILE, open_cache
+from kernelcache.entries.entry import MEMO
 from kernelcache.entries.record import Record
 from kernelcache.errors import BundleError, RefusedRecord
 from kernelcache.events.counters import Stats
@@ -22,7 +23,7 @@ from kernelcache.workflows.command import CannotStart, run_command
 @click.option("--record", type=FILE, help="Write every kernel that it used to this bundle, for prewarm --from.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(record: str | None, command: tuple[str, ...]) -> None:
-    """Run a command, with CuPy's and Triton's kernels cached in it and in its Python children."""
+    """Run a command, with the kernels of torch.compile, Triton and CuPy cached in it and in its Python children."""
     if record:
         check_destination(record)
     settings = open_cache().settings
@@ -50,7 +51,7 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
 
 def _save(path: str, records: list[Record], signing_key: Secret | None, *, complete: bool) -> str:
     """Writes a recording. It takes a GPU to make again, so a run that fails or uses no kernel takes nothing from it."""
-    if not records:
+    if all(each.entry.role == MEMO for each in records):
         return "nothing recorded"
     by_id = {each.entry.id: each for each in records}
     if not complete:

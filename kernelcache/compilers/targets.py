@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from enum import StrEnum
 
 from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_target
 from kernelcache.compilers.gpu import current_gpu
@@ -11,14 +12,45 @@ from kernelcache.support.units import tidy
 
 # Set by `prewarm` for its command: what "cuda" means if there is no GPU.
 PREWARM_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
+# Set by `prewarm` for its command: a file in which Triton's stand-in driver writes a line for each StandInUse.
+STAND_IN_VARIABLE = "_KERNELCACHE_STAND_IN_USES"
 _GPU = re.compile(r"(?:sm[ _-]?)?([12][0-9]|[3-9])\.?([0-9])([af]?)")
 # The names that TORCH_CUDA_ARCH_LIST allows.
 _GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}
 
 
+class StandInUse(StrEnum):
+    """What a command did with Triton's stand-in driver. It is the first word of a line."""
+
+    # It asked for the target.
+    TARGET = "target"
+    # It autotuned the function that the line names.
+    TUNING = "tuning"
+    # It read the guessed number of multiprocessors that the line gives.
+    MULTIPROCESSORS = "multiprocessors"
+
+
 def is_cuda(target: str) -> bool:
     """Whether a resolved target is a GPU's."""
     return target.startswith("sm_")
+
+
+def capability_of(target: str) -> int:
+    """Returns a GPU target's compute capability, such as 90 for sm_90 and sm_90a."""
+    return int(target.removeprefix("sm_").rstrip("af"))
+
+
+def distinct_gpus(targets: Iterable[str]) -> list[str]:
+    """Returns the first target of each compute capability. Triton builds the same for sm_90 and sm_90a."""
+    first: dict[int, str] = {}
+    for target in filter(is_cuda, targets):
+        first.setdefault(capability_of(target), target)
+    return list(first.values())
+
+
+def fits(built_for: str, target: str) -> bool:
+    """Whether another library's entry serves a target. Such a library asks only for the exact GPU's build."""
+    return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))
 
 
 def resolve_target(value: object) -> str:

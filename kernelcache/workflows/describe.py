@@ -1,14 +1,24 @@
 """What there is to show of an entry, for `show` and for the service's page. Nothing in it is run."""
 
+import json
 import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 from kernelcache.compilers.nvrtc import cubin, program
+from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import BINARY, KERNEL, Entry, contents_of
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.support.units import format_age, format_seconds, format_size
 
 # A larger file is not read to be described.
 _MAX_READ_BYTES = 32 << 20
+_TRITON = "triton"
+# The details of a Triton kernel that hold Python, each with the end of the name under which it is shown.
+_TRITON_SOURCES = {"source": ".py", "called source": " (functions that it calls)"}
+# The parts and details of Triton's entries that tell one function's variants apart.
+_VARYING = ("constexprs", "options", "signature", "globals", "environment", "first line", "tuned for", "gpu")
 
 
 def sizes_of(entry: Entry) -> dict[str, int]:
@@ -19,6 +29,9 @@ def sizes_of(entry: Entry) -> dict[str, int]:
 def facts_of(entry: Entry) -> dict[str, str]:
     """Returns the one-line facts of an entry, by their headings."""
     recipe = entry.recipe
+    no_recipe = "no recipe, so it cannot be rebuilt"
+    if NO_RECIPE in entry.labels:
+        no_recipe += f": {entry.labels[NO_RECIPE]}"
     facts = {
         "id": entry.id,
         "name": entry.name,
@@ -26,7 +39,7 @@ def facts_of(entry: Entry) -> dict[str, str]:
         "toolchain": entry.toolchain,
         "binary": format_size(sizes_of(entry)[BINARY]),
         "compiled": f"{format_age(time.time() - entry.created)}, in {format_seconds(entry.compile_seconds)}",
-        "recipe": f"{recipe.kind}, version {recipe.version}" if recipe else "no recipe, so it cannot be rebuilt",
+        "recipe": f"{recipe.kind}, version {recipe.version}" if recipe else no_recipe,
     }
     others = {
         "origin": entry.origin,
@@ -38,17 +51,19 @@ def facts_of(entry: Entry) -> dict[str, str]:
 
 def labelled_parts(entry: Entry) -> list[tuple[str, str]]:
     """Lists the key parts and then the details, each under its name and what the user called it."""
-    labels, parts = entry.labels, [*entry.key.parts.items(), *entry.details.items()]
+    details = [(name, text) for name, text in entry.details.items() if not _source_name(entry, name)]
+    labels, parts = entry.labels, [*entry.key.parts.items(), *details]
     return [(f"{part} ({labels[part]})" if part in labels else part, text) for part, text in parts]
 
 
 def resources_of(entry: Entry) -> list[cubin.Resources]:
     """Lists what each function of a cubin uses. It is empty for any other binary."""
-    return cubin.resources(entry.binary) if sizes_of(entry)[BINARY] <= _MAX_READ_BYTES else []
+    used = cubin.resources(entry.binary) if sizes_of(entry)[BINARY] <= _MAX_READ_BYTES else []
+    return [each._replace(shared_bytes=each.shared_bytes + _shared_at_launch(entry)) for each in used]
 
 
 def sources_of(entry: Entry) -> dict[str, str]:
-    """Returns the C and CUDA sources among an entry's files and in its recipe."""
+    """Returns the C and CUDA sources among an entry's files and in its recipe, and a Triton kernel's Python."""
     sizes = sizes_of(entry)
     found = {
         name: entry.files[name]
@@ -58,4 +73,44 @@ def sources_of(entry: Entry) -> dict[str, str]:
     if entry.recipe and entry.recipe[:2] == (program.RECIPE_KIND, program.RECIPE_VERSION):
         with suppress(LookupError, TypeError, ValueError):
             found |= program.from_recipe(entry.recipe.data).sources()
-    return {name: data.decode(errors="replace") for name, data in found.items()}
+    sources = {name: data.decode(errors="replace") for name, data in found.items()}
+    for detail, text in entry.details.items():
+        if name := _source_name(entry, detail):
+            sources[name] = f"{sources.get(name, '')}{text}\n"
+    return sources
+
+
+def variants_of(rows: Iterable[IndexRow]) -> dict[str, str]:
+    """Says, by id, how each Triton entry differs from the others of its name and target, as in `BLOCK=128`."""
+    families: dict[tuple[str, str, str], dict[str, list[str]]] = defaultdict(dict)
+    for row in rows:
+        if row.origin == _TRITON and (settings := _settings(row)):
+            families[row.name, row.target, row.role][row.id] = settings
+    variants = {}
+    for family in families.values():
+        counts = Counter(setting for settings in family.values() for setting in settings)
+        for entry_id, settings in family.items():
+            variants[entry_id] = " ".join(setting for setting in settings if counts[setting] < len(family))
+    return variants
+
+
+def _settings(row: IndexRow) -> list[str]:
+    texts = {**row.parts, **row.details}
+    lines = [(part, line) for part in _VARYING for line in texts.get(part, "").splitlines()]
+    settings = (line.replace(": ", "=", 1) if ": " in line else f"{part}={line}" for part, line in lines)
+    return list(dict.fromkeys(setting.replace(", divisible by ", ":") for setting in settings))
+
+
+def _source_name(entry: Entry, detail: str) -> str:
+    """Returns the name under which a detail is shown as source, or "" if it is none. A long one has several parts."""
+    ending = _TRITON_SOURCES.get(detail.partition(", part ")[0]) if entry.origin == _TRITON else None
+    return entry.name + ending if ending else ""
+
+
+def _shared_at_launch(entry: Entry) -> int:
+    """Returns the shared memory that Triton asks for when it launches a kernel, which its cubin does not show."""
+    name = entry.key.parts.get("file", "")
+    if entry.origin == _TRITON and sizes_of(entry).get(name, 0) <= _MAX_READ_BYTES:
+        with suppress(LookupError, TypeError, ValueError, OverflowError, RecursionError):
+            return int(json.loads(entry.files[name])["shared"])
+    return 0

@@ -1,56 +1,35 @@
 """prewarm: builds the kernels that a command or a recording used, for GPUs that need not be there."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, as_completed
-from dataclasses import dataclass, field
 from typing import Any
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import Client, Obtained, client_of
 from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
-from kernelcache.compilers.targets import PREWARM_VARIABLE, is_cuda, resolve_targets
-from kernelcache.entries.entry import Entry
+from kernelcache.compilers.targets import fits, resolve_targets
+from kernelcache.entries.entry import KERNEL, MEMO, TUNING, Entry
 from kernelcache.entries.key import Key
-from kernelcache.entries.record import Record, encode
+from kernelcache.entries.record import encode
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
 from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.threads import Pool, usable_cores
 from kernelcache.support.units import counted
-from kernelcache.workflows.command import CannotStart, run_command
+from kernelcache.workflows.prewarm_command import Used, used_by
+from kernelcache.workflows.prewarm_report import Report as Report
+from kernelcache.workflows.prewarm_triton import checked_modules, is_triton_kernel, rebuild
 from kernelcache.workflows.rebuild import CannotRebuild, builds_for, job_for
 from kernelcache.workflows.transfer import RemoteEntries
 
 Path = str | os.PathLike[str]
 # Wraps the builds as they finish, given how many there are.
 Progress = Callable[[Iterable[Any], int], Iterable[Any]]
-
-
-@dataclass
-class Report:
-    """What a prewarm did. Each count is of one kernel for one target."""
-
-    compiled: int = 0
-    cached: int = 0
-    # Entries with no recipe that fit a target as they are.
-    carried: int = 0
-    # The name, the target and the cause.
-    failed: list[tuple[str, str, str]] = field(default_factory=list)
-    left_out: list[tuple[str, str, str]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    # The bundle that was written.
-    output: str | None = None
-
-    def __str__(self) -> str:
-        lines = [f"Failed: {name} for {target}: {cause}" for name, target, cause in self.failed]
-        lines += [f"Left out: {name} for {target}: {cause}" for name, target, cause in self.left_out]
-        counts = (self.compiled, self.cached, self.carried, len(self.left_out), len(self.failed))
-        summary = "{:,} compiled, {:,} already cached, {:,} carried over, {:,} left out, {:,} failed.".format(*counts)
-        return "\n".join([*lines, *self.warnings, summary + (f" Wrote {self.output}." if self.output else "")])
 
 
 def prewarm(
@@ -61,26 +40,30 @@ def prewarm(
     output: Path | None = None,
     jobs: int | None = None,
     cache: Cache | None = None,
+    imports: str | Iterable[str] = (),
 ) -> Report:
     """Builds, for each target, every kernel that `command` uses or that `from_bundle` holds.
 
     They go into the cache and its remote, and into the bundle `output` if one is named. It carries on past a
     failure, and then raises PrewarmError; so it does if there was nothing to build.
+
+    A recorded Triton kernel is rebuilt only if `imports` names its module or a package above it, as that runs code.
     """
-    return run_prewarm(targets, command, from_bundle, output, jobs, client_of(cache), lambda builds, _: builds)
+    return run_prewarm(targets, command, from_bundle, imports, output, jobs, client_of(cache), lambda builds, _: builds)
 
 
 def run_prewarm(
     targets: str | Iterable[str],
     command: Sequence[Path] | None,
     from_bundle: Path | None,
+    imports: str | Iterable[str],
     output: Path | None,
     jobs: int | None,
     client: Client,
     progress: Progress,
 ) -> Report:
     """Does the work of `prewarm`, and passes the builds through `progress`."""
-    wanted, report = resolve_targets(targets), Report()
+    wanted, modules, report, started = resolve_targets(targets), checked_modules(imports), Report(), time.time()
     if bool(command) == (from_bundle is not None):
         raise ArgumentError("prewarm takes either a command or a bundle to start from")
     if isinstance(command, str):
@@ -90,12 +73,20 @@ def run_prewarm(
     if output is not None:
         check_destination(output)
     signing_key = client.settings.signing_key
-    records = _used_by(command, wanted, client, report) if command else Bundle(from_bundle, signing_key).records()
-    used = [record.entry for record in records]
+    if command:
+        words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+        source = used_by(words, wanted, client.settings.directory, report)
+    else:
+        source = Used([record.entry for record in Bundle(from_bundle, signing_key).records()], has_stood_in=False)
+    used = source.entries
     # Its whole purpose is to compile, and with this machine's compiler.
     client = Client(client.settings._replace(strict=False, toolchain="exact"))
-    planned, entries = _plan(used, wanted, client, report)
+    planned, entries = _plan([each for each in used if not is_triton_kernel(each)], wanted, client, report)
+    entries |= _triton_kernels(source, wanted, modules, client, jobs or usable_cores(), report, started)
     entries |= _build(planned, {entry.key: entry for entry in used}, client, report, jobs, progress)
+    # Memos only travel with kernels.
+    if all(each.role == MEMO for each in entries.values()):
+        entries = {}
     is_shared = _share(entries, client, report)
     if output is not None and entries:
         in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
@@ -107,32 +98,38 @@ def run_prewarm(
             write_bundle(output, (encode(entries[entry_id]) for entry_id in sorted(entries)), signing_key)
             report.output = os.fspath(output)
     if not entries and not report.failed:
-        report.warnings.append(f"There was nothing to build: {'no kernel fits' if used else 'no kernel was used'}.")
+        cause = "no kernel fits" if any(each.role != MEMO for each in used) else "no kernel was used"
+        report.warnings.append(f"There was nothing to build: {cause}.")
     if report.failed or not entries or not (is_shared or report.output):
         raise PrewarmError(str(report), report)
     return report
 
 
-def _used_by(command: Sequence[Path], targets: list[str], client: Client, report: Report) -> list[Record]:
-    variables = {"KERNELCACHE_STRICT": "0"}
-    if first_gpu := next(filter(is_cuda, targets), None):
-        variables[PREWARM_VARIABLE] = first_gpu
-    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
-    try:
-        finished = run_command(words, client.settings.directory, record=True, variables=variables)
-    except CannotStart as error:
-        raise PrewarmError(str(error), report) from None
-    if finished.recording_fault:
-        raise PrewarmError(finished.recording_fault, report)
-    if finished.status:
-        how = f"exited with {finished.status}" if finished.status > 0 else f"was ended by signal {-finished.status}"
-        raise PrewarmError(f"{words[0]} {how}, so it may not have used all of its kernels; nothing was built", report)
-    if finished.counts.bypassed:
-        report.warnings.append(
-            f"{counted(finished.counts.bypassed, 'compile')} bypassed the cache, and will happen in every run; "
-            "KERNELCACHE_LOG=info says why."
-        )
-    return finished.records
+def _triton_kernels(
+    used: Used, targets: list[str], modules: list[str], client: Client, jobs: int, report: Report, started: float
+) -> dict[str, Entry]:
+    """Returns the Triton kernels for the targets: those that the stand-in or a rebuild made, and any that fit."""
+    recorded = list(filter(is_triton_kernel, used.entries))
+    fitting = [each for each in recorded if any(fits(each.target, target) for target in targets)]
+    if used.has_stood_in:
+        made = fitting
+        if modules:
+            report.warnings.append("Nothing was imported, since the command itself ran for each GPU.")
+        report.left_out += [
+            (each.name, each.target, "the command compiled it for a GPU that is none of the targets")
+            for each in recorded
+            if not any(fits(each.target, target) for target in targets)
+        ]
+    else:
+        # A rebuild then finds them.
+        fitting = [client.keep(each) for each in fitting]
+        made = rebuild(recorded, targets, modules, client.settings.directory, jobs, report)
+    kernels = {each.id: each for each in made if is_triton_kernel(each)}
+    compiled = sum(each.created >= started for each in kernels.values())
+    report.compiled += compiled
+    report.cached += len(kernels) - compiled
+    report.carried += sum(each.id not in kernels for each in fitting)
+    return {each.id: client.keep(each) for each in (*fitting, *made)}
 
 
 def _plan(
@@ -146,9 +143,11 @@ def _plan(
         name = entry.name or entry.id[:8]
         if entry.recipe is None:
             # One with no target, such as Triton's launcher, serves them all.
-            if not entry.target or any(_fits(entry.target, target) for target in targets):
+            if not entry.target or any(fits(entry.target, target) for target in targets):
                 carried[entry.id] = client.keep(entry)
-            else:
+            elif entry.role == TUNING:
+                report.left_out.append((name, entry.target, "it is a tuning result, which only a real GPU can make"))
+            elif entry.role == KERNEL:
                 report.left_out.append((name, entry.target, "it has no recipe, and fits none of the targets"))
             continue
         if not any(builds_for(entry, target) for target in targets):
@@ -170,10 +169,10 @@ def _plan(
         "the headers are as they are here."
         for part, count in changed.items()
     ]
-    report.carried = len(carried)
-    bound = [entry for entry in carried.values() if entry.target]
+    report.carried = sum(entry.role != MEMO for entry in carried.values())
+    bound = [entry for entry in carried.values() if entry.target and entry.role == KERNEL]
     for target in targets:
-        if lacking := {each.name for each in bound} - {each.name for each in bound if _fits(each.target, target)}:
+        if lacking := {each.name for each in bound} - {each.name for each in bound if fits(each.target, target)}:
             report.warnings.append(
                 f"With no recipe, these will still compile on {target}: {', '.join(sorted(lacking))}."
             )
@@ -229,8 +228,3 @@ def _share(entries: dict[str, Entry], client: Client, report: Report) -> bool:
             problems.append(str(fault))
     report.warnings += [f"Not all were shared: {cause}." for cause in dict.fromkeys(problems)]
     return not problems
-
-
-def _fits(built_for: str, target: str) -> bool:
-    """Whether an entry with no recipe serves a target. Its library asks only for the exact GPU's build."""
-    return built_for == target or (is_cuda(target) and built_for.rstrip("af") == target.rstrip("af"))

@@ -1,5 +1,6 @@
 """Builds a stored entry again from its recipe."""
 
+from kernelcache.compilers import triton_recipe
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.nvrtc import installed, program
 from kernelcache.compilers.nvrtc.job import make_source_job
@@ -22,8 +23,10 @@ class CannotRebuild(KernelCacheError):
 
 
 def builds_for(entry: Entry, target: str) -> bool:
-    """Whether an entry has a recipe that can be built for a target."""
-    return entry.recipe is not None and (is_cuda(target) or entry.recipe.kind != program.RECIPE_KIND)
+    """Whether an entry has a recipe that this process can build for a target."""
+    if entry.recipe is None or entry.recipe.kind == triton_recipe.RECIPE_KIND:
+        return False
+    return is_cuda(target) or entry.recipe.kind != program.RECIPE_KIND
 
 
 def job_for(entry: Entry, target: str, folder: Folder | None) -> Job:
@@ -31,6 +34,8 @@ def job_for(entry: Entry, target: str, folder: Folder | None) -> Job:
     if entry.recipe is None:
         raise CannotRebuild("it has no recipe")
     kind, version, data = entry.recipe
+    if kind == triton_recipe.RECIPE_KIND:
+        raise CannotRebuild("a Triton kernel is built from its module, which only `prewarm --import` imports")
     try:
         if (kind, version) == (jobs.RECIPE_KIND, jobs.RECIPE_VERSION):
             return jobs.make_job(kernel.from_recipe(data), target, find_toolchain(target, folder))

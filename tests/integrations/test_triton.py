@@ -53,7 +53,7 @@ def test_a_kernel_is_one_entry_that_hits_after_a_move_and_is_rebuilt_if_damaged(
     (row,) = cli("ls", "--target", "sm_90", "--origin", "triton", "--json")
     shown = cli("show", row["id"])
     assert row["name"] == "double"
-    assert all(part in shown for part in ("no recipe", "double.ptx", "registers"))
+    assert all(part in shown for part in ("triton, version 1", "double.ptx", "registers"))
     assert cli("stats", "--json").items() >= {"entries": 1, "compiles": 1, "misses": 1, "disk_hits": 1}.items()
     (file,) = record_files(moved)
     file.write_bytes(file.read_bytes()[:-1] + b"?")
@@ -134,6 +134,13 @@ def test_a_launcher_loads_where_tmpdir_is_noexec(tmp_path, own_folder, cli):
         shutil.rmtree(own_folder, ignore_errors=True)
         code = mount + LAUNCHER + "print(json.dumps([launcher.__doc__, kc.stats().disk_hits]))"
         assert run(code, env={"TMPDIR": tmp_path / "tmp"}, wrapper=unshare)[0] == ["It loaded.", hits]
+
+
+def test_a_launcher_that_is_not_cached_is_built_in_strict_mode_and_named(cli):
+    result, warning = run(LAUNCHER + "print(json.dumps(launcher.__doc__))", env={"KERNELCACHE_STRICT": 1})
+    assert result == "It loaded."
+    assert "Triton's library launcher is not cached" in warning
+    assert [row["name"] for row in cli("ls", "--json")] == ["launcher"]
 
 
 def test_autotuning_results_are_tuning_entries_that_strict_mode_does_not_ask_for(own_folder, cli):

@@ -7,10 +7,15 @@ from typing import Any
 
 import triton
 
+from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.entries.key import Key
+from kernelcache.integrations.triton.details import Compile, target_name
+from kernelcache.integrations.triton.gpu_model import gpu_model
+from kernelcache.integrations.triton.recipes import NotRepeatable, recipe_of
 
 ORIGIN = "triton"
+TOOLCHAIN = f"triton {triton.__version__}"
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 # The label under which an entry keeps the file name of its binary.
 _BINARY_FILE = "binary file"
@@ -18,7 +23,10 @@ _BINARY_FILE = "binary file"
 
 def key_of(triton_key: str, filename: str) -> Key:
     """Makes the key of a group or a lone file. Triton's digest covers the source, the options and the target."""
-    return Key({"triton key": triton_key, "file": filename}, toolchain=f"triton {triton.__version__}")
+    parts = {"triton key": triton_key, "file": filename}
+    if role_of(filename) == TUNING:
+        parts["gpu"] = gpu_model()
+    return Key(parts, toolchain=TOOLCHAIN)
 
 
 def name_of(filename: str) -> str:
@@ -39,17 +47,23 @@ def metadata_in(files: Mapping[str, bytes], filename: str) -> dict[str, Any]:
         return {}
 
 
-def entry_with(key: Key, files: Mapping[str, bytes]) -> Entry:
-    """Makes the entry that holds these files."""
+def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None) -> Entry:
+    """Makes the entry that holds these files, with the recipe of the compile that made them."""
     filename = key.parts["file"]
     binary = next((name for name in files if name.endswith(_BINARY_SUFFIXES)), next(iter(files)))
+    recipe, labels = None, {_BINARY_FILE: binary}
+    try:
+        recipe = recipe_of(call) if call else None
+    except NotRepeatable as reason:
+        labels[NO_RECIPE] = str(reason)
     return Entry(
         key,
         files[binary],
         name=name_of(filename),
         built_for=_target(metadata_in(files, filename)),
         files={name: content for name, content in files.items() if name != binary},
-        labels={_BINARY_FILE: binary},
+        recipe=recipe,
+        labels=labels,
         origin=ORIGIN,
         role=role_of(filename),
     )
@@ -63,6 +77,6 @@ def files_in(entry: Entry) -> dict[str, bytes]:
 def _target(metadata: Mapping[str, Any]) -> str:
     try:
         target = metadata["target"]
-        return f"sm_{target['arch']}" if target["backend"] == "cuda" else str(target["arch"])
+        return target_name(target["backend"], target["arch"])
     except (LookupError, TypeError):
         return ""

@@ -5,7 +5,9 @@ Every file lies where Triton alone would put it, since Inductor's static launche
 
 import inspect
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -18,14 +20,17 @@ from triton.runtime.cache import FileCacheManager
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.errors import CacheMissError
 from kernelcache.events import recording
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import report_fault, still_running, was_reached_by_version_1
-from kernelcache.integrations.triton import entries
+from kernelcache.integrations.triton import autotuner, entries, failed_configs, installation, seen_targets, stand_in
+from kernelcache.integrations.triton.details import Compile, compile_under_way, details_of, target_name
 from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.integrations.triton.switches import switch_in_use
 from kernelcache.settings.folder import LIBRARY_FILES
+from kernelcache.support import forks
 from kernelcache.support.log import warn_once
 
 T = TypeVar("T")
@@ -39,30 +44,38 @@ _SEAM = {
     "put": ["self", "data", "filename", "binary"],
     "put_group": ["self", "filename", "group"],
 }
-# Triton's switches under which the user wants a real compile, or gets a binary that its key does not describe.
-_SWITCHES = {
-    "always_compile": "TRITON_ALWAYS_COMPILE",
-    "override": "TRITON_KERNEL_OVERRIDE",
-    "dump_ir": "TRITON_KERNEL_DUMP",
-    "use_ir_loc": "USE_IR_LOC",
-}
 
 
 def install(library: ModuleType) -> None:
     """Makes TritonCacheManager Triton's manager. Raises NotRecognised if the user has chosen another."""
     if problem := _seam_problem():
         raise registry.NotRecognised(problem)
-    if os.environ.get("TRITON_CACHE_MANAGER") == _OUR_NAME:
-        return
+    is_named = os.environ.get("TRITON_CACHE_MANAGER") == _OUR_NAME
     if not hasattr(library, "knobs"):
+        if is_named:
+            return
         raise registry.NotRecognised(
             f"Triton {library.__version__} is older than 3.4; set TRITON_CACHE_MANAGER={_OUR_NAME}"
         )
-    chosen = library.knobs.cache.manager_class
-    if chosen is None:
-        library.knobs.cache.manager_class = TritonCacheManager
-    elif not issubclass(chosen, TritonCacheManager):
-        raise registry.NotRecognised(f"TRITON_CACHE_MANAGER names {chosen.__name__}")
+    if not is_named:
+        chosen = library.knobs.cache.manager_class
+        if chosen is None:
+            library.knobs.cache.manager_class = TritonCacheManager
+        elif not issubclass(chosen, TritonCacheManager):
+            raise registry.NotRecognised(f"TRITON_CACHE_MANAGER names {chosen.__name__}")
+    _patch_the_rest()
+
+
+@cache
+def _patch_the_rest() -> None:
+    """Adds, once, what a manager cannot do. Kernels are cached without it."""
+    installation.install()
+    try:
+        autotuner.install()
+        # Only after that, which keeps the stand-in's timings from being stored.
+        stand_in.install()
+    except registry.NotRecognised as problem:
+        warn_once(ORIGIN, f"Triton's kernels are cached, but tuning or prewarming may not be: {problem}.")
 
 
 class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
@@ -96,14 +109,19 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         # The misses that Triton is now compiling, by file name.
         self._claims: dict[str, Claim] = {}
         self._is_group = False
+        self._call: Compile | None = None
+        self._seen_targets: list[Any] = []
+        self._is_set_aside = False
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         """Returns the paths of a kernel's files, or None if Triton must compile it."""
         self._is_group = True
         own: dict[str, str] | None = super().get_group(filename)
-        if _switch_in_use():
-            return own
         caller = sys._getframe(1)
+        self._seen_targets = seen_targets.watch()
+        self._call = self._guarded(lambda: compile_under_way(caller), None)
+        if switch_in_use():
+            return own
         return self._guarded(lambda: self._look_up(filename, own, caller), own)
 
     def put_group(self, filename: str, group: dict[str, str]) -> Any:
@@ -123,7 +141,12 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         """Writes a file in Triton's folder, and publishes it unless it is one of a kernel's."""
-        if not self._is_group and not filename.startswith("__grp__"):
+        if self._is_group:
+            if self._other_gpu():
+                self._set_aside()
+        elif entries.role_of(filename) == TUNING and stand_in.is_in_use():
+            self._set_aside()
+        elif not filename.startswith("__grp__"):
             content = data if isinstance(data, bytes) else str(data).encode()
             self._guarded(lambda: self._publish_files(filename, {filename: content}), None)
         path: str = super().put(data, filename, binary)
@@ -131,14 +154,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def _look_up(self, filename: str, own: dict[str, str] | None, caller: FrameType) -> dict[str, str] | None:
         """Returns the paths of an entry's files in Triton's folder. `own` are those that were there already."""
-        request = Request(
-            entries.key_of(self.key, filename),
-            entries.name_of(filename),
-            ORIGIN,
-            role=entries.role_of(filename),
-            in_progress=still_running(caller),
-            in_version_1="TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1(),
-        )
+        request = self._request(filename, caller)
         # A recording must hold every kernel, so there Triton's own copy does not do.
         claim = self._client.begin(request) if own and not recording.is_under_way() else self._client.claim(request)
         if claim.entry is not None:
@@ -150,7 +166,43 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
                 self._client.bypass(request.name, ORIGIN, f"Triton's own folder had it already: {self.cache_dir}")
             return own
         self._claims[filename] = claim
+        if self._is_group:
+            failed_configs.note_compile(request.key, is_finished=False)
+        elif request.role == KERNEL and self._client.settings.strict:
+            warn_once(
+                (ORIGIN, request.name),
+                f"Triton's library {request.name} is not cached. It is built although KERNELCACHE_STRICT is set, "
+                "since only a machine with a GPU can build it.",
+            )
         return None
+
+    def _request(self, filename: str, caller: FrameType) -> Request:
+        key, call = entries.key_of(self.key, filename), self._call
+        is_strict = self._client.settings.strict
+        return Request(
+            key,
+            entries.name_of(filename),
+            ORIGIN,
+            self._guarded(lambda: details_of(call), dict[str, str]()) if call else {},
+            entries.role_of(filename),
+            in_progress=still_running(caller),
+            in_version_1="TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1(),
+            # A lone file is a library that links to the driver, so no prewarm without a GPU can have built it.
+            is_required=self._is_group and not (is_strict and failed_configs.is_known(self._client, key)),
+        )
+
+    def _other_gpu(self) -> str:
+        """Names a GPU that `tl.target_info` saw in this compile and that is not its target, or returns ""."""
+        for seen in self._seen_targets:
+            if self._call is None or seen != self._call.target:
+                return "no GPU" if seen is None else target_name(seen.backend, seen.arch)
+        return ""
+
+    def _set_aside(self) -> None:
+        """Sends this manager's files to a folder that goes with the process, so that no later lookup finds them."""
+        if not self._is_set_aside:
+            self._is_set_aside = True
+            self.cache_dir = tempfile.mkdtemp(dir=_folder_of_process(os.getpid()))
 
     def _unpack(self, filename: str, entry: Entry, own: dict[str, str]) -> dict[str, str]:
         """Writes those of an entry's files that Triton's folder lacks. Triton has no checksums, so each is compared."""
@@ -164,15 +216,19 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def _publish(self, filename: str, group: dict[str, str]) -> None:
         files = {name: Path(path).read_bytes() for name, path in group.items()}
-        if switch := _switch_in_use():
+        failed_configs.note_compile(entries.key_of(self.key, filename), is_finished=True)
+        if switch := switch_in_use():
             self._client.bypass(entries.name_of(filename), ORIGIN, f"{switch} is set")
+        elif other := self._other_gpu():
+            if claim := self._claims.pop(filename, None):
+                claim.bypass(f"its tl.target_info saw {other}, and not the target that it was compiled for")
         elif entries.metadata_in(files, filename).get("ir_override") and filename in self._claims:
             self._claims.pop(filename).bypass("its ir_override file is not in Triton's key")
         else:
             self._publish_files(filename, files)
 
     def _publish_files(self, filename: str, files: dict[str, bytes]) -> None:
-        entry = entries.entry_with(entries.key_of(self.key, filename), files)
+        entry = entries.entry_with(entries.key_of(self.key, filename), files, self._call)
         if claim := self._claims.pop(filename, None):
             claim.publish(entry)
         else:
@@ -191,10 +247,16 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             return otherwise
 
 
-def _switch_in_use() -> str:
-    if not hasattr(triton, "knobs"):
-        return next((name for name in _SWITCHES.values() if os.environ.get(name, "") not in ("", "0")), "")
-    return next((name for knob, name in _SWITCHES.items() if getattr(triton.knobs.compilation, knob, None)), "")
+@cache
+def _folder_of_process(process: int) -> str:
+    folder = tempfile.mkdtemp(prefix="kernelcache-triton-")
+
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    forks.at_any_exit(remove)
+    return folder
 
 
 @cache
@@ -204,4 +266,6 @@ def _seam_problem() -> str:
         method = getattr(FileCacheManager, name, None)
         if method is None or list(inspect.signature(method).parameters) != parameters:
             return f"the cache manager of Triton {triton.__version__} is not recognised"
+    if not seen_targets.is_recognised():
+        return f"the tl.target_info of Triton {triton.__version__} is not recognised"
     return ""

@@ -1,0 +1,146 @@
+"""Remembers `triton_key()`, Triton's digest of its own files, for which each process would hash a 500 MB library.
+
+The memo's key has the content of every Python file. For the library it has the hash that the installer wrote down,
+so that a fresh node hits. Where that cannot be trusted, it has the file's stamps, and stays on this machine.
+"""
+
+import base64
+import functools
+import glob
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import triton
+import xxhash
+
+from kernelcache.cache.client import Client, client_of
+from kernelcache.cache.request import Request
+from kernelcache.entries.entry import MEMO
+from kernelcache.entries.key import Key
+from kernelcache.integrations.common import report_fault
+from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
+from kernelcache.storage.local.memo_files import remembered
+
+# The function is defined in the first of these that has it, and bound in the others.
+_MODULES = ("triton.runtime.cache", "triton.compiler.compiler", "triton.runtime.autotuner")
+# The versions whose function is known to read nothing but the package's modules and this library.
+_KNOWN_VERSIONS = re.compile(r"3\.[4-9]\.")
+_LIBRARY = "_C/libtriton.so"
+
+
+class _Files(NamedTuple):
+    """What identifies Triton's files."""
+
+    modules: str
+    # The library's SHA-256 according to the wheel's RECORD, or "" if the file may have changed since.
+    recorded_hash: str
+    stamps: tuple[object, ...]
+
+
+class _ChangedMeanwhile(Exception):
+    """Triton's files changed while they were hashed."""
+
+
+def install() -> None:
+    """Replaces Triton's function with one that remembers. An unknown version keeps its own, which is only slower."""
+    modules = _modules_with_the_function()
+    if not modules or not _KNOWN_VERSIONS.match(triton.__version__):
+        return
+    original = modules[0].triton_key
+    # If it has run, or another program has replaced it, its result may not be that of the files as they are now.
+    if not hasattr(original, "cache_info") or original.cache_info().currsize:
+        return
+
+    @functools.cache
+    @functools.wraps(original.__wrapped__)
+    def remembering() -> str:
+        client = client_of(None)
+        try:
+            return _recall(client, original.__wrapped__)
+        except _ChangedMeanwhile:
+            pass
+        except Exception as error:
+            report_fault(client, ORIGIN, error)
+        return str(original())
+
+    for module in modules:
+        if module.triton_key is original:
+            module.triton_key = remembering
+
+
+def triton_key() -> str:
+    """Returns Triton's digest of itself, wherever this version keeps the function."""
+    return str(_modules_with_the_function()[0].triton_key())
+
+
+def _modules_with_the_function() -> list[Any]:
+    return [sys.modules[name] for name in _MODULES if hasattr(sys.modules.get(name), "triton_key")]
+
+
+def _recall(client: Client, compute: Callable[[], str]) -> str:
+    root = os.path.dirname(os.path.abspath(triton.__file__))
+    files = _identify(root)
+
+    @functools.cache
+    def compute_checked() -> str:
+        result = compute()
+        if _identify(root) != files:
+            raise _ChangedMeanwhile
+        return result
+
+    def from_this_machine() -> str:
+        return remembered(client.folder, ("triton_key", triton.__version__, root, files), compute_checked)
+
+    if not files.recorded_hash:
+        return from_this_machine()
+    parts = {"triton": triton.__version__, "modules": files.modules, "library": files.recorded_hash}
+    request = Request(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO, in_version_1=False)
+    with client.claim(request) as claim:
+        if claim.entry is not None:
+            return claim.entry.binary.decode()
+        result = from_this_machine()
+        # The result spells out the library's true hash, so a wrong RECORD cannot mislead other nodes.
+        if files.recorded_hash in result:
+            claim.publish(result.encode())
+        return result
+
+
+def _identify(root: str) -> _Files:
+    hasher = xxhash.xxh3_128()
+    for name in _module_files(root, ""):
+        with open(f"{root}/{name}", "rb") as file:
+            content = file.read()
+        hasher.update(os.fsencode(f"{name} {len(content)}\n"))
+        hasher.update(content)
+    status = os.stat(f"{root}/{_LIBRARY}")
+    stamps = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _Files(f"xxh3:{hasher.hexdigest()}", _recorded_hash(root, status), stamps)
+
+
+def _module_files(root: str, package: str) -> Iterator[str]:
+    """Lists the files of a package's modules, and those of the packages in it."""
+    for item in sorted(os.scandir(f"{root}/{package}"), key=lambda item: item.name):
+        if item.name.endswith((".py", ".pyc", ".so")) and item.is_file():
+            # The other packages' libraries are large, and Triton's function does not look for modules there.
+            if not item.name.endswith(".so") or package.startswith(("backends/", "compiler/", "language/")):
+                yield package + item.name
+        elif any(os.path.isfile(f"{item.path}/__init__.{suffix}") for suffix in ("py", "pyc")):
+            yield from _module_files(root, f"{package}{item.name}/")
+
+
+def _recorded_hash(root: str, library: os.stat_result) -> str:
+    """Returns the hash that the installer wrote down, if one wheel has the library and nothing has touched it since."""
+    found = []
+    # PyTorch ships the same package as pytorch_triton.
+    for path in glob.glob(f"{glob.escape(os.path.dirname(root))}/*triton*.dist-info/RECORD"):
+        with suppress(OSError, ValueError), open(path, encoding="utf-8") as record:
+            if row := re.search(rf"(?m)^triton/{re.escape(_LIBRARY)},sha256=([\w-]{{43}}),(\d+)", record.read()):
+                written = os.fstat(record.fileno())
+                is_older = library.st_mtime_ns <= written.st_mtime_ns and library.st_ctime_ns <= written.st_ctime_ns
+                is_untouched = is_older and library.st_size == int(row[2])
+                found.append(base64.urlsafe_b64decode(f"{row[1]}=").hex() if is_untouched else "")
+    return found[0] if len(found) == 1 else ""

@@ -1,0 +1,143 @@
+"""One run of Triton's autotuner, as an entry: the timing of each config, by its place in the list.
+
+Triton's own format rebuilds configs from JSON, which fails for tuples, dtypes and hooks. It is only safe where the
+program has asked for it.
+"""
+
+import inspect
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler.compiler import make_backend
+
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.client import client_of
+from kernelcache.cache.request import Request
+from kernelcache.entries.entry import TUNING, Entry
+from kernelcache.entries.key import Key, digest
+from kernelcache.events import recording
+from kernelcache.integrations.common import report_fault
+from kernelcache.integrations.triton import failed_configs, installation
+from kernelcache.integrations.triton.details import function_details, listed, readable, target_name
+from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.triton.gpu_model import gpu_model
+
+
+class Tuning:
+    """The choice among some configs for one launch. `benchmark` is Triton's function that times them and chooses."""
+
+    def __init__(self, tuner: Any, tuning_key: Any, configs: list[Any], benchmark: Callable[[], None]) -> None:
+        self._tuner = tuner
+        self._tuning_key = tuning_key
+        self._configs = configs
+        self._benchmark = benchmark
+        self._client = client_of(None)
+
+    def recall_or_run(self) -> bool:
+        """Gives the autotuner its result, and returns whether that came from the cache."""
+        claim, timings = None, None
+        try:
+            if request := self._request():
+                claim = self._client.claim(request)
+                timings = claim.entry and self._usable_timings(claim.entry)
+        except Exception as error:
+            report_fault(self._client, ORIGIN, error)
+        if timings:
+            self._adopt(timings)
+            return True
+        try:
+            self._benchmark()
+            if claim and request:
+                self._publish(claim, request)
+        finally:
+            if claim:
+                claim.release()
+        return False
+
+    def complete_the_recording(self) -> None:
+        """After a hit, looks up the configs that lost. Another model of GPU will have to time them all."""
+        if recording.is_under_way():
+            for config in self._configs:
+                with failed_configs.remembered(self._client), suppress(Exception):
+                    self._compile(config)
+
+    def _launch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns the launch's arguments and keywords, which Triton hands over only inside `benchmark`."""
+        variables = inspect.getclosurevars(self._benchmark).nonlocals
+        return variables["args"], variables["kwargs"]
+
+    def _request(self) -> Request | None:
+        """Returns None where the key would not be the same in another process, or not say what was timed."""
+        if any(getattr(config, "ir_override", None) for config in self._configs):
+            return None
+        function = self._tuner.fn
+        while not isinstance(function, triton.JITFunction):
+            function = function.fn
+        target = triton.runtime.driver.active.get_current_target()
+        given = {**self._tuner.nargs, **self._launch()[1]}
+        names = [name for name in self._tuner.keys if name in given]
+        # Triton leaves constexprs and options out of its key. One job seldom varies them, but two jobs do.
+        names += [each.name for each in function.params if each.is_constexpr and each.name in given]
+        names += sorted(given.keys() - {*function.arg_names, "grid", "warmup"})
+        if any(hasattr(given[name], "data_ptr") for name in names):
+            return None
+        arguments = [(name, readable(given[name])) for name in dict.fromkeys(names)]
+        arguments += [(name, given[name].dtype) for name in function.arg_names if hasattr(given.get(name), "dtype")]
+        parts = {
+            "tuned for": listed(arguments),
+            "configs": "\n".join(map(str, self._configs)),
+            "gpu": gpu_model(),
+            "environment": listed(sorted(get_cache_invalidating_env_vars().items())),
+            "function key": function.cache_key,
+            "compiler key": digest((installation.triton_key() + make_backend(target).hash()).encode()),
+        }
+        if any(" at 0x" in text for text in parts.values()):
+            return None
+        key = Key(parts, target_name(target.backend, target.arch), TOOLCHAIN)
+        return Request(key, function.__name__, ORIGIN, function_details(function), TUNING, in_version_1=False)
+
+    def _usable_timings(self, entry: Entry) -> dict[Any, Any] | None:
+        """Returns each config's timing, unless the best cannot run this launch, which may differ outside the key."""
+        timings = dict(zip(self._configs, json.loads(entry.binary)["timings"], strict=True))
+        try:
+            if kernel := self._compile(min(timings, key=timings.__getitem__)):
+                kernel._init_handles()
+        # Triton's benchmark then meets the same error, and passes over that config or raises it.
+        except Exception:
+            return None
+        return timings
+
+    def _compile(self, config: Any) -> Any:
+        """Compiles the launch with a config, or looks it up, and runs nothing."""
+        args, kwargs = self._launch()
+        if config.pre_hook:
+            # It may set the block shape of a descriptor, which is part of the signature.
+            config.pre_hook({**self._tuner.nargs, **kwargs, **config.all_kwargs()})
+        kernel = self._tuner.fn.run(*args, **{**kwargs, **config.all_kwargs(), "warmup": True})
+        # Under AsyncCompileMode it is a future.
+        return kernel.result() if hasattr(kernel, "result") else kernel
+
+    def _adopt(self, timings: dict[Any, Any]) -> None:
+        """Leaves the autotuner as its benchmark would have, and the arguments in `reset_to_zero` too."""
+        tuner = self._tuner
+        tuner.cache[self._tuning_key] = best = min(timings, key=timings.__getitem__)
+        tuner.configs_timings, tuner.bench_time = timings, 0.0
+        tuner.pre_hook({**tuner.nargs, **self._launch()[1], **best.all_kwargs()}, reset_only=True)
+
+    def _publish(self, claim: Claim, request: Request) -> None:
+        try:
+            timings = [self._tuner.configs_timings[config] for config in self._configs]
+            best = self._tuner.cache[self._tuning_key]
+            fastest = self._tuner.configs_timings[best]
+            # Every config has failed, perhaps for a reason that will pass.
+            if not math.isfinite(fastest[0] if isinstance(fastest, list | tuple) else fastest):
+                return
+            content = json.dumps({"timings": timings}, default=float).encode()
+            claim.publish(Entry(request.key, content, log=f"The best config: {best}"))
+        except Exception as error:
+            report_fault(self._client, ORIGIN, error)

@@ -1,0 +1,105 @@
+"""What `why`, `ls`, `show` and a strict miss say of Triton's kernels."""
+
+import pytest
+
+from tests.frameworks.triton_nodes import TritonNode
+
+LAUNCH = "fake_gpu.plug_in()\nscale[(1,)](X, 32, 128)\n"
+
+
+@pytest.fixture
+def node(tmp_path):
+    return TritonNode(tmp_path / "node")
+
+
+def differences(explanation):
+    return [(each["part"], each["old"], each["new"]) for each in explanation["differences"]]
+
+
+def test_why_names_each_change_of_a_launch_and_ls_tells_the_variants_apart(node, cli):
+    node.job(
+        LAUNCH + "scale[(1,)](X, 32, 256)\n"
+        "scale[(1,)](X, 32, 256, num_warps=8)\n"
+        "scale[(1,)](X, 33, 256, num_warps=8)\n"
+        "os.environ['TRITON_DISABLE_LINE_INFO'] = '1'\n"
+        "scale.device_caches.clear()\n"
+        "scale[(1,)](X, 33, 256, num_warps=8)\n"
+    )
+    said = [line.split(None, 1) for line in cli("why", *node.store).splitlines() if line.startswith("  ")]
+    assert said == [
+        ["environment", '"" -> TRITON_DISABLE_LINE_INFO: true'],
+        ["signature", "n i32, divisible by 16 -> i32"],
+        ["options", "num_warps 4 -> 8"],
+        ["constexprs", "BLOCK 128 -> 256"],
+    ]
+    variants = [row["variant"] for row in cli("ls", *node.store, "--json")]
+    assert len(set(variants)) == 5
+    assert "BLOCK=128 num_warps=4 n=i32:16" in variants
+    assert all(variant in cli("ls", *node.store) for variant in variants)
+
+
+def test_why_names_an_edit_of_a_helper_a_global_or_the_position(node, cli):
+    def after(old, new):
+        node.edit(old, new)
+        node.job(LAUNCH)
+        return differences(cli("why", "scale", *node.store, "--json")[0])
+
+    node.job(LAUNCH)
+    assert after("values * FACTOR", "values + FACTOR") == [
+        ("called source", "    return values * FACTOR", "    return values + FACTOR")
+    ]
+    assert after("constexpr(2)", "constexpr(30)") == [("globals", "FACTOR: 2", "FACTOR: 30")]
+    assert after("@triton.jit\ndef scale(", "\n@triton.jit\ndef scale(") == [("first line", "16", "17")]
+
+
+def test_an_edit_of_a_source_too_long_for_the_index_is_still_a_line(node, cli):
+    node.edit(
+        "    offsets = tl.arange(0, BLOCK)\n", f"    # {'-' * 97}\n" * 200 + "    offsets = tl.arange(0, BLOCK)\n"
+    )
+    node.job(LAUNCH)
+    node.edit("offsets < n", "offsets <= n")
+    node.job(LAUNCH)
+    (explanation,) = cli("why", "scale", *node.store, "--json")
+    ((_, old, new),) = differences(explanation)
+    assert new == old.replace("<", "<=")
+    assert cli("show", explanation["id"], *node.store, "--json")["sources"]["scale.py"].count("\n") == 203
+
+
+def test_show_has_the_source_the_registers_and_the_shared_memory_of_the_launch(node, cli):
+    shared = node.job("fake_gpu.plug_in(80)\nprint(total[(1,)](X, 1024).metadata.shared)")
+    (row,) = cli("ls", *node.store, "--json")
+    (used,) = cli("show", row["id"], *node.store, "--json")["resources"]
+    assert used["shared_bytes"] == shared > 0
+    assert used["registers"] > 0
+    shown = cli("show", row["id"], *node.store)
+    assert shown.count("tl.store(x, tl.sum(") == 1
+    assert "BLOCK: 1024" in shown
+
+
+def test_a_strict_miss_names_the_constexpr_or_the_gpu(node, tmp_path):
+    node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(LAUNCH))
+    fresh = TritonNode(tmp_path / "fresh", strict=True)
+
+    def error(code):
+        return fresh.kernelcache("run", *fresh.python(code), status=1, KERNELCACHE_BUNDLES=tmp_path / "r.kcb").stderr
+
+    assert "constexprs  BLOCK 128 -> 256\nSearched" in error(LAUNCH.replace("128", "256"))
+    elsewhere = error(LAUNCH.replace("plug_in()", "plug_in(80)"))
+    assert "scale missed for sm_80" in elsewhere
+    assert "sm_90 -> sm_80" in elsewhere
+    assert f"--target sm_80 --from {tmp_path}/r.kcb --import MODULE" in elsewhere
+
+
+def test_if_compile_has_other_variables_the_kernel_is_cached_with_one_warning(node, cli):
+    rename = """
+import inspect
+compiler = sys.modules["triton.compiler.compiler"]
+exec(inspect.getsource(compiler.compile).replace("backend ", "b ").replace("backend.", "b.").replace("backend,", "b,")
+     .replace("backend)", "b)"), vars(compiler))
+triton.compiler.compile = compiler.compile
+"""
+    finished = node.kernelcache("run", *node.python(rename + LAUNCH + "scale[(1,)](X, 32, 64)"))
+    warning, summary = finished.stderr.splitlines()
+    assert "is not recognised" in warning
+    assert "2 misses" in summary
+    assert len(cli("ls", *node.store, "--json")) == 2

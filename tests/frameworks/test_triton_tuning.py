@@ -1,0 +1,134 @@
+"""Autotuning results travel between nodes with no change to the program."""
+
+import pytest
+
+from tests.frameworks.triton_nodes import IMPORTS, TritonNode
+
+REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
+
+
+def tuning(arguments="", gpu="fastest=128", launch="X, 32"):
+    """Code that tunes `fill`, and prints how many configs it timed and the BLOCK that it chose."""
+    return f"fake_gpu.plug_in({gpu})\ntriton.autotune(BLOCKS, ['n'], {arguments})(fill)[(1,)]({launch})" + REPORT
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """Makes nodes that share a remote."""
+    numbers = iter(range(100))
+    return lambda **options: TritonNode(tmp_path / f"node {next(numbers)}", remote=tmp_path / "remote", **options)
+
+
+@pytest.mark.parametrize("arguments", ["", "cache_results=True"])
+def test_a_fresh_node_times_nothing_unless_it_has_another_model_of_gpu(fresh, arguments, cli):
+    assert fresh().job(tuning(arguments)) == [2, 128]
+    assert fresh(strict=True).job(tuning(arguments, "fastest=64")) == [0, 128]
+    other = fresh(strict=True)
+    assert other.job(tuning(arguments, "name='Model B', fastest=64")) == [2, 64]
+    assert sorted(row["role"] for row in cli("ls", *other.store, "--json")) == ["kernel", "kernel", "tuning"]
+
+
+def test_two_models_with_one_home_folder_each_keep_their_own(fresh):
+    node = fresh()
+    assert node.job(tuning()) == [2, 128]
+    assert node.job(tuning(gpu="name='Model B', fastest=64")) == [2, 64]
+    assert not list(node.triton_folder.rglob("*.autotune.json"))
+
+
+def test_the_user_can_turn_it_off(fresh):
+    node = fresh()
+    node.job(tuning())
+    assert node.job(tuning(gpu="fastest=64"), TRITON_CACHE_AUTOTUNING=0) == [2, 64]
+    assert node.job("triton.knobs.autotuning.cache = False\n" + tuning(gpu="fastest=64")) == [2, 64]
+    assert node.job(tuning("cache_results=False", "fastest=64")) == [2, 64]
+    assert node.job(tuning(gpu="fastest=64")) == [0, 128]
+
+
+def test_install_reaches_autotuners_that_exist_already_and_respects_their_choice(fresh):
+    code = "import kernelcache\nkernelcache.install()\nfake_gpu.plug_in()\nlaunch_mapped()\nprint(len(fake_gpu.timed))"
+
+    def timed(setting):
+        node = fresh()
+        node.edit('key=["n"]', 'key=["n"]' + setting)
+        node.script = node.python(code)[-1]
+        return int(node.run(cached=False))
+
+    assert [timed(""), timed(""), timed(", cache_results=False")] == [2, 0, 2]
+
+
+def test_what_tritons_own_files_cannot_hold_is_shared_and_its_hooks_still_run(fresh):
+    code = """
+    fake_gpu.plug_in(fastest=128)
+    calls = []
+    X.zero_ = lambda: calls.append("zeroed")
+    configs = [
+        triton.Config({"BLOCK": block, "KIND": tl.float16, "ENDS": (1, 2)}, pre_hook=lambda _: calls.append("hook"))
+        for block in (64, 128)
+    ]
+    tuner = triton.autotune(configs, ["n", "F"], reset_to_zero=["x"])(mapped.fn)
+    tuner[(1,)](X, 32, scaled)
+    print(json.dumps([len(fake_gpu.timed), tuner.best_config is configs[1], calls[-2:]]))
+    """
+    assert fresh().job(code) == [2, True, ["zeroed", "hook"]]
+    assert fresh(strict=True).job(code) == [0, True, ["zeroed", "hook"]]
+
+
+def test_another_constexpr_is_tuned_anew_and_why_says_so(fresh, cli):
+    node = fresh()
+    node.job(tuning())
+    assert node.job(tuning(gpu="fastest=64", launch="X, 32, VALUE=5")) == [2, 64]
+    assert "tuned for  (none) -> VALUE: 5" in cli("why", "fill", *node.store)
+
+
+def test_a_winner_that_cannot_run_this_launch_is_not_used(fresh):
+    code = """
+    fake_gpu.plug_in(fastest=1024, shared=int(os.environ["SHARED"]))
+    configs = [triton.Config({"BLOCK": 32}, num_warps=1), triton.Config({"BLOCK": 1024})]
+    triton.autotune(configs, [])(total)[(1,)](X)
+    print(fake_gpu.launched[-1][0])
+    """
+    assert fresh().job(code, SHARED=100_000) == 1024
+    assert fresh().job(code, SHARED=0) == 32
+
+
+def test_a_recording_on_a_tuned_node_has_every_config(fresh, tmp_path, cli):
+    code = "BLOCKS.append(triton.Config({'BLOCK': 256}))\n"
+    node = fresh()
+    node.job(code + tuning())
+    finished = node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(code + tuning()))
+    assert finished.stdout == "[0, 128]\n"
+    other = TritonNode(tmp_path / "other", strict=True)
+    assert other.job(code + tuning(gpu="name='Model B', fastest=64"), KERNELCACHE_BUNDLES=tmp_path / "r.kcb") == [2, 64]
+
+
+def test_an_autotuner_that_is_not_recognised_runs_as_before_with_one_warning(fresh):
+    change = """
+import kernelcache, triton
+from triton.runtime.autotuner import Autotuner
+Autotuner.check_disk_cache = lambda self, something, new: None
+kernelcache.install()
+"""
+    node = fresh()
+    words = node.python(tuning(), imports=change + IMPORTS)
+    finished = node.kernelcache("run", "--", "env", "_KERNELCACHE_WATCHED=", *words[1:])
+    warning, summary = finished.stderr.splitlines()
+    assert finished.stdout == "[2, 128]\n"
+    assert "the autotuner of Triton" in warning
+    assert "2 misses" in summary
+
+
+@pytest.mark.gpu
+def test_a_fresh_node_times_nothing_on_a_gpu(cupy_on_gpu, fresh):
+    pytest.importorskip("torch")
+    code = """
+    import torch, triton.testing
+    timed = []
+    def bench(launch, quantiles):
+        timed.append(triton.testing.do_bench(launch, quantiles=quantiles))
+        return timed[-1]
+    x = torch.zeros(128, device="cuda")
+    triton.autotune(BLOCKS, ["n"], do_bench=bench)(fill)[(1,)](x, 32)
+    print(json.dumps([len(timed), x[0].item()]))
+    """
+    assert fresh().job(code) == [2, 1.0]
+    assert fresh(strict=True).job(code) == [0, 1.0]
