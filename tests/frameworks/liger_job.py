@@ -12,6 +12,10 @@ from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.rope import LigerRopeFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
+# RMSNorm's backward pass is given the rows for each multiprocessor, and liger counts one on the CPU. Triton specialises
+# on 1 and on multiples of 16, which this number gives neither there nor on a GPU with 41 to 599 multiprocessors.
+ROWS = 600
+
 
 def step(device):
     torch.manual_seed(0)
@@ -19,14 +23,14 @@ def step(device):
     def values(*shape):
         return torch.randn(shape, dtype=torch.bfloat16).to(device).requires_grad_()
 
-    hidden = LigerRMSNormFunction.apply(values(32, 256), values(256), 1e-6)
-    hidden = LigerSiLUMulFunction.apply(hidden, values(32, 256))
-    hidden = LigerGELUMulFunction.apply(hidden, values(32, 256))
-    heads = hidden.view(1, 32, 4, 64).transpose(1, 2)
-    queries, keys = LigerRopeFunction.apply(heads, values(1, 4, 32, 64), values(1, 32, 64), values(1, 32, 64))
-    logits = (queries + keys).transpose(1, 2).reshape(32, 256)
-    loss = LigerCrossEntropyFunction.apply(logits, torch.arange(32, device=device), None)[0]
-    loss.backward()
+    hidden = LigerRMSNormFunction.apply(values(ROWS, 256), values(256), 1e-6)
+    hidden = LigerSiLUMulFunction.apply(hidden, values(ROWS, 256))
+    hidden = LigerGELUMulFunction.apply(hidden, values(ROWS, 256))
+    heads = hidden.view(1, ROWS, 4, 64).transpose(1, 2)
+    queries, keys = LigerRopeFunction.apply(heads, values(1, 4, ROWS, 64), values(1, ROWS, 64), values(1, ROWS, 64))
+    logits = (queries + keys).transpose(1, 2).reshape(ROWS, 256)
+    loss = LigerCrossEntropyFunction.apply(logits, torch.arange(ROWS, device=device) % 256, None)[0]
+    (loss / 2).backward()
     return loss.item()
 
 

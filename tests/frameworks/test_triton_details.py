@@ -27,7 +27,7 @@ def test_why_names_each_change_of_a_launch_and_ls_tells_the_variants_apart(node,
     )
     said = [line.split(None, 1) for line in cli("why", *node.store).splitlines() if line.startswith("  ")]
     assert said == [
-        ["environment", '"" -> TRITON_DISABLE_LINE_INFO: true'],
+        ["environment", "(none) -> TRITON_DISABLE_LINE_INFO: true"],
         ["signature", "n i32, divisible by 16 -> i32"],
         ["options", "num_warps 4 -> 8"],
         ["constexprs", "BLOCK 128 -> 256"],

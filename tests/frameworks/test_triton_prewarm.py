@@ -135,7 +135,7 @@ def make():
     return inner
 
 in_script[(1,)](X), make()[(1,)](X), scale[(1,)](X, 32, 64), total[(1,)](X, 64), fill[(1,)](X, 32, 64)
-fill[(1,)](X, 32, 64, enum.IntEnum("Level", "ONE").ONE)
+fill[(1,)](X, 32, 64, enum.IntEnum("Level", "ONE TWO").TWO)
 """
     words = "prewarm", "--target", "sm_90", "--from", record(tmp_path, code)
     node.python("open('imported', 'w')", imports="")

@@ -91,6 +91,14 @@ def test_a_winner_that_cannot_run_this_launch_is_not_used(fresh):
     assert fresh().job(code, SHARED=0) == 32
 
 
+def test_timings_of_launches_that_did_not_run_are_not_shared(fresh):
+    fresh().job(
+        "fake_gpu.plug_in()\n"
+        + "triton.autotune(BLOCKS, ['n'], do_bench=lambda *_, **__: [1.0])(fill).run(X, 32, grid=(1,), warmup=True)"
+    )
+    assert fresh().job(tuning()) == [2, 128]
+
+
 def test_a_recording_on_a_tuned_node_has_every_config(fresh, tmp_path, cli):
     code = "BLOCKS.append(triton.Config({'BLOCK': 256}))\n"
     node = fresh()

@@ -35,6 +35,9 @@ class Compile(NamedTuple):
 
 def compile_under_way(frame: FrameType | None) -> Compile | None:
     """Finds the call of `triton.compile` at or just above a frame. Raises NotRecognised if its variables are others."""
+    if not hasattr(triton, "knobs"):
+        # Before 3.4 a kernel's source has another form.
+        return None
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break

@@ -56,6 +56,9 @@ def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None) -> En
         recipe = recipe_of(call) if call else None
     except NotRepeatable as reason:
         labels[NO_RECIPE] = str(reason)
+    # The kernel is worth keeping without one.
+    except Exception as error:
+        labels[NO_RECIPE] = f"its arguments are not recognised ({error!r})"
     return Entry(
         key,
         files[binary],

@@ -73,10 +73,13 @@ class Tuning:
 
     def _request(self) -> Request | None:
         """Returns None where the key would not be the same in another process, or not say what was timed."""
-        if any(getattr(config, "ir_override", None) for config in self._configs):
+        if self._launch()[1].get("warmup") or any(getattr(config, "ir_override", None) for config in self._configs):
             return None
         function = self._tuner.fn
         while not isinstance(function, triton.JITFunction):
+            # Checking a stored winner would make an inner autotuner time launches that do not run.
+            if isinstance(function, triton.runtime.Autotuner):
+                return None
             function = function.fn
         target = triton.runtime.driver.active.get_current_target()
         given = {**self._tuner.nargs, **self._launch()[1]}
