@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frameworks.triton_nodes import TritonNode
+from tests.frameworks.triton_nodes import IS_TRITON_3_4, TritonNode
 
 LAUNCH = "fake_gpu.plug_in()\nscale[(1,)](X, 32, 128)\n"
 
@@ -48,8 +48,22 @@ def test_why_names_an_edit_of_a_helper_a_global_or_the_position(node, cli):
     assert after("values * FACTOR", "values + FACTOR") == [
         ("called source", "    return values * FACTOR", "    return values + FACTOR")
     ]
-    assert after("constexpr(2)", "constexpr(30)") == [("globals", "FACTOR: 2", "FACTOR: 30")]
+    if not IS_TRITON_3_4:
+        assert after("constexpr(2)", "constexpr(30)") == [("globals", "FACTOR: 2", "FACTOR: 30")]
     assert after("@triton.jit\ndef scale(", "\n@triton.jit\ndef scale(") == [("first line", "16", "17")]
+
+
+def test_a_global_that_tritons_digest_leaves_out_never_gives_the_old_kernel(node):
+    node.edit("values * FACTOR", "values * fake_gpu.FACTOR")
+    node.edit("import triton\n", "import triton, fake_gpu\n")
+    code = """
+    fake_gpu.plug_in()
+    fake_gpu.FACTOR = tl.constexpr(int(os.environ["FACTOR"]))
+    ir = scale[(1,)](X, 32, 128).asm["ttir"]
+    print(next(factor for factor in (3, 5) if f"{factor}.000000e+00" in ir))
+    """
+    assert [node.job(code, FACTOR=factor) for factor in (3, 5, 3)] == [3, 5, 3]
+    assert node.stats().items() >= {"compiles": 1, "bypassed": 1}.items()
 
 
 def test_an_edit_of_a_source_too_long_for_the_index_is_still_a_line(node, cli):

@@ -1,16 +1,15 @@
 """Prewarming Triton's kernels with no GPU: from a command under the stand-in driver, and from a recording."""
 
 import dataclasses
-from importlib.metadata import version
 
 import pytest
 
 import kernelcache as kc
 from kernelcache.entries.record import encode
 from kernelcache.storage.bundle import Bundle, write_bundle
-from tests.frameworks.triton_nodes import TritonNode
+from tests.frameworks.triton_nodes import IS_TRITON_3_4, TritonNode
 
-HAS_TARGET_INFO = not version("triton").startswith("3.4.")
+HAS_TARGET_INFO = not IS_TRITON_3_4
 needs_target_info = pytest.mark.skipif(not HAS_TARGET_INFO, reason="Triton 3.4 has no tl.target_info")
 # The last config does not compile, and the timer needs a GPU.
 TUNED = """

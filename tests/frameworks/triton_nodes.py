@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
 from tests.nodes import FreshNode
 from tests.processes import TIMEOUT
 
 HERE = Path(__file__).parent
+# It has no tl.target_info, and its digest has no globals.
+IS_TRITON_3_4 = version("triton").startswith("3.4.")
 IMPORTS = "import json, os, sys, triton, triton.language as tl, fake_gpu\nfrom triton_kernels import *\n"
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from kernelcache.entries.index_row import MAX_INDEXED_PART
 from kernelcache.integrations.registry import NotRecognised
 
+GLOBALS = "globals"
 # The options whose defaults follow from the target, and would only repeat that it differs.
 _FROM_THE_TARGET = (
     "arch",
@@ -79,8 +80,9 @@ def function_details(function: Any, constants: Iterable[object] = ()) -> dict[st
         details |= _in_pieces("called source", "\n".join(each.src for each in called))
         details["called first lines"] = listed((each.__name__, each.starting_line_number) for each in called)
     used = [(name, value) for (name, _), (value, _) in function.used_global_vals.items()]
-    if constexprs := sorted((name, readable(value)) for name, value in used if isinstance(value, tl.constexpr)):
-        details["globals"] = listed(constexprs)
+    used += [pair for each in (function, *called) for pair in _named_in(each.fn)]
+    if constexprs := sorted({(name, readable(value)) for name, value in used if isinstance(value, tl.constexpr)}):
+        details[GLOBALS] = listed(constexprs)
     return details
 
 
@@ -157,21 +159,23 @@ def _called_by(function: Any, constants: Iterable[object]) -> list[Any]:
         if each is not function and each.fn.__module__.partition(".")[0] == "triton":
             continue
         found[id(each)] = each
-        pending += _named_in(each.fn)
+        pending += [value for _, value in _named_in(each.fn)]
     return [each for each in found.values() if each is not function]
 
 
-def _named_in(function: Any) -> list[object]:
-    """Lists what a Python function's names may stand for: in its closure, its globals, and the modules among them."""
+def _named_in(function: Any) -> list[tuple[str, object]]:
+    """Lists what a Python function's names may stand for: in its closure, its globals, and modules among those."""
     names = function.__code__.co_names
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    values += [function.__globals__[name] for name in names if name in function.__globals__]
+    values = [
+        (name, cell.cell_contents) for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
+    ]
+    values += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     modules: set[ModuleType] = set()
     # The list grows as modules are looked into.
-    for value in values:
+    for _, value in values:
         if isinstance(value, ModuleType) and value not in modules and value.__name__.partition(".")[0] != "triton":
             modules.add(value)
-            values += [vars(value)[name] for name in names if name in vars(value)]
+            values += [(name, vars(value)[name]) for name in names if name in vars(value)]
     return values
 
 

@@ -26,7 +26,7 @@ from kernelcache.events import recording
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import report_fault, still_running, was_reached_by_version_1
 from kernelcache.integrations.triton import autotuner, entries, failed_configs, installation, seen_targets, stand_in
-from kernelcache.integrations.triton.details import Compile, compile_under_way, details_of, target_name
+from kernelcache.integrations.triton.details import GLOBALS, Compile, compile_under_way, details_of, target_name
 from kernelcache.integrations.triton.entries import ORIGIN
 from kernelcache.integrations.triton.switches import switch_in_use
 from kernelcache.settings.folder import LIBRARY_FILES
@@ -157,6 +157,15 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         request = self._request(filename, caller)
         # A recording must hold every kernel, so there Triton's own copy does not do.
         claim = self._client.begin(request) if own and not recording.is_under_way() else self._client.claim(request)
+        if claim.entry is not None and _has_other_globals(claim.entry, request):
+            self._client.bypass(
+                request.name,
+                ORIGIN,
+                "a global constexpr that Triton's digest leaves out has changed; "
+                f"`kernelcache rm {claim.entry.id[:8]}` makes room for the new build",
+            )
+            self._set_aside()
+            return None
         if claim.entry is not None:
             # This node's own timings are better than another's.
             return own if own and request.role != KERNEL else self._unpack(filename, claim.entry, own or {})
@@ -219,9 +228,9 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         failed_configs.note_compile(entries.key_of(self.key, filename), is_finished=True)
         if switch := switch_in_use():
             self._client.bypass(entries.name_of(filename), ORIGIN, f"{switch} is set")
-        elif other := self._other_gpu():
+        elif self._is_set_aside:
             if claim := self._claims.pop(filename, None):
-                claim.bypass(f"its tl.target_info saw {other}, and not the target that it was compiled for")
+                claim.bypass(f"its tl.target_info saw {self._other_gpu()}, and not the target that it was compiled for")
         elif entries.metadata_in(files, filename).get("ir_override") and filename in self._claims:
             self._claims.pop(filename).bypass("its ir_override file is not in Triton's key")
         else:
@@ -245,6 +254,11 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             while self._claims:
                 self._claims.popitem()[1].release()
             return otherwise
+
+
+def _has_other_globals(entry: Entry, request: Request) -> bool:
+    """Whether an entry was built with other global constexprs. Triton hashes none in 3.4, and never a `module.NAME`."""
+    return GLOBALS in entry.details and entry.details[GLOBALS] != request.details.get(GLOBALS, entry.details[GLOBALS])
 
 
 @cache
