@@ -138,5 +138,5 @@ def test_a_fresh_node_times_nothing_on_a_gpu(cupy_on_gpu, fresh):
     triton.autotune(BLOCKS, ["n"], do_bench=bench)(fill)[(1,)](x, 32)
     print(json.dumps([len(timed), x[0].item()]))
     """
-    assert fresh().job(code) == [2, 1.0]
-    assert fresh(strict=True).job(code) == [0, 1.0]
+    assert fresh(with_torch=True).job(code) == [2, 1.0]
+    assert fresh(with_torch=True, strict=True).job(code) == [0, 1.0]

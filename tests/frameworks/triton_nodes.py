@@ -17,9 +17,12 @@ IMPORTS = "import json, os, sys, triton, triton.language as tl, fake_gpu\nfrom t
 
 
 class TritonNode(FreshNode):
-    def __init__(self, root, **options):
+    def __init__(self, root, with_torch=False, **options):
         super().__init__(root, HERE / "triton_kernels.py", HERE / "fake_gpu.py", HERE / "liger_job.py", **options)
         self.folder = self.root / "job"
+        if not with_torch:
+            # Triton imports it to look for an AMD GPU, which takes longer than all else in these jobs.
+            (self.folder / "torch.py").write_text("raise ImportError('this node has no torch')")
         self.triton_folder = self.root / "home/.triton/cache"
         self.environment["TRITON_DEFAULT_FP_FUSION"] = "1"
 
