@@ -33,6 +33,8 @@ class Request(NamedTuple):
     sibling_of: Callable[[Entry], str] = content_digest
     # Gives the compile's seconds, where the time since the miss would count other entries' compiles again.
     timer: Callable[[], float] | None = None
+    # Whether a miss is an error in strict mode. It is not for what no bundle can be expected to hold.
+    is_required: bool = True
 
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""
