@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from kernelcache.entries.entry import BINARY, MEMO, Entry, as_stream, contents_o
 from kernelcache.entries.explain import explain
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
-from kernelcache.errors import DamagedRecord
+from kernelcache.errors import DamagedRecord, KernelCacheError
 from kernelcache.support.units import format_age, format_seconds, format_size, tidy
 from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of, variants_of
 from kernelcache.workflows.transfer import RemoteEntries
@@ -187,8 +188,16 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
     settings, store = open_cache()
     stored = list(store.rows())
     chosen, rows = _shown(stored, with_memos), stored + Client(settings).bundle_rows()
-    if remote:
-        rows += open_remote().rows()
+    shared = open_remote() if remote else None
+    if shared:
+        rows += shared.rows()
+
+    def read(row: IndexRow) -> Entry | None:
+        with suppress(KernelCacheError, OSError):
+            record = (shared if shared and row.remote else open_entries(row.bundle or None)).get(row.id)
+            return record.entry if record else None
+        return None
+
     if which is not None:
         chosen = [row for row in chosen if row.name == which] or Filter(name=tidy(which)).select(chosen)
         if not chosen:
@@ -196,7 +205,7 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
                 raise NoSuchEntry(f"no entry is named {which!r}; `kernelcache ls` lists them")
             chosen = list(store.rows(resolve_id(which, store)))
     latest = sorted(chosen, key=lambda row: -row.created)[: count or (_LATEST if which is None else 1)]
-    explanations = [explain(row, rows) for row in latest]
+    explanations = [explain(row, rows, read) for row in latest]
     if as_json:
         output.as_json(
             [

@@ -93,7 +93,7 @@ def _entry(served: Served, text: str) -> dict[str, Any]:
     if record is None or row is None:
         raise NoSuchEntry("this entry has just been removed")
     entry = record.entry
-    why = explain(row, served.rows())
+    why = explain(row, served.rows(), lambda other: (found := served.store.get(other.id)) and found.entry)
     return {
         "entry": entry,
         "facts": facts_of(entry),

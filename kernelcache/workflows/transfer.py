@@ -67,6 +67,11 @@ class RemoteEntries:
         """Describes every entry, which may fetch its record."""
         return self.described(self.select(Filter()))
 
+    def get(self, entry_id: str) -> Record | None:
+        """Fetches one checked record, or raises DamagedRecord."""
+        data = self._remote.get(entry_id, use=False)
+        return None if data is None else decode(data, entry_id, self._settings.signing_key)
+
     def select(self, wanted: Filter) -> list[IndexRow]:
         """Lists the entries that match. The rows may be blank, unless the filter needed their records."""
         by_age = Filter(older_than=wanted.older_than, newer_than=wanted.newer_than)

@@ -49,9 +49,9 @@ def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallow
     first.run("x @ w")
     said = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True).report("strictly")
     assert said["shape"].startswith("short (forward) missed. Nearest entry: ")
-    assert "float32[4, 4], strides (4, 1), cpu -> 0: float32[3, 4]" in said["shape"]
-    assert "float32[4, 4], strides (4, 1), cpu -> 0: float64[4, 4]" in said["dtype"]
-    assert "epilogue_fusion = True -> epilogue_fusion = False" in said["option"]
+    assert "arg0 float32[4, 4], strides (4, 1), cpu -> float32[3, 4]" in said["shape"]
+    assert "arg0 float32[4, 4], strides (4, 1), cpu -> float64[4, 4]" in said["dtype"]
+    assert "epilogue_fusion True -> False" in said["option"]
     assert "mm.default(mm_329, arg1_1) -> mm_330 = torch.ops.aten.mm.default(arg1_1, mm_329)" in said["line"]
     assert "torch key" not in "".join(said[name] for name in ("shape", "dtype", "option", "line"))
     first.run("w @ x")

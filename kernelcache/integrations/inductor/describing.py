@@ -89,13 +89,13 @@ def _readable(attribute: str, index: str | None, text: str, line_hash: str) -> l
         statements = (line.partition(";  ")[0].strip() for line in text.replace("\\n", "\n").splitlines())
         return [statement for statement in statements if statement and not statement.startswith("#")]
     if attribute == "example_inputs":
-        return [f"{index}: {_described_input(text)}"]
+        return [f"arg{index}: {_described_input(text)}"]
     if " at 0x" in text or not text.isprintable():
         # An address differs in every process, and bytes cannot be read.
         text = line_hash[:8]
     if attribute in _HEADINGS:
-        return [f"{index} = {text}"]
-    return [f"{attribute} = {text}" if index is None else f"{attribute}[{index}] = {text}"]
+        return [f"{index}: {text}"]
+    return [f"{attribute}: {text}" if index is None else f"{attribute}[{index}]: {text}"]
 
 
 def _described_input(text: str) -> str:

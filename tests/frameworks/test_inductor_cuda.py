@@ -1,0 +1,113 @@
+"""Inductor's CUDA path, with real Triton compiles and only the device faked. Then the same on a GPU."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.frameworks.torch_nodes import TorchNode
+
+FAKES = [Path(__file__).with_name(name) for name in ("fake_torch_gpu.py", "fake_gpu.py")]
+FUNCTION = """
+def layer(x, w):
+    return (torch.nn.functional.gelu(x @ w + 1) @ w).cos().sum(0)
+"""
+JOB = f"""
+import fake_torch_gpu
+{FUNCTION}
+fake_torch_gpu.plug_in(sys.argv[1])
+config.compile_threads = 1
+config.force_disable_caches = "disabled" in sys.argv
+choices = fake_torch_gpu.compile_and_tune(layer, (1024, 1024), (1024, 1024))
+report(choices=choices, timed=len(fake_torch_gpu.timed))
+"""
+NOTHING_BUILT = {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}
+
+
+def node_of(tmp_path, name, code=JOB, **options):
+    return TorchNode(tmp_path / name, code, *FAKES, remote=tmp_path / "remote", **options)
+
+
+def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_again(tmp_path):
+    cold = node_of(tmp_path, "first").report("Model A")
+    assert cold["timed"] > 1
+
+    second = node_of(tmp_path, "second", strict=True)
+    # Its host does not matter to a graph that has no C++.
+    second.environment |= {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}
+    # Nor is the first node's folder there, which the graph's kernels name.
+    (tmp_path / "first").rename(tmp_path / "gone")
+    warm = second.report("Model A")
+    assert warm.items() >= {"fxgraph_cache_hit": 1, "timed": 0, "choices": cold["choices"]}.items()
+    assert second.stats().items() >= NOTHING_BUILT.items()
+    assert not (tmp_path / "first").exists()
+
+    other = node_of(tmp_path, "other")
+    assert other.report("Model B").items() >= {"fxgraph_cache_miss": 1, "timed": cold["timed"]}.items()
+    assert "Model B" in other.kernelcache("why", "--remote", "layer (forward)")
+
+    disabled = node_of(tmp_path, "disabled")
+    assert disabled.report("Model A", "disabled")["timed"] == cold["timed"]
+    assert disabled.names("--all") == []
+
+
+def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tmp_path):
+    node = node_of(tmp_path, "node")
+    node.run("Model A", cached=False)
+    for path in node.torch_files():
+        if "triton" not in path.parts:
+            path.unlink()
+    assert node.report("Model A")["fxgraph_cache_miss"] == 1
+    assert "layer (forward)" not in node.names()
+
+
+def test_a_compile_worker_finds_tuning_results_without_asking_cuda(tmp_path):
+    code = """
+    import fake_torch_gpu
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    from kernelcache.integrations.inductor import torch_state
+
+    fake_torch_gpu.plug_in(sys.argv[1])
+    assert torch_state.gpu_model() == sys.argv[1]
+    config.compile_threads = 2
+    cache = AutotuneCache.create({}, f"{cache_dir()}/ab/kernel.py", "configs")
+    if "save" in sys.argv:
+        cache.save(fake_torch_gpu.fake_gpu.triton.Config({"XBLOCK": 256}), 0)
+    else:
+        report(found=AsyncCompile.process_pool().submit(AutotuneCache._read, cache).result())
+    """
+    node_of(tmp_path, "first", code).run("Model A", "save")
+    assert node_of(tmp_path, "second", code).report("Model A")["found"]["XBLOCK"] == 256
+
+
+def test_whether_to_pad_a_matrix_product_is_shared_for_one_model(tmp_path):
+    code = """
+    import fake_torch_gpu
+    from torch._inductor.fx_passes import pad_mm
+
+    fake_torch_gpu.plug_in(sys.argv[1])
+    if "save" in sys.argv:
+        pad_mm.set_cached_should_pad("mm 1023", False)
+    report(pads=pad_mm.get_cached_should_pad("mm 1023"))
+    """
+    node_of(tmp_path, "first", code).run("Model A", "save")
+    answers = [node_of(tmp_path, model, code).report(model)["pads"] for model in ("Model A", "Model B")]
+    assert answers == [False, None]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_fresh_node_compiles_and_times_nothing_under_max_autotune(cupy_on_gpu, tmp_path):
+    pytest.importorskip("torch")
+    code = f"""{FUNCTION}
+torch.manual_seed(0)
+x = torch.randn(512, 512, device="cuda")
+report(total=torch.compile(layer, mode="max-autotune-no-cudagraphs")(x, x).sum().item())
+"""
+    cold = node_of(tmp_path, "first", code).report()
+    second = node_of(tmp_path, "second", code, strict=True)
+    warm = second.report()
+    assert warm["total"] == pytest.approx(cold["total"])
+    assert cold["select_algorithm_autotune"] > 0
+    assert "select_algorithm_autotune" not in warm
+    assert second.stats().items() >= NOTHING_BUILT.items()
