@@ -1,6 +1,7 @@
 """Lets Inductor compile for CUDA with no GPU. Only the device is replaced: its properties, its driver and its clock."""
 
 import contextlib
+import gc
 import sys
 from types import SimpleNamespace
 
@@ -64,16 +65,17 @@ def plug_in(name):
 def compile_and_tune(function, *shapes):
     """Compiles a function, and makes each kernel choose as at its first launch. Returns the choices."""
 
+    compiled = []
+
     def backend(graph, inputs):
-        compile_fx(graph, inputs)
+        compiled.append(compile_fx(graph, inputs))
         return graph.forward
 
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
         arguments = [torch.empty(shape, device="cuda") for shape in shapes]
     torch.compile(function, backend=backend)(*arguments)
-    modules = torch._inductor.codecache.PyCodeCache.modules
-    graph = next(module for module in modules if hasattr(module, "async_compile") or hasattr(module, "call"))
-    kernels = {name: each for name, each in vars(graph).items() if isinstance(each, CachingAutotuner)}
+    loaded = (each for each in gc.get_objects() if type(each) is CachingAutotuner and each.launchers)
+    kernels = {kernel.inductor_meta["kernel_name"]: kernel for kernel in loaded}
     for kernel in kernels.values():
         if len(kernel.launchers) > 1:
             kernel.autotune_to_one_config()

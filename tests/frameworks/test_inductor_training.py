@@ -23,7 +23,7 @@ def train_on_fresh_nodes(tmp_path, library, device):
     through_remote = FreshNode(tmp_path / "second", script, remote=tmp_path / "remote", strict=True)
     through_remote.move_the_environment()
     through_bundle = FreshNode(tmp_path / "third", script, strict=True)
-    through_bundle.environment["KERNELCACHE_BUNDLE"] = str(bundle)
+    through_bundle.environment["KERNELCACHE_BUNDLES"] = str(bundle)
     for node in (through_remote, through_bundle):
         builds = node.log_builds()
         losses = node.run(*arguments).splitlines()[:-1]

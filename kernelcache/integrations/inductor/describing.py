@@ -52,6 +52,9 @@ def traced_function() -> str:
     """Names the user's function that Dynamo has traced."""
     context = torch._guards.TracingContext.try_get()
     traced: list[CodeType] = getattr(context, "traced_code", None) or []
+    if traced and _is_decorator(traced[0]):
+        # A decorator may call other functions before the one that it wraps.
+        traced = [code for code in traced if code.co_name == "forward"] or traced
     names = (code.co_qualname for code in traced if not _is_decorator(code))
     return next(names, "graph").replace("<locals>.", "")
 
