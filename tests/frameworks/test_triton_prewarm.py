@@ -1,6 +1,7 @@
 """Prewarming Triton's kernels with no GPU: from a command under the stand-in driver, and from a recording."""
 
 import dataclasses
+from importlib.util import find_spec
 
 import pytest
 
@@ -8,6 +9,7 @@ import kernelcache as kc
 from kernelcache.entries.record import encode
 from kernelcache.storage.bundle import Bundle, write_bundle
 from tests.frameworks.triton_nodes import IS_TRITON_3_4, TritonNode
+from tests.processes import require
 
 HAS_TARGET_INFO = not IS_TRITON_3_4
 needs_target_info = pytest.mark.skipif(not HAS_TARGET_INFO, reason="Triton 3.4 has no tl.target_info")
@@ -184,3 +186,19 @@ def test_a_rebuild_has_the_recorded_switches_and_survives_bad_modules_and_recipe
 def test_imports_takes_names_of_modules(name, tmp_path):
     with pytest.raises(kc.ArgumentError, match="is not the name of a module"):
         kc.prewarm("sm_90", from_bundle=tmp_path / "r.kcb", imports=[name])
+
+
+def test_inductor_does_not_take_the_stand_in_for_a_gpu(tmp_path):
+    require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
+    code = """
+    from torch._inductor.runtime import triton_helpers
+    from torch.utils._triton import has_triton
+    scale[(1,)](X, 32, 64)
+    try:
+        triton_helpers.set_driver_to_gpu()
+    except RuntimeError as error:
+        print(has_triton(), error)
+    """
+    node = TritonNode(tmp_path / "node", with_torch=True)
+    finished = node.kernelcache("prewarm", "--target", "sm_90", *node.python(code), CUDA_VISIBLE_DEVICES="")
+    assert finished.stdout.startswith("False Could not find an active GPU backend")
