@@ -102,7 +102,7 @@ class Claim:
         request = self._request
         if not isinstance(binary, Entry):
             entry = _entry_with(request.key, binary, {} if files is None else files)
-        elif binary.key != request.key:
+        elif binary.key != request.key and not request.look:
             raise ArgumentError("the entry's key is not the one that was asked for")
         elif files is not None:
             raise ArgumentError("an Entry has its own files, so files= does not go with one")

@@ -33,6 +33,8 @@ class Request(NamedTuple):
     sibling_of: Callable[[Entry], str] = content_digest
     # Gives the compile's seconds, where the time since the miss would count other entries' compiles again.
     timer: Callable[[], float] | None = None
+    # Takes the place of the walk, where the entry's own key is known only after its compile. `key` then names the lock.
+    look: Callable[[], Entry | None] | None = None
     # Whether a miss is an error in strict mode. It is not for what no bundle can be expected to hold.
     is_required: bool = True
 

@@ -15,6 +15,8 @@ from kernelcache.storage.tier import Tier
 
 def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
     """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
+    if request.look:
+        return request.look()
     if entry := held_in_memory(tiers, request):
         tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
         return entry

@@ -34,22 +34,29 @@ def check_adapters(adapters: dict[str, Adapter]) -> dict[str, Checked]:
 
 def try_here(modules: str, function: str) -> None:
     """Imports a library, runs its adapter, and prints the library's version and any fault as JSON."""
-    version, fault = None, ""
+    versions, fault = dict[str, str](), ""
     try:
         for name in modules.split(","):
-            if importlib.util.find_spec(name) is not None:
+            if _is_installed(name) and importlib.util.find_spec(name) is not None:
                 library, package = importlib.import_module(name), sys.modules[name.partition(".")[0]]
-                version = str(getattr(library, "__version__", None) or getattr(package, "__version__", "unknown"))
+                number = getattr(library, "__version__", None) or getattr(package, "__version__", "unknown")
+                versions[package.__name__] = str(number)
                 Adapter(name, function).load()(library)
     except Exception as error:
         fault = registry.describe_fault(error)
+    has_one_library = len({name.partition(".")[0] for name in modules.split(",")}) == 1
+    version = ", ".join(number if has_one_library else f"{name} {number}" for name, number in versions.items()) or None
     print("\n" + json.dumps([version, fault]), flush=True)
     # What the library prints at exit would come after that line.
     os._exit(0)
 
 
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
 def _check(adapter: Adapter) -> Checked:
-    if importlib.util.find_spec(adapter.awaited[0].partition(".")[0]) is None:
+    if not any(map(_is_installed, adapter.awaited)):
         return Checked(None, False, "not installed")
     command = [sys.executable, "-c", _PROGRAM, ",".join(adapter.awaited), adapter.function, *sys.path]
     try:

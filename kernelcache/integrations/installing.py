@@ -5,6 +5,7 @@ import sys
 from collections.abc import MutableMapping
 
 from kernelcache.integrations import registry
+from kernelcache.integrations.launcher import wiring
 from kernelcache.integrations.startup import sitecustomize as hook
 from kernelcache.support.log import warn_once
 
@@ -31,6 +32,8 @@ def add_hook_to(environment: MutableMapping[str, str]) -> list[str]:
         warn_once(problem, f"{problem}.")
     names = [name for adapter in adapters.values() if not adapter.by_hand for name in adapter.awaited]
     environment[hook.WATCHED_VARIABLE] = ",".join(names)
+    if registry.is_on("cc"):
+        wiring.add_to(environment)
     path = environment.get("PYTHONPATH", "")
     if path.split(os.pathsep)[0] != _HOOK_FOLDER:
         environment["PYTHONPATH"] = f"{_HOOK_FOLDER}{os.pathsep}{path}" if path else _HOOK_FOLDER

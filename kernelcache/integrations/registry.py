@@ -21,7 +21,7 @@ else:
 
 ENTRY_POINT_GROUP = "kernelcache.adapters"
 # Origins that have no adapter here. Naming one is no mistake, as one setting may serve several versions.
-_OTHER_ORIGINS = ("jit", "cuda", "jax", "warp", "cc")
+_OTHER_ORIGINS = ("jit", "cuda", "jax", "warp")
 
 
 class Adapter(NamedTuple):
@@ -66,6 +66,11 @@ BUILT_IN = {
                 "torch._functorch._aot_autograd.autograd_cache",
                 "torch._dynamo.convert_frame",
             ),
+        ),
+        Adapter(
+            "cc",
+            "kernelcache.integrations.launcher.wiring:install",
+            modules=("torch.utils.cpp_extension", "flashinfer.jit.core", "cupy.cuda.compiler"),
         ),
     )
 }

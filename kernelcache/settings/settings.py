@@ -66,6 +66,7 @@ SETTINGS = {
     "log": Setting("KERNELCACHE_LOG", units.parse_level, None),
     "max_wait": Setting("KERNELCACHE_MAX_WAIT", units.parse_wait, 2 * 3600.0),
     "adapters": Setting("KERNELCACHE_ADAPTERS", _parse_adapters, ("all",)),
+    "cc_keep_paths": Setting("KERNELCACHE_CC_KEEP_PATHS", units.parse_switch, False),
 }
 
 
@@ -87,6 +88,7 @@ class Settings(NamedTuple):
     max_wait: float
     # Names to use, names to leave out with a - before them, "all" or "none".
     adapters: tuple[str, ...]
+    cc_keep_paths: bool
     # For each setting: "argument", "environment" or "default".
     origins: Mapping[str, str]
     # Bad variables, each replaced by its default: a job warns and goes on, the CLI refuses.

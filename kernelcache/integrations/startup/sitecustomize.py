@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
 # For a child that was given PYTHONPATH and no other variable.
 _BUILT_IN = (
-    "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame"
+    "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame,"
+    "torch.utils.cpp_extension,flashinfer.jit.core,cupy.cuda.compiler"
 )
 
 

@@ -1,0 +1,14 @@
+"""kernelcache-cc, as build tools are told to run it: by this file's path.
+
+Where kernelcache cannot be imported, as in pip's isolated builds, it runs the compiler alone.
+"""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    try:
+        from kernelcache.integrations.launcher.main import main
+    except ImportError:
+        os.execvp(sys.argv[1], sys.argv[1:])
+    main()

@@ -1,0 +1,40 @@
+"""Command: what a compiler's command line asks for."""
+
+from typing import NamedTuple
+
+ORIGIN = "cc"
+
+
+class Uncacheable(Exception):
+    """No key can cover this compile. The message says why."""
+
+
+class Dependencies(NamedTuple):
+    """The depfile that a command asks for."""
+
+    path: str
+    # What stands before the colon, quoted for make.
+    targets: list[str]
+    with_system_headers: bool
+    # Whether each header also gets an empty rule, as with -MP.
+    with_empty_rules: bool
+
+
+class Command(NamedTuple):
+    """One source, compiled to one file."""
+
+    compiler: str
+    is_nvcc: bool
+    source: str
+    output: str
+    dependencies: Dependencies | None
+    # All the arguments in their order, but for those about the depfile.
+    arguments: list[str]
+    # Those that the compiler is asked about: no source, output or forced include is among them.
+    settings: list[str]
+    # One line for each option that can change the result, with no path in it.
+    options: list[str]
+    # The headers of -include and -imacros.
+    forced: list[str]
+    # "c", "c++" or "cu".
+    language: str

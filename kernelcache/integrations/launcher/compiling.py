@@ -1,0 +1,243 @@
+"""Compile: one command, served from the cache or run and stored.
+
+The files that a compile reads are known only after it. So a lookup takes two steps: the command finds the manifests
+of its earlier compiles, and the present state of a manifest's files finds the output.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.client import Client
+from kernelcache.cache.request import Request
+from kernelcache.entries.entry import BINARY, MEMO, Entry, entry_of
+from kernelcache.entries.key import Key, digest
+from kernelcache.integrations.launcher import depfile, toolchain
+from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
+from kernelcache.integrations.launcher.manifest import ABSENT, Manifest, States, content_at, unpacked
+from kernelcache.integrations.launcher.places import Places
+from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import tempfile
+
+    from kernelcache.integrations.launcher import directives, survey
+else:
+    tempfile = late("tempfile")
+    directives = late("kernelcache.integrations.launcher.directives")
+    survey = late("kernelcache.integrations.launcher.survey")
+
+_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+# The kernel stamps files by a clock that lags by up to one tick.
+_TICK_NS = 20_000_000
+_SECOND_NS = 1_000_000_000
+# The entry's file that says how the compiler's messages spelled each path.
+_SPELLINGS = "paths.json"
+
+
+class Compile:
+    """Raises Uncacheable, before anything has been run, if the command cannot be cached."""
+
+    # The exit status, from the moment when the command's work has been done.
+    status: int | None = None
+
+    def __init__(self, client: Client, command: Command) -> None:
+        self._client, self._command = client, command
+        self._name = os.path.basename(command.source)
+        self._source_stamp = _stamp(command.source)
+        if (source := content_at(command.source)) is None:
+            raise Uncacheable(f"{command.source} cannot be read")
+        self._macros = b"".join(_as_directive(line) for line in command.options if line.startswith("-D"))
+        if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
+            directives.check_repeatable(directives.joined(source + b"\n" + self._macros), self._name)
+        self._toolchain = toolchain.probe(command, client.folder)
+        self._places = Places(command, self._toolchain)
+        self._states = States(self._places)
+        self._parts = self._parts_of(source)
+        self._details = {"programs": _lines(self._toolchain.programs)}
+        self._manifest: Manifest | None = None
+
+    def run(self) -> None:
+        """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
+        key = self._key()
+        request = Request(key, self._name, ORIGIN, self._details, in_version_1=False, look=self._look)
+        with self._client.claim(request) as claim:
+            if claim.entry is None:
+                self._compile(claim)
+            else:
+                self._replay(claim.entry)
+
+    def _parts_of(self, source: bytes) -> dict[str, str]:
+        command, places = self._command, self._places
+        variables = {name: os.environ[name].split(os.pathsep) for name in _PATH_VARIABLES if name in os.environ}
+        parts = {
+            "source": f"{self._name}: {digest(source)}",
+            "options": "\n".join(command.options),
+            "environment": _lines({name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}),
+            "folders": " ".join(f"{name}{'s' if places.is_system_header(name) else ''}" for name in places.folders),
+            "commands": "\n".join(self._toolchain.commands),
+        }
+        if self._client.settings.cc_keep_paths:
+            parts["paths"] = _lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
+        return {name: _valid(text) for name, text in parts.items()}
+
+    def _key(self, **more: str) -> Key:
+        parts = self._parts | {name.replace("_", " "): text for name, text in more.items()}
+        return Key(parts, toolchain=self._toolchain.identity)
+
+    def _key_of_output(self, states: dict[str, str]) -> Key:
+        return self._key(headers_key=digest(os.fsencode("\0".join(map("\0".join, states.items())))))
+
+    def _look(self) -> Entry | None:
+        """Tries each manifest of this command, the latest first."""
+        found: list[Entry] = []
+
+        def leads_to_output(stored: Entry) -> bool:
+            self._manifest = unpacked(stored.binary)
+            states = self._states.of(self._manifest)
+            if entry := self._client.begin(Request(self._key_of_output(states), self._name, ORIGIN)).entry:
+                found.append(entry)
+            elif "headers" not in self._details:
+                # For the explanation of a miss.
+                self._details["headers"] = self._described(states)
+            return bool(found)
+
+        self._client.begin(Request(self._key(manifest="1"), self._name, ORIGIN, role=MEMO, accept=leads_to_output))
+        return found[0] if found else None
+
+    def _replay(self, entry: Entry) -> None:
+        entry.write_to(self._command.output)
+        if self._manifest:
+            self._write_depfile({self._places.spelled(name): name for name in self._manifest.listed})
+        spellings = json.loads(entry.files.get(_SPELLINGS, b"{}"))
+        ours = {os.fsencode(theirs): os.fsencode(self._places.path(name)) for theirs, name in spellings.items()}
+        messages = [entry.files.get(stream, b"") for stream in ("stdout", "stderr")]
+        if ours:
+            paths = re.compile(rb"(?<![\w./-])(?:%s)(?=[:(,])" % b"|".join(map(re.escape, ours)))
+            messages = [paths.sub(lambda path: ours[path[0]], text) for text in messages]
+        self.status = 0
+        _print(*messages)
+
+    def _compile(self, claim: Claim) -> None:
+        command = self._command
+        with tempfile.TemporaryDirectory(prefix="kernelcache-cc-") as scratch:
+            # Always -MD: -MMD would leave out the headers of -isystem.
+            rules = os.path.join(scratch, "depfile")
+            started = time.time_ns()
+            status, stdout, stderr = _run(
+                [command.compiler, *command.arguments, "-MD", "-MF", rules, "-MT", depfile.TARGET]
+            )
+            if status == 0:
+                listed = depfile.read(rules)
+                self._write_depfile({path: next(iter(self._places.names_of(path)), path) for path in listed})
+        self.status = status
+        _print(stdout, stderr)
+        if status == 0:
+            try:
+                self._publish(claim, listed, started, {"stdout": stdout, "stderr": stderr})
+            except Uncacheable as reason:
+                claim.bypass(str(reason))
+
+    def _publish(self, claim: Claim, listed: list[str], started: int, messages: dict[str, bytes]) -> None:
+        command, places = self._command, self._places
+        manifest = survey.Survey(places, listed, self._macros, may_use_pch=not command.is_nvcc).manifest()
+        states = States(places).of(manifest)
+        # After the files have been hashed, so that what was hashed is what was compiled.
+        if _stamp(command.source) != self._source_stamp:
+            raise Uncacheable(f"{command.source} changed during the compile")
+        for name, state in states.items():
+            is_source = os.path.basename(name) == self._name and _stamp(places.path(name)) == self._source_stamp
+            is_gone = state == ABSENT and name in manifest.read
+            if is_gone or (
+                state not in (ABSENT, "folder") and not is_source and _has_changed(places.path(name), started)
+            ):
+                raise Uncacheable(f"{places.path(name)} changed during the compile")
+
+        files = {stream: text for stream, text in messages.items() if text}
+        said = b"".join(files.values())
+        if spellings := {path: name for path, name in zip(listed, manifest.listed) if os.fsencode(path) in said}:
+            files[_SPELLINGS] = json.dumps(spellings).encode()
+        output = NamedFile(command.output)
+        contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files}
+        details = {"headers": self._described(states)}
+        entry = entry_of(self._key_of_output(states), contents, details=details, built_for=self._target())
+        # First, so that those who wait for this compile can find it.
+        request = Request(self._key(manifest="1"), self._name, ORIGIN, role=MEMO, accept=lambda _: False)
+        self._client.begin(request).publish(manifest.packed())
+        claim.publish(entry)
+
+    def _write_depfile(self, names_by_path: dict[str, str]) -> None:
+        if wanted := self._command.dependencies:
+            is_left_out = self._places.is_system_header
+            paths = [
+                path for path, name in names_by_path.items() if wanted.with_system_headers or not is_left_out(name)
+            ]
+            source = self._command.source.removeprefix("./")
+            depfile.write(wanted, [source, *(path for path in paths if path.removeprefix("./") != source)])
+
+    def _described(self, states: dict[str, str]) -> str:
+        """Lists the headers that are there, with enough of each digest to show a change."""
+        return _lines(
+            {name: state[:8] for name, state in sorted(states.items()) if state and name != self._places.source}
+        )
+
+    def _target(self) -> str:
+        """Returns the GPU that it is built for, if there is exactly one."""
+        targets = set(re.findall(r"^ptxas .*?-arch=(sm_\w+)", self._parts["commands"], re.MULTILINE))
+        return targets.pop() if len(targets) == 1 else ""
+
+
+def _run(words: list[str]) -> tuple[int, bytes, bytes]:
+    """Runs the compiler, which gets the signals that would end this process, and make's descriptors."""
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False) as process:
+        numbers = [
+            each for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT) if signal.getsignal(each) != signal.SIG_IGN
+        ]
+        previous = {number: signal.signal(number, lambda number, _: process.send_signal(number)) for number in numbers}
+        try:
+            stdout, stderr = process.communicate()
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    return process.returncode, stdout, stderr
+
+
+def _print(stdout: bytes, stderr: bytes) -> None:
+    for stream, text in ((sys.stdout, stdout), (sys.stderr, stderr)):
+        if text and stream:
+            stream.buffer.write(text)
+            stream.flush()
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _has_changed(path: str, since: int) -> bool:
+    """Goes by the change time, which no program can set back. Some file systems keep it in whole seconds."""
+    changed = max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns)
+    return changed + (_TICK_NS if changed % _SECOND_NS else _SECOND_NS) >= since
+
+
+def _as_directive(option: str) -> bytes:
+    return os.fsencode(f"#define {option[2:].replace('=', ' ', 1)}\n")
+
+
+def _lines(texts: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {text}" for name, text in texts.items())
+
+
+def _valid(text: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,77 @@
+"""The command `kernelcache-cc COMPILER ARGS...`. Whatever goes wrong in the cache, the compiler still runs."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from kernelcache.cache.client import client_of
+from kernelcache.errors import CacheMissError
+from kernelcache.integrations import registry
+from kernelcache.integrations.common import faults_reported
+from kernelcache.integrations.launcher import arguments
+from kernelcache.integrations.launcher.command import ORIGIN, Uncacheable
+from kernelcache.integrations.launcher.compiling import Compile
+from kernelcache.support.log import printable
+
+_USAGE = """Usage: kernelcache-cc COMPILER ARGS...
+
+Runs nvcc, gcc or clang through the cache, as in
+
+  kernelcache-cc nvcc -arch=sm_90 -c kernel.cu -o kernel.o
+  cmake -DCMAKE_CUDA_COMPILER_LAUNCHER=kernelcache-cc -DCMAKE_CXX_COMPILER_LAUNCHER=kernelcache-cc .
+
+A command that does not compile one source to one file is run as it is.
+KERNELCACHE_LOG=info says why a compile missed, or was not cached."""
+
+
+def main() -> NoReturn:
+    """Runs the command that follows its own name, and ends as that would."""
+    words = sys.argv[1:]
+    if words[:1] in (["-h"], ["--help"]):
+        print(_USAGE)
+        sys.exit(0)
+    if not words or words[0].startswith("-"):
+        print(_USAGE, file=sys.stderr)
+        sys.exit(2)
+    try:
+        status = _through_the_cache(words)
+    except CacheMissError as miss:
+        sys.exit(f"kernelcache: {miss}")
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+    if status is None:
+        _become(words)
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)
+
+
+def _through_the_cache(words: list[str]) -> int | None:
+    """Returns the compiler's status, or None if it has yet to be run."""
+    job = None
+    with faults_reported(ORIGIN):
+        client = client_of(None)
+        if client.settings.disable or not registry.is_on(ORIGIN):
+            return None
+        try:
+            if command := arguments.parse(words):
+                job = Compile(client, command)
+                job.run()
+        except Uncacheable as reason:
+            client.bypass(arguments.name_in(words), ORIGIN, str(reason))
+    return job.status if job else None
+
+
+def _become(words: list[str]) -> NoReturn:
+    # Python ignores these, and the compiler would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(words[0], words)
+    except (OSError, ValueError) as error:
+        print(printable(f"kernelcache: {words[0]} cannot be run: {getattr(error, 'strerror', error)}"), file=sys.stderr)
+        # As in a shell.
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

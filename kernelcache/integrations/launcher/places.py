@@ -1,0 +1,58 @@
+"""Places: names for files that are the same on every node, since a folder is named by its part in the command."""
+
+import os
+
+from kernelcache.integrations.launcher.command import Command
+from kernelcache.integrations.launcher.toolchain import Toolchain
+
+SOURCE = "[source]"
+
+
+class Places:
+    """Turns names such as "[source]/util.h" and "[2]/vector" into this node's paths. Any other name is absolute."""
+
+    def __init__(self, command: Command, toolchain: Toolchain) -> None:
+        # The folders that are searched, in order.
+        self.search = [f"[{at + 1}]" for at in range(len(toolchain.search))]
+        self.quoted_only = toolchain.quoted_only
+        self.source = f"{SOURCE}/{os.path.basename(command.source)}"
+        # The forced includes that lie at their own paths, and the names of those that are searched for.
+        direct = [path for path in command.forced if os.path.isfile(path)]
+        self.forced = [f"[forced {at + 1}]/{os.path.basename(path)}" for at, path in enumerate(direct)]
+        self.forced_names = [path for path in toolchain.forced if path not in direct]
+        # Each as the compiler spells it.
+        self.folders = {SOURCE: os.path.dirname(command.source), **dict(zip(self.search, toolchain.search))}
+        self.folders |= {name.partition("/")[0]: os.path.dirname(path) for name, path in zip(self.forced, direct)}
+        if self.forced_names:
+            self.folders["[.]"] = ""
+        self._prefixes = {name: os.path.join(path, "") for name, path in self.folders.items()} | {"": "/"}
+        self._resolved: dict[str, str] = {}
+        self._system = {name for name, path in zip(self.search, toolchain.search) if path not in toolchain.user_folders}
+
+    def path(self, name: str) -> str:
+        """Returns where a named file would be."""
+        folder, _, rest = name.partition("/")
+        return self._prefixes[folder] + rest
+
+    def spelled(self, name: str) -> str:
+        """Returns a named file's path as a depfile has it."""
+        return self.path(name).removeprefix("./")
+
+    def names_of(self, path: str) -> list[str]:
+        """Lists the names of a path that the compiler gave, by the folders that it may be from, the nearest first."""
+        names = []
+        for folder, prefix in self._prefixes.items():
+            # gcc resolves the links in a system header's path, if that makes it shorter.
+            for start in {prefix.removeprefix("./"), self._real(folder)} if folder else ():
+                if path.startswith(start) and os.path.isabs(path) == os.path.isabs(start):
+                    names.append(f"{folder}/{path[len(start) :]}")
+        return sorted(dict.fromkeys(names), key=lambda name: (len(name.partition("/")[2]), name))
+
+    def is_system_header(self, name: str) -> bool:
+        """Whether -MMD leaves a file out of the depfile."""
+        return name.partition("/")[0] in self._system
+
+    def _real(self, folder: str) -> str:
+        if folder not in self._resolved:
+            self._resolved[folder] = os.path.join(os.path.realpath(self._prefixes[folder]), "")
+        return self._resolved[folder]

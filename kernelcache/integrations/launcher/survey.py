@@ -1,0 +1,204 @@
+"""After a compile, works out its manifest: how each file of the depfile was found, and where else the compiler looked.
+
+A depfile names only what was found. The rest comes from following the directives of those files through the folders.
+"""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+
+from kernelcache.integrations.launcher import directives
+from kernelcache.integrations.launcher.command import Uncacheable
+from kernelcache.integrations.launcher.directives import Name
+from kernelcache.integrations.launcher.manifest import ABSENT, Manifest, content_at, kind_at
+from kernelcache.integrations.launcher.places import SOURCE, Places
+
+# Links can give one file any number of names.
+_MAX_NAME_LENGTH = 2048
+# A file's identity: its device and its inode.
+_File = tuple[int, int]
+
+
+class Survey:
+    """Makes the manifest of one compile. Raises Uncacheable if that cannot be complete."""
+
+    def __init__(self, places: Places, listed: list[str], macros: bytes, *, may_use_pch: bool) -> None:
+        """`listed` are the depfile's paths, and `macros` the command's -D options as directives."""
+        self._places, self._listed, self._macros, self._may_use_pch = places, listed, macros, may_use_pch
+        self._kind = cache(lambda name: kind_at(places.path(name)))
+        self._file = cache(lambda name: _identity(places.path(name)))
+        self._texts: dict[_File, bytes] = {}
+        self._by_base_name: dict[str, list[bytes]] = {}
+        self._read: dict[str, _File] = {}
+        self._sought: set[str] = set()
+        self._pending: list[str] = []
+        self._searched: set[tuple[Name, str | None]] = set()
+        # The folders of the files that include by way of a macro.
+        self._computing: set[str] = set()
+
+    def manifest(self) -> Manifest:
+        """Follows the includes from the source, and then accounts for each file that they did not reach."""
+        places = self._places
+        files = {path: self._load(path) for path in self._listed}
+        for name in (places.source, *places.forced):
+            self._add(name)
+        for text in places.forced_names:
+            self._search(Name(text, is_quoted=True), "[.]")
+        self._follow()
+        reached = set(self._read.values())
+        for path, file in files.items():
+            if file not in reached:
+                self._add_unexplained(path, file)
+        self._follow()
+        if self._computing:
+            self._search_as_if_computed()
+        self._add_tests()
+        if self._may_use_pch:
+            self._rule_out_precompiled_headers()
+        return Manifest(sorted(self._read), sorted(self._sought - self._read.keys()), self._names_for_depfile(files))
+
+    def _load(self, path: str) -> _File:
+        content, file = content_at(path), _identity(path)
+        if content is None or file is None:
+            raise Uncacheable(f"the compiler names {path}, which is not a plain file")
+        self._texts[file] = text = directives.joined(content)
+        self._by_base_name.setdefault(os.path.basename(path), []).append(text)
+        directives.check_repeatable(text, path)
+        return file
+
+    def _add(self, name: str) -> None:
+        if len(name) > _MAX_NAME_LENGTH or (file := self._file(name)) is None or file not in self._texts:
+            raise Uncacheable(f"it is not known whether the compiler read {self._places.path(name)[:200]}")
+        if name not in self._read:
+            self._read[name] = file
+            self._pending.append(name)
+
+    def _follow(self) -> None:
+        while self._pending:
+            name = self._pending.pop()
+            names, is_computing = directives.includes_in(self._texts[self._read[name]])
+            beside = posixpath.dirname(name)
+            if is_computing:
+                self._computing.add(beside)
+            for included in names:
+                self._search(included, beside)
+
+    def _search(self, included: Name, beside: str | None) -> None:
+        """Notes each place where a name is looked for, up to the last at which a file was read, as by #include_next."""
+        if (question := (included, beside if included.is_quoted else None)) in self._searched:
+            return
+        self._searched.add(question)
+        passed: list[str] = []
+        for name in self._candidates(*question):
+            if self._was_read(name):
+                self._add(self._shortest(name))
+                for each in passed:
+                    self._seek(each)
+                passed = []
+            else:
+                passed.append(name)
+
+    def _candidates(self, included: Name, beside: str | None) -> list[str]:
+        if os.path.isabs(included.text):
+            return [included.text]
+        search = self._places.search
+        folders = [*filter(None, [beside]), *search] if included.is_quoted else search[self._places.quoted_only :]
+        return [f"{folder.rstrip('/')}/{included.text}" for folder in folders]
+
+    def _was_read(self, name: str) -> bool:
+        if self._kind(self._first_absent(name)) != "file" or (file := self._file(name)) is None:
+            return False
+        if file not in self._texts and (twins := self._by_base_name.get(posixpath.basename(name))):
+            # Under #pragma once, gcc skips a copy of a file that it has read, and does not list it.
+            text = directives.joined(content_at(self._places.path(name)) or b"")
+            if text in twins and b"once" in text:
+                self._texts[file] = text
+        return file in self._texts
+
+    def _seek(self, name: str) -> None:
+        self._sought.add(self._first_absent(name))
+
+    def _first_absent(self, name: str) -> str:
+        """Cuts a name after its first part that is not there. One missing folder then stands for all its files."""
+        end = name.find("/") + 1
+        while (end := name.find("/", end + 1)) > 0:
+            if self._kind(name[:end]) == ABSENT:
+                return name[:end]
+        return name
+
+    def _shortest(self, name: str) -> str:
+        """Takes out each "..", unless it follows a link. Headers that include each other could add them without end."""
+        if "/." not in name:
+            return name
+        folder, _, rest = name.partition("/")
+        short = f"{folder}/{posixpath.normpath(rest)}"
+        return short if self._file(short) == self._file(name) else name
+
+    def _add_unexplained(self, path: str, file: _File) -> None:
+        """Accounts for a file that a macro named, or that the compiler includes by itself."""
+        names = [name for name in self._places.names_of(path) if self._file(name) == file]
+        if not names and not os.path.isabs(path):
+            raise Uncacheable(f"it is not known how the compiler found {path}")
+        for name in names or [path]:
+            self._add(self._shortest(name))
+            self._search(Name(name.partition("/")[2], is_quoted=True), None)
+
+    def _search_as_if_computed(self) -> None:
+        """A macro may have named any file that was read, by its path from any folder that is searched."""
+        done: set[tuple[str, str]] = set()
+        while todo := {(name, beside) for name in self._read for beside in self._computing} - done:
+            done |= todo
+            for name, beside in todo:
+                if not name.startswith("/"):
+                    self._seek(f"{beside}/{name.partition('/')[2]}")
+            for name in {name for name, _ in todo}:
+                self._search(Name(name.partition("/")[2], is_quoted=True), None)
+            self._follow()
+
+    def _add_tests(self) -> None:
+        """Notes every place where __has_include may look. A quoted name is tried beside each file that may test it."""
+        names = directives.tested_names([*self._texts.values(), self._macros])
+        folders = {posixpath.dirname(name) for name in self._read}
+        for tested in names:
+            for name in self._candidates(tested, None):
+                self._seek(name)
+            for beside in folders if tested.is_quoted else ():
+                self._seek(self._candidates(tested, beside)[0])
+
+    def _rule_out_precompiled_headers(self) -> None:
+        """One takes the place of a header that the source or the command includes, and the depfile names neither."""
+        places = self._places
+        included, _ = directives.includes_in(self._texts[self._read[places.source]])
+        chains = [self._candidates(each, SOURCE) for each in included] + [[name] for name in places.forced]
+        chains += [self._candidates(Name(text, is_quoted=True), "[.]") for text in places.forced_names]
+        for chain in chains:
+            for name in _up_to(chain, lambda name: self._kind(name) == "file"):
+                for precompiled in (f"{name}.gch", f"{name}.pch"):
+                    if self._kind(precompiled) != ABSENT:
+                        raise Uncacheable(f"it may use the precompiled header {places.path(precompiled)}")
+                    self._seek(precompiled)
+
+    def _names_for_depfile(self, files: dict[str, _File]) -> list[str]:
+        known = {file: name for name, file in self._read.items()}
+        names = []
+        for path, file in files.items():
+            # The one that keeps the compiler's spelling, if another node is sure to have the file there.
+            spellings = (name for name in self._places.names_of(path) if self._read.get(self._shortest(name)) == file)
+            names.append(next(spellings, known[file]))
+        return names
+
+
+def _identity(path: str) -> _File | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _up_to(names: Iterable[str], is_last: Callable[[str], bool]) -> Iterator[str]:
+    for name in names:
+        yield name
+        if is_last(name):
+            return

@@ -1,0 +1,99 @@
+"""Puts kernelcache-cc in front of the compilers that torch, FlashInfer, DeepGEMM and CuPy run.
+
+A launcher that the user has chosen is left in place.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, MutableMapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from kernelcache.events import recording
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import shlex
+
+    from kernelcache.integrations import seams
+else:
+    shlex = late("shlex")
+    seams = late("kernelcache.integrations.seams")
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+# Not the console script, which names the Python that it was installed for, and fails where it cannot import.
+LAUNCHER = [sys.executable, "-P", os.path.join(_HERE, "__main__.py")]
+_FOR_DEEP_GEMM = os.path.join(_HERE, "deep_gemm_nvcc")
+
+
+def add_to(environment: MutableMapping[str, str]) -> None:
+    """Sets the variables that FlashInfer and DeepGEMM read."""
+    for variable in ("FLASHINFER_NVCC_LAUNCHER", "FLASHINFER_CXX_LAUNCHER"):
+        environment.setdefault(variable, _for_ninja())
+    # DeepGEMM hands the path to a shell as it is.
+    if os.access(_FOR_DEEP_GEMM, os.X_OK) and shlex.quote(_FOR_DEEP_GEMM) == _FOR_DEEP_GEMM:
+        environment.setdefault("DG_JIT_NVCC_COMPILER", _FOR_DEEP_GEMM)
+        environment["_KERNELCACHE_PYTHON"] = sys.executable
+
+
+def install(module: ModuleType) -> None:
+    """Hooks into one of the modules that the registry lists for this adapter."""
+    library = module.__name__.partition(".")[0]
+    wrappers: dict[str, dict[str, Callable[..., Any]]] = {
+        "torch": {"_maybe_write": _write_for_torch},
+        "flashinfer": {"write_if_different": _write_for_flashinfer},
+        "cupy": {"_run_cc": _run_for_cupy, "compile_using_nvcc": _compile_for_cupy},
+    }
+    seams.wrap_all(library, *(seams.Seam(module, name, wrapper) for name, wrapper in wrappers[library].items()))
+
+
+def _write_for_torch(original: Callable[..., None], filename: Any, new_content: str) -> None:
+    """Adds the launcher to the compile rules of an extension's build.ninja."""
+    is_wanted = os.path.basename(filename) == "build.ninja" and not os.environ.get("TORCH_NO_COMPILER_WRAPPER")
+    if is_wanted and not _is_built(filename, new_content):
+        for name, variable in (("cxx", "CXX"), ("nvcc", "PYTORCH_NVCC")):
+            if "cache" in os.path.basename(os.environ.get(variable, "").partition(" ")[0]):
+                continue
+            # Torch adds ccache by itself wherever that is installed.
+            new_content = re.sub(rf"^{name} = s?ccache ", f"{name} = ", new_content, flags=re.MULTILINE)
+            if re.search(rf"^{name} = (\S+|'[^']*')$", new_content, re.MULTILINE):
+                rule = rf"^(  command = )(?=\${name} .*-c \$in )"
+                new_content = re.sub(rule, lambda start: f"{start[1]}{_for_ninja()} ", new_content, flags=re.MULTILINE)
+    original(filename, new_content)
+
+
+def _write_for_flashinfer(original: Callable[..., Any], path: Any, content: str, /) -> Any:
+    plain = content.replace(_for_ninja(), "")
+    return original(path, plain if plain != content and _is_built(path, plain) else content)
+
+
+def _is_built(build_file: Any, content: str) -> bool:
+    """Whether ninja has run this file without the launcher. A changed command would make it build everything again."""
+    path = Path(build_file)
+    has_run = path.with_name(".ninja_log").exists() and path.exists()
+    # A recording must hold every kernel.
+    return has_run and path.read_text() == content and not recording.is_under_way()
+
+
+def _run_for_cupy(original: Callable[..., str], cmd: list[str], cwd: str, backend: str, *rest: Any, **more: Any) -> str:
+    has_launcher = not cmd[1].startswith("-")
+    return original(cmd if has_launcher or backend != "nvcc" else [*LAUNCHER, *cmd], cwd, backend, *rest, **more)
+
+
+def _compile_for_cupy(
+    original: Callable[..., Any],
+    source: str,
+    options: Any = (),
+    arch: Any = None,
+    filename: str = "kern.cu",
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    # CuPy names the file by a hash of options that hold this node's paths.
+    return original(source, options, arch, re.sub(r"^[0-9a-f]{32,}", "kern", filename), *rest, **more)
+
+
+def _for_ninja() -> str:
+    return shlex.join(LAUNCHER).replace("$", "$$")
