@@ -121,6 +121,13 @@ def test_a_recording_is_rebuilt_for_other_gpus_and_hits_there(node, tmp_path):
         assert hits_in_strict_mode(tmp_path / f"sm_{arch}", words[-1], f"fake_gpu.plug_in({arch})\n{code}") == kernels
 
 
+def test_a_rebuild_hits_though_tritons_digest_depends_on_what_the_job_hashed_first(node, tmp_path):
+    code = "scaled.cache_key\nscale[(1,)](X, 32, 64)"
+    words = "--from", record(tmp_path, code), "--import", "triton_kernels", "-o", tmp_path / "k.kcb"
+    assert "not as recorded" not in node.kernelcache("prewarm", "--target", "sm_90", *words).stdout
+    assert hits_in_strict_mode(tmp_path / "fresh", words[-1], f"fake_gpu.plug_in(90)\n{code}") == 1
+
+
 def test_only_named_modules_are_imported_and_the_rest_are_listed_with_reasons(node, tmp_path):
     code = """
 import enum

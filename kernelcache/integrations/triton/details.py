@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import triton
@@ -75,12 +75,12 @@ def function_details(function: Any, constants: Iterable[object] = ()) -> dict[st
     details = dict(_in_pieces("source", function.src))
     # Triton hashes where each function starts, since the binary has line numbers.
     details["first line"] = str(function.starting_line_number)
-    called = sorted(_called_by(function, constants), key=lambda each: (each.__name__, each.src))
+    called = sorted(called_by(function, constants), key=lambda each: (each.__name__, each.src))
     if called:
         details |= _in_pieces("called source", "\n".join(each.src for each in called))
         details["called first lines"] = listed((each.__name__, each.starting_line_number) for each in called)
-    used = [(name, value) for (name, _), (value, _) in function.used_global_vals.items()]
-    used += [pair for each in (function, *called) for pair in _named_in(each.fn)]
+    # Triton's own list of them depends on which function it hashed first.
+    used = [pair for each in (function, *called) for pair in _named_in(each.fn)]
     if constexprs := sorted({(name, readable(value)) for name, value in used if isinstance(value, tl.constexpr)}):
         details[GLOBALS] = listed(constexprs)
     return details
@@ -148,7 +148,7 @@ def _options(call: Compile) -> Iterator[tuple[str, str]]:
             yield name, readable(value)
 
 
-def _called_by(function: Any, constants: Iterable[object]) -> list[Any]:
+def called_by(function: Any, constants: Iterable[object] = ()) -> list[Any]:
     """Finds the functions that a kernel can reach by name, other than Triton's own."""
     found: dict[int, Any] = {}
     pending: list[Any] = [function, *(value.value if isinstance(value, tl.constexpr) else value for value in constants)]
@@ -165,7 +165,7 @@ def _called_by(function: Any, constants: Iterable[object]) -> list[Any]:
 
 def _named_in(function: Any) -> list[tuple[str, object]]:
     """Lists what a Python function's names may stand for: in its closure, its globals, and modules among those."""
-    names = function.__code__.co_names
+    names = _names_in(function.__code__)
     values = [
         (name, cell.cell_contents) for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
     ]
@@ -177,6 +177,12 @@ def _named_in(function: Any) -> list[tuple[str, object]]:
             modules.add(value)
             values += [(name, vars(value)[name]) for name in names if name in vars(value)]
     return values
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Lists the globals and attributes that code names, in its comprehensions too."""
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    return [*code.co_names, *inner]
 
 
 def _in_pieces(name: str, text: str) -> Iterator[tuple[str, str]]:

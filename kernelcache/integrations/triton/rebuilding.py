@@ -7,8 +7,9 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, combinations, islice
 from typing import Any
 
 import triton
@@ -16,12 +17,14 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from kernelcache.compilers.triton_recipe import why_not_imported
 from kernelcache.integrations.triton import manager
-from kernelcache.integrations.triton.details import is_jit_function
+from kernelcache.integrations.triton.details import called_by, is_jit_function
 from kernelcache.integrations.triton.recipes import NotRepeatable, decode
 from kernelcache.integrations.triton.stand_in import StandIn
 
 # Autotuners and heuristics wrap a function, and seldom more than two deep.
 _MAX_WRAPPERS = 16
+# Orders in which a function and those that it calls are hashed, in search of the recorded digest.
+_MAX_ORDERS = 32
 
 
 def main(tasks_file: str, results_file: str) -> None:
@@ -95,10 +98,30 @@ def _build(recipe: Mapping[str, Any], functions: _Functions) -> bool:
         signature, constexprs, attributes, options = (
             decode(recipe[field], functions.find) for field in ("signature", "constexprs", "attributes", "options")
         )
+        has_changed = not _hash_as_recorded(function, recipe["function_key"])
         # This gives the function its class of source, which is another for Gluon.
         function.create_binder()
         triton.compile(function.ASTSource(function, signature, constexprs, attributes), options=options)
-    return bool(function.cache_key != recipe["function_key"])
+    return has_changed
+
+
+def _hash_as_recorded(function: Any, recorded: str) -> bool:
+    """Gives a function the digest that it had in the recorded job, and returns whether that could be done.
+
+    Before Triton 3.8 the digest has a called function's globals only if the job had hashed that function earlier.
+    """
+    called = called_by(function)
+
+    def digest_after(earlier: Iterable[Any]) -> str:
+        for each in (function, *called):
+            each.hash, each.used_global_vals = None, {}
+        return str([each.cache_key for each in (*earlier, function)][-1])
+
+    some = (earlier for count in range(1, len(called)) for earlier in combinations(called, count))
+    if any(digest_after(earlier) == recorded for earlier in islice(chain([(), called[::-1]], some), _MAX_ORDERS)):
+        return True
+    digest_after(())
+    return False
 
 
 @contextmanager
