@@ -113,7 +113,9 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
         # Only now is it known that the fault was not the caller's or the driver's.
         if fault:
             report_fault(client, ORIGIN, fault)
-        client.bypass(name, ORIGIN, reason)
+        # kernelcache-cc counts what nvcc compiles.
+        if reason != "it uses the nvcc back end" or not registry.is_on("cc"):
+            client.bypass(name, ORIGIN, reason)
         return module
 
     compile_module.is_kernelcache = True  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ import errno
 import importlib
 import os
 import stat
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -71,7 +72,8 @@ def import_all_if_root() -> None:
     Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
     stands for the installed packages.
     """
-    if os.geteuid() != 0:
+    # The launcher starts once for each file of a build, and keeps its privileges.
+    if os.geteuid() != 0 or os.path.basename("".join(sys.argv[:1])) == "kernelcache-cc":
         return
     ours_is_open = _is_open_to_all(__file__)
     if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):

@@ -60,6 +60,29 @@ def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tm
     assert "layer (forward)" not in node.names()
 
 
+def test_a_graph_is_neither_shared_with_overridden_kernels_nor_used_with_other_tools(tmp_path):
+    overriding = node_of(tmp_path, "overriding")
+    overriding.environment["TRITON_KERNEL_OVERRIDE"] = "1"
+    overriding.run("Model A")
+    assert "layer (forward)" not in overriding.names()
+
+    node_of(tmp_path, "first").run("Model A")
+    other = node_of(tmp_path, "other")
+    other.environment["DISABLE_LLVM_OPT"] = "1"
+    assert "fxgraph_cache_hit" not in other.report("Model A")
+
+
+def test_timings_of_a_node_where_every_choice_failed_are_not_shared(tmp_path):
+    code = """
+    from torch._inductor.codecache import PersistentCache
+    from torch._inductor.kernel.mm import aten_mm
+    choice = type("Choice", (), {"hash_key": lambda self: aten_mm.hash_key()})()
+    report(time=PersistentCache().lookup([choice], "mm", "inputs", lambda _: {choice: float(sys.argv[1])})[choice])
+    """
+    times = [node_of(tmp_path, measured, code).report(measured)["time"] for measured in ("inf", "1", "2")]
+    assert times == [float("inf"), 1, 1]
+
+
 def test_a_compile_worker_finds_tuning_results_without_asking_cuda(tmp_path):
     code = """
     import fake_torch_gpu

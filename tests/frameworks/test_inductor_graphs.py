@@ -160,6 +160,44 @@ def test_an_edit_to_a_custom_ops_backward_is_seen(tmp_path):
     assert second.stats()["bypassed"] == 1
 
 
+def test_an_edit_to_a_tensor_subclass_is_seen(tmp_path):
+    code = """
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    class Pair(TwoTensor):
+        @staticmethod
+        def __tensor_unflatten__(inner, *_):
+            return Pair(inner["a"], inner["b"])
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args, kwargs=None):
+            if op is torch.ops.aten.mm.default and sys.argv[1:]:
+                return Pair(*(half @ half @ half for half in (args[0].a, args[0].b)))
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    x = Pair(torch.ones(4, 4), torch.ones(4, 4))
+    report(result=torch.compile(lambda x: x @ x)(x).a.mean().item())
+    """
+    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    assert first.report()["result"] == 4
+    assert second.report("edited")["result"] == 16
+
+
+def test_strict_mode_compiles_a_graph_that_no_node_can_save(tmp_path):
+    code = (
+        """
+import pickle
+real = pickle.dumps
+pickle.dumps = lambda it, *rest: real(sys if hasattr(it, "source_code") else it, *rest)
+"""
+        + STEP
+    )
+    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
+    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
+    assert second.report()["result"] == 256
+    assert second.stats().items() >= {"bypassed": 2, "misses": 0}.items()
+
+
 def test_a_graph_that_torch_cannot_load_is_compiled_again_and_replaced(tmp_path):
     code = (
         """

@@ -17,12 +17,14 @@ from kernelcache.integrations.inductor import torch_state
 # The entry's file that holds them.
 FILE = "conditions.json"
 
-# The cheap ones come first. The last can start a compiler.
+# The cheap ones come first. The last three can start a compiler.
 _OF_THE_PROCESS: dict[str, Callable[[], str]] = {
     "default dtype": lambda: str(torch.get_default_dtype()),
     "cpu": torch_state.cpu_features,
     "threads": torch_state.thread_count,
     "vector isa": torch_state.vector_isa,
+    "triton": torch_state.triton_build,
+    "device libraries": torch_state.device_libraries,
 }
 
 
@@ -30,9 +32,14 @@ def of_graph(graph: Any) -> dict[str, str]:
     """Returns the conditions of a CompiledFxGraph."""
     names = ["default dtype"]
     if "async_compile.cpp" in graph.source_code or "CppWrapperCodeCache" in graph.source_code:
-        names = list(_OF_THE_PROCESS)
+        names += ["cpu", "threads", "vector isa"]
     elif "cpu" in graph.device_types:
         names.append("cpu")
+    if "async_compile.triton" in graph.source_code:
+        names.append("triton")
+    # Torch checks this one itself, but only after it has chosen among the stored graphs.
+    if getattr(graph, "extern_libs_key", None) is not None:
+        names.append("device libraries")
     return {"guards": graph.guards_expr or ""} | _as_they_are(names)
 
 

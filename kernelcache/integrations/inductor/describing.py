@@ -53,10 +53,11 @@ def traced_function() -> str:
     context = torch._guards.TracingContext.try_get()
     traced: list[CodeType] = getattr(context, "traced_code", None) or []
     if traced and _is_decorator(traced[0]):
-        # A decorator may call other functions before the one that it wraps.
-        traced = [code for code in traced if code.co_name == "forward"] or traced
-    names = (code.co_qualname for code in traced if not _is_decorator(code))
-    return next(names, "graph").replace("<locals>.", "")
+        # Dynamo lists a function that it has inlined when that returns, so the outermost comes last.
+        inlined = traced[:0:-1]
+        traced = [code for code in inlined if code.co_name == "forward"] or inlined
+    name = next((code.co_qualname for code in traced if not _is_decorator(code)), "graph").replace("<locals>.", "")
+    return re.sub(r"torch_dynamo_resume_in_(\w+?)_at_(\d+)$", r"\1 from line \2", name)
 
 
 def cpp_kernel_name() -> str:
@@ -67,6 +68,8 @@ def cpp_kernel_name() -> str:
     )
     assigned = re.match(r"(\w+) = async_compile", next(lines, ""))
     kernel, graph = assigned[1] if assigned else "C++ kernel", current_graph.get()
+    # It lists every op that was fused, and ends in its number.
+    kernel = re.sub(r"^(.{40}).{4,}(_\d+)$", r"\1...\2", kernel)
     return f"{kernel} in {graph}" if graph else kernel
 
 
@@ -77,7 +80,9 @@ def details_of(lines: list[str]) -> dict[str, str]:
         if parsed := re.fullmatch(_LINE, line, re.DOTALL):
             line_hash, attribute, index, text = parsed.groups()
             found[_HEADINGS.get(attribute, "settings")] += _readable(attribute, index, text, line_hash)
-    return {heading: _bounded("\n".join(texts)) for heading, texts in found.items()}
+    # An explanation keeps this order, so the likeliest cause comes first.
+    headings = (heading for heading in ("inputs", "config", "graph", "settings") if heading in found)
+    return {heading: _bounded("\n".join(found[heading])) for heading in headings}
 
 
 def _is_decorator(code: CodeType) -> bool:
@@ -102,6 +107,8 @@ def _readable(attribute: str, index: str | None, text: str, line_hash: str) -> l
 
 
 def _described_input(text: str) -> str:
+    # A symbolic size is written as ('s7',).
+    text = re.sub(r"\('([^']*)',\)", r"\1", text)
     if not (tensor := re.search(_TENSOR, text)):
         return re.sub(r" at 0x\w+", "", text)
     dtype, shape, strides, device = tensor.groups()

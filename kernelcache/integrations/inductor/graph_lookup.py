@@ -8,7 +8,7 @@ from typing import Any
 from kernelcache.cache.claim import Claim, settle
 from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.inductor import conditions, describing
 from kernelcache.integrations.inductor.torch_state import ORIGIN, TOOLCHAIN
@@ -76,7 +76,11 @@ class GraphLookup:
         # Tracing changes the module that they describe.
         len(self._details)
         if self.claim and self.kind != AUTOGRAD:
-            settle(self.claim)
+            if self._client.settings.strict and (memo := self._client.begin(self._bypass_memo()).entry):
+                self.claim = None
+                self.bypass(memo.binary.decode())
+            else:
+                settle(self.claim)
 
     def stop_clock(self, *, with_waits: bool = False) -> None:
         """Ends the compile's time. Waits for C++ are left out, since each such kernel is an entry with its own time."""
@@ -98,3 +102,13 @@ class GraphLookup:
             self.claim.bypass(reason)
         else:
             self._client.bypass(self.name, ORIGIN, reason)
+
+    def bypass_for_good(self, reason: str) -> None:
+        """Also notes that no node can share this graph, so that strict mode lets the others compile it."""
+        self._client.begin(self._bypass_memo()).publish(reason.encode(errors="replace"))
+        self.bypass(reason)
+
+    def _bypass_memo(self) -> Request:
+        return Request(
+            Key({"torch key": self.key, "outcome": "bypassed"}, toolchain=TOOLCHAIN), self.name, ORIGIN, role=MEMO
+        )

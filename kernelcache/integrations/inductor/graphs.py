@@ -68,11 +68,11 @@ def load_graph(
     )
 
 
-def prepare_autograd_key(original: Original, module: Any, /, *rest: Any, **more: Any) -> Any:
+def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest: Any, **more: Any) -> Any:
     """Announces the lookup of an AOTAutograd entry, or counts one that torch refuses to cache."""
     _thread.autograd_lines = None
     try:
-        result = original(module, *rest, **more)
+        result = original(module, inputs, *rest, **more)
     except Exception as refusal:
         with faults_reported(ORIGIN):
             GraphLookup("", AUTOGRAD, list).bypass(f"torch does not cache it: {refusal}")
@@ -80,7 +80,7 @@ def prepare_autograd_key(original: Original, module: Any, /, *rest: Any, **more:
     with faults_reported(ORIGIN):
         key, lines = result
         lookup = GraphLookup(key, AUTOGRAD, _thread.autograd_lines or lines.copy)
-        lookup.bypass_reason = unshareable.of_traced_module(module)
+        lookup.bypass_reason = unshareable.of_traced_module(module, inputs)
         _thread.announced, _thread.autograd_lines = lookup, None
     return result
 
@@ -146,8 +146,10 @@ def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **
             # Its Triton kernels travel inside it, so a hit spares their time too.
             lookup.stop_clock(with_waits=bool(getattr(compiled_graph._triton_bundle, "kernel_artifacts", None)))
             if pickled is None:
-                lookup.bypass("torch could not save it")
-            elif reason := unshareable.of_compiled_graph(compiled_graph):
+                lookup.bypass_for_good("torch could not save it")
+            elif reason := unshareable.of_code(compiled_graph):
+                lookup.bypass_for_good(reason)
+            elif reason := unshareable.of_kernels(compiled_graph):
                 lookup.bypass(reason)
             else:
                 lookup.publish(pickled, conditions.of_graph(compiled_graph))
@@ -185,7 +187,8 @@ def _after_own_lookup(lookup: GraphLookup, *, is_found: bool) -> None:
         client_of(None).bypass(lookup.name, ORIGIN, "torch's own cache had it already")
     elif not lookup.is_by_key:
         lookup.miss()
-        _unsaved[lookup.key] = lookup
+        if lookup.claim:
+            _unsaved[lookup.key] = lookup
         if lookup.kind == AUTOGRAD:
             _thread.tracing = lookup
 

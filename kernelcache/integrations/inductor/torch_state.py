@@ -11,6 +11,7 @@ from kernelcache.cache.client import client_of
 from kernelcache.compilers.cc.levels import cpu_flags
 from kernelcache.entries.key import digest
 from kernelcache.storage.local import memo_files
+from kernelcache.support.imports import import_now
 
 ORIGIN = "inductor"
 TOOLCHAIN = f"torch {torch.__version__}"
@@ -75,6 +76,21 @@ def thread_count() -> str:
     if setting("_inductor.config.cpp.dynamic_threads"):
         return "any"
     return str(torch._inductor.utils.parallel_num_threads())
+
+
+def triton_build() -> str:
+    """Names what Triton's own key has and torch's lacks: ptxas, and the variables that change a kernel."""
+    variables = import_now("triton._C.libtriton").get_cache_invalidating_env_vars()
+    return f"{torch.utils._triton.triton_backend().hash()} {sorted(variables.items())}"
+
+
+def device_libraries() -> str:
+    """Returns torch's digest of libdevice, or "" if it cannot make one."""
+    try:
+        return str(torch.utils._triton._extern_libs_key(torch.utils._triton.triton_backend()))
+    # As torch does, since Triton raises many things where there is no driver.
+    except Exception:
+        return ""
 
 
 def gpu_model() -> str:

@@ -4,6 +4,7 @@ A node's own results come first. Only what is measured under the adapter is publ
 """
 
 import json
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -81,14 +82,17 @@ def set_value(original: Original, self: Any, *keys: str, **more: Any) -> None:
 def _with_shared_timings(key: Key, choices: Any, benchmark: Any) -> Any:
     """Returns a `benchmark` that gives the shared timings if they cover every choice, and else measures and shares."""
     shared = _find(key) or {}
-    if all(choice.hash_key() in shared for choice in choices):
+    known = [shared.get(choice.hash_key()) for choice in choices]
+    if None not in known and any(each != math.inf for each in known):
         return lambda choices: {choice: shared[choice.hash_key()] for choice in choices}
 
     def measure(choices: Any) -> Any:
         timings = benchmark(choices)
         with faults_reported(ORIGIN):
             measured = {choice.hash_key(): seconds for choice, seconds in timings.items()}
-            _publish(key, f"{key.parts['op']} timings", shared | measured)
+            # Torch gives a choice that fails an infinite time. If all fail, the fault may be this node's.
+            if any(map(math.isfinite, measured.values())):
+                _publish(key, f"{key.parts['op']} timings", shared | measured)
         return timings
 
     return benchmark and measure

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ _TORCH_NAMESPACES = frozenset(
 _STARTED = time.time()
 
 
-def of_traced_module(module: Any) -> str:
+def of_traced_module(module: Any, inputs: Any) -> str:
     """Looks for what AOTAutograd's key leaves out. Its graphs are still cached, once it has traced them again."""
     if setting("_functorch.config.bundled_autograd_cache"):
         return "bundled_autograd_cache is set"
+    if kind := next((kind for each in inputs for kind in _foreign_subclasses(each)), None):
+        return f"torch's key does not cover the Python of the tensor subclass {kind.__qualname__}"
     for part in getattr(module, "gm", module).modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             overloads = getattr(node.target, "overloadpacket", node.target)
@@ -36,16 +39,33 @@ def of_traced_module(module: Any) -> str:
     return ""
 
 
-def of_compiled_graph(graph: Any) -> str:
-    """Looks for what another node would lack, and for what was not built under the adapter."""
+def of_code(graph: Any) -> str:
+    """Looks for what any other node would lack."""
     folder = torch._inductor.runtime.cache_dir_utils.cache_dir()
     if any(folder in line and not line.lstrip().startswith(("#", "//")) for line in graph.source_code.splitlines()):
         return f"its code names files in {folder}"
+    return ""
+
+
+def of_kernels(graph: Any) -> str:
+    """Looks, among the Triton kernels that travel in a graph, for one that was not built as its key says."""
     for kernel in getattr(graph._triton_bundle, "kernel_artifacts", ()):
+        if switch := import_now("kernelcache.integrations.triton.switches").switch_in_use():
+            return f"{switch} is set"
         for artifact in kernel.artifacts:
             if artifact.filename.startswith("__grp__") and not _is_of_known_origin(kernel, artifact.filename):
                 return "it holds a kernel that Triton's own folder had already"
     return ""
+
+
+def _foreign_subclasses(value: Any) -> Iterator[type]:
+    """Yields the class of a tensor, and of those inside it, if it is not torch's own."""
+    if isinstance(value, torch.Tensor):
+        kind: Any = type(value)
+        if not kind.__module__.startswith("torch.") and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            yield kind
+        for name in value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ():
+            yield from _foreign_subclasses(getattr(value, name))
 
 
 def _is_of_known_origin(kernel: Any, group_file: str) -> bool:

@@ -7,6 +7,7 @@ import os
 import sys
 
 if __name__ == "__main__":
+    sys.argv[0] = "kernelcache-cc"
     try:
         from kernelcache.integrations.launcher.main import main
     except ImportError:

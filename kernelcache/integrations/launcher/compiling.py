@@ -61,7 +61,7 @@ class Compile:
         self._places = Places(command, self._toolchain)
         self._states = States(self._places)
         self._parts = self._parts_of(source)
-        self._details = {"programs": _lines(self._toolchain.programs)}
+        self._details = dict[str, str]()
         self._manifest: Manifest | None = None
 
     def run(self) -> None:
@@ -82,6 +82,7 @@ class Compile:
             "options": "\n".join(command.options),
             "environment": _lines({name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}),
             "folders": " ".join(f"{name}{'s' if places.is_system_header(name) else ''}" for name in places.folders),
+            "programs": _lines(self._toolchain.programs),
             "commands": "\n".join(self._toolchain.commands),
         }
         if self._client.settings.cc_keep_paths:

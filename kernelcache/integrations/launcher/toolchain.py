@@ -34,7 +34,7 @@ _BEFORE_A_PATH = frozenset(
 class Toolchain(NamedTuple):
     """A compiler, as one command would drive it."""
 
-    # Such as "nvcc 13.0.88, gcc 12.2.0, programs 3fa91c2e8b7d6c5f".
+    # Such as "nvcc 13.0.88, gcc 12.2.0".
     identity: str
     # The digest of each program, by its name.
     programs: dict[str, str]
@@ -91,15 +91,12 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
     programs += [_located(name, path) for name in re.findall(r"^COLLECT_GCC=(.*)", report, re.MULTILINE)]
     programs += [_located(words[0], path) for words in behind]
 
-    digests = {os.path.realpath(program): "" for program in programs}
     by_name: dict[str, str] = {}
-    for program in digests:
+    for program in dict.fromkeys(map(os.path.realpath, programs)):
         name = os.path.basename(program)
         by_name[name] = f"{by_name.get(name, '')} {_digest_of_program(program, folder)}".strip()
-    # By content alone: `c++` and `g++` may be copies of one file.
-    whole = xxhash.xxh3_64_hexdigest(" ".join(by_name.values()).encode())
     return Toolchain(
-        ", ".join([*versions, " ".join(version.groups()), f"programs {whole}"]),
+        ", ".join([*versions, " ".join(version.groups())]),
         by_name,
         list(dict.fromkeys(_without_paths(words) for words in (*commands, *behind))),
         quoted + others,

@@ -1,0 +1,206 @@
+"""kernelcache-cc gives what the real command gives, wherever the project lies."""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelcache.integrations.launcher.wiring import LAUNCHER
+from tests.integrations.launcher.projects import Project, code_and_data, compiler, script
+from tests.processes import wait_until
+
+pytestmark = pytest.mark.slow
+
+FILES = {
+    "src/main.cpp": '#include "beside.h"\n#include <own.h>\n#include <vendor.h>\n#include <cstddef>\n'
+    "int answer() { int unused; return BESIDE + own() + VENDOR + FORCED; }\n",
+    "src/beside.h": "#define BESIDE 1\n",
+    "include/own.h": "inline int own() { int idle; return 2; }\n",
+    "vendor/vendor.h": "#define VENDOR 3\n",
+    "forced.h": "#define FORCED 4\n",
+    "build/.keep": "",
+}
+SMALL = {"a.c": '#include "a.h"\nint f(void) { return A; }\n', "a.h": "#define A 1\n"}
+KERNEL = {"k.cu": '#include "k.h"\n__global__ void k(int* x) { int unused; *x = K; }\n', "k.h": "#define K 1\n"}
+GCC = ("gcc", "-c", "a.c")
+
+
+def command(project, name, *more):
+    root = project.root
+    options = ["-Xcompiler", "-Wall", "-x", "cu"] if name == "nvcc" else ["-Wall", f"-ffile-prefix-map={root}=."]
+    folders = [f"-I{root}/include", "-isystem", root / "vendor", "-include", root / "forced.h"]
+    return compiler(name), *options, *folders, *more, "-c", root / "src/main.cpp", "-o", "build/main.o"
+
+
+@pytest.mark.parametrize(
+    ("name", "depfile"),
+    [
+        ("g++", ["-MMD", "-MF", "build/main.d"]),
+        ("clang++", ["-MD", "-MP", "-MT", "a target"]),
+        ("nvcc", ["--generate-dependencies-with-compile", "--dependency-output", "build/main.d"]),
+    ],
+)
+def test_a_fresh_node_gets_the_real_output_depfile_and_warnings(tmp_path, name, depfile):
+    remote = {"KERNELCACHE_REMOTE": tmp_path / "remote"}
+    first = Project(tmp_path / "first", FILES, **remote)
+    second = Project(tmp_path / "sécond node/deeper", FILES, KERNELCACHE_STRICT=1, **remote)
+    for project, outcome in ((first, "miss"), (second, "hit")):
+        project.run(*command(project, name, *depfile))
+        real = code_and_data(project.root / "build/main.o"), project.dependencies("build/main.d"), project.stderr
+        assert "unused" in project.stderr
+        for made in ("build/main.o", "build/main.d"):
+            (project.root / made).unlink()
+        assert project.build(*command(project, name, *depfile)) == outcome
+        assert project.dependencies("build/main.d") == real[1]
+        assert project.stderr == real[2]
+        if name != "nvcc":
+            assert code_and_data(project.root / "build/main.o") == real[0]
+    assert first.read("build/main.o") == second.read("build/main.o")
+
+
+@pytest.mark.parametrize("kind", ["cubin", "ptx", "fatbin"])
+def test_nvccs_other_outputs_hit_with_the_toolkit_at_another_path(tmp_path, kind):
+    project, nvcc = Project(tmp_path / "project", KERNEL), Path(compiler("nvcc"))
+    (tmp_path / "moved").symlink_to(nvcc.parent.parent)
+    assert project.build(nvcc, f"--{kind}", "-arch=sm_90", "k.cu") == "miss"
+    built = project.read(f"k.{kind}")
+    (project.root / f"k.{kind}").unlink()
+    assert project.build(tmp_path / "moved/bin/nvcc", f"--{kind}", "-arch=sm_90", "k.cu", "--threads", "2") == "hit"
+    assert project.read(f"k.{kind}") == built
+
+
+def test_paths_can_be_kept_in_the_key(tmp_path):
+    files = {"a.c": "const char* f(void) { return __FILE__; }"}
+    first, second = (Project(tmp_path / name, files, KERNELCACHE_DIR=tmp_path / "cache") for name in ("one", "two"))
+    for keeps, outcome, held in ((0, "hit", b"one/a.c"), (1, "miss", b"two/a.c")):
+        first.build("gcc", "-c", first.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps)
+        assert second.build("gcc", "-c", second.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps) == outcome
+        assert held in second.read("a.o")
+
+
+def test_links_and_queries_pass_through_uncounted(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    project.run(*GCC, "-fPIC")
+    for words in (["--version"], ["-dumpmachine"], ["-shared", "a.o", "-o", "a.so"], ["-E", "a.c"]):
+        real = project.run("gcc", *words)
+        assert project.build("gcc", *words) == ""
+        assert project.stdout == real
+    assert project.build(compiler("nvcc"), "--version") == ""
+    assert project.build("no-such-compiler", "--version", status=127) == ""
+    assert "no-such-compiler cannot be run" in project.stderr
+    assert "Usage: kernelcache-cc" in project.run(Path(sys.executable).with_name("kernelcache-cc"), "--help")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "reason"),
+    [
+        ({"a.c": "const char* when = __DATE__;"}, [], "a.c uses __DATE__"),
+        ({"a.h": "#define A sizeof __TIME__"}, [], "a.h uses __TIME__"),
+        ({}, ["-DWHEN=__TIMESTAMP__"], "uses __TIMESTAMP__"),
+        ({"a.h": '#define A 1\nasm(".incbin \\"a.c\\"");'}, [], "the assembler read a file"),
+        ({"a.h": "#define S(x) #x\n#if !__has_include(S(b.h))\n#define A 1\n#endif"}, [], "computed"),
+        ({"a.h.gch": ""}, [], "precompiled header"),
+        ({}, ["--coverage"], "--coverage may read or write"),
+        ({}, ["-save-temps"], "-save-temps may read or write"),
+        ({}, ["-Wp,-MD,a.d"], "may read or write"),
+        ({}, ["-Wa,-adhln=a.lst"], "may read or write"),
+        ({"b.c": ""}, ["b.c"], "more than one input"),
+    ],
+)
+def test_what_no_key_can_cover_is_compiled_and_bypassed_with_a_reason(tmp_path, change, options, reason):
+    project = Project(tmp_path / "project", SMALL | change, KERNELCACHE_LOG="info")
+    assert project.build(*GCC, *options) == "bypass"
+    assert reason in project.stderr
+    assert project.read("a.o").startswith(b"\x7fELF")
+    assert project.kernelcache("ls", "--json").strip() == "[]"
+
+
+def test_the_clock_in_a_comment_and_a_byte_order_mark_are_no_bypass(tmp_path):
+    project = Project(tmp_path / "project", SMALL | {"a.h": b"\xef\xbb\xbf// __DATE__ \xe9\r\n#define A 1\r\n"})
+    assert [project.build(*GCC) for _ in range(2)] == ["miss", "hit"]
+
+
+def test_response_files_are_expanded(tmp_path):
+    project = Project(tmp_path / "project", SMALL | {"outer": '-c "a.c"\r\n@inner\r\n', "inner": "-DB=1"})
+    assert project.build("gcc", "@outer") == "miss"
+    assert project.build("gcc", "-c", "a.c", "-DB=1") == "hit"
+    project.write("inner", "-DB=2")
+    assert project.build("gcc", "@outer") == "miss"
+    assert "-DB=1 -> -DB=2" in project.kernelcache("why", "a.c")
+    project.write("inner", "@inner")
+    assert project.build("gcc", "@outer", status=1) == "bypass"
+
+
+def test_a_failed_compile_is_the_compilers_own_and_is_not_stored(tmp_path):
+    project = Project(tmp_path / "project", {"a.c": "int f(void) { return missing; }"})
+    project.run(*GCC, status=1)
+    real = project.stderr
+    for _ in range(2):
+        assert project.build(*GCC, status=1) == "miss"
+        assert project.stderr == real
+    project.build(*GCC, "--no-such-option", status=1)
+    assert "unrecognized command-line option" in project.stderr
+
+
+def test_the_compile_runs_where_the_cache_fails_or_cannot_be_imported(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    assert project.build(*GCC) == "miss"
+    for record in Path(project.variables["KERNELCACHE_DIR"]).rglob("*.kce"):
+        record.write_bytes(record.read_bytes()[:-1])
+    project.write("shadow/xxhash.py", "raise ImportError")
+    for variables in ({}, {"KERNELCACHE_DIR": "/proc/none"}, {"PYTHONPATH": "shadow"}, {"KERNELCACHE_ADAPTERS": "-cc"}):
+        (project.root / "a.o").unlink()
+        project.run(*LAUNCHER, *GCC, **variables)
+        assert project.read("a.o").startswith(b"\x7fELF")
+
+
+def slow_gcc(project, before):
+    """A wrapper that runs a shell command at each real compile."""
+    return script(project.root / "slow-gcc", f'case "$*" in *a.c*) {before};; esac\nexec gcc "$@"')
+
+
+def test_racing_builds_compile_once(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    gcc = slow_gcc(project, "echo >> compiles; sleep 2")
+    racers = [project.start(*LAUNCHER, gcc, "-c", "a.c", "-o", f"{number}.o") for number in range(4)]
+    assert [racer.communicate() for racer in racers] == [("", "")] * 4
+    assert project.read("compiles") == b"\n"
+    assert len({project.read(f"{number}.o") for number in range(4)}) == 1
+
+
+def test_a_signal_reaches_the_compiler_and_ends_the_launcher(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    with project.start(*LAUNCHER, slow_gcc(project, "echo $$ > pid; exec sleep 200"), "-c", "a.c") as launcher:
+        wait_until(lambda: (project.root / "pid").exists() and project.read("pid"))
+        launcher.terminate()
+        assert launcher.wait() == -signal.SIGTERM
+    assert not Path(f"/proc/{int(project.read('pid'))}").exists()
+
+
+def test_a_signed_bundle_serves_a_strict_node_and_a_miss_names_the_header(tmp_path):
+    signed = {"KERNELCACHE_SIGNING_KEY": "a key that is long enough for it"}
+    first = Project(tmp_path / "first", SMALL, **signed)
+    first.build(*GCC)
+    first.kernelcache("run", "--record", tmp_path / "job.kcb", "--", *LAUNCHER, *GCC)
+    first.kernelcache("export", tmp_path / "named.kcb", "--name", "a.c")
+    for bundle in ("job.kcb", "named.kcb"):
+        node = Project(tmp_path / f"{bundle} node", SMALL, KERNELCACHE_BUNDLES=tmp_path / bundle, KERNELCACHE_STRICT=1)
+        assert node.build(*GCC, **signed) == "hit"
+    node.build(*GCC, KERNELCACHE_SIGNING_KEY="another key that is long enough", status=1)
+    node.write("a.h", "#define A 2\n")
+    assert node.build(*GCC, status=1) == "miss"
+    assert "headers  [source]/a.h " in node.stderr
+
+
+def test_cmake_builds_in_another_folder_with_no_compile(tmp_path):
+    lists = "cmake_minimum_required(VERSION 3.18)\nproject(p C)\nadd_library(a STATIC a.c)\n"
+    for name, outcome in (("first", "miss"), ("second", "hit")):
+        project = Project(tmp_path / name, SMALL | {"CMakeLists.txt": lists}, KERNELCACHE_REMOTE=tmp_path / "remote")
+        launcher = shutil.which("kernelcache-cc", path=Path(sys.executable).parent)
+        project.run(compiler("cmake"), "-B", "build", f"-DCMAKE_C_COMPILER_LAUNCHER={launcher}")
+        project.run("cmake", "--build", "build")
+        assert project.counts() == {"hit": 0, "miss": 0, "bypass": 0, "error": 0} | {outcome: 1}
+    project.write("a.h", "#define A 2\n")
+    assert "Building C object" in project.run("cmake", "--build", "build")

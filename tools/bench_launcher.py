@@ -1,0 +1,139 @@
+"""Builds a torch CUDA extension and a FlashInfer module cold, and on a fresh node with kernelcache and with ccache.
+
+It needs nvcc, ccache and a CUDA build of torch, but no GPU. The second node reaches the environment by another path.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+from kernelcache.integrations.launcher.wiring import LAUNCHER  # noqa: E402
+from tests.nodes import FreshNode  # noqa: E402
+
+TIMED = """
+import json, os, time
+def timed(build):
+    before, started = os.times(), time.perf_counter()
+    build()
+    print(json.dumps([time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4])]))
+"""
+JOBS = {
+    "load_inline": """
+from torch.utils.cpp_extension import load_inline
+source = '''
+__global__ void twice_kernel(float* x, int n) { int i = blockIdx.x * 256 + threadIdx.x; if (i < n) x[i] *= 2; }
+void twice(torch::Tensor x) { twice_kernel<<<(x.numel() + 255) / 256, 256>>>(x.data_ptr<float>(), x.numel()); }
+'''
+timed(lambda: load_inline("twice", "void twice(torch::Tensor x);", source, functions=["twice"]).twice)
+""",
+    "flashinfer": """
+from flashinfer.jit.quantization import gen_quantization_module
+timed(gen_quantization_module().build_and_load)
+""",
+}
+FOR_AN_H100 = {"TORCH_CUDA_ARCH_LIST": "9.0", "FLASHINFER_CUDA_ARCH_LIST": "9.0a"}
+
+
+def build(folder, job, cache, *, is_moved=False):
+    """Returns a new node, and the wall and CPU seconds of its build."""
+    (script := folder / "job.py").write_text(TIMED + JOBS[job])
+    node = FreshNode(tempfile.mkdtemp(dir=folder), script, remote=folder / "remote", strict=is_moved)
+    node.environment |= FOR_AN_H100
+    if is_moved:
+        node.move_the_environment()
+    if cache == "ccache":
+        launchers = dict.fromkeys(("FLASHINFER_NVCC_LAUNCHER", "FLASHINFER_CXX_LAUNCHER"), "ccache")
+        node.environment |= launchers | {"CCACHE_DIR": str(folder / "ccache")}
+    elif not cache:
+        node.environment["TORCH_NO_COMPILER_WRAPPER"] = "1"
+    words = [node.python, node.script]
+    words = [node.python, "-m", "kernelcache", "run", "--", *words] if cache == "kernelcache" else words
+    output = subprocess.run(words, env=node.environment, check=True, stdout=subprocess.PIPE).stdout
+    return node, json.loads(output.splitlines()[-1])
+
+
+def builds(folder, job):
+    rows = {"Cold": build(folder, job, "")[1]}
+    for cache in ("ccache", "kernelcache"):
+        rows[f"Cold, under {cache}"] = build(folder, job, cache)[1]
+        node, rows[f"Fresh node: {cache}"] = build(folder, job, cache, is_moved=True)
+    print(f"{job:<32}{'wall':>9}{'CPU':>9}   times quicker than cold: wall, CPU")
+    for row, (wall, cpu) in rows.items():
+        print(
+            f"{row:<32}{wall:>7.2f} s{cpu:>7.2f} s{rows['Cold'][0] / wall:>9.1f}{rows['Cold'][1] / cpu:>7.1f}",
+            flush=True,
+        )
+    return node
+
+
+def launch(words, folder, environment):
+    """Returns the wall seconds of one call, its own CPU seconds, and those of its children."""
+    started = time.perf_counter()
+    process = subprocess.Popen(words, cwd=folder, env=environment, stderr=subprocess.DEVNULL)
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    wall = time.perf_counter() - started
+    ticks = list(map(int, Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+    assert process.wait() == 0, words
+    return wall, *(sum(pair) / os.sysconf("SC_CLK_TCK") for pair in (ticks[:2], ticks[2:]))
+
+
+def calls(title, words, folder, environment, rounds):
+    """Times a miss, and then hits, in an empty store."""
+    environment = environment | {"KERNELCACHE_REMOTE": "", "KERNELCACHE_STRICT": ""}
+    _, own, compiler = launch(words, folder, environment)
+    hits = [launch(words, folder, environment) for _ in range(rounds)]
+    wall, probe = (statistics.median(hit[at] for hit in hits) for at in (0, 2))
+    # Two runs of a long compile differ by more than the launcher adds, so its share is taken from one run.
+    added = own + probe
+    print(
+        f"{title:<32}a hit takes {wall:.3f} s; a miss adds {added:.2f} s of CPU to {compiler - probe:.1f} s", flush=True
+    )
+
+
+def single_files(folder, rounds):
+    (folder / "small.cpp").write_text("#include <vector>\nint size(std::vector<int>& v) { return v.size(); }\n")
+    (folder / "small.cu").write_text("__global__ void twice(float* x) { x[threadIdx.x] *= 2; }\n")
+    environment = os.environ | {"KERNELCACHE_DIR": str(folder / "store")}
+    for compiler, source in (("g++", "small.cpp"), ("nvcc", "small.cu")):
+        # So that the node has identified its compiler.
+        launch([*LAUNCHER, compiler, "-c", source, "-DFIRST"], folder, environment)
+        calls(f"{compiler}, a small file", [*LAUNCHER, compiler, "-c", source], folder, environment, rounds)
+
+
+def files_with_torchs_headers(node, rounds):
+    [build_file] = node.root.glob("home/**/build.ninja")
+    ninja = shutil.which("ninja", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    for line in subprocess.check_output([ninja, "-t", "commands"], cwd=build_file.parent, text=True).splitlines():
+        if " -c " in line:
+            words = [*shlex.split(line), "-DMISS"]
+            title = f"{Path(words[len(LAUNCHER)]).name}, with torch's headers"
+            calls(title, words, build_file.parent, node.environment, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["small", *JOBS], action="append", help="all by default")
+    parser.add_argument("--rounds", type=int, default=11, help="of each hit")
+    options = parser.parse_args()
+    for part in options.part or ["small", *JOBS]:
+        with tempfile.TemporaryDirectory() as folder:
+            if part == "small":
+                single_files(Path(folder), options.rounds)
+            else:
+                node = builds(Path(folder), part)
+                if part == "load_inline":
+                    files_with_torchs_headers(node, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
