@@ -1,6 +1,7 @@
 """Builds a torch CUDA extension and a FlashInfer module cold, and on a fresh node with kernelcache and with ccache.
 
-It needs nvcc, ccache and a CUDA build of torch, but no GPU. The second node reaches the environment by another path.
+It needs a toolkit in CUDA_HOME, ccache, flashinfer-python and a CUDA build of torch, but no GPU.
+The second node reaches the environment by another path.
 """
 
 import argparse
@@ -38,7 +39,8 @@ timed(lambda: load_inline("twice", "void twice(torch::Tensor x);", source, funct
 """,
     "flashinfer": """
 from flashinfer.jit.quantization import gen_quantization_module
-timed(gen_quantization_module().build_and_load)
+# Loading it would need a driver.
+timed(lambda: gen_quantization_module().build(verbose=False))
 """,
 }
 FOR_AN_H100 = {"TORCH_CUDA_ARCH_LIST": "9.0", "FLASHINFER_CUDA_ARCH_LIST": "9.0a"}

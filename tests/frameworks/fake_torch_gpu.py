@@ -68,6 +68,8 @@ def compile_and_tune(function, *shapes):
     compiled = []
 
     def backend(graph, inputs):
+        with torch._guards.TracingContext.get().fake_mode:
+            inputs = [torch.empty(each.shape, device="cuda") for each in inputs]
         compiled.append(compile_fx(graph, inputs))
         return graph.forward
 

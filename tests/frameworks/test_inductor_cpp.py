@@ -72,7 +72,7 @@ def test_force_disable_caches_builds_everything(remote, tmp_path):
     builds = node.log_builds()
     assert node.report("disabled")["is_right"]
     assert ".main.so" in builds.read_text()
-    assert node.names("--all") == []
+    assert node.names() == []
 
 
 def test_a_library_that_does_not_load_here_is_built_again(tmp_path):

@@ -47,7 +47,7 @@ def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_
 
     disabled = node_of(tmp_path, "disabled")
     assert disabled.report("Model A", "disabled")["timed"] == cold["timed"]
-    assert disabled.names("--all") == []
+    assert disabled.names() == []
 
 
 def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tmp_path):
