@@ -50,7 +50,9 @@ def build(folder, job, cache, *, is_moved=False):
     """Returns a new node, and the wall and CPU seconds of its build."""
     (script := folder / "job.py").write_text(TIMED + JOBS[job])
     node = FreshNode(tempfile.mkdtemp(dir=folder), script, remote=folder / "remote", strict=is_moved)
-    node.environment |= FOR_AN_H100
+    # FlashInfer links against the driver, which is not there. An empty library does for that.
+    subprocess.run(["gcc", "-shared", "-xc", os.devnull, "-o", node.root / "libcuda.so"], check=True)
+    node.environment |= FOR_AN_H100 | {"LIBRARY_PATH": str(node.root)}
     if is_moved:
         node.move_the_environment()
     if cache == "ccache":

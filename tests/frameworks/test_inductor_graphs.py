@@ -188,7 +188,7 @@ def test_strict_mode_compiles_a_graph_that_no_node_can_save(tmp_path):
         """
 import pickle
 real = pickle.dumps
-pickle.dumps = lambda it, *rest: real(sys if hasattr(it, "source_code") else it, *rest)
+pickle.dumps = lambda it, *rest, **more: real(sys if hasattr(it, "source_code") else it, *rest, **more)
 """
         + STEP
     )
@@ -205,7 +205,7 @@ import pickle
 if sys.argv[1:]:
     # As when a graph's pickle names a class that only the first node has.
     real = pickle.dumps
-    pickle.dumps = lambda it, *rest: b"cgone\\nClass\\n." if hasattr(it, "source_code") else real(it, *rest)
+    pickle.dumps = lambda it, *a, **k: b"cgone\\nClass\\n." if hasattr(it, "source_code") else real(it, *a, **k)
 """
         + STEP
     )
