@@ -168,6 +168,10 @@ def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
     # Under another library's digest, the target is not known until the kernel has been compiled.
     if is_in_details or (not new_row.target and old_row.parts != new_row.parts):
         del old_fields["target"], new_fields["target"]
+    if not new_row.bytes:
+        # A miss may not know every detail before its compile, such as which headers it reads.
+        for unknown in old_row.details.keys() - new_row.details.keys() - old_row.parts.keys():
+            old_fields.pop(unknown, None)
     changed = [part for part in new_fields | old_fields if old_fields.get(part) != new_fields.get(part)]
     # A library's own digest, such as "triton key", says nothing where a readable part has changed with it.
     readable = [part for part in changed if not part.endswith(" key")]

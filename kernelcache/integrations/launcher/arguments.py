@@ -15,6 +15,8 @@ _ABOUT_THE_DEPFILE = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "kernelcache-cc")
 # Under each of these, the compiler writes a depfile of its own.
 _VARIABLES_WITH_FILES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
+# A build tool's trial compile is a query. If strict mode failed it, the tool would take that for its answer.
+_IN_A_CONFIGURE_TEST = re.compile(r"/CMakeFiles/(CMakeTmp|CMakeScratch)/|/meson-private/|/conftest\.c\w*$")
 
 
 class _Item(NamedTuple):
@@ -55,23 +57,34 @@ def parse(words: list[str]) -> Command | None:
         raise Uncacheable(f"{variable} is set")
 
     source = inputs[0]
+    if _IN_A_CONFIGURE_TEST.search(os.path.abspath(source)) or _IN_A_CONFIGURE_TEST.search(f"{os.getcwd()}/"):
+        return None
     stem = os.path.splitext(os.path.basename(source))[0]
     output = values.get("-o", stem + options.OUTPUTS[modes.pop()])
     for path in (source, output):
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise Uncacheable(f"{path} is not a plain file")
     every = [*_from_variable("NVCC_PREPEND_FLAGS", is_nvcc), *items, *_from_variable("NVCC_APPEND_FLAGS", is_nvcc)]
+    dependencies = _dependencies(items, output)
+    for path in (output, *(dependencies[:1] if dependencies else ())):
+        if not os.access(os.path.dirname(path) or ".", os.W_OK):
+            raise Uncacheable(f"the folder of {path} cannot be written")
+    passed = [
+        each for item in every if item.name == "-Xcompiler" for each in _items(_host_arguments(item.value), False)
+    ]
     left_out = ("", "-o", *_ABOUT_THE_DEPFILE)
     return Command(
         compiler,
         is_nvcc,
         source,
         output,
-        _dependencies(items, output),
+        dependencies,
         arguments=[word for item in items if item.name not in _ABOUT_THE_DEPFILE for word in item.words],
         settings=[word for item in items if item.name not in (*left_out, *options.FORCED, "-t") for word in item.words],
         options=[line for item in every if item.name not in left_out for line in _key_lines(item)],
         forced=[item.value for item in every if item.name in options.FORCED],
+        mapped=[item.value.partition("=")[0] for item in (*every, *passed) if item.name in options.PREFIX_MAPS],
+        is_relocatable=any(item.name == "-dc" or item[:2] == ("-rdc", "true") for item in every),
         language=_language(items, is_nvcc),
     )
 
@@ -127,7 +140,7 @@ def _split_gcc(word: str) -> tuple[str, str | None]:
 def _split_nvcc(word: str) -> tuple[str, str | None]:
     name, equals, value = word.partition("=")
     name = options.NVCC_SHORT_NAMES.get(name) or (name[1:] if name.startswith("--") else name)
-    if name in options.NVCC_VALUED:
+    if name in options.NVCC_VALUED or name in options.PREFIX_MAPS:
         return name, value if equals else None
     if re.fullmatch(r"-t\d+", word):
         return "-t", word[2:]

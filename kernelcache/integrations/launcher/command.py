@@ -36,5 +36,9 @@ class Command(NamedTuple):
     options: list[str]
     # The headers of -include and -imacros.
     forced: list[str]
+    # The start of a path that each -ffile-prefix-map and its like replaces.
+    mapped: list[str]
+    # Whether it makes relocatable device code.
+    is_relocatable: bool
     # "c", "c++" or "cu".
     language: str

@@ -10,7 +10,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.claim import Claim
@@ -20,8 +19,9 @@ from kernelcache.entries.entry import BINARY, MEMO, Entry, entry_of
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
-from kernelcache.integrations.launcher.manifest import ABSENT, Manifest, States, content_at, unpacked
+from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
 from kernelcache.integrations.launcher.places import Places
+from kernelcache.integrations.launcher.watch import Watch, stamp_of
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.imports import late
 
@@ -35,11 +35,10 @@ else:
     survey = late("kernelcache.integrations.launcher.survey")
 
 _PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-# The kernel stamps files by a clock that lags by up to one tick.
-_TICK_NS = 20_000_000
-_SECOND_NS = 1_000_000_000
 # The entry's file that says how the compiler's messages spelled each path.
 _SPELLINGS = "paths.json"
+# Not within a longer path. The escape that sets a colour may come before it.
+_START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
 
 class Compile:
@@ -51,17 +50,20 @@ class Compile:
     def __init__(self, client: Client, command: Command) -> None:
         self._client, self._command = client, command
         self._name = os.path.basename(command.source)
-        self._source_stamp = _stamp(command.source)
+        self._source_stamp = stamp_of(command.source)
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
-        self._macros = b"".join(_as_directive(line) for line in command.options if line.startswith("-D"))
+        self._toolchain = toolchain.probe(command, client.folder)
+        self._macros = os.fsencode("".join(f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
             directives.check_repeatable(directives.joined(source + b"\n" + self._macros), self._name)
-        self._toolchain = toolchain.probe(command, client.folder)
         self._places = Places(command, self._toolchain)
         self._states = States(self._places)
         self._parts = self._parts_of(source)
-        self._details = dict[str, str]()
+        words = (word for line in self._toolchain.commands for word in line.split()[1:])
+        self._details = {
+            "implied options": _valid("\n".join(dict.fromkeys(word for word in words if word not in command.options)))
+        }
         self._manifest: Manifest | None = None
 
     def run(self) -> None:
@@ -83,8 +85,15 @@ class Compile:
             "environment": _lines({name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}),
             "folders": " ".join(f"{name}{'s' if places.is_system_header(name) else ''}" for name in places.folders),
             "programs": _lines(self._toolchain.programs),
-            "commands": "\n".join(self._toolchain.commands),
+            "commands key": digest(os.fsencode("\n".join(self._toolchain.commands))),
         }
+        if command.mapped:
+            folders = {name: os.path.abspath(path) for name, path in (places.folders | {"[.]": ""}).items()}
+            matched = ([name for name, path in folders.items() if f"{path}/".startswith(old)] for old in command.mapped)
+            parts["mapped folders"] = "\n".join(map(" ".join, matched))
+        if command.is_relocatable:
+            # nvcc makes a module's name from its path. Two copies of one source must not share it in one link.
+            parts["output"] = os.path.relpath(command.output)
         if self._client.settings.cc_keep_paths:
             parts["paths"] = _lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
         return {name: _valid(text) for name, text in parts.items()}
@@ -116,12 +125,12 @@ class Compile:
     def _replay(self, entry: Entry) -> None:
         entry.write_to(self._command.output)
         if self._manifest:
-            self._write_depfile({self._places.spelled(name): name for name in self._manifest.listed})
+            self._write_depfile(list(map(self._places.spelled, self._manifest.listed)), self._manifest)
         spellings = json.loads(entry.files.get(_SPELLINGS, b"{}"))
         ours = {os.fsencode(theirs): os.fsencode(self._places.path(name)) for theirs, name in spellings.items()}
         messages = [entry.files.get(stream, b"") for stream in ("stdout", "stderr")]
         if ours:
-            paths = re.compile(rb"(?<![\w./-])(?:%s)(?=[:(,])" % b"|".join(map(re.escape, ours)))
+            paths = re.compile(rb"%s(?:%s)(?=[:(,])" % (_START_OF_A_PATH, b"|".join(map(re.escape, ours))))
             messages = [paths.sub(lambda path: ours[path[0]], text) for text in messages]
         self.status = 0
         _print(*messages)
@@ -131,35 +140,29 @@ class Compile:
         with tempfile.TemporaryDirectory(prefix="kernelcache-cc-") as scratch:
             # Always -MD: -MMD would leave out the headers of -isystem.
             rules = os.path.join(scratch, "depfile")
-            started = time.time_ns()
+            watch = Watch(self._places, self._source_stamp)
             status, stdout, stderr = _run(
                 [command.compiler, *command.arguments, "-MD", "-MF", rules, "-MT", depfile.TARGET]
             )
             if status == 0:
                 listed = depfile.read(rules)
-                self._write_depfile({path: next(iter(self._places.names_of(path)), path) for path in listed})
+                # With the system's headers, until the manifest has said which those are.
+                self._write_depfile(listed, None)
         self.status = status
         _print(stdout, stderr)
         if status == 0:
             try:
-                self._publish(claim, listed, started, {"stdout": stdout, "stderr": stderr})
+                self._publish(claim, listed, watch, {"stdout": stdout, "stderr": stderr})
             except Uncacheable as reason:
                 claim.bypass(str(reason))
 
-    def _publish(self, claim: Claim, listed: list[str], started: int, messages: dict[str, bytes]) -> None:
+    def _publish(self, claim: Claim, listed: list[str], watch: Watch, messages: dict[str, bytes]) -> None:
         command, places = self._command, self._places
-        manifest = survey.Survey(places, listed, self._macros, may_use_pch=not command.is_nvcc).manifest()
+        manifest = survey.Survey(places, listed, self._macros, is_nvcc=command.is_nvcc).manifest()
+        self._write_depfile(listed, manifest)
         states = States(places).of(manifest)
         # After the files have been hashed, so that what was hashed is what was compiled.
-        if _stamp(command.source) != self._source_stamp:
-            raise Uncacheable(f"{command.source} changed during the compile")
-        for name, state in states.items():
-            is_source = os.path.basename(name) == self._name and _stamp(places.path(name)) == self._source_stamp
-            is_gone = state == ABSENT and name in manifest.read
-            if is_gone or (
-                state not in (ABSENT, "folder") and not is_source and _has_changed(places.path(name), started)
-            ):
-                raise Uncacheable(f"{places.path(name)} changed during the compile")
+        watch.check(manifest, states)
 
         files = {stream: text for stream, text in messages.items() if text}
         said = b"".join(files.values())
@@ -167,19 +170,18 @@ class Compile:
             files[_SPELLINGS] = json.dumps(spellings).encode()
         output = NamedFile(command.output)
         contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files}
-        details = {"headers": self._described(states)}
+        details = self._details | {"headers": self._described(states)}
         entry = entry_of(self._key_of_output(states), contents, details=details, built_for=self._target())
         # First, so that those who wait for this compile can find it.
         request = Request(self._key(manifest="1"), self._name, ORIGIN, role=MEMO, accept=lambda _: False)
         self._client.begin(request).publish(manifest.packed())
         claim.publish(entry)
 
-    def _write_depfile(self, names_by_path: dict[str, str]) -> None:
+    def _write_depfile(self, paths: list[str], manifest: Manifest | None) -> None:
         if wanted := self._command.dependencies:
-            is_left_out = self._places.is_system_header
-            paths = [
-                path for path, name in names_by_path.items() if wanted.with_system_headers or not is_left_out(name)
-            ]
+            if manifest and not wanted.with_system_headers:
+                left_out = set(manifest.system)
+                paths = [path for path, name in zip(paths, manifest.listed) if name not in left_out]
             source = self._command.source.removeprefix("./")
             depfile.write(wanted, [source, *(path for path in paths if path.removeprefix("./") != source)])
 
@@ -191,7 +193,7 @@ class Compile:
 
     def _target(self) -> str:
         """Returns the GPU that it is built for, if there is exactly one."""
-        targets = set(re.findall(r"^ptxas .*?-arch=(sm_\w+)", self._parts["commands"], re.MULTILINE))
+        targets = set(re.findall(r"^ptxas .*?-arch=(sm_\w+)", "\n".join(self._toolchain.commands), re.MULTILINE))
         return targets.pop() if len(targets) == 1 else ""
 
 
@@ -215,24 +217,6 @@ def _print(stdout: bytes, stderr: bytes) -> None:
         if text and stream:
             stream.buffer.write(text)
             stream.flush()
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _has_changed(path: str, since: int) -> bool:
-    """Goes by the change time, which no program can set back. Some file systems keep it in whole seconds."""
-    changed = max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns)
-    return changed + (_TICK_NS if changed % _SECOND_NS else _SECOND_NS) >= since
-
-
-def _as_directive(option: str) -> bytes:
-    return os.fsencode(f"#define {option[2:].replace('=', ' ', 1)}\n")
 
 
 def _lines(texts: dict[str, str]) -> str:

@@ -13,7 +13,7 @@ _GAP = rb"(?:[ \t]|%s)*" % _COMMENT
 _INCLUDE = re.compile(rb"#%s(?:include(?:_next)?|import|embed)\b%s(%s|\w)" % (_GAP, _GAP, _NAME))
 _COMMENT_OR_STRING = re.compile(rb'%s|//[^\n]*|("(?:[^"\\\n]|\\.)*"|\'(?:[^\'\\\n]|\\.)\')' % _COMMENT)
 _CLOCK = re.compile(rb"\b__(?:DATE|TIME|TIMESTAMP)__\b")
-_ASSEMBLER_INCLUDE = re.compile(rb'\.(?:incbin|include)\s*\\?"|\.incbin\s')
+_ASSEMBLER_INCLUDE = re.compile(rb'\.incbin\b|\.include(?:\s|\\t)*\\?"')
 _TESTS = (b"__has_include", b"__has_include_next", b"__has_embed")
 
 

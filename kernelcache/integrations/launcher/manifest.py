@@ -21,6 +21,8 @@ class Manifest(NamedTuple):
     sought: list[str]
     # The files of the depfile, in its order.
     listed: list[str]
+    # Those of them that are found only as system headers, which -MMD leaves out.
+    system: list[str]
 
     def packed(self) -> bytes:
         """Returns the bytes that `unpacked` reads."""

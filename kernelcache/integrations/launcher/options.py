@@ -96,7 +96,7 @@ _WITH_OTHER_FILES = re.compile(
         |gsplit-dwarf|include-pch|emit-pch|load$|analyze|ivfsoverlay|ldir|apply-controls|optf|options-file|remap
         |f(?:plugin|pass-plugin|profile|auto-profile|branch-probabilities|test-coverage|dump-|stack-usage|callgraph-info
             |time-|device-time-trace|mem-report|modules|module-|prebuilt|pch-|save-optimization|opt-info[^=]*=|deps-
-            |sanitize-\w*list|xray-\w+-\w+=|diagnostics-(?:format=\w+-file|add-output)|preprocessed|compare-debug)
+            |sanitize-[\w-]*list|xray-\w+-\w+=|diagnostics-(?:format=\w+-file|add-output)|preprocessed|compare-debug)
     )""",
     re.VERBOSE,
 )
@@ -112,8 +112,8 @@ def check_unknown(option: str) -> None:
     first, *passed = re.split(r"[\s,=]+", option)
     is_listing = first in ("-Wa", "-Xassembler") and any(re.match(r"-a|--MD", word) for word in passed)
     is_input = first in ("-Wp", "-Xpreprocessor", "-Xclang") and any(re.match(r"-[IMi]", word) for word in passed)
-    names_a_file = "/" in option or any(
-        word.startswith("@") or ("." in word and os.path.isfile(word)) for word in passed
-    )
+    # A bare word such as "all" or "3" is a file's name only by chance, but for the value of an -f option.
+    paths = [word for word in passed if "." in word or first.startswith("-f")]
+    names_a_file = "/" in option or any(word.startswith("@") for word in passed) or any(map(os.path.isfile, paths))
     if is_listing or is_input or names_a_file or any(map(has_other_files, (option, first, *passed))):
         raise Uncacheable(f"{option} may read or write other files")

@@ -17,7 +17,7 @@ class Places:
         self.quoted_only = toolchain.quoted_only
         self.source = f"{SOURCE}/{os.path.basename(command.source)}"
         # The forced includes that lie at their own paths, and the names of those that are searched for.
-        direct = [path for path in command.forced if os.path.isfile(path)]
+        direct = [path for path in toolchain.forced if os.path.isfile(path)]
         self.forced = [f"[forced {at + 1}]/{os.path.basename(path)}" for at, path in enumerate(direct)]
         self.forced_names = [path for path in toolchain.forced if path not in direct]
         # Each as the compiler spells it.
@@ -49,7 +49,7 @@ class Places:
         return sorted(dict.fromkeys(names), key=lambda name: (len(name.partition("/")[2]), name))
 
     def is_system_header(self, name: str) -> bool:
-        """Whether -MMD leaves a file out of the depfile."""
+        """Whether a name is in a folder of system headers."""
         return name.partition("/")[0] in self._system
 
     def _real(self, folder: str) -> str:

@@ -16,6 +16,8 @@ from kernelcache.integrations.launcher.places import SOURCE, Places
 
 # Links can give one file any number of names.
 _MAX_NAME_LENGTH = 2048
+# The code that nvcc generates includes these, in a last pass that its depfile does not cover.
+_IN_NVCCS_OWN_CODE = ("crt/host_runtime.h", "fatbinary_section.h")
 # A file's identity: its device and its inode.
 _File = tuple[int, int]
 
@@ -23,9 +25,9 @@ _File = tuple[int, int]
 class Survey:
     """Makes the manifest of one compile. Raises Uncacheable if that cannot be complete."""
 
-    def __init__(self, places: Places, listed: list[str], macros: bytes, *, may_use_pch: bool) -> None:
+    def __init__(self, places: Places, listed: list[str], macros: bytes, *, is_nvcc: bool) -> None:
         """`listed` are the depfile's paths, and `macros` the command's -D options as directives."""
-        self._places, self._listed, self._macros, self._may_use_pch = places, listed, macros, may_use_pch
+        self._places, self._listed, self._macros, self._is_nvcc = places, listed, macros, is_nvcc
         self._kind = cache(lambda name: kind_at(places.path(name)))
         self._file = cache(lambda name: _identity(places.path(name)))
         self._texts: dict[_File, bytes] = {}
@@ -45,6 +47,8 @@ class Survey:
             self._add(name)
         for text in places.forced_names:
             self._search(Name(text, is_quoted=True), "[.]")
+        for text in _IN_NVCCS_OWN_CODE if self._is_nvcc else ():
+            self._take_as_read(Name(text, is_quoted=True), None)
         self._follow()
         reached = set(self._read.values())
         for path, file in files.items():
@@ -54,9 +58,22 @@ class Survey:
         if self._computing:
             self._search_as_if_computed()
         self._add_tests()
-        if self._may_use_pch:
+        if not self._is_nvcc:
             self._rule_out_precompiled_headers()
-        return Manifest(sorted(self._read), sorted(self._sought - self._read.keys()), self._names_for_depfile(files))
+        own = {file for name, file in self._read.items() if not places.is_system_header(name)}
+        listed = self._names_for_depfile(files)
+        system = [name for name, file in zip(listed, files.values()) if file not in own]
+        return Manifest(sorted(self._read), sorted(self._sought - self._read.keys()), listed, system)
+
+    def _take_as_read(self, included: Name, beside: str | None) -> None:
+        """Adds each file of this name, and those that it includes in quotes, whether or not the depfile has them."""
+        for name in self._candidates(included, beside):
+            if self._kind(name) == "file" and self._file(name) not in self._texts:
+                names, _ = directives.includes_in(self._texts[self._load(self._places.path(name))])
+                for each in names:
+                    if each.is_quoted:
+                        self._take_as_read(each, posixpath.dirname(name))
+        self._search(included, beside)
 
     def _load(self, path: str) -> _File:
         content, file = content_at(path), _identity(path)

@@ -46,8 +46,10 @@ class Toolchain(NamedTuple):
     quoted_only: int
     # Those of `search` that do not hold system headers.
     user_folders: frozenset[str]
-    # The headers that are included before the source, by the command or by nvcc.
+    # The headers that are included before the source: by the command, by nvcc or by a wrapper script.
     forced: list[str]
+    # Each macro that an option defines, as NAME or NAME=VALUE, by whichever way the option came.
+    macros: list[str]
 
 
 def probe(command: Command, folder: Folder | None) -> Toolchain:
@@ -66,7 +68,6 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
             raise Uncacheable("nvcc would run no host compiler")
         numbers = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", " ".join(host))
         versions.append(f"nvcc {'.'.join(numbers)}")
-        forced += [name for before, name in pairwise(host) if before == "-include" and name not in forced]
         asked = [_located(host[0], path), *_without_files(host[1:]), "-c"]
     else:
         asked = [command.compiler, *command.settings]
@@ -91,6 +92,12 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
     programs += [_located(name, path) for name in re.findall(r"^COLLECT_GCC=(.*)", report, re.MULTILINE)]
     programs += [_located(words[0], path) for words in behind]
 
+    if version[1] == "clang":
+        programs += _libraries_of(_located(behind[0][0], path))
+    pairs = [pair for words in (*commands, *behind) for pair in pairwise(words)]
+    forced += [name for before, name in pairs if before in options.FORCED]
+    macros = [word.removeprefix("-D") for before, word in pairs if "-D" in (before, word[:2]) and word != "-D"]
+
     by_name: dict[str, str] = {}
     for program in dict.fromkeys(map(os.path.realpath, programs)):
         name = os.path.basename(program)
@@ -102,7 +109,8 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
         quoted + others,
         len(quoted),
         frozenset(quoted) | _user_folders(asked, others),
-        forced,
+        list(dict.fromkeys(forced)),
+        list(dict.fromkeys(macros)),
     )
 
 
@@ -121,7 +129,7 @@ def _nvcc_plan(command: Command) -> tuple[list[list[str]], dict[str, str]]:
     return commands, variables
 
 
-def _ask(words: list[str]) -> str:
+def _ask(words: list[str], **variables: str) -> str:
     try:
         answer = subprocess.run(
             words,
@@ -129,7 +137,7 @@ def _ask(words: list[str]) -> str:
             input=b"extern int probe;\n",
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"LC_ALL": "C"},
+            env=os.environ | {"LC_ALL": "C"} | variables,
             timeout=_TIMEOUT_SECONDS,
             check=False,
         )
@@ -192,6 +200,12 @@ def _user_folders(words: list[str], search: list[str]) -> frozenset[str]:
     variable = [os.path.normpath(path) for path in os.environ.get("CPATH", "").split(os.pathsep)]
     own = (named("-I") | set(variable)) - named("-isystem")
     return frozenset(folder for folder in search if os.path.normpath(folder) in own)
+
+
+def _libraries_of(clang: str) -> list[str]:
+    """Lists the shared libraries that hold clang's code, where the program itself is a stub."""
+    listed = _ask([clang, "--version"], LD_TRACE_LOADED_OBJECTS="1")
+    return re.findall(r"^\tlib(?:clang|LLVM)\S* => (.+) \(0x", listed, re.MULTILINE)
 
 
 def _located(program: str, path: str | None) -> str:

@@ -71,6 +71,41 @@ def test_nvccs_other_outputs_hit_with_the_toolkit_at_another_path(tmp_path, kind
     assert project.read(f"k.{kind}") == built
 
 
+def test_mmd_lists_a_header_that_a_system_folder_holds_but_did_not_supply(tmp_path):
+    files = {
+        "a.c": '#include "own.h"\n#include "vendor/x.h"\n#include <y.h>\n',
+        "own.h": "",
+        "vendor/x.h": "",
+        "vendor/y.h": "",
+    }
+    project = Project(tmp_path / "project", files)
+    words = "gcc", "-isystem", project.root / "vendor", "-MMD", "-c", project.root / "a.c"
+    project.run(*words)
+    real = project.dependencies("a.d")
+    assert str(project.root / "vendor/x.h") in real[2]
+    for outcome in ("miss", "hit"):
+        assert project.build(*words) == outcome
+        assert project.dependencies("a.d") == real
+
+
+def test_two_copies_of_one_source_link_as_relocatable_code(tmp_path):
+    project = Project(tmp_path / "project", dict.fromkeys(("a/k.cu", "b/k.cu"), "static __global__ void k() {}"))
+    for folder in "ab":
+        assert project.build(compiler("nvcc"), "-dc", f"{folder}/k.cu", "-o", f"{folder}/k.o") == "miss"
+    assert project.read("a/k.o") != project.read("b/k.o")
+
+
+def test_a_prefix_map_that_starts_to_match_recompiles_and_coloured_warnings_have_this_nodes_paths(tmp_path):
+    files = {"a.c": "const char* f(void) { int unused; return __FILE__; }"}
+    first, second = (Project(tmp_path / name, files, KERNELCACHE_DIR=tmp_path / "cache") for name in ("one", "two"))
+    for project, old, outcome in ((first, "/typo", "miss"), (first, first.root, "miss"), (second, second.root, "hit")):
+        options = "-Wall", "-fdiagnostics-color=always", f"-ffile-prefix-map={old}=."
+        assert project.build("gcc", *options, "-c", project.root / "a.c") == outcome
+    assert b"one/a.c" not in second.read("a.o")
+    assert "two/a.c" in second.stderr
+    assert "one/a.c" not in second.stderr
+
+
 def test_paths_can_be_kept_in_the_key(tmp_path):
     files = {"a.c": "const char* f(void) { return __FILE__; }"}
     first, second = (Project(tmp_path / name, files, KERNELCACHE_DIR=tmp_path / "cache") for name in ("one", "two"))
@@ -102,6 +137,9 @@ def test_links_and_queries_pass_through_uncounted(tmp_path):
         ({"a.h": '#define A 1\nasm(".incbin \\"a.c\\"");'}, [], "the assembler read a file"),
         ({"a.h": "#define S(x) #x\n#if !__has_include(S(b.h))\n#define A 1\n#endif"}, [], "computed"),
         ({"a.h.gch": ""}, [], "precompiled header"),
+        ({"a.h": '#define A 1\nasm(".incbin\\t" "\\"a.c\\"");'}, [], "the assembler read a file"),
+        ({}, ["-Wp,-DWHEN=__TIME__"], "uses __TIME__"),
+        ({"seed": ""}, ["-frandom-seed=seed"], "may read or write"),
         ({}, ["--coverage"], "--coverage may read or write"),
         ({}, ["-save-temps"], "-save-temps may read or write"),
         ({}, ["-Wp,-MD,a.d"], "may read or write"),
@@ -142,6 +180,9 @@ def test_a_failed_compile_is_the_compilers_own_and_is_not_stored(tmp_path):
         assert project.stderr == real
     project.build(*GCC, "--no-such-option", status=1)
     assert "unrecognized command-line option" in project.stderr
+    project.write("a.c", "")
+    project.build(*GCC, "-MD", "-MF", "no folder/a.d", status=1)
+    assert "kernelcache" not in project.stderr
 
 
 def test_the_compile_runs_where_the_cache_fails_or_cannot_be_imported(tmp_path):
@@ -192,14 +233,22 @@ def test_a_signed_bundle_serves_a_strict_node_and_a_miss_names_the_header(tmp_pa
     node.write("a.h", "#define A 2\n")
     assert node.build(*GCC, status=1) == "miss"
     assert "headers  [source]/a.h " in node.stderr
+    node.build(*GCC, "-O2", status=1)
+    assert "(none) -> -O2" in node.stderr
+    assert "headers" not in node.stderr
 
 
 def test_cmake_builds_in_another_folder_with_no_compile(tmp_path):
     lists = "cmake_minimum_required(VERSION 3.18)\nproject(p C)\nadd_library(a STATIC a.c)\n"
+    lists += "include(CheckIncludeFile)\ncheck_include_file(unistd.h HAS_UNISTD)\n"
     for name, outcome in (("first", "miss"), ("second", "hit")):
         project = Project(tmp_path / name, SMALL | {"CMakeLists.txt": lists}, KERNELCACHE_REMOTE=tmp_path / "remote")
         launcher = shutil.which("kernelcache-cc", path=Path(sys.executable).parent)
-        project.run(compiler("cmake"), "-B", "build", f"-DCMAKE_C_COMPILER_LAUNCHER={launcher}")
+        # Its trial compiles are not for strict mode to refuse.
+        configured = project.run(
+            compiler("cmake"), "-B", "build", CMAKE_C_COMPILER_LAUNCHER=launcher, KERNELCACHE_STRICT=1
+        )
+        assert "unistd.h - found" in configured
         project.run("cmake", "--build", "build")
         assert project.counts() == {"hit": 0, "miss": 0, "bypass": 0, "error": 0} | {outcome: 1}
     project.write("a.h", "#define A 2\n")

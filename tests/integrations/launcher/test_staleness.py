@@ -1,7 +1,9 @@
 """kernelcache-cc never serves an output that the compiler would not have made."""
 
+import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -79,10 +81,17 @@ def test_a_changed_cpath_recompiles(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", ["echo '#define A 2' > system/a.h", "echo > first/a.h", "echo >> a.c", "rm system/a.h"]
+    "change",
+    [
+        "echo '#define A 2' > system/a.h",
+        "echo > first/a.h",
+        "echo >> a.c",
+        "rm system/a.h",
+        "mv system old; ln -s x system",
+    ],
 )
 def test_nothing_is_stored_if_an_input_changes_during_the_compile(tmp_path, change):
-    project = Project(tmp_path / "project", BASE | {"system/a.h": ONE})
+    project = Project(tmp_path / "project", BASE | {"system/a.h": ONE, "x/a.h": TWO})
     gcc = script(project.root / "wrapped-gcc", f'gcc "$@" || exit\ncase "$*" in *a.c*) {change};; esac')
     assert project.build(gcc, *GCC[1:]) == "bypass"
     assert project.kernelcache("ls", "--all", "--json").strip() == "[]"
@@ -96,6 +105,22 @@ def test_what_lies_behind_a_wrapper_and_what_native_means_are_in_the_key(tmp_pat
     machines = [("gcc", "haswell"), ("gcc", "skylake-avx512"), (compiler("clang"), "haswell"), ("gcc", "haswell")]
     outcomes = [project.build(wrapper, "-march=native", *GCC[1:], BEHIND=behind, CPU=cpu) for behind, cpu in machines]
     assert outcomes == ["miss", "miss", "miss", "hit"]
+
+
+def test_a_header_that_a_wrapper_forces_is_keyed_by_its_content(tmp_path):
+    project = Project(tmp_path / "project", {"a.c": "int a = A;", "one/a.h": ONE, "two/a.h": TWO})
+    for folder in ("one", "two"):
+        wrapper = script(project.root / "wrapped-gcc", f'exec gcc -include {project.root}/{folder}/a.h "$@"')
+        assert project.build(wrapper, "-c", "a.c") == "miss"
+
+
+def test_clangs_libraries_are_in_the_key(tmp_path):
+    project = Project(tmp_path / "project", {"a.c": ""})
+    project.build(compiler("clang"), "-c", "a.c")
+    libraries = re.findall(r"lib(?:clang|LLVM)\S*(?= =>)", project.run("ldd", compiler("clang")))
+    shown = project.kernelcache("ls", "--json")
+    programs = project.kernelcache("show", json.loads(shown)[0]["id"])
+    assert [name for name in ("clang", *libraries) if name.partition(".")[0] not in programs] == []
 
 
 KERNEL = """
@@ -130,7 +155,12 @@ def test_nvcc_recompiles_for_the_host_pass_for_each_architecture_and_for_its_var
         project.write(name, text)
         assert (name, project.build(*words)) == (name, "miss")
     assert project.build(*words) == "hit"
-    assert project.build(*words, NVCC_APPEND_FLAGS="--use_fast_math") == "miss"
+    # Only the code that nvcc generates includes this one.
+    project.write("own/.keep", "")
+    assert project.build(*words, "-Iown") == "miss"
+    project.write("own/crt/host_runtime.h", "#include_next <crt/host_runtime.h>\n")
+    assert project.build(*words, "-Iown") == "miss"
+    assert project.build(*words, "-Iown", NVCC_APPEND_FLAGS="--use_fast_math") == "miss"
     assert "(none) -> -use_fast_math" in project.kernelcache("why", "k.cu")
     assert project.build(*words, NVCC_PREPEND_FLAGS="--keep") == "bypass"
 
