@@ -23,7 +23,7 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
-from kernelcache.entries.entry import BINARY, MEMO, Entry, as_stream, contents_of
+from kernelcache.entries.entry import BINARY, MEMO, TUNING, Entry, as_stream, contents_of
 from kernelcache.entries.explain import explain
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter, Listing, NoSuchEntry, resolve_id, short_ids
@@ -39,6 +39,8 @@ _ORDERS: dict[str, Callable[[IndexRow], Any]] = {
     "name": lambda row: (row.name, row.target),
 }
 _LATEST = 5
+# A table has the start and the end of a longer name, since generated names differ at either.
+_MAX_NAME = 60
 _NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
 _all_option = click.option("--all", "with_memos", is_flag=True, help="Include memos, which are hidden by default.")
 
@@ -51,10 +53,13 @@ def row_json(row: IndexRow) -> dict[str, Any]:
 def print_rows(rows: list[IndexRow], store: Listing) -> None:
     """Prints entries as a table, under the shortest ids that tell them apart in `store`."""
     short, variants, now = short_ids(store.ids()), variants_of(rows), time.time()
+    for row in rows:
+        if row.role == TUNING:
+            variants[row.id] = f"(tuning) {variants.get(row.id, '')}".rstrip()
     has_variants = any(variants.values())
     cells = (
         (
-            *(short.get(row.id, row.id[:8]), row.name or "-", row.target or "-", row.toolchain or "-"),
+            *(short.get(row.id, row.id[:8]), _shortened(row.name) or "-", row.target or "-", row.toolchain or "-"),
             *(format_size(row.bytes), format_seconds(row.compile_seconds), format_age(now - row.last_used)),
             *([variants.get(row.id, "")] if has_variants else []),
         )
@@ -63,6 +68,13 @@ def print_rows(rows: list[IndexRow], store: Listing) -> None:
     when = "STORED" if isinstance(store, RemoteEntries) and not store.knows_uses else "LAST USED"
     header = ("ID", "NAME", "TARGET", "TOOLCHAIN", "SIZE", "COMPILE", when, *(["VARIANT"] if has_variants else []))
     output.table(header, cells, right=(4, 5))
+
+
+def _shortened(name: str) -> str:
+    if len(name) <= _MAX_NAME:
+        return name
+    end = _MAX_NAME // 3
+    return f"{name[: _MAX_NAME - end - len('...')]}...{name[-end:]}"
 
 
 @click.command()
