@@ -18,7 +18,17 @@ _TRITON = "triton"
 # The details of a Triton kernel that hold Python, each with the end of the name under which it is shown.
 _TRITON_SOURCES = {"source": ".py", "called source": " (functions that it calls)"}
 # The parts and details of Triton's entries that tell one function's variants apart.
-_VARYING = ("constexprs", "options", "signature", "globals", "environment", "first line", "tuned for", "gpu")
+_VARYING = (
+    "constexprs",
+    "options",
+    "signature",
+    "globals",
+    "other globals",
+    "environment",
+    "first line",
+    "tuned for",
+    "gpu",
+)
 
 
 def sizes_of(entry: Entry) -> dict[str, int]:

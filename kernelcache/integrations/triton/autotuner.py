@@ -16,7 +16,7 @@ from triton.runtime.autotuner import Autotuner
 from kernelcache.cache.client import client_of
 from kernelcache.compilers.targets import StandInUse
 from kernelcache.integrations import registry
-from kernelcache.integrations.triton import failed_configs, stand_in
+from kernelcache.integrations.triton import failed_configs, ranks, stand_in
 from kernelcache.integrations.triton.entries import ORIGIN
 from kernelcache.integrations.triton.switches import switch_in_use
 from kernelcache.integrations.triton.tuning import Tuning
@@ -88,6 +88,11 @@ def _sharing(original: Callable[..., bool]) -> Callable[..., bool]:
     def check_disk_cache(self: Any, tuning_key: Any, configs: list[Any], bench_fn: Callable[[], None]) -> bool:
         if stand_in.is_in_use():
             _compile_each_config(self, bench_fn)
+            return False
+        if ranks.may_meet(self, configs):
+            if vars(self).get(_SETTING):
+                return original(self, tuning_key, configs, bench_fn)
+            bench_fn()
             return False
         tuning = Tuning(self, tuning_key, configs, bench_fn)
         # Triton's own files cannot hold a config that has a hook.

@@ -12,7 +12,6 @@ import triton.language as tl
 from kernelcache.entries.index_row import MAX_INDEXED_PART
 from kernelcache.integrations.registry import NotRecognised
 
-GLOBALS = "globals"
 # The options whose defaults follow from the target, and would only repeat that it differs.
 _FROM_THE_TARGET = (
     "arch",
@@ -52,7 +51,7 @@ def compile_under_way(frame: FrameType | None) -> Compile | None:
 
 
 def details_of(call: Compile) -> dict[str, str]:
-    """Describes all that Triton's digest is made from, but for Triton itself, which is the key's toolchain."""
+    """Describes what Triton's digest is made from, but for the globals, and Triton itself, which is the toolchain."""
     function = getattr(call.src, "fn", None)
     if function is None:
         # A file of IR.
@@ -71,7 +70,7 @@ def details_of(call: Compile) -> dict[str, str]:
 
 
 def function_details(function: Any, constants: Iterable[object] = ()) -> dict[str, str]:
-    """Describes a function, those that it calls or is given as `constants`, and the globals that they read."""
+    """Describes a function, and those that it calls or is given as `constants`."""
     details = dict(_in_pieces("source", function.src))
     # Triton hashes where each function starts, since the binary has line numbers.
     details["first line"] = str(function.starting_line_number)
@@ -79,10 +78,6 @@ def function_details(function: Any, constants: Iterable[object] = ()) -> dict[st
     if called:
         details |= _in_pieces("called source", "\n".join(each.src for each in called))
         details["called first lines"] = listed((each.__name__, each.starting_line_number) for each in called)
-    # Triton's own list of them depends on which function it hashed first.
-    used = [pair for each in (function, *called) for pair in _named_in(each.fn)]
-    if constexprs := sorted({(name, readable(value)) for name, value in used if isinstance(value, tl.constexpr)}):
-        details[GLOBALS] = listed(constexprs)
     return details
 
 
@@ -165,7 +160,7 @@ def called_by(function: Any, constants: Iterable[object] = ()) -> list[Any]:
 
 def _named_in(function: Any) -> list[tuple[str, object]]:
     """Lists what a Python function's names may stand for: in its closure, its globals, and modules among those."""
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     values = [
         (name, cell.cell_contents) for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
     ]
@@ -179,9 +174,9 @@ def _named_in(function: Any) -> list[tuple[str, object]]:
     return values
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     """Lists the globals and attributes that code names, in its comprehensions too."""
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each))
     return [*code.co_names, *inner]
 
 

@@ -11,6 +11,7 @@ from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.triton.details import Compile, target_name
+from kernelcache.integrations.triton.globals_read import Globals
 from kernelcache.integrations.triton.gpu_model import gpu_model
 from kernelcache.integrations.triton.recipes import NotRepeatable, recipe_of
 
@@ -21,9 +22,11 @@ _BINARY_SUFFIXES = (".cubin", ".hsaco")
 _BINARY_FILE = "binary file"
 
 
-def key_of(triton_key: str, filename: str) -> Key:
+def key_of(triton_key: str, filename: str, read: Globals | None = None) -> Key:
     """Makes the key of a group or a lone file. Triton's digest covers the source, the options and the target."""
     parts = {"triton key": triton_key, "file": filename}
+    if read:
+        parts |= read.parts()
     if role_of(filename) == TUNING:
         parts["gpu"] = gpu_model()
     return Key(parts, toolchain=TOOLCHAIN)
@@ -47,13 +50,13 @@ def metadata_in(files: Mapping[str, bytes], filename: str) -> dict[str, Any]:
         return {}
 
 
-def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None) -> Entry:
+def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None, read: Globals) -> Entry:
     """Makes the entry that holds these files, with the recipe of the compile that made them."""
     filename = key.parts["file"]
     binary = next((name for name in files if name.endswith(_BINARY_SUFFIXES)), next(iter(files)))
     recipe, labels = None, {_BINARY_FILE: binary}
     try:
-        recipe = recipe_of(call) if call else None
+        recipe = recipe_of(call, read) if call else None
     except NotRepeatable as reason:
         labels[NO_RECIPE] = str(reason)
     # The kernel is worth keeping without one.

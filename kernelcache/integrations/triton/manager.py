@@ -1,6 +1,7 @@
 """Triton's own cache manager, with kernelcache behind it.
 
-Every file lies where Triton alone would put it, since Inductor's static launcher and bundler look there.
+Every file lies where Triton alone would put it, since Inductor's static launcher and bundler look there. Where
+Triton's digest leaves out a global, that place serves every value in turn, so Triton is given a copy that lies apart.
 """
 
 import inspect
@@ -9,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -21,13 +23,23 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
+from kernelcache.entries.key import Key, digest
 from kernelcache.errors import CacheMissError
 from kernelcache.events import recording
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import report_fault, still_running, was_reached_by_version_1
-from kernelcache.integrations.triton import autotuner, entries, failed_configs, installation, seen_targets, stand_in
-from kernelcache.integrations.triton.details import GLOBALS, Compile, compile_under_way, details_of, target_name
+from kernelcache.integrations.triton import (
+    autotuner,
+    entries,
+    failed_configs,
+    installation,
+    ranks,
+    seen_targets,
+    stand_in,
+)
+from kernelcache.integrations.triton.details import Compile, compile_under_way, details_of, target_name
 from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.integrations.triton.globals_read import Globals, globals_of_source
 from kernelcache.integrations.triton.switches import switch_in_use
 from kernelcache.settings.folder import LIBRARY_FILES
 from kernelcache.support import forks
@@ -112,6 +124,10 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         self._call: Compile | None = None
         self._seen_targets: list[Any] = []
         self._is_set_aside = False
+        self._globals = Globals()
+        # The folder of Triton's digest, which `cache_dir` may leave.
+        self._usual_folder: str = self.cache_dir
+        self._is_shared = True
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         """Returns the paths of a kernel's files, or None if Triton must compile it."""
@@ -122,12 +138,24 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         self._call = self._guarded(lambda: compile_under_way(caller), None)
         if switch_in_use():
             return own
-        return self._guarded(lambda: self._look_up(filename, own, caller), own)
+        if self._call:
+            self._globals = globals_of_source(self._call.src)
+        if self._globals.unknown:
+            self._set_aside()
+            return None
+        if self._globals.unhashed:
+            self._move_to_folder_of_globals()
+            own = super().get_group(filename)
+        group = self._guarded(lambda: self._look_up(filename, own, caller), own)
+        if group:
+            self._guarded(lambda: self._copy_to_usual_folder(filename, group), None)
+        return group
 
     def put_group(self, filename: str, group: dict[str, str]) -> Any:
         """Publishes a kernel's files, and then notes them in Triton's folder."""
         # In this order, no other process finds the kernel in Triton's folder alone.
         self._guarded(lambda: self._publish(filename, group), None)
+        self._guarded(lambda: self._copy_to_usual_folder(filename, group), None)
         return super().put_group(filename, group)
 
     def get_file(self, filename: str) -> str | None:
@@ -137,6 +165,9 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             return path
         own = {filename: path} if path else None
         caller = sys._getframe(1)
+        if entries.role_of(filename) == TUNING and self._guarded(lambda: ranks.may_meet_in_caller(caller), True):
+            self._is_shared = False
+            return path
         return (self._guarded(lambda: self._look_up(filename, own, caller), own) or {}).get(filename)
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
@@ -146,7 +177,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
                 self._set_aside()
         elif entries.role_of(filename) == TUNING and stand_in.is_in_use():
             self._set_aside()
-        elif not filename.startswith("__grp__"):
+        elif self._is_shared and not filename.startswith("__grp__"):
             content = data if isinstance(data, bytes) else str(data).encode()
             self._guarded(lambda: self._publish_files(filename, {filename: content}), None)
         path: str = super().put(data, filename, binary)
@@ -157,15 +188,6 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         request = self._request(filename, caller)
         # A recording must hold every kernel, so there Triton's own copy does not do.
         claim = self._client.begin(request) if own and not recording.is_under_way() else self._client.claim(request)
-        if claim.entry is not None and _has_other_globals(claim.entry, request):
-            self._client.bypass(
-                request.name,
-                ORIGIN,
-                "a global constexpr that Triton's digest leaves out has changed; "
-                f"`kernelcache rm {claim.entry.id[:8]}` makes room for the new build",
-            )
-            self._set_aside()
-            return None
         if claim.entry is not None:
             # This node's own timings are better than another's.
             return own if own and request.role != KERNEL else self._unpack(filename, claim.entry, own or {})
@@ -185,17 +207,21 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             )
         return None
 
+    def _key(self, filename: str) -> Key:
+        return entries.key_of(self.key, filename, self._globals)
+
     def _request(self, filename: str, caller: FrameType) -> Request:
-        key, call = entries.key_of(self.key, filename), self._call
+        key, call = self._key(filename), self._call
+        was_managed = "TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1()
         is_strict = self._client.settings.strict
         return Request(
             key,
             entries.name_of(filename),
             ORIGIN,
-            self._guarded(lambda: details_of(call), dict[str, str]()) if call else {},
+            self._guarded(lambda: details_of(call) | self._globals.details(), dict[str, str]()) if call else {},
             entries.role_of(filename),
             in_progress=still_running(caller),
-            in_version_1="TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1(),
+            in_version_1=was_managed and not self._globals.unhashed,
             # A lone file is a library that links to the driver, so no prewarm without a GPU can have built it.
             is_required=self._is_group and not (is_strict and failed_configs.is_known(self._client, key)),
         )
@@ -213,6 +239,24 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             self._is_set_aside = True
             self.cache_dir = tempfile.mkdtemp(dir=_folder_of_process(os.getpid()))
 
+    def _move_to_folder_of_globals(self) -> None:
+        """Sends this manager's files to a folder beside the usual one, which only these globals' values lead to."""
+        self.cache_dir = f"{self._usual_folder}-{digest(self._globals.unhashed.encode()).partition(':')[2]}"
+        try:
+            os.makedirs(self.cache_dir, exist_ok=True)
+        except OSError:
+            self.cache_dir = tempfile.mkdtemp(dir=_folder_of_process(os.getpid()))
+
+    def _copy_to_usual_folder(self, filename: str, group: dict[str, str]) -> None:
+        """Puts a kernel that its globals keep apart where Inductor looks too, in place of another value's build."""
+        if self.cache_dir == self._usual_folder or self._other_gpu():
+            return
+        usual = FileCacheManager.__new__(FileCacheManager)
+        vars(usual).update(key=self.key, cache_dir=self._usual_folder, lock_path=self.lock_path)
+        # Triton itself needs none of this, so a folder that is read-only will do.
+        with suppress(OSError):
+            usual.put_group(filename, {name: usual.put(Path(path).read_bytes(), name) for name, path in group.items()})
+
     def _unpack(self, filename: str, entry: Entry, own: dict[str, str]) -> dict[str, str]:
         """Writes those of an entry's files that Triton's folder lacks. Triton has no checksums, so each is compared."""
         paths = {}
@@ -225,9 +269,11 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def _publish(self, filename: str, group: dict[str, str]) -> None:
         files = {name: Path(path).read_bytes() for name, path in group.items()}
-        failed_configs.note_compile(entries.key_of(self.key, filename), is_finished=True)
+        failed_configs.note_compile(self._key(filename), is_finished=True)
         if switch := switch_in_use():
             self._client.bypass(entries.name_of(filename), ORIGIN, f"{switch} is set")
+        elif self._globals.unknown:
+            self._client.bypass(entries.name_of(filename), ORIGIN, self._globals.unknown)
         elif self._is_set_aside:
             if claim := self._claims.pop(filename, None):
                 claim.bypass(f"its tl.target_info saw {self._other_gpu()}, and not the target that it was compiled for")
@@ -237,7 +283,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             self._publish_files(filename, files)
 
     def _publish_files(self, filename: str, files: dict[str, bytes]) -> None:
-        entry = entries.entry_with(entries.key_of(self.key, filename), files, self._call)
+        entry = entries.entry_with(self._key(filename), files, self._call, self._globals)
         if claim := self._claims.pop(filename, None):
             claim.publish(entry)
         else:
@@ -254,11 +300,6 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             while self._claims:
                 self._claims.popitem()[1].release()
             return otherwise
-
-
-def _has_other_globals(entry: Entry, request: Request) -> bool:
-    """Whether an entry was built with other global constexprs. Triton hashes none in 3.4, and never a `module.NAME`."""
-    return GLOBALS in entry.details and entry.details[GLOBALS] != request.details.get(GLOBALS, entry.details[GLOBALS])
 
 
 @cache

@@ -18,6 +18,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from kernelcache.compilers.triton_recipe import why_not_imported
 from kernelcache.integrations.triton import manager
 from kernelcache.integrations.triton.details import called_by, is_jit_function
+from kernelcache.integrations.triton.globals_read import globals_of_source
 from kernelcache.integrations.triton.recipes import NotRepeatable, decode
 from kernelcache.integrations.triton.stand_in import StandIn
 
@@ -90,7 +91,7 @@ def _unwrapped(member: Any) -> Any:
 
 
 def _build(recipe: Mapping[str, Any], functions: _Functions) -> bool:
-    """Compiles a recipe, and returns whether its function has changed since it was recorded."""
+    """Compiles a recipe, and returns whether its function or a global has changed since it was recorded."""
     with _environment(recipe["environment"]):
         function = functions.find(recipe["module"], recipe["function"])
         if function.arg_names != recipe["parameters"]:
@@ -101,8 +102,9 @@ def _build(recipe: Mapping[str, Any], functions: _Functions) -> bool:
         has_changed = not _hash_as_recorded(function, recipe["function_key"])
         # This gives the function its class of source, which is another for Gluon.
         function.create_binder()
-        triton.compile(function.ASTSource(function, signature, constexprs, attributes), options=options)
-    return has_changed
+        source = function.ASTSource(function, signature, constexprs, attributes)
+        triton.compile(source, options=options)
+        return has_changed or globals_of_source(source).unhashed != recipe.get("other_globals", "")
 
 
 def _hash_as_recorded(function: Any, recorded: str) -> bool:

@@ -12,6 +12,7 @@ import triton.language as tl
 from kernelcache.compilers.triton_recipe import RECIPE_KIND, RECIPE_VERSION
 from kernelcache.entries.entry import Recipe
 from kernelcache.integrations.triton.details import Compile, chosen_options, is_jit_function
+from kernelcache.integrations.triton.globals_read import Globals
 
 _INDUCTORS_MODULES = "torch._inductor.runtime.compile_tasks."
 
@@ -20,7 +21,7 @@ class NotRepeatable(Exception):
     """Another process cannot repeat a compile. The message says why."""
 
 
-def recipe_of(call: Compile) -> Recipe:
+def recipe_of(call: Compile, read: Globals) -> Recipe:
     """Makes the recipe of a compile, or raises NotRepeatable."""
     function = getattr(call.src, "fn", None)
     if function is None:
@@ -42,6 +43,8 @@ def recipe_of(call: Compile) -> Recipe:
         "options": _encode(options),
         "environment": dict(sorted(call.env_vars.items())),
     }
+    if read.unhashed:
+        data["other_globals"] = read.unhashed
     return Recipe(RECIPE_KIND, RECIPE_VERSION, data)
 
 

@@ -25,6 +25,7 @@ from kernelcache.integrations.common import report_fault
 from kernelcache.integrations.triton import failed_configs, installation
 from kernelcache.integrations.triton.details import function_details, listed, readable, target_name
 from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.triton.globals_read import globals_of
 from kernelcache.integrations.triton.gpu_model import gpu_model
 
 
@@ -99,10 +100,12 @@ class Tuning:
             "function key": function.cache_key,
             "compiler key": digest((installation.triton_key() + make_backend(target).hash()).encode()),
         }
-        if any(" at 0x" in text for text in parts.values()):
+        read = globals_of(function)
+        if read.unknown or any(" at 0x" in text for text in parts.values()):
             return None
-        key = Key(parts, target_name(target.backend, target.arch), TOOLCHAIN)
-        return Request(key, function.__name__, ORIGIN, function_details(function), TUNING, in_version_1=False)
+        key = Key(parts | read.parts(), target_name(target.backend, target.arch), TOOLCHAIN)
+        details = function_details(function) | read.details()
+        return Request(key, function.__name__, ORIGIN, details, TUNING, in_version_1=False)
 
     def _usable_timings(self, entry: Entry) -> dict[Any, Any] | None:
         """Returns each config's timing, unless the best cannot run this launch, which may differ outside the key."""
