@@ -48,22 +48,21 @@ def test_why_names_an_edit_of_a_helper_a_global_or_the_position(node, cli):
     assert after("values * FACTOR", "values + FACTOR") == [
         ("called source", "    return values * FACTOR", "    return values + FACTOR")
     ]
-    if not IS_TRITON_3_4:
-        assert after("constexpr(2)", "constexpr(30)") == [("globals", "FACTOR: 2", "FACTOR: 30")]
+    part = "other globals" if IS_TRITON_3_4 else "globals"
+    assert after("constexpr(2)", "constexpr(30)") == [(part, "FACTOR: 2", "FACTOR: 30")]
     assert after("@triton.jit\ndef scale(", "\n@triton.jit\ndef scale(") == [("first line", "16", "17")]
 
 
-def test_a_global_that_tritons_digest_leaves_out_never_gives_the_old_kernel(node):
-    node.edit("values * FACTOR", "values * fake_gpu.FACTOR")
-    node.edit("import triton\n", "import triton, fake_gpu\n")
-    code = """
-    fake_gpu.plug_in()
-    fake_gpu.FACTOR = tl.constexpr(int(os.environ["FACTOR"]))
-    ir = scale[(1,)](X, 32, 128).asm["ttir"]
-    print(next(factor for factor in (3, 5) if f"{factor}.000000e+00" in ir))
-    """
-    assert [node.job(code, FACTOR=factor) for factor in (3, 5, 3)] == [3, 5, 3]
-    assert node.stats().items() >= {"compiles": 1, "bypassed": 1}.items()
+def test_ls_marks_a_tuning_result_and_shortens_a_long_name_only_in_its_table(node, cli):
+    name = "start_" + "x" * 120 + "_end"
+    node.edit("def fill(", f"def {name}(")
+    node.job(f"fake_gpu.plug_in()\ntriton.autotune(BLOCKS, ['n'])({name})[(1,)](X, 32)")
+    rows = cli("ls", *node.store, "--json")
+    assert [row["name"] for row in rows] == [name] * 3
+    _, *lines = cli("ls", *node.store).splitlines()
+    assert {line.split()[1] for line in lines} == {f"{name[:37]}...{name[-20:]}"}
+    (marked,) = [line.split()[0] for line in lines if line.endswith("(tuning)")]
+    assert [row["role"] for row in rows if row["id"].startswith(marked)] == ["tuning"]
 
 
 def test_an_edit_of_a_source_too_long_for_the_index_is_still_a_line(node, cli):
@@ -91,11 +90,11 @@ def test_show_has_the_source_the_registers_and_the_shared_memory_of_the_launch(n
 
 
 def test_a_strict_miss_names_the_constexpr_or_the_gpu(node, tmp_path):
-    node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(LAUNCH))
+    node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command(LAUNCH))
     fresh = TritonNode(tmp_path / "fresh", strict=True)
 
     def error(code):
-        return fresh.kernelcache("run", *fresh.python(code), status=1, KERNELCACHE_BUNDLES=tmp_path / "r.kcb").stderr
+        return fresh.kernelcache("run", *fresh.command(code), status=1, KERNELCACHE_BUNDLES=tmp_path / "r.kcb").stderr
 
     assert "constexprs  BLOCK 128 -> 256\nSearched" in error(LAUNCH.replace("128", "256"))
     elsewhere = error(LAUNCH.replace("plug_in()", "plug_in(80)"))
@@ -112,7 +111,7 @@ exec(inspect.getsource(compiler.compile).replace("backend ", "b ").replace("back
      .replace("backend)", "b)"), vars(compiler))
 triton.compiler.compile = compiler.compile
 """
-    finished = node.kernelcache("run", *node.python(rename + LAUNCH + "scale[(1,)](X, 32, 64)"))
+    finished = node.kernelcache("run", *node.command(rename + LAUNCH + "scale[(1,)](X, 32, 64)"))
     warning, summary = finished.stderr.splitlines()
     assert "is not recognised" in warning
     assert "2 misses" in summary

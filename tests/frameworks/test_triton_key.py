@@ -84,5 +84,5 @@ def test_a_fresh_node_hashes_no_library_and_any_change_is_seen(installed, tmp_pa
 
 def test_a_run_that_only_asked_for_the_key_has_used_no_kernel(tmp_path):
     node = TritonNode(tmp_path / "node")
-    assert "nothing recorded" in node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(KEY)).stderr
-    assert "no kernel was used" in node.kernelcache("prewarm", "--target", "90", *node.python(KEY), status=1).stderr
+    assert "nothing recorded" in node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command(KEY)).stderr
+    assert "no kernel was used" in node.kernelcache("prewarm", "--target", "90", *node.command(KEY), status=1).stderr

@@ -48,7 +48,7 @@ def test_prewarmed_with_no_gpu_they_all_hit_in_strict_mode(gpu, tmp_path):
     if len(target) > len("sm_90"):
         pytest.skip("liger asks torch.cuda whether the GPU is a Blackwell, and then launches with other options")
     builder, bundle = TritonNode(tmp_path / "builder", with_torch=True), tmp_path / "k.kcb"
-    words = "prewarm", "--target", target, "-o", bundle, *builder.python("import liger_job\nliger_job.step('cpu')")
+    words = "prewarm", "--target", target, "-o", bundle, *builder.command("import liger_job\nliger_job.step('cpu')")
     said = builder.kernelcache(*words, CUDA_VISIBLE_DEVICES="").stdout
     assert f"{KERNELS} compiled, 0 already cached, 0 carried over, 0 left out, 0 failed" in said
     code = """
@@ -80,7 +80,7 @@ def test_meta_tensors_name_the_same_kernels_as_real_ones(tmp_path):
         LigerSiLUMulFunction.apply(x * 2, x * 3).sum().backward()
     """
     node = TritonNode(tmp_path / "node", with_torch=True)
-    said = node.kernelcache("prewarm", "--target", "sm_80", *node.python(code), CUDA_VISIBLE_DEVICES="").stdout
+    said = node.kernelcache("prewarm", "--target", "sm_80", *node.command(code), CUDA_VISIBLE_DEVICES="").stdout
     assert "2 compiled, 0 already cached" in said
 
 
@@ -88,7 +88,7 @@ def test_a_recording_of_them_is_rebuilt_for_another_gpu(tmp_path):
     require(find_spec("liger_kernel"), "liger-kernel is missing; `make test-frameworks` installs it")
     step = "import liger_job\nliger_job.step('cpu')"
     node = TritonNode(tmp_path / "node", with_torch=True)
-    node.kernelcache("run", "--record", "r.kcb", *node.python(f"fake_gpu.plug_in(80)\n{step}"))
+    node.kernelcache("run", "--record", "r.kcb", *node.command(f"fake_gpu.plug_in(80)\n{step}"))
     node.kernelcache(
         "prewarm", "--target", "90", "--from", "r.kcb", "--import", "liger_kernel", "-o", tmp_path / "k.kcb"
     )

@@ -44,7 +44,7 @@ def hits_in_strict_mode(root, bundle, code):
 
 def test_every_config_is_built_for_each_target_and_no_timing_is_stored(node, tmp_path, cli):
     bundle = tmp_path / "k.kcb"
-    prewarm = "prewarm", "--target", "sm_80,sm_90,sm_90a", "-o", bundle, *node.python(TUNED)
+    prewarm = "prewarm", "--target", "sm_80,sm_90,sm_90a", "-o", bundle, *node.command(TUNED)
     finished = node.kernelcache(*prewarm, TRITON_CACHE_AUTOTUNING=1)
     assert "8 compiled, 0 already cached, 0 carried over, 0 left out, 0 failed" in finished.stdout
     assert "launcher libraries, and the tuning results of fill, mapped" in finished.stdout
@@ -57,9 +57,9 @@ def test_every_config_is_built_for_each_target_and_no_timing_is_stored(node, tmp
 
 
 def test_the_stand_in_is_used_only_by_prewarm_and_only_where_there_is_no_driver(node):
-    assert "0 active drivers" in node.kernelcache("run", *node.python("scale[(1,)](X, 32, 64)"), status=1).stderr
+    assert "0 active drivers" in node.kernelcache("run", *node.command("scale[(1,)](X, 32, 64)"), status=1).stderr
     code = "fake_gpu.plug_in(90)\nscale[(1,)](X, 32, 64)\nprint('launched', fake_gpu.launched)"
-    finished = node.kernelcache("prewarm", "--target", "sm_80,sm_90", *node.python(code))
+    finished = node.kernelcache("prewarm", "--target", "sm_80,sm_90", *node.command(code))
     assert finished.stdout.count("launched [[64]]") == 1
     assert "stand-in" not in finished.stdout
     assert "Left out: scale for sm_80: importing its module runs code" in finished.stdout
@@ -73,12 +73,12 @@ def test_the_stand_in_times_nothing_and_owns_up_to_its_guess(node):
     triton.runtime.cache.get_cache_manager("ab").put("1.0", "other.autotune.json", binary=False)
     print(any(backend.driver.is_active() for backend in triton.backends.backends.values()))
     """
-    finished = node.kernelcache("prewarm", "--target", "sm_90", *node.python(code))
+    finished = node.kernelcache("prewarm", "--target", "sm_90", *node.command(code))
     assert finished.stdout.startswith("False\n")
     assert "multiprocessors, which was guessed: 132 for sm_90" in finished.stdout
     assert "2 compiled, 0 already cached, 0 carried over" in finished.stdout
     assert not list(node.root.rglob("*.autotune.json"))
-    timing = node.python("triton.testing.do_bench(lambda: None)")
+    timing = node.command("triton.testing.do_bench(lambda: None)")
     assert (
         "nothing can be timed without a GPU" in node.kernelcache("prewarm", "--target", "90", *timing, status=1).stderr
     )
@@ -97,7 +97,7 @@ def test_a_build_whose_target_info_saw_another_gpu_is_stored_nowhere(node, drive
 @needs_target_info
 def test_the_stand_in_gives_target_info_its_own_target(node, tmp_path):
     bundle = tmp_path / "k.kcb"
-    finished = node.kernelcache("prewarm", "--target", "80,90", "-o", bundle, *node.python(COMPILE_FOR_90))
+    finished = node.kernelcache("prewarm", "--target", "80,90", "-o", bundle, *node.command(COMPILE_FOR_90))
     assert finished.stdout.startswith("80\n90\n")
     fresh = TritonNode(tmp_path / "fresh", strict=True)
     assert fresh.job("fake_gpu.plug_in(90)" + COMPILE_FOR_90, KERNELCACHE_BUNDLES=bundle) == 90
@@ -105,7 +105,7 @@ def test_the_stand_in_gives_target_info_its_own_target(node, tmp_path):
 
 def record(tmp_path, code, **variables):
     node = TritonNode(tmp_path / "recorder")
-    node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python("fake_gpu.plug_in(80)\n" + code), **variables)
+    node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command("fake_gpu.plug_in(80)\n" + code), **variables)
     return tmp_path / "r.kcb"
 
 
@@ -146,7 +146,7 @@ in_script[(1,)](X), make()[(1,)](X), scale[(1,)](X, 32, 64), total[(1,)](X, 64),
 fill[(1,)](X, 32, 64, enum.IntEnum("Level", "ONE TWO").TWO)
 """
     words = "prewarm", "--target", "sm_90", "--from", record(tmp_path, code)
-    node.python("open('imported', 'w')", imports="")
+    node.command("open('imported', 'w')", imports="")
     node.edit("X = ", "open('imported kernels', 'w')\nX = ")
     assert "needs --import triton_kernels" in node.kernelcache(*words, status=1).stderr
     assert not list(node.folder.glob("imported*"))
@@ -207,5 +207,5 @@ def test_inductor_does_not_take_the_stand_in_for_a_gpu(tmp_path):
         print(has_triton(), error)
     """
     node = TritonNode(tmp_path / "node", with_torch=True)
-    finished = node.kernelcache("prewarm", "--target", "sm_90", *node.python(code), CUDA_VISIBLE_DEVICES="")
+    finished = node.kernelcache("prewarm", "--target", "sm_90", *node.command(code), CUDA_VISIBLE_DEVICES="")
     assert finished.stdout.startswith("False Could not find an active GPU backend")

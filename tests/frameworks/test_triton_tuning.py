@@ -1,8 +1,12 @@
 """Autotuning results travel between nodes with no change to the program."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.frameworks.triton_nodes import IMPORTS, TritonNode
+from tests.processes import TIMEOUT
 
 REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
 
@@ -50,7 +54,7 @@ def test_install_reaches_autotuners_that_exist_already_and_respects_their_choice
     def timed(setting):
         node = fresh()
         node.edit('key=["n"]', 'key=["n"]' + setting)
-        node.script = node.python(code)[-1]
+        node.script = node.command(code)[-1]
         return int(node.run(cached=False))
 
     assert [timed(""), timed(""), timed(", cache_results=False")] == [2, 0, 2]
@@ -103,7 +107,7 @@ def test_a_recording_on_a_tuned_node_has_every_config(fresh, tmp_path, cli):
     code = "BLOCKS.append(triton.Config({'BLOCK': 256}))\n"
     node = fresh()
     node.job(code + tuning())
-    finished = node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(code + tuning()))
+    finished = node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command(code + tuning()))
     assert finished.stdout == "[0, 128]\n"
     other = TritonNode(tmp_path / "other", strict=True)
     assert other.job(code + tuning(gpu="name='Model B', fastest=64"), KERNELCACHE_BUNDLES=tmp_path / "r.kcb") == [2, 64]
@@ -117,12 +121,85 @@ Autotuner.check_disk_cache = lambda self, something, new: None
 kernelcache.install()
 """
     node = fresh()
-    words = node.python(tuning(), imports=change + IMPORTS)
+    words = node.command(tuning(), imports=change + IMPORTS)
     finished = node.kernelcache("run", "--", "env", "_KERNELCACHE_WATCHED=", *words[1:])
     warning, summary = finished.stderr.splitlines()
     assert finished.stdout == "[2, 128]\n"
     assert "the autotuner of Triton" in warning
     assert "2 misses" in summary
+
+
+def test_with_several_ranks_a_benchmark_that_runs_the_users_code_is_never_skipped(fresh):
+    code = """
+    fake_gpu.plug_in()
+    def nothing(*args, **kwargs):
+        pass
+    def bench(launch, quantiles):
+        return triton.runtime.driver.active.get_benchmarker()(launch, quantiles)
+    hooked = [triton.Config(config.kwargs, num_warps=config.num_warps, pre_hook=nothing) for config in BLOCKS]
+    X.zero_ = nothing
+    tuners = {
+        "plain": triton.autotune(BLOCKS, ["n"]),
+        "reset_to_zero": triton.autotune(BLOCKS, ["n"], reset_to_zero=["x"]),
+        "cached": triton.autotune(BLOCKS, ["n"], cache_results=True),
+        "do_bench": triton.autotune(BLOCKS, ["n"], do_bench=bench),
+        "cached do_bench": triton.autotune(BLOCKS, ["n"], do_bench=bench, cache_results=True),
+        "pre_hook": triton.autotune(BLOCKS, ["n"], pre_hook=nothing),
+        "post_hook": triton.autotune(BLOCKS, ["n"], post_hook=nothing),
+        "config hook": triton.autotune(hooked, ["n"]),
+        "pre-run hook": lambda kernel: kernel.add_pre_run_hook(nothing) or triton.autotune(BLOCKS, ["n"])(kernel),
+    }
+    timed = []
+    for number, (name, tuner) in enumerate(tuners.items(), 1):
+        fake_gpu.timed.clear()
+        tuner(fill)[(1,)](X, 32 * number)
+        timed += [name] if fake_gpu.timed else []
+    print(json.dumps(timed))
+    """
+    with_users_code = ["do_bench", "cached do_bench", "pre_hook", "post_hook", "config hook", "pre-run hook"]
+    assert fresh().job(code, WORLD_SIZE=2) == ["plain", "reset_to_zero", "cached", *with_users_code]
+    # The ranks have published none of those, and a single process does.
+    assert fresh().job(code, WORLD_SIZE=1) == with_users_code
+    node = fresh(strict=True)
+    assert node.job(code, WORLD_SIZE=2) == with_users_code
+    # Triton's own file, which the program asked for, still serves its node.
+    assert "cached do_bench" not in node.job(code, WORLD_SIZE=2)
+
+
+def test_a_warm_rank_joins_the_collective_in_a_cold_ranks_benchmark(tmp_path):
+    pytest.importorskip("torch")
+    code = """
+    fake_gpu.plug_in()
+    if ranks := os.environ.get("MEET_AT"):
+        import datetime, torch, torch.distributed as dist
+        wait = datetime.timedelta(seconds=60)
+        dist.init_process_group("gloo", init_method=ranks, rank=int(sys.argv[1]), world_size=2, timeout=wait)
+    sums = []
+    def bench(launch, quantiles):
+        launch()
+        if ranks:
+            dist.all_reduce(ones := torch.ones(1))
+            sums.append(ones.item())
+        return [1.0] * len(quantiles)
+    triton.autotune(BLOCKS, ["n"], do_bench=bench)(fill)[(1,)](X, 32)
+    print(sums)
+    if ranks:
+        dist.destroy_process_group()
+    """
+    warm, cold = (TritonNode(tmp_path / name, with_torch=True) for name in ("warm", "cold"))
+    warm.job(code)
+    variables = {"MEET_AT": f"file://{tmp_path}/meeting", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "kernelcache", "run", *node.command(code), str(rank)],
+            env=node.environment | variables,
+            cwd=node.folder,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, node in enumerate((warm, cold))
+    ]
+    assert [rank.communicate(timeout=TIMEOUT)[0].splitlines()[-1:] for rank in ranks] == [["[2.0, 2.0]"]] * 2
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ class TritonNode(FreshNode):
         self.triton_folder = self.root / "home/.triton/cache"
         self.environment["TRITON_DEFAULT_FP_FUSION"] = "1"
 
-    def python(self, code, imports=IMPORTS):
+    def command(self, code, imports=IMPORTS):
         """Writes a script, and returns the words that run it."""
         (self.folder / "job.py").write_text(imports + textwrap.dedent(code))
         return "--", sys.executable, self.folder / "job.py"
@@ -45,7 +45,7 @@ class TritonNode(FreshNode):
 
     def job(self, code, **variables):
         """Runs code under `kernelcache run`, and returns the last line that it prints, as JSON."""
-        lines = self.kernelcache("run", *self.python(code), **variables).stdout.splitlines()
+        lines = self.kernelcache("run", *self.command(code), **variables).stdout.splitlines()
         return json.loads(lines[-1]) if lines else None
 
     def edit(self, old, new):
