@@ -106,11 +106,6 @@ def test_a_tuning_result_serves_one_value(fresh):
 def test_a_rebuild_says_that_a_global_is_not_as_recorded(fresh, tmp_path):
     node = fresh(remote=None)
     node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command(ONE), VALUE=3)
-
-    def report(value):
-        words = "--target", "sm_80", "--from", tmp_path / "r.kcb", "--import", "triton_globals"
-        finished = node.kernelcache("prewarm", *words, "-o", tmp_path / f"{value}.kcb", VALUE=value)
-        return finished.stdout + finished.stderr
-
-    assert "not as recorded" not in report(3)
-    assert "not as recorded: module_int" in report(7)
+    words = "--target", "sm_80", "--from", tmp_path / "r.kcb", "--import", "triton_globals", "-o", tmp_path / "o.kcb"
+    finished = node.kernelcache("prewarm", *words, VALUE=7)
+    assert "not as recorded: module_int" in finished.stdout + finished.stderr

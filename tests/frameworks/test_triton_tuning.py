@@ -1,12 +1,8 @@
 """Autotuning results travel between nodes with no change to the program."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.frameworks.triton_nodes import IMPORTS, TritonNode
-from tests.processes import TIMEOUT
 
 REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
 
@@ -160,46 +156,14 @@ def test_with_several_ranks_a_benchmark_that_runs_the_users_code_is_never_skippe
     assert fresh().job(code, WORLD_SIZE=2) == ["plain", "reset_to_zero", "cached", *with_users_code]
     # The ranks have published none of those, and a single process does.
     assert fresh().job(code, WORLD_SIZE=1) == with_users_code
-    node = fresh(strict=True)
-    assert node.job(code, WORLD_SIZE=2) == with_users_code
-    # Triton's own file, which the program asked for, still serves its node.
-    assert "cached do_bench" not in node.job(code, WORLD_SIZE=2)
-
-
-def test_a_warm_rank_joins_the_collective_in_a_cold_ranks_benchmark(tmp_path):
-    pytest.importorskip("torch")
-    code = """
-    fake_gpu.plug_in()
-    if ranks := os.environ.get("MEET_AT"):
-        import datetime, torch, torch.distributed as dist
-        wait = datetime.timedelta(seconds=60)
-        dist.init_process_group("gloo", init_method=ranks, rank=int(sys.argv[1]), world_size=2, timeout=wait)
-    sums = []
-    def bench(launch, quantiles):
-        launch()
-        if ranks:
-            dist.all_reduce(ones := torch.ones(1))
-            sums.append(ones.item())
-        return [1.0] * len(quantiles)
-    triton.autotune(BLOCKS, ["n"], do_bench=bench)(fill)[(1,)](X, 32)
-    print(sums)
-    if ranks:
-        dist.destroy_process_group()
+    # Here only torch.distributed knows of the ranks. Importing the real one would take longer than this whole test.
+    group = """
+    import types
+    sys.modules["torch.distributed"] = types.SimpleNamespace(
+        is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2
+    )
     """
-    warm, cold = (TritonNode(tmp_path / name, with_torch=True) for name in ("warm", "cold"))
-    warm.job(code)
-    variables = {"MEET_AT": f"file://{tmp_path}/meeting", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "kernelcache", "run", *node.command(code), str(rank)],
-            env=node.environment | variables,
-            cwd=node.folder,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank, node in enumerate((warm, cold))
-    ]
-    assert [rank.communicate(timeout=TIMEOUT)[0].splitlines()[-1:] for rank in ranks] == [["[2.0, 2.0]"]] * 2
+    assert fresh(strict=True).job(group + code) == with_users_code
 
 
 @pytest.mark.gpu

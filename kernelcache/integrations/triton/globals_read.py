@@ -80,7 +80,7 @@ class _Reference(NamedTuple):
     """A name, with the attributes and the constant subscripts that follow it. A subscript is a tuple of one."""
 
     name: str
-    steps: tuple[str | tuple[object], ...]
+    steps: tuple[str | tuple[Any], ...]
 
 
 class _Source(NamedTuple):
@@ -281,7 +281,7 @@ def _references_in(node: ast.AST) -> Iterator[_Reference]:
 
 def _reference(node: ast.AST) -> _Reference | None:
     """Reads an expression such as `cfg.sizes["block"]`, or returns None for any other kind."""
-    steps: list[str | tuple[object]] = []
+    steps: list[str | tuple[Any]] = []
     while not isinstance(node, ast.Name):
         if isinstance(node, ast.Attribute):
             steps.append(node.attr)
