@@ -50,7 +50,7 @@ def test_install_reaches_autotuners_that_exist_already_and_respects_their_choice
     def timed(setting):
         node = fresh()
         node.edit('key=["n"]', 'key=["n"]' + setting)
-        node.script = node.python(code)[-1]
+        node.script = node.command(code)[-1]
         return int(node.run(cached=False))
 
     assert [timed(""), timed(""), timed(", cache_results=False")] == [2, 0, 2]
@@ -103,7 +103,7 @@ def test_a_recording_on_a_tuned_node_has_every_config(fresh, tmp_path, cli):
     code = "BLOCKS.append(triton.Config({'BLOCK': 256}))\n"
     node = fresh()
     node.job(code + tuning())
-    finished = node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.python(code + tuning()))
+    finished = node.kernelcache("run", "--record", tmp_path / "r.kcb", *node.command(code + tuning()))
     assert finished.stdout == "[0, 128]\n"
     other = TritonNode(tmp_path / "other", strict=True)
     assert other.job(code + tuning(gpu="name='Model B', fastest=64"), KERNELCACHE_BUNDLES=tmp_path / "r.kcb") == [2, 64]
@@ -117,12 +117,53 @@ Autotuner.check_disk_cache = lambda self, something, new: None
 kernelcache.install()
 """
     node = fresh()
-    words = node.python(tuning(), imports=change + IMPORTS)
+    words = node.command(tuning(), imports=change + IMPORTS)
     finished = node.kernelcache("run", "--", "env", "_KERNELCACHE_WATCHED=", *words[1:])
     warning, summary = finished.stderr.splitlines()
     assert finished.stdout == "[2, 128]\n"
     assert "the autotuner of Triton" in warning
     assert "2 misses" in summary
+
+
+def test_with_several_ranks_a_benchmark_that_runs_the_users_code_is_never_skipped(fresh):
+    code = """
+    fake_gpu.plug_in()
+    def nothing(*args, **kwargs):
+        pass
+    def bench(launch, quantiles):
+        return triton.runtime.driver.active.get_benchmarker()(launch, quantiles)
+    hooked = [triton.Config(config.kwargs, num_warps=config.num_warps, pre_hook=nothing) for config in BLOCKS]
+    X.zero_ = nothing
+    tuners = {
+        "plain": triton.autotune(BLOCKS, ["n"]),
+        "reset_to_zero": triton.autotune(BLOCKS, ["n"], reset_to_zero=["x"]),
+        "cached": triton.autotune(BLOCKS, ["n"], cache_results=True),
+        "do_bench": triton.autotune(BLOCKS, ["n"], do_bench=bench),
+        "cached do_bench": triton.autotune(BLOCKS, ["n"], do_bench=bench, cache_results=True),
+        "pre_hook": triton.autotune(BLOCKS, ["n"], pre_hook=nothing),
+        "post_hook": triton.autotune(BLOCKS, ["n"], post_hook=nothing),
+        "config hook": triton.autotune(hooked, ["n"]),
+        "pre-run hook": lambda kernel: kernel.add_pre_run_hook(nothing) or triton.autotune(BLOCKS, ["n"])(kernel),
+    }
+    timed = []
+    for number, (name, tuner) in enumerate(tuners.items(), 1):
+        fake_gpu.timed.clear()
+        tuner(fill)[(1,)](X, 32 * number)
+        timed += [name] if fake_gpu.timed else []
+    print(json.dumps(timed))
+    """
+    with_users_code = ["do_bench", "cached do_bench", "pre_hook", "post_hook", "config hook", "pre-run hook"]
+    assert fresh().job(code, WORLD_SIZE=2) == ["plain", "reset_to_zero", "cached", *with_users_code]
+    # The ranks have published none of those, and a single process does.
+    assert fresh().job(code, WORLD_SIZE=1) == with_users_code
+    # Here only torch.distributed knows of the ranks. Importing the real one would take longer than this whole test.
+    group = """
+    import types
+    sys.modules["torch.distributed"] = types.SimpleNamespace(
+        is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2
+    )
+    """
+    assert fresh(strict=True).job(group + code) == with_users_code
 
 
 @pytest.mark.gpu
