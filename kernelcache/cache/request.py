@@ -35,6 +35,8 @@ class Request(NamedTuple):
     timer: Callable[[], float] | None = None
     # Whether a miss is an error in strict mode. It is not for what no bundle can be expected to hold.
     is_required: bool = True
+    # Asked of an entry before it counts as a hit, for a key that rests on something that is slow to check.
+    check: Callable[[Entry], bool] | None = None
 
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""

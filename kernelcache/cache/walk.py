@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, serves
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import NEEDS, Entry
 from kernelcache.entries.key import Key
 from kernelcache.entries.record import Record
 from kernelcache.events import recording
@@ -15,7 +15,7 @@ from kernelcache.storage.tier import Tier
 
 def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
     """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
-    if entry := held_in_memory(tiers, request):
+    if (entry := held_in_memory(tiers, request)) and (not request.check or request.check(entry)):
         tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
         return entry
     for tier, record in stored(tiers, request, use=True, remotely=remotely):
@@ -25,6 +25,8 @@ def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | No
         if tier.kind == REMOTE and tiers.local:
             tiers.damage.discard(entry.id)
             record = tiers.local.put(record, replace=bool(request.rejected))
+        if tiers.local and NEEDS in entry.labels:
+            tiers.local.mark_used(entry.labels[NEEDS].split())
         recording.note(record)
         return tiers.remember(entry.key if request.accept else request.key, record.entry, len(record.data))
     return None
@@ -45,5 +47,5 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
                 record = read(tiers, tier, entry_id, use=use, insist=insist)
                 if record and request.has_rejected(record.entry):
                     tier.reject(record.entry)
-                elif record and serves(record.entry, request):
+                elif record and serves(record.entry, request) and (not request.check or request.check(record.entry)):
                     yield tier, record

@@ -22,6 +22,8 @@ BINARY = "binary"
 REBUILT = "(rebuilt)"
 # The label that names the files that were published from executable ones, with slashes between them.
 EXECUTABLE = "(executable)"
+# The label with the ids of the entries that its recipe needs, with spaces between them. A hit needs none of them.
+NEEDS = "(needs)"
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
 
 # A file of an entry. A large one is a Stream, which is read only when it is asked for.

@@ -22,13 +22,19 @@ def stamps(*files: str) -> list[tuple[str, int, int]]:
 
 def remembered(folder: Folder | None, facts: object, ask: Callable[[], str]) -> str:
     """Returns the result of `ask`, which is called again only for other `facts`."""
-    name = xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+    name = _name_of(facts)
     stored = read(folder, TOOLCHAINS, name) if folder else None
     memo = (_memos.get(name) or ask()) if stored is None else stored.decode(errors="replace")
     if folder and stored is None:
         write(folder, TOOLCHAINS, name, memo.encode())
     _memos[name] = memo
     return memo
+
+
+def recall(folder: Folder | None, facts: object) -> str | None:
+    """Returns what `remembered` has stored in a folder for these facts, if anything."""
+    stored = read(folder, TOOLCHAINS, _name_of(facts)) if folder else None
+    return None if stored is None else stored.decode(errors="replace")
 
 
 def read(folder: Folder, kind: str, name: str) -> bytes | None:
@@ -47,6 +53,10 @@ def write(folder: Folder, kind: str, name: str, memo: bytes) -> None:
     with suppress(OSError), folder.open(os.path.join(folder.make(kind), name)) as file:
         file.write(_checksummed(memo))
         file.truncate()
+
+
+def _name_of(facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 
 def _checksummed(memo: bytes) -> bytes:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
-from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.errors import DamagedRecord
@@ -64,6 +64,12 @@ class Store:
             if (data := partition.read(entry_id, use=use)) is not None:
                 return decode(data, entry_id)
         return None
+
+    def mark_used(self, entry_ids: Collection[str]) -> None:
+        """Counts those of these entries that are there as used. It unpacks none."""
+        for entry_id in entry_ids:
+            with suppress(DamagedRecord):
+                self.partitions[FORMAT_VERSION].read(entry_id, use=True)
 
     def put(self, record: Record, limit: int, *, replace: bool = False) -> Stored:
         """Stores a record. A sound one with its id stays instead, unless this one is to replace or supersedes it."""

@@ -32,6 +32,10 @@ class LocalTier:
         """Returns a checked record, or raises DamagedRecord."""
         return self.guarded(lambda store: store.get(entry_id, use=use), None)
 
+    def mark_used(self, entry_ids: Collection[str]) -> None:
+        """Counts those of these entries that are there as used, so that they are evicted last."""
+        self.guarded(lambda store: store.mark_used(entry_ids), None, report=False)
+
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
         """Lists the ids with a prefix, each after the time when it was compiled."""
         return [(row.created, row.id) for row in self.rows(prefix)]
