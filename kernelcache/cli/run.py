@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 import click
@@ -12,11 +13,15 @@ from kernelcache.cli.options import FILE, open_cache
 from kernelcache.entries.entry import MEMO
 from kernelcache.entries.record import Record
 from kernelcache.errors import BundleError, RefusedRecord
+from kernelcache.events.bypasses import Bypass
 from kernelcache.events.counters import Stats
 from kernelcache.storage.bundle import Bundle, check_destination, write_bundle
 from kernelcache.support.log import printable
 from kernelcache.support.units import Secret, counted, format_seconds
 from kernelcache.workflows.command import CannotStart, run_command
+
+_REASONS_SHOWN = 10
+_NAMES_SHOWN = 5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -28,10 +33,11 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
         check_destination(record)
     settings = open_cache().settings
     try:
-        status, counts, records, recording_fault = run_command(command, settings.directory, record=bool(record))
+        finished = run_command(command, settings.directory, record=bool(record))
     except CannotStart as error:
         click.echo(printable(f"kernelcache: {error}"), err=True)
         sys.exit(error.status)
+    status, counts, records, recording_fault, bypasses = finished
     summary = _summary(counts)
     if recording_fault:
         summary += printable(f", but {recording_fault}")
@@ -39,7 +45,7 @@ def run(record: str | None, command: tuple[str, ...]) -> None:
     elif record:
         summary += f", {_save(record, records, settings.signing_key, complete=status == 0)}"
     with suppress(OSError):
-        click.echo(summary, err=True)
+        click.echo("\n".join([*_not_cached(bypasses), summary]), err=True)
     if status < 0:
         # Ends the same way, without a core file of its own over the command's.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -62,6 +68,22 @@ def _save(path: str, records: list[Record], signing_key: Secret | None, *, compl
                 return printable(f"nothing recorded, as the run failed and {error}")
     count = write_bundle(path, [by_id[entry_id] for entry_id in sorted(by_id)], signing_key)
     return f"{counted(count, 'entry')} recorded" + ("" if complete else " (the run failed, so some may be missing)")
+
+
+def _not_cached(bypasses: Sequence[Bypass]) -> list[str]:
+    """Writes a line for each reason for a bypass, with the kernels that it held for."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, origin, reason in bypasses:
+        names.setdefault((origin, reason), []).append(name or "a kernel")
+    lines = []
+    for (origin, reason), all_names in list(names.items())[:_REASONS_SHOWN]:
+        more = f" and {len(all_names) - _NAMES_SHOWN:,} more" if len(all_names) > _NAMES_SHOWN else ""
+        lines.append(f"{', '.join(all_names[:_NAMES_SHOWN])}{more}{f' ({origin})' if origin else ''}: {reason}")
+    if len(names) > _REASONS_SHOWN:
+        lines.append(
+            f"others, for {counted(len(names) - _REASONS_SHOWN, 'more reason')}; KERNELCACHE_LOG=info names all"
+        )
+    return [printable(f"kernelcache: not cached: {line}") for line in lines]
 
 
 def _summary(counts: Stats) -> str:

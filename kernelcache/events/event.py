@@ -1,13 +1,21 @@
 """Event: what became of one claim. The counters are sums of these."""
 
 import logging
+import os
 from collections.abc import Hashable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL
-from kernelcache.events.counters import counters_for
+from kernelcache.events.counters import RUN_VARIABLE, counters_for
 from kernelcache.settings.folder import Folder
+from kernelcache.support.imports import late
 from kernelcache.support.log import inform, logger, printable, warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.events import bypasses
+else:
+    bypasses = late("kernelcache.events.bypasses")
 
 HIT, MISS, BYPASS = "hit", "miss", "bypass"
 MEMORY, DISK, BUNDLE, REMOTE = "memory", "disk", "bundle", "remote"
@@ -51,6 +59,10 @@ class Events:
             self.counters.add(misses=1, compiles=0 if event.reason else 1, compile_seconds=event.seconds)
         else:
             self.counters.add(bypassed=1)
+            if RUN_VARIABLE in os.environ:
+                # The import fails where no file can be opened.
+                with suppress(OSError):
+                    bypasses.note(bypasses.Bypass(event.name, event.origin, event.reason))
 
     def fault(self, topic: Hashable, message: str) -> None:
         """Counts a fault that was worked around, and warns of the first on each topic."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kernelcache.entries.record import Record
 from kernelcache.errors import KernelCacheError
+from kernelcache.events import bypasses as bypass_notes
 from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
 from kernelcache.events.recording import RECORDING_VARIABLE, noted
 from kernelcache.integrations.installing import add_hook_to
@@ -48,6 +49,7 @@ class Finished(NamedTuple):
     records: list[Record]
     # Why the recording is not whole, or "".
     recording_fault: str = ""
+    bypasses: Sequence[bypass_notes.Bypass] = ()
 
 
 def run_command(
@@ -70,10 +72,11 @@ def run_command(
         except OSError as error:
             raise CannotStart(command[0], error) from None
         counts = totals(Folder(tally, private=True))
+        bypasses = bypass_notes.noted(tally)
         try:
-            return Finished(status, counts, list(noted(tally)) if record else [])
+            return Finished(status, counts, list(noted(tally)) if record else [], "", bypasses)
         except KernelCacheError as error:
-            return Finished(status, counts, [], str(error))
+            return Finished(status, counts, [], str(error), bypasses)
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
