@@ -9,7 +9,6 @@ from kernelcache.cache.client import Client
 from kernelcache.cli import output
 from kernelcache.cli.options import FILE, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.cli.sharing import report_copies
-from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import DamagedRecord, PrewarmError
@@ -17,6 +16,7 @@ from kernelcache.storage.bundle import Bundle, write_bundle
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.upkeep import import_bundles
 from kernelcache.support.units import counted
+from kernelcache.workflows.needs import with_needs
 from kernelcache.workflows.prewarm import run_prewarm
 
 
@@ -67,21 +67,24 @@ def export(path: str, wanted: Filter) -> None:
     """Write entries to a bundle."""
     settings, store = open_cache()
     note_if_on_network()
-    rows = sorted(wanted.select(store.rows()), key=lambda row: row.id)
+    rows = wanted.select(store.rows())
     if not rows:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
-    count = write_bundle(path, _records(store, rows), settings.signing_key)
+    ids, warning = with_needs(rows, store)
+    count = write_bundle(path, _records(store, ids), settings.signing_key)
+    if warning:
+        output.line(warning, err=True)
     output.line(f"Wrote {counted(count, 'entry')} to {path}.")
 
 
-def _records(store: Store, rows: list[IndexRow]) -> Iterator[Record]:
-    for row in output.progress(rows, "Exporting"):
+def _records(store: Store, ids: list[str]) -> Iterator[Record]:
+    for entry_id in output.progress(ids, "Exporting"):
         try:
-            if record := store.get(row.id):
+            if record := store.get(entry_id):
                 yield record
         except DamagedRecord as damage:
             raise click.ClickException(
-                f"entry {row.id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
+                f"entry {entry_id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
             ) from None
 
 

@@ -11,6 +11,7 @@ from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_optio
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
 from kernelcache.support.units import Secret, counted, parse_secret, tidy
+from kernelcache.workflows.needs import with_needs
 from kernelcache.workflows.transfer import DEFAULT_JOBS, Copied
 
 _jobs_option = click.option(
@@ -26,7 +27,9 @@ _IDS_SHOWN = 5
 def push(destination: str, wanted: Filter, jobs: int) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
     remote, store = open_remote(destination, jobs), open_cache().store
-    ids = [row.id for row in wanted.select(store.rows())]
+    ids, warning = with_needs(wanted.select(store.rows()), store)
+    if warning:
+        output.line(warning, err=True)
     report_copies(remote.push(store, ids), lambda amount: f"Pushed {amount} to {remote.place}")
 
 

@@ -21,7 +21,9 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
+from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import Key
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
 from kernelcache.errors import CompileError, DamagedRecord, UnreadableRecord
 from kernelcache.storage import upkeep
@@ -48,6 +50,14 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
         raise click.UsageError("a bundle is never changed, so --fix does not go with --bundle; make it again")
     settings, store = open_cache()
     source = store if bundle is None else Bundle(bundle, settings.signing_key)
+
+    def find_pack(key: Key) -> Entry | None:
+        # A damaged pack is reported as that, and not as damage to each kernel that needs it.
+        with suppress(DamagedRecord):
+            if record := source.get(key.id):
+                return record.entry
+        return None
+
     damaged: list[tuple[IndexRow, str]] = []
     not_rebuilt: Counter[str] = Counter()
     rows, leftovers, database_damage = list[IndexRow](), 0, None
@@ -58,7 +68,12 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
         for row in output.progress(rows, "Verifying"):
             try:
                 entry = upkeep.verified(source, row)
-                if entry and recompile and not compiles_to_the_same_bytes(entry, store.folder):
+                if (
+                    entry
+                    and recompile
+                    and entry.role != MEMO
+                    and not compiles_to_the_same_bytes(entry, store.folder, find_pack)
+                ):
                     damaged.append((row, "its recipe compiles to other bytes"))
             except UnreadableRecord as shortage:
                 raise click.ClickException(

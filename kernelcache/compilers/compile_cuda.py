@@ -4,22 +4,21 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
-from kernelcache.compilers.nvrtc import toolchain
 from kernelcache.compilers.nvrtc.installed import installed_trees
-from kernelcache.compilers.nvrtc.job import make_source_job
+from kernelcache.compilers.nvrtc.job import request_for_source
+from kernelcache.compilers.nvrtc.obtaining import FrozenCompileError, bypass, obtain_source
 from kernelcache.compilers.nvrtc.options import Options, parse_options
-from kernelcache.compilers.nvrtc.snapshot import Unknowable, read_source, snapshot
+from kernelcache.compilers.nvrtc.snapshot import read_source, snapshot
+from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.compilers.nvrtc.text import clean
 from kernelcache.compilers.targets import is_cuda, resolve_target, stand_ins
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.key import Key, digest
-from kernelcache.errors import ArgumentError, CompileError
-from kernelcache.settings.folder import Folder
+from kernelcache.errors import ArgumentError
 
 ORIGIN = "cuda"
 _KERNEL_NAME = re.compile(rb"__global__\b[^;{]*?\b(?!__)(\w+)\s*\(")
@@ -36,7 +35,7 @@ def compile_cuda(
 ) -> Entry:
     """Compiles CUDA source, given as text or as the Path of a file, to a cubin, or finds it in the cache.
 
-    Every header that it can reach is part of the key, by content. With a target it needs no GPU; the default
+    Its headers are part of the key, by content. With a target it needs no GPU; the default
     is the current device. `name` is a label for the command line.
     """
     client = client_of(cache)
@@ -50,21 +49,15 @@ def compile_cuda(
     # NVRTC by itself does not know where cuda_fp16.h is.
     if toolkit := next(installed_trees("cuda"), None):
         parsed.include_dirs.extend([toolkit.root, os.path.join(toolkit.root, "cccl")])
+    given = Source(text, path or "kernel.cu", parsed, expressions)
+    wanted = request_for_source(target, client.folder, name, ORIGIN)._replace(other_targets=others)
+    freeze = partial(snapshot, text, given.folder, parsed, expressions, client.folder)
     try:
-        frozen = snapshot(text, os.path.dirname(path or "") or ".", parsed, expressions, client.folder)
-        job = make_source_job(frozen, target, client.folder)
-        request = Request(job.key, name, ORIGIN, any_toolchain=not job.can_build, other_targets=others)
-        return client.obtain(request, lambda: job.build(name, {})).entry
-    except Unknowable as unknowable:
-        reason = str(unknowable)
-    except CompileError as error:
-        if not error.log:
-            raise
-        # From the real files, the error has their real names. It may also find a header that only a macro names.
-        reason = "it compiles only from its real files"
-    entry = compile_in_place(text, path or "kernel.cu", parsed, expressions, target, name, client.folder)
-    client.bypass(name, ORIGIN, reason)
-    return entry
+        return obtain_source(client, given, freeze, wanted).entry
+    except FrozenCompileError:
+        pass
+    # From the real files, the error has their real names.
+    return bypass(client, given, wanted, "it compiles only from its real files").entry
 
 
 def kernel_name(source: bytes, name_expressions: tuple[str, ...]) -> str:
@@ -113,22 +106,3 @@ def _target_of(target: str | None, options: Options) -> str:
     if not is_cuda(resolved):
         raise ArgumentError(f"CUDA source needs a GPU target such as sm_90, not {resolved}")
     return resolved
-
-
-def compile_in_place(
-    text: bytes,
-    path: str | None,
-    options: Options,
-    expressions: tuple[str, ...],
-    target: str,
-    name: str,
-    folder: Folder | None,
-) -> Entry:
-    """Lets NVRTC read the real files. Nothing is stored, since no key can say what it read.
-
-    Quoted includes are looked for beside `path`, if there is one.
-    """
-    nvrtc = toolchain.find(folder)
-    built = nvrtc.compile(text, options.for_nvrtc(), target, {}, expressions, path)
-    key = Key({"not cached": digest(built.binary)}, target, nvrtc.identity)
-    return Entry(key, built.binary, name=name, lowered_names=built.lowered_names, log=built.log)

@@ -17,6 +17,8 @@ class Built(NamedTuple):
     binary: bytes
     log: str
     lowered_names: Mapping[str, str] = {}
+    # More files for its entry.
+    files: Mapping[str, bytes] = {}
 
 
 class Toolchain(Protocol):
@@ -51,12 +53,12 @@ class Job(NamedTuple):
         """Compiles the kernel, or raises CompileError."""
         if not self.can_build:
             raise CompileError(f"{name} is not cached for {self.key.target}, and {self.toolchain}")
-        binary, log, lowered_names = self.compile(self.toolchain)
+        binary, log, lowered_names, files = self.compile(self.toolchain)
         return Entry(
             self.key,
             binary,
             name=name,
-            files=self.files(),
+            files={**self.files(), **files},
             recipe=self.recipe,
             lowered_names=lowered_names,
             labels=labels,

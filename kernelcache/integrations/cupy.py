@@ -14,12 +14,13 @@ from typing import Any
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import Client, Obtained, check_cache, client_of
 from kernelcache.cache.loading import NoBuildLoads, load_or_rebuild
-from kernelcache.cache.request import Request
-from kernelcache.compilers.compile_cuda import compile_in_place, kernel_name
+from kernelcache.compilers.compile_cuda import kernel_name
 from kernelcache.compilers.gpu import import_cupy, refusable
-from kernelcache.compilers.nvrtc.job import make_source_job
+from kernelcache.compilers.nvrtc.job import request_for_source
+from kernelcache.compilers.nvrtc.obtaining import obtain_source
 from kernelcache.compilers.nvrtc.options import Options, parse_options
-from kernelcache.compilers.nvrtc.snapshot import Unknowable, snapshot
+from kernelcache.compilers.nvrtc.snapshot import snapshot
+from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.compilers.nvrtc.text import clean
 from kernelcache.compilers.nvrtc.toolchain import cupy_major
 from kernelcache.compilers.targets import stand_ins
@@ -132,30 +133,17 @@ def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
     target = f"sm_{given['arch'] or _current_architecture(compiler)}"
 
-    def obtain(rejected: tuple[Entry, ...]) -> Obtained:
-        try:
-            # CuPy compiles in an empty temporary folder, so nothing is beside the source.
-            job = make_source_job(snapshot(source, None, options, expressions, client.folder), target, client.folder)
-            if job.can_build and not job.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
-                raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {job.key.toolchain}")
-            request = Request(
-                job.key,
-                name,
-                ORIGIN,
-                any_toolchain=not job.can_build,
-                rejected=rejected,
-                other_targets=stand_ins(given["arch"], target),
-                in_version_1=in_version_1,
-            )
-            return client.obtain(request, lambda: job.build(name, {}))
-        except Unknowable as unknowable:
-            # CuPy's own cache would go on serving it after a header has changed.
-            entry = compile_in_place(source, None, options, expressions, target, name, client.folder)
-            client.bypass(name, ORIGIN, str(unknowable))
-            return Obtained(entry, True)
+    wanted = request_for_source(target, client.folder, name, ORIGIN)
+    if not wanted.any_toolchain and not wanted.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
+        raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
+    wanted = wanted._replace(other_targets=stand_ins(given["arch"], target), in_version_1=in_version_1)
+    # CuPy compiles in an empty temporary folder, so nothing is beside the source.
+    whole = Source(source, None, options, expressions)
+    freeze = functools.partial(snapshot, source, None, options, expressions, client.folder)
 
     def obtain_and_log(rejected: tuple[Entry, ...]) -> Obtained:
-        entry, compiled = obtain(rejected)
+        # A bypass is compiled here too, since CuPy's own cache would go on serving it after a header has changed.
+        entry, compiled = obtain_source(client, whole, freeze, wanted._replace(rejected=rejected))
         if compiled and given["log_stream"] is not None:
             given["log_stream"].write(entry.log)
         return Obtained(entry, compiled)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from kernelcache.compilers.nvrtc import cubin, program
+from kernelcache.compilers.nvrtc import cubin, layout, program
 from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import BINARY, KERNEL, Entry, contents_of
 from kernelcache.entries.index_row import IndexRow
@@ -70,9 +70,9 @@ def sources_of(entry: Entry) -> dict[str, str]:
         for name in entry.files
         if name.endswith((".c", ".cu")) and sizes[name] <= _MAX_READ_BYTES
     }
-    if entry.recipe and entry.recipe[:2] == (program.RECIPE_KIND, program.RECIPE_VERSION):
+    if entry.recipe and entry.recipe.kind in (program.RECIPE_KIND, layout.RECIPE_KIND):
         with suppress(LookupError, TypeError, ValueError):
-            found |= program.from_recipe(entry.recipe.data).sources()
+            found |= program.sources_in(entry.recipe.data)
     sources = {name: data.decode(errors="replace") for name, data in found.items()}
     for detail, text in entry.details.items():
         if name := _source_name(entry, detail):

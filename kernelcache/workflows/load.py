@@ -5,11 +5,10 @@ from typing import Any
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import Obtained, client_of
 from kernelcache.cache.loading import load_or_rebuild
-from kernelcache.cache.request import Request
 from kernelcache.compilers.gpu import Gpu, current_gpu
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, DeviceError, LoadError
-from kernelcache.workflows.rebuild import CannotRebuild, job_for
+from kernelcache.workflows.rebuild import CannotRebuild, finder_in, job_for, obtain_again
 
 
 class Module:
@@ -43,11 +42,8 @@ def load(entry: Entry, *, cache: Cache | None = None) -> Module:
 
     def another(rejected: tuple[Entry, ...]) -> Obtained:
         try:
-            job = job_for(entry, entry.target, client.folder)
+            return obtain_again(client, job_for(entry, entry.target, client.folder, finder_in(client)), entry, rejected)
         except CannotRebuild as reason:
             raise DeviceError(f"{entry.name} does not load on {gpu}, and cannot be built again: {reason}") from reason
-        return client.obtain(
-            Request(job.key, entry.name, entry.origin, rejected=rejected), lambda: job.build(entry.name, {})
-        )
 
     return load_or_rebuild(Obtained(entry, False), lambda each: Module(each, gpu, gpu.load(each)), another, client, gpu)

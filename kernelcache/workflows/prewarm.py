@@ -9,8 +9,8 @@ from typing import Any
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import Client, Obtained, client_of
-from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
+from kernelcache.compilers.nvrtc.files_job import FilesJob
 from kernelcache.compilers.targets import fits, resolve_targets
 from kernelcache.entries.entry import KERNEL, MEMO, TUNING, Entry
 from kernelcache.entries.key import Key
@@ -24,12 +24,14 @@ from kernelcache.support.units import counted
 from kernelcache.workflows.prewarm_command import Used, used_by
 from kernelcache.workflows.prewarm_report import Report as Report
 from kernelcache.workflows.prewarm_triton import checked_modules, is_triton_kernel, rebuild
-from kernelcache.workflows.rebuild import CannotRebuild, builds_for, job_for
+from kernelcache.workflows.rebuild import CannotRebuild, HeadersMissing, builds_for, finder_in, job_for, obtain_again
 from kernelcache.workflows.transfer import RemoteEntries
 
 Path = str | os.PathLike[str]
 # Wraps the builds as they finish, given how many there are.
 Progress = Callable[[Iterable[Any], int], Iterable[Any]]
+# Each job, with the entry that it came from.
+_Planned = dict[Key, tuple[Job | FilesJob, Entry]]
 
 
 def prewarm(
@@ -132,13 +134,18 @@ def _triton_kernels(
     return {each.id: client.keep(each) for each in (*fitting, *made)}
 
 
-def _plan(
-    used: list[Entry], targets: list[str], client: Client, report: Report
-) -> tuple[dict[Key, tuple[Job, Entry]], dict[str, Entry]]:
+def _plan(used: list[Entry], targets: list[str], client: Client, report: Report) -> tuple[_Planned, dict[str, Entry]]:
     """Returns the distinct jobs, each with the entry that it came from, and the entries that are carried over."""
-    planned: dict[Key, tuple[Job, Entry]] = {}
+    planned: _Planned = {}
     carried: dict[str, Entry] = {}
     changed: Counter[str] = Counter()
+    recorded, find_cached = {entry.key: entry for entry in used}, finder_in(client)
+
+    def find_pack(key: Key) -> Entry | None:
+        if pack := recorded.get(key) or find_cached(key):
+            carried.setdefault(pack.id, pack)
+        return pack
+
     for entry in used:
         name = entry.name or entry.id[:8]
         if entry.recipe is None:
@@ -155,10 +162,13 @@ def _plan(
         for target in targets:
             try:
                 if builds_for(entry, target):
-                    job = job_for(entry, target, client.folder)
+                    job = job_for(entry, target, client.folder, find_pack)
                     planned.setdefault(job.key, (job, entry))
             except CannotRebuild as reason:
-                report.failed.append((name, target, str(reason)))
+                if isinstance(reason, HeadersMissing) and entry.target == target:
+                    carried[entry.id] = client.keep(entry)
+                else:
+                    report.failed.append((name, target, str(reason)))
     for job, entry in planned.values():
         parts = job.key.parts
         changed.update(
@@ -170,7 +180,7 @@ def _plan(
         for part, count in changed.items()
     ]
     report.carried = sum(entry.role != MEMO for entry in carried.values())
-    bound = [entry for entry in carried.values() if entry.target and entry.role == KERNEL]
+    bound = [entry for entry in carried.values() if entry.target and entry.role == KERNEL and not entry.recipe]
     for target in targets:
         if lacking := {each.name for each in bound} - {each.name for each in bound if fits(each.target, target)}:
             report.warnings.append(
@@ -180,21 +190,23 @@ def _plan(
 
 
 def _build(
-    planned: dict[Key, tuple[Job, Entry]],
+    planned: _Planned,
     recorded: dict[Key, Entry],
     client: Client,
     report: Report,
     jobs: int | None,
     progress: Progress,
 ) -> dict[str, Entry]:
-    def obtain(job: Job, source: Entry) -> Obtained:
+    built: dict[str, Entry] = {}
+
+    def obtain(job: Job | FilesJob, source: Entry) -> Obtained:
         if job.key in recorded:
             return Obtained(client.keep(recorded[job.key]), False)
-        labels = {part: label for part, label in source.labels.items() if part in job.key.parts}
-        request = Request(job.key, source.name, source.origin, labels=labels, any_toolchain=not job.can_build)
-        return client.obtain(request, lambda: job.build(source.name, labels))
+        if isinstance(job, FilesJob) and (source.target, source.toolchain) == (job.key.target, job.key.toolchain):
+            # It is found below, unless the installed headers here are others.
+            built[source.id] = client.keep(source)
+        return obtain_again(client, job, source)
 
-    built = {}
     # Threads serve, since NVRTC releases the GIL and the C compiler is a process.
     with Pool(jobs or usable_cores(), "prewarm") as pool:
         pending: dict[Future[Obtained], Key] = {

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -19,6 +19,7 @@ from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
+from kernelcache.workflows.needs import ids_needed
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -132,14 +133,17 @@ class RemoteEntries:
         return self._copy(send, ids, "Pushing")
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
-        """Copies the entries that match into the store."""
+        """Copies the entries that match into the store, and then those that their recipes need."""
         self.check_exists()
         rows, limit, counters = self.select(wanted), self._settings.max_size, counters_for(store.folder)
         check_room(sum(row.bytes for row in rows), limit)
 
+        labels: list[Mapping[str, str]] = []
+
         def fetch(entry_id: str) -> bool:
             with suppress(DamagedRecord):
                 if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
+                    labels.append(held.entry.labels)
                     return False
             if (data := self._remote.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
                 raise DamagedRecord("it is damaged, or has just been removed")
@@ -148,11 +152,17 @@ class RemoteEntries:
             except RefusedRecord:
                 counters.add(refused=1)
                 raise
+            labels.append(record.entry.labels)
             stored = store.put(record, limit)
             counters.add(evictions=stored.evicted)
             return stored.is_new
 
-        return self._copy(fetch, [row.id for row in rows], "Pulling")
+        ids = [row.id for row in rows]
+        first = self._copy(fetch, ids, "Pulling")
+        if not (needed := sorted(ids_needed(labels).intersection(self._listed).difference(ids))):
+            return first
+        second = self._copy(fetch, needed, "Pulling headers")
+        return Copied(first.copied + second.copied, first.present + second.present, first.failed + second.failed)
 
     @cached_property
     def _listed(self) -> dict[str, Listed]:

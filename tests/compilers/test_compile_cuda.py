@@ -213,20 +213,17 @@ def test_files_as_editors_save_them_give_the_same_cubin(way):
 @pytest.mark.parametrize(
     ("lines", "options"),
     [
-        ('#define NAME "v.h"\n#include NAME', []),
-        ("#include NAME", ['-DNAME="v.h"']),
-        ("#include <next.h>", ["-Ia", "-I."]),
-    ]
-    + [('#include "v.h"\n__device__ char t[] = __TIME__;', []), ('#include "v.h"', ["-DWHEN=__DATE__"])]
-    + [('#define HAS(x) __has_include(x)\n#include "v.h"', []), ('??=include "v.h"', ["-std=c++14"])]
-    + [
-        ('#define HAS __has_include("a.h")\n#include "v.h"', []),
-        ('#include "v.h"\n#ifdef X\nX_HAS_INCLUDE(<a>)\n#endif', []),
+        ('#include "v.h"\n__device__ char t[] = __TIME__;', []),
+        ('#include "v.h"', ["-DWHEN=__DATE__"]),
+        ('#define NAME "dated.h"\n#include NAME', []),
+        ('??=include "v.h"', ["-std=c++14"]),
+        ('#define NAME "v.h"\n#if __has_include(NAME)\n#include NAME\n#endif', []),
+        ('#define HAS(x) __has_include(x)\n#define w v\n#if HAS(<w.h>)\n#endif\n#include "v.h"', []),
     ],
 )
 def test_what_no_key_can_cover_is_compiled_each_time_and_counted(counted, caplog, lines, options):
     caplog.set_level("INFO", "kernelcache")
-    write("a/next.h", "#include_next <v.h>\n")
+    write("dated.h", '#include "v.h"\n__device__ char day[] = __DATE__;\n')
     for value in (1, 2):
         write("v.h", defines(value))
         assert value_of(build(f"{lines}\n{KERNEL}", *options)) == value

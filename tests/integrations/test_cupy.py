@@ -73,14 +73,14 @@ def test_a_changed_user_header_is_not_served_stale_and_the_working_directory_is_
     assert len(kc.Cache()) == 2
 
 
-def test_a_header_behind_a_computed_include_is_not_served_stale(tmp_path, counted):
+def test_a_header_behind_a_computed_include_is_cached_and_not_served_stale(tmp_path, counted):
     kc.install_cupy()
-    cubins = set()
-    for value in (1, 2):
-        cubins.add(
-            compile_source(f"#include NAME\n{KERNEL}", [f'-DNAME="{write(tmp_path / "v.h", defines(value))}"']).cubin
-        )
-    assert len(cubins) == counted("bypassed") == 2
+    cubins = []
+    for value in (1, 2, 1):
+        header = write(tmp_path / "v.h", defines(value))
+        cubins.append(compile_source(f"#include NAME\n{KERNEL}", [f'-DNAME="{header}"']).cubin)
+    assert cubins[0] == cubins[2] != cubins[1]
+    assert (counted("compiles"), counted("bypassed")) == (2, 0)
 
 
 def test_if_the_driver_refuses_our_build_cupy_makes_its_own(monkeypatch, counted):

@@ -14,6 +14,7 @@ import msgpack
 from kernelcache.compilers.nvrtc.text import scan
 from kernelcache.entries.key import digest
 from kernelcache.settings.folder import Folder
+from kernelcache.storage.local import memo_files
 from kernelcache.storage.local.memo_files import remembered
 from kernelcache.support.imports import late
 
@@ -52,8 +53,19 @@ class Wants(NamedTuple):
 # Size, modification time and change time. No program can set the last one back.
 Stamp = tuple[int, int, int]
 
-# For each tree: a digest of its stamps, and its identity.
-_identities: dict[Tree, tuple[str, str]] = {}
+
+class _Survey(NamedTuple):
+    """A tree as it was when all of its files were last looked at."""
+
+    identity: str
+    files: dict[str, Stamp]
+    # A folder's stamp changes when a file in it is added, removed or renamed.
+    folders: dict[str, Stamp]
+    # The files that this process has found unchanged, or None if it made the survey itself.
+    confirmed: set[str] | None
+
+
+_identities: dict[Tree, _Survey] = {}
 
 
 @cache
@@ -85,27 +97,81 @@ def installed_trees(kind: str) -> Iterator[Tree]:
 
 def identity(tree: Tree, folder: Folder | None) -> str:
     """A digest of every file's name and content. Once per process, it checks that no file has changed."""
-    if (known := _identities.get(tree)) is None:
-        files = _stamps(tree.root)
-        stamped = _digest_of(files)
-        known = _identities[tree] = (
-            stamped,
-            remembered(folder, (tree.root, stamped), lambda: _content_digest(tree, files)),
-        )
-    return known[1]
+    known = _identities.get(tree)
+    if known is None or known.confirmed is not None:
+        folders: dict[str, Stamp] = {}
+        files = _stamps(tree.root, folders)
+        content = remembered(folder, (tree.root, _digest_of(files)), lambda: _content_digest(tree, files))
+        survey = _identities[tree] = _Survey(content, files, folders, None)
+        if known and known.identity != content:
+            wants.cache_clear()
+        if folder and (known is None or known[:3] != survey[:3]):
+            packed = msgpack.packb(survey[:3], unicode_errors="surrogateescape")
+            memo_files.write(folder, memo_files.TOOLCHAINS, _survey_name(tree), packed)
+        return content
+    return known.identity
+
+
+def presumed_identity(tree: Tree, folder: Folder | None) -> str:
+    """Returns the identity that a tree last had on this machine, if no file has been added or removed since.
+
+    Files may have been edited, so whoever relies on it must `confirm` those that matter.
+    """
+    if known := _identities.get(tree) or _last_survey(tree, folder):
+        return _identities.setdefault(tree, known).identity
+    return identity(tree, folder)
+
+
+def confirm(root: str, presumed: str, names: list[str] | None, folder: Folder | None) -> bool:
+    """Whether the named files of a tree, or with None all of them, are as they were under its presumed identity."""
+    tree = tree_of(root)
+    assert tree is not None
+    known = _identities.get(tree)
+    if known and known.confirmed is not None and names is not None and known.identity == presumed:
+        unchecked = set(names) - known.confirmed
+        if unchecked <= known.files.keys() and _are_unchanged(root, {name: known.files[name] for name in unchecked}):
+            known.confirmed.update(unchecked)
+            return True
+    return identity(tree, folder) == presumed
 
 
 def still_has(root: str, expected: str) -> bool:
     """For after a compile, which read the tree's files as they are now and not as they were when identified."""
     tree = tree_of(root)
-    try:
-        if tree and _identities.get(tree) == (_digest_of(_stamps(root)), expected):
+    with suppress(OSError):
+        known = _identities.get(tree) if tree else None
+        if known and (known.identity, known.files) == (expected, _stamps(root)):
             return True
-    except OSError:
-        pass
     _identities.clear()
     wants.cache_clear()
     return False
+
+
+def _survey_name(tree: Tree) -> str:
+    return digest(os.fsencode(f"survey of {tree.root}")).partition(":")[2]
+
+
+def _last_survey(tree: Tree, folder: Folder | None) -> _Survey | None:
+    packed = memo_files.read(folder, memo_files.TOOLCHAINS, _survey_name(tree)) if folder else None
+    if packed is None:
+        return None
+    content, files, folders = msgpack.unpackb(packed, use_list=False, unicode_errors="surrogateescape")
+    return _Survey(content, files, folders, set()) if _are_unchanged(tree.root, folders) else None
+
+
+def _are_unchanged(root: str, stamps: dict[str, Stamp]) -> bool:
+    try:
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return all(_stamp(os.stat(name or ".", dir_fd=descriptor)) == stamp for name, stamp in stamps.items())
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest_of(files: dict[str, Stamp]) -> str:
@@ -139,22 +205,30 @@ def wants(tree: Tree, folder: Folder | None) -> Wants:
                     (relative if beside else searched).add(wanted)
         return "\n\n".join("\n".join(sorted(filter(str.isprintable, names - {""}))) for names in (searched, relative))
 
-    searched, _, relative = remembered(folder, ("wants", identity(tree, folder)), scan_all).partition("\n\n")
+    # An edit since the presumed identity matters only if that header is read, and `confirm` then notices it.
+    memo = memo_files.recall(folder, ("wants", presumed_identity(tree, folder)))
+    if memo is None:
+        memo = remembered(folder, ("wants", identity(tree, folder)), scan_all)
+    searched, _, relative = memo.partition("\n\n")
     return Wants(frozenset(searched.split("\n")), frozenset(relative.split("\n")))
 
 
-def _stamps(root: str) -> dict[str, Stamp]:
-    """Follows links, as environments made of links to a package store have them for every file."""
+def _stamps(root: str, folders: dict[str, Stamp] | None = None) -> dict[str, Stamp]:
+    """Returns the stamps of a tree's files, and adds those of its folders to `folders`.
+
+    It follows links, as environments made of links to a package store have them for every file.
+    """
     files, pending, seen = dict[str, Stamp](), [""], set[str]()
     while pending:
         prefix = pending.pop()
         descriptor = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
         try:
+            if folders is not None:
+                folders[prefix] = _stamp(os.fstat(descriptor))
             for item in os.scandir(descriptor):
                 name = prefix + item.name
                 if item.is_file():
-                    status = item.stat()
-                    files[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                    files[name] = _stamp(item.stat())
                 elif item.is_dir() and item.name != "__pycache__":
                     if item.is_symlink():
                         if (target := os.path.realpath(f"{root}/{name}")) in seen:

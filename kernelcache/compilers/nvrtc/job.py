@@ -1,11 +1,18 @@
 """The job that builds frozen CUDA source."""
 
-from kernelcache.compilers.job import Job, key_for
+from kernelcache.cache.request import Request
+from kernelcache.compilers.job import NO_TOOLCHAIN, Job, key_for
 from kernelcache.compilers.nvrtc import program
 from kernelcache.compilers.nvrtc.snapshot import Snapshot
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import Recipe
 from kernelcache.settings.folder import Folder
+
+
+def request_for_source(target: str, folder: Folder | None, name: str, origin: str) -> Request:
+    """Makes a request whose key has a target and this machine's toolchain, and no parts yet."""
+    key = key_for({}, target, find_toolchain(target, folder))
+    return Request(key, name, origin, any_toolchain=key.toolchain == NO_TOOLCHAIN)
 
 
 def make_source_job(frozen: Snapshot, target: str, folder: Folder | None) -> Job:

@@ -1,7 +1,7 @@
 """Program: CUDA source with all of its inputs and no path. It is compiled from this record alone."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelcache.compilers.job import Built
@@ -10,6 +10,8 @@ from kernelcache.entries.key import digest
 
 RECIPE_KIND = "cuda"
 RECIPE_VERSION = 1
+# The same, with some of the headers in packs.
+PACKED_RECIPE_VERSION = 2
 # The user's headers are handed to NVRTC under this prefix, which no real include has.
 USER = "[user]/"
 PRE_INCLUDE = "[pre-include]"
@@ -32,15 +34,13 @@ class Program(NamedTuple):
 
     def key_parts(self) -> dict[str, str]:
         """Returns the named parts that the program contributes to its key."""
-        parts = {"source": digest(self.source), "options": _lines(self.options)}
-        # Their order changes only the order of the functions in the cubin.
-        parts["name expressions"] = _lines(sorted(self.name_expressions))
+        parts = source_parts(self.source, self.options, self.name_expressions)
         for name, text in self.headers.items():
             parts[f"header {name.removeprefix(USER)}" if name.startswith(USER) else f"alias {name}"] = digest(text)
         parts["include path"] = _lines([f"[{tree}]/{folder}" for tree, folder in self.search])
         return parts | {f"installed headers {name}": identity for name, identity in self.trees.items()}
 
-    def compile(self, nvrtc: Nvrtc, target: str, roots: Mapping[str, str]) -> Built:
+    def compile(self, nvrtc: Nvrtc, target: str, roots: Mapping[str, str], more_options: tuple[str, ...] = ()) -> Built:
         """Compiles the program for `target`. `roots` says where each installed tree is on this machine."""
         headers = dict(self.headers)
         for name, (tree, path) in self.links.items():
@@ -48,11 +48,14 @@ class Program(NamedTuple):
         options = [f"--include-path={os.path.normpath(os.path.join(roots[tree], path))}" for tree, path in self.search]
         if PRE_INCLUDE in headers:
             options.append(f"--pre-include={PRE_INCLUDE}")
-        return nvrtc.compile(self.source, (*options, *self.options), target, headers, self.name_expressions)
+        options += (*self.options, *more_options)
+        return nvrtc.compile(self.source, tuple(options), target, headers, self.name_expressions)
 
-    def sources(self) -> dict[str, bytes]:
-        """Returns the source and the headers that the program holds, by name."""
-        return {"kernel.cu": self.source, **self.headers}
+
+def source_parts(source: bytes, options: Iterable[str], name_expressions: Iterable[str]) -> dict[str, str]:
+    """Returns the key parts of CUDA source, but for its headers."""
+    # The order of the name expressions changes only the order of the functions in the cubin.
+    return {"source": digest(source), "options": _lines(options), "name expressions": _lines(sorted(name_expressions))}
 
 
 def from_recipe(data: Mapping[str, Any]) -> Program:
@@ -68,11 +71,17 @@ def from_recipe(data: Mapping[str, Any]) -> Program:
     )
 
 
+def sources_in(data: Mapping[str, Any]) -> dict[str, bytes]:
+    """Returns a recipe's source, and those of its headers that are not in packs, by name."""
+    texts = {"kernel.cu": data["source"], **data["headers"]}
+    return {_typed(name, str): _typed(text, bytes) for name, text in texts.items()}
+
+
 def _typed(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{value!r:.40} is not {kind.__name__}")
     return value
 
 
-def _lines(items: list[str] | tuple[str, ...]) -> str:
+def _lines(items: Iterable[str]) -> str:
     return "\n".join([item.replace("\\", "\\\\").replace("\n", "\\n") for item in items])

@@ -1,9 +1,9 @@
 """Finds every header that a source can reach, as NVRTC would, and freezes them into a Program."""
 
 import os
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.compilers.job import Built
 from kernelcache.compilers.nvrtc import installed
@@ -14,7 +14,15 @@ from kernelcache.compilers.nvrtc.text import Reference, clean, scan, with_names
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.settings.folder import Folder
+from kernelcache.support.imports import late
 
+if TYPE_CHECKING:
+    from kernelcache.compilers.nvrtc import time_trace
+else:
+    time_trace = late("kernelcache.compilers.nvrtc.time_trace")
+
+# The file of an entry that lists the installed headers that its compile read.
+INSTALLED_READ = "installed headers read"
 # Of one source and its user's headers together. The largest header libraries have a tenth of this.
 MAX_SOURCE_BYTES = 256 << 20
 
@@ -23,26 +31,47 @@ class Unknowable(KernelCacheError):
     """Raised when a key cannot cover all that can change the binary. The message says why."""
 
 
+class NeedsTheCompiler(Unknowable):
+    """Raised when a source cannot be frozen, though NVRTC may be able to tell which headers it reads."""
+
+
 class Snapshot(NamedTuple):
-    """A Program, and where its installed header trees are on this machine."""
+    """A Program, and where its files are on this machine."""
 
     program: Program
     # Where each of the program's trees is.
     roots: dict[str, str]
+    # Where each of the user's headers was read from, by its name in the program.
+    paths: Mapping[str, str] = {}
+    # Whether any include folder is not in an installed tree.
+    has_user_folders: bool = False
 
     def compile(self, nvrtc: Nvrtc, target: str) -> Built:
         """Compiles the program. Raises Unknowable if installed headers have changed since they were hashed."""
-        built = self.program.compile(nvrtc, target, self.roots)
+        if not self.roots:
+            return self.program.compile(nvrtc, target, self.roots)
+        built, read = time_trace.compile_and_list(nvrtc, partial(self.program.compile, nvrtc, target, self.roots))
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
                 raise Unknowable(f"the headers in {root} changed while this process was running")
-        return built
+        if read is None:
+            return built
+        in_memory = {*self.program.headers, *self.program.links}
+        names = sorted({self._in_tree(path) for path in read if path not in in_memory})
+        return built._replace(files={INSTALLED_READ: os.fsencode("\n".join(names))})
+
+    def _in_tree(self, path: str) -> str:
+        """Returns the name of a header's tree, a slash, and its path in that."""
+        for name, root in self.roots.items():
+            if (normal := os.path.normpath(path)).startswith(f"{root}/"):
+                return name + normal.removeprefix(root)
+        raise NeedsTheCompiler(f"an installed header includes {path} by way of a macro")
 
 
 def snapshot(
     source: bytes, beside: str | None, options: Options, name_expressions: tuple[str, ...], folder: Folder | None
 ) -> Snapshot:
-    """Freezes a source and the headers that it can reach, or raises Unknowable.
+    """Freezes a source and the headers that it can reach. Raises NeedsTheCompiler or Unknowable.
 
     `beside` is where the source's own quoted includes are looked for first.
     """
@@ -50,9 +79,9 @@ def snapshot(
         raise Unknowable(reason)
     try:
         return _Resolver(options, folder).run(source, beside, name_expressions)
-    except (OSError, ArgumentError) as error:
-        # The compiler may never reach that file. If it does, it will say so itself.
-        raise Unknowable(str(error)) from None
+    except (Unknowable, OSError, ArgumentError) as error:
+        # The compiler may never reach the file that is in the way.
+        raise NeedsTheCompiler(str(error)) from None
 
 
 def read_source(path: str) -> bytes:
@@ -100,9 +129,11 @@ class _Resolver:
             search = tuple(self._within(tree, place) for place, tree in self.search.items() if tree)
             self._alias_what_trees_would_find()
             self._read_pending()
-        trees = {name: installed.identity(tree, self.folder) for tree, name in self.tree_names.items()}
+        trees = {name: installed.presumed_identity(tree, self.folder) for tree, name in self.tree_names.items()}
         program = Program(source, self.headers, self.links, search, trees, tuple(self.options.others), name_expressions)
-        return Snapshot(program, {name: tree.root for tree, name in self.tree_names.items()})
+        roots = {name: tree.root for tree, name in self.tree_names.items()}
+        paths = {name: real for real, (name, _) in self.seen.items()}
+        return Snapshot(program, roots, paths, has_user_folders=not all(self.search.values()))
 
     def _read_pending(self) -> None:
         while self.pending:

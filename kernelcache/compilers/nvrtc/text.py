@@ -115,6 +115,28 @@ def scan(text: bytes) -> Scan:
     return Scan(tuple(references), unknowable)
 
 
+def without_comments(text: bytes) -> tuple[bytes, str]:
+    """Joins continued lines, and drops comments and raw strings. Also says why no key can cover the text, or ""."""
+    reasons = [""]
+
+    def replace(token: re.Match[bytes]) -> bytes:
+        if token.lastgroup is None:
+            return b" " if token[0].startswith(b"/") else token[0]
+        if token["directive"]:
+            return b"#%s %s" % (token["directive"], token["included"] or b"")
+        if token["trigraph"]:
+            reasons.append("it has a trigraph")
+        elif token["clock"]:
+            reasons.append(f"it uses __{token['clock'].decode()}__")
+        elif token["probe"] == b"has_embed" and token["call"]:
+            reasons.append("it uses __has_embed")
+        elif token["probe"] and token["call"]:
+            return b"__%s(%s" % (token["probe"], token["probed"] or b"")
+        return b'""' if token.lastgroup == "fence" else token[0]
+
+    return _TOKEN.sub(replace, text.replace(b"%:", b" #").replace(b"\\\n", b"")), reasons[-1]
+
+
 def with_names(text: bytes, names: dict[Reference, bytes]) -> bytes:
     """Puts each new name in angle brackets in place of its reference. No line moves."""
     pieces, position = [], 0

@@ -1,0 +1,191 @@
+"""Caches source whose headers only the compiler can tell, such as any that reaches a computed include.
+
+It is compiled from its real files. Its key has no headers in it. Each build is a sibling under that key, which holds
+its lookups and is named by what they found, so a hit repeats the lookups and needs no compiler.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import msgpack
+
+from kernelcache.cache.client import Client, Obtained
+from kernelcache.cache.request import Request
+from kernelcache.compilers.job import Built, key_for
+from kernelcache.compilers.nvrtc import layout, lookups, packs
+from kernelcache.compilers.nvrtc.discovery import discover
+from kernelcache.compilers.nvrtc.disk import Disk, start_time
+from kernelcache.compilers.nvrtc.lookups import Replay, Search
+from kernelcache.compilers.nvrtc.probes import find_probes
+from kernelcache.compilers.nvrtc.program import source_parts
+from kernelcache.compilers.nvrtc.reachable import Reachable
+from kernelcache.compilers.nvrtc.snapshot import Unknowable
+from kernelcache.compilers.nvrtc.source import Source
+from kernelcache.compilers.nvrtc.time_trace import compile_and_list
+from kernelcache.compilers.nvrtc.toolchain import Nvrtc
+from kernelcache.compilers.toolchains import find_toolchain
+from kernelcache.entries.entry import Entry, Recipe
+from kernelcache.entries.key import Key, digest
+from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.settings.folder import Folder
+
+# The entry's file that holds its lookups.
+LOOKUPS = "lookups"
+
+
+class Compiled(NamedTuple):
+    """A new build, and the packs that its recipe needs."""
+
+    entry: Entry
+    packs: list[Entry]
+    # Why it cannot be cached, if it cannot.
+    unknowable: str = ""
+
+
+def key_of(source: Source, target: str, folder: Folder | None) -> Key:
+    """Returns the key that all builds of a source share, whatever their headers."""
+    parts = source_parts(source.text, source.options.others, source.name_expressions)
+    parts["headers"] = f"as read, with {len(source.options.pre_includes)} pre-included"
+    return key_for(parts, target, find_toolchain(target, folder))
+
+
+def request_for(source: Source, wanted: Request, folder: Folder | None) -> Request:
+    """Makes the request for the sibling whose headers are those that are here now. It takes the rest from `wanted`."""
+    search = Search(Disk(), source.options, source.folder)
+    found: dict[bytes, Mapping[str, str]] = {}
+    details: dict[str, str] = {}
+
+    def accept(entry: Entry) -> bool:
+        stored = entry.files.get(LOOKUPS, b"")
+        if stored not in found:
+            try:
+                found[stored] = _replayed(stored, search, folder).details()
+            except (OSError, Unknowable, LookupError, TypeError, ValueError):
+                found[stored] = {}
+        if not details:
+            # So that the message of a miss can name the header that differs from the latest build's.
+            details.update(found[stored])
+        return entry.key.sibling == _sibling(stored, found[stored])
+
+    return wanted._replace(
+        key=key_of(source, wanted.key.target, folder),
+        details=details,
+        accept=accept,
+        check=None,
+        sibling_of=lambda entry: _sibling(entry.files[LOOKUPS], entry.details),
+        in_version_1=False,
+    )
+
+
+def obtain(client: Client, source: Source, wanted: Request, recipe: Recipe | None = None) -> Obtained:
+    """Finds or compiles a source. A rebuild gives its `recipe`. What turns out to be unknowable is a bypass."""
+    request = request_for(source, wanted, client.folder)
+    if client.settings.strict:
+        # No bundle can hold what will be bypassed. Finding that out is slow, so it is left until a miss.
+        if entry := client.begin(request).entry:
+            return Obtained(entry, False)
+        request = request._replace(is_required=not _may_be_unknowable(source))
+    with client.claim(request) as claim:
+        if claim.entry:
+            return Obtained(claim.entry, False)
+        compiled = build(source, request, client.folder, recipe)
+        if compiled.unknowable:
+            claim.bypass(compiled.unknowable)
+            return Obtained(compiled.entry, True)
+        for each in compiled.packs:
+            client.keep(each)
+        # They are of another build's lookups, and would be added to this one's.
+        assert isinstance(request.details, dict)
+        request.details.clear()
+        return Obtained(claim.publish(compiled.entry), True)
+
+
+def build(source: Source, request: Request, folder: Folder | None, recipe: Recipe | None = None) -> Compiled:
+    """Compiles a source from its real files, and works out its lookups. Raises CompileError."""
+    key, name = request.key, request.name
+    nvrtc = find_toolchain(key.target, folder)
+    if not isinstance(nvrtc, Nvrtc):
+        raise CompileError(f"{name} is not cached for {key.target}, and {nvrtc}")
+    before = Search(Disk(), source.options, source.folder)
+    reachable = _reachable(source, before)
+    started = start_time()
+    built, read = compile_and_list(nvrtc, compiler_of(source, nvrtc, key.target))
+    try:
+        after = Search(Disk(), source.options, source.folder)
+        replay = discover(source.text, after, read, folder)
+        if changed := after.disk.changed_since(started, before.disk):
+            raise Unknowable(f"{changed} changed during the compile")
+        needed: list[Entry] = []
+        if recipe is None:
+            recipe, needed = _recipe(source, reachable or Reachable(source.text, after), replay)
+    except (Unknowable, OSError, ArgumentError) as error:
+        return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
+    entry = Entry(
+        key,
+        built.binary,
+        name=name,
+        files={LOOKUPS: lookups.encode(replay.lookups)},
+        recipe=recipe,
+        lowered_names=built.lowered_names,
+        labels=packs.labels_for(recipe),
+        log=built.log,
+        details=replay.details(),
+    )
+    return Compiled(entry, needed)
+
+
+def packs_of(source: Source, entry: Entry, folder: Folder | None) -> list[Entry]:
+    """Makes the packs of a hit again, from the files that are here."""
+    try:
+        search = Search(Disk(), source.options, source.folder)
+        return _recipe(source, Reachable(source.text, search), _replayed(entry.files[LOOKUPS], search, folder))[1]
+    except (Unknowable, OSError):
+        return []
+
+
+def compiler_of(source: Source, nvrtc: Nvrtc, target: str) -> Callable[[tuple[str, ...]], Built]:
+    """Returns a function that lets NVRTC read the real files, given more options."""
+    text, path, options, expressions = source
+    return lambda more: nvrtc.compile(text, (*options.for_nvrtc(), *more), target, {}, expressions, path)
+
+
+def not_cached(built: Built, target: str, nvrtc: Nvrtc, name: str) -> Entry:
+    """Makes the entry that a bypass returns."""
+    key = Key({"not cached": digest(built.binary)}, target, nvrtc.identity)
+    return Entry(key, built.binary, name=name, lowered_names=built.lowered_names, log=built.log)
+
+
+def _replayed(stored: bytes, search: Search, folder: Folder | None) -> Replay:
+    replay = Replay(search, folder)
+    for lookup in lookups.decode(stored):
+        replay.make(lookup)
+    return replay
+
+
+def _sibling(stored: bytes, details: Mapping[str, str]) -> str:
+    return digest(msgpack.packb([stored, sorted(details.items())]))
+
+
+def _recipe(source: Source, reachable: Reachable, replay: Replay) -> tuple[Recipe, list[Entry]]:
+    reachable.add_read(filter(None, replay.paths))
+    reachable.add(replay.seen)
+    if not all(os.fsencode(path).decode(errors="replace") == path for path in map(os.path.realpath, reachable.paths)):
+        raise Unknowable("the path of a header is not UTF-8")
+    return layout.make_recipe(source, reachable.search, reachable.paths)
+
+
+def _reachable(source: Source, search: Search) -> Reachable | None:
+    try:
+        return Reachable(source.text, search)
+    except Unknowable:
+        return None
+
+
+def _may_be_unknowable(source: Source) -> bool:
+    try:
+        files = Reachable(source.text, Search(Disk(), source.options, source.folder)).files
+        find_probes(dict(enumerate(files)))
+    except Unknowable:
+        return True
+    return any(each.unknowable for each in files)

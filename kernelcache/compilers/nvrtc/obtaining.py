@@ -1,0 +1,134 @@
+"""Takes CUDA source through the cache: frozen if its headers can be told from its text, or else as NVRTC lists them."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from kernelcache.cache.client import Client, Obtained
+from kernelcache.cache.request import Request
+from kernelcache.compilers.job import Job
+from kernelcache.compilers.nvrtc import installed, program, toolchain
+from kernelcache.compilers.nvrtc.job import make_source_job
+from kernelcache.compilers.nvrtc.snapshot import INSTALLED_READ, NeedsTheCompiler, Snapshot, Unknowable
+from kernelcache.compilers.nvrtc.source import Source
+from kernelcache.entries.entry import MEMO, NEEDS, Entry, Recipe, changed
+from kernelcache.errors import CompileError
+from kernelcache.events import recording
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.compilers.nvrtc import listed, packs
+else:
+    listed = late("kernelcache.compilers.nvrtc.listed")
+    packs = late("kernelcache.compilers.nvrtc.packs")
+
+_MISSING_HEADER = re.compile(r"(?:cannot|could not) open source file")
+
+
+class FrozenCompileError(CompileError):
+    """Raised when a frozen source does not compile. Its message does not have the real names of the files."""
+
+
+def obtain_source(client: Client, source: Source, freeze: Callable[[], Snapshot], wanted: Request) -> Obtained:
+    """Finds or compiles a source. `wanted` has all of the request but its key's parts. Raises CompileError."""
+    try:
+        try:
+            return _obtain_frozen(client, source, freeze, wanted)
+        except NeedsTheCompiler:
+            obtained = listed.obtain(client, source, wanted)
+            _record_packs(client, obtained, lambda: listed.packs_of(source, obtained.entry, client.folder))
+            return obtained
+    except Unknowable as unknowable:
+        return bypass(client, source, wanted, str(unknowable))
+
+
+def bypass(client: Client, source: Source, wanted: Request, reason: str) -> Obtained:
+    """Lets NVRTC read the real files, stores nothing, and counts it."""
+    nvrtc, target = toolchain.find(client.folder), wanted.key.target
+    entry = listed.not_cached(listed.compiler_of(source, nvrtc, target)(()), target, nvrtc, wanted.name)
+    client.bypass(wanted.name, wanted.origin, reason)
+    return Obtained(entry, True)
+
+
+def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot], wanted: Request) -> Obtained:
+    while True:
+        frozen = freeze()
+        job = make_source_job(frozen, wanted.key.target, client.folder)
+        request = wanted._replace(key=job.key, check=_check_for(frozen, client))
+        claim = client.begin(request)
+        # A miss cannot say which installed headers matter, so all are checked. If any has changed, so has the key.
+        if claim.entry or _is_current(frozen, None, client):
+            break
+    if claim.entry is None and _may_be_listed(frozen, source):
+        other = client.begin(listed.request_for(source, wanted, client.folder)).entry
+        if other:
+            _record_packs(client, Obtained(other, False), lambda: listed.packs_of(source, other, client.folder))
+            return Obtained(other, False)
+    try:
+        obtained = client.finish(claim, lambda: _build(client, frozen, job, wanted.name))
+    except CompileError as error:
+        if _may_be_listed(frozen, source) and _MISSING_HEADER.search(error.log):
+            raise NeedsTheCompiler("an installed header may include one of the user's by way of a macro") from None
+        if error.log:
+            raise FrozenCompileError(str(error)) from None
+        raise
+    _record_packs(client, obtained, lambda: packs.pack(frozen.program.headers, frozen.paths).packs)
+    return obtained
+
+
+def _may_be_listed(frozen: Snapshot, source: Source) -> bool:
+    """Whether a computed include in an installed header could reach one of the user's, which a snapshot would lack."""
+    texts = (*frozen.program.headers.values(), source.text)
+    return bool(frozen.roots) and (frozen.has_user_folders or any(map(_names_a_path, (*texts, *_defines(source)))))
+
+
+def _defines(source: Source) -> Iterable[bytes]:
+    return (b"#define " + option.encode(errors="replace") for option in source.options.others)
+
+
+def _names_a_path(text: bytes) -> bool:
+    return bool(re.search(rb'#\s*define[^\n]*["<]/', text))
+
+
+def _check_for(frozen: Snapshot, client: Client) -> Callable[[Entry], bool] | None:
+    if not frozen.roots:
+        return None
+    return lambda entry: _is_current(frozen, entry.files.get(INSTALLED_READ), client)
+
+
+def _is_current(frozen: Snapshot, read: bytes | None, client: Client) -> bool:
+    """Whether the installed headers that an entry read, or with None all of them, are as the snapshot takes them."""
+    names: dict[str, list[str]] = {tree: [] for tree in frozen.roots}
+    for line in (read or b"").decode(errors="surrogateescape").splitlines():
+        tree, _, name = line.partition("/")
+        names.setdefault(tree, []).append(name)
+    try:
+        return all(
+            installed.confirm(root, frozen.program.trees[tree], None if read is None else names[tree], client.folder)
+            for tree, root in frozen.roots.items()
+        )
+    except OSError as error:
+        raise Unknowable(str(error)) from None
+
+
+def _build(client: Client, frozen: Snapshot, job: Job, name: str) -> Entry:
+    entry = job.build(name, {})
+    packed = packs.pack(frozen.program.headers, frozen.paths)
+    if not packed.packs:
+        return entry
+    for each in packed.packs:
+        client.keep(each)
+    recipe = Recipe(program.RECIPE_KIND, program.PACKED_RECIPE_VERSION, {**job.recipe.data, **packed.fields})
+    return changed(entry, recipe=recipe, labels=packs.labels_for(recipe))
+
+
+def _record_packs(client: Client, obtained: Obtained, make_again: Callable[[], list[Entry]]) -> None:
+    """Puts a hit's packs in the recordings that are under way. Any that the cache has lost are made again."""
+    if obtained.is_new or NEEDS not in obtained.entry.labels or not recording.is_under_way():
+        return
+    needed = packs.keys_needed(obtained.entry.recipe)
+    # Finding an entry records it.
+    if lost := {key for key in needed if not client.begin(Request(key, role=MEMO)).entry}:
+        for each in make_again():
+            if each.key in lost:
+                client.keep(each)
