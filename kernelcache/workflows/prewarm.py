@@ -13,7 +13,7 @@ from kernelcache.compilers.job import Job
 from kernelcache.compilers.nvrtc.files_job import FilesJob
 from kernelcache.compilers.targets import fits, resolve_targets
 from kernelcache.entries.entry import KERNEL, MEMO, TUNING, Entry
-from kernelcache.entries.key import Key
+from kernelcache.entries.key import SIBLING_PREFIX, Key
 from kernelcache.entries.record import encode
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
 from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
@@ -197,14 +197,13 @@ def _build(
     jobs: int | None,
     progress: Progress,
 ) -> dict[str, Entry]:
-    built: dict[str, Entry] = {}
+    # Recorded builds of a FilesJob are found by their lookups, unless the installed headers here are others.
+    families = {key.id[:SIBLING_PREFIX] for key, (job, _) in planned.items() if isinstance(job, FilesJob)}
+    built = {entry.id: client.keep(entry) for entry in recorded.values() if entry.id[:SIBLING_PREFIX] in families}
 
     def obtain(job: Job | FilesJob, source: Entry) -> Obtained:
         if job.key in recorded:
             return Obtained(client.keep(recorded[job.key]), False)
-        if isinstance(job, FilesJob) and (source.target, source.toolchain) == (job.key.target, job.key.toolchain):
-            # It is found below, unless the installed headers here are others.
-            built[source.id] = client.keep(source)
         return obtain_again(client, job, source)
 
     # Threads serve, since NVRTC releases the GIL and the C compiler is a process.

@@ -153,3 +153,18 @@ def test_an_unchanged_cupy_program_runs_on_a_gpu(cupy_on_gpu, folder, tmp_path, 
     assert ", 0 misses" in warm.stderr
     assert {"squared", "first", "add"} <= {row["name"].partition("__")[0] for row in cli("ls", "--json")}
     assert not list(Path(tmp_path / "cupy").glob("*.cubin")) or "bypassed" in cold.stderr
+
+
+def test_what_was_bypassed_is_named_before_the_last_line(folder):
+    code = """import kernelcache as kc
+cache = kc.Cache()
+for number in [*range(8), *range(8)]:
+    cache.bypass("it reads\\nthe clock", name=f"k{number}", origin="mylib")
+for number in range(12):
+    cache.bypass(f"reason {number}")"""
+    first, second, *_, others, last = lines = python(code).stderr.splitlines()
+    assert first == "kernelcache: not cached: k0, k1, k2, k3, k4 and 3 more (mylib): it reads the clock"
+    assert second == "kernelcache: not cached: a kernel: reason 0"
+    assert "3 more reasons" in others
+    assert last.startswith("kernelcache: 0 hits, 0 misses, 28 bypassed")
+    assert len(lines) == 12

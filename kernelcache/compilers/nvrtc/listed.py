@@ -5,7 +5,7 @@ its lookups and is named by what they found, so a hit repeats the lookups and ne
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgpack
@@ -22,7 +22,7 @@ from kernelcache.compilers.nvrtc.program import source_parts
 from kernelcache.compilers.nvrtc.reachable import Reachable
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
 from kernelcache.compilers.nvrtc.source import Source
-from kernelcache.compilers.nvrtc.time_trace import compile_and_list
+from kernelcache.compilers.nvrtc.time_trace import Compiler, compile_and_list
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import Entry, Recipe
@@ -110,7 +110,7 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
     before = Search(Disk(), source.options, source.folder)
     reachable = _reachable(source, before)
     started = start_time()
-    built, read = compile_and_list(nvrtc, compiler_of(source, nvrtc, key.target))
+    built, read = compile_and_list(nvrtc, compiler_of(source, key.target))
     try:
         after = Search(Disk(), source.options, source.folder)
         replay = discover(source.text, after, read, folder)
@@ -144,10 +144,10 @@ def packs_of(source: Source, entry: Entry, folder: Folder | None) -> list[Entry]
         return []
 
 
-def compiler_of(source: Source, nvrtc: Nvrtc, target: str) -> Callable[[tuple[str, ...]], Built]:
-    """Returns a function that lets NVRTC read the real files, given more options."""
+def compiler_of(source: Source, target: str) -> Compiler:
+    """Returns a function that lets NVRTC read the real files."""
     text, path, options, expressions = source
-    return lambda more: nvrtc.compile(text, (*options.for_nvrtc(), *more), target, {}, expressions, path)
+    return lambda nvrtc, more: nvrtc.compile(text, (*options.for_nvrtc(), *more), target, {}, expressions, path)
 
 
 def not_cached(built: Built, target: str, nvrtc: Nvrtc, name: str) -> Entry:

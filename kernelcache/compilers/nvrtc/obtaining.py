@@ -45,7 +45,7 @@ def obtain_source(client: Client, source: Source, freeze: Callable[[], Snapshot]
 def bypass(client: Client, source: Source, wanted: Request, reason: str) -> Obtained:
     """Lets NVRTC read the real files, stores nothing, and counts it."""
     nvrtc, target = toolchain.find(client.folder), wanted.key.target
-    entry = listed.not_cached(listed.compiler_of(source, nvrtc, target)(()), target, nvrtc, wanted.name)
+    entry = listed.not_cached(listed.compiler_of(source, target)(nvrtc, ()), target, nvrtc, wanted.name)
     client.bypass(wanted.name, wanted.origin, reason)
     return Obtained(entry, True)
 

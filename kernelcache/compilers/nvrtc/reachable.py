@@ -17,6 +17,8 @@ from kernelcache.compilers.nvrtc.discovery import directives_in
 from kernelcache.compilers.nvrtc.lookups import Search, looks_like_a_header
 from kernelcache.errors import ArgumentError
 
+_PATTERN = re.compile(r"((?:[\w.-]+/)*)(\w+)(\.\w+|)")
+
 
 class Reachable:
     """The headers behind every branch of every #if, and those that a computed include seems to name.
@@ -92,13 +94,22 @@ class Reachable:
         if not self._includers:
             return
         names = {word for each in self.files for word in each.words if "." in word or "/" in word}
-        # As in `#define STD(name) <cuda/std/name>` and `#include STD(cstdint)`.
+        # As in `#define STD(name) <cuda/std/name.h>` and `#include STD(cstdint)`.
         arguments = {word for each in self.files for text in each.computed for word in re.findall(r"[\w./+-]+", text)}
-        folders = {os.path.dirname(name) for name in names if re.fullmatch(r"[\w.-]+(?:/[\w.-]+)+", name)}
-        folders = {each for each in folders if any(self.search.may_find(each, place) for place in self._includers)}
-        names |= {os.path.join(folder, word) for folder in {"", *folders} for word in arguments}
+        patterns = {("", "")}
+        for macro in (
+            macro for each in self.files for macro in each.macros if macro.parameters and _may_be_a_name(macro.body)
+        ):
+            for before, word, after in _PATTERN.findall(macro.body):
+                if (before or after) and word in re.findall(r"\w+", macro.parameters or ""):
+                    patterns.add((before, after))
+        names |= {before + word + after for before, after in patterns for word in arguments}
         for beside in {None, *self._includers}:
             for name in names:
                 path = self.search.find_unlikely(name, beside)
                 if path and path not in self.paths and looks_like_a_header(path):
                     yield path
+
+
+def _may_be_a_name(text: str) -> bool:
+    return ("/" in text or "." in text) and ";" not in text and "{" not in text

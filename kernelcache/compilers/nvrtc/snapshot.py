@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.compilers.job import Built
@@ -50,7 +50,9 @@ class Snapshot(NamedTuple):
         """Compiles the program. Raises Unknowable if installed headers have changed since they were hashed."""
         if not self.roots:
             return self.program.compile(nvrtc, target, self.roots)
-        built, read = time_trace.compile_and_list(nvrtc, partial(self.program.compile, nvrtc, target, self.roots))
+        built, read = time_trace.compile_and_list(
+            nvrtc, lambda chosen, more: self.program.compile(chosen, target, self.roots, more)
+        )
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
                 raise Unknowable(f"the headers in {root} changed while this process was running")

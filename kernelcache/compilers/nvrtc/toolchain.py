@@ -46,6 +46,10 @@ class Nvrtc(NamedTuple):
         """Compiles CUDA source to a cubin, or raises CompileError."""
         options += (f"--gpu-architecture={target}",)
         given = library.Input(source, options, headers or {}, name_expressions, source_path or library.PROGRAM_NAME)
+        return self.run(given)
+
+    def run(self, given: library.Input) -> Built:
+        """Hands an input to the library."""
         return library.compile_program(self.path, given)
 
 
