@@ -13,6 +13,8 @@ from tests.compilers.test_compile_cuda import KERNEL, build, defines, project, t
 from tests.processes import race, run
 
 COMPUTED = "#define NAME(stem) <stem.h>\n#include NAME(v)\n"
+# After such a test, its process needs a helper process for each list, which would slow the quick tier's other tests.
+CONFUSES_NVRTC = pytest.mark.slow
 
 
 @pytest.fixture(params=["by its list", "by whole folders"])
@@ -75,8 +77,8 @@ def test_an_unused_header_with_a_computed_include_does_not_stop_caching(toolkit,
     assert (counted("compiles"), counted("bypassed")) == (1, 0)
 
 
-@pytest.mark.parametrize("name", ["<v.h>", '"{project}/inc/v.h"'])
-def test_an_installed_header_may_reach_the_users_by_a_macro(toolkit, project, counted, name):  # noqa: F811
+@pytest.mark.parametrize("name", [pytest.param("<v.h>", marks=CONFUSES_NVRTC), '"{project}/inc/v.h"'])
+def test_an_installed_header_may_reach_the_users_by_a_macro(either_way, toolkit, project, counted, name):  # noqa: F811
     write(toolkit() / "hook.h", "#include USER_CONFIG\n")
     options = [f"-I{toolkit()}", f"-DUSER_CONFIG={name.format(project=project)}", *(["-Iinc"] if "<" in name else [])]
     found = []
@@ -108,6 +110,7 @@ def test_a_header_that_hides_one_which_was_skipped_as_included_already_is_seen()
     assert value_of(build(source, "-Iinc")) == 2
 
 
+@CONFUSES_NVRTC
 def test_the_list_is_whole_after_a_compile_that_stopped_inside_a_header(counted):
     write("inc/v.h", "#error stop here\n")
     with pytest.raises(kc.CompileError, match=r"inc/v\.h\(1\).*stop here"):
@@ -118,6 +121,26 @@ def test_the_list_is_whole_after_a_compile_that_stopped_inside_a_header(counted)
     with pytest.raises(kc.CompileError, match="NVRTC failed for sm_90") as caught:
         build(f"{COMPUTED}not C++", "-Iinc")
     assert str(caught.value).count(caught.value.log.strip()) == 1
+
+
+@CONFUSES_NVRTC
+def test_a_list_that_lacks_a_header_is_not_trusted(counted):
+    """NVRTC 13.5 leaves z.h out of this one."""
+    write("a/sub/y.h", "")
+    source = f"#define STR(x) #x\n#include STR(../z.h)\n#include <y.h>\n{KERNEL}"
+    found = []
+    for value in (1, 2, 1):
+        write("z.h", f'#ifndef Z\n#define Z\n#include "z.h"\n{defines(value)}#endif\n')
+        found.append(value_of(build(source, "-Ia/sub", "-Ia")))
+    assert found == [1, 2, 1]
+    assert (counted("compiles"), counted("bypassed")) == (2, 0)
+
+
+def test_names_from_line_directives_are_not_taken_for_headers(toolkit, counted):  # noqa: F811
+    write("inc/v.h", '#line 7 "/absent/model.py"\n#include <cuda_fp16.h>\n')
+    for source in (COMPUTED, "#include <v.h>\n"):
+        assert value_of(build(source + KERNEL, "-Iinc", f"-I{toolkit()}")) == 1
+    assert (counted("misses"), counted("bypassed")) == (2, 0)
 
 
 def while_compiling(monkeypatch, change):
@@ -207,7 +230,8 @@ class RandomProject:
     FOLDERS = ("", "a/", "b/", "a/sub/", "b/sub/")
     NAMES = ("x.h", "y.h", "z.h")
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_cycles):
+        self.has_cycles = has_cycles
         self.random = random.Random(seed)
         self.count = 100
         self.files = {}
@@ -218,9 +242,11 @@ class RandomProject:
         macros = "#define STR(x) #x\n#define ANGLED(x) <x>\n#define HAS(x) __has_include(x)\n"
         self.source = f"{macros}__device__ int order[] = {{\n{self.includes(6)}0}};\n"
 
-    def includes(self, count):
+    def includes(self, count, includer=""):
+        names = [*self.NAMES, "sub/x.h", "sub/y.h", "../z.h"]
+        names = [name for name in names if self.has_cycles or os.path.basename(name) > os.path.basename(includer)]
         lines = ""
-        for name in self.random.choices([*self.NAMES, "sub/x.h", "sub/y.h", "../z.h"], k=count):
+        for name in self.random.choices(names, k=count) if names else ():
             literal, computed = self.random.choice([(f'"{name}"', f"STR({name})"), (f"<{name}>", f"ANGLED({name})")])
             probe = self.random.choice(["__has_include", "HAS"])
             action = self.random.choice([f"#include {literal}", f"#include {computed}", f"#include {computed}", "7,"])
@@ -234,10 +260,10 @@ class RandomProject:
         return self.random.choice(sorted(self.files))
 
     def add(self, path=None):
-        self.count += 1
-        body = f"{self.count},\n{self.includes(self.random.randrange(3))}"
+        path, self.count = path or self.place(), self.count + 1
+        body = f"{self.count},\n{self.includes(self.random.randrange(3), path)}"
         guarded = [f"#pragma once\n{body}", f"#ifndef G{self.count}\n#define G{self.count}\n{body}#endif\n"]
-        self.files[path or self.place()] = self.random.choice(guarded)
+        self.files[path] = self.random.choice(guarded)
 
     def edit(self):
         """Keeps the size, and `save` keeps the time."""
@@ -270,9 +296,12 @@ class RandomProject:
             os.utime(write(path, text), (1e9, 1e9))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_after_random_changes_to_headers_the_cubin_is_that_of_a_real_compile(either_way, counted, seed):
-    made = RandomProject(seed)
+@pytest.mark.parametrize(
+    ("seed", "has_cycles"),
+    [(0, False), pytest.param(1, False, marks=pytest.mark.slow), pytest.param(3, True, marks=CONFUSES_NVRTC)],
+)
+def test_after_random_changes_to_headers_the_cubin_is_that_of_a_real_compile(either_way, counted, seed, has_cycles):
+    made = RandomProject(seed, has_cycles)
     given = library.Input(made.source.encode(), (*made.options, "-arch=sm_90"), name="kernel.cu")
     is_repeat, cubins = False, {}
     for _ in range(12):

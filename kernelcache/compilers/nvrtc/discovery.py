@@ -15,7 +15,9 @@ from kernelcache.compilers.nvrtc.disk import Disk
 from kernelcache.compilers.nvrtc.lookups import Kind, Lookup, Replay, Search, looks_like_a_header
 from kernelcache.compilers.nvrtc.probes import find_probes
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
+from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.compilers.nvrtc.text import clean
+from kernelcache.compilers.nvrtc.time_trace import names_in_line_directives
 from kernelcache.settings.folder import Folder
 
 # The number under which the macros of the options stand among the files' directives.
@@ -23,19 +25,25 @@ _OPTIONS = -1
 _TOKEN = re.compile(r"\w+")
 
 
-def discover(source: bytes, search: Search, read: list[str] | None, cache_folder: Folder | None) -> Replay:
-    """Makes the lookups that cover a compile. `read` is NVRTC's list, or None if it has none.
+def discover(source: Source, search: Search, listed: list[str] | None, cache_folder: Folder | None) -> Replay:
+    """Makes the lookups that cover a compile. `listed` is NVRTC's list of headers, or None if it gave none.
 
     Raises Unknowable if no lookups can, and OSError or ArgumentError if a header cannot be read.
     """
-    if read is None:
-        return _FromFolders(source, Replay(search, cache_folder)).run()
-    words = directives_of(source).words.union(
-        directives_of_options(search.options.others).words, *(directives_in(search.disk, path).words for path in read)
+    if listed is None:
+        return _FromFolders(source.text, Replay(search, cache_folder)).run()
+    disk = search.disk
+    made_up = names_in_line_directives([source.text, *map(disk.read, filter(disk.is_file, listed))])
+    read = [path for path in listed if path not in made_up]
+    # The list cannot show whether these were read too: it has the names from #line anyway, and never the source's.
+    maybe_read = [path for path in (*made_up.intersection(listed), source.path) if path and disk.is_file(path)]
+    words = directives_of(source.text).words.union(
+        directives_of_options(search.options.others).words, *(directives_in(disk, path).words for path in read)
     )
     # An unlikely guess could tie the kernel to where its headers lie, so those are a last resort.
     for only_likely in (True, False):
-        replay = _FromList(source, Replay(search, cache_folder), read, _guesses(read, words, only_likely)).run()
+        guesses = _guesses([*read, *made_up.intersection(maybe_read)], words, only_likely)
+        replay = _FromList(source.text, Replay(search, cache_folder), [*read, *maybe_read], guesses).run()
         covered = {search.disk.inode(path) for path in replay.paths if path}
         if not (left := [path for path in read if search.disk.inode(path) not in covered]):
             return replay

@@ -110,10 +110,10 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
     before = Search(Disk(), source.options, source.folder)
     reachable = _reachable(source, before)
     started = start_time()
-    built, read = compile_and_list(nvrtc, compiler_of(source, key.target))
+    built, read = compile_and_list(nvrtc, key.target, compiler_of(source, key.target))
     try:
         after = Search(Disk(), source.options, source.folder)
-        replay = discover(source.text, after, read, folder)
+        replay = discover(source, after, read, folder)
         if changed := after.disk.changed_since(started, before.disk):
             raise Unknowable(f"{changed} changed during the compile")
         needed: list[Entry] = []

@@ -1,7 +1,7 @@
 """Takes CUDA source through the cache: frozen if its headers can be told from its text, or else as NVRTC lists them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.client import Client, Obtained
@@ -22,6 +22,8 @@ else:
     listed = late("kernelcache.compilers.nvrtc.listed")
     packs = late("kernelcache.compilers.nvrtc.packs")
 
+_DEFINES_A_PATH = re.compile(rb'define[ \t]+\w+[ \t]+["<]/')
+_OPTION_WITH_A_PATH = re.compile(r'=["<]/')
 _MISSING_HEADER = re.compile(r"(?:cannot|could not) open source file")
 
 
@@ -59,7 +61,7 @@ def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot
         # A miss cannot say which installed headers matter, so all are checked. If any has changed, so has the key.
         if claim.entry or _is_current(frozen, None, client):
             break
-    if claim.entry is None and _may_be_listed(frozen, source):
+    if claim.entry is None and _may_be_listed(frozen):
         other = client.begin(listed.request_for(source, wanted, client.folder)).entry
         if other:
             _record_packs(client, Obtained(other, False), lambda: listed.packs_of(source, other, client.folder))
@@ -67,7 +69,7 @@ def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot
     try:
         obtained = client.finish(claim, lambda: _build(client, frozen, job, wanted.name))
     except CompileError as error:
-        if _may_be_listed(frozen, source) and _MISSING_HEADER.search(error.log):
+        if _may_be_listed(frozen) and _MISSING_HEADER.search(error.log):
             raise NeedsTheCompiler("an installed header may include one of the user's by way of a macro") from None
         if error.log:
             raise FrozenCompileError(str(error)) from None
@@ -76,18 +78,14 @@ def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot
     return obtained
 
 
-def _may_be_listed(frozen: Snapshot, source: Source) -> bool:
+def _may_be_listed(frozen: Snapshot) -> bool:
     """Whether a computed include in an installed header could reach one of the user's, which a snapshot would lack."""
-    texts = (*frozen.program.headers.values(), source.text)
-    return bool(frozen.roots) and (frozen.has_user_folders or any(map(_names_a_path, (*texts, *_defines(source)))))
+    return bool(frozen.roots) and (frozen.has_user_folders or _has_a_macro_with_a_path(frozen))
 
 
-def _defines(source: Source) -> Iterable[bytes]:
-    return (b"#define " + option.encode(errors="replace") for option in source.options.others)
-
-
-def _names_a_path(text: bytes) -> bool:
-    return bool(re.search(rb'#\s*define[^\n]*["<]/', text))
+def _has_a_macro_with_a_path(frozen: Snapshot) -> bool:
+    texts = (frozen.program.source, *frozen.program.headers.values())
+    return any(map(_DEFINES_A_PATH.search, texts)) or any(map(_OPTION_WITH_A_PATH.search, frozen.program.options))
 
 
 def _check_for(frozen: Snapshot, client: Client) -> Callable[[Entry], bool] | None:
@@ -113,6 +111,8 @@ def _is_current(frozen: Snapshot, read: bytes | None, client: Client) -> bool:
 
 def _build(client: Client, frozen: Snapshot, job: Job, name: str) -> Entry:
     entry = job.build(name, {})
+    if frozen.roots and INSTALLED_READ not in entry.files and _has_a_macro_with_a_path(frozen):
+        raise NeedsTheCompiler("nothing shows that no installed header included the file that a macro names")
     packed = packs.pack(frozen.program.headers, frozen.paths)
     if not packed.packs:
         return entry

@@ -51,15 +51,16 @@ class Snapshot(NamedTuple):
         if not self.roots:
             return self.program.compile(nvrtc, target, self.roots)
         built, read = time_trace.compile_and_list(
-            nvrtc, lambda chosen, more: self.program.compile(chosen, target, self.roots, more)
+            nvrtc, target, lambda chosen, more: self.program.compile(chosen, target, self.roots, more)
         )
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
                 raise Unknowable(f"the headers in {root} changed while this process was running")
         if read is None:
             return built
-        in_memory = {*self.program.headers, *self.program.links}
-        names = sorted({self._in_tree(path) for path in read if path not in in_memory})
+        # Every file is opened by an absolute path. Any other name is that of a header in memory, or is from #line.
+        made_up = time_trace.names_in_line_directives((self.program.source, *self.program.headers.values()))
+        names = sorted({self._in_tree(path) for path in read if os.path.isabs(path) and path not in made_up})
         return built._replace(files={INSTALLED_READ: os.fsencode("\n".join(names))})
 
     def _in_tree(self, path: str) -> str:
