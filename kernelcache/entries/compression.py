@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kernelcache.errors import DamagedRecord
-from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Stream
+from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, Chunk, Stream
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -42,11 +42,18 @@ class Compressed(Stream):
 
     def chunks(self) -> Iterator[Chunk]:
         """Yields the content, or raises DamagedRecord."""
+        return self._pieces(CHUNK_BYTES)
+
+    def read(self) -> bytes:
+        """Returns all of the content. If it is small, zstd writes it straight to its place."""
+        return b"".join(self._pieces(MAX_IN_MEMORY)) if self._size <= MAX_IN_MEMORY else super().read()
+
+    def _pieces(self, most: int) -> Iterator[bytes]:
         source: Any = _Reader(self._frame.chunks())
         reader = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES).stream_reader(source)
         left = self._size
         try:
-            while left and (chunk := reader.read(min(left, CHUNK_BYTES))):
+            while left and (chunk := reader.read(min(left, most))):
                 left -= len(chunk)
                 yield chunk
             if left or reader.read(1):
