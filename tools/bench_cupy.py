@@ -30,16 +30,16 @@ def measure(through):
     modules = cupy_modules.raw_modules()
     # The imports have left a full collection nearly due, which would fall on either side by chance.
     gc.collect()
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     if through == "kernelcache":
         install_cupy()
     loaded = [cupy_modules.compile_module(module) for module in modules.values()]
-    seconds = time.perf_counter() - started
+    times = {"seconds": time.perf_counter() - started, "cpu": time.process_time() - cpu_started}
     # CuPy drops a cubin's final NUL.
     cubins = [each.cubin[:-1] if through == "kernelcache" else each.cubin for each in loaded]
     results = [[xxhash.xxh3_128_hexdigest(cubin), each.mapping] for cubin, each in zip(cubins, loaded)]
     mapped = "libnvrtc" in Path("/proc/self/maps").read_text()
-    print(json.dumps({"seconds": seconds, "results": results, "mapped": mapped, "compiles": kc.stats().compiles}))
+    print(json.dumps({**times, "results": results, "mapped": mapped, "compiles": kc.stats().compiles}))
 
 
 def compare(folder, rounds):
@@ -68,6 +68,8 @@ def compare(folder, rounds):
         )
     print(f"compiles in the second environment: {sum(each['compiles'] for each in ours)}")
     print(f"ratio: {medians[1] / medians[0]:.3f}")
+    # On a busy machine this is the steadier figure.
+    print(f"median ratio of paired CPU times: {statistics.median(b['cpu'] / a['cpu'] for a, b in warm):.3f}")
 
 
 def main():

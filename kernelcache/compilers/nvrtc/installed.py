@@ -58,9 +58,10 @@ class _Survey(NamedTuple):
     """A tree as it was when all of its files were last looked at."""
 
     identity: str
-    files: dict[str, Stamp]
+    # The hash of each stamp, which is far quicker to load than the stamp.
+    files: dict[str, int]
     # A folder's stamp changes when a file in it is added, removed or renamed.
-    folders: dict[str, Stamp]
+    folders: dict[str, int]
     # The files that this process has found unchanged, or None if it made the survey itself.
     confirmed: set[str] | None
 
@@ -102,11 +103,12 @@ def identity(tree: Tree, folder: Folder | None) -> str:
         folders: dict[str, Stamp] = {}
         files = _stamps(tree.root, folders)
         content = remembered(folder, (tree.root, _digest_of(files)), lambda: _content_digest(tree, files))
-        survey = _identities[tree] = _Survey(content, files, folders, None)
+        survey = _identities[tree] = _Survey(content, _hashed(files), _hashed(folders), None)
         if known and known.identity != content:
             wants.cache_clear()
         if folder and (known is None or known[:3] != survey[:3]):
-            packed = msgpack.packb(survey[:3], unicode_errors="surrogateescape")
+            tables = [(os.fsencode("\0".join(each)), list(each.values())) for each in (survey.files, survey.folders)]
+            packed = msgpack.packb([content, *tables])
             memo_files.write(folder, memo_files.TOOLCHAINS, _survey_name(tree), packed)
         return content
     return known.identity
@@ -140,7 +142,7 @@ def still_has(root: str, expected: str) -> bool:
     tree = tree_of(root)
     with suppress(OSError):
         known = _identities.get(tree) if tree else None
-        if known and (known.identity, known.files) == (expected, _stamps(root)):
+        if known and (known.identity, known.files) == (expected, _hashed(_stamps(root))):
             return True
     _identities.clear()
     wants.cache_clear()
@@ -148,26 +150,32 @@ def still_has(root: str, expected: str) -> bool:
 
 
 def _survey_name(tree: Tree) -> str:
-    return digest(os.fsencode(f"survey of {tree.root}")).partition(":")[2]
+    return digest(os.fsencode(f"survey 1 of {tree.root}")).partition(":")[2]
 
 
 def _last_survey(tree: Tree, folder: Folder | None) -> _Survey | None:
     packed = memo_files.read(folder, memo_files.TOOLCHAINS, _survey_name(tree)) if folder else None
     if packed is None:
         return None
-    content, files, folders = msgpack.unpackb(packed, use_list=False, unicode_errors="surrogateescape")
+    content, *tables = msgpack.unpackb(packed)
+    files, folders = (dict(zip(os.fsdecode(names).split("\0"), hashes)) for names, hashes in tables)
     return _Survey(content, files, folders, set()) if _are_unchanged(tree.root, folders) else None
 
 
-def _are_unchanged(root: str, stamps: dict[str, Stamp]) -> bool:
+def _are_unchanged(root: str, hashes: dict[str, int]) -> bool:
     try:
         descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            return all(_stamp(os.stat(name or ".", dir_fd=descriptor)) == stamp for name, stamp in stamps.items())
+            return all(hash(_stamp(os.stat(name or ".", dir_fd=descriptor))) == hashes[name] for name in hashes)
         finally:
             os.close(descriptor)
     except OSError:
         return False
+
+
+def _hashed(stamps: dict[str, Stamp]) -> dict[str, int]:
+    """Python's hash of integers is the same in every process. Should a version change it, the tree is surveyed anew."""
+    return {name: hash(stamp) for name, stamp in stamps.items()}
 
 
 def _stamp(status: os.stat_result) -> Stamp:
