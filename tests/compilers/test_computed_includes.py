@@ -196,6 +196,13 @@ def test_strict_mode_lets_through_what_0_2_bypassed_on_its_data_and_what_is_stil
     assert counted("bypassed") == 1
 
 
+def test_a_header_whose_folder_is_not_named_in_utf_8_is_still_right():
+    folder = os.fsdecode(b"caf\xe9")
+    for value in (1, 2):
+        write(f"{folder}/v.h", defines(value))
+        assert value_of(build(COMPUTED + KERNEL, f"-I{folder}")) == value
+
+
 def test_with_no_room_for_a_trace_it_is_cached_by_whole_folders(monkeypatch, counted):
     monkeypatch.setattr("tempfile.tempdir", "/nonexistent")
     write("inc/v.h", defines(1))

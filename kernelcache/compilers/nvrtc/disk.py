@@ -101,14 +101,15 @@ class Disk:
             self._digests[inode] = digest(data)
         return self._digests[inode]
 
-    def changed_since(self, started_ns: int, before: "Disk") -> str | None:
+    def changed_since(self, started_ns: int, before: "Disk", probed: tuple[str, ...]) -> str | None:
         """Returns a path, of those asked about, that has changed since `before` was filled and `started_ns` was taken.
 
-        Times decide only for what `before` did not see, as a file server's clock may be wrong.
+        Times decide only for what `before` did not see, as a file server's clock may be wrong. A missing file
+        matters only if its name is among those `probed`, since an include of it would have failed.
         """
         now = Disk()
         for path, status in self._statuses.items():
-            if status is None or status.is_file:
+            if status.is_file if status else path.endswith(probed):
                 if now.status(path) != status or before._statuses.get(path, status) != status:
                     return path
                 if path not in before._statuses and now._is_new(path, started_ns, before):

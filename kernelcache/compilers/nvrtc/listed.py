@@ -4,7 +4,6 @@ It is compiled from its real files. Its key has no headers in it. Each build is 
 its lookups and is named by what they found, so a hit repeats the lookups and needs no compiler.
 """
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from kernelcache.compilers.job import Built, key_for
 from kernelcache.compilers.nvrtc import layout, lookups, packs
 from kernelcache.compilers.nvrtc.discovery import discover
 from kernelcache.compilers.nvrtc.disk import Disk, start_time
-from kernelcache.compilers.nvrtc.lookups import Replay, Search
+from kernelcache.compilers.nvrtc.lookups import Kind, Replay, Search
 from kernelcache.compilers.nvrtc.probes import find_probes
 from kernelcache.compilers.nvrtc.program import source_parts
 from kernelcache.compilers.nvrtc.reachable import Reachable
@@ -108,19 +107,21 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
     if not isinstance(nvrtc, Nvrtc):
         raise CompileError(f"{name} is not cached for {key.target}, and {nvrtc}")
     before = Search(Disk(), source.options, source.folder)
+    # This also notes how the files are before the compile.
     reachable = _reachable(source, before)
     started = start_time()
     built, read = compile_and_list(nvrtc, key.target, compiler_of(source, key.target))
     try:
         after = Search(Disk(), source.options, source.folder)
         replay = discover(source, after, read, folder)
-        if changed := after.disk.changed_since(started, before.disk):
+        probed = tuple(each.name for each in replay.lookups if each.kind == Kind.PROBE or read is None)
+        if changed := after.disk.changed_since(started, before.disk, probed):
             raise Unknowable(f"{changed} changed during the compile")
-        needed: list[Entry] = []
-        if recipe is None:
-            recipe, needed = _recipe(source, reachable or Reachable(source.text, after), replay)
     except (Unknowable, OSError, ArgumentError) as error:
         return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
+    needed: list[Entry] = []
+    if recipe is None and reachable:
+        recipe, needed = _recipe(source, reachable, replay)
     entry = Entry(
         key,
         built.binary,
@@ -167,18 +168,22 @@ def _sibling(stored: bytes, details: Mapping[str, str]) -> str:
     return digest(msgpack.packb([stored, sorted(details.items())]))
 
 
-def _recipe(source: Source, reachable: Reachable, replay: Replay) -> tuple[Recipe, list[Entry]]:
-    reachable.add_read(filter(None, replay.paths))
-    reachable.add(replay.seen)
-    if not all(os.fsencode(path).decode(errors="replace") == path for path in map(os.path.realpath, reachable.paths)):
-        raise Unknowable("the path of a header is not UTF-8")
-    return layout.make_recipe(source, reachable.search, reachable.paths)
+def _recipe(source: Source, reachable: Reachable, replay: Replay) -> tuple[Recipe | None, list[Entry]]:
+    """Returns no recipe if the headers are too large or have names that are not UTF-8. A hit needs none."""
+    try:
+        reachable.add_read(filter(None, replay.paths))
+        reachable.add(replay.seen)
+        recipe, needed = layout.make_recipe(source, reachable.search, reachable.paths)
+        msgpack.packb(recipe.data)
+    except (Unknowable, OSError, UnicodeEncodeError):
+        return None, []
+    return recipe, needed
 
 
 def _reachable(source: Source, search: Search) -> Reachable | None:
     try:
         return Reachable(source.text, search)
-    except Unknowable:
+    except (Unknowable, OSError):
         return None
 
 
@@ -186,6 +191,6 @@ def _may_be_unknowable(source: Source) -> bool:
     try:
         files = Reachable(source.text, Search(Disk(), source.options, source.folder)).files
         find_probes(dict(enumerate(files)))
-    except Unknowable:
+    except (Unknowable, OSError):
         return True
     return any(each.unknowable for each in files)

@@ -34,14 +34,16 @@ class FrozenCompileError(CompileError):
 def obtain_source(client: Client, source: Source, freeze: Callable[[], Snapshot], wanted: Request) -> Obtained:
     """Finds or compiles a source. `wanted` has all of the request but its key's parts. Raises CompileError."""
     try:
-        try:
-            return _obtain_frozen(client, source, freeze, wanted)
-        except NeedsTheCompiler:
-            obtained = listed.obtain(client, source, wanted)
-            _record_packs(client, obtained, lambda: listed.packs_of(source, obtained.entry, client.folder))
-            return obtained
+        return _obtain_frozen(client, source, freeze, wanted)
+    except NeedsTheCompiler:
+        reason = ""
     except Unknowable as unknowable:
-        return bypass(client, source, wanted, str(unknowable))
+        reason = str(unknowable)
+    if reason:
+        return bypass(client, source, wanted, reason)
+    obtained = listed.obtain(client, source, wanted)
+    _record_packs(client, obtained, lambda: listed.packs_of(source, obtained.entry, client.folder))
+    return obtained
 
 
 def bypass(client: Client, source: Source, wanted: Request, reason: str) -> Obtained:

@@ -57,7 +57,7 @@ def keys_needed(recipe: Recipe | None) -> list[Key]:
     return [_key(content) for content, _ in recipe.data.get("packs", ())] if recipe else []
 
 
-def labels_for(recipe: Recipe) -> dict[str, str]:
+def labels_for(recipe: Recipe | None) -> dict[str, str]:
     """Returns the label that makes a recipe's packs travel with its entry."""
     ids = sorted({key.id for key in keys_needed(recipe)})
     return {NEEDS: " ".join(ids)} if ids else {}
