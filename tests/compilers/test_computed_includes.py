@@ -176,6 +176,13 @@ def test_nothing_is_stored_if_a_header_changes_during_the_compile(monkeypatch, c
     assert value_of(build(source, "-Ifirst", "-Iinc")) == then
 
 
+def test_a_log_that_grows_beside_the_headers_changes_nothing(either_way, monkeypatch, counted):
+    write("inc/v.h", defines(1)), write("job.log", "started"), write("inc/notes", "")
+    while_compiling(monkeypatch, lambda: (write("job.log", "compiling"), write("inc/notes", "more")))
+    assert build(COMPUTED + KERNEL, "-Iinc") == build(COMPUTED + KERNEL, "-Iinc", cache=kc.Cache())
+    assert (counted("compiles"), counted("bypassed")) == (1, 0)
+
+
 def test_why_and_a_strict_miss_name_the_header(cli):
     for value in (1, 2):
         write("inc/v.h", defines(value))

@@ -53,12 +53,12 @@ def test_a_cute_kernel_hits_on_a_fresh_node_rebuilds_without_its_headers_and_see
     assert json.loads(fresh.run(there, "sm_90")) == [entry_id, False]
     assert not json.loads(fresh.run(there, "sm_80"))[1]
 
-    # CUTLASS reaches it as CUDA_STD_HEADER(utility).
-    (header,) = [each for each in there.rglob("*") if each.match("cuda/std/utility")]
+    # Only `#include CUDA_STD_HEADER(tuple)` reaches it.
+    (header,) = [each for each in there.rglob("*") if each.match("cuda/std/tuple")]
     write(header, header.read_text() + "// edited\n")
     assert json.loads(first.run(there, "sm_90"))[0] != entry_id
     (difference,) = json.loads(first.kernelcache("why", "fill", "--json"))[0]["differences"]
-    assert difference["part"].endswith("cuda/std/utility")
+    assert difference["part"].endswith("cuda/std/tuple")
     assert first.stats()["bypassed"] == 0
     shutil.rmtree(there), shutil.rmtree(tmp_path / "site")
 

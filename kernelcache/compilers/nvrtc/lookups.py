@@ -237,9 +237,10 @@ def _headers_under(disk: Disk, root: str) -> Iterator[str]:
             raise Unknowable(f"this NVRTC does not list the headers that it reads, and {root} cannot be hashed whole")
         for name in (prefix + each for each in listing if not each.startswith(".")):
             path = os.path.join(root, name)
-            if disk.is_file(path) and looks_like_a_header(path):
+            # `disk` is not asked about other files, or a log that grows would count as a change during the compile.
+            if os.path.isfile(path) and looks_like_a_header(path):
                 yield name
-            elif disk.is_folder(path) and disk.inode(path) not in above:
+            elif os.path.isdir(path) and disk.inode(path) not in above:
                 pending.append((f"{name}/", [*above, disk.inode(path)]))
 
 
