@@ -38,13 +38,17 @@ def candidate_ids(tiers: Tiers, request: Request, group: Iterable[Tier], insist:
                     offered.add(found)
                     yield found
 
+    # With no compiler, the exact ids are those of no entry.
+    is_exact = not request.accept and not request.any_toolchain
+    if is_exact:
+        # It nearly always hits, so the other targets' ids are not worked out before it has been tried.
+        yield request.key.id
     exact = [request.key.id, *(dataclasses.replace(request.key, target=each).id for each in request.other_targets)]
     offered = set(exact)
     if request.accept:
         yield from latest_first(SIBLING_PREFIX)
-    # With no compiler, the exact ids are those of no entry.
-    elif not request.any_toolchain:
-        yield from exact
+    elif is_exact:
+        yield from exact[1:]
     if request.any_toolchain or tiers.settings.toolchain == "any":
         yield from latest_first(HALF_ID)
 
