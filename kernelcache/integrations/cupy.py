@@ -90,17 +90,17 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     if not _is_recognised(cupy, original):
         raise registry.NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
     signature = inspect.signature(original)
+    defaults = {name: each.default for name, each in signature.parameters.items()}
     in_version_1 = in_version_1 and _HEADER_SWITCHES.isdisjoint(signature.parameters)
 
     @functools.wraps(original)
     def compile_module(*args: Any, **kwargs: Any) -> Any:
         client, name = client_of(cache), "module"
         try:
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            source = call.arguments["source"].encode(errors="surrogateescape")
-            name = kernel_name(source, tuple(call.arguments["name_expressions"] or ()))
-            return _our_module(cupy, client, source, name, call.arguments, in_version_1)
+            given = defaults | signature.bind(*args, **kwargs).arguments
+            source = given["source"].encode(errors="surrogateescape")
+            name = kernel_name(source, tuple(given["name_expressions"] or ()))
+            return _our_module(cupy, client, source, name, given, in_version_1)
         except CacheMissError:
             raise
         except (_LeftToCupy, ArgumentError) as unhandled:

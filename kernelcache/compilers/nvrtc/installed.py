@@ -124,14 +124,14 @@ def presumed_identity(tree: Tree, folder: Folder | None) -> str:
     return identity(tree, folder)
 
 
-def confirm(root: str, presumed: str, names: list[str] | None, folder: Folder | None) -> bool:
+def confirm(root: str, presumed: str, names: frozenset[str] | None, folder: Folder | None) -> bool:
     """Whether the named files of a tree, or with None all of them, are as they were under its presumed identity."""
     tree = tree_of(root)
     assert tree is not None
     known = _identities.get(tree)
     if known and known.confirmed is not None and names is not None and known.identity == presumed:
-        unchecked = set(names) - known.confirmed
-        if unchecked <= known.files.keys() and _are_unchanged(root, {name: known.files[name] for name in unchecked}):
+        unchecked = names - known.confirmed
+        if not unchecked or _are_unchanged(root, {name: known.files.get(name, 0) for name in unchecked}):
             known.confirmed.update(unchecked)
             return True
     return identity(tree, folder) == presumed

@@ -1,7 +1,9 @@
 """Takes CUDA source through the cache: frozen if its headers can be told from its text, or else as NVRTC lists them."""
 
+import os
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.client import Client, Obtained
@@ -98,17 +100,26 @@ def _check_for(frozen: Snapshot, client: Client) -> Callable[[Entry], bool] | No
 
 def _is_current(frozen: Snapshot, read: bytes | None, client: Client) -> bool:
     """Whether the installed headers that an entry read, or with None all of them, are as the snapshot takes them."""
-    names: dict[str, list[str]] = {tree: [] for tree in frozen.roots}
-    for line in (read or b"").decode(errors="surrogateescape").splitlines():
-        tree, _, name = line.partition("/")
-        names.setdefault(tree, []).append(name)
+    names = None if read is None else _by_tree(read)
     try:
         return all(
-            installed.confirm(root, frozen.program.trees[tree], None if read is None else names[tree], client.folder)
+            installed.confirm(
+                root,
+                frozen.program.trees[tree],
+                names if names is None else names.get(tree, frozenset()),
+                client.folder,
+            )
             for tree, root in frozen.roots.items()
         )
     except OSError as error:
         raise Unknowable(str(error)) from None
+
+
+@lru_cache(maxsize=64)
+def _by_tree(read: bytes) -> dict[str, frozenset[str]]:
+    """Parses an entry's list of installed headers. Most of a program's kernels have one of a few lists."""
+    lines = [line.partition("/") for line in os.fsdecode(read).split("\n")]
+    return {tree: frozenset(name for its, _, name in lines if its == tree) for tree in {tree for tree, _, _ in lines}}
 
 
 def _build(client: Client, frozen: Snapshot, job: Job, name: str) -> Entry:
