@@ -23,6 +23,10 @@ from kernelcache.support.limits import cause_of
 _declared: list["_LateModule"] = []
 # These import no outside module that the others do not, so they can wait wherever kernelcache itself stays readable.
 _NEED_NOTHING_MORE = (
+    "kernelcache.compilers.nvrtc.listed",
+    "kernelcache.compilers.nvrtc.packs",
+    "kernelcache.compilers.nvrtc.time_trace",
+    "kernelcache.events.bypasses",
     "kernelcache.integrations.cupy",
     "kernelcache.integrations.installing",
     "kernelcache.storage.remote.tier",

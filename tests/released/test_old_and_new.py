@@ -160,3 +160,18 @@ def test_its_triton_entries_hit_and_a_worker_that_it_missed_may_compile(old, tmp
     monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "no data"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "fresh"))
     assert "CacheMissError" in under_run(sys.executable, "-c", worker).stderr
+
+
+@pytest.mark.slow
+def test_its_kernels_with_headers_hit_and_rebuild_and_what_it_bypassed_still_compiles(old, tmp_path, cli):
+    (tmp_path / "large.h").write_text(f"#include <cuda_fp16.h>\n// {'x' * 50_000}\n")
+    job = """
+    for lines in ("#include <large.h>", "#define NAME <large.h>\\n#include NAME"):
+        kc.compile_cuda(lines + "\\n__global__ void k() {}", options=["-I" + sys.argv[1]], target="sm_90")
+    print(json.dumps([kc.stats().disk_hits, kc.stats().compiles, kc.stats().bypassed]))
+    """
+    assert old(job, tmp_path) == [0, 1, 1]
+    counts, warnings = run(job, tmp_path, env={"KERNELCACHE_STRICT": 1})
+    assert counts == [1, 1, 0]
+    assert "kernelcache 0.2" in warnings
+    assert cli("verify", "--recompile", "--json").items() >= {"damaged": [], "not_rebuilt": {}}.items()

@@ -49,4 +49,4 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     outside = [name for name in new if not name.startswith("kernelcache")]
     print(json.dumps([len(waiting), outside]))
     """
-    assert run(code, prelude="") == ([5, []], "")
+    assert run(code, prelude="") == ([9, []], "")
