@@ -7,11 +7,10 @@ The second node reaches the environment by another path.
 import argparse
 import json
 import os
-import shlex
-import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -43,11 +42,16 @@ from flashinfer.jit.quantization import gen_quantization_module
 timed(lambda: gen_quantization_module().build(verbose=False))
 """,
 }
+EXTENSION = """
+#include <torch/extension.h>
+torch::Tensor twice(torch::Tensor x) { return x * 2; }
+PYBIND11_MODULE(twice, module) { module.def("twice", &twice); }
+"""
 FOR_AN_H100 = {"TORCH_CUDA_ARCH_LIST": "9.0", "FLASHINFER_CUDA_ARCH_LIST": "9.0a"}
 
 
 def build(folder, job, cache, *, is_moved=False):
-    """Returns a new node, and the wall and CPU seconds of its build."""
+    """Returns the wall and CPU seconds of a build on a new node."""
     (script := folder / "job.py").write_text(TIMED + JOBS[job])
     node = FreshNode(tempfile.mkdtemp(dir=folder), script, remote=folder / "remote", strict=is_moved)
     # FlashInfer links against the driver, which is not there. An empty library does for that.
@@ -63,21 +67,20 @@ def build(folder, job, cache, *, is_moved=False):
     words = [node.python, node.script]
     words = [node.python, "-m", "kernelcache", "run", "--", *words] if cache == "kernelcache" else words
     output = subprocess.run(words, env=node.environment, check=True, stdout=subprocess.PIPE).stdout
-    return node, json.loads(output.splitlines()[-1])
+    return json.loads(output.splitlines()[-1])
 
 
 def builds(folder, job):
-    rows = {"Cold": build(folder, job, "")[1]}
+    rows = {"Cold": build(folder, job, "")}
     for cache in ("ccache", "kernelcache"):
-        rows[f"Cold, under {cache}"] = build(folder, job, cache)[1]
-        node, rows[f"Fresh node: {cache}"] = build(folder, job, cache, is_moved=True)
+        rows[f"Cold, under {cache}"] = build(folder, job, cache)
+        rows[f"Fresh node: {cache}"] = build(folder, job, cache, is_moved=True)
     print(f"{job:<32}{'wall':>9}{'CPU':>9}   times quicker than cold: wall, CPU")
     for row, (wall, cpu) in rows.items():
         print(
             f"{row:<32}{wall:>7.2f} s{cpu:>7.2f} s{rows['Cold'][0] / wall:>9.1f}{rows['Cold'][1] / cpu:>7.1f}",
             flush=True,
         )
-    return node
 
 
 def launch(words, folder, environment):
@@ -114,29 +117,34 @@ def single_files(folder, rounds):
         calls(f"{compiler}, a small file", [*LAUNCHER, compiler, "-c", source], folder, environment, rounds)
 
 
-def files_with_torchs_headers(node, rounds):
-    [build_file] = node.root.glob("home/**/build.ninja")
-    ninja = shutil.which("ninja", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    for line in subprocess.check_output([ninja, "-t", "commands"], cwd=build_file.parent, text=True).splitlines():
-        if " -c " in line:
-            words = [*shlex.split(line), "-DMISS"]
-            title = f"{Path(words[len(LAUNCHER)]).name}, with torch's headers"
-            calls(title, words, build_file.parent, node.environment, rounds)
+def files_with_torchs_headers(folder, rounds):
+    from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
+
+    folders = [word for path in (*include_paths(), sysconfig.get_path("include")) for word in ("-isystem", path)]
+    environment = os.environ | {"KERNELCACHE_DIR": str(folder / "store")}
+    for compiler, source, flags in (("g++", "large.cpp", []), ("nvcc", "large.cu", COMMON_NVCC_FLAGS)):
+        (folder / source).write_text(EXTENSION)
+        (folder / f"empty {source}").touch()
+        # So that the node has identified its compiler.
+        launch([*LAUNCHER, compiler, "-c", f"empty {source}"], folder, environment)
+        words = [*LAUNCHER, compiler, "-std=c++20", *flags, *folders, "-MD", "-c", source]
+        calls(f"{compiler}, with torch's headers", words, folder, environment, rounds)
+
+
+FILES = {"small": single_files, "large": files_with_torchs_headers}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["small", *JOBS], action="append", help="all by default")
+    parser.add_argument("--part", choices=[*FILES, *JOBS], action="append", help="all by default")
     parser.add_argument("--rounds", type=int, default=11, help="of each hit")
     options = parser.parse_args()
-    for part in options.part or ["small", *JOBS]:
+    for part in options.part or [*FILES, *JOBS]:
         with tempfile.TemporaryDirectory() as folder:
-            if part == "small":
-                single_files(Path(folder), options.rounds)
+            if part in FILES:
+                FILES[part](Path(folder), options.rounds)
             else:
-                node = builds(Path(folder), part)
-                if part == "load_inline":
-                    files_with_torchs_headers(node, options.rounds)
+                builds(Path(folder), part)
 
 
 if __name__ == "__main__":

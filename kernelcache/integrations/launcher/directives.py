@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from kernelcache.integrations.launcher.command import Uncacheable
@@ -26,7 +27,7 @@ class Name(NamedTuple):
 
 def joined(text: bytes) -> bytes:
     """Joins continued lines."""
-    return text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
+    return text.replace(b"\\\r\n", b"").replace(b"\\\n", b"") if b"\\" in text else text
 
 
 def includes_in(text: bytes) -> tuple[set[Name], bool]:
@@ -39,7 +40,7 @@ def check_repeatable(text: bytes, label: str) -> None:
     """Raises Uncacheable if a file uses the clock, or has the assembler read a file."""
     if (b"__DATE__" in text or b"__TIME" in text) and (clock := _CLOCK.search(_COMMENT_OR_STRING.sub(b" ", text))):
         raise Uncacheable(f"{label} uses {clock[0].decode()}")
-    if (b".incbin" in text or b".include" in text) and _ASSEMBLER_INCLUDE.search(_without_comments(text)):
+    if b".inc" in text and _ASSEMBLER_INCLUDE.search(_without_comments(text)):
         raise Uncacheable(f"{label} has the assembler read a file")
 
 
@@ -98,5 +99,6 @@ def _without_comments(text: bytes) -> bytes:
     return _COMMENT_OR_STRING.sub(lambda found: found[1] or b" ", text.removeprefix(b"\xef\xbb\xbf"))
 
 
+@cache
 def _name(written: bytes) -> Name:
     return Name(os.fsdecode(written[1:-1]), written.startswith(b'"'))

@@ -5,8 +5,10 @@ A depfile names only what was found. The rest comes from following the directive
 
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from itertools import product
 
 from kernelcache.integrations.launcher import directives
 from kernelcache.integrations.launcher.command import Uncacheable
@@ -30,6 +32,7 @@ class Survey:
         self._places, self._listed, self._macros, self._is_nvcc = places, listed, macros, is_nvcc
         self._kind = cache(lambda name: kind_at(places.path(name)))
         self._file = cache(lambda name: _identity(places.path(name)))
+        self._absent_folder = cache(self._find_absent_folder)
         self._texts: dict[_File, bytes] = {}
         self._by_base_name: dict[str, list[bytes]] = {}
         self._read: dict[str, _File] = {}
@@ -85,11 +88,12 @@ class Survey:
         return file
 
     def _add(self, name: str) -> None:
+        if name in self._read:
+            return
         if len(name) > _MAX_NAME_LENGTH or (file := self._file(name)) is None or file not in self._texts:
             raise Uncacheable(f"it is not known whether the compiler read {self._places.path(name)[:200]}")
-        if name not in self._read:
-            self._read[name] = file
-            self._pending.append(name)
+        self._read[name] = file
+        self._pending.append(name)
 
     def _follow(self) -> None:
         while self._pending:
@@ -108,23 +112,24 @@ class Survey:
         self._searched.add(question)
         passed: list[str] = []
         for name in self._candidates(*question):
-            if self._was_read(name):
+            if absent := self._absent_folder(name.rpartition("/")[0]):
+                passed.append(absent)
+            elif self._was_read(name):
                 self._add(self._shortest(name))
-                for each in passed:
-                    self._seek(each)
+                self._sought.update(passed)
                 passed = []
             else:
                 passed.append(name)
 
     def _candidates(self, included: Name, beside: str | None) -> list[str]:
-        if os.path.isabs(included.text):
+        if included.text.startswith("/"):
             return [included.text]
         search = self._places.search
         folders = [*filter(None, [beside]), *search] if included.is_quoted else search[self._places.quoted_only :]
         return [f"{folder.rstrip('/')}/{included.text}" for folder in folders]
 
     def _was_read(self, name: str) -> bool:
-        if self._kind(self._first_absent(name)) != "file" or (file := self._file(name)) is None:
+        if (file := self._file(name)) is None:
             return False
         if file not in self._texts and (twins := self._by_base_name.get(posixpath.basename(name))):
             # Under #pragma once, gcc skips a copy of a file that it has read, and does not list it.
@@ -134,15 +139,14 @@ class Survey:
         return file in self._texts
 
     def _seek(self, name: str) -> None:
-        self._sought.add(self._first_absent(name))
+        self._sought.add(self._absent_folder(name.rpartition("/")[0]) or name)
 
-    def _first_absent(self, name: str) -> str:
-        """Cuts a name after its first part that is not there. One missing folder then stands for all its files."""
-        end = name.find("/") + 1
-        while (end := name.find("/", end + 1)) > 0:
-            if self._kind(name[:end]) == ABSENT:
-                return name[:end]
-        return name
+    def _find_absent_folder(self, folder: str) -> str:
+        """Returns the first part of a folder's name that is not there, or "". That part stands for all its files."""
+        parent = folder.rpartition("/")[0]
+        if "/" not in folder:
+            return ""
+        return self._absent_folder(parent) or (folder if self._kind(folder) == ABSENT else "")
 
     def _shortest(self, name: str) -> str:
         """Takes out each "..", unless it follows a link. Headers that include each other could add them without end."""
@@ -163,14 +167,18 @@ class Survey:
 
     def _search_as_if_computed(self) -> None:
         """A macro may have named any file that was read, by its path from any folder that is searched."""
-        done: set[tuple[str, str]] = set()
-        while todo := {(name, beside) for name in self._read for beside in self._computing} - done:
-            done |= todo
-            for name, beside in todo:
-                if not name.startswith("/"):
-                    self._seek(f"{beside}/{name.partition('/')[2]}")
-            for name in {name for name, _ in todo}:
-                self._search(Name(name.partition("/")[2], is_quoted=True), None)
+        count = 0
+        # Each round can find more names, and more files with such macros.
+        while count != (count := len(self._read)):
+            paths = {name.partition("/")[2] for name in self._read if not name.startswith("/")}
+            by_start = defaultdict(list)
+            for path in paths:
+                by_start[path.partition("/")[0]].append(path)
+            for beside, (start, below) in product(self._computing, by_start.items()):
+                for path in below if self._kind(f"{beside}/{start}") else [start]:
+                    self._seek(f"{beside}/{path}")
+            for path in paths:
+                self._search(Name(path, is_quoted=True), None)
             self._follow()
 
     def _add_tests(self) -> None:
@@ -198,11 +206,13 @@ class Survey:
 
     def _names_for_depfile(self, files: dict[str, _File]) -> list[str]:
         known = {file: name for name, file in self._read.items()}
+        by_path = {self._places.path(name): name for name in self._read}
         names = []
         for path, file in files.items():
             # The one that keeps the compiler's spelling, if another node is sure to have the file there.
-            spellings = (name for name in self._places.names_of(path) if self._read.get(self._shortest(name)) == file)
-            names.append(next(spellings, known[file]))
+            spellings = [by_path[path]] if path in by_path else self._places.names_of(path)
+            sure = (name for name in spellings if self._read.get(self._shortest(name)) == file)
+            names.append(next(sure, known[file]))
         return names
 
 
