@@ -67,7 +67,7 @@ class Bench:
             self.step("Fresh node: kernelcache, folder remote", self.node(remote=remote, strict=True), cached=True)
             moved = self.node(strict=True)
             moved.move_the_environment()
-            moved.environment["KERNELCACHE_BUNDLE"] = str(bundle)
+            moved.environment["KERNELCACHE_BUNDLES"] = str(bundle)
             self.step("Fresh node: kernelcache, bundle, environment moved", moved, cached=True)
 
     def peers(self):
@@ -99,12 +99,14 @@ def main():
     parser.add_argument("--job", choices=JOBS, action="append", help="all by default")
     parser.add_argument("--rounds", type=int, default=7, help="of the warm rows")
     parser.add_argument("--cold-rounds", type=int, default=3, help="pairs of cold runs")
+    parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch's own caches")
     options = parser.parse_args()
     for job in options.job or JOBS:
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(folder, JOBS[job])
             bench.warm(options.rounds, *bench.cold(options.cold_rounds))
-            bench.peers()
+            if not options.no_peers:
+                bench.peers()
             bench.print()
 
 

@@ -328,3 +328,31 @@ def test_after_random_changes_to_headers_the_cubin_is_that_of_a_real_compile(eit
         is_repeat = made.change()
     assert counted("bypassed") == 0
     assert len(set(cubins.values())) > 1
+
+
+@pytest.mark.slow
+def test_a_compile_with_no_room_for_a_trace_still_works(folder):
+    code = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    entry = kc.compile_cuda("#include <cuda_fp16.h>\\n__global__ void k() {}", target="sm_90")
+    print(json.dumps(entry.binary[1:4].decode()))
+    """
+    assert run(code)[0] == "ELF"
+
+
+def test_a_tested_header_whose_name_starts_with_defined_is_seen(project):  # noqa: F811
+    write("inc/v.h", "")
+    source = f'{COMPUTED}#if __has_include("defined_types.h")\n{defines(2)}\n#else\n{defines(1)}\n#endif\n{KERNEL}'
+    assert value_of(build(source, "-Iinc")) == 1
+    write("defined_types.h", "")
+    assert value_of(build(source, "-Iinc")) == 2
+
+
+def test_a_header_that_hides_one_in_a_pasted_folder_is_seen_though_another_name_leads_to_that(project):  # noqa: F811
+    write("inc/sm_90/v.h", defines(1)), write("first/unused.h", "")
+    source = f"#define P(a, b, c) <a##b##c/v.h>\n#include P(sm, _, 90)\n{KERNEL}"
+    options = "-Ifirst", "-Iinc", "-Iinc/sm_90"
+    assert value_of(build(source, *options)) == 1
+    write("first/sm_90/v.h", defines(2))
+    assert value_of(build(source, *options)) == 2

@@ -6,7 +6,9 @@ directives. For a computed include, each name that would have led to a file that
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import combinations_with_replacement
 from string import digits
 
 from kernelcache.compilers.nvrtc import installed
@@ -220,28 +222,30 @@ def _guesses(read: list[str], words: frozenset[str], only_likely: bool) -> list[
     tokens = {token for word in words for token in _TOKEN.findall(word)}
     spelled_folders = tuple(word.rstrip("/") + "/" for word in words if os.path.isabs(word) and word.strip("/"))
     guesses = {word for word in words if "." in word or "/" in word}
+    can_spell = cache(lambda token: not only_likely or _can_spell(token, tokens))
     for path in read:
         if path.startswith(spelled_folders):
             guesses.add(path)
         for spelling in {path, os.path.normpath(path)}:
-            guesses.update(_endings(spelling, tokens if only_likely else None))
+            guesses.update(_endings(spelling, can_spell))
     return sorted(guesses)
 
 
-def _endings(path: str, tokens: set[str] | None) -> Iterator[str]:
+def _endings(path: str, can_spell: Callable[[str], bool]) -> Iterator[str]:
     *folders, name = path.split("/")
     yield name
     for folder in filter(None, reversed(folders)):
-        if tokens is not None and not all(_can_spell(each, tokens) for each in _TOKEN.findall(folder)):
+        if not all(map(can_spell, _TOKEN.findall(folder))):
             return
         name = f"{folder}/{name}"
         yield name
 
 
 def _can_spell(wanted: str, tokens: set[str]) -> bool:
-    """Whether a token is one of `tokens` or a number, or two of those pasted together."""
+    """Whether a token is one of `tokens` or a number, or up to three of those pasted together."""
 
     def is_known(piece: str) -> bool:
         return piece in tokens or not piece.strip(digits)
 
-    return any(is_known(wanted[:cut]) and is_known(wanted[cut:]) for cut in range(len(wanted)))
+    cuts = combinations_with_replacement(range(len(wanted)), 2)
+    return any(is_known(wanted[:one]) and is_known(wanted[one:two]) and is_known(wanted[two:]) for one, two in cuts)

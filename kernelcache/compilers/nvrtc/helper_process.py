@@ -15,7 +15,7 @@ _ERRORS = "surrogateescape"
 
 
 class NvrtcInHelper(Nvrtc):
-    """NVRTC, with a process for each compile. If that cannot run, it compiles in this one."""
+    """NVRTC, with a process for each compile. If that cannot run, it compiles in this one, with no trace."""
 
     def run(self, given: library.Input) -> Built:
         """Compiles, or raises CompileError."""
@@ -25,7 +25,9 @@ class NvrtcInHelper(Nvrtc):
             output = subprocess.run(command, input=request, capture_output=True, check=True).stdout
             message, binary, log, lowered_names = msgpack.unpackb(output, unicode_errors=_ERRORS)
         except (OSError, subprocess.SubprocessError, TypeError, ValueError):
-            return super().run(given)
+            # Writing the trace may be what ended it.
+            options = tuple(option for option in given.options if not option.startswith("--fdevice-time-trace"))
+            return super().run(given._replace(options=options))
         if message:
             raise CompileError(message, log)
         return Built(binary, log, lowered_names)

@@ -8,7 +8,7 @@ from kernelcache.compilers.nvrtc.directives import HEADER_NAME, Directives, Incl
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
 
 _NEXT = "__has_include_next"
-_ASKS_IF_DEFINED = re.compile(r"\bdefined[\s(]*\w+")
+_ASKS_IF_DEFINED = re.compile(r"\bdefined[\s(]+\w+")
 
 
 class Probe(NamedTuple):

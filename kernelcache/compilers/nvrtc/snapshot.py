@@ -65,8 +65,11 @@ class Snapshot(NamedTuple):
 
     def _in_tree(self, path: str) -> str:
         """Returns the name of a header's tree, a slash, and its path in that."""
+        folder, file = os.path.split(path)
+        # After a link, ".." leads elsewhere than the path's text says.
+        normal = os.path.join(os.path.realpath(folder), file) if "/../" in path else os.path.normpath(path)
         for name, root in self.roots.items():
-            if (normal := os.path.normpath(path)).startswith(f"{root}/"):
+            if normal.startswith(f"{root}/"):
                 return name + normal.removeprefix(root)
         raise NeedsTheCompiler(f"an installed header includes {path} by way of a macro")
 

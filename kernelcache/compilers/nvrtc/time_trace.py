@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,6 +18,8 @@ _FIRST_VERSION = (12, 9)
 _HEADER, _WRAPPING_UP, _FRONT_END = "Processing Header File", "Wrapping up translation unit", "CUDA C++ Front-End"
 # Every compile reads this one first, from memory. A trace without it lacks other headers too.
 _BUILT_IN = "__nv_nvrtc_builtin_header.h"
+# A small CuTe kernel's trace takes 1 MB, and one with many templates far more.
+_ROOM_BYTES = 512 << 20
 _LINE = re.compile(rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"')
 
 # Compiles with an NVRTC and more options.
@@ -45,6 +48,8 @@ def compile_and_list(nvrtc: Nvrtc, target: str, compile_with: Compiler) -> tuple
         return compile_with(nvrtc, ()), None
     chosen = NvrtcInHelper(*nvrtc) if nvrtc.path in _confused else nvrtc
     with scratch as folder:
+        if not _has_room(folder):
+            return compile_with(nvrtc, ()), None
         try:
             built = compile_with(chosen, (f"--fdevice-time-trace={folder}/trace",))
         except CompileError:
@@ -60,6 +65,13 @@ def compile_and_list(nvrtc: Nvrtc, target: str, compile_with: Compiler) -> tuple
 def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
     """Returns the names that #line gives, which NVRTC lists as if they were headers."""
     return {os.fsdecode(name) for text in texts for name in _LINE.findall(text)}
+
+
+def _has_room(folder: str) -> bool:
+    """Whether a trace is sure to fit. NVRTC ends the process if it cannot write one."""
+    limit, space = resource.getrlimit(resource.RLIMIT_FSIZE)[0], os.statvfs(folder)
+    is_limited = limit != resource.RLIM_INFINITY and limit < _ROOM_BYTES
+    return not is_limited and space.f_bavail * space.f_frsize >= _ROOM_BYTES
 
 
 def _is_sound(nvrtc: Nvrtc, target: str, stem: str) -> bool:
