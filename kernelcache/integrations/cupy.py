@@ -114,8 +114,8 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
         # Only now is it known that the fault was not the caller's or the driver's.
         if fault:
             report_fault(client, ORIGIN, fault)
-        # kernelcache-cc counts what nvcc compiles.
-        if reason != "it uses the nvcc back end" or not registry.is_on("cc"):
+        # Where kernelcache-cc has been put in front of nvcc, it counts the compile.
+        if reason != "it uses the nvcc back end" or not hasattr(compiler._run_cc, "__wrapped__"):
             client.bypass(name, ORIGIN, reason)
         return module
 

@@ -67,7 +67,7 @@ def test_resources_agree_with_ptxas():
         'extern "C" __global__ void k(float* p, int n) { __shared__ float s[100]; float a[64]; s[threadIdx.x] = *p;'
     )
     source += "for (int i = 0; i < n; i++) a[i] = p[i]; __syncthreads(); *p = s[n] + a[n / 2]; }"
-    binary, log, _ = compiled(source, "--ptxas-options=-v")
+    binary, log, *_ = compiled(source, "--ptxas-options=-v")
     registers, shared, stack = (
         int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes smem", "bytes stack")
     )
