@@ -55,7 +55,7 @@ class FreshNode:
         return self._python(*launcher, self.script, *arguments)
 
     def stats(self):
-        return json.loads(self.kernelcache("stats", "--json"))
+        return json.loads(self._python("-m", "kernelcache", "stats", "--json"))
 
     def kernelcache(self, *words):
         """Runs a command of kernelcache, and returns its output."""
