@@ -166,7 +166,9 @@ def _members(kind: type) -> Iterator[tuple[str, object]]:
                 is_generated = has_generated_methods and code.co_filename.startswith("<")
                 is_users = not is_generated and not is_trusted(home_of(inspect.unwrap(function)))
             elif name.startswith("_") and name.endswith("_"):
-                is_users = is_jit_function(member) or (name.startswith("__") and inspect.ismethoddescriptor(member))
+                # An IntEnum is given some of int's own methods.
+                is_special = name.startswith("__") and not issubclass(kind, enum.Enum)
+                is_users = is_jit_function(member) or (is_special and inspect.ismethoddescriptor(member))
             else:
                 # The rest give access to an instance's own fields, or are Python's bookkeeping.
                 is_field = inspect.isdatadescriptor(member) and not isinstance(member, property)
