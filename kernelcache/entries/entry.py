@@ -69,13 +69,13 @@ class Entry:
         values = self.__dict__
         require("key", self.key, Key)
         for name in ("name", "built_for", "log", "origin"):
-            values[name] = _encodable(require(name, values[name], str))
+            values[name] = encodable(require(name, values[name], str))
         for name in ("compile_seconds", "created"):
             if not 0 <= require(name, values[name], int, float) < 1e11:
                 raise ArgumentError(f"an entry's {name} must be a time in seconds, not {values[name]}")
         for name in ("lowered_names", "labels", "details"):
             texts = _checked_map(name, values[name], str)
-            values[name] = MappingProxyType({_encodable(label): _encodable(text) for label, text in texts.items()})
+            values[name] = MappingProxyType({encodable(label): encodable(text) for label, text in texts.items()})
         if self.role not in ROLES:
             raise ArgumentError(f"an entry's role must be one of {', '.join(ROLES)}, not {self.role!r}")
         if self.recipe is not None:
@@ -245,6 +245,6 @@ def _checked_map(name: str, given: Any, *kinds: type) -> dict[str, Any]:
     return mapping
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """Escapes the lone surrogates that file names can bring, which UTF-8 cannot hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

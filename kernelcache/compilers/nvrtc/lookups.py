@@ -16,6 +16,7 @@ from kernelcache.compilers.nvrtc import installed
 from kernelcache.compilers.nvrtc.disk import Disk, Inode
 from kernelcache.compilers.nvrtc.options import Options
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
+from kernelcache.entries.entry import encodable
 from kernelcache.entries.key import digest
 from kernelcache.settings.folder import Folder
 
@@ -171,7 +172,7 @@ class Replay:
         outcomes = msgpack.packb([self._outcomes, self._were_beside if uses_next else []])
         details = self._details | {"header lookups": digest(outcomes)}
         if self._probes:
-            details["__has_include"] = _encodable("\n".join(self._probes))
+            details["__has_include"] = encodable("\n".join(self._probes))
         return details
 
     def _add(self, path: str | None, name: str) -> int | None:
@@ -193,7 +194,7 @@ class Replay:
         return self._numbers_by_path[path]
 
     def _describe(self, label: str, text: str) -> None:
-        label = _encodable(label)
+        label = encodable(label)
         while label in self._details or label == "header lookups":
             label += "'"
         self._details[label] = text
@@ -242,7 +243,3 @@ def _headers_under(disk: Disk, root: str) -> Iterator[str]:
                 yield name
             elif os.path.isdir(path) and disk.inode(path) not in above:
                 pending.append((f"{name}/", [*above, disk.inode(path)]))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

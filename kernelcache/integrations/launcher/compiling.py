@@ -10,12 +10,13 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import Client
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import BINARY, MEMO, Entry, entry_of
+from kernelcache.entries.entry import BINARY, MEMO, Entry, encodable, entry_of
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
@@ -42,7 +43,7 @@ _START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
 
 class Compile:
-    """Raises Uncacheable, before anything has been run, if the command cannot be cached."""
+    """One command's lookup and compile. Making one raises Uncacheable if no key can cover the command."""
 
     # The exit status, from the moment when the command's work has been done.
     status: int | None = None
@@ -62,13 +63,15 @@ class Compile:
         self._parts = self._parts_of(source)
         words = (word for line in self._toolchain.commands for word in line.split()[1:])
         self._details = {
-            "implied options": _valid("\n".join(dict.fromkeys(word for word in words if word not in command.options)))
+            "implied options": encodable(
+                "\n".join(dict.fromkeys(word for word in words if word not in command.options))
+            )
         }
         self._manifest: Manifest | None = None
 
     def run(self) -> None:
         """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
-        key = self._key()
+        key = self._key({})
         request = Request(key, self._name, ORIGIN, self._details, in_version_1=False, look=self._look)
         with self._client.claim(request) as claim:
             if claim.entry is None:
@@ -96,14 +99,17 @@ class Compile:
             parts["output"] = os.path.relpath(command.output)
         if self._client.settings.cc_keep_paths:
             parts["paths"] = _lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
-        return {name: _valid(text) for name, text in parts.items()}
+        return {name: encodable(text) for name, text in parts.items()}
 
-    def _key(self, **more: str) -> Key:
-        parts = self._parts | {name.replace("_", " "): text for name, text in more.items()}
-        return Key(parts, toolchain=self._toolchain.identity)
+    def _key(self, more_parts: dict[str, str]) -> Key:
+        return Key(self._parts | more_parts, toolchain=self._toolchain.identity)
+
+    def _claim_manifest(self, accept: Callable[[Entry], bool]) -> Claim:
+        """Looks among this command's manifests for one that `accept` takes."""
+        return self._client.begin(Request(self._key({"manifest": "1"}), self._name, ORIGIN, role=MEMO, accept=accept))
 
     def _key_of_output(self, states: dict[str, str]) -> Key:
-        return self._key(headers_key=digest(os.fsencode("\0".join(map("\0".join, states.items())))))
+        return self._key({"headers key": digest(os.fsencode("\0".join(map("\0".join, states.items()))))})
 
     def _look(self) -> Entry | None:
         """Tries each manifest of this command, the latest first."""
@@ -119,7 +125,7 @@ class Compile:
                 self._details["headers"] = self._described(states)
             return bool(found)
 
-        self._client.begin(Request(self._key(manifest="1"), self._name, ORIGIN, role=MEMO, accept=leads_to_output))
+        self._claim_manifest(leads_to_output)
         return found[0] if found else None
 
     def _replay(self, entry: Entry) -> None:
@@ -173,8 +179,7 @@ class Compile:
         details = self._details | {"headers": self._described(states)}
         entry = entry_of(self._key_of_output(states), contents, details=details, built_for=self._target())
         # First, so that those who wait for this compile can find it.
-        request = Request(self._key(manifest="1"), self._name, ORIGIN, role=MEMO, accept=lambda _: False)
-        self._client.begin(request).publish(manifest.packed())
+        self._claim_manifest(lambda _: False).publish(manifest.packed())
         claim.publish(entry)
 
     def _write_depfile(self, paths: list[str], manifest: Manifest | None) -> None:
@@ -221,8 +226,3 @@ def _print(stdout: bytes, stderr: bytes) -> None:
 
 def _lines(texts: dict[str, str]) -> str:
     return "\n".join(f"{name}: {text}" for name, text in texts.items())
-
-
-def _valid(text: str) -> str:
-    """Escapes the bytes of a file's name that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()

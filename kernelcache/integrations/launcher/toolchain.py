@@ -53,7 +53,7 @@ class Toolchain(NamedTuple):
 
 
 def probe(command: Command, folder: Folder | None) -> Toolchain:
-    """Raises Uncacheable if the compiler is not one that is known, or refuses the command's options."""
+    """Asks a command's compiler about itself. Raises Uncacheable if it is unknown, or refuses the options."""
     programs = [_located(command.compiler, None)]
     commands: list[list[str]] = []
     versions, forced, path = [], list(command.forced), None
