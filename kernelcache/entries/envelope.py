@@ -1,19 +1,13 @@
 """The envelope at the start of a record of any format version: its version, checksum and signature."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgpack
 import xxhash
 
+from kernelcache.entries.signing import Keys, hmac_alone, only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob
-from kernelcache.support.imports import late
-from kernelcache.support.units import Secret
-
-if TYPE_CHECKING:
-    import hmac
-else:
-    hmac = late("hmac")
 
 FORMAT_VERSION = 2
 # Those that are read, in the order in which they are looked for.
@@ -90,26 +84,32 @@ def open_envelope(data: Blob) -> Envelope:
     return Envelope(version, checksum, signature, marker, start, end)
 
 
-def sign(data: Blob, entry_id: str, signing_key: Secret | None) -> Blob:
-    """Signs a sound record. Without a key it stays as it is."""
-    if signing_key is None:
+def sign(data: Blob, entry_id: str, keys: Keys | None) -> Blob:
+    """Signs a sound record. Without a key that signs, it stays as it is."""
+    if keys is None or only_trusts(keys):
         return data
     envelope = open_envelope(data)
-    fields = (MAGIC, envelope.version, envelope.checksum, _signature(data, envelope, entry_id, signing_key))
+    signature = keys.sign(_context(envelope, entry_id), data.part(envelope.start), envelope.signature)
+    if envelope.version == 1 and keys.shared:
+        signature = hmac_alone(signature)
+    fields = (MAGIC, envelope.version, envelope.checksum, signature)
     return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields))) + data.part(envelope.marker)
 
 
-def check_signature(data: Blob, envelope: Envelope, entry_id: str, signing_key: Secret) -> None:
-    """Raises RefusedRecord unless the record was signed with this key, for this id."""
-    if not isinstance(envelope.signature, bytes):
-        raise RefusedRecord("it is not signed, and KERNELCACHE_SIGNING_KEY is set")
-    if not hmac.compare_digest(envelope.signature, _signature(data, envelope, entry_id, signing_key)):
-        raise RefusedRecord("it was altered, or signed with another KERNELCACHE_SIGNING_KEY")
+def check_signature(data: Blob, envelope: Envelope, entry_id: str, keys: Keys) -> None:
+    """Raises RefusedRecord unless the record was signed for this id, with a key that is trusted."""
+    keys.check(_context(envelope, entry_id), data.part(envelope.start), envelope.signature)
 
 
-def _signature(data: Blob, envelope: Envelope, entry_id: str, signing_key: Secret) -> bytes:
+def check_can_share(data: Blob, entry_id: str, keys: Keys | None) -> None:
+    """Raises RefusedRecord if a machine that only trusts would send a record that it would itself refuse."""
+    if keys is not None and only_trusts(keys):
+        try:
+            check_signature(data, open_envelope(data), entry_id, keys)
+        except RefusedRecord:
+            raise RefusedRecord("no trusted key has signed it, and signing needs KERNELCACHE_PRIVATE_KEY") from None
+
+
+def _context(envelope: Envelope, entry_id: str) -> bytes:
     # The first words keep a signature from meaning anything to another user of the same key.
-    signer = hmac.new(signing_key.value, f"kernelcache record {envelope.version}\0{entry_id}".encode(), "sha256")
-    for chunk in data.part(envelope.start).chunks():
-        signer.update(chunk)
-    return signer.digest()
+    return f"kernelcache record {envelope.version}\0{entry_id}".encode()

@@ -19,11 +19,11 @@ from kernelcache.entries.envelope import (
 )
 from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
+from kernelcache.entries.signing import Keys
 from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
-from kernelcache.support.units import Secret
 
 if TYPE_CHECKING:
     from kernelcache.entries import compression
@@ -110,12 +110,12 @@ def encode_for_version_1(entry: Entry, scratch: Scratch = None) -> Record | None
     return Record(entry, enclose(1, header.finish()), 1)
 
 
-def decode(data: Blob, entry_id: str, signing_key: Secret | None = None) -> Record:
+def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
     """Checks all of a record, and returns its entry exactly as it was encoded. Otherwise raises DamagedRecord."""
     try:
         envelope = open_envelope(data)
-        if signing_key is not None:
-            check_signature(data, envelope, entry_id, signing_key)
+        if keys is not None:
+            check_signature(data, envelope, entry_id, keys)
         header = read_header(data, envelope)
         key, recipe, stated = header["key"], header["recipe"], header["meta"]
         if envelope.version == 1:
