@@ -17,9 +17,11 @@ from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
     from kernelcache.storage import bundle as bundle_files
+    from kernelcache.storage.local import prefetched as prefetched_files
     from kernelcache.storage.remote import tier as remote_tier
 else:
     bundle_files = late("kernelcache.storage.bundle")
+    prefetched_files = late("kernelcache.storage.local.prefetched")
     remote_tier = late("kernelcache.storage.remote.tier")
 
 # More kernels than a large program uses.
@@ -58,15 +60,25 @@ class Tiers:
         return self.table.insert(key, entry, size_of(entry) + record_bytes)
 
     def groups(self, *, remotely: bool = True) -> Iterator[Iterable[Tier]]:
-        """Yields the tiers that count as equally near: those on this machine, and then each remote alone."""
+        """Yields the tiers that count as equally near: those on this machine, and then each remote alone.
+
+        What has been prefetched from a remote comes just before it, so that taking it costs no listing there.
+        """
         if self.local:
             yield _OnThisMachine(self.local, self)
         if remotely:
-            yield from ([remote] for remote in self.remotes)
+            for remote in self.remotes:
+                yield [self.prefetched(remote.place)]
+                yield [remote]
 
     def all(self) -> list[Tier]:
         """Lists every tier, the nearest first."""
-        return [tier for group in self.groups() for tier in group]
+        return [*(tier for group in self.groups(remotely=False) for tier in group), *self.remotes]
+
+    def prefetched(self, remote: str) -> "prefetched_files.Prefetched":
+        """Returns what has been fetched ahead from one of the remotes."""
+        assert self.folder, "a cache with no folder has no remote"
+        return prefetched_files.Prefetched(self.folder, remote, self.settings.signing_key)
 
     @property
     def bundles(self) -> "list[bundle_files.Bundle]":

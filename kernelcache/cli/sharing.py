@@ -1,4 +1,4 @@
-"""push, pull and serve."""
+"""push, pull, serve and keygen."""
 
 import os
 import sys
@@ -7,15 +7,20 @@ from collections.abc import Callable
 import click
 
 from kernelcache.cli import output
-from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_options, open_cache, open_remote
+from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_options, json_option, open_cache, open_remote
 from kernelcache.entries.selection import Filter
+from kernelcache.entries.signing import new_key_pair, public_key_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.units import Secret, counted, parse_secret, tidy
+from kernelcache.workflows import job_transfer
 from kernelcache.workflows.needs import with_needs
 from kernelcache.workflows.transfer import DEFAULT_JOBS, Copied
 
 _jobs_option = click.option(
-    "-j", "--jobs", type=click.IntRange(1, 256), default=DEFAULT_JOBS, show_default=True, help="Transfers at a time."
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 256),
+    help=f"Transfers at a time [default: {DEFAULT_JOBS}; more for pull --job].",
 )
 _IDS_SHOWN = 5
 
@@ -24,23 +29,52 @@ _IDS_SHOWN = 5
 @click.argument("destination", metavar="[REMOTE]", default=USUAL_REMOTE)
 @filter_options
 @_jobs_option
-def push(destination: str, wanted: Filter, jobs: int) -> None:
+@click.option("--job", type=TEXT, help="Also list them as used by this job, so that its first run prefetches them.")
+def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
-    remote, store = open_remote(destination, jobs), open_cache().store
-    ids, warning = with_needs(wanted.select(store.rows()), store)
+    remote, (settings, store) = open_remote(destination, jobs or DEFAULT_JOBS), open_cache()
+    if job is not None:
+        _check_name(job)
+        job_transfer.check_can_list(settings)
+    rows = wanted.select(store.rows())
+    ids, warning = with_needs(rows, store)
     if warning:
         output.line(warning, err=True)
-    report_copies(remote.push(store, ids), lambda amount: f"Pushed {amount} to {remote.place}")
+    pushed = remote.push(store, ids)
+    if job and rows:
+        machines = job_transfer.list_as_used(remote.client, job, rows, store, settings)
+        output.line(f"Listed them for the job {job} on {', '.join(machines)}.")
+    report_copies(pushed, lambda amount: f"Pushed {amount} to {remote.place}")
 
 
 @click.command()
 @click.argument("remote", metavar="[REMOTE]", default=USUAL_REMOTE)
 @filter_options
 @_jobs_option
-def pull(remote: str, wanted: Filter, jobs: int) -> None:
+@click.option("--job", type=TEXT, help="Only what the last runs of this job used on this kind of machine.")
+def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries to the store from a remote: this one, or else KERNELCACHE_REMOTE."""
-    source = open_remote(remote, jobs)
-    report_copies(source.pull(open_cache().store, wanted), lambda amount: f"Pulled {amount} from {source.place}")
+    settings, store = open_cache()
+    if job is None:
+        source = open_remote(remote, jobs or DEFAULT_JOBS)
+        pulled = source.pull(store, wanted)
+    else:
+        _check_name(job)
+        if wanted != Filter(targets=wanted.targets):
+            raise ArgumentError("of the filters, only --target goes with --job")
+        source = open_remote(remote, jobs or job_transfer.PARALLEL_FETCHES)
+        ids = job_transfer.ids_to_pull(source.client, job, wanted.targets, settings)
+        if ids is None:
+            # This is no failure, or a job's first run could never start.
+            output.line(f"{source.place} has no list that this machine can use for the job {job}.", err=True)
+        pulled = source.pull_ids(store, ids or [])
+    report_copies(pulled, lambda amount: f"Pulled {amount} from {source.place}")
+
+
+def _check_name(job: str) -> None:
+    # An unset shell variable must not turn into "every entry".
+    if not job:
+        raise click.BadParameter("it is empty", param_hint="--job")
 
 
 def report_copies(result: Copied, did: Callable[[str], str]) -> None:
@@ -88,6 +122,25 @@ def serve(
         raise ArgumentError("the read-only token must differ from the token")
     app = make_app(store, settings, tokens, max_upload)
     listen(app, host, port, any(tokens), tls_cert, tls_key, lambda url: output.line(f"Serving {store.place} at {url}"))
+
+
+@click.command()
+@click.option("--public", is_flag=True, help="Print the public key of KERNELCACHE_PRIVATE_KEY instead.")
+@json_option
+def keygen(public: bool, as_json: bool) -> None:
+    """Print a new Ed25519 key pair: the private key for whoever signs, and the public key for every node."""
+    if public:
+        if (private := open_cache().settings.private_key) is None:
+            raise ArgumentError("--public needs KERNELCACHE_PRIVATE_KEY")
+        private_key, public_key = None, public_key_of(private)
+    else:
+        private_key, public_key = new_key_pair()
+    if as_json:
+        output.as_json({"private_key": private_key, "public_key": public_key})
+        return
+    if private_key:
+        click.echo(f"KERNELCACHE_PRIVATE_KEY={private_key}")
+    click.echo(f"KERNELCACHE_TRUSTED_KEYS={public_key}")
 
 
 def _token(given: str | None, name: str) -> Secret | None:

@@ -3,22 +3,19 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.errors import ArgumentError, RefusedRecord
+from kernelcache.errors import ArgumentError, RefusedRecord, UnreadableRecord
 from kernelcache.support.blob import Blob
-from kernelcache.support.imports import late
+from kernelcache.support.imports import import_now, late
 from kernelcache.support.units import Secret, tidy
 
 if TYPE_CHECKING:
     import hashlib
     import hmac
-
-    from kernelcache.entries import ed25519
 else:
     hashlib = late("hashlib")
     hmac = late("hmac")
-    ed25519 = late("kernelcache.entries.ed25519")
 
 # A key's text says which half it is, so that the private one is never taken for one to pass around.
 _PRIVATE, _PUBLIC = "kc-private-", "kc-public-"
@@ -42,7 +39,7 @@ class Keys(NamedTuple):
             by_shared = _hmac_of(self.shared, context, signed)
         if self.private:
             seed = self.private.value
-            by_private = ed25519.public_key_of(seed) + ed25519.sign(seed, _message(context, signed))
+            by_private = _ed25519().public_key_of(seed) + _ed25519().sign(seed, _message(context, signed))
         return by_shared + by_private
 
     def check(self, context: bytes, signed: Blob, signature: object) -> None:
@@ -52,7 +49,7 @@ class Keys(NamedTuple):
             return
         signer = by_private[:_KEY_BYTES]
         if signer and self._trusts(signer):
-            if ed25519.verifies(signer, by_private[_KEY_BYTES:], _message(context, signed)):
+            if _ed25519().verifies(signer, by_private[_KEY_BYTES:], _message(context, signed)):
                 return
             raise RefusedRecord("it was altered after it was signed")
         if self.shared and by_shared:
@@ -67,7 +64,7 @@ class Keys(NamedTuple):
     def _trusts(self, signer: bytes) -> bool:
         if _PUBLIC + signer.hex() in self.trusted:
             return True
-        return self.private is not None and signer == ed25519.public_key_of(self.private.value)
+        return self.private is not None and signer == _ed25519().public_key_of(self.private.value)
 
     @property
     def _variable(self) -> str:
@@ -89,7 +86,8 @@ def new_key_pair() -> tuple[str, str]:
 
 def public_key_of(private: Secret) -> str:
     """Returns the text of a private key's public key."""
-    return _PUBLIC + ed25519.public_key_of(private.value).hex()
+    public: bytes = _ed25519().public_key_of(private.value)
+    return _PUBLIC + public.hex()
 
 
 def parse_private_key(value: object) -> Secret:
@@ -116,6 +114,19 @@ def parse_trusted_keys(value: object) -> tuple[str, ...]:
         if not _is_key(key, _PUBLIC):
             raise ArgumentError(f"key {number} is not from `kernelcache keygen`, which is {_PUBLIC} and 64 hex digits")
     return tuple(dict.fromkeys(keys))
+
+
+def hmac_alone(signature: bytes) -> bytes:
+    """Returns a signature's HMAC if it has one, which is all that kernelcache 0.2 accepts, or else all of it."""
+    return _halves(signature)[0] or signature
+
+
+def _ed25519() -> Any:
+    """Imports Ed25519. It is no late module, as root may preload all of those, and most jobs never need this one."""
+    try:
+        return import_now("kernelcache.entries.ed25519")
+    except (ImportError, OSError) as error:
+        raise UnreadableRecord(f"Ed25519 needs the package cryptography, which cannot be imported ({error})") from None
 
 
 def _text_of(value: object) -> str:
@@ -151,8 +162,3 @@ def _message(context: bytes, signed: Blob) -> bytes:
     for chunk in signed.chunks():
         digest.update(chunk)
     return context + digest.digest()
-
-
-def hmac_alone(signature: bytes) -> bytes:
-    """Returns a signature's HMAC if it has one, which is all that kernelcache 0.2 accepts, or else all of it."""
-    return _halves(signature)[0] or signature

@@ -9,6 +9,7 @@ import xxhash
 import kernelcache as kc
 from kernelcache.cache import tiers
 from kernelcache.entries.envelope import sign
+from kernelcache.entries.signing import Keys
 from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
@@ -19,7 +20,7 @@ KEY = "the team's key"
 
 
 def signed(stored, signing_key=KEY):
-    return sign(Blob(packed(stored)), stored.id, Secret(signing_key.encode())).read()
+    return sign(Blob(packed(stored)), stored.id, Keys(Secret(signing_key.encode()))).read()
 
 
 def taken_apart(data):

@@ -1,0 +1,140 @@
+"""A job's list: which entries its runs on one kind of machine have used, and when. It is an entry on the remote.
+
+Prefetch reads it for what to fetch, and `prune` for what to keep.
+"""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgpack
+
+from kernelcache.entries.entry import JOB_LIST, MEMO, Entry, size_of
+from kernelcache.entries.envelope import MALFORMED
+from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX, Key
+from kernelcache.entries.record import decode, encode
+from kernelcache.entries.signing import Keys
+from kernelcache.errors import DamagedRecord
+from kernelcache.storage.remote.backend import Listed, Remote
+
+MAX_USES = 20_000
+# A list that is larger than any that is written here is not unpacked.
+_MAX_BYTES = 64 * MAX_USES
+_FORGET_AFTER_SECONDS = 366 * 86_400
+# The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
+_RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
+_READERS = 16
+# All lists share the first half of their ids, and those of one job 16 more digits, so one listing finds either.
+_PARTS = {"list": "what a job has used"}
+_ALL_LISTS = Key(_PARTS).id[:HALF_ID]
+
+
+class Use(NamedTuple):
+    """The latest use of one entry."""
+
+    id: str
+    # The length of its record, or 0 if that is not known.
+    bytes: int
+    time: float
+    # It is not, if only another entry's recipe needs it. It is then kept, and not fetched ahead.
+    is_looked_up: bool = True
+
+
+class JobList(NamedTuple):
+    """One list, as it was read."""
+
+    machine: str
+    # The latest run's first, and each run's in the order of their first use.
+    uses: Sequence[Use]
+    written: float = 0.0
+
+
+def is_job_list(entry_id: str) -> bool:
+    """Whether an id is that of a job's list."""
+    return entry_id.startswith(_ALL_LISTS)
+
+
+def read_list(remote: Remote, job: str, machine: str, keys: Keys | None) -> JobList | None:
+    """Reads a job's list for one kind of machine. One that is damaged or refused counts as none."""
+    return _read(remote, _key_of(job, machine).id, keys)
+
+
+def read_lists(remote: Remote, job: str, keys: Keys | None) -> list[JobList]:
+    """Reads a job's lists for every kind of machine, the latest first."""
+    ids = remote.entries(_key_of(job, "any").id[:SIBLING_PREFIX])
+    lists = [_read(remote, entry_id, keys) for entry_id in ids]
+    return sorted(filter(None, lists), key=lambda each: -each.written)
+
+
+def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], keys: Keys | None, since: float) -> None:
+    """Adds uses to a job's list, unless it has a use of each from `since` or later, as another node's of this run.
+
+    Of nodes that write at the same moment, one wins. The others' uses are added by a later run.
+    """
+    earlier = read_list(remote, job, machine, keys) or JobList(machine, ())
+    fresh = {use.id for use in earlier.uses if use.time >= since}
+    if all(use.id in fresh for use in uses):
+        return
+    now, sizes = time.time(), {use.id: use.bytes for use in earlier.uses}
+    latest = {use.id: use._replace(bytes=use.bytes or sizes.get(use.id, 0)) for use in uses}
+    kept = [use for use in earlier.uses if use.id not in latest and now - use.time < _FORGET_AFTER_SECONDS]
+    rows = [(bytes.fromhex(use.id), *use[1:]) for use in [*latest.values(), *kept][:MAX_USES]]
+    entry = Entry(
+        _key_of(job, machine),
+        msgpack.packb(rows),
+        name=job,
+        origin=JOB_LIST,
+        role=MEMO,
+        # The service keeps the later of two, and another node's clock may be ahead.
+        created=max(now, earlier.written + 0.001),
+    )
+    remote.upload(encode(entry), keys, replace=True)
+
+
+def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
+    """Picks what the last runs looked up, the latest run's first, within a limit on their bytes."""
+    chosen: dict[str, Use] = {}
+    for each in lists:
+        runs = sorted({use.time for use in each.uses}, reverse=True)[:_RECENT_RUNS]
+        recent = {moment for moment in runs if runs[0] - moment <= _RECENT_SECONDS}
+        for use in each.uses:
+            if use.is_looked_up and use.time in recent and use.bytes <= limit and use.id not in chosen:
+                chosen[use.id] = use
+                limit -= use.bytes
+    return list(chosen.values())[:MAX_USES]
+
+
+def with_last_uses(remote: Remote, listed: Mapping[str, Listed]) -> dict[str, Listed]:
+    """Gives each entry of a remote's whole listing the time of its last use by any job, if that is later."""
+    updated = dict(listed)
+    with ThreadPoolExecutor(_READERS, "kernelcache-remote") as pool:
+        # A list can only keep an entry, so one that this machine's keys would refuse counts too.
+        for each in pool.map(lambda entry_id: _read(remote, entry_id, None), filter(is_job_list, listed)):
+            for use in each.uses if each else ():
+                if use.id in updated and use.time > updated[use.id].time:
+                    updated[use.id] = updated[use.id]._replace(time=use.time)
+    return updated
+
+
+def _key_of(job: str, machine: str) -> Key:
+    return Key(_PARTS, toolchain=job.encode(errors="backslashreplace").decode(), sibling=machine)
+
+
+def _read(remote: Remote, entry_id: str, keys: Keys | None) -> JobList | None:
+    with suppress(DamagedRecord, *MALFORMED):
+        if (data := remote.get(entry_id, use=False)) is not None:
+            entry, now = decode(data, entry_id, keys).entry, time.time()
+            if size_of(entry) <= _MAX_BYTES:
+                uses = [_parsed(row, now) for row in msgpack.unpackb(entry.binary)[:MAX_USES]]
+                return JobList(entry.key.sibling, uses, entry.created)
+    return None
+
+
+def _parsed(row: tuple[bytes, int, float, bool], now: float) -> Use:
+    raw_id, size, moment, is_looked_up = row
+    if len(raw_id) != HALF_ID or type(size) is not int or size < 0 or not moment >= 0:
+        raise ValueError("it is no use of an entry")
+    # A clock that is far ahead must not make every other run look old.
+    return Use(raw_id.hex(), size, min(moment, now), bool(is_looked_up))
