@@ -1,118 +1,189 @@
-"""Readers, writers, pruning, clearing and random kills on one small store, for a bounded time.
+"""Many jobs on a few small stores and on real remotes, while all that can go wrong does.
 
-Every kernel that a worker gets is checked: artifacts by their bytes, jitted functions by their results.
+Workers of this release and of 0.2.0 read, write, prune and clear, and are interrupted and killed. Meanwhile the remotes
+stall, die and return, and records are damaged in the stores and on the remotes. It fails on a wrong kernel, a call
+that raises, or a worker that crashes or hangs.
 """
 
 import argparse
-import multiprocessing
+import json
 import os
 import random
-import signal
+import subprocess
+import sys
 import tempfile
 import time
-import traceback
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
-import numpy as np
-from click.testing import CliRunner
+from stress_workers import ARTIFACTS, TALLIES, Tallies, artifact
 
-import kernelcache as kc
-from kernelcache.cli.main import main as command_line
+from kernelcache.errors import KernelCacheError
 
-TALLIES = ("calls", "wrong", "failed")
-ARTIFACTS = 300
-LIMIT = "3MB"
-UFUNCS = (np.negative, np.square, np.floor, np.sign)
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+from tests import servers  # noqa: E402
+from tests.proxy import Proxy  # noqa: E402
 
-
-def artifact(number):
-    chance = random.Random(number)
-    return kc.Key({"source": str(number)}, "sm_90", "stress"), chance.randbytes(chance.choice([200, 20_000, 300_000]))
-
-
-def read(cache, chance):
-    key, binary = artifact(chance.randrange(ARTIFACTS))
-    found = cache.get(key)
-    return found is None or found.binary == binary
-
-
-def write(cache, chance):
-    key, binary = artifact(chance.randrange(ARTIFACTS))
-    return cache.get_or_compile(key, lambda: binary).binary == binary
+RELEASE = "8e0745a"
+STORES = 2
+SETTINGS = {
+    "KERNELCACHE_MAX_SIZE": "8MB",
+    "KERNELCACHE_LOG": "error",
+    "KERNELCACHE_REMOTE_TIMEOUT": "0.3",
+    "KERNELCACHE_CONFIG": "none",
+}
+COUNTERS = ("disk_hits", "remote_hits", "misses", "uploads", "evictions", "errors")
 
 
-def run_kernel(cache, chance):
-    ufunc, x = chance.choice(UFUNCS), np.linspace(-3, 3, chance.randrange(2, 50))
-    return np.array_equal(kc.jit(ufunc, cache=cache)(x), ufunc(x))
+class Remote:
+    """A real server. Workers reach it through a proxy, which stalls or cuts their connections."""
+
+    def __init__(self, kind, folder, stack):
+        self.server = stack.enter_context(servers.start_server(kind, folder / kind))
+        direct = self.server.fresh_url()
+        self.client = servers.connect(direct)
+        self.proxy = None if kind == "folder" else stack.enter_context(Proxy(self.server.port))
+        self.url = self.proxy.url(direct) if self.proxy else direct
+        self.is_well = True
+
+    def fail_or_return(self, chance):
+        """Returns the name of what it did."""
+        if not self.is_well:
+            self.is_well = True
+            if self.proxy:
+                self.proxy.recover()
+            else:
+                os.unlink(self.url)
+            return "returns"
+        self.is_well = False
+        if not self.proxy:
+            # Every access then fails, as on a broken mount. It comes back empty.
+            with suppress(OSError):
+                os.rename(self.url, f"{self.url}-{chance.getrandbits(64):x}")
+            try:
+                Path(self.url).touch(exist_ok=False)
+            except FileExistsError:
+                self.is_well = True
+            return "deaths"
+        name, fail = chance.choice([("stalls", self.proxy.hang), ("deaths", self.proxy.kill)])
+        fail()
+        return name
+
+    def damage(self, chance):
+        """Spoils a record, or files another entry's under its id. Returns whether it did."""
+        entry_id, other_id = (artifact(chance.randrange(ARTIFACTS))[0].id for _ in range(2))
+        with suppress(KernelCacheError):
+            if data := self.client.get(entry_id):
+                data = (chance.random() < 0.3 and self.client.get(other_id)) or spoilt(data, chance)
+                return self.client.put(entry_id, data, version=chance.choice([1, 2]), replace=True)
+        return False
 
 
-def look_after(cache, chance):
-    commands = [["prune", "--max-size", "1MB"], ["verify"], ["ls"], ["stats"], ["clear", "--yes"]]
-    result = CliRunner().invoke(command_line, chance.choices(commands, [4, 4, 2, 2, 1])[0], catch_exceptions=False)
-    if result.exit_code:
-        raise RuntimeError(result.output)
-    return True
+def spoilt(data, chance):
+    place = chance.randrange(len(data))
+    return chance.choice([data[:place], data[:place] + bytes([data[place] ^ 0xFF]) + data[place + 1 :]])
 
 
-def work(seed, tallies, slot, deadline):
-    chance = random.Random(seed)
-    while time.monotonic() < deadline:
-        action = chance.choices([read, write, run_kernel, look_after], [100, 100, 2, 1])[0]
-        outcome = "calls"
-        try:
-            # A new Cache has nothing in memory, so each call goes to the store.
-            if not action(kc.Cache(), chance):
-                outcome = "wrong"
-        except Exception:
-            traceback.print_exc()
-            outcome = "failed"
-        tallies[slot * len(TALLIES) + TALLIES.index(outcome)] += 1
+def damage_a_file(stores, chance):
+    """Spoils a record of a store, in place. Returns whether it did."""
+    with suppress(OSError, IndexError, ValueError):
+        shards = list(chance.choice(stores).glob("kc-v*/store/??"))
+        path = chance.choice(list(chance.choice(shards).iterdir()))
+        with open(path, "r+b") as file:
+            data = spoilt(file.read(), chance)
+            file.seek(0)
+            file.write(data)
+            file.truncate()
+        return True
+    return False
 
 
-def stress(options):
-    context, chance = multiprocessing.get_context("fork"), random.Random(options.seed)
-    # Without a lock, which a killed worker could take with it. Each worker has its own slot.
-    tallies = context.RawArray("q", options.workers * len(TALLIES))
-    deadline = time.monotonic() + options.seconds
+def old_release(folder):
+    archive = subprocess.run(["git", "archive", RELEASE, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    (tree := folder / "0.2.0").mkdir()
+    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+    return tree
 
-    def started(slot):
-        worker = context.Process(target=work, args=(chance.random(), tallies, slot, deadline), daemon=True)
-        worker.start()
-        return worker
 
-    workers = [started(slot) for slot in range(options.workers)]
-    kills = crashes = 0
-    while time.monotonic() < deadline - 0.5:
-        time.sleep(chance.uniform(0, 0.3))
-        slot = chance.randrange(options.workers)
-        workers[slot].kill()
-        workers[slot].join()
-        crashes += workers[slot].exitcode not in (0, -signal.SIGKILL)
-        workers[slot] = started(slot)
-        kills += 1
-    for worker in workers:
-        worker.join(60)
-        crashes += worker.exitcode != 0
-    right, wrong, failed = (sum(tallies[at :: len(TALLIES)]) for at in range(len(TALLIES)))
-    return right + wrong + failed, kills, wrong, failed + crashes
+def start_workers(tree, plan, slots):
+    plan = plan | {"is_current": tree == ROOT, "slots": list(slots), "seed": f"{plan['seed']} {slots}"}
+    command = [sys.executable, Path(__file__).with_name("stress_workers.py"), json.dumps(plan)]
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(tree)})
+
+
+def kernelcache(*words, check=False):
+    return subprocess.run([sys.executable, "-m", "kernelcache", *words], capture_output=True, text=True, check=check)
+
+
+def stress(options, folder, stack):
+    """Runs it all, prints what happened, and returns whether all was well."""
+    chance, faults = random.Random(options.seed), Counter()
+    remotes = [Remote(kind, folder, stack) for kind in options.remotes]
+    stores = [folder / f"node-{number}" for number in range(STORES)]
+    served = [remote.server.store for remote in remotes if isinstance(remote.server, servers.Service)]
+    # Each release's supervisor has a slot too.
+    current, end = options.workers + 1, options.workers + options.old_workers + 2
+    (folder / "tallies").write_bytes(bytes(8 * len(TALLIES) * end))
+    tallies, stop = Tallies(folder / "tallies"), folder / "stop"
+    plan = {"stores": list(map(str, stores)), "remotes": [remote.url for remote in remotes], "seed": options.seed}
+    plan |= {"tallies": str(folder / "tallies"), "stop": str(stop)}
+
+    def calls(slots=slice(None)):
+        return sum(tallies.total(name, slots) for name in ("right", "wrong", "failed"))
+
+    supervisors = [start_workers(ROOT, plan, range(current))]
+    try:
+        if options.old_workers:
+            supervisors.append(start_workers(old_release(folder), plan, range(current, end)))
+        deadline = time.monotonic() + options.seconds
+        while calls() < options.calls if options.calls else time.monotonic() < deadline:
+            if any(each.poll() is not None for each in supervisors):
+                break
+            time.sleep(chance.uniform(0, 0.2))
+            faults["damaged in stores"] += damage_a_file(stores + served, chance)
+            if remotes:
+                remote = chance.choice(remotes)
+                faults["damaged on remotes"] += remote.damage(chance)
+                if chance.random() < (0.05 if remote.is_well else 0.3):
+                    faults[remote.fail_or_return(chance)] += 1
+    finally:
+        stop.touch()
+        crashes = sum(each.wait() != 0 for each in supervisors)
+
+    counted, unsound = Counter(), 0
+    for store in stores:
+        counts = json.loads(kernelcache("stats", "--json", "--dir", store, check=True).stdout)
+        counted.update({name: counts[name] for name in COUNTERS})
+        kernelcache("verify", "--fix", "--dir", store)
+        unsound += kernelcache("verify", "--dir", store).returncode != 0
+    faults.update(kills=tallies.total("killed"), interrupts=tallies.total("interrupted"))
+    wrong, failed = tallies.total("wrong"), tallies.total("failed") + crashes
+    for title, counts in (("Faults", faults), ("Counted by the stores", counted)):
+        print(f"{title}: {', '.join(f'{count:,} {name}' for name, count in counts.items())}")
+    print(f"Stores that `verify --fix` left unsound: {unsound}")
+    by_old = calls(slice(current, None))
+    print(f"{calls():,} calls, {by_old:,} of them by 0.2.0: {wrong} wrong kernels, {failed} failed calls")
+    return calls() and not (wrong or failed or unsound)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--workers", type=int, default=8)
+    parser.add_argument("--calls", type=int, help="Run until this many calls are made, however long that takes.")
+    parser.add_argument("--workers", type=int, default=6)
+    parser.add_argument("--old-workers", type=int, default=2, help="Workers of 0.2.0, from git's history.")
+    parser.add_argument("--remotes", nargs="*", choices=servers.KINDS, default=["folder", "redis", "s3", "service"])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="kernelcache-stress-") as folder:
-        for name in [name for name in os.environ if name.startswith("KERNELCACHE_")]:
+    with tempfile.TemporaryDirectory(prefix="kernelcache-stress-") as folder, ExitStack() as stack:
+        for name in [name for name in os.environ if name.startswith(("KERNELCACHE_", "AWS_"))]:
             del os.environ[name]
         # The compilers' scratch folders go here too, as a killed worker cannot remove its own.
-        tempfile.tempdir = folder
-        os.environ |= {"KERNELCACHE_DIR": folder, "KERNELCACHE_MAX_SIZE": LIMIT, "KERNELCACHE_LOG": "error"}
-        calls, kills, wrong, failed = stress(options)
-        report, verdict = (CliRunner().invoke(command_line, [command]) for command in ("stats", "verify"))
-    print(report.output + verdict.output)
-    print(f"{calls:,} calls by {options.workers} workers, {kills} kills: {wrong} wrong kernels, {failed} failed calls")
-    raise SystemExit(bool(wrong or failed or verdict.exit_code or not calls))
+        os.environ |= SETTINGS | servers.AWS | {"TMPDIR": folder}
+        is_well = stress(options, Path(folder), stack)
+    raise SystemExit(not is_well)
 
 
 if __name__ == "__main__":
