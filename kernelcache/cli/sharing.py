@@ -95,7 +95,7 @@ def report_copies(result: Copied, did: Callable[[str], str]) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 picks a free one.")
 @click.option("--token", help="Allows everything. KERNELCACHE_SERVE_TOKEN keeps it out of `ps`.")
 @click.option("--read-token", help="Allows lookups, the page and the metrics. Also KERNELCACHE_SERVE_READ_TOKEN.")
-@click.option("--max-upload", type=SIZE, default="64MB", show_default=True, help="The largest entry that it takes.")
+@click.option("--max-upload", type=SIZE, default="10GB", show_default=True, help="The largest entry that it takes, within the store's limit.")
 @click.option("--tls-cert", type=FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--tls-key", type=FILE, help="Its private key, unless that is in the same file.")
 def serve(

@@ -49,6 +49,8 @@ class Prefetch:
         self._started = time.time()
         self._machine = ""
         self._has_read_list, self._has_ended = threading.Event(), threading.Event()
+        # Set once there is no more to fetch.
+        self.has_fetched = threading.Event()
         self._wanted: list[Use] = []
         # Held while a record is put aside, so that none arrives after `finish` has cleared up.
         self._keeping = threading.Lock()
@@ -86,6 +88,7 @@ class Prefetch:
             _log(f"nothing is prefetched: {fault}")
         finally:
             self._has_read_list.set()
+            self.has_fetched.set()
         pause = FIRST_REPORT_SECONDS
         while not self._has_ended.wait(pause):
             self._report_uses()
@@ -114,8 +117,16 @@ class Prefetch:
         _log(f"prefetching {counted(len(wanted), 'entry')} ({size}) for the job {self._job}, on {self._machine}")
         small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
         large = deque(use.id for use in wanted if use.bytes >= _LARGE_BYTES)
-        for queue in [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE):
-            in_background(lambda queue=queue: self._fetch_from(queue))  # type: ignore[misc]
+        queues = [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE)
+        threads = []
+        # No more can start at the process's limit.
+        with suppress(RuntimeError):
+            for queue in queues:
+                thread = threading.Thread(target=self._fetch_from, args=(queue,), name="kernelcache-remote", daemon=True)
+                thread.start()
+                threads.append(thread)
+        for thread in threads:
+            thread.join()
 
     def _fetch_from(self, queue: deque[str]) -> None:
         try:
