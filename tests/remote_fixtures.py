@@ -16,8 +16,8 @@ from tests.processes import require
 
 @pytest.fixture(autouse=True)
 def _as_a_new_process(monkeypatch, tmp_path):
-    """No test sees the user's AWS settings, or an earlier test's resting remotes and warnings."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    """No test sees the user's cloud settings, or an earlier test's resting remotes and warnings."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))

@@ -1,5 +1,7 @@
-"""Real servers on loopback: Redis, SeaweedFS for S3, and the service."""
+"""Real servers on loopback: Redis alone and as a cluster, SeaweedFS for S3, Azurite for Azure, and the service."""
 
+import base64
+import hmac
 import http.client
 import os
 import re
@@ -9,7 +11,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from email.utils import formatdate
 from pathlib import Path
 
 from kernelcache.settings.address import parse_address
@@ -17,7 +20,9 @@ from kernelcache.storage.remote.backend import RemoteFault, open_remote
 from kernelcache.support.blob import Blob
 
 KINDS = ("folder", "redis", "s3", "service")
-PROGRAMS = {"redis": "redis-server", "s3": "weed"}
+# Each shares nearly all of its code with one above, so only the contract's tests run on it.
+CONTRACT_KINDS = (*KINDS, "cluster", "azure")
+PROGRAMS = {"redis": "redis-server", "cluster": "redis-server", "s3": "weed", "azure": "azurite-blob"}
 SECRET = "s3cr3t-Value"
 BUCKET = "kernels"
 # Explicit, so that no client ever asks a metadata address.
@@ -127,6 +132,64 @@ class Redis(Server):
         self._wait(self._ready)
 
 
+class RedisCluster:
+    """Three nodes, each with a third of the slots. Its URL names the first."""
+
+    def __init__(self, folder):
+        import redis
+
+        with ExitStack() as stack:
+            self.nodes, bus_ports = [], []
+            for name in "abc":
+                bus_ports += free_ports(1)
+                options = ("--cluster-enabled", "yes", "--cluster-port", bus_ports[-1])
+                self.nodes.append(stack.enter_context(Redis(Path(folder) / name, *options)))
+            self.port, self.url = self.nodes[0].port, self.nodes[0].url
+            self.clients = [stack.enter_context(redis.Redis.from_url(node.url, protocol=2)) for node in self.nodes]
+            for number, client in enumerate(self.clients):
+                slots = (16384 * number // 3, 16384 * (number + 1) // 3 - 1)
+                client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+                client.execute_command("CLUSTER", "MEET", "127.0.0.1", self.port, bus_ports[0])
+            for node, client in zip(self.nodes, self.clients):
+                node._wait(lambda client=client: b"cluster_state:ok" in client.execute_command("CLUSTER", "INFO"))
+            self._stack = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    fresh_url = Server.fresh_url
+
+
+class Azurite(Server):
+    ACCOUNT = "dummyaccount"
+    KEY = base64.b64encode(SECRET.encode()).decode()
+
+    def __init__(self, folder):
+        (self.port,) = free_ports(1)
+        command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", self.port, "--disableTelemetry"]
+        command += ["--inMemoryPersistence", "--silent", "--skipApiVersionCheck"]
+        super().__init__(command, folder, {"AZURITE_ACCOUNTS": f"{self.ACCOUNT}:{self.KEY}"})
+        self.endpoint = f"http://127.0.0.1:{self.port}/{self.ACCOUNT}"
+        self._wait(self._ready)
+
+    def fresh_url(self):
+        return f"az://{self.ACCOUNT}:{self.KEY}@{BUCKET}/team/{os.urandom(4).hex()}?endpoint={self.endpoint}"
+
+    def _ready(self):
+        """Makes the container, which obstore has no call for."""
+        headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+        path = f"/{self.ACCOUNT}/{BUCKET}"
+        lines = ["PUT", *[""] * 11, *map(":".join, headers.items()), f"/{self.ACCOUNT}{path}", "restype:container"]
+        signature = base64.b64encode(hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")).decode()
+        headers["Authorization"] = f"SharedKey {self.ACCOUNT}:{signature}"
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request("PUT", f"{path}?restype=container", headers=headers)
+            return connection.getresponse().status in (201, 409)
+
+
 class S3(Server):
     def __init__(self, folder):
         self._ports = ports = free_ports(8)
@@ -196,4 +259,5 @@ class SharedFolder:
 
 
 def start_server(kind, folder):
-    return {"folder": SharedFolder, "redis": Redis, "s3": S3, "service": Service}[kind](folder)
+    kinds = (SharedFolder, Redis, S3, Service, RedisCluster, Azurite)
+    return dict(zip(CONTRACT_KINDS, kinds, strict=True))[kind](folder)

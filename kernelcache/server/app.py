@@ -6,32 +6,28 @@ from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcache.entries.envelope import VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics
 from kernelcache.server.served import Served
+from kernelcache.server.transfers import Transfers
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.http import MARK, NO_SUCH_ENTRY, entries_route
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
-from kernelcache.support.log import printable, warn_once
-from kernelcache.support.units import format_size
+from kernelcache.storage.remote.backends.routes import MARK, entries_route
+from kernelcache.support.log import warn_once
 
 _HEALTH = "/healthz"
-_BINARY = "application/octet-stream"
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'; "
@@ -46,7 +42,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     """Makes the service for a store."""
     served = Served(store, settings)
     metrics = Metrics(served)
-    max_upload = min(max_upload, settings.max_size, MAX_RECORD_BYTES)
+    transfers = Transfers(served, min(max_upload, settings.max_size, MAX_RECORD_BYTES))
 
     def health(_: Request) -> Response:
         served.mending(lambda: store.ids("0" * 64))
@@ -57,24 +53,11 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
             raise HTTPException(400, "a prefix is the start of an id")
         return JSONResponse(served.listing(prefix, version))
 
-    def get(version: int, request: Request) -> Response:
-        data = served.get(_id(request), version, use=request.method == "GET" and request.query_params.get("use") != "0")
-        if data is None:
-            raise HTTPException(404, NO_SUCH_ENTRY)
-        if len(data) <= MAX_IN_MEMORY:
-            return Response(data.view(), media_type=_BINARY)
-        return StreamingResponse(data.chunks(), headers={"content-length": str(len(data))}, media_type=_BINARY)
+    async def get(version: int, request: Request) -> Response:
+        return await transfers.download(request, _id(request), version)
 
     async def put(request: Request) -> Response:
-        entry_id = _id(request)
-        try:
-            stored = await run_in_threadpool(
-                served.put, entry_id, await _body(request, max_upload, store.folder.scratch)
-            )
-        except DamagedRecord as damage:
-            status = 403 if isinstance(damage, RefusedRecord) else 400
-            raise HTTPException(status, printable(f"the service does not take the entry, as {damage}")) from None
-        return Response(status_code=201 if stored else 200)
+        return await transfers.upload(request, _id(request))
 
     def delete(request: Request) -> Response:
         served.mending(lambda: store.remove([_id(request)]))
@@ -137,18 +120,3 @@ def _id(request: Request) -> str:
     if not ID.fullmatch(entry_id):
         raise HTTPException(400, "an id is 64 lower-case hex digits")
     return entry_id
-
-
-async def _body(request: Request, limit: int, scratch: Scratch) -> Blob:
-    too_large = HTTPException(413, f"the entry is over the service's limit of {format_size(limit)}; see --max-upload")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = Spool(limit, scratch)
-    try:
-        async for chunk in request.stream():
-            body.write(chunk)
-    except TooLarge:
-        raise too_large from None
-    except ClientDisconnect:
-        raise HTTPException(400, "the upload was cut short") from None
-    return body.finish()

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from kernelcache.entries.envelope import open_envelope, sign
@@ -47,6 +48,18 @@ class Served:
         elif use:
             self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
         return record and sign(record.data, entry_id, self._signing_key)
+
+    def size(self, entry_id: str) -> int:
+        """Returns the bytes of an entry's record without reading it, or 0 if there is none."""
+        return next((row.bytes for row in self.mending(lambda: list(self.store.rows(entry_id)))), 0)
+
+    def unchecked(self, entry_id: str) -> Blob | None:
+        """Returns a record as it is stored, for a client that reads only its header."""
+        for partition in self.store.partitions.values():
+            with suppress(DamagedRecord):
+                if (data := self.mending(partial(partition.read, entry_id, use=False))) is not None:
+                    return data
+        return None
 
     def put(self, entry_id: str, data: Blob) -> bool:
         """Returns whether a record was stored, or raises DamagedRecord. Only a tuning result replaces a sound entry."""

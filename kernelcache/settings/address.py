@@ -19,16 +19,19 @@ BACK_ENDS = {
     FOLDER: "folder",
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), "redis"),
     "s3": "s3",
+    "gs": "gcs",
+    "az": "azure",
     **dict.fromkeys(("http", "https"), "http"),
 }
-_FORMS = "a remote is a folder, or a URL that starts with redis://, rediss://, s3://, http:// or https://"
+_HOSTS = {"s3": "bucket", "gs": "bucket", "az": "container"}
+_FORMS = "a remote is a folder, or a URL that starts with redis://, rediss://, s3://, gs://, az://, http:// or https://"
 
 
 class Address(NamedTuple):
     """Where a remote is. As text it shows no credential."""
 
     scheme: str
-    # With its port, if it has one. For S3, the bucket.
+    # With its port, if it has one. For an object store, the bucket or the container.
     host: str
     path: str
     user: Secret | None = None
@@ -90,7 +93,7 @@ def _parse_url(scheme: str, rest: str) -> Address:
     location, _, query = rest[before_query.rfind("@") + 1 :].partition("?")
     if not _is_location(location):
         raise ArgumentError(
-            f"it needs a {'bucket' if scheme == 's3' else 'host, and a port from 1 to 65535 if any,'} after "
+            f"it needs a {_HOSTS.get(scheme, 'host, and a port from 1 to 65535 if any,')} after "
             f"{scheme}://; in a password, write @ as %40 and ? as %3F"
         )
     if re.search(r"(?i)(?:pass|secret|token)\w*=", location):

@@ -123,6 +123,11 @@ class Blob(Stream):
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def bytes_in_memory(self) -> int:
+        """How many of its bytes are not in a file."""
+        return sum(len(piece) for piece in self._pieces if isinstance(piece, memoryview))
+
     def __add__(self, other: "Blob") -> "Blob":
         return Blob(*self._pieces, *other._pieces)
 
@@ -146,17 +151,17 @@ class Blob(Stream):
             return piece[start:stop]
         return memoryview(self.part(start, stop).read())
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, most: int = CHUNK_BYTES) -> Iterator[Chunk]:
         """Yields all of the bytes, in order. Raises OSError if a file has become shorter."""
         for piece in self._pieces:
             if isinstance(piece, memoryview):
-                for start in range(0, len(piece), CHUNK_BYTES):
-                    yield piece[start : start + CHUNK_BYTES]
+                for start in range(0, len(piece), most):
+                    yield piece[start : start + most]
                 continue
             position = piece.span.start
             while position < piece.span.stop:
                 # A descriptor's own position is shared with other threads and with forked children.
-                chunk = os.pread(piece.file.fileno(), min(CHUNK_BYTES, piece.span.stop - position), position)
+                chunk = os.pread(piece.file.fileno(), min(most, piece.span.stop - position), position)
                 if not chunk:
                     raise OSError("a file was cut short while it was being read")
                 position += len(chunk)
@@ -166,8 +171,9 @@ class Blob(Stream):
 class Spool:
     """Gathers chunks into a Blob: in memory while they are few, then in a file with no name."""
 
-    def __init__(self, limit: int, scratch: Scratch = None) -> None:
+    def __init__(self, limit: int, scratch: Scratch = None, *, in_memory: int = MAX_IN_MEMORY) -> None:
         self._limit = limit
+        self._in_memory = in_memory
         self._scratch = scratch
         self._folder: str | None = None
         self._waiting: list[Chunk] = []
@@ -180,7 +186,7 @@ class Spool:
         if self._length > self._limit:
             raise TooLarge(self._limit)
         self._waiting.append(chunk)
-        if self._length > MAX_IN_MEMORY:
+        if self._length > self._in_memory:
             try:
                 self._flush()
             except OSError as error:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from kernelcache.entries.entry import TUNING, supersedes
+from kernelcache.entries.entry import TUNING, Entry, supersedes
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import Filter
@@ -27,6 +27,8 @@ Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 # Transfers wait on the network, so the number of cores does not matter.
 DEFAULT_JOBS = 8
+# Headers are small, so more of them are read at once.
+_HEADER_READERS = 32
 
 
 class Copied(NamedTuple):
@@ -65,7 +67,7 @@ class RemoteEntries:
         return len(self._listed), sum(each.bytes for each in self._listed.values())
 
     def rows(self) -> list[IndexRow]:
-        """Describes every entry, which may fetch its record."""
+        """Describes every entry, which may read its header."""
         return self.described(self.select(Filter()))
 
     def get(self, entry_id: str) -> Record | None:
@@ -73,15 +75,23 @@ class RemoteEntries:
         data = self._remote.get(entry_id, use=False)
         return None if data is None else decode(data, entry_id, self._settings.signing_key)
 
+    def describe(self, row: IndexRow) -> Entry | None:
+        """Returns the entry of one of its rows, with no files."""
+        return self._remote.describe(row.id, row.format)
+
     def select(self, wanted: Filter) -> list[IndexRow]:
-        """Lists the entries that match. The rows may be blank, unless the filter needed their records."""
+        """Lists the entries that match. The rows may be blank, unless the filter needed their headers."""
         by_age = Filter(older_than=wanted.older_than, newer_than=wanted.newer_than)
         rows = by_age.select(self._remote.row(each, fetch=False) for each in self._listed.values())
         return rows if wanted == by_age else wanted.select(self.described(rows))
 
     def described(self, rows: list[IndexRow]) -> list[IndexRow]:
         """Fills in the rows that are blank."""
-        return self._each(lambda row: row if row.created else self._remote.row(self._listed[row.id]), rows, "Reading")
+
+        def filled(row: IndexRow) -> IndexRow:
+            return row if row.created else self._remote.row(self._listed[row.id])
+
+        return self._each(filled, rows, "Reading", max(self._jobs, _HEADER_READERS))
 
     def check_exists(self) -> None:
         """Raises RemoteFault for a missing folder, so that a mistyped one does not pass for an empty remote."""
@@ -112,7 +122,7 @@ class RemoteEntries:
         def send(entry_id: str) -> bool:
             there, is_bad = None, False
             try:
-                if (data := self._remote.get(entry_id, use=False)) is not None:
+                if (data := self._remote.get(entry_id, use=False, scratch=store.folder.scratch)) is not None:
                     there = decode(data, entry_id, signing_key).entry
             except UnreadableRecord:
                 raise
@@ -177,13 +187,13 @@ class RemoteEntries:
             except (DamagedRecord, Refusal) as error:
                 return str(error)
 
-        results = self._each(attempt, ids, description)
+        results = self._each(attempt, ids, description, self._jobs)
         counts = Counter(results)
         failed = [(entry_id, cause) for entry_id, cause in zip(ids, results) if isinstance(cause, str)]
         return Copied(counts[True], counts[False], failed)
 
-    def _each(self, function: Callable[[T], R], items: Sequence[T], description: str) -> list[R]:
-        pool = ThreadPoolExecutor(self._jobs, "kernelcache-remote")
+    def _each(self, function: Callable[[T], R], items: Sequence[T], description: str, jobs: int) -> list[R]:
+        pool = ThreadPoolExecutor(jobs, "kernelcache-remote")
         try:
             return list(self._progress(pool.map(function, items), description, len(items)))
         finally:

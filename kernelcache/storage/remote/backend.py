@@ -1,16 +1,20 @@
 """What a remote is to the cache: records by id. The back ends are in `backends`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
+from kernelcache.entries.entry import Entry
 from kernelcache.entries.envelope import FORMAT_VERSION, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import Record, decode, in_current_format
+from kernelcache.entries.record import Record, in_current_format
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
+from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
@@ -18,7 +22,12 @@ from kernelcache.support.units import Secret
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
 SOCKET_TIMEOUT_SECONDS = 10.0
+# How many idle connections a client keeps: as many as `-j` allows.
+MAX_CONNECTIONS = 256
+_REQUESTS_AT_ONCE = 16
 _MAX_CAUSE = 300
+
+SigningKey = Secret | None
 
 
 class RemoteFault(KernelCacheError):
@@ -45,7 +54,8 @@ class Remote(ABC):
     """A client of one remote. Making one touches no network, and any method may raise RemoteFault.
 
     A record lies under the name of its own format version, where a kernelcache of that version finds it too. If an id
-    has two, the later version's is the entry. A client is safe from threads, but not across fork.
+    has two, the later version's is the entry. A client is safe from threads, but not across fork. It reports
+    the bytes that it moves to `progress`.
     """
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
@@ -55,6 +65,10 @@ class Remote(ABC):
     @abstractmethod
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked, or raises DamagedRecord if it is none. `use` marks a job's lookup."""
+
+    @abstractmethod
+    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+        """Returns a record's bytes from `start` up to `stop`, or as many of them as there are."""
 
     @abstractmethod
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
@@ -68,7 +82,7 @@ class Remote(ABC):
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version. An id that is not there is no fault."""
 
-    def upload(self, record: Record, signing_key: Secret | None, *, replace: bool = False) -> bool:
+    def upload(self, record: Record, signing_key: SigningKey, *, replace: bool = False) -> bool:
         """Signs a record and puts it. Returns whether it was stored."""
         # What is to be replaced may be of the current version, and would hide an earlier version's record.
         entry, data, version = in_current_format(record) if replace else record
@@ -85,14 +99,17 @@ class Remote(ABC):
         """Raises if a lookup would."""
         self.list("0" * HALF_ID)
 
-    def row(self, listed: Listed, signing_key: Secret | None = None, *, fetch: bool = True) -> IndexRow:
-        """Describes an entry. The row is blank if its record is bad, or is needed and not to be fetched."""
+    def describe(self, entry_id: str, version: int) -> Entry | None:
+        """Reads only a record's header, and returns an entry with no files, or None. No signature is checked."""
+        with suppress(DamagedRecord):
+            return read_description(partial(self.read_part, entry_id, version), entry_id)
+        return None
+
+    def row(self, listed: Listed, *, fetch: bool = True) -> IndexRow:
+        """Describes an entry. The row is blank if its header is bad, or is needed and not to be fetched."""
         index = listed.index_row
-        if index is None and fetch:
-            with suppress(DamagedRecord):
-                if (data := self.get(listed.id, use=False)) is not None:
-                    record = decode(data, listed.id, signing_key)
-                    index = encode_index(record.entry, record.version)
+        if index is None and fetch and (entry := self.describe(listed.id, listed.version)):
+            index = encode_index(entry, listed.version)
         return decode_index(index, listed.id, listed.bytes, listed.time)._replace(remote=str(self.address))
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
@@ -117,6 +134,20 @@ class Remote(ABC):
         except BaseException as error:
             raise self.fault(*self.cause(error)) from None
 
+    @staticmethod
+    def _for_each(request: Callable[[str], object], names: Collection[str]) -> None:
+        """Makes a request for each name, several at once if there are many, and raises the first fault."""
+        if len(names) <= 2:
+            for name in names:
+                request(name)
+            return
+        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "kernelcache-remote")
+        try:
+            for _ in pool.map(request, names):
+                pass
+        finally:
+            pool.shutdown(cancel_futures=True)
+
 
 def open_remote(address: Address, timeout: float) -> Remote:
     """Makes a client. Its back end is imported only now, since some take longer to import than a warm start."""
@@ -126,7 +157,8 @@ def open_remote(address: Address, timeout: float) -> Remote:
         # The first look-up of a host name would import it, on another thread.
         import_now("encodings.idna")
     except ImportError as error:
-        raise RemoteFault(f"the remote {address} needs `pip install 'kernelcache[{name}]'` ({error})") from None
+        package = "urllib3" if name == "http" else f"'kernelcache[{name}]'"
+        raise RemoteFault(f"the remote {address} needs `pip install {package}` ({error})") from None
     except OSError as error:
         raise RemoteFault(f"the remote {address} cannot be used: {error.strerror}") from None
     remote: Remote = module.connect(address, max(timeout, SOCKET_TIMEOUT_SECONDS))

@@ -1,23 +1,35 @@
-"""A job's hold on one remote: no call waits past the timeout, and a remote that fails is left alone for a while."""
+"""A job's hold on one remote: no call waits out a silence, and a remote that fails is left alone for a while."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from kernelcache.settings.address import Address
-from kernelcache.storage.remote.backend import Remote, RemoteFault, open_remote
+from kernelcache.storage.remote import progress
+from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Remote, RemoteFault, open_remote
+from kernelcache.storage.remote.progress import Progress
+from kernelcache.support.units import format_size
 
 T = TypeVar("T")
 
 # The first back-off. Each later one is twice as long.
 BACK_OFF_SECONDS = 30.0
 _MAX_BACK_OFF_SECONDS = 300.0
-# An answer that takes more than this share of the timeout is about as slow as a compile.
+# A call that has lasted this many timeouts goes on only at this rate or more. A trickle would hold the job for ever.
+_TRICKLE_TIMEOUTS, _MIN_BYTES_A_SECOND = 5, 10_000
+# So much of each wait, as a share of the timeout, is never held against the remote.
 _PROMPT_SHARE = 0.1
+# In timeouts: how far waits may outrun compile times before the remote is dropped, and how much credit it can save up.
+_MAX_LOSS, _MAX_CREDIT = 3, 10
 
 # A client's destructor would close, or wait for, what belongs to the parent process.
 _inherited: list[Remote | None] = []
+
+
+class TooSlow(RemoteFault):
+    """The remote answers, but compiling is quicker."""
 
 
 def in_background(work: Callable[[], None]) -> bool:
@@ -33,32 +45,38 @@ def in_background(work: Callable[[], None]) -> bool:
 class CircuitBreaker:
     """Bounds each call to a remote, and stops calling it for a while once it has tripped.
 
-    It trips when a call fails, or when waiting for the remote has cost more time than its hits have saved.
+    It trips when a call fails or falls silent, or when lookups keep taking longer than their kernels take to compile.
     """
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
         self.timeout = timeout
         self._remote: Remote | None = None
+        self._opening = threading.Lock()
         # While it is tripped: why, until when, and whether the remote answers at all.
         self.trouble = ""
         self._retry_at = 0.0
         self._is_only_slow = True
         self._back_offs = 0
         self._probing = False
-        # Time lost to slow answers, less what prompt answers and hits have won back.
+        # The waits since a compile time was last learnt, and by how much all earlier ones outran their compiles.
+        self._seconds_waited = 0.0
         self._seconds_lost = 0.0
 
     def start_child(self) -> None:
         """Leaves the client to the parent, in a forked child."""
         _inherited.append(self._remote)
-        self._remote, self._probing = None, False
+        self._remote, self._probing, self._opening = None, False, threading.Lock()
 
     def remote(self) -> Remote:
         """Returns the client, which is made on first use."""
-        if self._remote is None:
-            self._remote = open_remote(self.address, self.timeout)
-        return self._remote
+        if (remote := self._remote) is None:
+            # Importing its library is no silence of the remote's.
+            progress.moved(extra_seconds=SOCKET_TIMEOUT_SECONDS)
+            with self._opening:
+                remote = self._remote = self._remote or open_remote(self.address, self.timeout)
+            progress.moved()
+        return remote
 
     def ask(self, action: Callable[[Remote], T], otherwise: T, *, insist: bool = False) -> T:
         """Runs `action`, and raises any fault that trips the breaker.
@@ -68,9 +86,8 @@ class CircuitBreaker:
         if not insist:
             if self.is_tripped():
                 return otherwise
-            if self._seconds_lost > self.timeout:
-                slow = RemoteFault(f"the remote {self.address} is slower than compiling")
-                raise self.trip(slow, is_only_slow=True)
+            if self._seconds_lost > _MAX_LOSS * self.timeout:
+                raise self.trip(TooSlow(f"the remote {self.address} is slower than compiling"))
         try:
             self.remote()
             started = time.monotonic()
@@ -82,44 +99,52 @@ class CircuitBreaker:
             self.trouble = ""
         return answer
 
-    def in_time(self, action: Callable[[Remote], T], timeout: float | None = None) -> T:
-        """Runs `action`, and raises RemoteFault if it outlasts the timeout.
+    def in_time(self, action: Callable[[Remote], T], timeout: float | None = None, *, at_most: float = math.inf) -> T:
+        """Runs `action`, and raises RemoteFault once it has been silent for the timeout, or has lasted `at_most`.
 
         A thread is the one bound that holds for a hung mount, a name server and a trickling answer alike.
         """
-        remote, done = self.remote(), threading.Event()
-        timeout = timeout or self.timeout
+        remote, done, watch = self.remote(), threading.Event(), Progress()
         answers: list[T] = []
         errors: list[Exception] = []
 
         def work() -> None:
             try:
-                answers.append(action(remote))
+                with watch.watching():
+                    answers.append(action(remote))
             except Exception as error:
                 errors.append(error)
             done.set()
 
         if not in_background(work):
             work()
-        if not done.wait(timeout):
-            raise RemoteFault(f"the remote {self.address} did not answer in {timeout:g} s (KERNELCACHE_REMOTE_TIMEOUT)")
+        try:
+            self._wait(done, watch, timeout or self.timeout, at_most)
+        finally:
+            watch.is_abandoned = True
         if errors:
             raise errors[0]
         return answers[0]
 
     def note_wait(self, seconds: float) -> None:
-        """Counts a wait against the remote if it was long, and for it if it was short."""
-        self.note_saving(_PROMPT_SHARE * self.timeout - seconds)
+        """Notes a wait, which is weighed against the next compile time."""
+        self._seconds_waited += max(seconds - _PROMPT_SHARE * self.timeout, 0.0)
 
-    def note_saving(self, seconds: float) -> None:
-        """Counts time that the remote has saved."""
-        self._seconds_lost = max(self._seconds_lost - seconds, 0.0)
+    def note_compile(self, seconds: float) -> None:
+        """Weighs the latest waits against a kernel's compile time, which is 0 if nobody measured it.
 
-    def trip(self, fault: RemoteFault, *, is_only_slow: bool = False) -> RemoteFault:
+        A kernel that missed counts like one that hit, since the next may be there. No one kernel trips the breaker.
+        """
+        waited, self._seconds_waited = self._seconds_waited, 0.0
+        if seconds > 0:
+            loss = min(waited - seconds, self.timeout) if waited else -max(seconds, _PROMPT_SHARE * self.timeout)
+            self._seconds_lost = max(self._seconds_lost + loss, -_MAX_CREDIT * self.timeout)
+
+    def trip(self, fault: RemoteFault) -> RemoteFault:
         """Stops calls until a probe finds the remote well. Returns the fault."""
         if not self.trouble:
             self._back_off()
-        self._is_only_slow, self.trouble = is_only_slow, str(fault)
+        self._is_only_slow, self.trouble = isinstance(fault, TooSlow), str(fault)
         self.is_tripped()
         return fault
 
@@ -135,6 +160,22 @@ class CircuitBreaker:
         """Whether even uploads must wait. A remote that is only slow still takes them."""
         return self.is_tripped() and not self._is_only_slow
 
+    def _wait(self, done: threading.Event, watch: Progress, timeout: float, at_most: float) -> None:
+        started, left = time.monotonic(), min(timeout, at_most)
+        while not done.wait(left):
+            lasted = time.monotonic() - started
+            allowed = _TRICKLE_TIMEOUTS * timeout + watch.extra_seconds + watch.bytes / _MIN_BYTES_A_SECOND
+            until_silent = timeout - watch.silence()
+            # Extra time ends at the next sign of life, so no wait here is longer than the timeout.
+            if (left := min(timeout, until_silent, allowed - lasted, at_most - lasted)) > 0:
+                continue
+            if until_silent > 0:
+                what = f"sent only {format_size(watch.bytes)} in {lasted:.1f} s"
+            else:
+                what = f"{'fell silent for' if watch.bytes else 'did not answer in'} {timeout:g} s"
+            hindrance = f", after {watch.hindrance}" if watch.hindrance else ""
+            raise RemoteFault(f"the remote {self.address} {what}{hindrance} (KERNELCACHE_REMOTE_TIMEOUT)")
+
     def _back_off(self) -> None:
         seconds = BACK_OFF_SECONDS * 2 ** min(self._back_offs, 20)
         self._retry_at = time.monotonic() + min(seconds, _MAX_BACK_OFF_SECONDS)
@@ -144,13 +185,11 @@ class CircuitBreaker:
         while self.trouble:
             time.sleep(max(self._retry_at - time.monotonic(), 0))
             try:
-                remote, started = self.remote(), time.monotonic()
-                remote.probe()
-                if time.monotonic() - started < self.timeout:
-                    self.trouble, self._seconds_lost = "", 0.0
-                    break
+                self.in_time(lambda remote: remote.probe())
             except RemoteFault:
                 # A new client reads its credentials afresh, and starts a helper that has died.
                 self._remote = None
-            self._back_off()
+                self._back_off()
+            else:
+                self.trouble, self._seconds_lost = "", 0.0
         self._probing = False

@@ -2,11 +2,12 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import TUNING, Entry, content_digest, supersedes
+from kernelcache.entries.entry import MEMO, TUNING, Entry, content_digest, supersedes
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
@@ -17,8 +18,8 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Refusal, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-from kernelcache.storage.remote.uploads import Upload, Uploads
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, in_background
+from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
 from kernelcache.support import forks
 from kernelcache.support.blob import Scratch
 from kernelcache.support.table import Table
@@ -26,8 +27,11 @@ from kernelcache.support.table import Table
 T = TypeVar("T")
 
 _REMEMBERED_IDS = 4096
-# How many of a remote's latest entries a strict miss is compared with. Each may have to be fetched.
+# How many of a remote's latest entries a strict miss is compared with. Each takes a read of its header.
 _COMPARED = 50
+_READERS = 8
+# The longest that explaining a miss waits, in timeouts.
+_EXPLAINING_TIMEOUTS = 3
 # A folder that the cache looks after is trimmed one shard at a time, so that no upload takes long. Each is
 # measured about this often while uploads add up to its share of the limit.
 _SHARDS, _TRIMS = 256, 20
@@ -74,7 +78,7 @@ class RemoteTier:
             raise
         if record:
             self._shared.insert(entry_id, True)
-            self._breaker.note_saving(record.entry.compile_seconds)
+            self._weigh(record.entry)
         return record
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
@@ -82,20 +86,23 @@ class RemoteTier:
         return [(each.time, each.id) for each in self._ask(lambda remote: remote.list(prefix), list[Listed](), insist)]
 
     def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
-        """Lists as many as come within the timeout. They only explain a miss, so a failure trips nothing."""
+        """Lists as many as come in a few timeouts. They only explain a miss, so a failure trips nothing."""
         rows: list[IndexRow] = []
 
         def gather(remote: Remote) -> None:
             listed = remote.entries(entry_id[:HALF_ID])
             if widely and not listed:
                 listed = remote.entries()
-            for rank, each in enumerate(sorted(listed.values(), key=lambda each: -each.time)):
-                rows.append(remote.row(each, self._settings.signing_key, fetch=rank < _COMPARED))
+            latest = sorted(listed.values(), key=lambda each: -each.time)
+            rows.extend(remote.row(each, fetch=False) for each in latest[_COMPARED:])
+            _side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED])
 
-        if not self.trouble:
-            with suppress(RemoteFault):
-                self._breaker.in_time(gather)
+        self._for_explaining(gather)
         return rows.copy()
+
+    def describe(self, row: IndexRow) -> Entry | None:
+        """Returns the entry of one of its rows, with no files, to explain a miss by."""
+        return self._for_explaining(lambda remote: remote.describe(row.id, row.format))
 
     def holds_version_1(self) -> bool:
         """Whether it has any record of format version 1. A strict job's life hangs on this, so it gets more time."""
@@ -110,6 +117,7 @@ class RemoteTier:
     def put(self, record: Record, *, replace: bool) -> Record:
         """Queues an upload. Other machines may rely on what is there, so it replaces only bad or tuning entries."""
         entry = record.entry
+        self._weigh(entry)
         if self._settings.remote_read_only or (self._shared.get(entry.id) and entry.role != TUNING):
             return record
         self._shared.insert(entry.id, True)
@@ -147,6 +155,17 @@ class RemoteTier:
         """Waits, within a bound, for the uploads."""
         self._uploads.wait()
 
+    def _weigh(self, entry: Entry) -> None:
+        """Sets the latest waits against what an entry took to build. A memo's wait is part of its kernel's."""
+        if entry.role != MEMO:
+            self._breaker.note_compile(entry.compile_seconds)
+
+    def _for_explaining(self, action: Callable[[Remote], T]) -> T | None:
+        if not self.trouble:
+            with suppress(RemoteFault):
+                return self._breaker.in_time(action, at_most=_EXPLAINING_TIMEOUTS * self._breaker.timeout)
+        return None
+
     def _supersedes_what_is_in(self, remote: Remote, entry: Entry) -> bool:
         with suppress(DamagedRecord):
             if (data := remote.get(entry.id, use=False)) is not None:
@@ -162,7 +181,8 @@ class RemoteTier:
 
     def _report(self, fault: RemoteFault) -> None:
         self._events.fault(
-            self.place,
+            # Neither of these may hide the warning that it is dead, or be hidden by that.
+            (self.place, type(fault).__name__) if isinstance(fault, TooSlow | Unsent) else self.place,
             f"{fault}. Going on without it for now; see KERNELCACHE_{'DIR' if self._is_own else 'REMOTE'}. "
             "`kernelcache push` sends what it lacks.",
         )
@@ -183,6 +203,23 @@ class RemoteTier:
             if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
                 remote.remove([row.id for row in oldest])
                 self._events.counters.add(evictions=len(oldest))
+
+
+def _side_by_side(read: Callable[[Listed], None], listed: list[Listed]) -> None:
+    """Makes reads on several threads, none of which can hold up the end of the process. A fault ends its thread."""
+    left, finished = iter(listed), threading.Semaphore(0)
+
+    def work() -> None:
+        with suppress(RemoteFault):
+            for each in left:
+                read(each)
+        finished.release()
+
+    readers = sum(in_background(work) for _ in range(min(len(listed), _READERS) - 1))
+    # This thread's share of the reads shows whoever waits for it that they are moving.
+    work()
+    for _ in range(readers + 1):
+        finished.acquire()
 
 
 def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[RemoteTier]:

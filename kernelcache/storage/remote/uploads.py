@@ -5,20 +5,33 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.storage.remote.progress import Progress
+from kernelcache.support.blob import MAX_IN_MEMORY
 from kernelcache.support.limits import cause_of
+from kernelcache.support.log import inform
 from kernelcache.support.units import counted, format_size
 
-_THREADS = 4
-# What a dead remote can make a job hold in memory.
+# Small uploads wait on round trips, so many go at once. Large ones wait on bandwidth, and each holds buffers.
+_THREADS = 32
+_LARGE_BYTES, _LARGE_AT_ONCE = 1 << 20, 2
+# What a dead remote can make a job hold in memory. A record in a file holds a descriptor, and counts as a fixed size.
 MAX_WAITING_BYTES = 256_000_000
-# The wait at exit, in timeouts, while uploads still finish. One timeout in which none does ends it too.
-_EXIT_TIMEOUTS = 5
+_BYTES_FOR_A_FILE = 2_000_000
+# The longest wait at exit, in timeouts, while uploads still move. One timeout of silence ends it too.
+EXIT_TIMEOUTS = 60
+# Buffers on the way can hide the progress of this many bytes for longer than a timeout.
+_HIDDEN_BYTES = 100_000
 _POLL_SECONDS = 0.5
+
+
+class Unsent(RemoteFault):
+    """The process ends without some of its uploads. The message counts them."""
 
 
 class Upload(NamedTuple):
@@ -29,6 +42,11 @@ class Upload(NamedTuple):
     report: Callable[[RemoteFault], None]
     entry_id: str
     is_retry: bool = False
+
+    @property
+    def weight(self) -> int:
+        """What it counts for against MAX_WAITING_BYTES."""
+        return self.size if self.size <= MAX_IN_MEMORY else _BYTES_FOR_A_FILE
 
 
 class Uploads:
@@ -42,20 +60,30 @@ class Uploads:
         """Empties the queue. A forked child leaves its parent's uploads to the parent."""
         self._changed = threading.Condition()
         self._waiting: deque[Upload] = deque()
-        self._sending: list[Upload] = []
+        # By entry id.
+        self._sending: dict[str, tuple[Upload, Progress]] = {}
         self._threads = 0
-        self._bytes = 0
+        self._weight = 0
+        # How many were given up and not yet counted in a warning, and whom to tell.
+        self._dropped = 0
+        self._report: Callable[[RemoteFault], None] = lambda _: None
+        # Notes each finished upload, and each answer to a probe.
+        self._answers = Progress()
+        self._is_probing = False
 
     def add(self, upload: Upload) -> None:
         """Queues an upload, or reports that too much is waiting already."""
         with self._changed:
-            if fits := not self._waiting or self._bytes + upload.size <= MAX_WAITING_BYTES:
+            self._report = upload.report
+            if fits := not self._waiting or self._weight + upload.weight <= MAX_WAITING_BYTES:
                 self._waiting.append(upload)
-                self._bytes += upload.size
+                self._weight += upload.weight
+            else:
+                self._dropped += 1
             if needs_thread := fits and self._threads < _THREADS:
                 self._threads += 1
         if not fits:
-            upload.report(RemoteFault(f"{format_size(self._bytes)} is waiting for the remote {self._breaker.address}"))
+            upload.report(RemoteFault(f"too many uploads are waiting for the remote {self._breaker.address}"))
         if needs_thread and not in_background(lambda: self._work(can_wait=True)):
             self._work(can_wait=False)
         if _may_end_unannounced() and not self._breaker.is_tripped():
@@ -64,54 +92,108 @@ class Uploads:
             self._breaker.note_wait(time.monotonic() - started)
 
     def wait(self) -> None:
-        """Waits, within a bound, for the queue to empty. A remote that is down gets no further timeout."""
+        """Waits for the uploads while they move, within a bound, and reports how many are left."""
         breaker = self._breaker
-        deadline = time.monotonic() + _EXIT_TIMEOUTS * breaker.timeout
         with self._changed:
-            while (unsent := [*self._sending, *self._waiting]) and not breaker.is_down():
-                left = deadline - time.monotonic()
-                if left <= 0 or not self._changed.wait(min(breaker.timeout, left)):
-                    late = f"the remote {breaker.address} did not take {counted(len(unsent), 'upload')} in time"
-                    unsent[0].report(breaker.trip(RemoteFault(f"{late} (KERNELCACHE_REMOTE_TIMEOUT)")))
-                    return
+            why = self._wait_while_moving()
+            left, dropped = self._dropped + len(self._sending) + len(self._waiting), self._dropped
+            self._dropped = 0
+        unsent = f"the remote {breaker.address} did not take {counted(left, 'upload')}"
+        if why:
+            self._report(breaker.trip(Unsent(f"{unsent} in time: {why} (KERNELCACHE_REMOTE_TIMEOUT)")))
+        elif left and breaker.is_down():
+            # It has had its one warning.
+            inform(lambda: f"{unsent}, as it is down")
+        elif dropped:
+            self._report(Unsent(unsent))
+
+    def _wait_while_moving(self) -> str:
+        """Returns why it gave up, or "" if the queue is empty or the remote is known to be down."""
+        timeout = self._breaker.timeout
+        deadline = time.monotonic() + EXIT_TIMEOUTS * timeout
+        self._answers.note()
+        while (self._sending or self._waiting) and not self._breaker.is_down():
+            sending = self._sending.values()
+            silence = min([self._answers.silence(), *(watch.silence() for _, watch in sending)])
+            in_flight = sum(upload.size for upload, _ in sending)
+            if silence >= timeout:
+                return f"it was silent for {timeout:g} s"
+            if time.monotonic() >= deadline:
+                total = in_flight + sum(upload.size for upload in self._waiting)
+                return f"the wait for these {format_size(total)} ends after {EXIT_TIMEOUTS * timeout:g} s"
+            if silence > timeout / 8 and in_flight > _HIDDEN_BYTES and not self._is_probing:
+                self._is_probing = in_background(self._probe)
+            self._changed.wait(min(timeout / 8, timeout - silence))
+        return ""
+
+    def _probe(self) -> None:
+        """Asks whether the remote is alive, since it says nothing while it takes in or stores a large upload."""
+        with suppress(RemoteFault), self._answers.watching():
+            self._breaker.remote().probe()
+            self._answers.note()
+        with self._changed:
+            self._is_probing = False
 
     def _work(self, *, can_wait: bool) -> None:
-        while upload := self._next(can_wait):
-            again = False
+        while taken := self._next(can_wait):
+            upload, watch = taken
+            failed = False
             try:
-                upload.send(self._breaker.remote())
+                with watch.watching():
+                    upload.send(self._breaker.remote())
             except Refusal as refusal:
                 upload.report(refusal)
             except RemoteFault as fault:
-                if not self._breaker.is_down():
-                    upload.report(self._breaker.trip(fault))
-                again = not upload.is_retry
+                failed = True
+                with self._changed:
+                    if not self._breaker.is_down():
+                        self._breaker.trip(fault)
+                        left = counted(len(self._sending) + len(self._waiting), "upload")
+                        upload.report(RemoteFault(f"{fault}; it has not taken {left}"))
             except (OSError, MemoryError, DamagedRecord) as error:
                 upload.report(Refusal(f"its entry cannot be read ({cause_of(error)})"))
             finally:
-                with self._changed:
-                    self._sending.remove(upload)
-                    if again:
-                        self._waiting.append(upload._replace(is_retry=True))
-                    else:
-                        self._bytes -= upload.size
-                    self._changed.notify_all()
+                self._finish(upload, failed)
 
-    def _next(self, can_wait: bool) -> Upload | None:
+    def _finish(self, upload: Upload, failed: bool) -> None:
+        with self._changed:
+            del self._sending[upload.entry_id]
+            if failed and not upload.is_retry:
+                self._waiting.appendleft(upload._replace(is_retry=True))
+            else:
+                self._weight -= upload.weight
+                self._dropped += failed
+            self._answers.note()
+            self._changed.notify_all()
+
+    def _next(self, can_wait: bool) -> tuple[Upload, Progress] | None:
         while True:
             down = self._breaker.is_down()
             with self._changed:
-                # Of two tuning results with one id, the later must arrive last. The thread with the first sends it.
-                busy = {upload.entry_id for upload in self._sending}
-                upload = next((upload for upload in self._waiting if upload.entry_id not in busy), None)
+                upload = self._first_ready()
                 if upload is None or (down and not (can_wait and self._threads == 1)):
                     self._threads -= 1
                     return None
                 if not down:
                     self._waiting.remove(upload)
-                    self._sending.append(upload)
-                    return upload
+                    self._sending[upload.entry_id] = taken = upload, Progress()
+                    # After an outage, one thread is left for all that has piled up.
+                    has_room = can_wait and self._waiting and self._threads < _THREADS
+                    if has_room and in_background(lambda: self._work(can_wait=True)):
+                        self._threads += 1
+                    return taken
             time.sleep(_POLL_SECONDS)
+
+    def _first_ready(self) -> Upload | None:
+        """Picks an upload that may start now. One that may not is sent by the thread that it is waiting for."""
+        takes_large = sum(upload.size > _LARGE_BYTES for upload, _ in self._sending.values()) < _LARGE_AT_ONCE
+        # Of two tuning results with one id, the later must arrive last.
+        blocked = set(self._sending)
+        for upload in self._waiting:
+            if upload.entry_id not in blocked and (takes_large or upload.size <= _LARGE_BYTES):
+                return upload
+            blocked.add(upload.entry_id)
+        return None
 
 
 def _may_end_unannounced() -> bool:

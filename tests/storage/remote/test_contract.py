@@ -8,7 +8,7 @@ import pytest
 import kernelcache as kc
 from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
-from tests.servers import SECRET, connect
+from tests.servers import CONTRACT_KINDS, SECRET, connect
 
 JOB = """
 @kc.jit
@@ -20,6 +20,11 @@ right = bool(np.allclose(softmax(np.ones((3, 4), "float32")), 0.25))
 softmax.compile(kc.Spec((3, 4), "float32"), target="sm_90")
 print(json.dumps([right, kc.stats().compiles, kc.stats().remote_hits, kc.stats().disk_hits, kc.stats().errors]))
 """
+
+
+@pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.slow] * (each == "azure")) for each in CONTRACT_KINDS])
+def kind(request):
+    return request.param
 
 
 def put(remote, *entries):
@@ -41,6 +46,24 @@ def test_a_record_comes_back_as_it_went_in(url, size):
     assert remote.list() == []
     assert put(remote, stored) == [True]
     assert connect(url).get(stored.id) == packed(stored)
+
+
+def test_a_part_of_a_record_is_as_much_as_there_is(url):
+    remote, data = connect(url), packed(entry("a"))
+    assert remote.read_part(key("a").id, 2, 0, 10) == b""
+    remote.put(key("a").id, data)
+    for start, stop in ((0, 10), (7, 300), (len(data) - 1, 99_999), (len(data), 99_999), (50_000, 99_999)):
+        assert remote.read_part(key("a").id, 2, start, stop) == data[start:stop]
+
+
+def test_many_threads_share_one_client(url):
+    remote, entries = connect(url), [entry(name) for name in range(128)]
+    with ThreadPoolExecutor(len(entries)) as pool:
+        assert all(pool.map(lambda each: remote.put(each.id, packed(each)), entries))
+        assert list(pool.map(remote.get, (each.id for each in entries))) == list(map(packed, entries))
+    assert len(connect(url).list()) == len(entries)
+    remote.remove([each.id for each in entries])
+    assert remote.list() == []
 
 
 def test_the_first_upload_stays(url):
@@ -170,7 +193,6 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     assert "; 2 already there" in cli("push", "-j", 2)
     assert [row["name"] for row in cli("ls", "--remote", "--sort", "name", "--json")] == ["hard", "soft", "softer"]
     assert "hard" in cli("ls", "--target", "tpu", "--remote", url)
-    assert SECRET not in cli("doctor")
     other = ("--dir", tmp_path / "other")
     assert "Pulled 1 entry" in cli("pull", *other, "--target", "8.0")
     assert "Pulled 2 entries" in cli("pull", *other)
@@ -184,6 +206,14 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     assert "Removed 1 entry" in cli("prune", "--remote", "--max-size", "10")
     assert connect(url).list() == []
     assert len(cli("ls", "--json")) == 3
+
+
+@pytest.mark.parametrize("kind", ["redis", "service"])
+def test_doctor_finds_that_it_answers_and_shows_no_secret(url, folder, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    said = cli("doctor")
+    assert "answers in" in said
+    assert SECRET not in said
 
 
 def test_push_repairs_what_pull_cannot_copy(kind, running, url, folder, tmp_path, cli):

@@ -1,94 +1,120 @@
-"""The standard AWS settings, as obstore takes them. It reads the environment itself, but no profile."""
+"""Where a bucket is and how to sign for it: from the URL, else the environment, else as the AWS CLI finds out."""
 
-import configparser
+import codecs
 import os
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
-from kernelcache.errors import ArgumentError
-from kernelcache.settings.address import Address, parse_address
-from kernelcache.support.units import tidy
+from kernelcache.settings.address import Address
+from kernelcache.storage.remote import progress
+from kernelcache.storage.remote.backends.bucket import checked_endpoint, options_of, variable
+from kernelcache.support.imports import import_now, late
 
-# For each of obstore's names: the variables that give it, in order, and its name in a profile.
-_PLACE = {
-    "region": (("AWS_REGION", "AWS_DEFAULT_REGION"), "region"),
-    "endpoint": (("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"), "endpoint_url"),
-}
+if TYPE_CHECKING:
+    import tempfile
+else:
+    tempfile = late("tempfile")
+
 _CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
-# With one of these, obstore fetches credentials from somewhere other than the instance metadata service.
-_OTHER_SOURCES = (
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_SKIP_SIGNATURE",
-)
+# botocore's name for each settings file, with its variable and its usual place.
+_FILES = {
+    "config_file": ("AWS_CONFIG_FILE", "~/.aws/config"),
+    "credentials_file": ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+}
 
 
-def configuration(address: Address) -> dict[str, str]:
-    """The URL wins over the environment, and that over the profile. Raises ValueError with the cause."""
-    options = {name.removesuffix("_url"): os.fsdecode(secret.value) for name, secret in address.options}
-    if not options.keys() <= _PLACE.keys():
-        raise ValueError("an s3:// URL takes the options endpoint and region, and no other")
-    profile = _profile()
-    found = {
-        name: options.get(name) or next(filter(None, map(_variable, variables)), profile.get(in_profile, ""))
-        for name, (variables, in_profile) in _PLACE.items()
-    }
+class AwsSettings:
+    """The region, the endpoint and the credentials for one address. Its errors name the cause.
+
+    botocore takes longer to import than many lookups, so it is left alone if it could add nothing.
+    """
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        options = options_of(address, "endpoint", "region")
+        self._timeout = timeout
+        self._fixed = _given_credentials(address)
+        self._found: Any = None
+        self._finding = threading.Lock()
+        self.region = options.get("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+        endpoint = options.get("endpoint") or variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        has_files = any(map(os.path.exists, _paths().values()))
+        if not self._fixed or (has_files and not (self.region and endpoint)):
+            with self._session() as session:
+                profile = session.get_scoped_config()
+                self.region = self.region or profile.get("region", "")
+                endpoints = import_now("botocore.configprovider").ConfiguredEndpointProvider
+                endpoint = endpoint or endpoints(session.full_config, profile, "s3", {}).provide() or ""
+        self.endpoint = checked_endpoint(endpoint)
+
+    def credentials(self) -> dict[str, str]:
+        """Returns credentials under obstore's names. botocore renews those that expire, which may take requests."""
+        if self._fixed:
+            return self._fixed
+        # A sign-on service, or a program that prints keys, is no silence of the remote's.
+        progress.moved(extra_seconds=self._timeout)
+        with self._finding:
+            if self._found is None:
+                with self._session() as session:
+                    self._found = session.get_credentials()
+        if self._found is None:
+            raise ValueError("there are no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret")
+        now = self._found.get_frozen_credentials()
+        progress.moved()
+        return dict(zip(_CREDENTIALS, (now.access_key, now.secret_key, now.token or "")))
+
+    @contextmanager
+    def _session(self) -> Iterator[Any]:
+        """Yields a botocore session, whose settings files can be read until the block ends."""
+        try:
+            session = import_now("botocore.session").Session()
+        except ImportError as error:
+            raise ValueError(f"it needs `pip install 'kernelcache[s3]'` ({error})") from None
+        limits = {"connect_timeout": self._timeout, "read_timeout": self._timeout, "retries": {"max_attempts": 2}}
+        session.set_default_client_config(import_now("botocore.config").Config(**limits))
+        with ExitStack() as copies:
+            for name, path in _paths().items():
+                session.set_config_variable(name, _without_bom(path, copies))
+            try:
+                known = session.available_profiles
+            except import_now("botocore.exceptions").ConfigParseError:
+                raise ValueError(f"{' or '.join(_paths().values())} is not a valid AWS settings file") from None
+            chosen = variable("AWS_DEFAULT_PROFILE", "AWS_PROFILE")
+            if chosen and chosen not in known and not self._fixed:
+                raise ValueError(f"the profile {chosen!r} of AWS_PROFILE is in no AWS settings file")
+            # As botocore would read it from the variable, but tidied. Set as an override, it would hide a web identity.
+            constant = import_now("botocore.configprovider").ConstantProvider(chosen if chosen in known else None)
+            session.get_component("config_store").set_config_provider("profile", constant)
+            yield session
+
+
+def _given_credentials(address: Address) -> dict[str, str]:
+    """Returns the keys of the URL or of the environment, if either has any."""
     sources = (
         [os.fsdecode(secret.value) if secret else "" for secret in (address.user, address.password, None)],
-        [_variable(f"AWS_{name.upper()}") for name in _CREDENTIALS],
-        [profile.get(f"aws_{name}", "") for name in _CREDENTIALS],
+        [variable(f"AWS_{name.upper()}") for name in _CREDENTIALS],
     )
-    if credentials := next((source for source in sources if any(source[:2])), None):
-        if not all(credentials[:2]):
+    if keys := next((source for source in sources if any(source[:2])), None):
+        if not all(keys[:2]):
             raise ValueError("an access key's id and its secret go together, and one of them is missing")
-        found |= zip(_CREDENTIALS, credentials)
-    elif not any(map(_variable, _OTHER_SOURCES)):
-        if profile.keys() & {"role_arn", "sso_session", "sso_start_url", "credential_process"}:
-            raise ValueError("the AWS profile holds no keys; get them with `aws configure export-credentials`")
-        if _variable("AWS_EC2_METADATA_DISABLED").lower() == "true":
-            raise ValueError("there are no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    if found["endpoint"] and not _is_endpoint(found["endpoint"]):
-        raise ValueError("its endpoint must be an http:// or https:// URL")
-    # obstore would let AWS_ENDPOINT_URL_S3 win over the endpoint that it is given.
-    found["aws_endpoint_url_s3"] = found["endpoint"]
-    return {name: text for name, text in found.items() if text}
+        return dict(zip(_CREDENTIALS, keys))
+    is_public = variable("AWS_SKIP_SIGNATURE").lower() in ("1", "true", "on", "yes", "y")
+    return {"skip_signature": "true"} if is_public else {}
 
 
-def own_keys(found: dict[str, str]) -> Callable[[], Any] | None:
-    """A provider, for keys to which obstore would otherwise add the session token of the environment's."""
-    if "access_key_id" not in found or "session_token" in found or "AWS_SESSION_TOKEN" not in os.environ:
-        return None
-    return lambda: {name: found[name] for name in _CREDENTIALS[:2]} | {"token": None, "expires_at": None}
+def _paths() -> dict[str, str]:
+    return {name: os.path.expanduser(variable(named_by) or usual) for name, (named_by, usual) in _FILES.items()}
 
 
-def _is_endpoint(text: str) -> bool:
-    try:
-        return parse_address(text).scheme in ("http", "https")
-    except ArgumentError:
-        return False
-
-
-def _variable(name: str) -> str:
-    return tidy(os.environ.get(name, ""))
-
-
-def _profile() -> dict[str, str]:
-    chosen = _variable("AWS_PROFILE")
-    name, found = chosen or "default", dict[str, str]()
-    for variable, default, sections in (
-        ("AWS_CONFIG_FILE", "~/.aws/config", [f"profile {name}", *["default"] * (name == "default")]),
-        ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", [name]),
-    ):
-        path = os.path.expanduser(_variable(variable) or default)
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path, "utf-8-sig")
-        except (configparser.Error, UnicodeError):
-            # Its own message quotes the line, which may be a secret.
-            raise ValueError(f"{path} is not a valid AWS settings file") from None
-        for section in filter(parser.has_section, sections):
-            found |= parser[section]
-    if chosen and not found and not _variable("AWS_ACCESS_KEY_ID"):
-        raise ValueError(f"the profile {chosen!r} of AWS_PROFILE is in no AWS settings file")
-    return found
+def _without_bom(path: str, copies: ExitStack) -> str:
+    """Returns a file's path, or that of a private copy if it starts with a byte order mark, which botocore refuses."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return path
+    with open(path, "rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            return path
+        copy = copies.enter_context(tempfile.NamedTemporaryFile(prefix="kernelcache-"))
+        copy.write(file.read())
+        copy.flush()
+    return copy.name

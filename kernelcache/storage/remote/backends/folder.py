@@ -14,9 +14,10 @@ from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder, remove_tree
+from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
-from kernelcache.support.blob import Blob, Scratch
+from kernelcache.support.blob import Blob, Scratch, TooLarge
 from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 
 # What a network file system says when another machine has just replaced or removed something.
@@ -41,8 +42,16 @@ class FolderRemote(Remote):
             self._folder.check_owner()
             for root in self._roots.values():
                 with _passing():
-                    return Blob.collect(_open_record(f"{root}/{name_of(entry_id)}").chunks(), MAX_RECORD_BYTES, scratch)
+                    chunks = _open_record(f"{root}/{name_of(entry_id)}").chunks(progress.PIECE_BYTES)
+                    return Blob.collect(progress.watched(chunks), MAX_RECORD_BYTES, scratch)
         return None
+
+    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+        """Returns some bytes of a record."""
+        with self.faults(), _passing():
+            self._folder.check_owner()
+            return _open_record(f"{self._roots[version]}/{name_of(entry_id)}").part(start, stop).read()
+        return b""
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
         """Stores a record. If two writers both find its name free, one whole file replaces the other."""
@@ -61,6 +70,7 @@ class FolderRemote(Remote):
                     if (entry_id := id_of(name)) and entry_id.startswith(prefix):
                         with _passing():
                             status = os.lstat(f"{root}/{name}")
+                            progress.moved(len(name))
                             listed.append(Listed(entry_id, status.st_size, status.st_mtime, version))
         return listed
 
@@ -96,7 +106,7 @@ class FolderRemote(Remote):
         draft = f"{self._folder.of_version(version).make(SHARED, entry_id[:2])}/.draft-{os.urandom(8).hex()}"
         try:
             with io.BufferedWriter(self._folder.open(draft)) as file:
-                data.write_to(file)
+                file.writelines(progress.watched(data.chunks()))
             os.rename(draft, path)
         except BaseException:
             with suppress(OSError):
@@ -112,7 +122,9 @@ class FolderRemote(Remote):
 
 def _open_record(path: str) -> Blob:
     try:
-        return Blob.of_file(open_plain_file(path), MAX_RECORD_BYTES)
+        if len(record := Blob.in_file(open_plain_file(path))) > MAX_RECORD_BYTES:
+            raise TooLarge(MAX_RECORD_BYTES)
+        return record
     except OSError as error:
         # If the file can be seen, the fault is its own and not the folder's.
         if error.errno in (None, errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path):

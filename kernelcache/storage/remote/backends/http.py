@@ -1,33 +1,45 @@
 """The client of `kernelcache serve`. It follows no redirect, so a token goes to one host only."""
 
 import base64
-import http.client
 import json
+import os
 import re
 import ssl
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgpack
+import urllib3
+from urllib3 import exceptions
 
 from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
-from kernelcache.settings.address import Address
-from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
+from kernelcache.errors import ArgumentError
+from kernelcache.settings.address import Address, parse_address
+from kernelcache.storage.remote import progress
+from kernelcache.storage.remote.backend import (
+    MAX_CONNECTIONS,
+    Listed,
+    Refusal,
+    Remote,
+    RemoteFault,
+    SigningKey,
+)
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.support.blob import CHUNK_BYTES, Blob, Scratch
-from kernelcache.support.units import Secret
+from kernelcache.storage.remote.backends.routes import MARK, NO_SUCH_ENTRY, PAD, PADDING, entries_route
+from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch
+from kernelcache.support.imports import late
 
-# On every answer of the service, with the format version of its route. It tells a miss from another server's 404.
-MARK = "kernelcache-format"
-NO_SUCH_ENTRY = "there is no such entry"
+if TYPE_CHECKING:
+    from urllib import request as urllib_request
+else:
+    urllib_request = late("urllib.request")
+
 _UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
-
-
-def entries_route(version: int) -> str:
-    """Returns the path under which the service offers entries to clients of a format version."""
-    return f"/v{version}/entries"
+# The service answers an upload once it has checked and stored it, at no less than this rate.
+_STORED_BYTES_A_SECOND = 2_000_000
 
 
 class _OlderService(Refusal):
@@ -39,33 +51,39 @@ class HttpRemote(Remote):
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
-        if address.options:
-            raise self.fault(RemoteFault, "its URL takes no options; a token goes in KERNELCACHE_REMOTE_TOKEN")
+        options = {name: os.fsdecode(secret.value) for name, secret in address.options}
+        if not options.keys() <= {"proxy"}:
+            raise self.fault(RemoteFault, "its URL's one option is proxy; a token goes in KERNELCACHE_REMOTE_TOKEN")
         self._service_version = FORMAT_VERSION
+        self._url = f"{address.scheme}://{address.host}{quote(address.path, '/%')}"
         self._headers = _authorization(address)
-        self._idle: list[http.client.HTTPConnection] = []
-        self._tls = None
-        if address.scheme == "https":
-            with self.faults():
-                self._tls = ssl.create_default_context()
+        with self.faults():
+            self._pool = _pool(address, options.get("proxy", ""))
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked."""
         status, data = self._request(
-            "GET", f"/{entry_id}{'' if use else '?use=0'}", expected=(200, 404), scratch=scratch
+            "GET", f"/{entry_id}{'' if use else '?use=0'}", (200, 404), headers={PADDING: "1"}, scratch=scratch
         )
         if status == 404 and _text(data) != NO_SUCH_ENTRY:
             raise self.fault(Refusal, "the service has no such path")
-        return data if status == 200 else None
+        # Padding with nothing after it is a miss.
+        return data if status == 200 and data else None
+
+    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+        """Returns some bytes of a record. The service picks the version, and one of 0.2 sends all of it."""
+        wanted = {"Range": f"bytes={start}-{stop - 1}"}
+        status, data = self._request("GET", f"/{entry_id}?use=0", (200, 206, 404, 416), headers=wanted)
+        return {200: data.part(start, stop), 206: data}.get(status, Blob()).read()
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
         """Offers a record, and returns whether it was stored. The service itself decides what to replace."""
         if version <= self._service_version:
-            status, _ = self._request("PUT", f"/{entry_id}", data, expected=(200, 201))
+            status, _ = self._request("PUT", f"/{entry_id}", (200, 201), body=data)
             return status == 201
         raise self.fault(_OlderService, _UPGRADE)
 
-    def upload(self, record: Record, signing_key: Secret | None, *, replace: bool = False) -> bool:
+    def upload(self, record: Record, signing_key: SigningKey, *, replace: bool = False) -> bool:
         """Signs a record and puts it, in the format that the service reads."""
         try:
             return super().upload(record, signing_key, replace=replace)
@@ -76,7 +94,7 @@ class HttpRemote(Remote):
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the entries whose ids start with `prefix`, with their index rows."""
-        _, data = self._request("GET", f"?prefix={prefix}", expected=(200,))
+        _, data = self._request("GET", f"?prefix={prefix}", (200,))
         with self.faults():
             return [
                 Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
@@ -86,61 +104,99 @@ class HttpRemote(Remote):
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
-        for entry_id in entry_ids:
-            self._request("DELETE", f"/{entry_id}", expected=(204,))
+        self._for_each(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids)
 
-    def __del__(self) -> None:
-        for connection in getattr(self, "_idle", ()):
-            connection.close()
+    def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
+        """Picks the system's own error out of those that urllib3 wraps around it."""
+        whose = "its proxy failed: " if isinstance(error, exceptions.ProxyError) else ""
+        while isinstance(error, exceptions.HTTPError):
+            inner = [each for each in (*error.args, error.__cause__) if isinstance(each, BaseException)]
+            if not inner:
+                break
+            error = inner[0]
+        return RemoteFault, whose + super().cause(error)[1]
 
-    def _request(
-        self, method: str, rest: str, body: Blob | None = None, *, expected: tuple[int, ...], scratch: Scratch = None
-    ) -> tuple[int, Blob]:
+    def _request(self, method: str, rest: str, expected: tuple[int, ...], **options: Any) -> tuple[int, Blob]:
         version = self._service_version
-        path = quote(self.address.path, "/%") + entries_route(version) + rest
+        url = self._url + entries_route(version) + rest
         with self.faults():
-            answer = None
-            # There may be no idle connection, or the server may have closed it.
-            with suppress(IndexError, ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
-                answer = self._exchange(self._idle.pop(), method, path, body, scratch)
-            response, data = answer or self._exchange(self._connect(), method, path, body, scratch)
+            try:
+                response, data = self._exchange(method, url, **options)
+            except exceptions.ProtocolError as error:
+                # The server may have closed an idle connection just as it was taken.
+                if not isinstance(error.args[-1], ConnectionError):
+                    raise
+                response, data = self._exchange(method, url, **options)
         # 507 is the service's own word for a full or read-only store.
         kind = Refusal if response.status < 500 or response.status == 507 else RemoteFault
-        if response.getheader(MARK) is None:
+        if MARK not in response.headers:
             raise self.fault(kind, f"its answer, status {response.status}, is not from `kernelcache serve`")
-        if response.status == 404 and response.getheader(MARK) == "1" and version > 1:
+        if response.status == 404 and response.headers[MARK] == "1" and version > 1:
             self._service_version = 1
-            if body is None:
-                return self._request(method, rest, expected=expected, scratch=scratch)
+            if method != "PUT":
+                return self._request(method, rest, expected, **options)
             raise self.fault(_OlderService, _UPGRADE)
         if response.status not in expected:
             raise self.fault(kind, f"{_text(data)} (status {response.status})")
         return response.status, data
 
-    def _connect(self) -> http.client.HTTPConnection:
-        if self._tls:
-            return http.client.HTTPSConnection(self.address.host, timeout=self.socket_timeout, context=self._tls)
-        return http.client.HTTPConnection(self.address.host, timeout=self.socket_timeout)
-
     def _exchange(
-        self, connection: http.client.HTTPConnection, method: str, path: str, body: Blob | None, scratch: Scratch
-    ) -> tuple[http.client.HTTPResponse, Blob]:
+        self, method: str, url: str, body: Blob | None = None, headers: Mapping[str, str] = {}, scratch: Scratch = None
+    ) -> tuple[urllib3.BaseHTTPResponse, Blob]:
+        sent = {} if body is None else {"Content-Length": str(len(body))}
+        storing_seconds = len(body or ()) / _STORED_BYTES_A_SECOND
+        response = self._pool.urlopen(
+            method,
+            url,
+            body=None if body is None else progress.watched(body.chunks(progress.PIECE_BYTES)),
+            headers={**self._headers, **headers, **sent},
+            timeout=urllib3.Timeout(connect=self.socket_timeout, read=self.socket_timeout + storing_seconds),
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        )
         try:
-            if body is None:
-                connection.request(method, path, headers=self._headers)
-            else:
-                connection.request(method, path, body.chunks(), {**self._headers, "Content-Length": str(len(body))})
-            response = connection.getresponse()
-            if (response.length or 0) > MAX_RECORD_BYTES:
+            progress.moved()
+            if int(response.headers.get("content-length", 0)) > MAX_RECORD_BYTES:
                 raise OSError("its answer is larger than any record")
-            data = Blob.collect(iter(lambda: response.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES, scratch)
-            if response.length:
-                raise http.client.IncompleteRead(b"", response.length)
+            return response, Blob.collect(_content(response), MAX_RECORD_BYTES, scratch)
         except BaseException:
-            connection.close()
+            response.close()
             raise
-        self._idle.append(connection)
-        return response, data
+        finally:
+            response.release_conn()
+
+
+def _content(response: urllib3.BaseHTTPResponse) -> Iterator[Chunk]:
+    """Yields an answer's bytes as they come, without the padding before them."""
+    is_padding = PADDING in response.headers
+    # Padding is slow on purpose, for at most as many seconds as the header says.
+    progress.allow(float(response.headers.get(PADDING, 0)))
+    while chunk := response.read1(CHUNK_BYTES):
+        progress.moved(len(chunk))
+        if is_padding:
+            chunk = chunk.lstrip(PAD)
+            is_padding = not chunk
+        yield chunk
+
+
+def _pool(address: Address, proxy_url: str) -> urllib3.PoolManager:
+    """Makes the pool of connections. They go through a proxy only if the URL names one, or says `env`."""
+    options: dict[str, Any] = {"maxsize": MAX_CONNECTIONS}
+    if address.scheme == "https":
+        # One for all connections, since loading the certificates takes longer than a lookup.
+        options["ssl_context"] = ssl.create_default_context()
+    if proxy_url.lower() == "env":
+        is_exempt = urllib_request.proxy_bypass(address.host)
+        proxy_url = "" if is_exempt else urllib_request.getproxies().get(address.scheme, "")
+    if not proxy_url:
+        return urllib3.PoolManager(**options)
+    with suppress(ArgumentError):
+        proxy = parse_address(proxy_url if "://" in proxy_url else f"http://{proxy_url}")
+        if proxy.scheme in ("http", "https"):
+            login = {"Proxy-Authorization": _basic(proxy)} if proxy.user or proxy.password else {}
+            return urllib3.ProxyManager(str(proxy), proxy_headers=login, **options)
+    raise ValueError("its proxy must be an http:// or https:// URL, or env")
 
 
 def _text(answer: Blob) -> str:
@@ -149,12 +205,18 @@ def _text(answer: Blob) -> str:
 
 def _authorization(address: Address) -> dict[str, str]:
     """Makes the header for a token, which stands in the URL as its password, or alone before the @."""
-    user, token = (address.user, address.password) if address.password else (None, address.user)
-    if token is None:
+    if not address.password:
+        address = address._replace(user=None, password=address.user)
+    if address.password is None:
         return {}
-    if user is None and re.fullmatch(rb"[!-~]+", token.value):
-        return {"Authorization": f"Bearer {token.value.decode()}"}
-    return {"Authorization": "Basic " + base64.b64encode((user.value if user else b"") + b":" + token.value).decode()}
+    if address.user is None and re.fullmatch(rb"[!-~]+", address.password.value):
+        return {"Authorization": f"Bearer {address.password.value.decode()}"}
+    return {"Authorization": _basic(address)}
+
+
+def _basic(address: Address) -> str:
+    pair = (secret.value if secret else b"" for secret in (address.user, address.password))
+    return "Basic " + base64.b64encode(b":".join(pair)).decode()
 
 
 connect = HttpRemote

@@ -1,139 +1,105 @@
 """S3, or any object store that speaks its protocol and honours conditional writes."""
 
+import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
-from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
-from obstore import exceptions
 from obstore.store import S3Store
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
-from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.errors import DamagedRecord
+from kernelcache.entries.envelope import VERSIONS
 from kernelcache.settings.address import Address
-from kernelcache.settings.folder import root_name
-from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
-from kernelcache.storage.remote.backends import aws
-from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
-from kernelcache.support import forks
-from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, Scratch
+from kernelcache.storage.remote import progress
+from kernelcache.storage.remote.backend import Refusal, RemoteFault
+from kernelcache.storage.remote.backends.aws import AwsSettings
+from kernelcache.storage.remote.backends.bucket import BucketRemote, code_of, connect_to, object_name, status_of
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
-    from kernelcache.storage.remote.backends import helper_process
+    from urllib import error as urllib_error
+    from urllib import request as urllib_request
 else:
-    helper_process = late("kernelcache.storage.remote.backends.helper_process")
+    urllib_error = late("urllib.error")
+    urllib_request = late("urllib.request")
 
-# obstore's timeout is for a whole request, so it must allow for a large entry.
-_REQUEST_TIMEOUTS = 3
+_OTHER_REGION_CODES = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "PermanentRedirect")
 
 
-class S3Remote(Remote):
-    """A remote in a bucket."""
+class S3Remote(BucketRemote):
+    """A remote in an S3 bucket."""
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
         with self.faults():
-            settings: Any = aws.configuration(address)
-            self._store = S3Store(
-                address.host,
-                prefix=unquote(address.path).lstrip("/") or None,
-                config=settings,
-                credential_provider=aws.own_keys(settings),
-                client_options={
-                    "allow_http": settings.get("endpoint", "").lower().startswith("http:"),
-                    "connect_timeout": timedelta(seconds=socket_timeout),
-                    "timeout": timedelta(seconds=socket_timeout * _REQUEST_TIMEOUTS),
-                },
-                # S3 asks its clients to try a 500 or a 503 again. By default obstore does so for minutes.
-                retry_config={
-                    "max_retries": 2,
-                    "retry_timeout": timedelta(seconds=socket_timeout),
-                    "backoff": {"init_backoff": timedelta(milliseconds=20), "max_backoff": timedelta(seconds=0.1)},
-                },
-            )
+            self._aws = AwsSettings(address, socket_timeout)
+        self._region = self._aws.region
 
-    def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
-        """Returns a record, unchecked. A miss takes one request for each version."""
-        with self.faults():
-            for version in VERSIONS:
-                try:
-                    found = self._store.get(_root(version) + name_of(entry_id))
-                except FileNotFoundError as error:
-                    if _code(error) == "NoSuchBucket":
-                        raise
-                    continue
-                if found.meta["size"] > MAX_RECORD_BYTES:
-                    raise DamagedRecord("it is larger than any record")
-                return Blob.collect(map(bytes, found.stream(CHUNK_BYTES)), MAX_RECORD_BYTES, scratch)
-        return None
+    def configuration(self) -> dict[str, str]:
+        """Returns obstore's configuration, with credentials that are good now."""
+        endpoint = self._aws.endpoint
+        # obstore would let AWS_ENDPOINT_URL_S3 win over the endpoint that it is given.
+        place = {"region": self._region, "endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+        return {name: text for name, text in (place | self._aws.credentials()).items() if text}
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
-        """Stores a record, and returns whether it did."""
-        name = _root(version) + name_of(entry_id)
-        with self.faults():
-            if len(data) > MAX_IN_MEMORY:
-                return self._put_in_parts(name, data, replace)
-            try:
-                self._store.put(name, data.read(), mode="overwrite" if replace else "create", use_multipart=False)
-            except exceptions.AlreadyExistsError:
-                return False
-        return True
+    def make_store(self, configuration: Any, **options: Any) -> Any:
+        """Makes obstore's client."""
+        has_only_keys = "access_key_id" in configuration and "session_token" not in configuration
+        if has_only_keys and "AWS_SESSION_TOKEN" in os.environ:
+            # Without a provider, obstore would add that token to keys that it does not belong to.
+            keys = {name: configuration[name] for name in ("access_key_id", "secret_access_key")}
+            options["credential_provider"] = lambda: keys | {"token": None, "expires_at": None}
+        return S3Store(self.address.host, config=configuration, **options)
 
-    def list(self, prefix: str = "") -> list[Listed]:
-        """Lists the records whose ids start with a prefix of two digits or more, or all."""
-        with self.faults():
-            return [
-                Listed(entry_id, found["size"], found["last_modified"].timestamp(), version)
-                for version in VERSIONS
-                for found in self._store.list(_root(version) + prefix[:2]).collect()
-                if (entry_id := id_of(found["path"].removeprefix(_root(version)))) and entry_id.startswith(prefix)
-            ]
+    def mend(self, error: Exception) -> bool:
+        """Moves to the bucket's own region, if the request went to another."""
+        if not _may_be_in_another_region(error):
+            return False
+        # Making the next client, and its connection, starts from here.
+        progress.moved(extra_seconds=self.socket_timeout)
+        named = re.search(r"<Region>([\w-]+)</Region>", str(error))
+        region = named[1] if named else self._ask_for_region()
+        progress.moved()
+        if region:
+            self._region = region
+        return bool(region)
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version."""
-        with self.faults():
-            self._store.delete([_root(version) + name_of(entry_id) for entry_id in entry_ids for version in VERSIONS])
-
-    def _put_in_parts(self, name: str, data: Blob, replace: bool) -> bool:
-        """Streams a large record. Such an upload has no condition, so of two racing writers the later one wins."""
-        if not replace:
-            with suppress(FileNotFoundError):
-                self._store.head(name)
-                return False
-        self._store.put(name, map(bytes, data.chunks()), use_multipart=True, max_concurrency=4)
-        return True
+        """Removes entries, in every version: a thousand objects a request, where the store can do that."""
+        names = [object_name(entry_id, version) for entry_id in entry_ids for version in VERSIONS]
+        try:
+            self.retrying(lambda: self.store().delete(names))
+        except RemoteFault:
+            # Stores that cannot, such as Google's, each say so in a way of their own. Any other fault comes again.
+            super().remove(entry_ids)
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
-        """Picks the cause out of obstore's text, which can quote the key's id and the session token too."""
-        if code := _code(error):
-            return RemoteFault if code in ("InternalError", "ServiceUnavailable", "SlowDown") else Refusal, code
-        text = str(error)
-        if status := re.search(r"status code: (\d{3}[ A-Za-z]*)", text):
-            return Refusal if status[1] < "5" else RemoteFault, status[1]
-        if not isinstance(error, exceptions.BaseError):
-            return super().cause(error)
-        if "redirect" in text.lower():
+        """Names the way out for a bucket whose region could not be learnt."""
+        if _is_redirect(error):
             return Refusal, "the bucket is in another region; set AWS_REGION"
-        whose = "no AWS credentials were found: " if "/latest/" in text.partition("\n")[0] else ""
-        reasons = re.findall(r'message: "([^"]*)"|(TimedOut|InvalidCertificate|dns error)', text)
-        return RemoteFault, whose + ("".join(reasons[-1]) if reasons else text.partition("\n")[0].rpartition(" - ")[2])
+        return super().cause(error)
+
+    def _ask_for_region(self) -> str:
+        """Reads the header that S3 puts on any answer about a bucket, even a refusal. obstore does not pass it on."""
+        endpoint = self._aws.endpoint or f"https://s3.{self._region or 'us-east-1'}.amazonaws.com"
+        question = urllib_request.Request(f"{endpoint.rstrip('/')}/{self.address.host}", method="HEAD")
+        try:
+            answer = urllib_request.urlopen(question, timeout=self.socket_timeout)
+        except urllib_error.HTTPError as refusal:
+            answer = refusal
+        with answer:
+            region: str = answer.headers.get("x-amz-bucket-region", "")
+        return region if re.fullmatch(r"[\w-]+", region) else ""
 
 
-def _root(version: int) -> str:
-    return f"{root_name(version)}/{SHARED}/"
+def _is_redirect(error: BaseException) -> bool:
+    return "redirect" in str(error).partition("\n")[0].lower().rpartition(" - ")[2] or status_of(error) == 301
 
 
-def _code(error: BaseException) -> str:
-    match = re.search(r"<Code>(\w+)</Code>", str(error))
-    return match[1] if match else ""
+def _may_be_in_another_region(error: Exception) -> bool:
+    # An answer to HEAD has no body to hold a code.
+    is_bare_400 = status_of(error) == 400 and not code_of(error)
+    return _is_redirect(error) or code_of(error) in _OTHER_REGION_CODES or is_bare_400
 
 
-def connect(address: Address, socket_timeout: float) -> Remote:
-    """Makes a client. In a forked child it runs in a helper, as obstore would wait for threads that are gone."""
-    if "obstore" in forks.inherited_modules:
-        return helper_process.RemoteInHelper(address, socket_timeout)
-    return S3Remote(address, socket_timeout)
+connect = partial(connect_to, S3Remote)

@@ -1,0 +1,156 @@
+"""redis-py, as the Redis back end uses it: it reports progress, and finds out for itself that a server is a cluster."""
+
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import ClusterCrossSlotError, ClusterDownError, MovedError
+from redis.retry import Retry
+
+from kernelcache.settings.address import Address
+from kernelcache.storage.remote import progress
+from kernelcache.support import forks
+
+Command = tuple[object, ...]
+# Commands in one round trip.
+_BATCH = 500
+# redis-py fails a call that finds its pool full. Callers' threads bound the connections instead.
+_NO_LIMIT = 1 << 30
+
+
+class RedisClient:
+    """A client of one server, or of the cluster that it belongs to. Making one touches no network."""
+
+    def __init__(self, address: Address, socket_timeout: float) -> None:
+        self._options = _options(address, socket_timeout)
+        # Once more at once, for a connection that the server closed while it was idle.
+        pool = redis.ConnectionPool(retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **self._options)
+        self._client: Any = redis.Redis(connection_pool=pool)
+        self._joining = threading.Lock()
+        # Making a connection touches no network. The first one imports modules, and would on an upload's thread.
+        with forks.no_fork():
+            pool.connection_class(**pool.connection_kwargs)
+
+    def each(self, commands: Iterable[Command]) -> list[Any]:
+        """Runs commands in few round trips, and returns their results. Each must be safe to run twice."""
+        commands = list(commands)
+        client = self._client
+        try:
+            batches = (commands[start : start + _BATCH] for start in range(0, len(commands), _BATCH))
+            return [result for batch in batches for result in _run(client, batch)]
+        except (MovedError, ClusterDownError):
+            if isinstance(client, redis.RedisCluster):
+                raise
+        self._join_cluster()
+        return self.each(commands)
+
+    def evaluate(self, script: str, key: str, *arguments: object) -> Any:
+        """Runs a Lua script on one key."""
+        try:
+            return self._client.eval(script, 1, key, *arguments)
+        except MovedError:
+            self._join_cluster()
+            return self._client.eval(script, 1, key, *arguments)
+
+    def hashes(self, pattern: str) -> Iterator[bytes]:
+        """Yields the names of the hashes that match, from every node."""
+        # One node of a cluster would list its own keys without complaint. It is shown up by a question about keys of
+        # two slots, which any user of our keys may ask, unlike INFO.
+        try:
+            self._client.exists(f"{pattern}{{a}}", f"{pattern}{{b}}")
+        except ClusterCrossSlotError:
+            self._join_cluster()
+        yield from self._client.scan_iter(match=pattern, count=_BATCH, _type="hash")
+
+    def _join_cluster(self) -> None:
+        with self._joining:
+            if not isinstance(self._client, redis.RedisCluster):
+                options = dict(self._options)
+                if options.pop("db", 0):
+                    raise ValueError("a Redis Cluster has only the database 0")
+                # The keys of the other nodes can still be used while one is down.
+                self._client = redis.RedisCluster(retry=Retry(NoBackoff(), 1), require_full_coverage=False, **options)
+
+
+def _run(client: Any, commands: list[Command]) -> list[Any]:
+    batch = client.pipeline(transaction=False)
+    for command in commands:
+        batch.execute_command(*command)
+    results: list[Any] = batch.execute(raise_on_error=False)
+    # The client's own error would quote the whole command.
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+def _options(address: Address, socket_timeout: float) -> dict[str, Any]:
+    if not re.fullmatch(r"(/[0-9]+)?", address.path):
+        raise ValueError("what follows the host must be a database's number, such as /0")
+    query = urlencode([(name, secret.value) for name, secret in address.options])
+    # redis://PASSWORD@host is how redis-cli takes a password alone.
+    user, password = (address.user, address.password) if address.password else (None, address.user)
+    defaults = {
+        "username": user and os.fsdecode(user.value),
+        "password": password and os.fsdecode(password.value),
+        "socket_timeout": socket_timeout,
+        "socket_connect_timeout": socket_timeout,
+        "max_connections": _NO_LIMIT,
+        "protocol": 2,
+        # Telling the server the library's name would cost each new connection two round trips.
+        "driver_info": None,
+    }
+    read_url: Any = parse_url
+    from_url = read_url(f"{address.scheme.replace('valkey', 'redis')}://{address.host}{address.path}?{query}")
+    options: dict[str, Any] = defaults | from_url
+    return options | {"connection_class": _TlsConnection if "connection_class" in from_url else _Connection}
+
+
+class _WatchedSocket:
+    """A socket that reports the bytes that pass, and whose timeout is for each piece of a long value."""
+
+    def __init__(self, socket: Any) -> None:
+        self._socket = socket
+        progress.moved()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def recv(self, *arguments: int) -> bytes:
+        """Receives bytes."""
+        data: bytes = self._socket.recv(*arguments)
+        progress.moved(len(data))
+        return data
+
+    def recv_into(self, *arguments: object) -> int:
+        """Receives bytes into a buffer, as hiredis does."""
+        count: int = self._socket.recv_into(*arguments)
+        progress.moved(count)
+        return count
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        """Sends bytes. That the system took the first piece says nothing of the server."""
+        view = memoryview(data)
+        for start in range(0, len(view), progress.PIECE_BYTES):
+            self._socket.sendall(view[start : start + progress.PIECE_BYTES])
+            if start:
+                progress.moved(progress.PIECE_BYTES)
+
+
+class _Watching:
+    def _connect(self) -> Any:
+        return _WatchedSocket(super()._connect())  # type: ignore[misc]
+
+
+class _Connection(_Watching, redis.Connection):
+    pass
+
+
+class _TlsConnection(_Watching, redis.SSLConnection):
+    pass

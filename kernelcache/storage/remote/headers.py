@@ -1,0 +1,112 @@
+"""Reads what a record says of its entry in a few short reads, and leaves its files where they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.envelope import MAGIC, MALFORMED, VERSIONS
+from kernelcache.entries.index_row import origin_in_version_1
+from kernelcache.entries.key import Key
+from kernelcache.entries.record import MAX_HEADER_BYTES
+from kernelcache.errors import DamagedRecord
+
+# Most headers fit, so that one read describes an entry.
+_FIRST_READ_BYTES = 4096
+_MAX_BYTES = MAX_HEADER_BYTES[2]
+_DESCRIBING = ("name", "built_for", "created", "compile_seconds", "labels", "origin", "role", "details")
+# MessagePack's three markers of a bin, and the width of the length that follows each.
+_BIN_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+
+
+def read_description(read: Callable[[int, int], bytes], entry_id: str) -> Entry:
+    """Returns an entry with no files, from `read(start, stop)` of its record, or raises DamagedRecord.
+
+    A signature covers the files too, so none is checked. The result is for showing and choosing, never for running.
+    """
+    try:
+        version, fields = _read_fields(_Cursor(read))
+        key = fields["key"]
+        meta = {name: value for name, value in fields["meta"].items() if name in _DESCRIBING}
+        if version == 1:
+            meta["origin"] = origin_in_version_1(key["parts"])
+        entry = Entry(Key(key["parts"], key["target"], key["toolchain"], sibling=key.get("sibling", "")), b"", **meta)
+    except (*MALFORMED, IndexError) as error:
+        raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+    if entry.id != entry_id:
+        raise DamagedRecord("it is filed under another key")
+    return entry
+
+
+def _read_fields(cursor: "_Cursor") -> tuple[int, dict[str, Any]]:
+    """Returns a record's format version, and its header's fields as far as `key` and `meta`."""
+    cursor.take(msgpack.Unpacker.read_array_header)
+    magic, version, _checksum, _signature = (cursor.take() for _ in range(4))
+    if magic != MAGIC or version not in VERSIONS:
+        raise ValueError("it is no record of a known format version")
+    header_bytes = cursor.bin_length()
+    if version > 1:
+        cursor.expect(header_bytes)
+    fields: dict[str, Any] = {}
+    for _ in range(cursor.take(msgpack.Unpacker.read_map_header)):
+        name = cursor.take()
+        if version == 1 and name == "files":
+            # They lie in the middle of the header.
+            for _ in range(cursor.take(msgpack.Unpacker.read_map_header)):
+                cursor.take()
+                cursor.skip(cursor.bin_length())
+        else:
+            fields[name] = cursor.take()
+        if "key" in fields and "meta" in fields:
+            break
+    return version, fields
+
+
+class _Cursor:
+    """A place in a record, with the bytes that have been read from there on."""
+
+    def __init__(self, read: Callable[[int, int], bytes]) -> None:
+        self._read = read
+        self._position = 0
+        self._ahead = b""
+
+    def take(self, unpack: Callable[[Any], Any] = msgpack.Unpacker.unpack) -> Any:
+        """Unpacks the next item, and reads as much as that takes."""
+        while True:
+            unpacker = msgpack.Unpacker(max_buffer_size=_MAX_BYTES)
+            unpacker.feed(self._ahead)
+            try:
+                item = unpack(unpacker)
+            except msgpack.OutOfData:
+                self._read_on(max(len(self._ahead), _FIRST_READ_BYTES))
+            else:
+                self.skip(unpacker.tell())
+                return item
+
+    def bin_length(self) -> int:
+        """Steps to the first byte of a bin, and returns its length."""
+        while not self._ahead or len(self._ahead) <= _BIN_LENGTH_BYTES[self._ahead[0]]:
+            self._read_on(_FIRST_READ_BYTES)
+        end = 1 + _BIN_LENGTH_BYTES[self._ahead[0]]
+        length = int.from_bytes(self._ahead[1:end])
+        self.skip(end)
+        return length
+
+    def expect(self, count: int) -> None:
+        """Fetches the next `count` bytes in one read."""
+        if count > len(self._ahead):
+            self._read_on(count - len(self._ahead))
+
+    def skip(self, count: int) -> None:
+        """Steps over bytes without reading them."""
+        self._position += count
+        self._ahead = self._ahead[count:]
+
+    def _read_on(self, count: int) -> None:
+        if len(self._ahead) + count > _MAX_BYTES:
+            raise ValueError("its header is over the limit")
+        start = self._position + len(self._ahead)
+        if not (more := self._read(start, start + count)):
+            raise ValueError("it ends too early")
+        self._ahead += more
