@@ -56,7 +56,7 @@ def assert_survives_packing(jitted):
         graph = executable._trace.graph
         plan = make_plan(graph, executable._strides)
         packed = msgpack.unpackb(msgpack.packb(pack_plan(plan)), use_list=False)
-        assert plain(unpack_plan(packed, graph.input_names)) == plain(plan) == plain(executable._plan)
+        assert plain(unpack_plan(packed, graph)) == plain(plan) == plain(executable._plan)
 
 
 class Backend:

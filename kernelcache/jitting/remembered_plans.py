@@ -40,7 +40,7 @@ class PlanMemo:
     def __init__(self, folder: Folder, limit: int, graph: Graph, strides: Sequence[Shape | None], dialect: str) -> None:
         self._folder = folder
         self._max_bytes = limit // (_SLOTS * _SHARE)
-        self._names = graph.input_names
+        self._graph = graph
         inputs = msgpack.packb((CODE_DIGEST, dialect, planning_inputs(graph, strides)), default=repr)
         self._digest = xxhash.xxh3_128_digest(inputs)
         self._slot = f"{int.from_bytes(self._digest) % _SLOTS:03x}"
@@ -51,7 +51,7 @@ class PlanMemo:
         if not data.startswith(self._digest):
             return None
         packed, digests = msgpack.unpackb(data[len(self._digest) :], use_list=False)
-        plan = unpack_plan(packed, self._names)
+        plan = unpack_plan(packed, self._graph)
         return Recalled(plan, {launch.kernel: digest for launch, digest in zip(plan.launches, digests)})
 
     def remember(self, plan: Plan, source_digests: list[str]) -> None:

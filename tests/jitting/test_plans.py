@@ -83,3 +83,13 @@ def test_plans_keep_within_their_bounds(work, folder, monkeypatch):
     for size in range(2, 30):
         kc.jit(softmax).compile(random(3, size))
     assert 0 < len(list((folder / "kc-v2/plans").iterdir())) < 5
+
+
+def test_a_launch_names_its_line_even_after_the_code_has_moved(work):
+    source = "def f(x):\n    y = np.exp(x) @ x.T\n    y = y.sum(1)\n    return y.astype('e')"
+    for blank_lines, expected_work in ((0, {"plan", "render"}), (10, set())):
+        scope = {"np": np}
+        exec(compile("\n" * blank_lines + source, "/some/where/train.py", "exec"), scope)
+        assert work(scope["f"], random(3, 4)) == expected_work
+        launches = kc.jit(scope["f"]).compile(random(3, 4))._plan.launches
+        assert [launch.line for launch in launches] == [f"train.py:{blank_lines + line}" for line in (2, 3)]

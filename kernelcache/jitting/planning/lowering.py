@@ -28,10 +28,12 @@ class Argument(NamedTuple):
 class Task:
     """One op over one loop nest, which leaves out axes of size 1."""
 
-    __slots__ = ("by_rows", "matrices", "op", "read_accesses", "reads", "reduced", "sizes", "write")
+    __slots__ = ("by_rows", "matrices", "node", "op", "read_accesses", "reads", "reduced", "sizes", "write")
 
-    def __init__(self, op: str, sizes: Shape, reads: tuple[Access | Argument, ...], write: Access) -> None:
+    def __init__(self, op: str, sizes: Shape, reads: tuple[Access | Argument, ...], write: Access, node: int) -> None:
         self.op = op
+        # The index of the node that it comes from.
+        self.node = node
         self.sizes = sizes
         self.reads = reads
         self.read_accesses = cast("tuple[Access, ...]", reads)
@@ -71,6 +73,8 @@ class _Lowering:
         self.graph = graph
         self.buffers: list[Buffer] = []
         self.tasks: list[Task] = []
+        # The index of the node that is being lowered.
+        self.position = 0
         # For each frame, the access that runs along its axes in order. Most are such, and the tasks share them.
         self.plain_accesses: dict[Frame, Access] = {}
         self.inputs = [whole(self._buffer(node.shape, node.dtype), each) for node, each in zip(graph.inputs, strides)]
@@ -97,6 +101,7 @@ class _Lowering:
         """Lowers each node in order, and keeps the tasks that a result or a changed input needs."""
         values: list[View | Argument] = []
         for node in self.graph.nodes:
+            self.position = node.index
             values.append(self._lower(node, [values[source.index] for source in node.inputs]))
         outputs = [self._output(values[node.index]) for node in self.graph.outputs]
         return Lowered(self.buffers, self._live_tasks(), outputs, tuple(sorted(self.written)))
@@ -151,7 +156,7 @@ class _Lowering:
         loops = numbered(shape)
         read = self._read if self.uncertain else self._access
         reads = tuple([read(each, loops) if isinstance(each, View) else each for each in sources])
-        self.tasks.append(Task(op, not_ones(shape), reads, self._access(result, loops)))
+        self.tasks.append(Task(op, not_ones(shape), reads, self._access(result, loops), self.position))
         if self.last_write >= 0 and self.graph.lines and op != "assign" and any(map(self._is_reordered, sources)):
             self.reordered.add(result.buffer.index)
         return self.tasks[-1]
@@ -204,7 +209,7 @@ class _Lowering:
     def _matmul(self, node: Node, matrices: list[View]) -> View:
         result = whole(self._buffer(node.shape, node.dtype))
         reads = tuple([self._read(view, numbered(view.shape)) for view in matrices])
-        self.tasks.append(Task("matmul", (), reads, Access(result.frame, ())))
+        self.tasks.append(Task("matmul", (), reads, Access(result.frame, ()), node.index))
         self.tasks[-1].matrices = tuple(matrices)
         if len(node.shape) > 3:
             self.reordered.add(result.buffer.index)

@@ -26,16 +26,16 @@ def pack_plan(plan: Plan) -> tuple[Any, ...]:
     steps = [
         ("matmul", _pack_view(step.left), _pack_view(step.right), step.result.index)
         if isinstance(step, Matmul)
-        else (step.kernel, step.sizes, [(at.buffer.index, at.offset, at.strides) for at in step.arrays], step.numbers)
+        else (step.kernel, step.sizes, [(at.buffer.index, *at[1:]) for at in step.arrays], step.numbers, step.node)
         for step in plan.steps
     ]
     return plan.buffer_count, sorted(buffers), steps, list(map(_pack_view, plan.outputs)), plan.written
 
 
-def unpack_plan(packed: tuple[Any, ...], input_names: list[str]) -> Plan:
+def unpack_plan(packed: tuple[Any, ...], graph: Graph) -> Plan:
     """Rebuilds a plan from the result of `pack_plan`, in which every list and named tuple is now a plain tuple."""
     count, packed_buffers, packed_steps, outputs, written = packed
-    buffers = {}
+    buffers, input_names = {}, graph.input_names
     for index, shape, dtype, escapes in packed_buffers:
         buffer = buffers[index] = Buffer(index, shape, np.dtype(dtype))
         buffer.name, buffer.escapes = input_names[index] if index < len(input_names) else "", escapes
@@ -46,12 +46,12 @@ def unpack_plan(packed: tuple[Any, ...], input_names: list[str]) -> Plan:
                 Matmul(_unpack_view(fields[0], buffers), _unpack_view(fields[1], buffers), buffers[fields[2]], ())
             )
             continue
-        (*loops, arrays, numbers, values, stores), (sizes, places, slots) = kind, fields
+        (*loops, arrays, numbers, values, stores), (sizes, places, slots, node) = kind, fields
         kernel = Kernel._make(
             (*loops, tuple(map(Array._make, arrays)), numbers, tuple(map(Value._make, values)), stores)
         )
         placements = tuple([Placement(buffers[index], offset, strides) for index, offset, strides in places])
-        steps.append(Launch(kernel, sizes, placements, slots, ()))
+        steps.append(Launch(kernel, sizes, placements, slots, (), node, graph.line_of(node)))
     return Plan(count, steps, [_unpack_view(view, buffers) for view in outputs], written)
 
 

@@ -28,6 +28,9 @@ class Launch(NamedTuple):
     # The host program's slot for each of the kernel's numbers.
     numbers: tuple[int, ...]
     tasks: tuple[Task, ...]
+    # The node of its last op, and the user's line for that, such as "train.py:42". Neither is part of a key.
+    node: int
+    line: str
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -77,7 +80,7 @@ def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collec
             task = group.members[0].task
             steps.append(Matmul(task.matrices[0], task.matrices[1], task.write.frame.buffer, (task,)))
         else:
-            steps.append(_LaunchBuilder(group).build())
+            steps.append(_LaunchBuilder(group).build(graph))
     return Plan(len(lowered.buffers), steps, lowered.outputs, lowered.written)
 
 
@@ -100,7 +103,7 @@ class _LaunchBuilder:
         # What each storage holds so far, for those that the group writes.
         self.held: dict[int, tuple[int, Access, Member]] = {}
 
-    def build(self) -> Launch:
+    def build(self, graph: Graph) -> Launch:
         """Returns the group's launch, which stores only the results that are needed outside the group."""
         group = self.group
         for member in self.members:
@@ -126,12 +129,16 @@ class _LaunchBuilder:
             placements.append(Placement(frame.buffer, frame.offset, tuple([stride for _, stride in pairs])))
         sizes = tuple([group.sizes[loop] for loop in self.order]) or (1,)
         numbers = tuple([DTYPE_NAMES[number.dtype] for number in self.numbers])
+        tasks = tuple([member.task for member in self.members])
+        node = next((task for task in reversed(tasks) if task.op != "cast"), tasks[-1]).node
         return Launch(
             Kernel(len(sizes), len(group.reduced), self.by_columns, tuple(arrays), numbers, tuple(self.values), stores),
             sizes,
             tuple(placements),
             tuple([number.slot for number in self.numbers]),
-            tuple([member.task for member in self.members]),
+            tasks,
+            node,
+            graph.line_of(node),
         )
 
     def _read(self, read: Access | Argument, member: Member) -> int:

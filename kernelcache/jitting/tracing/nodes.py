@@ -11,7 +11,11 @@ it. A node's op is a name from the op table or from REDUCTIONS, or one of these:
     assign                     copies its second input into its first
 """
 
+import bisect
+import os
+import sys
 import threading
+from types import CodeType
 from typing import Any, NamedTuple
 
 from kernelcache.errors import TraceError
@@ -19,6 +23,7 @@ from kernelcache.jitting.tracing.dtypes import DType, HostArray
 from kernelcache.jitting.tracing.host import HostProgram
 
 Shape = tuple[int, ...]
+_NOT_THE_USERS = ("kernelcache.jitting.", "numpy.", "cupy.", "cupyx.", "scipy.")
 _ESCAPED = (
     "a traced value was used outside the call, or the thread, that made it; "
     "return it from the jitted function instead of keeping it"
@@ -59,6 +64,33 @@ class Graph:
         self.host = HostProgram()
         # The user's line for each reshape, the one op that can still be refused after tracing.
         self.lines: dict[int, str] = {}
+        # For each of the user's operations: the index of its first node, its code and its line number.
+        self._places: list[tuple[int, CodeType, int]] = []
+        # Of the module that made the last one, which most likely makes the next.
+        self._users_globals: object = None
+
+    def note_place(self, depth: int) -> None:
+        """Notes the user's line for the nodes that follow. The search skips `depth` frames, the caller's first."""
+        frame = sys._getframe(depth + 1)
+        while frame.f_globals is not self._users_globals:
+            if frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+                frame = frame.f_back
+            else:
+                self._users_globals = frame.f_globals
+        self._places.append((len(self.nodes), frame.f_code, frame.f_lineno))
+
+    def place_of(self, index: int) -> tuple[str, int] | None:
+        """Returns the file and line number of the user's operation that made this node."""
+        after = bisect.bisect_right(self._places, index, key=lambda place: place[0])
+        if not after:
+            return None
+        _, code, number = self._places[after - 1]
+        return code.co_filename, number
+
+    def line_of(self, index: int) -> str:
+        """Returns that place as "train.py:42", or "" if there is none."""
+        place = self.place_of(index)
+        return f"{os.path.basename(place[0])}:{place[1]}" if place else ""
 
     def add(self, op: str, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None) -> Node:
         """Appends a node and returns it."""

@@ -11,7 +11,7 @@ import numpy as np
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import elementwise, reductions, views
 from kernelcache.jitting.tracing.dtypes import DType, supported
-from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
 from kernelcache.jitting.tracing.ops import COMPARISONS, OPS
 
@@ -207,6 +207,7 @@ class TracedArray(Traced):
 
     def __getitem__(self, subscript: Any) -> "TracedArray":
         self.graph.check_active()
+        self.graph.note_place(1)
         node = views.index(self.graph, self.node, views.basic_index(self.shape, subscript))
         items = subscript if isinstance(subscript, tuple) else (subscript,)
         if node.shape or any(item is Ellipsis for item in items):
@@ -217,6 +218,7 @@ class TracedArray(Traced):
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
         self.graph.check_active()
+        self.graph.note_place(1)
         items = views.basic_index(self.shape, subscript)
         source = operand(self.graph, value)
         # `x[i] += y` has already written through the view, and ends by assigning that view to itself.
@@ -282,6 +284,7 @@ def on_host(graph: Graph, function: Callable[..., Any], *values: Any) -> TracedN
 
 def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Traces a call of `FUNCTIONS[name]`. Arguments that it does not take raise TraceError."""
+    active_graph().note_place(2)
     try:
         return FUNCTIONS[name](*args, **kwargs)
     except TypeError as error:
@@ -301,6 +304,7 @@ def call_ufunc(
     operands = [operand(graph, value) for value in inputs]
     if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
         return on_host(graph, ufunc, *inputs)
+    graph.note_place(2)
     if ufunc is np.matmul and dtype is None:
         node = reductions.matmul(graph, *[as_node(graph, each) for each in operands])
     elif ufunc is np.divmod and out is None and dtype is None:
