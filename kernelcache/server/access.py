@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     write: Secret | None
     read: Secret | None
 
-    def check(self, method: str, headers: Headers) -> None:
+    def check(self, headers: Headers, *, only_reads: bool) -> None:
         """Raises HTTPException unless the request is allowed."""
         if not any(self):
             # A web page can point a name of its own at 127.0.0.1, but the browser then sends that name.
@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
         writes, reads = (token is not None and hmac.compare_digest(token.value, given) for token in self)
         if not (writes or reads):
             raise HTTPException(401, "the token is missing or wrong; see KERNELCACHE_REMOTE_TOKEN", _CHALLENGE)
-        if not writes and method not in ("GET", "HEAD"):
+        if not writes and not only_reads:
             raise HTTPException(403, "this token is read-only")
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,21 +14,24 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics
 from kernelcache.server.served import Served
-from kernelcache.server.transfers import Transfers
+from kernelcache.server.transfers import Transfers, body_of
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.routes import MARK, entries_route
+from kernelcache.storage.remote.backends.routes import MARK, MAX_USED_IDS, USED, entries_route
 from kernelcache.support.log import warn_once
 
 _HEALTH = "/healthz"
+_USED = entries_route(FORMAT_VERSION) + USED
+# An id, and the end of its line.
+_ID_LINE_BYTES = 66
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'; "
@@ -59,6 +63,14 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     async def put(request: Request) -> Response:
         return await transfers.upload(request, _id(request))
 
+    async def used(request: Request) -> Response:
+        body = await body_of(request, MAX_USED_IDS * _ID_LINE_BYTES, f"a request names at most {MAX_USED_IDS:,} ids")
+        ids = body.read().decode("latin-1").split()
+        if not all(map(ID.fullmatch, ids)):
+            raise HTTPException(400, "an id is 64 lower-case hex digits")
+        await run_in_threadpool(served.mark_used, ids)
+        return Response(status_code=204)
+
     def delete(request: Request) -> Response:
         served.mending(lambda: store.remove([_id(request)]))
         return Response(status_code=204)
@@ -78,6 +90,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         )
     ]
     routes += [
+        Route(_USED, used, methods=["POST"]),
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
         Route("/", lambda request: HTMLResponse(*page.render(served, request.query_params))),
@@ -102,7 +115,9 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
         answer = app
         try:
             if scope["path"] != _HEALTH:
-                tokens.check(scope["method"], Headers(scope=scope))
+                # Saying what a job has used changes no more than its lookups would have.
+                only_reads = scope["method"] in ("GET", "HEAD") or (scope["method"], scope["path"]) == ("POST", _USED)
+                tokens.check(Headers(scope=scope), only_reads=only_reads)
         except HTTPException as refusal:
             answer = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
         await answer(scope, receive, send_marked)

@@ -14,7 +14,7 @@ from kernelcache.support.log import printable
 # Uploaders choose the targets, so these bound the series that they can make.
 _MAX_TARGETS = 50
 _MAX_LABEL = 100
-_METHODS = ("GET", "HEAD", "PUT", "DELETE")
+_METHODS = ("GET", "HEAD", "PUT", "POST", "DELETE")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 

@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from kernelcache.entries.envelope import open_envelope, sign
+from kernelcache.entries.envelope import check_can_share, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
+from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, HIT, MISS, Event, Events
 from kernelcache.settings.settings import Settings
@@ -69,11 +70,17 @@ class Served:
             self._events.counters.add(refused=1)
             raise
         stored = self.mending(lambda: self.store.put(record, self.limit))
+        if not stored.is_new and not self._can_vouch_for(stored.record):
+            stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
         if stored.record.version > record.version and not self._has_for_version_1(entry_id):
             # Its client cannot read what is here, and would compile it in every job.
             stored = self.mending(lambda: self.store.put_beside(record, self.limit))
         self._events.counters.add(uploads=stored.is_new, evictions=stored.evicted)
         return stored.is_new
+
+    def mark_used(self, entry_ids: Collection[str]) -> None:
+        """Counts entries as used now, though not as hits."""
+        self.mending(lambda: self.store.mark_used(entry_ids))
 
     def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
         """Describes the entries whose ids start with `prefix`, of those that a client of this version can get."""
@@ -120,7 +127,14 @@ class Served:
             return (record := self.store.get(entry_id)) is not None and self._can_convert(record)
         return False
 
+    def _can_vouch_for(self, record: Record) -> bool:
+        """Whether readers with its keys accept a stored record. One that only trusts cannot sign it anew for them."""
+        with suppress(RefusedRecord):
+            check_can_share(record.data, record.entry.id, self._signing_key)
+            return True
+        return False
+
     def _can_convert(self, record: Record) -> bool:
         # Another form of a signed record needs a new signature.
-        can_sign = self._signing_key is not None or open_envelope(record.data).signature is None
-        return can_sign and fits_version_1(record.entry)
+        can_sign = self._signing_key is not None and not only_trusts(self._signing_key)
+        return (can_sign or open_envelope(record.data).signature is None) and fits_version_1(record.entry)

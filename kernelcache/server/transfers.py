@@ -17,7 +17,7 @@ from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.server.served import Served
 from kernelcache.storage.remote.backends.routes import NO_SUCH_ENTRY, PAD, PADDING
-from kernelcache.support.blob import Blob, Chunk, NoRoom, Spool, TooLarge
+from kernelcache.support.blob import Blob, Chunk, NoRoom, Scratch, Spool, TooLarge
 from kernelcache.support.log import printable
 from kernelcache.support.units import format_size
 
@@ -65,7 +65,8 @@ class Transfers:
 
     async def upload(self, request: Request, entry_id: str) -> Response:
         """Takes a record in, and stores it if it is sound."""
-        data = await self._body(request)
+        too_large = f"the entry is over the service's limit of {format_size(self._max_upload)}; see --max-upload"
+        data = await body_of(request, self._max_upload, too_large, self._scratch)
         put = partial(self._served.put, entry_id, data)
         try:
             stored = await (self._checking(put) if len(data) > _PIECE_BYTES else run_in_threadpool(put))
@@ -99,20 +100,20 @@ class Transfers:
             return data
         return copy.finish()
 
-    async def _body(self, request: Request) -> Blob:
-        limit = format_size(self._max_upload)
-        too_large = HTTPException(413, f"the entry is over the service's limit of {limit}; see --max-upload")
-        if int(request.headers.get("content-length", 0)) > self._max_upload:
-            raise too_large
-        body = Spool(self._max_upload, self._scratch, in_memory=_PIECE_BYTES)
-        try:
-            async for chunk in request.stream():
-                body.write(chunk)
-        except TooLarge:
-            raise too_large from None
-        except ClientDisconnect:
-            raise HTTPException(400, "the upload was cut short") from None
-        return body.finish()
+
+async def body_of(request: Request, limit: int, if_too_large: str, scratch: Scratch = None) -> Blob:
+    """Takes in a request's body, or refuses it as soon as it is known to be past the limit."""
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise HTTPException(413, if_too_large)
+    body = Spool(limit, scratch, in_memory=_PIECE_BYTES)
+    try:
+        async for chunk in request.stream():
+            body.write(chunk)
+    except TooLarge:
+        raise HTTPException(413, if_too_large) from None
+    except ClientDisconnect:
+        raise HTTPException(400, "the upload was cut short") from None
+    return body.finish()
 
 
 def _sending(data: Blob | None) -> Response:

@@ -9,14 +9,17 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
+from kernelcache.entries.envelope import check_can_share
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import Filter
+from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
+from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
 from kernelcache.workflows.needs import ids_needed
@@ -48,15 +51,15 @@ class RemoteEntries:
         # The token is for KERNELCACHE_REMOTE's host, if that is set, and no other gets to see it.
         if settings.remote is None or settings.remote[:2] == address[:2]:
             address = address.with_token(settings.remote_token)
-        self._remote = open_remote(address, settings.remote_timeout)
+        self.client = open_remote(address, settings.remote_timeout)
         self._settings = settings
         self._progress = progress
         self._jobs = jobs
 
     @property
     def knows_uses(self) -> bool:
-        """Whether a row's time is that of its last use, as at the service. Elsewhere it is that of its upload."""
-        return any(each.index_row is not None for each in self._listed.values())
+        """Whether a row's time can be that of a use, from the service or a job's list, and not only of an upload."""
+        return any(each.index_row is not None or job_lists.is_job_list(each.id) for each in self._listed.values())
 
     def ids(self, prefix: str = "") -> list[str]:
         """Lists the ids that start with `prefix`."""
@@ -72,30 +75,30 @@ class RemoteEntries:
 
     def get(self, entry_id: str) -> Record | None:
         """Fetches one checked record, or raises DamagedRecord."""
-        data = self._remote.get(entry_id, use=False)
+        data = self.client.get(entry_id, use=False)
         return None if data is None else decode(data, entry_id, self._settings.signing_key)
 
     def describe(self, row: IndexRow) -> Entry | None:
         """Returns the entry of one of its rows, with no files."""
-        return self._remote.describe(row.id, row.format)
+        return self.client.describe(row.id, row.format)
 
     def select(self, wanted: Filter) -> list[IndexRow]:
         """Lists the entries that match. The rows may be blank, unless the filter needed their headers."""
         by_age = Filter(older_than=wanted.older_than, newer_than=wanted.newer_than)
-        rows = by_age.select(self._remote.row(each, fetch=False) for each in self._listed.values())
+        rows = by_age.select(self.client.row(each, fetch=False) for each in self._listed.values())
         return rows if wanted == by_age else wanted.select(self.described(rows))
 
     def described(self, rows: list[IndexRow]) -> list[IndexRow]:
         """Fills in the rows that are blank."""
 
         def filled(row: IndexRow) -> IndexRow:
-            return row if row.created else self._remote.row(self._listed[row.id])
+            return row if row.created else self.client.row(self._listed[row.id])
 
         return self._each(filled, rows, "Reading", max(self._jobs, _HEADER_READERS))
 
     def check_exists(self) -> None:
         """Raises RemoteFault for a missing folder, so that a mistyped one does not pass for an empty remote."""
-        if self._remote.address.scheme == FOLDER and not os.path.isdir(self.place):
+        if self.client.address.scheme == FOLDER and not os.path.isdir(self.place):
             raise RemoteFault(f"there is no folder {self.place}")
 
     def check_writable(self) -> None:
@@ -106,23 +109,23 @@ class RemoteEntries:
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
         self.check_writable()
-        self._remote.remove(entry_ids)
+        self.client.remove(entry_ids)
 
     def sweep(self) -> None:
         """Deletes what killed writers left behind."""
         self.check_writable()
-        self._remote.sweep()
+        self.client.sweep()
 
     def push(self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None) -> Copied:
         """Uploads entries of the store, or of `read`. What is there is checked, and replaced if bad or superseded."""
         self.check_writable()
-        self._remote.probe()
+        self.client.probe()
         signing_key = self._settings.signing_key
 
         def send(entry_id: str) -> bool:
             there, is_bad = None, False
             try:
-                if (data := self._remote.get(entry_id, use=False, scratch=store.folder.scratch)) is not None:
+                if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is not None:
                     there = decode(data, entry_id, signing_key).entry
             except UnreadableRecord:
                 raise
@@ -134,7 +137,10 @@ class RemoteEntries:
                 raise DamagedRecord("it has just been removed")
             if there and not supersedes(record.entry, there):
                 return False
-            sent = self._remote.upload(record, signing_key, replace=is_bad or there is not None)
+            check_can_share(record.data, entry_id, signing_key)
+            if is_bad and only_trusts(signing_key):
+                raise Refusal("what is there cannot be verified, and replacing it needs KERNELCACHE_PRIVATE_KEY")
+            sent = self.client.upload(record, signing_key, replace=is_bad or there is not None)
             if is_bad and not sent:
                 raise Refusal("the service keeps a copy that is not signed with this key; give it the key too")
             counters_for(store.folder).add(uploads=sent)
@@ -145,27 +151,14 @@ class RemoteEntries:
     def pull(self, store: Store, wanted: Filter) -> Copied:
         """Copies the entries that match into the store, and then those that their recipes need."""
         self.check_exists()
-        rows, limit, counters = self.select(wanted), self._settings.max_size, counters_for(store.folder)
-        check_room(sum(row.bytes for row in rows), limit)
-
+        rows = [row for row in self.select(wanted) if not job_lists.is_job_list(row.id)]
+        check_room(sum(row.bytes for row in rows), self._settings.max_size)
         labels: list[Mapping[str, str]] = []
 
         def fetch(entry_id: str) -> bool:
-            with suppress(DamagedRecord):
-                if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
-                    labels.append(held.entry.labels)
-                    return False
-            if (data := self._remote.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
+            if (is_new := self._fetch(store, entry_id, labels)) is None:
                 raise DamagedRecord("it is damaged, or has just been removed")
-            try:
-                record = decode(data, entry_id, self._settings.signing_key)
-            except RefusedRecord:
-                counters.add(refused=1)
-                raise
-            labels.append(record.entry.labels)
-            stored = store.put(record, limit)
-            counters.add(evictions=stored.evicted)
-            return stored.is_new
+            return is_new
 
         ids = [row.id for row in rows]
         first = self._copy(fetch, ids, "Pulling")
@@ -174,14 +167,38 @@ class RemoteEntries:
         second = self._copy(fetch, needed, "Pulling headers")
         return Copied(first.copied + second.copied, first.present + second.present, first.failed + second.failed)
 
+    def pull_ids(self, store: Store, ids: list[str]) -> Copied:
+        """Copies these entries into the store, with no listing. One that the remote lacks is not counted."""
+        self.check_exists()
+        return self._copy(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
+
+    def _fetch(self, store: Store, entry_id: str, labels: list[Mapping[str, str]]) -> bool | None:
+        """Returns whether the store got an entry that it lacked, or None if neither has it. Notes its labels."""
+        counters = counters_for(store.folder)
+        with suppress(DamagedRecord):
+            if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
+                labels.append(held.entry.labels)
+                return False
+        if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
+            return None
+        try:
+            record = decode(data, entry_id, self._settings.signing_key)
+        except RefusedRecord:
+            counters.add(refused=1)
+            raise
+        labels.append(record.entry.labels)
+        stored = store.put(record, self._settings.max_size)
+        counters.add(evictions=stored.evicted)
+        return stored.is_new
+
     @cached_property
     def _listed(self) -> dict[str, Listed]:
-        return self._remote.entries()
+        return job_lists.with_last_uses(self.client, self.client.entries())
 
-    def _copy(self, copy: Callable[[str], bool], ids: list[str], description: str) -> Copied:
+    def _copy(self, copy: Callable[[str], bool | None], ids: list[str], description: str) -> Copied:
         """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""
 
-        def attempt(entry_id: str) -> bool | str:
+        def attempt(entry_id: str) -> bool | str | None:
             try:
                 return copy(entry_id)
             except (DamagedRecord, Refusal) as error:

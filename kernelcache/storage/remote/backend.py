@@ -12,13 +12,13 @@ from kernelcache.entries.envelope import FORMAT_VERSION, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, in_current_format
+from kernelcache.entries.signing import Keys
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
-from kernelcache.support.units import Secret
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
 SOCKET_TIMEOUT_SECONDS = 10.0
@@ -26,8 +26,6 @@ SOCKET_TIMEOUT_SECONDS = 10.0
 MAX_CONNECTIONS = 256
 _REQUESTS_AT_ONCE = 16
 _MAX_CAUSE = 300
-
-SigningKey = Secret | None
 
 
 class RemoteFault(KernelCacheError):
@@ -82,7 +80,7 @@ class Remote(ABC):
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version. An id that is not there is no fault."""
 
-    def upload(self, record: Record, signing_key: SigningKey, *, replace: bool = False) -> bool:
+    def upload(self, record: Record, signing_key: Keys | None, *, replace: bool = False) -> bool:
         """Signs a record and puts it. Returns whether it was stored."""
         # What is to be replaced may be of the current version, and would hide an earlier version's record.
         entry, data, version = in_current_format(record) if replace else record
@@ -91,6 +89,9 @@ class Remote(ABC):
     def entries(self, prefix: str = "") -> dict[str, Listed]:
         """Lists each id once."""
         return {each.id: each for each in reversed(self.list(prefix))}
+
+    def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027
+        """Tells a remote that keeps times of use that a job has used these entries, from wherever it had them."""
 
     def sweep(self) -> None:  # noqa: B027
         """Deletes what killed writers left behind, where they can leave anything."""

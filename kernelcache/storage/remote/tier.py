@@ -12,6 +12,7 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import least_recently_used
+from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events.event import REMOTE, Events
 from kernelcache.settings.address import Address
@@ -118,7 +119,9 @@ class RemoteTier:
         """Queues an upload. Other machines may rely on what is there, so it replaces only bad or tuning entries."""
         entry = record.entry
         self._weigh(entry)
-        if self._settings.remote_read_only or (self._shared.get(entry.id) and entry.role != TUNING):
+        if self._settings.remote_read_only or only_trusts(self._settings.signing_key):
+            return record
+        if self._shared.get(entry.id) and entry.role != TUNING:
             return record
         self._shared.insert(entry.id, True)
         bad = self._bad.get(entry.id)
@@ -139,6 +142,10 @@ class RemoteTier:
         """Notes that an entry did not load, so that a build with other bytes replaces it."""
         self._shared.discard(entry.id)
         self._bad.insert(entry.id, content_digest(entry))
+
+    def give_up(self, cause: str) -> None:
+        """Leaves the remote alone for a while, as after a lookup that failed, for a fault that was seen elsewhere."""
+        self._report(self._breaker.trip(RemoteFault(f"the remote {self.place} cannot be used: {cause}")))
 
     def remove(self, entry_ids: Collection[str] | None) -> None:
         """Removes entries from a network folder, from where they would otherwise come back. It has no timeout."""

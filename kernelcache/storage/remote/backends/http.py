@@ -16,19 +16,21 @@ from urllib3 import exceptions
 
 from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
+from kernelcache.entries.signing import Keys
 from kernelcache.errors import ArgumentError
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import (
-    MAX_CONNECTIONS,
-    Listed,
-    Refusal,
-    Remote,
-    RemoteFault,
-    SigningKey,
-)
+from kernelcache.storage.remote.backend import MAX_CONNECTIONS, Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.routes import MARK, NO_SUCH_ENTRY, PAD, PADDING, entries_route
+from kernelcache.storage.remote.backends.routes import (
+    MARK,
+    MAX_USED_IDS,
+    NO_SUCH_ENTRY,
+    PAD,
+    PADDING,
+    USED,
+    entries_route,
+)
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch
 from kernelcache.support.imports import late
 
@@ -83,7 +85,7 @@ class HttpRemote(Remote):
             return status == 201
         raise self.fault(_OlderService, _UPGRADE)
 
-    def upload(self, record: Record, signing_key: SigningKey, *, replace: bool = False) -> bool:
+    def upload(self, record: Record, signing_key: Keys | None, *, replace: bool = False) -> bool:
         """Signs a record and puts it, in the format that the service reads."""
         try:
             return super().upload(record, signing_key, replace=replace)
@@ -105,6 +107,13 @@ class HttpRemote(Remote):
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
         self._for_each(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids)
+
+    def mark_used(self, entry_ids: Collection[str]) -> None:
+        """Tells the service that a job has used these entries. One of 0.2 cannot be told."""
+        ids = [*entry_ids]
+        with suppress(_OlderService):
+            for start in range(0, len(ids) if self._service_version > 1 else 0, MAX_USED_IDS):
+                self._request("POST", USED, (204,), body=Blob("\n".join(ids[start : start + MAX_USED_IDS]).encode()))
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Picks the system's own error out of those that urllib3 wraps around it."""
@@ -131,9 +140,11 @@ class HttpRemote(Remote):
         kind = Refusal if response.status < 500 or response.status == 507 else RemoteFault
         if MARK not in response.headers:
             raise self.fault(kind, f"its answer, status {response.status}, is not from `kernelcache serve`")
-        if response.status == 404 and response.headers[MARK] == "1" and version > 1:
+        # With the read-only token, a service of 0.2 refuses a POST before it looks at the path.
+        is_unknown = response.status == 404 or (response.status, method) == (403, "POST")
+        if is_unknown and response.headers[MARK] == "1" and version > 1:
             self._service_version = 1
-            if method != "PUT":
+            if "body" not in options:
                 return self._request(method, rest, expected, **options)
             raise self.fault(_OlderService, _UPGRADE)
         if response.status not in expected:

@@ -7,6 +7,9 @@ NO_SUCH_ENTRY = "there is no such entry"
 PADDING = "kernelcache-padding"
 # No record starts with this byte.
 PAD = b"\0"
+# Below the entries' route: where a job says which entries it has used. The service notes each in about 0.1 ms.
+USED = "/used"
+MAX_USED_IDS = 2000
 
 
 def entries_route(version: int) -> str:
