@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,10 +12,15 @@ from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_optio
 from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import new_key_pair, public_key_of
 from kernelcache.errors import ArgumentError
+from kernelcache.support.imports import late
 from kernelcache.support.units import Secret, counted, parse_secret, tidy
-from kernelcache.workflows import job_transfer
 from kernelcache.workflows.needs import with_needs
 from kernelcache.workflows.transfer import DEFAULT_JOBS, Copied
+
+if TYPE_CHECKING:
+    from kernelcache.workflows import job_transfer
+else:
+    job_transfer = late("kernelcache.workflows.job_transfer")
 
 _jobs_option = click.option(
     "-j",
@@ -95,7 +101,13 @@ def report_copies(result: Copied, did: Callable[[str], str]) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 picks a free one.")
 @click.option("--token", help="Allows everything. KERNELCACHE_SERVE_TOKEN keeps it out of `ps`.")
 @click.option("--read-token", help="Allows lookups, the page and the metrics. Also KERNELCACHE_SERVE_READ_TOKEN.")
-@click.option("--max-upload", type=SIZE, default="10GB", show_default=True, help="The largest entry that it takes, within the store's limit.")
+@click.option(
+    "--max-upload",
+    type=SIZE,
+    default="10GB",
+    show_default=True,
+    help="The largest entry that it takes.",
+)
 @click.option("--tls-cert", type=FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--tls-key", type=FILE, help="Its private key, unless that is in the same file.")
 def serve(

@@ -48,7 +48,9 @@ class Prefetch:
         self._prefetched = Prefetched(store.folder, str(address), settings.signing_key)
         self._started = time.time()
         self._machine = ""
-        self._has_read_list, self._has_ended = threading.Event(), threading.Event()
+        self._knows_machine = threading.Event()
+        self._has_read_list = threading.Event()
+        self._has_ended = threading.Event()
         # Set once there is no more to fetch.
         self.has_fetched = threading.Event()
         self._wanted: list[Use] = []
@@ -64,8 +66,7 @@ class Prefetch:
         # Threads inherit the mask. A signal that one of them took would be passed on to the job a second time.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            if not in_background(self._work):
-                self._has_read_list.set()
+            in_background(self._work)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -74,13 +75,16 @@ class Prefetch:
         with self._keeping:
             self._has_ended.set()
         self._prefetched.remove([use.id for use in self._wanted])
-        if self._used() and self._has_read_list.wait(self._breaker.timeout) and self._machine:
+        if self._used() and self._knows_machine.wait(self._breaker.timeout):
+            # That shows whether the remote is there, and is over within a timeout.
+            self._has_read_list.wait()
             self._report_uses()
 
     def _work(self) -> None:
         try:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
+            self._knows_machine.set()
             lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
             self._has_read_list.set()
             self._fetch_all(job_lists.worth_fetching(lists, self._bytes_left))
@@ -122,7 +126,7 @@ class Prefetch:
         # No more can start at the process's limit.
         with suppress(RuntimeError):
             for queue in queues:
-                thread = threading.Thread(target=self._fetch_from, args=(queue,), name="kernelcache-remote", daemon=True)
+                thread = threading.Thread(target=self._fetch_from, args=(queue,), daemon=True)
                 thread.start()
                 threads.append(thread)
         for thread in threads:
@@ -136,9 +140,8 @@ class Prefetch:
         except IndexError:
             return
         except (KernelCacheError, OSError) as fault:
-            # The other threads stop with it.
-            self._bytes_left = 0
-            _log(f"prefetch has stopped: {fault}")
+            # Only this thread ends, so that a remote that is overloaded gets fewer requests at a time.
+            _log(f"a prefetch failed: {fault}")
 
     def _fetch(self, entry_id: str) -> None:
         folder = self._store.folder

@@ -56,7 +56,9 @@ def test_githubs_cache_carries_what_the_last_run_used(fresh_node):
     def run_workflow(run_id, names):
         """Does as `actions/cache` does: restores the latest key with the prefix, and saves only under a new key."""
         values = {"runner.arch": "X64", "github.run_id": str(run_id), "github.run_attempt": "1"}
-        inputs = {name: re.sub(r"\${{ (\S+) }}", lambda m: values[m[1]], text) for name, text in cache_step["with"].items()}
+        inputs = {
+            name: re.sub(r"\${{ (\S+) }}", lambda m: values[m[1]], text) for name, text in cache_step["with"].items()
+        }
         node = fresh_node(f"runner-{run_id}")
         path = node.root / "job" / inputs["path"]
         if earlier := [data for key, data in saved.items() if key.startswith(inputs["restore-keys"])]:

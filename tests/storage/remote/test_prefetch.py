@@ -16,9 +16,9 @@ import kernelcache as kc
 from kernelcache.entries.entry import NEEDS
 from kernelcache.entries.signing import new_key_pair
 from kernelcache.settings.address import parse_address
-from kernelcache.storage.local.fetch_lock import UNANSWERED, FetchLock
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
+from kernelcache.storage.local.fetch_lock import UNANSWERED, FetchLock
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.job_lists import JobList, Use
@@ -163,7 +163,9 @@ def test_a_wrong_list_costs_a_bounded_download_and_evicts_nothing(shared, tmp_pa
     assert (counted("evictions"), counted("errors"), len(run.cache)) == (0, 0, 1)
 
 
-@pytest.mark.parametrize("rows", [7, [[b"short", 1, 1.0, True]], [[bytes(32), -1, 1.0, True]], [["../" * 10 + "ab", 1, 1, 1]]])
+@pytest.mark.parametrize(
+    "rows", [7, [[b"short", 1, 1.0, True]], [[bytes(32), -1, 1.0, True]], [["../" * 10 + "ab", 1, 1, 1]]]
+)
 def test_a_malformed_list_is_ignored_and_replaced(rows, shared, tmp_path):
     its_key = job_lists._key_of("train", "sm_90")
     connect(shared).put(its_key.id, packed(kc.Entry(its_key, msgpack.packb(rows))))
@@ -178,7 +180,10 @@ def test_only_the_last_runs_are_fetched_and_the_latest_first():
         return [use.id for use in job_lists.worth_fetching([JobList("sm_90", uses)], limit)]
 
     assert chosen([Use(str(age), 1, 100 * DAY - age) for age in range(40)]) == list(map(str, range(16)))
-    assert chosen([Use("today", 1, 100 * DAY), Use("friday", 1, 97 * DAY), Use("old", 1, 90 * DAY)]) == ["today", "friday"]
+    assert chosen([Use("today", 1, 100 * DAY), Use("friday", 1, 97 * DAY), Use("old", 1, 90 * DAY)]) == [
+        "today",
+        "friday",
+    ]
     assert chosen([Use("a", 6, 1), Use("large", 6, 1), Use("b", 4, 1), Use("pack", 0, 1, False)], 10) == ["a", "b"]
 
 
@@ -357,18 +362,20 @@ def test_a_rank_that_sat_through_anothers_timeout_leaves_the_remote_alone(held_u
 
 
 @pytest.mark.slow
-def test_run_prefetches_for_a_real_job_and_passes_a_signal_on_once(shared, tmp_path):
+def test_run_prefetches_for_a_real_job_on_threads_that_take_no_signal(shared, tmp_path):
     job = """if True:
-        import glob, os, signal, sys, time, kernelcache as kc
+        import contextlib, glob, os, signal, sys, time, kernelcache as kc
         while len(glob.glob(os.environ["KERNELCACHE_DIR"] + "/kc-v2/prefetched/*")) < int(sys.argv[1]):
             time.sleep(0.01)
         for role in ("kernel", "memo", "tuning"):
             with kc.Cache().claim(kc.Key({"role": role}), role=role) as claim:
                 print(claim.entry is not None)
                 claim.entry or claim.publish(b"built")
-        threads = glob.glob(f"/proc/{os.getppid()}/task/*/status")
-        masks = [open(each).read().split("SigBlk:")[1].split()[0] for each in threads if f"task/{os.getppid()}/" not in each]
-        assert masks and all(int(mask, 16) >> (signal.SIGINT - 1) & 1 for mask in masks)
+        masks = []
+        for thread in set(os.listdir(f"/proc/{os.getppid()}/task")) - {str(os.getppid())}:
+            with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/task/{thread}/status") as status:
+                masks.append(int(status.read().split("SigBlk:")[1].split()[0], 16))
+        assert {mask >> (signal.SIGINT - 1) & 1 for mask in masks} == {1}
     """
 
     def node(name, expected):
@@ -382,12 +389,12 @@ def test_run_prefetches_for_a_real_job_and_passes_a_signal_on_once(shared, tmp_p
 
 def test_run_imports_none_of_it_without_a_remote(folder):
     code = """
-        import json
+        import json, re
         from kernelcache.cli.main import main
         try:
             main(["run", "--", "true"])
         except SystemExit:
-            print(json.dumps([name for name in sys.modules if any(word in name for word in ("fetch", "job_lists", "machine_kind"))]))
+            print(json.dumps(re.findall("fetch|job_lists|job_transfer|machine_kind", " ".join(sys.modules))))
     """
     assert run(code, prelude=NOT_ROOT)[0] == []
 
@@ -448,5 +455,8 @@ def test_the_service_learns_of_uses_from_a_node_that_may_only_read(tmp_path, fol
         with Run(folder, service.base, remote_token="reader", remote_read_only=True) as run:
             run.use("daily")
         rows = json.loads(service.request("GET", "/v2/entries")[1])
-        assert {row["name"]: round((time.time() - row["last_used"]) / DAY) for row in rows} == {"daily": 0, "forgotten": 40}
+        assert {row["name"]: round((time.time() - row["last_used"]) / DAY) for row in rows} == {
+            "daily": 0,
+            "forgotten": 40,
+        }
         assert service.request("GET", "/")[1].count(b"40 days ago") == 1
