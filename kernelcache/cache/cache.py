@@ -11,8 +11,9 @@ from kernelcache.cache.tiers import Tiers, added_bundles
 from kernelcache.entries.entry import KERNEL, Entry, supersedes
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
+from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import BYPASS, MISS, Event
-from kernelcache.settings.settings import read_settings
+from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
@@ -26,8 +27,9 @@ else:
 class Cache:
     """Compiled artifacts by key: in memory, in a folder that any number of processes share, then in a remote.
 
-    An argument left out comes from its KERNELCACHE_ variable. Safe from threads and across fork. A fault
-    of the folder or the remote never raises from a lookup or an insert: it is counted, logged once, and a miss.
+    An argument left out comes from its KERNELCACHE_ variable, or else from the config file. Safe from threads and
+    across fork. A fault of the folder or the remote never raises from a lookup or an insert: it is counted, logged
+    once, and a miss.
     """
 
     def __init__(
@@ -41,6 +43,8 @@ class Cache:
         remote_timeout: float | str | None = None,
         remote_token: str | None = None,
         signing_key: str | bytes | None = None,
+        private_key: str | bytes | None = None,
+        trusted_keys: str | Iterable[str] | None = None,
         strict: bool | None = None,
         toolchain: str | None = None,
         disable: bool | None = None,
@@ -56,6 +60,8 @@ class Cache:
             remote_timeout=remote_timeout,
             remote_token=remote_token,
             signing_key=signing_key,
+            private_key=private_key,
+            trusted_keys=trusted_keys,
             strict=strict,
             toolchain=toolchain,
             disable=disable,
@@ -66,13 +72,25 @@ class Cache:
             log_to_stderr(settings.log)
         for problem in settings.problems:
             warn_once(problem, f"{problem}. Using the default.")
-        if settings.signing_key is None and "KERNELCACHE_SIGNING_KEY" in os.environ:
-            warn_once("empty key", "KERNELCACHE_SIGNING_KEY is set but empty, so no signature is made or checked.")
+        # `kernelcache run` has said these once for all of its processes.
+        if RUN_VARIABLE not in os.environ:
+            for notice in all_notices(settings):
+                warn_once(notice, notice)
+        for variable in ("KERNELCACHE_SIGNING_KEY", "KERNELCACHE_PRIVATE_KEY", "KERNELCACHE_TRUSTED_KEYS"):
+            if settings.signing_key is None and variable in os.environ:
+                warn_once("empty key", f"{variable} is set but empty, so no signature is made or checked.")
         self._tiers = Tiers(settings)
 
     def __repr__(self) -> str:
         folder = self._tiers.folder
         return f"Cache({folder.path!r})" if folder else "Cache(disable=True)"
+
+    def __getstate__(self) -> Settings:
+        """A cache is pickled as its settings, secrets and all, and opens its tiers anew in the other process."""
+        return self._tiers.settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._tiers = Tiers(settings)
 
     def __enter__(self) -> "Cache":
         return self
@@ -134,7 +152,7 @@ class Cache:
         request = Request(_checked(key))
         entry = walk.find(self._tiers, request)
         if entry is None:
-            self._tiers.events.emit(Event("", "", MISS, reason="it was only looked up"))
+            self._tiers.events.emit(request.event(MISS, reason="it was only looked up"))
             misses.log_miss(self._tiers, request)
         return entry
 

@@ -66,7 +66,7 @@ class Claim:
         seconds = self._request.timer() if self._request.timer else miss.seconds()
         entry = self._described(binary, files, seconds)
         try:
-            miss.report(MISS, seconds=seconds)
+            miss.report(MISS, seconds=seconds, entry=entry)
             replace = bool(self._request.rejected) or entry.role == TUNING
             self.entry = keeping.keep(self._tiers, entry, replace=replace)
         finally:

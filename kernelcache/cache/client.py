@@ -18,7 +18,7 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings, environment
 from kernelcache.support.table import Table
 
-# By the text of the settings' variables.
+# By the text of the settings' variables, and the working directory.
 _default_caches: Table[tuple[str, ...], Cache] = Table(16)
 
 
@@ -122,5 +122,13 @@ def client_of(cache: Cache | None) -> Client:
     check_cache(cache)
     if cache is None:
         variables = environment()
-        cache = _default_caches.get(variables) or _default_caches.insert(variables, Cache())
+        cache = _default_caches.get(variables) or _default_caches.insert(variables, _default_cache())
     return Client(cache)
+
+
+def _default_cache() -> Cache:
+    """Makes the default cache. A job that only changes its working directory keeps the one that it has."""
+    made = Cache()
+    earlier = filter(None, map(_default_caches.get, _default_caches))
+    place = made._tiers.settings, made._tiers.folder
+    return next((each for each in earlier if (each._tiers.settings, each._tiers.folder) == place), made)

@@ -23,6 +23,7 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
         for tier in tiers.all():
             record = tier.put(record, replace=replace)
         recording.note(record)
+        tiers.events.note_use(entry.id)
         return tiers.remember(entry.key, record.entry, len(record.data))
     return tiers.remember(entry.key, entry)
 

@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING
 from kernelcache.cache import candidates
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry
+from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry, Recipe
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import CacheMissError
-from kernelcache.events.event import MISS, Event
+from kernelcache.events.event import MISS, REMOTE
+from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once
 
 if TYPE_CHECKING:
     from kernelcache.entries import explain
+    from kernelcache.storage.local import refused_misses
 else:
     explain = late("kernelcache.entries.explain")
+    refused_misses = late("kernelcache.storage.local.refused_misses")
 
 # Each list gets the message of every strict miss, for an adapter whose library swallows exceptions.
 strict_watchers: list[list[str]] = []
@@ -35,8 +38,10 @@ def check_may_compile(tiers: Tiers, request: Request) -> None:
             "of kernelcache 0.2, which did not cache such compiles. For strict mode to cover them, make it anew.",
         )
         return
-    tiers.events.emit(Event(request.name, request.origin, MISS, reason="strict mode forbids compiling it"))
     explanation = _explain(tiers, request, widely=True)
+    tiers.events.emit(request.event(MISS, reason=f"strict mode forbids compiling it: {explanation.in_one_line()}"))
+    if tiers.folder:
+        refused_misses.note(tiers.folder, explanation)
     advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
     message = f"{explanation.text()}\n{printable('Searched: ' + ', '.join(_searched(tiers)))}\n{advice}"
     for watcher in strict_watchers:
@@ -47,6 +52,7 @@ def check_may_compile(tiers: Tiers, request: Request) -> None:
 def log_miss(tiers: Tiers, request: Request) -> None:
     """Logs, at the info level, how a request differs from the nearest entry."""
     if request.role != MEMO:
+        tiers.events.note_search(bundle.place for bundle in tiers.bundles)
         inform(lambda: _explain(tiers, request, widely=False).with_advice())
 
 
@@ -69,14 +75,16 @@ def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explan
     labels = dict(request.labels)
     if damage := tiers.damage.get(request.key.id):
         labels[REBUILT] = damage
-    near = [(tier, tier.rows_near(request.key.id, widely=widely)) for tier in tiers.all()]
-    wanted = explain.wanted_row(request.key, request.name, labels, request.details)
+    wanted = explain.wanted_row(request.key, request.name, labels, request.details, request.origin, request.role)
+    near = [(tier, tier.rows_near(wanted.id if tier.kind == REMOTE else wanted, widely=widely)) for tier in tiers.all()]
 
     def whole(row: IndexRow) -> Entry | None:
         if row is wanted:
-            return Entry(request.key, b"", details=request.details)
+            sources = Recipe("", 0, {"texts": list(request.sources())})
+            return Entry(request.key, b"", details=request.details, recipe=sources)
         tier = next(tier for tier, rows in near if row in rows)
         record = candidates.read(tiers, tier, row.id, use=False, insist=False)
         return record.entry if record else None
 
-    return explain.explain(wanted, [row for _, rows in near for row in rows], whole)
+    removal = removals.last_before(tiers.folder, wanted.id, wanted.created) if tiers.folder else None
+    return explain.explain(wanted, [row for _, rows in near for row in rows], whole, removal)

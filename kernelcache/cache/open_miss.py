@@ -1,16 +1,22 @@
 """OpenMiss: a claim that is being compiled, from its lock to its event."""
 
+import itertools
 import os
+import threading
 import time
 import weakref
 from contextlib import suppress
 
 from kernelcache.cache.request import Request
-from kernelcache.events.event import MISS, Event, Events
+from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.events import slow_compiles
+from kernelcache.events.event import MISS, Events, is_in_a_run
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import forks
+from kernelcache.support.log import warn
 
 _open: "weakref.WeakSet[OpenMiss]" = weakref.WeakSet()
+_compile_numbers = itertools.count(1)
 
 
 class OpenMiss:
@@ -26,21 +32,39 @@ class OpenMiss:
         self._process = os.getpid()
         # From the start of the compile until it has been reported.
         self._started: float | None = None
+        self._number = 0
+        self._announcement: threading.Timer | None = None
         _open.add(self)
 
     def start(self) -> None:
         """Notes that nobody else has compiled it, so that the caller begins now."""
+        request, self._number = self._request, next(_compile_numbers)
+        self._events.note_start(request.event(MISS), self._number)
+        # A run announces it instead, as a build tool may hide this process's output.
+        if request.role == KERNEL and not is_in_a_run():
+            message = slow_compiles.announcement(request.title, request.origin)
+            self._announcement = threading.Timer(slow_compiles.ANNOUNCE_SECONDS, warn, [message])
+            self._announcement.name, self._announcement.daemon = "kernelcache-announce", True
+            # No thread can start while the interpreter shuts down, or at the process's limit.
+            with suppress(RuntimeError):
+                self._announcement.start()
         self._started = time.perf_counter()
 
     def seconds(self) -> float:
         """Returns how long the compile has taken so far."""
         return 0.0 if self._started is None else time.perf_counter() - self._started
 
-    def report(self, outcome: str, *, seconds: float = 0.0, reason: str = "") -> None:
+    def report(self, outcome: str, *, seconds: float = 0.0, reason: str = "", entry: Entry | None = None) -> None:
         """Emits the event, unless it has been emitted. A forked child leaves that to its parent."""
-        if self._started is not None and self._process == os.getpid():
-            self._started, request = None, self._request
-            self._events.emit(Event(request.name, request.origin, outcome, "", seconds, reason, request.role))
+        if self._started is None or self._process != os.getpid():
+            return
+        self._started = None
+        if self._announcement:
+            self._announcement.cancel()
+        event = self._request.event(outcome, seconds=seconds, reason=reason)
+        if entry:
+            event = event._replace(name=entry.name, origin=entry.origin, id=entry.id, target=entry.target)
+        self._events.emit(event, self._number)
 
     def unlock(self, *, is_finished: bool) -> None:
         """Lets the waiters go on. Unless it `is_finished`, one of them takes the compile over."""
@@ -50,7 +74,7 @@ class OpenMiss:
     def release(self) -> None:
         """Ends the miss with nothing published, unless it has ended."""
         self.unlock(is_finished=False)
-        self.report(MISS, reason="nothing was published")
+        self.report(MISS, reason="its compile failed or was given up, so nothing was stored")
 
     def __del__(self) -> None:
         # At exit, the modules that this needs may be gone.

@@ -1,10 +1,11 @@
 """Request: what a claim asks for."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from kernelcache.entries.entry import KERNEL, Entry, content_digest
 from kernelcache.entries.key import Key
+from kernelcache.events.event import Event
 
 
 class Request(NamedTuple):
@@ -19,6 +20,8 @@ class Request(NamedTuple):
     lock: bool = True
     # What the user called each key part.
     labels: Mapping[str, str] = {}
+    # Returns the texts that key parts are the digests of, so that a miss can show the lines that have changed.
+    sources: Callable[[], Iterable[bytes]] = tuple
     # Where there is no compiler, another toolchain's entry is the only way to run.
     any_toolchain: bool = False
     # Entries that the loader has refused.
@@ -43,6 +46,10 @@ class Request(NamedTuple):
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""
         return any(each.key == entry.key and content_digest(each) == content_digest(entry) for each in self.rejected)
+
+    def event(self, outcome: str, *, seconds: float = 0.0, reason: str = "") -> Event:
+        """Makes the event of a claim that has no entry."""
+        return Event(self.name, self.origin, outcome, "", seconds, reason, self.role, self.key.id, self.key.target)
 
     @property
     def title(self) -> str:

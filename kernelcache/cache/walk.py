@@ -23,14 +23,18 @@ def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | No
     for tier, record in stored(tiers, request, use=True, remotely=remotely):
         entry = record.entry
         name, origin = request.name or entry.name, request.origin or entry.origin
-        tiers.events.emit(Event(name, origin, HIT, tier.kind, entry.compile_seconds, role=request.role))
+        seconds = entry.compile_seconds
+        tiers.events.emit(Event(name, origin, HIT, tier.kind, seconds, "", request.role, entry.id, entry.target))
+        tiers.events.note_use(entry.id)
         if tier.kind == REMOTE and tiers.local:
             tiers.damage.discard(entry.id)
             record = tiers.local.put(record, replace=bool(request.rejected))
         if tiers.local and NEEDS in entry.labels:
             tiers.local.mark_used(entry.labels[NEEDS].split())
         recording.note(record)
-        return tiers.remember(entry.key if request.accept else request.key, record.entry, len(record.data))
+        # Another target's build must not be taken for this one's by a request that names it.
+        has_own_key = request.accept or entry.key.target != request.key.target
+        return tiers.remember(entry.key if has_own_key else request.key, record.entry, len(record.data))
     return None
 
 

@@ -43,7 +43,7 @@ def _compared(cold: float, warm: float) -> tuple[str, str, str]:
 def _run(folder: str) -> Any:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     # NVRTC's own cache would make the cold run look better than it is.
-    environment |= {"KERNELCACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
+    environment |= {"KERNELCACHE_DIR": folder, "KERNELCACHE_CONFIG": "none", "CUDA_CACHE_DISABLE": "1"}
     command = [sys.executable, "-m", "kernelcache.cli.demo_workload"]
     finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
     if finished.returncode:

@@ -1,6 +1,7 @@
 """Options that several commands share, and the cache that they name."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,14 +10,17 @@ import click
 
 from kernelcache.cli import output
 from kernelcache.compilers.targets import resolve_targets
+from kernelcache.entries.entry import encodable
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
+from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import choose_folder
-from kernelcache.settings.settings import Settings, read_settings
+from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.store import Store, store_in
 from kernelcache.support import units
+from kernelcache.workflows import job_names
 from kernelcache.workflows.transfer import DEFAULT_JOBS, RemoteEntries
 
 # Stands for the remote that a job would use. Nobody can type it.
@@ -42,6 +46,13 @@ def _parse_file(value: object) -> str:
     return units.parse_path(value)
 
 
+def _parse_job(value: object) -> str:
+    if (name := units.tidy(value)) in ("", "--") or len(name) > job_names.MAX_LENGTH:
+        raise ArgumentError(f"a job's name has from 1 to {job_names.MAX_LENGTH} characters")
+    return encodable(name)
+
+
+JOB = _Parsed("name", _parse_job)
 SIZE = _Parsed("size", units.parse_size)
 AGE = _Parsed("age", units.parse_age)
 FOLDER = _Parsed("folder", units.parse_path)
@@ -87,6 +98,11 @@ def open_cache() -> Opened:
     settings = chosen_settings()
     if settings.problems:
         raise ArgumentError("\n".join(settings.problems))
+    context = click.get_current_context()
+    if not context.meta.get("has_given_notices") and RUN_VARIABLE not in os.environ:
+        context.meta["has_given_notices"] = True
+        for notice in all_notices(settings):
+            output.line(f"kernelcache: {notice}", err=True)
     return Opened(settings, store_in(choose_folder(settings.directory)))
 
 

@@ -12,6 +12,9 @@ from kernelcache.support.log import printable
 
 T = TypeVar("T")
 
+# Between two columns.
+GAP = "  "
+
 
 def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
     """Prints one line, with its control characters escaped."""
@@ -40,12 +43,20 @@ def lines(text: str, indent: str = "", *, err: bool = False) -> None:
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> None:
     """Prints one line for each row, never wrapped or cut, so that it serves grep too. `right` aligns columns."""
+    for number, text in enumerate(table_lines(header, rows, right)):
+        line(text, bold=bool(header) and number == 0)
+
+
+def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """Returns the lines that `table` prints."""
     cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells)]
-    for number, row in enumerate(cells):
+    laid_out = []
+    for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
         padded = [gap + cell if at in right else cell + gap for at, (cell, gap) in enumerate(zip(row, gaps))]
-        line("  ".join(padded).rstrip(), bold=bool(header) and number == 0)
+        laid_out.append(GAP.join(padded).rstrip())
+    return laid_out
 
 
 def as_json(value: object) -> None:

@@ -17,6 +17,23 @@ STAND_IN_VARIABLE = "_KERNELCACHE_STAND_IN_USES"
 _GPU = re.compile(r"(?:sm[ _-]?)?([12][0-9]|[3-9])\.?([0-9])([af]?)")
 # The names that TORCH_CUDA_ARCH_LIST allows.
 _GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}
+# The models of each compute capability.
+_MODELS = {
+    "70": r"v100s?",
+    "75": r"t4g?|rtx20\d\d",
+    "80": r"a100|a800|a30",
+    "86": r"a10g?|a40|a16|a2|(?:rtx)?a[2-6][05]00|rtx30\d\d",
+    "89": r"l4|l20|l40s?|rtx40\d\d|rtx[2-6]\d00ada",
+    "90": r"g?h[128]00|h20",
+    "100": r"g?b[12]00",
+    "103": r"g?b300",
+    "120": r"rtx50\d\d|rtxpro\d000",
+    "121": r"gb10",
+}
+# What nvidia-smi and cloud catalogues write around a model, as in "NVIDIA A100-SXM4-80GB".
+_AROUND_A_MODEL = r"\b(?:nvidia|tesla|geforce|sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super)\b|[ _-]"
+# A cubin runs on the later GPUs of its major version, but for Jetson's.
+_OLDER_COMPATIBLE = {"sm_86": ("sm_80",), "sm_89": ("sm_86", "sm_80"), "sm_103": ("sm_100",), "sm_121": ("sm_120",)}
 
 
 class StandInUse(StrEnum):
@@ -56,7 +73,7 @@ def fits(built_for: str, target: str) -> bool:
 def resolve_target(value: object) -> str:
     """Returns a target's canonical name, or raises ArgumentError.
 
-    `cpu` and `cuda` mean this machine's; `90`, `9.0` and `SM_90` all mean `sm_90`.
+    `cpu` and `cuda` mean this machine's; `90`, `9.0`, `SM_90` and `H100` all mean `sm_90`.
     """
     text = tidy(value).lower()
     if text == "cpu":
@@ -72,9 +89,17 @@ def resolve_target(value: object) -> str:
         return level
     if match := _GPU.fullmatch(text):
         return "sm_" + "".join(match.groups())
+    if capability := _capability_of_model(text):
+        return f"sm_{capability}"
     raise ArgumentError(
-        f"{value!r} is not a target; write cpu, cuda, a GPU such as sm_90 or 9.0, or a CPU level such as x86-64-v3"
+        f"{value!r} is not a target; write cpu, cuda, a GPU such as sm_90, 9.0 or H100, "
+        "or a CPU level such as x86-64-v3"
     )
+
+
+def _capability_of_model(name: str) -> str | None:
+    model = re.sub(_AROUND_A_MODEL, "", name.lower().replace("_", " "))
+    return next((capability for capability, models in _MODELS.items() if re.fullmatch(models, model)), None)
 
 
 def stand_ins(asked: object, target: str) -> tuple[str, ...]:
@@ -86,14 +111,25 @@ def stand_ins(asked: object, target: str) -> tuple[str, ...]:
     return (f"{target}a", f"{target}f") if from_device and is_cuda(target) and target[-1].isdigit() else ()
 
 
+def older_compatible(target: str) -> tuple[str, ...]:
+    """Returns the earlier targets whose cubins a GPU also runs, the latest first."""
+    return _OLDER_COMPATIBLE.get(target, ())
+
+
 def resolve_targets(given: object) -> list[str]:
     """Resolves a list of targets, or a string of them, and drops duplicates.
 
     It also takes TORCH_CUDA_ARCH_LIST's spelling, whose +PTX is dropped, since only cubins are built.
     """
     texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    words = [word for text in texts for word in re.split(r"[\s,;]+", re.sub(r"(?i)\+ptx", "", tidy(text))) if word]
+    items = [item for text in texts for item in re.split(r"[,;]", re.sub(r"(?i)\+ptx", "", tidy(text)))]
+    # Spaces part targets too, but for those in a model's name.
+    words = [word for item in items for word in ([item] if _capability_of_model(item) else item.split())]
     if not words:
         raise ArgumentError("no target is named; write them like sm_80,sm_90")
-    names = [name for word in words for name in _GENERATIONS.get(word.lower(), word).split()]
+    names = [
+        name
+        for word in words
+        for name in (_GENERATIONS[word.lower()].split() if word.lower() in _GENERATIONS else [word])
+    ]
     return list(dict.fromkeys(map(resolve_target, names)))

@@ -24,7 +24,12 @@ REBUILT = "(rebuilt)"
 EXECUTABLE = "(executable)"
 # The label with the ids of the entries that its recipe needs, with spaces between them. A hit needs none of them.
 NEEDS = "(needs)"
+# The labels of a traced kernel: the user's line that it ends at, such as "train.py:42", and its position among the
+# kernels of its call, such as "3 of 7".
+LINE, POSITION = "(line)", "(position)"
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
+# The origin of the memo that lists what a job has used.
+JOB_LIST = "job"
 
 # A file of an entry. A large one is a Stream, which is read only when it is asked for.
 Content = bytes | Stream
@@ -225,8 +230,8 @@ def as_stream(content: Content) -> Stream:
 
 
 def supersedes(new: Entry, old: Entry) -> bool:
-    """Whether an entry should replace a sound one with its id. Only a later tuning result does."""
-    return new.role == TUNING and new.created > old.created
+    """Whether an entry should replace a sound one with its id. Only a later tuning result or job's list does."""
+    return (new.role == TUNING or (new.role, new.origin) == (MEMO, JOB_LIST)) and new.created > old.created
 
 
 def require(name: str, value: Any, *kinds: type) -> Any:

@@ -1,13 +1,16 @@
 """Why a key missed: how it differs from the nearest entry that was there."""
 
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.entries.entry import MEMO, REBUILT, Entry
+from kernelcache.entries.entry import REBUILT, Entry
 from kernelcache.entries.index_row import IndexRow, indexed
-from kernelcache.entries.key import HALF_ID, Key
+from kernelcache.entries.key import Key, digest
+from kernelcache.entries.nearest import fields_of, nearest_to
+from kernelcache.entries.selection import short_ids
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.units import format_age
@@ -22,6 +25,11 @@ else:
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
 _LINE_WIDTH = 200
+_CHANGES_IN_ONE_LINE = 2
+# A longer text is not compared line by line, which can take quadratic time.
+_MAX_COMPARED_LINES = 20_000
+# Targets that `prewarm` takes.
+_BUILDABLE = r"sm_\d+[af]?|x86-64(?:-v\d)?|aarch64"
 
 
 class Difference(NamedTuple):
@@ -32,30 +40,45 @@ class Difference(NamedTuple):
     new: str | None
 
 
+class Removal(NamedTuple):
+    """That an entry left a store."""
+
+    time: float
+    # Otherwise a command removed it.
+    is_eviction: bool
+
+
 class Explanation(NamedTuple):
     """A key that missed, the nearest entry that was there, and how the two differ."""
 
     wanted: IndexRow
-    nearest: IndexRow | None
-    differences: list[Difference]
+    nearest: IndexRow | None = None
+    differences: tuple[Difference, ...] = ()
+    # Of the very entry, before it missed.
+    removal: Removal | None = None
+    # The form of the nearest entry's id that names it alone.
+    nearest_id: str = ""
+    # What the nearest entry's bundle was built for.
+    bundle_targets: tuple[str, ...] = ()
+    # The parts that are digests, and whose differences are lines of the source that they stand for.
+    from_source: tuple[str, ...] = ()
 
     def text(self) -> str:
         """Says what missed, and lists the differences."""
         wanted, nearest = self.wanted, self.nearest
         target = f" for {known}" if (known := wanted.target or wanted.details.get("target")) else ""
         heading = f"{wanted.name or wanted.id[:8]} missed{target}."
-        if REBUILT in wanted.labels:
-            return printable(f"{heading} Its stored entry could not be used: {wanted.labels[REBUILT]}.")
+        if cause := self._own_cause():
+            return printable(f"{heading} {cause[0].upper()}{cause[1:]}.")
         if nearest is None:
-            return printable(f"{heading} No earlier entry resembles it: it is new, or was evicted or removed.")
+            return printable(f"{heading} No earlier entry resembles it: it is new here.")
         named = f" ({nearest.name})" if nearest.name != wanted.name else ""
         place = f" in {where}" if (where := nearest.bundle or nearest.remote) else ""
         age = format_age(time.time() - nearest.created)
-        lines = [f"{heading} Nearest entry: {nearest.id[:8]}{named}, stored {age}{place}"]
-        labels = {part: f"{part} ({label})" for part, label in wanted.labels.items()}
+        lines = [f"{heading} Nearest entry: {self.nearest_id}{named}, stored {age}{place}"]
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
-            by_part.setdefault(labels.get(part, part), []).append(_change(old, new))
+            by_part.setdefault(self._labelled(part), []).append(_change(old, new))
         width = max(map(len, by_part), default=0)
         for part, changes in by_part.items():
             if (more := len(changes) - _LINES_SHOWN) > 0:
@@ -63,26 +86,42 @@ class Explanation(NamedTuple):
             lines += [f"  {part:<{width}}  {change}" for change in changes]
         return "\n".join(map(printable, lines))
 
+    def in_one_line(self) -> str:
+        """Gives the cause alone, for a run's report. It quotes only what keys and details hold."""
+        if cause := self._own_cause():
+            return cause
+        if self.nearest is None:
+            return "it is new: no earlier entry resembles it"
+        derived = self._derived_parts()
+        changes: dict[str, str] = {}
+        for part, old, new in [each for each in self.differences if each.part not in derived] or self.differences:
+            if part in self.from_source or (_is_digest(old) and _is_digest(new)):
+                changes.setdefault(part, f"{self._labelled(part)} changed")
+            else:
+                changes.setdefault(_change(old, new), f"{self._labelled(part)} {_change(old, new).strip()}")
+        shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
+        more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
+        return f"{shown}{more} (against {self.nearest_id})"
+
     def with_advice(self) -> str:
         """Gives the text, and then the way out if there is one."""
         return f"{self.text()}\n{self.advice()}".strip()
 
     def advice(self) -> str:
-        """Names the way out, where the same kernel is there for another compiler, GPU or version of kernelcache."""
+        """Names the way out, where the same kernel was evicted, or is there for another compiler, GPU or version."""
+        if self.removal and self.removal.is_eviction:
+            return "To keep more kernels, raise KERNELCACHE_MAX_SIZE."
         differing = {difference.part for difference in self.differences}
-        # Of a traced kernel, these follow from the other parts.
-        generated = {"source", "options"} if "graph" in self.wanted.parts else set()
-        # Of a Triton kernel, this follows from the target.
-        generated |= {"assembler"} if "target" in differing else set()
-        if self.nearest is None or not differing or not differing <= {"toolchain", "target", *generated}:
+        if self.nearest is None or not differing or not differing <= {"toolchain", "target", *self._derived_parts()}:
             return ""
         ways = ["set KERNELCACHE_TOOLCHAIN=any"] if differing == {"toolchain"} else []
         if self.nearest.bundle:
-            target = self.wanted.target or self.wanted.details.get("target", "")
+            # What it writes holds only the targets that it is given.
+            ours = self.wanted.target or self.wanted.details.get("target", "")
+            targets = shlex.quote(",".join(sorted({ours, *self.bundle_targets} - {""})))
             imports = " --import MODULE" if self.nearest.origin == "triton" else ""
-            command = (
-                f"kernelcache prewarm --target {target} --from {shlex.quote(self.nearest.bundle)}{imports} -o FILE"
-            )
+            bundle = shlex.quote(self.nearest.bundle)
+            command = f"kernelcache prewarm --target {targets} --from {bundle}{imports} -o {bundle}"
             ways.insert(0, f"rebuild the bundle with `{command}`")
         sentences = []
         if "source" in differing and "target" not in differing:
@@ -91,79 +130,105 @@ class Explanation(NamedTuple):
             sentences.append(f"To make it hit, {', or '.join(ways)}.")
         return printable(" ".join(sentences))
 
+    def _own_cause(self) -> str:
+        """Says what became of this very entry, if there was one."""
+        if REBUILT in self.wanted.labels:
+            return f"its stored entry could not be used: {self.wanted.labels[REBUILT]}"
+        if self.removal is None:
+            return ""
+        age = format_age(time.time() - self.removal.time)
+        if self.removal.is_eviction:
+            return f"it was evicted {age}, to keep the store within its size limit"
+        return f"it was removed {age}, by `prune`, `rm` or `verify --fix`"
 
-def wanted_row(key: Key, name: str, labels: Mapping[str, str], details: Mapping[str, str]) -> IndexRow:
+    def _derived_parts(self) -> set[str]:
+        """Names the parts that follow from the others: a traced kernel's source, and Triton's assembler."""
+        derived = {"source", "options"} if "graph" in self.wanted.parts else set()
+        return derived | ({"assembler"} if any(each.part == "target" for each in self.differences) else set())
+
+    def _labelled(self, part: str) -> str:
+        return f"{part} ({self.wanted.labels[part]})" if part in self.wanted.labels else part
+
+
+def wanted_row(
+    key: Key, name: str, labels: Mapping[str, str], details: Mapping[str, str], origin: str, role: str
+) -> IndexRow:
     """Makes a row that stands for an entry that does not exist yet."""
     now = time.time()
+    parts = indexed(key.parts)
     return IndexRow(
-        key.id, name, key.target, key.toolchain, indexed(key.parts), labels, now, 0.0, 0, now, details=indexed(details)
+        key.id, name, key.target, key.toolchain, parts, labels, now, 0.0, 0, now, origin, role, indexed(details)
     )
 
 
 def explain(
-    wanted: IndexRow, rows: Iterable[IndexRow], read: Callable[[IndexRow], Entry | None] | None = None
+    wanted: IndexRow,
+    rows: Iterable[IndexRow],
+    read: Callable[[IndexRow], Entry | None] | None = None,
+    removal: Removal | None = None,
+    own_ids: Collection[str] = (),
 ) -> Explanation:
-    """Finds the nearest earlier entry among those with the same name, or the same parts but for one.
+    """Compares a miss with the nearest of these entries; see `nearest_to`.
 
-    A row holds only the digest of a long part. If such a part differs, `read` is asked for the two entries.
+    A row holds only the digest of a long part or of a source. If such a part differs, `read` is asked for both entries.
     """
-    lines = _lines(wanted)
-    nearest, least = None, None
-    for row in () if REBUILT in wanted.labels else rows:
-        if row.id == wanted.id or (row.created > wanted.created and not row.bundle):
-            continue
-        if row.role == MEMO and wanted.role != MEMO:
-            continue
-        same_name = bool(wanted.name) and row.name == wanted.name
-        same_parts = row.id[:HALF_ID] == wanted.id[:HALF_ID] or row.parts == wanted.parts
-        if same_name or same_parts or _is_alike(row, wanted):
-            other = _lines(row)
-            distance = (not (same_name or same_parts), len(lines ^ other) / len(lines | other), -row.created)
-            if least is None or distance < least:
-                nearest, least = row, distance
-    if nearest is None:
-        return Explanation(wanted, None, [])
-    differences = list(_differences(nearest, wanted))
-    has_digest = any(_is_digest(each.old) or _is_digest(each.new) for each in differences)
-    if read and has_digest and (old := read(nearest)) and (new := read(wanted)):
-        differences = list(_differences(_in_full(nearest, old), _in_full(wanted, new)))
-    return Explanation(wanted, nearest, differences)
+    if removal or REBUILT in wanted.labels:
+        return Explanation(wanted, removal=removal)
+    rows = list(rows)
+    return (
+        compare(wanted, nearest, rows, read) if (nearest := nearest_to(wanted, rows, own_ids)) else Explanation(wanted)
+    )
 
 
-def _in_full(row: IndexRow, entry: Entry) -> IndexRow:
-    return row._replace(parts=entry.key.parts, details=entry.details)
+def compare(
+    wanted: IndexRow, nearest: IndexRow, rows: list[IndexRow], read: Callable[[IndexRow], Entry | None] | None
+) -> Explanation:
+    """Lists how two entries differ. `rows` are others beside them."""
+    differences, from_source = tuple(_differences(nearest, wanted)), dict[str, str]()
+    digests = {each.part for each in differences if _is_digest(each.old) or _is_digest(each.new)}
+    if "graph" in wanted.parts:
+        digests.discard("source")
+    if read and digests and (old := read(nearest)) and (new := read(wanted)):
+        old_texts, new_texts = _source_texts(old, digests), _source_texts(new, digests)
+        from_source = {part: text for part, text in new_texts.items() if part in old_texts}
+        old_row = _in_full(nearest, old, {part: old_texts[part] for part in from_source})
+        differences = tuple(_differences(old_row, _in_full(wanted, new, from_source))) or differences
+    # A miss that was not compiled has no bytes, and so no id that `show` could confuse with this one.
+    alike = {nearest.id, *(row.id for row in (wanted, *rows) if row.bytes and row.id[:8] == nearest.id[:8])}
+    targets = {row.target for row in rows if nearest.bundle and row.bundle == nearest.bundle}
+    buildable = tuple(sorted(target for target in targets if re.fullmatch(_BUILDABLE, target)))
+    return Explanation(
+        wanted, nearest, differences, None, short_ids(list(alike))[nearest.id], buildable, tuple(from_source)
+    )
 
 
-def _is_alike(row: IndexRow, wanted: IndexRow) -> bool:
-    ours, theirs = _parts_and_details(wanted), _parts_and_details(row)
-    if len(ours) < 2 or theirs.keys() != ours.keys():
-        return False
-    differing = sum(text != theirs[name] for name, text in ours.items())
-    # Without a name to go by, any part in common will do.
-    return differing == 1 or (not wanted.name and differing < len(ours))
+def _in_full(row: IndexRow, entry: Entry, texts: Mapping[str, str]) -> IndexRow:
+    details = {name: texts.get(name, text) for name, text in entry.details.items()}
+    return row._replace(parts={name: texts.get(name, text) for name, text in entry.key.parts.items()}, details=details)
 
 
-def _parts_and_details(row: IndexRow) -> Mapping[str, str]:
-    """Returns the key parts and the details together. A detail with a part's name gets a trailing space."""
-    if not row.details:
-        return row.parts
-    return {**row.parts, **{f"{name} " if name in row.parts else name: text for name, text in row.details.items()}}
-
-
-def _fields(row: IndexRow) -> dict[str, str]:
-    return {"target": row.target, "toolchain": row.toolchain} | {
-        # A part may itself be called "target".
-        f"{name} " if name in ("target", "toolchain") else name: text
-        for name, text in _parts_and_details(row).items()
+def _source_texts(entry: Entry, parts: Collection[str]) -> dict[str, str]:
+    """Returns the text of each of these parts that is the digest of something in the entry's recipe."""
+    by_digest = {digest(data): data for data in _bytes_in(entry.recipe.data if entry.recipe else {}, depth=3)}
+    digests = {**entry.details, **entry.key.parts}
+    found = {part: by_digest[digests[part]] for part in parts if digests.get(part) in by_digest}
+    return {
+        part: "\n".join(data.decode(errors="replace").splitlines())
+        for part, data in found.items()
+        if data.count(b"\n") <= _MAX_COMPARED_LINES
     }
 
 
-def _lines(row: IndexRow) -> set[tuple[str, str]]:
-    return {(name, line) for name, text in _fields(row).items() for line in text.split("\n")}
+def _bytes_in(value: Any, depth: int) -> Iterator[bytes]:
+    if isinstance(value, bytes):
+        yield value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _bytes_in(item, depth - 1)
 
 
 def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
-    old_fields, new_fields = _fields(old_row), _fields(new_row)
+    old_fields, new_fields = fields_of(old_row), fields_of(new_row)
     is_in_details = "target" in old_row.details and "target" in new_row.details
     # Under another library's digest, the target is not known until the kernel has been compiled.
     if is_in_details or (not new_row.target and old_row.parts != new_row.parts):

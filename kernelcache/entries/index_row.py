@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from kernelcache.entries.entry import KERNEL, Entry, require
+from kernelcache.entries.entry import KERNEL, Entry, encodable, require
 from kernelcache.entries.envelope import FORMAT_VERSION, MALFORMED
 from kernelcache.entries.key import digest
 
@@ -44,6 +44,13 @@ class IndexRow(NamedTuple):
     remote: str = ""
 
 
+def ops_of(row: IndexRow) -> list[str]:
+    """Lists the ops of a traced kernel, but for its casts. It is empty for any other entry."""
+    statements = row.parts.get("graph", "").split("\n") if "loops" in row.parts else []
+    ops = (statement.partition(" = ")[2].partition("(")[0] for statement in statements if "(" in statement)
+    return [op for op in ops if op != "cast"]
+
+
 def indexed(parts: Mapping[str, str]) -> dict[str, str]:
     """Returns key parts or details as an index row holds them."""
     return {name: text if len(text) <= MAX_INDEXED_PART else digest(text.encode()) for name, text in parts.items()}
@@ -69,6 +76,12 @@ def encode_index(entry: Entry, version: int) -> bytes:
         row |= {"origin": entry.origin, "role": entry.role, "details": indexed(entry.details), "format": version}
     packed: bytes = msgpack.packb(row)
     return packed
+
+
+def start_of_index(name: str, target: str | None = None) -> bytes:
+    """Returns the first bytes of the index rows with a name, or a name and a target, after the map's marker."""
+    texts = ["name", name] if target is None else ["name", name, "target", target]
+    return b"".join(msgpack.packb(encodable(text)) for text in texts)
 
 
 def decode_index(data: object, entry_id: str, size: int, last_used: float) -> IndexRow:

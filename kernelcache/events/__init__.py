@@ -1,1 +1,1 @@
-"""What became of each lookup: the counters, and recordings."""
+"""What became of each lookup: events, and the counters, journals, run reports and recordings made of them."""

@@ -1,9 +1,8 @@
-"""Event: what became of one claim. The counters are sums of these."""
+"""Event: what became of one claim. The counters are sums of these, and a run's report is a list of them."""
 
 import logging
 import os
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL
@@ -13,9 +12,9 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import inform, logger, printable, warn_once
 
 if TYPE_CHECKING:
-    from kernelcache.events import bypasses
+    from kernelcache.events import journal
 else:
-    bypasses = late("kernelcache.events.bypasses")
+    journal = late("kernelcache.events.journal")
 
 HIT, MISS, BYPASS = "hit", "miss", "bypass"
 MEMORY, DISK, BUNDLE, REMOTE = "memory", "disk", "bundle", "remote"
@@ -34,6 +33,9 @@ class Event(NamedTuple):
     # Why it was bypassed, or why a miss stored nothing. Empty for a hit, and for a miss that was compiled.
     reason: str = ""
     role: str = KERNEL
+    # Of the entry that was found or stored, or else of the key that was asked for.
+    id: str = ""
+    target: str = ""
 
 
 class Events:
@@ -43,7 +45,7 @@ class Events:
         self._folder = folder
         self.counters = counters_for(folder)
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: Event, compile_number: int = 0) -> None:
         """Logs an event, and counts it if it is about a kernel."""
         if event.outcome == BYPASS:
             inform(lambda: printable(f"{event.name} is not cached: {event.reason}"))
@@ -53,18 +55,44 @@ class Events:
             return
         if event.tier == MEMORY:
             self.counters.memory_hits += 1
-        elif event.outcome == HIT:
+            return
+        if event.outcome == HIT:
             self.counters.add(**{f"{event.tier}_hits": 1}, saved_seconds=event.seconds)
         elif event.outcome == MISS:
             self.counters.add(misses=1, compiles=0 if event.reason else 1, compile_seconds=event.seconds)
         else:
             self.counters.add(bypassed=1)
-            if RUN_VARIABLE in os.environ:
-                # The import fails where no file can be opened.
-                with suppress(OSError):
-                    bypasses.note(bypasses.Bypass(event.name, event.origin, event.reason))
+        if is_in_a_run():
+            journal.note(journal.EVENT, **event._asdict(), compile=compile_number)
+
+    def note_start(self, event: Event, compile_number: int) -> None:
+        """Tells the run that a compile begins. Its event will have the same number."""
+        if event.role == KERNEL and is_in_a_run():
+            journal.note(journal.STARTED, **event._asdict(), compile=compile_number)
+
+    def note_use(self, entry_id: str) -> None:
+        """Tells the run that the job found or made an entry, of any role."""
+        if is_in_a_run():
+            journal.note(journal.USED, id=entry_id)
+
+    def note_search(self, bundles: Iterable[str]) -> None:
+        """Tells the run where a miss was looked for, so that it can explain the miss once the job has ended."""
+        if is_in_a_run():
+            if self._folder:
+                journal.note(journal.FOLDER, path=self._folder.path, private=self._folder.private)
+            for path in bundles:
+                journal.note(journal.BUNDLE, path=path)
 
     def fault(self, topic: Hashable, message: str) -> None:
         """Counts a fault that was worked around, and warns of the first on each topic."""
         self.counters.add(errors=1)
         warn_once((self._folder, topic), message)
+
+
+def is_in_a_run() -> bool:
+    """Whether `kernelcache run` or `prewarm` started this process, and its journal can be written to."""
+    try:
+        return RUN_VARIABLE in os.environ and bool(journal.FILE)
+    # The import fails where no file can be opened.
+    except OSError:
+        return False

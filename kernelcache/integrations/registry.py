@@ -5,12 +5,12 @@ through `Cache.claim`. It raises if it cannot. Another package adds one as an en
 `kernelcache.adapters`, named as the library is imported.
 """
 
-import os
 from collections.abc import Callable
+from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.settings.settings import SETTINGS, read_settings
+from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import warn_once
 
@@ -90,13 +90,17 @@ def all_adapters() -> dict[str, Adapter]:
 
 def is_on(name: str) -> bool:
     """Whether KERNELCACHE_ADAPTERS allows an adapter."""
-    if SETTINGS["adapters"].variable not in os.environ:
-        return True
-    words, name = read_settings().adapters, name.lower()
+    words, name = _chosen_words(environment()), name.lower()
     if "none" in words or f"-{name}" in words:
         return False
     chosen = [word for word in words if not word.startswith("-")]
     return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
+
+
+@lru_cache(maxsize=1)
+def _chosen_words(_: tuple[str, ...]) -> tuple[str, ...]:
+    """Some adapters ask at each lookup, so the settings are read again only in another environment."""
+    return read_settings().adapters
 
 
 def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
@@ -109,16 +113,22 @@ def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
     ]
 
 
-def activate(module_name: str, library: ModuleType) -> None:
-    """Runs a library's adapter, if it is turned on. One that raises costs a warning, and the library goes on."""
+def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
+    """Runs a library's adapter, if it is turned on. One that raises costs a warning, and the library goes on.
+
+    Returns the adapter's name, and why the library is not covered, or "" if it is.
+    """
     name = next((adapter.name for adapter in BUILT_IN.values() if module_name in adapter.modules), module_name)
     if not is_on(name):
-        return
+        # CuPy imports its compiler's module whether or not it will run nvcc.
+        return name, "" if module_name == "cupy.cuda.compiler" else "KERNELCACHE_ADAPTERS leaves it out"
     try:
         if adapter := BUILT_IN.get(name) or all_adapters().get(name):
             adapter.load()(library)
     except Exception as error:
         warn_once(name, f"{name} keeps its own cache: {describe_fault(error)}. {way_out(name)}")
+        return name, f"its adapter does not work: {describe_fault(error)}"
+    return name, ""
 
 
 def describe_fault(error: BaseException) -> str:

@@ -8,9 +8,9 @@ from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.loading import load_or_rebuild
 from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
-from kernelcache.compilers.targets import is_cuda
+from kernelcache.compilers.targets import is_cuda, older_compatible
 from kernelcache.compilers.toolchains import find_toolchain
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import LINE, POSITION, Entry
 from kernelcache.jitting import remembered_plans
 from kernelcache.jitting.codegen.job import make_job
 from kernelcache.jitting.devices.device import Device, Launcher
@@ -37,7 +37,8 @@ class Kernels:
         self.timings = dict.fromkeys(("trace", "lookup", "compile", "load"), 0.0)
         self.compiled_any = False
         self.entries: dict[Kernel, Entry] = {}
-        self._other_targets = other_targets
+        # There are none where a target was asked for by name. A traced kernel's source is the same for every GPU.
+        self._other_targets = (*other_targets, *older_compatible(target)) if other_targets else ()
         self._source_digests: dict[Kernel, str] = {}
         with self.timed("lookup"):
             self._toolchain = find_toolchain(target, client.folder)
@@ -66,9 +67,12 @@ class Kernels:
         """Looks each kernel up, and compiles the missing ones side by side. Returns whether it compiled any."""
         requests: dict[Kernel, Request] = {}
         with self.timed("lookup"):
+            positions = {kernel: at for at, kernel in enumerate(dict.fromkeys(each.kernel for each in launches), 1)}
             for launch in launches:
                 if launch.kernel not in requests and (rejected or launch.kernel not in self.entries):
-                    requests[launch.kernel] = self._request(launch, rejected)
+                    # A kernel that does not load is asked for alone.
+                    position = "" if rejected else f"{positions[launch.kernel]} of {len(positions)}"
+                    requests[launch.kernel] = self._request(launch, position, rejected)
             claims = {kernel: self.client.begin(request) for kernel, request in requests.items()}
         found = {kernel: claim.entry for kernel, claim in claims.items()}
         missing = [kernel for kernel, entry in found.items() if entry is None]
@@ -99,8 +103,9 @@ class Kernels:
 
         return load_or_rebuild(Obtained(self.entries[launch.kernel], False), load, another, self.client, device)
 
-    def _request(self, launch: Launch, rejected: tuple[Entry, ...]) -> Request:
+    def _request(self, launch: Launch, position: str, rejected: tuple[Entry, ...]) -> Request:
         labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}
+        labels |= {label: text for label, text in ((LINE, launch.line), (POSITION, position)) if text}
         job = self._job(launch.kernel)
         return Request(
             job.key,

@@ -1,12 +1,16 @@
-"""Settings: an argument wins over the environment, which wins over the default."""
+"""Settings: an argument wins over a variable, that over the config file, and that over the default."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from kernelcache.entries.signing import Keys, parse_private_key, parse_trusted_keys
 from kernelcache.errors import ArgumentError
+from kernelcache.settings import spelling
 from kernelcache.settings.address import Address, parse_address
+from kernelcache.settings.config_file import CONFIG_VARIABLE, ConfigFile, find_config, whereabouts
 from kernelcache.support import units
 from kernelcache.support.units import Secret
 
@@ -60,6 +64,8 @@ SETTINGS = {
     "remote_timeout": Setting("KERNELCACHE_REMOTE_TIMEOUT", units.parse_timeout, 1.0),
     "remote_token": Setting("KERNELCACHE_REMOTE_TOKEN", units.parse_secret, None),
     "signing_key": Setting("KERNELCACHE_SIGNING_KEY", units.parse_secret, None),
+    "private_key": Setting("KERNELCACHE_PRIVATE_KEY", parse_private_key, None),
+    "trusted_keys": Setting("KERNELCACHE_TRUSTED_KEYS", parse_trusted_keys, ()),
     "strict": Setting("KERNELCACHE_STRICT", units.parse_switch, False),
     "toolchain": Setting("KERNELCACHE_TOOLCHAIN", _parse_toolchain, "exact"),
     "disable": Setting("KERNELCACHE_DISABLE", units.parse_switch, False),
@@ -80,7 +86,10 @@ class Settings(NamedTuple):
     remote_read_only: bool
     remote_timeout: float
     remote_token: Secret | None
-    signing_key: Secret | None
+    # All of the keys, or None if no signature is made or checked.
+    signing_key: Keys | None
+    private_key: Secret | None
+    trusted_keys: tuple[str, ...]
     strict: bool
     toolchain: str
     disable: bool
@@ -89,15 +98,77 @@ class Settings(NamedTuple):
     # Names to use, names to leave out with a - before them, "all" or "none".
     adapters: tuple[str, ...]
     cc_keep_paths: bool
-    # For each setting: "argument", "environment" or "default".
+    # For each setting: "argument", "environment", "file" or "default".
     origins: Mapping[str, str]
-    # Bad variables, each replaced by its default: a job warns and goes on, the CLI refuses.
+    # Bad values, each passed over: a job warns and goes on, the CLI refuses.
     problems: tuple[str, ...]
+    # What was ignored, and is worth a warning anywhere.
+    notices: tuple[str, ...] = ()
+    # The path of the config file that was read.
+    config_file: str | None = None
+
+
+# Variables that are read, and are not settings of a cache.
+_OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
+_SECRETS = ("remote_token", "signing_key", "private_key")
+_KEYS = ("private_key", "trusted_keys")
+# Of a URL: the options that hold a secret, or name a file of them. A list of authorities is no secret.
+_SECRET_OPTION = r"(?!ssl_ca_).*(?:pass|token|secret|user|key|cred|sas|sig|file|cert(?!_reqs)|service_account)"
 
 
 def environment() -> tuple[str, ...]:
-    """Returns the text of each setting's variable."""
-    return tuple(os.environ.get(setting.variable, "") for setting in SETTINGS.values())
+    """Returns all that the settings of a cache with no arguments depend on, but for the text of the config file."""
+    return (*(os.environ.get(setting.variable, "") for setting in SETTINGS.values()), *whereabouts())
+
+
+def read_settings(**arguments: object) -> Settings:
+    """Reads every setting. A bad argument raises ArgumentError; any other bad value is listed under `problems`."""
+    config, problems, notices = find_config(), list[str](), list[str]()
+    in_file = _values_in(config, problems, notices) if config else {}
+    has_bad_key = bool(config and config.mentions_keys)
+    chosen: dict[str, Any] = {}
+    origins = {}
+    for name, setting in SETTINGS.items():
+        chosen[name], origins[name] = setting.default, "default"
+        if arguments.get(name) is not None:
+            try:
+                chosen[name], origins[name] = setting.parse(arguments[name]), "argument"
+            except ArgumentError as error:
+                raise ArgumentError(f"{name}: {error}") from None
+            continue
+        if units.tidy(text := os.environ.get(setting.variable, "")):
+            try:
+                chosen[name], origins[name] = setting.parse(_as_typed(setting, text)), "environment"
+                continue
+            except ArgumentError as error:
+                problems.append(f"{setting.variable}: {error}")
+                has_bad_key = has_bad_key or name in _KEYS
+        if config and name in in_file:
+            try:
+                chosen[name], origins[name] = _from_file(name, in_file[name], config.path), "file"
+            except ArgumentError as error:
+                problems.append(f"{config.path}: {name}: {error}")
+                has_bad_key = has_bad_key or name in _KEYS
+    is_found_remote = config and not config.is_named and origins["remote"] == "file" and chosen["remote"]
+    if config and is_found_remote and origins["remote_token"] == "environment":
+        # Otherwise any checkout that a job runs in could have the token sent to it.
+        chosen["remote_token"], origins["remote_token"] = None, "default"
+        notices.append(
+            f"KERNELCACHE_REMOTE_TOKEN is not sent to {chosen['remote']}, which only {config.path} names; "
+            f"set KERNELCACHE_REMOTE, or name the file in {CONFIG_VARIABLE}."
+        )
+    chosen["bundles"] = tuple(path for given in chosen["bundles"] for path in _bundles_at(given, notices))
+    keys = Keys(chosen["signing_key"], chosen["private_key"], chosen["trusted_keys"])
+    # A mistyped key must not turn the checks off.
+    chosen["signing_key"] = keys if any(keys) or has_bad_key else None
+    path = config.path if config and not config.fault else None
+    return Settings(**chosen, origins=origins, problems=tuple(problems), notices=tuple(notices), config_file=path)
+
+
+def all_notices(settings: Settings) -> list[str]:
+    """Lists what is set and ignored: the settings' own notices, and misspelt variables."""
+    variables = {name: setting.variable for name, setting in SETTINGS.items()}
+    return [*settings.notices, *spelling.misspelt_variables(variables, _OTHER_VARIABLES)]
 
 
 def _as_typed(setting: Setting, text: str) -> str:
@@ -105,21 +176,66 @@ def _as_typed(setting: Setting, text: str) -> str:
     return text if setting.parse is units.parse_secret else units.tidy(text)
 
 
-def read_settings(**arguments: object) -> Settings:
-    """Reads every setting. A bad argument raises ArgumentError; a bad variable is listed under `problems`."""
-    chosen: dict[str, Any] = {}
-    origins = {}
-    problems = []
-    for (name, setting), text in zip(SETTINGS.items(), environment()):
-        chosen[name], origins[name] = setting.default, "default"
-        if arguments.get(name) is not None:
-            try:
-                chosen[name], origins[name] = setting.parse(arguments[name]), "argument"
-            except ArgumentError as error:
-                raise ArgumentError(f"{name}: {error}") from None
-        elif units.tidy(text):
-            try:
-                chosen[name], origins[name] = setting.parse(_as_typed(setting, text)), "environment"
-            except ArgumentError as error:
-                problems.append(f"{setting.variable}: {error}")
-    return Settings(**chosen, origins=origins, problems=tuple(problems))
+def _values_in(config: ConfigFile, problems: list[str], notices: list[str]) -> dict[str, object]:
+    """Returns a file's values by the names of their settings, and notes what it cannot have."""
+    if config.fault:
+        message = f"the config file {config.path} is refused: {config.fault}"
+        if config.is_foreign and not config.is_named:
+            # A stranger's file in a folder above must not be able to stop a job.
+            notices.append(f"{message}. {CONFIG_VARIABLE}=none silences this.")
+        else:
+            problems.append(message)
+    values = {}
+    for key, value in config.values.items():
+        name = re.sub(r"[\s-]", "_", key.strip().lower())
+        if name in _SECRETS:
+            problems.append(f"{config.path}: {name}: a config file holds no secrets; set {SETTINGS[name].variable}")
+        elif name in SETTINGS:
+            values[name] = value
+        else:
+            spellings = {each.variable.removeprefix("KERNELCACHE_").lower(): its for its, each in SETTINGS.items()}
+            meant = spelling.closest(name.removeprefix("kernelcache_"), spellings | {its: its for its in SETTINGS})
+            if meant in _SECRETS:
+                advice = f"a config file holds no secrets; set {SETTINGS[meant].variable}."
+            else:
+                keys = ", ".join(each for each in SETTINGS if each not in _SECRETS)
+                advice = f"did you mean {meant}?" if meant else f"the keys are {keys}."
+            notices.append(f"{config.path}: {key[:100]} is not a key, and is ignored; {advice}")
+    return values
+
+
+def _from_file(name: str, value: object, path: str) -> object:
+    """Parses a config file's value. A relative path starts at the file's folder."""
+
+    def anchored(given: object) -> object:
+        if not isinstance(given, str) or not (text := units.tidy(given)):
+            return given
+        return os.path.join(os.path.dirname(path), os.path.expanduser(text))
+
+    is_list = isinstance(value, list) and name in ("bundles", "adapters", "trusted_keys")
+    if not all(isinstance(each, str | int | float) for each in (value if is_list else [value])):  # type: ignore[attr-defined]
+        raise ArgumentError("it must be text, a number, true or false")
+    if name == "directory" or (name == "remote" and not re.match(r"[^/]*[:@]", str(value))):
+        value = anchored(value)
+    elif name == "bundles":
+        listed = value if isinstance(value, list) else str(value).split(os.pathsep)
+        value = [anchored(each) for each in listed if units.tidy(each)]
+    elif name == "adapters" and isinstance(value, list):
+        value = ",".join(map(str, value)) or "none"
+    parsed = SETTINGS[name].parse(value)
+    if isinstance(parsed, Address):
+        has_secret_option = any(re.match(_SECRET_OPTION, option) for option, _ in parsed.options)
+        if parsed.user or parsed.password or has_secret_option:
+            raise ArgumentError("a config file holds no secrets, and names no file of them; set KERNELCACHE_REMOTE")
+    return parsed
+
+
+def _bundles_at(path: str, notices: list[str]) -> list[str]:
+    """Lists the bundles in a folder. Any other path stands for itself."""
+    with suppress(OSError):
+        # Hidden files are drafts, or the ._ files that macOS adds to an archive.
+        names = sorted(name for name in os.listdir(path) if name.lower().endswith(".kcb") and name[0] != ".")
+        if not names:
+            notices.append(f"the folder {path} has no .kcb file; see KERNELCACHE_BUNDLES.")
+        return [os.path.join(path, name) for name in names]
+    return [path]

@@ -8,6 +8,7 @@ import stat
 import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import IO, TYPE_CHECKING, Any
 
 import msgpack
@@ -16,15 +17,18 @@ import xxhash
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
+from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, decode
+from kernelcache.entries.signing import Keys
 from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.event import BUNDLE
+from kernelcache.storage import bundle_table
 from kernelcache.support import forks
 from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, NoRoom
 from kernelcache.support.files import abandoned_drafts, draft_in, open_file
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
-from kernelcache.support.units import Secret, format_size
+from kernelcache.support.units import format_size
 
 if TYPE_CHECKING:
     import zipfile
@@ -37,18 +41,24 @@ INDEX = "index"
 # Room for some 200,000 entries.
 MAX_INDEX_BYTES = 256 << 20
 _LOCAL_HEADER_BYTES = 30
-_MEMBER = r"index|entries/(?:[0-9a-f]{64}\.kce)?"
+# How many entries of a miss's name, in a large bundle, it is compared with.
+_NAMESAKES = 1000
+_MEMBER = r"index|table|entries/(?:[0-9a-f]{64}\.kce)?"
 
 
 class Bundle:
-    """A bundle file as a Tier. Opening one reads its index and no entry. It is safe from threads and across fork."""
+    """A bundle file as a Tier. Opening one reads its index, or a large one's table, and no entry.
+
+    It is safe from threads and across fork.
+    """
 
     kind = BUNDLE
     trouble = ""
 
-    def __init__(self, source: Any, signing_key: Secret | None = None) -> None:
+    def __init__(self, source: Any, signing_key: Keys | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
         self._signing_key = signing_key
+        self._all_rows: list[IndexRow] = []
         is_path = isinstance(source, str | os.PathLike)
         if not is_path and not hasattr(source, "read_bytes"):
             raise ArgumentError(f"a bundle is named by one path or package resource, not {source!r:.80}")
@@ -57,13 +67,15 @@ class Bundle:
             if is_path and not stat.S_ISREG(os.stat(self.place).st_mode):
                 raise ValueError("it is not a plain file")
             self._bytes = Blob.in_file(open_file(self.place, os.O_RDONLY)) if is_path else Blob(source.read_bytes())
-            self._zip = zipfile.ZipFile(io.BufferedReader(_BlobFile(self._bytes)))
-            self._index = self._read_index()
+            self._table = bundle_table.table_in(self._bytes)
+            if self._table is None:
+                self._zip = zipfile.ZipFile(io.BufferedReader(_BlobFile(self._bytes)))
+                self._index = self._read_index()
         # zipfile alone has a dozen ways to fail on damaged input.
         except Exception as error:
             raise BundleError(f"the bundle {self.place} cannot be used: {cause_of(error)}") from error
 
-    def checked_with(self, signing_key: Secret | None) -> "Bundle":
+    def checked_with(self, signing_key: Keys | None) -> "Bundle":
         """Returns the same open file, for a cache with a key of its own."""
         checked = copy.copy(self)
         checked._signing_key = signing_key
@@ -71,10 +83,10 @@ class Bundle:
 
     def get(self, entry_id: str, *, use: bool = False, insist: bool = False) -> Record | None:
         """Returns a checked record, or raises DamagedRecord."""
-        if entry_id not in self._index:
+        if not (self._table.starting_with(entry_id) if self._table else entry_id in self._index):
             return None
         try:
-            data = self._record_bytes(self._zip.getinfo(_member(entry_id)))
+            data = self._record_bytes(entry_id)
         except (NoRoom, MemoryError) as shortage:
             raise UnreadableRecord(cause_of(shortage)) from None
         # zipfile alone has a dozen ways to fail on damaged input.
@@ -84,7 +96,7 @@ class Bundle:
 
     def records(self) -> Iterator[Record]:
         """Yields every record. Raises BundleError at the first that is damaged."""
-        for entry_id in self._index:
+        for entry_id in self.ids():
             try:
                 if record := self.get(entry_id):
                     yield record
@@ -94,26 +106,35 @@ class Bundle:
 
     def ids(self, prefix: str = "") -> list[str]:
         """Lists the ids that start with `prefix`."""
+        if self._table:
+            return list(map(self._table.id_at, self._table.starting_with(prefix)))
         return [entry_id for entry_id in self._index if entry_id.startswith(prefix)]
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
         """Lists entries without opening any record."""
+        if self._table:
+            yield from self._rows_at(self._table, self._table.starting_with(prefix))
+            return
         for entry_id in self.ids(prefix):
-            row = decode_index(self._index[entry_id], entry_id, self._zip.getinfo(_member(entry_id)).file_size, 0)
-            # A bundle does not know when an entry was last used.
-            yield row._replace(last_used=row.created, bundle=self.place)
+            yield self._row(entry_id, self._index[entry_id], self._zip.getinfo(_member(entry_id)).file_size)
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
         """Lists the ids with a prefix, each after the time when it was compiled."""
         return [(row.created, row.id) for row in self.rows(prefix)]
 
-    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
-        """Lists every entry."""
-        return list(self.rows())
+    def rows_near(self, wanted: IndexRow, *, widely: bool = True) -> list[IndexRow]:
+        """Lists every entry. Of a large bundle it lists some with the same name, and one of each target."""
+        if not (table := self._table):
+            if not self._all_rows:
+                self._all_rows = list(self.rows())
+            return self._all_rows
+        namesakes = (islice(table.named(wanted.name, target), _NAMESAKES) for target in (wanted.target, None))
+        positions = {*table.starting_with(wanted.id[:HALF_ID]), *table.samples[:_NAMESAKES]}.union(*namesakes)
+        return list(self._rows_at(table, sorted(positions)))
 
     def holds_version_1(self) -> bool:
         """Whether it has any record of format version 1."""
-        return any(row.format == 1 for row in self.rows())
+        return self._table.has_version_1 if self._table else any(row.format == 1 for row in self.rows())
 
     def put(self, record: Record, *, replace: bool) -> Record:
         """Keeps nothing, as a bundle never changes."""
@@ -128,7 +149,19 @@ class Bundle:
     def close(self) -> None:
         """Does nothing. Other caches may share its file, which closes once all have dropped it."""
 
-    def _record_bytes(self, member: "zipfile.ZipInfo") -> Blob:
+    def _rows_at(self, table: bundle_table.Table, positions: Iterable[int]) -> Iterator[IndexRow]:
+        return (self._row(table.id_at(position), *table.row_at(position)) for position in positions)
+
+    def _row(self, entry_id: str, index_row: bytes, size: int) -> IndexRow:
+        row = decode_index(index_row, entry_id, size, 0)
+        # A bundle does not know when an entry was last used.
+        return row._replace(last_used=row.created, bundle=self.place)
+
+    def _record_bytes(self, entry_id: str) -> Blob:
+        if self._table:
+            data = self._table.record_at(self._table.starting_with(entry_id)[0])
+            return data if len(data) > MAX_IN_MEMORY else Blob(bytes(data.view()))
+        member = self._zip.getinfo(_member(entry_id))
         if member.compress_type == zipfile.ZIP_STORED and member.file_size > MAX_IN_MEMORY:
             # It is read in place. A member's local header ends with the lengths of the two fields that follow it.
             fixed_end = member.header_offset + _LOCAL_HEADER_BYTES
@@ -159,13 +192,15 @@ class Bundle:
         for member in members:
             if not re.fullmatch(_MEMBER, member.orig_filename):
                 raise ValueError(f"it has a member named {member.orig_filename!r}, which no bundle has")
-        names = sorted(member.filename for member in members if not member.is_dir())
+        names = sorted(
+            member.filename for member in members if not member.is_dir() and member.filename != bundle_table.MEMBER
+        )
         if names != sorted([INDEX, *map(_member, index)]):
             raise ValueError("its index does not match its members")
         return index
 
 
-def write_bundle(path: str | os.PathLike[str], records: Iterable[Record], signing_key: Secret | None = None) -> int:
+def write_bundle(path: str | os.PathLike[str], records: Iterable[Record], signing_key: Keys | None = None) -> int:
     """Writes records, given in the order of their ids, and returns how many. The file appears whole or not at all."""
     path = real_path(path)
     try:
@@ -203,27 +238,48 @@ def _is_empty_or_a_bundle(path: str) -> bool:
     return False
 
 
-def _write_zip(file: IO[bytes], records: Iterable[Record], signing_key: Secret | None) -> int:
-    index = {}
+def _write_zip(file: IO[bytes], records: Iterable[Record], signing_key: Keys | None) -> int:
+    index: dict[str, bytes] = {}
+    spans: dict[str, tuple[int, int]] = {}
+    table, table_offset = b"", 0
     with zipfile.ZipFile(file, "w") as archive:
         for entry, data, version in records:
-            index[entry.id] = encode_index(entry, version)
-            _add(archive, _member(entry.id), sign(data, entry.id, signing_key))
+            index[entry.id], signed = encode_index(entry, version), sign(data, entry.id, signing_key)
+            spans[entry.id] = _add(archive, file, _member(entry.id), signed), len(signed)
         body = msgpack.packb({"entries": index})
         if len(body) > MAX_INDEX_BYTES - 100:
             raise BundleError(f"{len(index):,} entries need an index over the limit of {format_size(MAX_INDEX_BYTES)}")
-        _add(archive, INDEX, Blob(msgpack.packb([MAGIC, FORMAT_VERSION, xxhash.xxh3_128_digest(body), body])))
+        packed = msgpack.packb([MAGIC, FORMAT_VERSION, xxhash.xxh3_128_digest(body), body])
+        index_offset = _add(archive, file, INDEX, Blob(packed))
+        if len(index) >= bundle_table.MIN_ENTRIES:
+            placed, at = [], 0
+            for entry_id, row in index.items():
+                at = packed.index(row, at)
+                offset, size = spans[entry_id]
+                placed.append(bundle_table.Placed(decode_index(row, entry_id, size, 0), offset, index_offset + at, row))
+            table = bundle_table.pack(sorted(placed, key=lambda each: each.row.id))
+            table_offset = _add(archive, file, bundle_table.MEMBER, Blob(table))
+            # This only keeps room, as the comment holds the length of all that comes before it.
+            archive.comment = bundle_table.comment_for(table, 0, 0)
+    if table:
+        end = file.seek(-len(archive.comment), os.SEEK_END)
+        file.write(bundle_table.comment_for(table, table_offset, end))
     return len(index)
 
 
-def _add(archive: "zipfile.ZipFile", name: str, data: Blob) -> None:
-    """Adds a member with a fixed date and mode, and no compression, whose output would depend on the zlib at hand."""
+def _add(archive: "zipfile.ZipFile", file: IO[bytes], name: str, data: Blob) -> int:
+    """Adds a member to the archive in `file`, and returns the offset of its bytes.
+
+    It has a fixed date and mode, and no compression, whose output would depend on the zlib at hand.
+    """
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o100644 << 16
     # This tells zipfile whether the member needs 64-bit sizes.
     member.file_size = len(data)
-    with archive.open(member, "w") as file:
-        data.write_to(file)
+    with archive.open(member, "w") as written:
+        offset = file.tell()
+        data.write_to(written)
+    return offset
 
 
 def _member(entry_id: str) -> str:

@@ -32,7 +32,7 @@ class Tier(Protocol):
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
         """Lists the ids that start with half an id or more, each after the time when it was stored."""
 
-    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
+    def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
         """Lists entries to compare a miss with. Without `widely`, a slow tier lists only that kernel's builds."""
 
     def holds_version_1(self) -> bool:

@@ -73,7 +73,7 @@ def clear(store: Store) -> None:
     store.discard()
     sweep(store)
     for partition in store.partitions.values():
-        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS, LIBRARY_FILES):
+        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS, memo_files.MISSES, LIBRARY_FILES):
             remove_tree(os.path.join(partition.folder.root, kind))
 
 

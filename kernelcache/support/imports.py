@@ -27,7 +27,6 @@ _NEED_NOTHING_MORE = (
     "kernelcache.compilers.nvrtc.listed",
     "kernelcache.compilers.nvrtc.packs",
     "kernelcache.compilers.nvrtc.time_trace",
-    "kernelcache.events.bypasses",
     "kernelcache.integrations.cupy",
     "kernelcache.integrations.installing",
     "kernelcache.storage.remote.tier",

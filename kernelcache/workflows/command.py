@@ -1,22 +1,26 @@
-"""Runs a command with the integrations turned on, and counts what it and its children did with the cache."""
+"""Runs a command with the integrations turned on, and follows what it and its children do with the cache."""
 
 import os
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kernelcache.entries.record import Record
 from kernelcache.errors import KernelCacheError
-from kernelcache.events import bypasses as bypass_notes
+from kernelcache.events import slow_compiles
 from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.recording import RECORDING_VARIABLE, noted
+from kernelcache.events.report import ReportedEvent
 from kernelcache.integrations.installing import add_hook_to
 from kernelcache.settings.folder import Folder
 from kernelcache.support.limits import cause_of
+from kernelcache.support.log import warn
 
 _PASSED_ON = (
     signal.SIGHUP,
@@ -28,6 +32,7 @@ _PASSED_ON = (
     signal.SIGALRM,
 )
 _POLL_SECONDS = 0.2
+_NEWS_SECONDS = 2.0
 
 
 class CannotStart(KernelCacheError):
@@ -39,23 +44,39 @@ class CannotStart(KernelCacheError):
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
+class Observed(NamedTuple):
+    """What a command has done with the cache so far."""
+
+    counts: Stats
+    journal: JournalReader
+    # Why each library that compiles had no working adapter, by the library's name.
+    not_covered: dict[str, str]
+
+
 class Finished(NamedTuple):
     """How a command ended, and what it did with the cache."""
 
     # Negative for a signal.
     status: int
-    counts: Stats
+    observed: Observed
     # Every entry that it used, in the order of their ids, if it was recorded.
     records: list[Record]
     # Why the recording is not whole, or "".
     recording_fault: str = ""
-    bypasses: Sequence[bypass_notes.Bypass] = ()
 
 
 def run_command(
-    command: Sequence[str], directory: str | None, *, record: bool = False, variables: Mapping[str, str] | None = None
+    command: Sequence[str],
+    directory: str | None,
+    *,
+    record: bool = False,
+    variables: Mapping[str, str] | None = None,
+    on_news: Callable[[Observed], None] | None = None,
 ) -> Finished:
-    """Runs a command to its end. Raises CannotStart if it cannot be started."""
+    """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
+
+    `on_news` is called every few seconds while the command is using the cache.
+    """
     # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
     with tempfile.TemporaryDirectory(prefix=".kernelcache-run-", ignore_cleanup_errors=True) as tally:
         environment = {**os.environ, **(variables or {})}
@@ -67,21 +88,67 @@ def run_command(
             environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
+        watcher = _Watcher(tally, on_news)
         try:
-            status = _supervise(command, environment)
+            status = _supervise(command, environment, watcher.look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        counts = totals(Folder(tally, private=True))
-        bypasses = bypass_notes.noted(tally)
+        observed = watcher.observed()
         try:
-            return Finished(status, counts, list(noted(tally)) if record else [], "", bypasses)
+            return Finished(status, observed, list(noted(tally)) if record else [])
         except KernelCacheError as error:
-            return Finished(status, counts, [], str(error), bypasses)
+            return Finished(status, observed, [], str(error))
 
 
-def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+@contextmanager
+def signals_left_to_this_thread() -> Iterator[None]:
+    """Keeps the threads that start in its block from getting signals, which `run_command` would pass on twice."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_PASSED_ON, signal.SIGCHLD])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Watcher:
+    """Reads the journal while the command runs."""
+
+    def __init__(self, tally: str, on_news: Callable[[Observed], None] | None) -> None:
+        self._tally = tally
+        self._journal = JournalReader(tally)
+        self._on_news = on_news
+        self._has_news = False
+        self._next_news = 0.0
+        self._announced: set[str] = set()
+
+    def look(self) -> None:
+        """Takes in what is new."""
+        self._has_news |= self._journal.read()
+        for event in self._journal.newly_slow():
+            self._announce(event)
+        if self._on_news and self._has_news and time.monotonic() >= self._next_news:
+            self._has_news = False
+            self._on_news(self.observed())
+            self._next_news = time.monotonic() + _NEWS_SECONDS
+
+    def observed(self) -> Observed:
+        """Returns all that is known now."""
+        self._journal.read()
+        libraries = self._journal.not_covered()
+        if libraries.pop("cuda.core", "") and all(each.origin != "cuda.core" for each in self._journal.events()):
+            libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
+        return Observed(totals(Folder(self._tally, private=True)), self._journal, libraries)
+
+    def _announce(self, event: ReportedEvent) -> None:
+        # Every rank compiles a graph for itself. An outer run reads the same lines, and announces them.
+        if event.id not in self._announced and RUN_VARIABLE not in os.environ:
+            self._announced.add(event.id)
+            warn(slow_compiles.announcement(event.title, event.origin))
+
+
+def _supervise(command: Sequence[str], environment: dict[str, str], look: Callable[[], None]) -> int:
     if threading.current_thread() is not threading.main_thread():
-        return subprocess.call(command, env=environment, close_fds=False)
+        return _wait(subprocess.Popen(command, env=environment, close_fds=False), look)
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
@@ -100,7 +167,7 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
         for number in early:
             pass_on(number)
         if not hasattr(signal, "sigtimedwait"):
-            return child.wait()
+            return _wait(child, look)
         awaited = [*watched, signal.SIGCHLD]
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         while (status := child.poll()) is None:
@@ -112,9 +179,17 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
                 and (received.si_code <= 0 or received.si_signo == signal.SIGHUP)
             ):
                 pass_on(received.si_signo)
+            look()
         return status
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             with suppress(TypeError):
                 signal.signal(number, handler)
+
+
+def _wait(child: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(_POLL_SECONDS)
+        look()

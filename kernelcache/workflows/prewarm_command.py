@@ -34,7 +34,7 @@ def used_by(command: Sequence[str], targets: list[str], directory: str | None, r
     for gpu in distinct_gpus(targets) or [""]:
         finished, uses = _run(command, gpu, directory, report)
         entries |= {record.entry.id: record.entry for record in finished.records}
-        bypassed = max(bypassed, finished.counts.bypassed)
+        bypassed = max(bypassed, finished.observed.counts.bypassed)
         if StandInUse.TARGET not in uses:
             break
         uses_by_gpu[gpu] = uses

@@ -86,7 +86,7 @@ def rebuild(
         report.warnings.append(
             f"These were built from the code here, which is not as recorded: {', '.join(sorted(changed))}."
         )
-    if bypassed := sum(finished.counts.bypassed for finished, _ in outcomes):
+    if bypassed := sum(finished.observed.counts.bypassed for finished, _ in outcomes):
         report.warnings.append(f"{counted(bypassed, 'build')} bypassed the cache; KERNELCACHE_LOG=info says why.")
     report.warnings += [
         f"No recorded Triton kernel is in the module {name}."

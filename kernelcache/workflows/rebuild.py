@@ -17,7 +17,7 @@ from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import Snapshot
 from kernelcache.compilers.targets import is_cuda
 from kernelcache.compilers.toolchains import find_toolchain
-from kernelcache.entries.entry import MEMO, NEEDS, Entry, Recipe
+from kernelcache.entries.entry import LINE, MEMO, NEEDS, POSITION, Entry, Recipe
 from kernelcache.entries.key import digest
 from kernelcache.errors import CompileError, KernelCacheError
 from kernelcache.jitting.codegen import job as jobs
@@ -26,6 +26,8 @@ from kernelcache.settings.folder import Folder
 
 # Signs of internal symbols, anonymous namespaces, line tables, and a header's __FILE__.
 _UNREPEATABLE = (b"_INTERNAL_", b"_GLOBAL__N_", b".debug_line", b"/include/", SCRATCH_PREFIX.encode())
+
+_KEPT_LABELS = (NEEDS, LINE, POSITION)
 
 
 class CannotRebuild(KernelCacheError):
@@ -76,7 +78,7 @@ def job_for(entry: Entry, target: str, folder: Folder | None, find: packs.FindEn
 
 def obtain_again(client: Client, job: Job | FilesJob, recorded: Entry, rejected: tuple[Entry, ...] = ()) -> Obtained:
     """Finds or builds the kernel of a job that was made from `recorded`. Raises CompileError or CannotRebuild."""
-    labels = {part: label for part, label in recorded.labels.items() if part in job.key.parts or part == NEEDS}
+    labels = {part: label for part, label in recorded.labels.items() if part in job.key.parts or part in _KEPT_LABELS}
     has_no_compiler = job.key.toolchain == NO_TOOLCHAIN and not rejected
     request = Request(
         job.key, recorded.name, recorded.origin, labels=labels, any_toolchain=has_no_compiler, rejected=rejected

@@ -60,7 +60,7 @@ def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot
     while True:
         frozen = freeze()
         job = make_source_job(frozen, wanted.key.target, client.folder)
-        request = wanted._replace(key=job.key, check=_check_for(frozen, client))
+        request = wanted._replace(key=job.key, check=_check_for(frozen, client), sources=frozen.program.texts)
         claim = client.begin(request)
         # A miss cannot say which installed headers matter, so all are checked. If any has changed, so has the key.
         if claim.entry or _is_current(frozen, None, client):

@@ -40,6 +40,10 @@ class Program(NamedTuple):
         parts["include path"] = _lines([f"[{tree}]/{folder}" for tree, folder in self.search])
         return parts | {f"installed headers {name}": identity for name, identity in self.trees.items()}
 
+    def texts(self) -> list[bytes]:
+        """Lists its source and the user's headers."""
+        return [self.source, *self.headers.values()]
+
     def compile(self, nvrtc: Nvrtc, target: str, roots: Mapping[str, str], more_options: tuple[str, ...] = ()) -> Built:
         """Compiles the program for `target`. `roots` says where each installed tree is on this machine."""
         headers = dict(self.headers)

@@ -18,6 +18,12 @@ _BUILT_IN = (
     "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame,"
     "torch.utils.cpp_extension,flashinfer.jit.core,cupy.cuda.compiler"
 )
+# Libraries that compile and have no adapter here. A run's report names those that its job imported.
+# It names cuda.core only if the program did not ask for that adapter.
+UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,tilelang,cutlass,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
+# The folders of the runs that are under way, separated as in PATH.
+_RUN_VARIABLE = "_KERNELCACHE_RUNS"
+_MAX_NOTES_BYTES = 1 << 20
 
 
 def watch(names: "list[str]") -> None:
@@ -74,12 +80,28 @@ class _Loader:
 
 
 def _activate(name: str, library: "Any") -> None:
+    if name in UNCOVERED.split(",") and name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
+        return _note_not_covered(name, "there is no adapter for it")
     try:
         from kernelcache.integrations.registry import activate
 
-        activate(name, library)
+        name, why_not = activate(name, library)
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
+        name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
+    if why_not:
+        _note_not_covered(name, why_not)
+
+
+def _note_not_covered(name: str, why: str) -> None:
+    for folder in filter(None, os.environ.get(_RUN_VARIABLE, "").split(os.pathsep)):
+        # Importing contextlib would slow every start.
+        try:
+            with open(os.path.join(folder, "libraries"), "ab", buffering=0) as file:
+                if file.tell() < _MAX_NOTES_BYTES:
+                    file.write(f"{name}\t{' '.join(why.split())[:300]}\n".encode(errors="replace"))
+        except OSError:
+            continue
 
 
 def _run_the_next_sitecustomize() -> None:
@@ -100,4 +122,6 @@ def _run_the_next_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     watch(os.environ.get(WATCHED_VARIABLE, _BUILT_IN).split(","))
+    if _RUN_VARIABLE in os.environ:
+        watch(UNCOVERED.split(","))
     _run_the_next_sitecustomize()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache.errors import DamagedRecord, KernelCacheError
 from kernelcache.settings.folder import Folder, can_write, remove_tree
-from kernelcache.storage.local.database import Database, database_path
+from kernelcache.storage.local.database import BY_NAME, BY_NAME_AND_TARGET, Database, database_path
 from kernelcache.storage.local.record_files import STORE_NAME
 from kernelcache.support import forks
 from kernelcache.support.imports import late
@@ -193,7 +193,7 @@ class Connection:
         """Makes the store. Of any number of racing processes one rename wins, and all open a finished database."""
         draft = self.folder.make(f"new-{os.urandom(8).hex()}")
         try:
-            writer.create_database(draft)
+            writer.create_database(draft, (BY_NAME, BY_NAME_AND_TARGET))
             self.folder.share(os.path.join(draft, os.path.basename(self._path)))
             os.rename(draft, os.path.join(self.folder.root, STORE_NAME))
         except OSError as error:

@@ -18,6 +18,10 @@ else:
 
 T = TypeVar("T")
 
+# Expressions that the database has an index on: an index row's first bytes, up to its "target" or its "toolchain".
+BY_NAME = "substr(tag, 2, instr(tag, x'a6746172676574') - 2)"
+BY_NAME_AND_TARGET = "substr(tag, 2, instr(tag, x'a9746f6f6c636861696e') - 2)"
+
 
 def database_path(folder: Folder) -> str:
     """Returns the path of a folder's database, for the folder's format version."""

@@ -14,7 +14,7 @@ else:
 # Rows for each transaction, so that no job waits behind a long one.
 _BATCH = 200
 _FIRST_IN_QUEUE = (
-    "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename "
+    "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename, key "
     "FROM Cache WHERE key IS NOT ? {} ORDER BY store_time LIMIT 1"
 )
 
@@ -24,11 +24,11 @@ def seems_within(database: Database, limit: int) -> bool:
     return bool(database.query("SELECT value FROM Settings WHERE key = 'size' AND value BETWEEN 0 AND ?", limit))
 
 
-def evict(database: Database, limit: int, keep: str) -> tuple[int, bool]:
-    """Inside a write, removes entries other than `keep`. Returns how many, and whether another write must go on."""
+def evict(database: Database, limit: int, keep: str) -> tuple[list[str], bool]:
+    """Inside a write, removes entries other than `keep`. Returns their ids, and whether another write must go on."""
     _, size = database.usage()
     database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
-    evicted = 0
+    evicted: list[str] = []
     for _ in range(_BATCH):
         if size <= limit:
             return evicted, False
@@ -37,7 +37,7 @@ def evict(database: Database, limit: int, keep: str) -> tuple[int, bool]:
         first = database.query(_FIRST_IN_QUEUE.format("AND store_time > ?"), keep, future)
         if not (first := first or database.query(_FIRST_IN_QUEUE.format(""), keep)):
             return evicted, False
-        ((rowid, placed, row_size, name),) = first
+        ((rowid, placed, row_size, name, key),) = first
         used = database.files.last_used(name)
         if used <= time.time() and not used <= placed <= future:
             # It was read since it took its place in the queue, so it moves to where it belongs.
@@ -45,5 +45,5 @@ def evict(database: Database, limit: int, keep: str) -> tuple[int, bool]:
         else:
             database.drop_row(rowid, name)
             size -= row_size
-            evicted += 1
+            evicted.append(str(key))
     return evicted, True

@@ -10,7 +10,7 @@ from kernelcache.settings.folder import Folder
 from kernelcache.support.files import read_file
 
 # The folders that hold them.
-TOOLCHAINS, PLANS = "toolchains", "plans"
+TOOLCHAINS, PLANS, MISSES = "toolchains", "plans", "misses"
 _MAX_MEMO_BYTES = 16 << 20
 _memos: dict[str, str] = {}
 

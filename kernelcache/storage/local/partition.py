@@ -2,23 +2,27 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
+from kernelcache.entries.index_row import IndexRow, decode_index, encode_index, start_of_index
 from kernelcache.entries.record import Record
 from kernelcache.settings.folder import Folder, remove_tree
-from kernelcache.storage.local import eviction
+from kernelcache.storage.local import eviction, removals
 from kernelcache.storage.local.connection import Connection, StoreFault
-from kernelcache.storage.local.database import Database
+from kernelcache.storage.local.database import BY_NAME, BY_NAME_AND_TARGET, Database
 from kernelcache.storage.local.record_files import Draft, RecordFiles
 from kernelcache.support.blob import Blob
 from kernelcache.support.files import ABANDONED_SECONDS, abandoned_drafts, draft_in
 
 # Rows for each query or transaction in long work, so that no job waits behind it.
 _BATCH = 200
+# How many entries a miss is compared with, on each side of it.
+_NAMESAKES, _ANY_NEARBY = 500, 100
+_COLUMNS = "rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename"
 _UNFINISHED_STORE = r"(?:new|old)-[0-9a-f]{16}"
 # True of every row that kernelcache wrote.
 _OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
@@ -48,7 +52,7 @@ class Partition:
         """
         entry_id, index_row = record.entry.id, encode_index(record.entry, record.version)
 
-        def add_row(database: Database) -> tuple[int, bool] | None:
+        def add_row(database: Database) -> tuple[list[str], bool] | None:
             if unless_changed_from is not None and database.file_names(entry_id) not in ([], unless_changed_from):
                 return None
             if entry_id[:2] not in self._swept_shards:
@@ -56,7 +60,7 @@ class Partition:
                 _remove_files(_orphans(database, entry_id[:2]))
             database.set_record(entry_id, Draft(path, len(record.data)), index_row)
             if self._has_counted and eviction.seems_within(database, limit):
-                return 0, False
+                return [], False
             self._has_counted = True
             return eviction.evict(database, limit, keep=entry_id)
 
@@ -77,7 +81,8 @@ class Partition:
         while is_unfinished:
             more, is_unfinished = self.connection.write(lambda database: eviction.evict(database, limit, entry_id))
             evicted += more
-        return evicted
+        removals.note(self.folder, evicted, is_eviction=True)
+        return len(evicted)
 
     def ids(self, prefix: str = "") -> list[str]:
         """Lists the ids that start with `prefix`, in order."""
@@ -91,7 +96,7 @@ class Partition:
         position, among = ("+rowid", "key >= ? AND key < ?") if prefix else ("rowid", "TRUE")
         bounds = (prefix, prefix + "g") if prefix else ()
         query = (
-            "SELECT rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename FROM Cache "
+            f"SELECT {_COLUMNS} FROM Cache "
             f"WHERE {position} > ? AND {among} AND {_OURS} ORDER BY {position} LIMIT {_BATCH}"
         )
 
@@ -103,6 +108,33 @@ class Partition:
             for _, key, tag, size, name in found:
                 yield decode_index(tag, key, size, files.last_used(name))
             found = batch(found[-1][0]) if len(found) == _BATCH else []
+
+    def rows_like(self, wanted: IndexRow, known: dict[int, IndexRow]) -> list[IndexRow]:
+        """Lists the entries that were stored just before and after a row: of its name and target, its name, and any.
+
+        Their number is bounded, and indexes find them. `known` holds rows that are decoded already, by their rowid.
+        """
+
+        def rowids(database: Database) -> set[int]:
+            (anchor,), *_ = *database.query("SELECT rowid FROM Cache WHERE key = ?", wanted.id), (sys.maxsize,)
+            searches: list[tuple[str, object, int]] = [("1 = ?", 1, _ANY_NEARBY)]
+            if wanted.name:
+                searches.append((f"{BY_NAME} = ?", start_of_index(wanted.name), _NAMESAKES))
+                searches.append((f"{BY_NAME_AND_TARGET} = ?", start_of_index(wanted.name, wanted.target), _NAMESAKES))
+            return {
+                rowid
+                for condition, value, limit in searches
+                for side in ("< ? ORDER BY rowid DESC", "> ? ORDER BY rowid")
+                for (rowid,) in database.query(
+                    f"SELECT rowid FROM Cache WHERE {condition} AND rowid {side} LIMIT {limit}", value, anchor
+                )
+            }
+
+        found = self.connection.read(rowids, set[int]())
+        query = f"SELECT {_COLUMNS} FROM Cache WHERE rowid IN ({', '.join(map(str, found - known.keys()))}) AND {_OURS}"
+        for rowid, key, tag, size, _ in self.connection.read(lambda database: database.query(query), list[Any]()):
+            known[rowid] = decode_index(tag, key, size, 0.0)
+        return [known[rowid] for rowid in found if rowid in known]
 
     def usage(self) -> tuple[int, int]:
         """Counts the entries, and the bytes of their records."""

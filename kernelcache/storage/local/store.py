@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from kernelcache.entries.entry import supersedes
 from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
+from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import DamagedStore, StoreFault
 from kernelcache.storage.local.database import Database
 from kernelcache.storage.local.partition import Partition
@@ -33,6 +35,9 @@ T = TypeVar("T")
 
 # Trimming two partitions together lists every entry, so it frees this share of the limit more than it must.
 _SLACK = 0.05
+
+# By format version and rowid.
+KnownRows = dict[int, dict[int, IndexRow]]
 
 
 class Stored(NamedTuple):
@@ -112,6 +117,16 @@ class Store:
                     listed.add(row.id)
                     yield row
 
+    def rows_like(self, wanted: IndexRow, known: KnownRows | None = None) -> list[IndexRow]:
+        """Lists entries to compare a miss with, in a time that does not grow with the store. None has its last use.
+
+        A caller with many misses passes one `known` for all, so that no row is decoded twice.
+        """
+        rows = list(self.rows(wanted.id[:HALF_ID]))
+        for version, partition in self.partitions.items():
+            rows += partition.rows_like(wanted, {} if known is None else known.setdefault(version, {}))
+        return list({row.id: row for row in reversed(rows)}.values())
+
     def usage(self) -> tuple[int, int]:
         """Counts the entries, and the bytes of their records."""
         counts, sizes = zip(*(partition.usage() for partition in self.partitions.values()))
@@ -135,6 +150,7 @@ class Store:
         """Deletes every entry, or only the damaged database with its entries."""
         for partition in self.partitions.values():
             partition.connection.discard(damaged)
+        removals.forget(self.folder)
 
     def mending(self, action: Callable[[], T], events: Events) -> T:
         """Runs `action`. If a database is ruined, it reports that, and runs it again with a new one."""
@@ -175,6 +191,7 @@ class Store:
         oldest = selection.least_recently_used(rows, excess + int(limit * _SLACK))
         for version, partition in self.partitions.items():
             partition.remove([row.id for row in oldest if row.format == version])
+        removals.note(self.folder, [row.id for row in oldest], is_eviction=True)
         return len(oldest)
 
 

@@ -40,9 +40,9 @@ class LocalTier:
         """Lists the ids with a prefix, each after the time when it was compiled."""
         return [(row.created, row.id) for row in self.rows(prefix)]
 
-    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
-        """Lists every entry."""
-        return self.rows()
+    def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
+        """Lists a bounded number of entries, those with the same name first of all."""
+        return self.guarded(lambda store: store.rows_like(wanted), list[IndexRow](), report=False)
 
     def rows(self, prefix: str = "") -> list[IndexRow]:
         """Lists the entries whose ids start with `prefix`."""

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import diskcache
@@ -39,8 +39,8 @@ class Writer(diskcache.Cache):  # type: ignore[misc]
             raise timeout.__context__ or timeout from None
 
 
-def create_database(directory: str) -> None:
-    """Makes diskcache's own tables in a folder that no other process knows yet."""
+def create_database(directory: str, indexed: Iterable[str]) -> None:
+    """Makes diskcache's own tables in a folder that no other process knows yet, with an index on each expression."""
 
     class Blank(diskcache.Cache):  # type: ignore[misc]
         # diskcache expands $VARS in the folder's name, so it never gets to see the real one.
@@ -50,6 +50,8 @@ def create_database(directory: str) -> None:
     try:
         # Lets the total size be counted without reading the index rows.
         blank._sql("CREATE INDEX Cache_size ON Cache (size)")
+        for number, expression in enumerate(indexed):
+            blank._sql(f"CREATE INDEX Cache_expression_{number} ON Cache ({expression})")
         # Only now, since a log of all the steps above would take many times the database's own space.
         blank.reset("sqlite_journal_mode", "wal")
     finally:

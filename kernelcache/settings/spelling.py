@@ -1,0 +1,39 @@
+"""Suggests the right name for a misspelt variable or key."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import difflib
+else:
+    difflib = late("difflib")
+
+_PREFIX = "KERNELCACHE_"
+# Lower, and the variables that Kubernetes makes for a service called kernelcache would count as misspelt.
+_LIKENESS = 0.75
+
+
+def closest(word: str, meanings: Mapping[str, str]) -> str | None:
+    """Returns the meaning of the spelling that is most like `word`, if any is like it."""
+    found = difflib.get_close_matches(word[:100], meanings, 1, _LIKENESS)
+    return meanings[found[0]] if found else None
+
+
+def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) -> list[str]:
+    """Describes each variable that nothing reads, and that looks like one of ours.
+
+    `by_argument` has the settings' variables by their names as arguments, which people also try.
+    """
+    known = {*by_argument.values(), *others}
+    meanings = {variable.removeprefix(_PREFIX): variable for variable in known}
+    meanings |= {argument.upper(): variable for argument, variable in by_argument.items()}
+    notices = []
+    for name in sorted(name for name in os.environ if name[:1] in "Kk" and name not in known):
+        match = re.fullmatch(r"K[ERNAL]{4,6}_?C[ACHES]{3,5}_+(.+)", name.upper())
+        if match and (meant := closest(match[1], meanings)):
+            notices.append(f"{name} is not a setting, and is ignored; did you mean {meant}?")
+    return notices

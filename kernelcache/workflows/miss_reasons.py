@@ -1,0 +1,92 @@
+"""Gives each kernel that a job compiled a reason. It runs once the job has ended, so the job pays nothing for it."""
+
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from kernelcache.entries.explain import Explanation
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.nearest import is_same_kernel
+from kernelcache.entries.run_entries import is_report
+from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.report import ReportedEvent
+from kernelcache.settings.folder import choose_folder
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.local.connection import StoreFault
+from kernelcache.storage.local.store import store_in
+from kernelcache.storage.remote.backend import Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.workflows import shared_runs
+from kernelcache.workflows.explaining import Explainer, readable_bundles
+
+# The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
+_MIN_SECONDS, _SHARE = 3.0, 0.05
+# How many of a remote's entries are read, and how many at a time.
+_REMOTE_ROWS, _READERS = 200, 16
+_NOT_STORED = "it is not in the store: that is turned off or cannot be written, or it has been evicted since"
+
+
+def reasons_for(misses: list[ReportedEvent], journal: JournalReader, settings: Settings) -> dict[str, str]:
+    """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out."""
+    own_ids = dict.fromkeys(event.id for event in sorted(misses, key=lambda event: -event.seconds))
+    deadline = time.process_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
+    bundles = readable_bundles(journal.bundles)
+    stores = [(store := store_in(folder), Explainer(store, bundles)) for folder in journal.folders]
+    reasons: dict[str, str] = {}
+    unexplained: list[tuple[Explainer, IndexRow]] = []
+    for entry_id in own_ids:
+        if time.process_time() > deadline:
+            break
+        reasons[entry_id] = _NOT_STORED
+        for store, explainer in stores:
+            with suppress(StoreFault):
+                if row := next(store.rows(entry_id), None):
+                    explanation = explainer.explain(row, own_ids=own_ids)
+                    reasons[entry_id] = explanation.in_one_line()
+                    if not _names_the_cause(explanation, own_ids):
+                        unexplained.append((explainer, row))
+    # On a fresh node, the entries that the job used to hit are only in the remote.
+    if unexplained and (shared := _remote_rows([row for _, row in unexplained], journal.used_ids, settings)):
+        for explainer, row in unexplained:
+            with suppress(StoreFault):
+                if time.process_time() < deadline:
+                    reasons[row.id] = explainer.explain(row, shared, own_ids).in_one_line()
+    return reasons
+
+
+def _names_the_cause(explanation: Explanation, own_ids: Collection[str]) -> bool:
+    nearest, wanted = explanation.nearest, explanation.wanted
+    if nearest is None:
+        return explanation.removal is not None
+    return nearest.id not in own_ids and nearest.target == wanted.target and is_same_kernel(nearest, wanted)
+
+
+def _remote_rows(misses: list[IndexRow], used_ids: Collection[str], settings: Settings) -> list[IndexRow]:
+    """Lists as many of the remotes' entries as come within the timeout, the likeliest first."""
+    rows: list[IndexRow] = []
+    names, kernels = {row.name for row in misses}, {row.id[:HALF_ID] for row in misses}
+
+    def gather(remote: Remote) -> None:
+        listed = [each for each in remote.entries().values() if each.id not in used_ids and not is_report(each.id)]
+        if all(each.index_row is not None for each in listed):
+            rows.extend(row for row in map(remote.row, listed) if row.name in names or row.id[:HALF_ID] in kernels)
+            return
+        listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
+        pool = ThreadPoolExecutor(_READERS, "kernelcache-remote")
+        try:
+            for row in pool.map(remote.row, listed[:_REMOTE_ROWS]):
+                rows.append(row)
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    for address in [] if settings.disable else shared_runs.addresses_of(choose_folder(settings.directory), settings):
+        with suppress(RemoteFault):
+            breaker = CircuitBreaker(address, settings.remote_timeout)
+            breaker.remote()
+            deadline = time.monotonic() + settings.remote_timeout
+            breaker.in_time(gather)
+    return rows.copy()

@@ -1,0 +1,159 @@
+"""Runs a job under the cache, and makes, keeps and shares its report."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from kernelcache.entries.entry import encodable
+from kernelcache.errors import KernelCacheError
+from kernelcache.events import run_log
+from kernelcache.events.event import BYPASS, MISS
+from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
+from kernelcache.settings.folder import Folder, can_write, choose_folder
+from kernelcache.settings.settings import Settings
+from kernelcache.support.files import draft_in
+from kernelcache.support.imports import late
+from kernelcache.support.limits import cause_of
+from kernelcache.support.log import warn
+from kernelcache.workflows.command import Finished, Observed, run_command
+from kernelcache.workflows.secrets import masker
+
+if TYPE_CHECKING:
+    from kernelcache.workflows import miss_reasons, shared_runs
+else:
+    miss_reasons = late("kernelcache.workflows.miss_reasons")
+    shared_runs = late("kernelcache.workflows.shared_runs")
+
+_UNFINISHED = "its compile had not finished"
+_NOT_COMPARED = "it has not been compared with earlier entries"
+
+
+class Ran(NamedTuple):
+    """How a job ended, and its report."""
+
+    finished: Finished
+    report: RunReport
+    # Why the report's file was not written, or "".
+    report_fault: str
+
+
+def run_job(command: Sequence[str], settings: Settings, job: str, *, record: bool, report_path: str | None) -> Ran:
+    """Runs a command to its end. Raises CannotStart if it cannot be started.
+
+    The report's file is also written as the job goes on, since a scheduler may kill this process together with it.
+    """
+    reporter = _Reporter(command, job)
+    folder = None if settings.disable else choose_folder(settings.directory)
+
+    def write_so_far(observed: Observed | None) -> None:
+        if report_path and not _is_a_stream(report_path):
+            _write(report_path, reporter.report(observed, None, {}))
+
+    if report_path:
+        _check_destination(report_path)
+        write_so_far(None)
+    finished = run_command(command, settings.directory, record=record, on_news=write_so_far if report_path else None)
+    observed = finished.observed
+    reporter.stop_clock()
+    compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
+    reasons = miss_reasons.reasons_for(compiled, observed.journal, settings) if compiled else {}
+    report = reporter.report(observed, finished.status, reasons)
+    report_fault = _write(report_path, report) if report_path else ""
+    if folder:
+        _keep(report, folder, settings)
+    return Ran(finished, report, report_fault)
+
+
+class _Reporter:
+    """Makes the reports of one run."""
+
+    def __init__(self, command: Sequence[str], job: str) -> None:
+        self._blank = RunReport(
+            os.urandom(8).hex(), encodable(job), encodable(os.uname().nodename), time.time(), 0.0, None, Totals(), 0, {}
+        )
+        self._masked = masker(command)
+        self._started = time.monotonic()
+        self._ended: float | None = None
+
+    def stop_clock(self) -> None:
+        """Notes that the job has ended."""
+        self._ended = time.monotonic()
+
+    def report(self, observed: Observed | None, status: int | None, reasons: dict[str, str]) -> RunReport:
+        """Makes a report. `reasons` are those of the misses that were compiled, by their entries' ids."""
+        if observed is None:
+            return self._blank
+        counts, journal = observed.counts, observed.journal
+        unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
+        events = [*(self._with_reason(event, reasons) for event in journal.events()), *unfinished]
+        kept = within_the_limit(events)
+        totals = Totals(
+            counts.disk_hits + counts.bundle_hits + counts.remote_hits,
+            counts.misses + len(unfinished),
+            counts.bypassed,
+            counts.compile_seconds + sum(event.seconds for event in unfinished),
+            counts.saved_seconds,
+        )
+        return self._blank._replace(
+            seconds=(self._ended or time.monotonic()) - self._started,
+            status=status,
+            totals=totals,
+            errors=counts.errors,
+            not_covered={name: self._masked(why) for name, why in observed.not_covered.items()},
+            events=kept,
+            events_left_out=len(events) - len(kept),
+        )
+
+    def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
+        if event.outcome == BYPASS:
+            return event._replace(reason=self._masked(event.reason))
+        if event.outcome == MISS and not event.reason:
+            return event._replace(reason=reasons.get(event.id, _NOT_COMPARED))
+        return event
+
+
+def _keep(report: RunReport, folder: Folder, settings: Settings) -> None:
+    """Puts a report in the folder's log and in the remotes. A job that has met a fault has warned of it already."""
+    # A read-only cache is meant to stay as it is.
+    with suppress(OSError):
+        run_log.add(folder, report)
+    if (folder.network or settings.remote) and not settings.remote_read_only:
+        for fault in shared_runs.share(report, folder, settings):
+            if not report.errors:
+                warn(f"the run's report is not shared, as {fault}.")
+
+
+def _is_a_stream(path: str) -> bool:
+    """Whether it is such as a pipe or /dev/stdout, which a rename would destroy."""
+    return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def _check_destination(path: str) -> None:
+    """Raises before the job starts, and not after days of it."""
+    if os.path.isdir(path):
+        raise KernelCacheError(f"the report cannot be written to {path}: it is a folder")
+    if not _is_a_stream(path) and not can_write(os.path.dirname(os.path.realpath(path))):
+        raise KernelCacheError(f"the report cannot be written to {path}: its folder is read-only")
+    if not _is_a_stream(path) and path.lower().endswith((".py", ".sh", ".kcb", ".toml")) and os.path.exists(path):
+        raise KernelCacheError(f"{path} is not a report, so it is not overwritten; choose another name")
+
+
+def _write(path: str, report: RunReport) -> str:
+    """Writes a report's JSON, whole or not at all. Returns why it could not, or ""."""
+    data = f"{json.dumps(report.to_json(), indent=1)}\n".encode()
+    try:
+        if _is_a_stream(path):
+            with open(path, "ab") as stream:
+                stream.write(data)
+            return ""
+        os.makedirs(folder := os.path.dirname(path := os.path.realpath(path)), exist_ok=True)
+        with draft_in(folder) as (file, draft):
+            file.write(data)
+            file.flush()
+            os.replace(draft, path)
+    except OSError as error:
+        return f"the report cannot be written to {path}: {cause_of(error)}"
+    return ""

@@ -1,0 +1,114 @@
+"""Run reports in a remote, where they cover a fleet. A report is only data, so no signature is asked of one."""
+
+import json
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from kernelcache.entries.entry import MEMO, Entry
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import SIBLING_PREFIX
+from kernelcache.entries.record import decode, encode
+from kernelcache.entries.run_entries import ORIGIN, REPORT_PREFIX, report_key
+from kernelcache.errors import DamagedRecord
+from kernelcache.events.report import RunReport
+from kernelcache.settings.address import Address
+from kernelcache.settings.folder import Folder
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.remote.backend import Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+
+MAX_RUNS = 5000
+MAX_BYTES = 200_000_000
+# One upload in this many trims the reports, as listing them all takes a while.
+_TRIM_EVERY = 32
+_MAX_JSON_BYTES = 64 << 20
+_SUMMARY = "summary"
+_READERS = 16
+
+
+def addresses_of(folder: Folder, settings: Settings) -> list[Address]:
+    """Lists the remotes that a job uses."""
+    remote = settings.remote and settings.remote.with_token(settings.remote_token)
+    return list({str(address): address for address in (folder.network, remote) if address}.values())
+
+
+def share(report: RunReport, folder: Folder, settings: Settings) -> list[RemoteFault]:
+    """Uploads a report to each remote, within its timeout, and returns the faults."""
+    record, faults = encode(entry_for(report)), []
+    for address in addresses_of(folder, settings):
+        breaker = CircuitBreaker(address, settings.remote_timeout)
+        try:
+            breaker.in_time(lambda remote: remote.upload(record, settings.signing_key))
+        except RemoteFault as fault:
+            faults.append(fault)
+            continue
+        if os.urandom(1)[0] % _TRIM_EVERY == 0:
+            # A job need not have the right to remove.
+            with suppress(RemoteFault):
+                breaker.in_time(trim)
+    return faults
+
+
+def trim(remote: Remote) -> None:
+    """Removes the oldest reports that are past the bounds."""
+    size, oldest = 0, []
+    for count, each in enumerate(sorted(remote.list(REPORT_PREFIX), key=lambda each: -each.time)):
+        size += each.bytes
+        if count >= MAX_RUNS or size > MAX_BYTES:
+            oldest.append(each.id)
+    if oldest:
+        remote.remove(oldest)
+
+
+def summaries(remote: Remote, job: str | None, limit: int) -> list[RunReport]:
+    """Lists the latest runs, or those of one job, without their events."""
+    prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
+    latest = sorted(remote.list(prefix), key=lambda each: -each.time)[:limit]
+    with ThreadPoolExecutor(_READERS, "kernelcache-remote") as pool:
+        found = [report for row in pool.map(remote.row, latest) if (report := summary_in(row))]
+    return sorted(found, key=lambda report: -report.started)
+
+
+def whole(remote: Remote, summary: RunReport) -> RunReport | None:
+    """Fetches a run's report. Returns None if it is gone or damaged."""
+    entry_id = entry_id_of(summary)
+    with suppress(DamagedRecord):
+        if (data := remote.get(entry_id, use=False)) is not None:
+            return report_in(decode(data, entry_id).entry)
+    return None
+
+
+def entry_id_of(report: RunReport) -> str:
+    """Returns the id of a report's entry."""
+    return report_key(report.job, report.id).id
+
+
+def entry_for(report: RunReport) -> Entry:
+    """Makes a report's entry. Its header has the totals, so that a listing needs no more."""
+    # A longer detail would stand in an index row as its digest.
+    brief = report._replace(not_covered=dict.fromkeys(report.not_covered, ""))
+    return Entry(
+        report_key(report.job, report.id),
+        zlib.compress(json.dumps(report.to_json()).encode()),
+        name=report.job,
+        origin=ORIGIN,
+        role=MEMO,
+        details={_SUMMARY: json.dumps(brief.to_json(with_events=False))},
+    )
+
+
+def summary_in(row: IndexRow) -> RunReport | None:
+    """Reads the totals in a report's index row. Returns None if it has none."""
+    with suppress(KeyError, ValueError, RecursionError):
+        report = RunReport.from_json(json.loads(row.details[_SUMMARY]))
+        return report if entry_id_of(report) == row.id else None
+    return None
+
+
+def report_in(entry: Entry) -> RunReport | None:
+    """Reads a report's entry. Returns None if it holds none."""
+    with suppress(zlib.error, ValueError, RecursionError):
+        return RunReport.from_json(json.loads(zlib.decompressobj().decompress(entry.binary, _MAX_JSON_BYTES)))
+    return None
