@@ -86,7 +86,7 @@ class CircuitBreaker:
         if not insist:
             if self.is_tripped():
                 return otherwise
-            if self._seconds_lost > _MAX_LOSS * self.timeout:
+            if self.is_slower_than_compiling():
                 raise self.trip(TooSlow(f"the remote {self.address} is slower than compiling"))
         try:
             self.remote()
@@ -139,6 +139,10 @@ class CircuitBreaker:
         if seconds > 0:
             loss = min(waited - seconds, self.timeout) if waited else -max(seconds, _PROMPT_SHARE * self.timeout)
             self._seconds_lost = max(self._seconds_lost + loss, -_MAX_CREDIT * self.timeout)
+
+    def is_slower_than_compiling(self) -> bool:
+        """Whether lookups have outrun their kernels' compile times by several timeouts."""
+        return self._seconds_lost > _MAX_LOSS * self.timeout
 
     def trip(self, fault: RemoteFault) -> RemoteFault:
         """Stops calls until a probe finds the remote well. Returns the fault."""
