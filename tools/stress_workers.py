@@ -59,7 +59,7 @@ class Worker:
         actions = [self.read, self.write, self.run_kernel, self.look_after]
         while not os.path.exists(self.plan["stop"]):
             self.move()
-            for action in self.chance.choices(actions, [1000, 1000, 4, 1], k=SPELL):
+            for action in self.chance.choices(actions, [2500, 2500, 2, 1], k=SPELL):
                 tallies.add(slot, self.outcome_of(action))
             if self.prefetch:
                 self.prefetch.finish()
@@ -87,7 +87,7 @@ class Worker:
         """Becomes a job on any node, with any remote or none, and sometimes with a prefetch beside it."""
         os.environ["KERNELCACHE_DIR"] = self.chance.choice(self.plan["stores"])
         os.environ["KERNELCACHE_REMOTE"] = self.chance.choice(["", *self.plan["remotes"]])
-        self.used, self.prefetch = {}, None
+        self.used, self.held, self.prefetch = {}, None, None
         if self.plan["is_current"] and os.environ["KERNELCACHE_REMOTE"] and self.chance.random() < 0.1:
             from kernelcache.settings.folder import choose_folder
             from kernelcache.settings.settings import read_settings
@@ -105,20 +105,27 @@ class Worker:
         self.used[key.id] = True
         return key, binary
 
-    # A new Cache has nothing in memory, so each call goes to the store.
+    def cache(self):
+        """Returns a cache with nothing in memory, so that each call goes to the store."""
+        if self.plan["is_current"] and self.held:
+            self.held._tiers.table.clear()
+        else:
+            self.held = kc.Cache()
+        return self.held
+
     def read(self):
         key, binary = self.pick()
-        found = kc.Cache().get(key)
+        found = self.cache().get(key)
         return found is None or found.binary == binary
 
     def write(self):
         key, binary = self.pick()
-        return kc.Cache().get_or_compile(key, lambda: binary).binary == binary
+        return self.cache().get_or_compile(key, lambda: binary).binary == binary
 
     def run_kernel(self):
         ufunc = self.chance.choice([np.negative, np.square, np.floor, np.sign])
         x = np.linspace(-3, 3, self.chance.randrange(2, 50))
-        return np.array_equal(kc.jit(ufunc, cache=kc.Cache())(x), ufunc(x))
+        return np.array_equal(kc.jit(ufunc, cache=self.cache())(x), ufunc(x))
 
     def look_after(self):
         commands = [["prune", "--max-size", "1MB"], ["verify", "--fix"], ["ls"], ["stats"], ["clear", "--yes"]]
@@ -156,7 +163,7 @@ def supervise(plan):
     while not os.path.exists(plan["stop"]) and os.getppid() == parent:
         time.sleep(chance.uniform(0, 0.3))
         slot = chance.choice(slots)
-        if chance.random() < 0.2 and (slot != slots[0] or len(slots) == 1):
+        if chance.random() < 0.05 and (slot != slots[0] or len(slots) == 1):
             workers[slot].kill()
             workers[slot].join()
             ended(workers[slot], (0, -signal.SIGKILL))

@@ -1,6 +1,7 @@
 """The walk through a cache's tiers: memory, the local store, bundles, remotes."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, serves
 from kernelcache.cache.request import Request
@@ -11,6 +12,12 @@ from kernelcache.entries.record import Record
 from kernelcache.events import recording
 from kernelcache.events.event import HIT, MEMORY, REMOTE, Event
 from kernelcache.storage.tier import Tier
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.cache import fetching
+else:
+    fetching = late("kernelcache.cache.fetching")
 
 
 def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
@@ -26,9 +33,6 @@ def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | No
         seconds = entry.compile_seconds
         tiers.events.emit(Event(name, origin, HIT, tier.kind, seconds, "", request.role, entry.id, entry.target))
         tiers.events.note_use(entry.id)
-        if tier.kind == REMOTE and tiers.local:
-            tiers.damage.discard(entry.id)
-            record = tiers.local.put(record, replace=bool(request.rejected))
         if tiers.local and NEEDS in entry.labels:
             tiers.local.mark_used(entry.labels[NEEDS].split())
         recording.note(record)
@@ -44,14 +48,24 @@ def holds(tiers: Tiers, key: Key) -> bool:
 
 
 def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) -> Iterator[tuple[Tier, Record]]:
-    """Yields each sound record that would serve. Any on this machine comes before the best in a remote."""
+    """Yields each sound record that would serve. Any on this machine comes before the best in a remote.
+
+    With `use`, it counts as used, and one from a remote is kept in the store.
+    """
     # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
     insist = tiers.settings.strict or request.any_toolchain
     for group in tiers.groups(remotely=remotely):
         for entry_id in candidate_ids(tiers, request, group, insist):
             for tier in group:
-                record = read(tiers, tier, entry_id, use=use, insist=insist)
+                is_to_keep = use and tier.kind == REMOTE
+                # After a rejection the store's copy may be the bad one, so the remote's own must be seen.
+                if is_to_keep and not request.rejected:
+                    source, record = fetching.fetch(tiers, tier, entry_id, insist=insist)
+                else:
+                    source, record = tier, read(tiers, tier, entry_id, use=use, insist=insist)
                 if record and request.has_rejected(record.entry):
                     tier.reject(record.entry)
                 elif record and serves(record.entry, request) and (not request.check or request.check(record.entry)):
-                    yield tier, record
+                    if is_to_keep and request.rejected:
+                        record = fetching.take_in(tiers, record, replace=True)
+                    yield source, record

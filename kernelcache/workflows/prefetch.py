@@ -44,7 +44,7 @@ class Prefetch:
     ) -> None:
         """`used` lists the ids of all entries that the job has used so far, in the order of their first use."""
         self._job, self._settings, self._store, self._used = job, settings, store, used
-        self._breaker = CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout)
+        self.breaker = CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout)
         self._prefetched = Prefetched(store.folder, str(address), settings.signing_key)
         self._started = time.time()
         self._machine = ""
@@ -53,7 +53,8 @@ class Prefetch:
         self._has_ended = threading.Event()
         # Set once there is no more to fetch.
         self.has_fetched = threading.Event()
-        self._wanted: list[Use] = []
+        # What the last runs used, whether or not it had to be fetched.
+        self.used_before: list[str] = []
         # Held while a record is put aside, so that none arrives after `finish` has cleared up.
         self._keeping = threading.Lock()
         self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
@@ -74,8 +75,8 @@ class Prefetch:
         """Stops fetching, drops what the job did not take, and sends its uses. A dead remote costs one timeout."""
         with self._keeping:
             self._has_ended.set()
-        self._prefetched.remove([use.id for use in self._wanted])
-        if self._used() and self._knows_machine.wait(self._breaker.timeout):
+        self._prefetched.remove(self.used_before)
+        if self._used() and self._knows_machine.wait(self.breaker.timeout):
             # That shows whether the remote is there, and is over within a timeout.
             self._has_read_list.wait()
             self._report_uses()
@@ -85,9 +86,11 @@ class Prefetch:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
             self._knows_machine.set()
-            lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            lists = self.breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            uses = job_lists.worth_fetching(lists, self._bytes_left)
+            self.used_before = [use.id for use in uses]
             self._has_read_list.set()
-            self._fetch_all(job_lists.worth_fetching(lists, self._bytes_left))
+            self._fetch_all(uses)
         except (KernelCacheError, OSError) as fault:
             _log(f"nothing is prefetched: {fault}")
         finally:
@@ -110,13 +113,13 @@ class Prefetch:
 
     def _fetch_all(self, uses: list[Use]) -> None:
         self._prefetched.sweep()
-        if not uses:
+        if not uses or self._has_ended.is_set():
             return
         held = set(self._store.ids())
         for path in self._settings.bundles:
             with suppress(BundleError):
                 held.update(Bundle(path).ids())
-        self._wanted = wanted = [use for use in uses if use.id not in held]
+        wanted = [use for use in uses if use.id not in held]
         size = format_size(sum(use.bytes for use in wanted))
         _log(f"prefetching {counted(len(wanted), 'entry')} ({size}) for the job {self._job}, on {self._machine}")
         small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
@@ -150,7 +153,7 @@ class Prefetch:
                 return
             # The job, or the run of another rank, may have been quicker.
             if not self._prefetched.has(entry_id) and not self._store.ids(entry_id):
-                data = self._breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
+                data = self.breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
                 with self._keeping:
                     if data is None or self._has_ended.is_set():
                         return
@@ -165,7 +168,7 @@ class Prefetch:
         with self._reporting:
             ids, now = self._used(), time.time()
             is_news = not self._reported.issuperset(ids) or now - self._reported_at >= _STALE_SECONDS
-            if not ids or not is_news or self._breaker.is_down():
+            if not ids or not is_news or self.breaker.is_down():
                 return
             uses = uses_of(ids, self._store)
             has_marked = threading.Event()
@@ -181,15 +184,15 @@ class Prefetch:
             if not (self._settings.remote_read_only or only_trusts(keys)):
                 self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, keys, since))
             has_marked.wait()
-            if not self._breaker.trouble:
+            if not self.breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now
 
     def _tell(self, action: Callable[[Remote], None]) -> None:
         try:
-            self._breaker.in_time(action)
+            self.breaker.in_time(action)
         except (KernelCacheError, OSError) as fault:
             if isinstance(fault, RemoteFault) and not isinstance(fault, Refusal):
-                self._breaker.trip(fault)
+                self.breaker.trip(fault)
             _log(f"the remote was not told what the job {self._job} used: {fault}")
 
 
