@@ -82,6 +82,8 @@ def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explan
         if row is wanted:
             sources = Recipe("", 0, {"texts": list(request.sources())})
             return Entry(request.key, b"", details=request.details, recipe=sources)
+        if row.remote:
+            return next(each for each in tiers.remotes if each.place == row.remote).describe(row)
         tier = next(tier for tier, rows in near if row in rows)
         record = candidates.read(tiers, tier, row.id, use=False, insist=False)
         return record.entry if record else None

@@ -53,5 +53,6 @@ for _command in (
     *(demo.demo, doctor.doctor, stats.stats, browse.ls, browse.show, browse.why),
     *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
     *(bundles.prewarm, bundles.export, bundles.import_, sharing.push, sharing.pull, sharing.serve),
+    sharing.keygen,
 ):
     main.add_command(_command if _command is demo.demo else directory_option(_command))

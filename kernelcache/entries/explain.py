@@ -98,7 +98,10 @@ class Explanation(NamedTuple):
             if part in self.from_source or (_is_digest(old) and _is_digest(new)):
                 changes.setdefault(part, f"{self._labelled(part)} changed")
             else:
-                changes.setdefault(_change(old, new), f"{self._labelled(part)} {_change(old, new).strip()}")
+                # A dtype that has changed in several lines is one change.
+                old_words, new_words = (set(re.findall(r"\w+", line or "")) for line in (old, new))
+                words = " ".join(sorted(old_words ^ new_words)) or part
+                changes.setdefault(words, f"{self._labelled(part)} {_change(old, new).strip()}")
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
         return f"{shown}{more} (against {self.nearest_id})"

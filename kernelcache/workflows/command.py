@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from kernelcache.entries.record import Record
@@ -20,7 +20,7 @@ from kernelcache.events.report import ReportedEvent
 from kernelcache.integrations.installing import add_hook_to
 from kernelcache.settings.folder import Folder
 from kernelcache.support.limits import cause_of
-from kernelcache.support.log import warn
+from kernelcache.support.log import warn, warn_once
 
 _PASSED_ON = (
     signal.SIGHUP,
@@ -71,11 +71,12 @@ def run_command(
     *,
     record: bool = False,
     variables: Mapping[str, str] | None = None,
+    on_start: Callable[[JournalReader], None] | None = None,
     on_news: Callable[[Observed], None] | None = None,
 ) -> Finished:
     """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
 
-    `on_news` is called every few seconds while the command is using the cache.
+    `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache.
     """
     # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
     with tempfile.TemporaryDirectory(prefix=".kernelcache-run-", ignore_cleanup_errors=True) as tally:
@@ -88,7 +89,7 @@ def run_command(
             environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
-        watcher = _Watcher(tally, on_news)
+        watcher = _Watcher(tally, on_start, on_news)
         try:
             status = _supervise(command, environment, watcher.look)
         except OSError as error:
@@ -100,20 +101,13 @@ def run_command(
             return Finished(status, observed, [], str(error))
 
 
-@contextmanager
-def signals_left_to_this_thread() -> Iterator[None]:
-    """Keeps the threads that start in its block from getting signals, which `run_command` would pass on twice."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_PASSED_ON, signal.SIGCHLD])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 class _Watcher:
     """Reads the journal while the command runs."""
 
-    def __init__(self, tally: str, on_news: Callable[[Observed], None] | None) -> None:
+    def __init__(
+        self, tally: str, on_start: Callable[[JournalReader], None] | None, on_news: Callable[[Observed], None] | None
+    ) -> None:
+        self._on_start = on_start
         self._tally = tally
         self._journal = JournalReader(tally)
         self._on_news = on_news
@@ -122,7 +116,17 @@ class _Watcher:
         self._announced: set[str] = set()
 
     def look(self) -> None:
-        """Takes in what is new."""
+        """Takes in what is new. It is first called just after the command has started."""
+        try:
+            self._look()
+        # Nothing here is worth leaving the command without its supervisor.
+        except Exception as error:
+            warn_once("watching", f"the run's report may be incomplete: {type(error).__name__}: {error}")
+
+    def _look(self) -> None:
+        if on_start := self._on_start:
+            self._on_start = None
+            on_start(self._journal)
         self._has_news |= self._journal.read()
         for event in self._journal.newly_slow():
             self._announce(event)
@@ -170,6 +174,7 @@ def _supervise(command: Sequence[str], environment: dict[str, str], look: Callab
             return _wait(child, look)
         awaited = [*watched, signal.SIGCHLD]
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        look()
         while (status := child.poll()) is None:
             received = signal.sigtimedwait(awaited, _POLL_SECONDS)
             # A code above 0 is the kernel's own. The terminal has sent the child its own Ctrl-C.
@@ -190,6 +195,6 @@ def _supervise(command: Sequence[str], environment: dict[str, str], look: Callab
 
 def _wait(child: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
     while True:
+        look()
         with suppress(subprocess.TimeoutExpired):
             return child.wait(_POLL_SECONDS)
-        look()

@@ -2,29 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
 
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.explain import Explanation, explain
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.record import Record
 from kernelcache.errors import BundleError, KernelCacheError
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local import removals
 from kernelcache.storage.local.store import KnownRows, Store
-
-
-class Source(Protocol):
-    """A store, a bundle or a remote."""
-
-    def get(self, entry_id: str) -> Record | None:
-        """Returns a checked record."""
+from kernelcache.workflows.transfer import RemoteEntries
 
 
 class Explainer:
     """Compares a store's entries with the earlier ones in it and in bundles."""
 
-    def __init__(self, store: Store, bundles: Sequence[Bundle] = (), remote: Source | None = None) -> None:
+    def __init__(self, store: Store, bundles: Sequence[Bundle] = (), remote: RemoteEntries | None = None) -> None:
         """`remote` is where rows that come from a remote are read from."""
         self._store = store
         self._bundles = {bundle.place: bundle for bundle in bundles}
@@ -41,9 +33,10 @@ class Explainer:
         return explain(wanted, rows, self._read, removal, own_ids)
 
     def _read(self, row: IndexRow) -> Entry | None:
-        source: Source | None = self._remote if row.remote else self._bundles.get(row.bundle, self._store)
         with suppress(KernelCacheError, OSError):
-            if source and (record := source.get(row.id)):
+            if row.remote:
+                return self._remote.describe(row) if self._remote else None
+            if record := self._bundles.get(row.bundle, self._store).get(row.id):
                 return record.entry
         return None
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kernelcache.entries.explain import Explanation
@@ -16,20 +15,26 @@ from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import store_in
-from kernelcache.storage.remote.backend import Remote, RemoteFault
+from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.storage.remote.tier import _side_by_side as read_side_by_side
 from kernelcache.workflows import shared_runs
 from kernelcache.workflows.explaining import Explainer, readable_bundles
 
 # The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
 _MIN_SECONDS, _SHARE = 3.0, 0.05
-# How many of a remote's entries are read, and how many at a time.
-_REMOTE_ROWS, _READERS = 200, 16
+# How many of a remote's headers are read.
+_REMOTE_ROWS = 500
 _NOT_STORED = "it is not in the store: that is turned off or cannot be written, or it has been evicted since"
 
 
-def reasons_for(misses: list[ReportedEvent], journal: JournalReader, settings: Settings) -> dict[str, str]:
-    """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out."""
+def reasons_for(
+    misses: list[ReportedEvent], journal: JournalReader, used_before: list[str], settings: Settings
+) -> dict[str, str]:
+    """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out.
+
+    `used_before` are the entries of the remote that the job's last runs used.
+    """
     own_ids = dict.fromkeys(event.id for event in sorted(misses, key=lambda event: -event.seconds))
     deadline = time.process_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
     bundles = readable_bundles(journal.bundles)
@@ -48,7 +53,8 @@ def reasons_for(misses: list[ReportedEvent], journal: JournalReader, settings: S
                     if not _names_the_cause(explanation, own_ids):
                         unexplained.append((explainer, row))
     # On a fresh node, the entries that the job used to hit are only in the remote.
-    if unexplained and (shared := _remote_rows([row for _, row in unexplained], journal.used_ids, settings)):
+    dropped = [entry_id for entry_id in used_before if entry_id not in journal.used_ids]
+    if unexplained and (shared := _remote_rows([row for _, row in unexplained], dropped, journal.used_ids, settings)):
         for explainer, row in unexplained:
             with suppress(StoreFault):
                 if time.process_time() < deadline:
@@ -63,30 +69,26 @@ def _names_the_cause(explanation: Explanation, own_ids: Collection[str]) -> bool
     return nearest.id not in own_ids and nearest.target == wanted.target and is_same_kernel(nearest, wanted)
 
 
-def _remote_rows(misses: list[IndexRow], used_ids: Collection[str], settings: Settings) -> list[IndexRow]:
-    """Lists as many of the remotes' entries as come within the timeout, the likeliest first."""
+def _remote_rows(
+    misses: list[IndexRow], dropped: list[str], used_ids: Collection[str], settings: Settings
+) -> list[IndexRow]:
+    """Reads as many of the remotes' headers as come within two timeouts, the likeliest first.
+
+    Those are the entries that the job has `dropped` since its last runs. Only without any is a remote listed.
+    """
     rows: list[IndexRow] = []
     names, kernels = {row.name for row in misses}, {row.id[:HALF_ID] for row in misses}
 
     def gather(remote: Remote) -> None:
-        listed = [each for each in remote.entries().values() if each.id not in used_ids and not is_report(each.id)]
+        listed = [Listed(entry_id, 1, 0.0) for entry_id in dropped] or list(remote.entries().values())
+        listed = [each for each in listed if each.id not in used_ids and not is_report(each.id)]
         if all(each.index_row is not None for each in listed):
             rows.extend(row for row in map(remote.row, listed) if row.name in names or row.id[:HALF_ID] in kernels)
             return
         listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
-        pool = ThreadPoolExecutor(_READERS, "kernelcache-remote")
-        try:
-            for row in pool.map(remote.row, listed[:_REMOTE_ROWS]):
-                rows.append(row)
-                if time.monotonic() > deadline:
-                    break
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        read_side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS])
 
     for address in [] if settings.disable else shared_runs.addresses_of(choose_folder(settings.directory), settings):
         with suppress(RemoteFault):
-            breaker = CircuitBreaker(address, settings.remote_timeout)
-            breaker.remote()
-            deadline = time.monotonic() + settings.remote_timeout
-            breaker.in_time(gather)
+            CircuitBreaker(address, settings.remote_timeout).in_time(gather, at_most=2 * settings.remote_timeout)
     return rows.copy()

@@ -11,9 +11,11 @@ from kernelcache.entries.entry import encodable
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
 from kernelcache.events.event import BYPASS, MISS
+from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
 from kernelcache.settings.folder import Folder, can_write, choose_folder
 from kernelcache.settings.settings import Settings
+from kernelcache.storage.local.store import store_in
 from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
@@ -22,9 +24,10 @@ from kernelcache.workflows.command import Finished, Observed, run_command
 from kernelcache.workflows.secrets import masker
 
 if TYPE_CHECKING:
-    from kernelcache.workflows import miss_reasons, shared_runs
+    from kernelcache.workflows import miss_reasons, prefetch, shared_runs
 else:
     miss_reasons = late("kernelcache.workflows.miss_reasons")
+    prefetch = late("kernelcache.workflows.prefetch")
     shared_runs = late("kernelcache.workflows.shared_runs")
 
 _UNFINISHED = "its compile had not finished"
@@ -52,14 +55,32 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
         if report_path and not _is_a_stream(report_path):
             _write(report_path, reporter.report(observed, None, {}))
 
+    prefetches: list[prefetch.Prefetch] = []
+
+    def start_prefetch(journal: JournalReader) -> None:
+        if folder and (address := settings.remote or folder.network):
+            prefetches.append(
+                prefetch.Prefetch(job, address, settings, store_in(folder), lambda: list(journal.used_ids))
+            )
+            prefetches[0].start()
+
     if report_path:
         _check_destination(report_path)
         write_so_far(None)
-    finished = run_command(command, settings.directory, record=record, on_news=write_so_far if report_path else None)
+    finished = run_command(
+        command,
+        settings.directory,
+        record=record,
+        on_start=start_prefetch,
+        on_news=write_so_far if report_path else None,
+    )
     observed = finished.observed
     reporter.stop_clock()
+    for each in prefetches:
+        each.finish()
+    used_before = [use.id for each in prefetches for use in each._wanted]
     compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
-    reasons = miss_reasons.reasons_for(compiled, observed.journal, settings) if compiled else {}
+    reasons = miss_reasons.reasons_for(compiled, observed.journal, used_before, settings) if compiled else {}
     report = reporter.report(observed, finished.status, reasons)
     report_fault = _write(report_path, report) if report_path else ""
     if folder:
