@@ -2,7 +2,11 @@
 
 import os
 import shutil
+import sys
 
+import pytest
+
+from kernelcache.support.imports import import_now
 from tests.processes import NOT_ROOT, ROOT, require, run
 
 
@@ -50,3 +54,11 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     print(json.dumps([len(waiting), outside]))
     """
     assert run(code, prelude="") == ([9, []], "")
+
+
+def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):
+    (tmp_path / "interrupted.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\nIS_WHOLE = True\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        import_now("interrupted")
+    assert sys.modules.pop("interrupted").IS_WHOLE
