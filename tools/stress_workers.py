@@ -62,7 +62,8 @@ class Worker:
             for action in self.chance.choices(actions, [2500, 2500, 2, 1], k=SPELL):
                 tallies.add(slot, self.outcome_of(action))
             if self.prefetch:
-                self.prefetch.finish()
+                self.prefetch.stop()
+                self.prefetch.wait()
 
     def interrupt(self, *_):
         if self.is_calling:
@@ -93,10 +94,12 @@ class Worker:
             from kernelcache.settings.settings import read_settings
             from kernelcache.storage.local.store import store_in
             from kernelcache.workflows.prefetch import Prefetch
+            from kernelcache.workflows.shared_runs import breakers_for
 
             settings, used = read_settings(), self.used
             store = store_in(choose_folder(settings.directory))
-            self.prefetch = Prefetch("stress", settings.remote, settings, store, lambda: list(used))
+            (breaker,) = breakers_for(store.folder, settings)
+            self.prefetch = Prefetch("stress", breaker, settings, store, lambda: list(used))
             self.prefetch.start()
 
     def pick(self):

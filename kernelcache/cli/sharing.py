@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING
 import click
 
 from kernelcache.cli import output
-from kernelcache.cli.options import FILE, SIZE, TEXT, USUAL_REMOTE, filter_options, json_option, open_cache, open_remote
+from kernelcache.cli.options import (
+    FILE,
+    JOB,
+    SIZE,
+    TEXT,
+    USUAL_REMOTE,
+    filter_options,
+    json_option,
+    open_cache,
+    open_remote,
+)
 from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import new_key_pair, public_key_of
 from kernelcache.errors import ArgumentError
@@ -35,12 +45,11 @@ _IDS_SHOWN = 5
 @click.argument("destination", metavar="[REMOTE]", default=USUAL_REMOTE)
 @filter_options
 @_jobs_option
-@click.option("--job", type=TEXT, help="Also list them as used by this job, so that its first run prefetches them.")
+@click.option("--job", type=JOB, help="Also list them as used by this job, so that its first run prefetches them.")
 def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
     remote, (settings, store) = open_remote(destination, jobs or DEFAULT_JOBS), open_cache()
     if job is not None:
-        _check_name(job)
         job_transfer.check_can_list(settings)
     rows = wanted.select(store.rows())
     ids, warning = with_needs(rows, store)
@@ -57,7 +66,7 @@ def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) ->
 @click.argument("remote", metavar="[REMOTE]", default=USUAL_REMOTE)
 @filter_options
 @_jobs_option
-@click.option("--job", type=TEXT, help="Only what the last runs of this job used on this kind of machine.")
+@click.option("--job", type=JOB, help="Only what the last runs of this job used on this kind of machine.")
 def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries to the store from a remote: this one, or else KERNELCACHE_REMOTE."""
     settings, store = open_cache()
@@ -65,7 +74,6 @@ def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None
         source = open_remote(remote, jobs or DEFAULT_JOBS)
         pulled = source.pull(store, wanted)
     else:
-        _check_name(job)
         if wanted != Filter(targets=wanted.targets):
             raise ArgumentError("of the filters, only --target goes with --job")
         source = open_remote(remote, jobs or job_transfer.PARALLEL_FETCHES)
@@ -75,12 +83,6 @@ def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None
             output.line(f"{source.place} has no list that this machine can use for the job {job}.", err=True)
         pulled = source.pull_ids(store, ids or [])
     report_copies(pulled, lambda amount: f"Pulled {amount} from {source.place}")
-
-
-def _check_name(job: str) -> None:
-    # An unset shell variable must not turn into "every entry".
-    if not job:
-        raise click.BadParameter("it is empty", param_hint="--job")
 
 
 def report_copies(result: Copied, did: Callable[[str], str]) -> None:

@@ -11,14 +11,11 @@ from kernelcache.entries.nearest import is_same_kernel
 from kernelcache.entries.run_entries import is_report
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ReportedEvent
-from kernelcache.settings.folder import choose_folder
-from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.tier import _side_by_side as read_side_by_side
-from kernelcache.workflows import shared_runs
 from kernelcache.workflows.explaining import Explainer, readable_bundles
 
 # The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
@@ -29,7 +26,7 @@ _NOT_STORED = "it is not in the store: that is turned off or cannot be written, 
 
 
 def reasons_for(
-    misses: list[ReportedEvent], journal: JournalReader, used_before: list[str], settings: Settings
+    misses: list[ReportedEvent], journal: JournalReader, used_before: list[str], breakers: list[CircuitBreaker]
 ) -> dict[str, str]:
     """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out.
 
@@ -54,7 +51,7 @@ def reasons_for(
                         unexplained.append((explainer, row))
     # On a fresh node, the entries that the job used to hit are only in the remote.
     dropped = [entry_id for entry_id in used_before if entry_id not in journal.used_ids]
-    if unexplained and (shared := _remote_rows([row for _, row in unexplained], dropped, journal.used_ids, settings)):
+    if unexplained and (shared := _remote_rows([row for _, row in unexplained], dropped, journal.used_ids, breakers)):
         for explainer, row in unexplained:
             with suppress(StoreFault):
                 if time.process_time() < deadline:
@@ -70,7 +67,7 @@ def _names_the_cause(explanation: Explanation, own_ids: Collection[str]) -> bool
 
 
 def _remote_rows(
-    misses: list[IndexRow], dropped: list[str], used_ids: Collection[str], settings: Settings
+    misses: list[IndexRow], dropped: list[str], used_ids: Collection[str], breakers: list[CircuitBreaker]
 ) -> list[IndexRow]:
     """Reads as many of the remotes' headers as come within two timeouts, the likeliest first.
 
@@ -88,7 +85,8 @@ def _remote_rows(
         listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
         read_side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS])
 
-    for address in [] if settings.disable else shared_runs.addresses_of(choose_folder(settings.directory), settings):
+    for breaker in breakers:
         with suppress(RemoteFault):
-            CircuitBreaker(address, settings.remote_timeout).in_time(gather, at_most=2 * settings.remote_timeout)
+            if not breaker.is_down():
+                breaker.in_time(gather, at_most=2 * breaker.timeout)
     return rows.copy()

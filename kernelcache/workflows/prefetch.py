@@ -13,7 +13,6 @@ from contextlib import suppress
 from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
-from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.fetch_lock import FETCHED, FetchLock
@@ -37,15 +36,15 @@ _STALE_SECONDS = 6 * 3600.0
 
 
 class Prefetch:
-    """The background work of one run. Call `start` as the job starts, and `finish` when it has ended."""
+    """The background work of one run. Call `start` as the job starts, and `stop` and then `wait` when it has ended."""
 
     def __init__(
-        self, job: str, address: Address, settings: Settings, store: Store, used: Callable[[], Sequence[str]]
+        self, job: str, breaker: CircuitBreaker, settings: Settings, store: Store, used: Callable[[], Sequence[str]]
     ) -> None:
         """`used` lists the ids of all entries that the job has used so far, in the order of their first use."""
         self._job, self._settings, self._store, self._used = job, settings, store, used
-        self.breaker = CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout)
-        self._prefetched = Prefetched(store.folder, str(address), settings.signing_key)
+        self._breaker = breaker
+        self._prefetched = Prefetched(store.folder, str(breaker.address), settings.signing_key)
         self._started = time.time()
         self._machine = ""
         self._knows_machine = threading.Event()
@@ -55,12 +54,13 @@ class Prefetch:
         self.has_fetched = threading.Event()
         # What the last runs used, whether or not it had to be fetched.
         self.used_before: list[str] = []
-        # Held while a record is put aside, so that none arrives after `finish` has cleared up.
+        # Held while a record is put aside, so that none arrives after `stop` has cleared up.
         self._keeping = threading.Lock()
         self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
         self._reporting = threading.Lock()
         self._reported: frozenset[str] = frozenset()
         self._reported_at = 0.0
+        self._wait_for_report: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         """Begins to fetch, and returns at once."""
@@ -71,22 +71,26 @@ class Prefetch:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def finish(self) -> None:
-        """Stops fetching, drops what the job did not take, and sends its uses. A dead remote costs one timeout."""
+    def stop(self) -> None:
+        """Stops fetching, drops what the job did not take, and begins to send its uses."""
         with self._keeping:
             self._has_ended.set()
-        self._prefetched.remove(self.used_before)
-        if self._used() and self._knows_machine.wait(self.breaker.timeout):
+        if self._used() and self._knows_machine.wait(self._breaker.timeout):
             # That shows whether the remote is there, and is over within a timeout.
             self._has_read_list.wait()
-            self._report_uses()
+            self._wait_for_report = _beside(self._report_uses)
+        self._prefetched.remove(self.used_before)
+
+    def wait(self) -> None:
+        """Waits until the uses are sent, or the remote has been silent for a timeout."""
+        self._wait_for_report()
 
     def _work(self) -> None:
         try:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
             self._knows_machine.set()
-            lists = self.breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
             uses = job_lists.worth_fetching(lists, self._bytes_left)
             self.used_before = [use.id for use in uses]
             self._has_read_list.set()
@@ -153,7 +157,7 @@ class Prefetch:
                 return
             # The job, or the run of another rank, may have been quicker.
             if not self._prefetched.has(entry_id) and not self._store.ids(entry_id):
-                data = self.breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
+                data = self._breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
                 with self._keeping:
                     if data is None or self._has_ended.is_set():
                         return
@@ -168,32 +172,40 @@ class Prefetch:
         with self._reporting:
             ids, now = self._used(), time.time()
             is_news = not self._reported.issuperset(ids) or now - self._reported_at >= _STALE_SECONDS
-            if not ids or not is_news or self.breaker.is_down():
+            if not ids or not is_news or self._breaker.is_down():
                 return
             uses = uses_of(ids, self._store)
-            has_marked = threading.Event()
-
-            def mark() -> None:
-                self._tell(lambda remote: remote.mark_used([use.id for use in uses]))
-                has_marked.set()
-
             # Side by side, as the end of the job waits for both.
-            if not in_background(mark):
-                mark()
+            wait_for_marks = _beside(lambda: self._tell(lambda remote: remote.mark_used([use.id for use in uses])))
             keys, since = self._settings.signing_key, max(self._started, now - _STALE_SECONDS)
             if not (self._settings.remote_read_only or only_trusts(keys)):
                 self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, keys, since))
-            has_marked.wait()
-            if not self.breaker.trouble:
+            wait_for_marks()
+            if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now
 
     def _tell(self, action: Callable[[Remote], None]) -> None:
         try:
-            self.breaker.in_time(action)
+            self._breaker.in_time(action)
         except (KernelCacheError, OSError) as fault:
             if isinstance(fault, RemoteFault) and not isinstance(fault, Refusal):
-                self.breaker.trip(fault)
+                self._breaker.trip(fault)
             _log(f"the remote was not told what the job {self._job} used: {fault}")
+
+
+def _beside(work: Callable[[], None]) -> Callable[[], object]:
+    """Starts `work` in the background if a thread can be had, and returns a function that waits for it."""
+    done = threading.Event()
+
+    def work_to_the_end() -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    if not in_background(work_to_the_end):
+        work_to_the_end()
+    return done.wait
 
 
 def _log(message: str) -> None:

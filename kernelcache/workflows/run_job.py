@@ -24,6 +24,7 @@ from kernelcache.workflows.command import Finished, Observed, run_command
 from kernelcache.workflows.secrets import masker
 
 if TYPE_CHECKING:
+    from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
     from kernelcache.workflows import miss_reasons, prefetch, shared_runs
 else:
     miss_reasons = late("kernelcache.workflows.miss_reasons")
@@ -55,14 +56,15 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
         if report_path and not _is_a_stream(report_path):
             _write(report_path, reporter.report(observed, None, {}))
 
-    prefetches: list[prefetch.Prefetch] = []
+    breakers: list[CircuitBreaker] = []
+    ahead: prefetch.Prefetch | None = None
 
     def start_prefetch(journal: JournalReader) -> None:
-        if folder and (address := settings.remote or folder.network):
-            prefetches.append(
-                prefetch.Prefetch(job, address, settings, store_in(folder), lambda: list(journal.used_ids))
-            )
-            prefetches[0].start()
+        nonlocal breakers, ahead
+        if folder and (settings.remote or folder.network):
+            breakers = shared_runs.breakers_for(folder, settings)
+            ahead = prefetch.Prefetch(job, breakers[-1], settings, store_in(folder), lambda: list(journal.used_ids))
+            ahead.start()
 
     if report_path:
         _check_destination(report_path)
@@ -76,15 +78,17 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
     )
     observed = finished.observed
     reporter.stop_clock()
-    for each in prefetches:
-        each.finish()
-    used_before = [use.id for each in prefetches for use in each._wanted]
+    if ahead:
+        ahead.stop()
+    used_before = ahead.used_before if ahead else []
     compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
-    reasons = miss_reasons.reasons_for(compiled, observed.journal, used_before, settings) if compiled else {}
+    reasons = miss_reasons.reasons_for(compiled, observed.journal, used_before, breakers) if compiled else {}
     report = reporter.report(observed, finished.status, reasons)
     report_fault = _write(report_path, report) if report_path else ""
     if folder:
-        _keep(report, folder, settings)
+        _keep(report, folder, breakers, settings)
+    if ahead:
+        ahead.wait()
     return Ran(finished, report, report_fault)
 
 
@@ -136,13 +140,13 @@ class _Reporter:
         return event
 
 
-def _keep(report: RunReport, folder: Folder, settings: Settings) -> None:
+def _keep(report: RunReport, folder: Folder, breakers: "list[CircuitBreaker]", settings: Settings) -> None:
     """Puts a report in the folder's log and in the remotes. A job that has met a fault has warned of it already."""
     # A read-only cache is meant to stay as it is.
     with suppress(OSError):
         run_log.add(folder, report)
-    if (folder.network or settings.remote) and not settings.remote_read_only:
-        for fault in shared_runs.share(report, folder, settings):
+    if breakers and not settings.remote_read_only:
+        for fault in shared_runs.share(report, breakers, settings):
             if not report.errors:
                 warn(f"the run's report is not shared, as {fault}.")
 

@@ -11,12 +11,12 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
 from kernelcache.entries.run_entries import ORIGIN, REPORT_PREFIX, report_key
+from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.report import RunReport
-from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.remote.backend import Remote, RemoteFault
+from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 
 MAX_RUNS = 5000
@@ -28,21 +28,28 @@ _SUMMARY = "summary"
 _READERS = 16
 
 
-def addresses_of(folder: Folder, settings: Settings) -> list[Address]:
-    """Lists the remotes that a job uses."""
+def breakers_for(folder: Folder, settings: Settings) -> list[CircuitBreaker]:
+    """Makes a hold on each remote that a job uses, with that of the settings last.
+
+    All steps of a run share these, so that they reuse a connection, and a dead remote costs them one timeout.
+    """
     remote = settings.remote and settings.remote.with_token(settings.remote_token)
-    return list({str(address): address for address in (folder.network, remote) if address}.values())
+    addresses = {str(address): address for address in (folder.network, remote) if address}
+    return [CircuitBreaker(address, settings.remote_timeout) for address in addresses.values()]
 
 
-def share(report: RunReport, folder: Folder, settings: Settings) -> list[RemoteFault]:
+def share(report: RunReport, breakers: list[CircuitBreaker], settings: Settings) -> list[RemoteFault]:
     """Uploads a report to each remote, within its timeout, and returns the faults."""
     record, faults = encode(entry_for(report)), []
-    for address in addresses_of(folder, settings):
-        breaker = CircuitBreaker(address, settings.remote_timeout)
+    for breaker in breakers:
         try:
+            if breaker.is_down():
+                raise RemoteFault(breaker.trouble)
             breaker.in_time(lambda remote: remote.upload(record, settings.signing_key))
         except RemoteFault as fault:
-            faults.append(fault)
+            # A service with keys takes nothing from a node that cannot sign, which is as it should be.
+            if not (isinstance(fault, Refusal) and only_trusts(settings.signing_key)):
+                faults.append(fault)
             continue
         if os.urandom(1)[0] % _TRIM_EVERY == 0:
             # A job need not have the right to remove.

@@ -23,6 +23,7 @@ from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.job_lists import JobList, Use
 from kernelcache.workflows import prefetch
+from kernelcache.workflows.shared_runs import breakers_for
 from tests import servers
 from tests.artifacts import binary, entry, key, noise, packed
 from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start, wait_until
@@ -60,7 +61,8 @@ class Run:
         self.cache = kc.Cache(folder, remote=url, **options)
         settings = read_settings(directory=folder, remote=url, **options)
         store = store_in(choose_folder(settings.directory))
-        self.prefetch = prefetch.Prefetch(job, settings.remote, settings, store, self.used.copy)
+        (breaker,) = breakers_for(store.folder, settings)
+        self.prefetch = prefetch.Prefetch(job, breaker, settings, store, self.used.copy)
 
     def __enter__(self):
         self.prefetch.start()
@@ -68,7 +70,8 @@ class Run:
 
     def __exit__(self, *_):
         self.cache.close()
-        self.prefetch.finish()
+        self.prefetch.stop()
+        self.prefetch.wait()
 
     def use(self, *names, **options):
         for name in names:
@@ -272,6 +275,19 @@ def test_a_hung_remote_is_asked_once_and_the_job_alone_warns(running, tmp_path, 
         wait_until(lambda: proxy.connections)
         assert proxy.connections == 1
     assert caplog.text == ""
+
+
+def test_a_hung_remote_costs_all_steps_of_a_run_one_request_and_one_warning(running, folder, cli, monkeypatch, caplog):
+    job = "import kernelcache as kc; kc.Cache(remote='').get_or_compile(kc.Key({}), bytes)"
+    with Proxy(running("redis").port) as proxy:
+        monkeypatch.setenv("KERNELCACHE_REMOTE", proxy.url(running("redis").fresh_url()))
+        monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "0.05")
+        monkeypatch.setattr(prefetch, "gpu_targets", list)
+        proxy.hang()
+        assert "1 miss" in cli("run", "--", sys.executable, "-c", job)
+        wait_until(lambda: proxy.connections)
+        assert proxy.connections == 1
+    assert len(caplog.records) == 1
 
 
 RANK = """
