@@ -8,7 +8,7 @@ from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry, Recipe
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import CacheMissError
-from kernelcache.events.event import MISS, REMOTE
+from kernelcache.events.event import MISS
 from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once
@@ -76,7 +76,7 @@ def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explan
     if damage := tiers.damage.get(request.key.id):
         labels[REBUILT] = damage
     wanted = explain.wanted_row(request.key, request.name, labels, request.details, request.origin, request.role)
-    near = [(tier, tier.rows_near(wanted.id if tier.kind == REMOTE else wanted, widely=widely)) for tier in tiers.all()]
+    near = [(tier, tier.rows_near(wanted, widely=widely)) for tier in tiers.all()]
 
     def whole(row: IndexRow) -> Entry | None:
         if row is wanted:

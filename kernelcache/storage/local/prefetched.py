@@ -63,7 +63,7 @@ class Prefetched:
         records = (self.get(entry_id) for entry_id in self._ids() if entry_id.startswith(prefix))
         return [(record.entry.created, record.entry.id) for record in records if record]
 
-    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
+    def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
         """Lists nothing, as the remote has all that is here."""
         return []
 

@@ -86,12 +86,12 @@ class RemoteTier:
         """Lists the ids with a prefix, each after the time of its upload."""
         return [(each.time, each.id) for each in self._ask(lambda remote: remote.list(prefix), list[Listed](), insist)]
 
-    def rows_near(self, entry_id: str, *, widely: bool) -> list[IndexRow]:
+    def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
         """Lists as many as come in a few timeouts. They only explain a miss, so a failure trips nothing."""
         rows: list[IndexRow] = []
 
         def gather(remote: Remote) -> None:
-            listed = remote.entries(entry_id[:HALF_ID])
+            listed = remote.entries(wanted.id[:HALF_ID])
             if widely and not listed:
                 listed = remote.entries()
             latest = sorted(listed.values(), key=lambda each: -each.time)
