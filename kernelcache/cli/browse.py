@@ -211,7 +211,7 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
         return None
 
     if which is not None:
-        chosen = [row for row in chosen if row.name == which] or Filter(name=tidy(which)).select(chosen)
+        chosen = [row for row in chosen if row.name == which] or Filter(names=(tidy(which),)).select(chosen)
         if not chosen:
             if not re.fullmatch(r"[0-9a-f]+(-[0-9a-f]+)?", tidy(which).lower()):
                 raise NoSuchEntry(f"no entry is named {which!r}; `kernelcache ls` lists them")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 
 from kernelcache.cli import output
-from kernelcache.compilers.targets import resolve_targets
+from kernelcache.compilers.targets import target_patterns
 from kernelcache.entries.entry import encodable
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
@@ -135,12 +135,12 @@ def note_if_on_network() -> None:
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that pick entries, and passes them on as `wanted`."""
+    """Adds the options that pick entries, and passes them on as `wanted`. One that is repeated matches more."""
 
-    @click.option("--name", type=TEXT, help="Entries with this name; * and ? are wildcards.")
-    @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, cuda or cpu; a list is allowed.")
-    @click.option("--toolchain", type=TEXT, help="Entries whose toolchain has this text in it.")
-    @click.option("--origin", type=TEXT, help="Entries that this compiled, such as jit, cuda, cupy or triton.")
+    @click.option("--name", "names", type=TEXT, multiple=True, help="Entries with this name; * and ? are wildcards.")
+    @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, H100, cuda or cpu, or a list.")
+    @click.option("--toolchain", "toolchains", type=TEXT, multiple=True, help="Entries whose toolchain has this in it.")
+    @click.option("--origin", "origins", type=TEXT, multiple=True, help="Entries that this compiled, such as triton.")
     @click.option("--older-than", type=AGE, help="Entries last used at least this long ago, such as 30d.")
     @click.option("--newer-than", type=AGE, help="Entries last used more recently than this.")
     @functools.wraps(command)
@@ -148,11 +148,12 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         fields = {name: options.pop(name) for name in Filter._fields}
         for name in ("name", "toolchain", "origin"):
             # An unset shell variable must not turn into "every entry".
-            if fields[name] == "":
+            if "" in fields[f"{name}s"]:
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")
         fields["targets"] = tuple(
             target for text in fields["targets"] for each in _listed(text) for target in _targets(each)
         )
+        fields["origins"] = tuple(each.strip() for text in fields["origins"] for each in _listed(text))
         command(wanted=Filter(**fields), **options)
 
     return with_filter
@@ -163,10 +164,8 @@ def _listed(text: str) -> list[str]:
 
 
 def _targets(text: str) -> list[str]:
-    if units.tidy(text).lower() in ("cuda", "gpu"):
-        return ["sm_*"]
     try:
-        return resolve_targets(text)
+        return target_patterns(text)
     except ArgumentError as error:
         # Entries put in through kc.Cache can have any target.
         given = click.get_current_context().params

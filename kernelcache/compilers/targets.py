@@ -133,3 +133,19 @@ def resolve_targets(given: object) -> list[str]:
         for name in (_GENERATIONS[word.lower()].split() if word.lower() in _GENERATIONS else [word])
     ]
     return list(dict.fromkeys(map(resolve_target, names)))
+
+
+def target_patterns(text: str) -> list[str]:
+    """Turns a filter's targets into the patterns that match stored ones, or raises ArgumentError.
+
+    `cuda` means every GPU here, and not this machine's. A model's name means every build that only it runs.
+    """
+    patterns = []
+    for item in [item for item in re.split(r"[,;]", tidy(text)) if item.strip()] or [text]:
+        if tidy(item).lower() in ("cuda", "gpu"):
+            patterns.append("sm_*")
+        elif capability := _capability_of_model(item):
+            patterns += [f"sm_{capability}{ending}" for ending in ("", "a", "f")]
+        else:
+            patterns += resolve_targets(item)
+    return patterns

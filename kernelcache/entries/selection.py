@@ -33,28 +33,25 @@ class Listing(Protocol):
 class Filter(NamedTuple):
     """Picks the entries for which every field that is set holds. Text matches in any letter case, with * and ?."""
 
-    # The whole name.
-    name: str | None = None
-    # Any one of these, whole.
+    # Of each list, any one will do. A toolchain matches in any part, and the others as a whole.
+    names: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
-    # Any part of the toolchain.
-    toolchain: str | None = None
-    # The whole origin.
-    origin: str | None = None
+    toolchains: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
     # Seconds since the entry was last stored or read.
     older_than: float | None = None
     newer_than: float | None = None
 
     def select(self, rows: Iterable[IndexRow]) -> list[IndexRow]:
         """Returns the rows that match."""
-        now = time.time()
+        now, toolchains = time.time(), tuple(f"*{text}*" for text in self.toolchains)
         return [
             row
             for row in rows
-            if (self.name is None or _matches(row.name, self.name))
-            and (not self.targets or any(_matches(row.target, target) for target in self.targets))
-            and (self.toolchain is None or _matches(row.toolchain, f"*{self.toolchain}*"))
-            and (self.origin is None or _matches(row.origin, self.origin))
+            if _matches(row.name, self.names)
+            and _matches(row.target, self.targets)
+            and _matches(row.toolchain, toolchains)
+            and _matches(row.origin, self.origins)
             and (self.older_than is None or now - row.last_used >= self.older_than)
             and (self.newer_than is None or now - row.last_used < self.newer_than)
         ]
@@ -115,5 +112,5 @@ def resolve_id(text: str, *places: Listing) -> str:
     return found[0]
 
 
-def _matches(text: str, pattern: str) -> bool:
-    return fnmatchcase(text.casefold(), pattern.casefold().replace("[", "[[]"))
+def _matches(text: str, patterns: tuple[str, ...]) -> bool:
+    return not patterns or any(fnmatchcase(text.casefold(), each.casefold().replace("[", "[[]")) for each in patterns)
