@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from kernelcache import __version__
-from kernelcache.cli import browse, bundles, demo, doctor, sharing, stats, upkeep
+from kernelcache.cli import bundles, demo, doctor, ls, sharing, show, stats, upkeep, why
 from kernelcache.cli.options import directory_option
 from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
@@ -50,7 +50,7 @@ def main() -> None:
 
 
 for _command in (
-    *(demo.demo, doctor.doctor, stats.stats, browse.ls, browse.show, browse.why),
+    *(demo.demo, doctor.doctor, stats.stats, ls.ls, show.show, why.why),
     *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
     *(bundles.prewarm, bundles.export, bundles.import_, sharing.push, sharing.pull, sharing.serve),
     sharing.keygen,

@@ -60,6 +60,7 @@ FILE = _Parsed("file", _parse_file)
 TEXT = _Parsed("text", units.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+all_option = click.option("--all", "with_memos", is_flag=True, help="Include memos, which are hidden by default.")
 bundle_option = click.option("--bundle", type=FILE, help="Read this bundle instead of the store.")
 directory_option = click.option(
     "--dir",

@@ -8,7 +8,7 @@ from itertools import islice
 import click
 
 from kernelcache.cli import output
-from kernelcache.cli.browse import print_rows, row_json
+from kernelcache.cli.entry_table import print_rows, row_json
 from kernelcache.cli.options import (
     SIZE,
     bundle_option,
