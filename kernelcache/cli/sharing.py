@@ -48,16 +48,14 @@ _IDS_SHOWN = 5
 @click.option("--job", type=JOB, help="Also list them as used by this job, so that its first run prefetches them.")
 def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
-    remote, (settings, store) = open_remote(destination, jobs or DEFAULT_JOBS), open_cache()
-    if job is not None:
-        job_transfer.check_can_list(settings)
+    remote, store = open_remote(destination, jobs or DEFAULT_JOBS), open_cache().store
     rows = wanted.select(store.rows())
     ids, warning = with_needs(rows, store)
     if warning:
         output.line(warning, err=True)
     pushed = remote.push(store, ids)
     if job and rows:
-        machines = job_transfer.list_as_used(remote.client, job, rows, store, settings)
+        machines = job_transfer.list_as_used(remote.client, job, rows, store)
         output.line(f"Listed them for the job {job} on {', '.join(machines)}.")
     report_copies(pushed, lambda amount: f"Pushed {amount} to {remote.place}")
 

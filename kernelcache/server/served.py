@@ -7,10 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from kernelcache.entries.entry import MEMO
 from kernelcache.entries.envelope import check_can_share, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
-from kernelcache.entries.signing import only_trusts
+from kernelcache.entries.run_entries import is_run_data
+from kernelcache.entries.signing import Keys, only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, HIT, MISS, Event, Events
 from kernelcache.settings.settings import Settings
@@ -48,7 +51,7 @@ class Served:
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
         elif use:
             self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
-        return record and sign(record.data, entry_id, self._signing_key)
+        return record and sign(record.data, entry_id, self._keys_for(entry_id))
 
     def size(self, entry_id: str) -> int:
         """Returns the bytes of an entry's record without reading it, or 0 if there is none."""
@@ -63,19 +66,21 @@ class Served:
         return None
 
     def put(self, entry_id: str, data: Blob) -> bool:
-        """Returns whether a record was stored, or raises DamagedRecord. Only a tuning result replaces a sound entry."""
+        """Returns whether a record was stored, or raises DamagedRecord. `supersedes` says what it replaces."""
         try:
-            record = decode(data, entry_id, self._signing_key)
+            record = decode(data, entry_id, self._keys_for(entry_id))
         except RefusedRecord:
             self._events.counters.add(refused=1)
             raise
+        if is_run_data(entry_id) and (record.entry.role != MEMO or record.entry.recipe):
+            raise DamagedRecord("its id is kept for a run's report or a job's list")
         stored = self.mending(lambda: self.store.put(record, self.limit))
         if not stored.is_new and not self._can_vouch_for(stored.record):
             stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
         if stored.record.version > record.version and not self._has_for_version_1(entry_id):
             # Its client cannot read what is here, and would compile it in every job.
             stored = self.mending(lambda: self.store.put_beside(record, self.limit))
-        self._events.counters.add(uploads=stored.is_new, evictions=stored.evicted)
+        self._events.counters.add(uploads=stored.is_new and not is_run_data(entry_id), evictions=stored.evicted)
         return stored.is_new
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
@@ -84,17 +89,19 @@ class Served:
 
     def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
         """Describes the entries whose ids start with `prefix`, of those that a client of this version can get."""
-        rows = self.mending(lambda: list(self.store.rows(prefix)))
-        if version == 1:
-            rows = [row for row in rows if row.format == 1 or self._has_for_version_1(row.id)]
-        fields = IndexRow._fields[: IndexRow._fields.index("origin" if version == 1 else "bundle")]
-        return [dict(zip(fields, row)) for row in rows]
+        return self._described(self.mending(lambda: list(self.store.rows(prefix))), version)
+
+    def listing_like(self, entry_id: str, name: str, target: str, version: int) -> list[dict[str, object]]:
+        """Describes a bounded number of entries to compare a miss with: its other builds, its namesakes and others."""
+        wanted = IndexRow(entry_id, name, target, "", {}, {}, 0.0, 0.0, 0, 0.0)
+        found = self.mending(lambda: [*self.store.rows_like(wanted), *self.store.rows(entry_id[:HALF_ID])])
+        return self._described([*{row.id: row for row in found if not is_run_data(row.id)}.values()], version)
 
     def rows(self) -> list[IndexRow]:
-        """Lists every entry. The rows of a large store may be some seconds old."""
+        """Lists every entry but reports and jobs' lists. The rows of a large store may be some seconds old."""
         with self._listing:
             if (started := time.monotonic()) >= self._rows_good_until:
-                self._rows = self.mending(lambda: list(self.store.rows()))
+                self._rows = self.mending(lambda: [row for row in self.store.rows() if not is_run_data(row.id)])
                 took = time.monotonic() - started
                 if took > _SLOW_SECONDS:
                     self._rows_good_until = started + took * _REUSE
@@ -111,6 +118,15 @@ class Served:
     def mending(self, action: Callable[[], T]) -> T:
         """Runs `action`, in a new database if this one is ruined, as a job does."""
         return self.store.mending(action, self._events)
+
+    def _described(self, rows: list[IndexRow], version: int) -> list[dict[str, object]]:
+        if version == 1:
+            rows = [row for row in rows if row.format == 1 or self._has_for_version_1(row.id)]
+        fields = IndexRow._fields[: IndexRow._fields.index("origin" if version == 1 else "bundle")]
+        return [dict(zip(fields, row)) for row in rows]
+
+    def _keys_for(self, entry_id: str) -> Keys | None:
+        return None if is_run_data(entry_id) else self._signing_key
 
     def _readable(self, entry_id: str, version: int, use: bool) -> Record | None:
         record = self.store.get(entry_id, use=use)
@@ -130,7 +146,7 @@ class Served:
     def _can_vouch_for(self, record: Record) -> bool:
         """Whether readers with its keys accept a stored record. One that only trusts cannot sign it anew for them."""
         with suppress(RefusedRecord):
-            check_can_share(record.data, record.entry.id, self._signing_key)
+            check_can_share(record.data, record.entry.id, self._keys_for(record.entry.id))
             return True
         return False
 

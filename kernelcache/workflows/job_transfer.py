@@ -8,8 +8,6 @@ from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.compilers.targets import capability_of, distinct_gpus, fits, is_cuda
 from kernelcache.entries.entry import NEEDS
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.signing import only_trusts
-from kernelcache.errors import ArgumentError
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
@@ -43,19 +41,13 @@ def ids_to_pull(remote: Remote, job: str, targets: Sequence[str], settings: Sett
     wanted = {target.rstrip("af") if is_cuda(target) else target for target in targets or gpu_targets()}
     lists = [
         each
-        for each in job_lists.read_lists(remote, job, settings.signing_key)
+        for each in job_lists.read_lists(remote, job)
         if not wanted or wanted & set(each.machine.split(",")) or ("sm_*" in wanted and is_cuda(each.machine))
     ]
     return [use.id for use in job_lists.worth_fetching(lists, settings.max_size)] if lists else None
 
 
-def check_can_list(settings: Settings) -> None:
-    """Raises ArgumentError if nodes would refuse a list from this machine."""
-    if only_trusts(settings.signing_key):
-        raise ArgumentError("a job's list must be signed like any entry, and that needs KERNELCACHE_PRIVATE_KEY")
-
-
-def list_as_used(remote: Remote, job: str, rows: Sequence[IndexRow], store: Store, settings: Settings) -> list[str]:
+def list_as_used(remote: Remote, job: str, rows: Sequence[IndexRow], store: Store) -> list[str]:
     """Adds entries to a job's lists, one for each GPU that they are built for. Returns those kinds of machine."""
     by_machine = {
         f"sm_{capability_of(gpu)}": [row for row in rows if not _is_gpu(row.target) or fits(row.target, gpu)]
@@ -64,7 +56,7 @@ def list_as_used(remote: Remote, job: str, rows: Sequence[IndexRow], store: Stor
     by_machine = by_machine or {machine_kind(gpu_targets()): list(rows)}
     for machine, its_rows in by_machine.items():
         uses = uses_of([row.id for row in sorted(its_rows, key=lambda row: row.created)], store)
-        job_lists.add_uses(remote, job, machine, uses, settings.signing_key, since=time.time())
+        job_lists.add_uses(remote, job, machine, uses, since=time.time())
         remote.mark_used([use.id for use in uses])
     return list(by_machine)
 

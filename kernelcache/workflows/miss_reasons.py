@@ -8,14 +8,12 @@ from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.nearest import is_same_kernel
-from kernelcache.entries.run_entries import is_report
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ReportedEvent
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-from kernelcache.storage.remote.tier import _side_by_side as read_side_by_side
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, side_by_side
 from kernelcache.workflows.explaining import Explainer, readable_bundles
 
 # The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
@@ -77,13 +75,13 @@ def _remote_rows(
     names, kernels = {row.name for row in misses}, {row.id[:HALF_ID] for row in misses}
 
     def gather(remote: Remote) -> None:
-        listed = [Listed(entry_id, 1, 0.0) for entry_id in dropped] or list(remote.entries().values())
-        listed = [each for each in listed if each.id not in used_ids and not is_report(each.id)]
+        listed = [Listed(entry_id, 1, 0.0) for entry_id in dropped] or list(remote.entries_like(misses).values())
+        listed = [each for each in listed if each.id not in used_ids]
         if all(each.index_row is not None for each in listed):
             rows.extend(row for row in map(remote.row, listed) if row.name in names or row.id[:HALF_ID] in kernels)
             return
         listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
-        read_side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS])
+        side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS])
 
     for breaker in breakers:
         with suppress(RemoteFault):

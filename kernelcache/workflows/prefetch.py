@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
-from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle
@@ -107,12 +106,11 @@ class Prefetch:
 
     def _lists_for(self, remote: Remote, gpus: list[str]) -> list[JobList]:
         """Reads this kind of machine's list, or else those of others that have, or may have, one of its GPUs."""
-        keys = self._settings.signing_key
-        if own := job_lists.read_list(remote, self._job, self._machine, keys):
+        if own := job_lists.read_list(remote, self._job, self._machine):
             return [own]
         if self._has_ended.is_set():
             return []
-        lists = job_lists.read_lists(remote, self._job, keys)
+        lists = job_lists.read_lists(remote, self._job)
         return [each for each in lists if not gpus or set(gpus) & set(each.machine.split(","))]
 
     def _fetch_all(self, uses: list[Use]) -> None:
@@ -177,9 +175,9 @@ class Prefetch:
             uses = uses_of(ids, self._store)
             # Side by side, as the end of the job waits for both.
             wait_for_marks = _beside(lambda: self._tell(lambda remote: remote.mark_used([use.id for use in uses])))
-            keys, since = self._settings.signing_key, max(self._started, now - _STALE_SECONDS)
-            if not (self._settings.remote_read_only or only_trusts(keys)):
-                self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, keys, since))
+            since = max(self._started, now - _STALE_SECONDS)
+            if not self._settings.remote_read_only:
+                self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
             wait_for_marks()
             if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now

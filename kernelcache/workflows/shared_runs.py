@@ -45,9 +45,9 @@ def share(report: RunReport, breakers: list[CircuitBreaker], settings: Settings)
         try:
             if breaker.is_down():
                 raise RemoteFault(breaker.trouble)
-            breaker.in_time(lambda remote: remote.upload(record, settings.signing_key))
+            breaker.in_time(lambda remote: remote.upload(record, None))
         except RemoteFault as fault:
-            # A service with keys takes nothing from a node that cannot sign, which is as it should be.
+            # A node that cannot sign uploads no kernel, and so is often given no right to write.
             if not (isinstance(fault, Refusal) and only_trusts(settings.signing_key)):
                 faults.append(fault)
             continue

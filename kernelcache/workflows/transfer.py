@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
 from kernelcache.entries.envelope import check_can_share
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, UnreadableRecord
@@ -19,10 +20,17 @@ from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
+from kernelcache.support.imports import late
 from kernelcache.workflows.needs import ids_needed
+
+if TYPE_CHECKING:
+    from kernelcache.storage.remote import job_lists
+    from kernelcache.workflows import shared_runs
+else:
+    job_lists = late("kernelcache.storage.remote.job_lists")
+    shared_runs = late("kernelcache.workflows.shared_runs")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,7 +52,7 @@ class Copied(NamedTuple):
 
 
 class RemoteEntries:
-    """The entries of one remote, listed once."""
+    """The entries of one remote, listed once. Its run reports and jobs' lists are not among them."""
 
     def __init__(self, address: Address, settings: Settings, progress: Progress, jobs: int = DEFAULT_JOBS) -> None:
         self.place = str(address)
@@ -55,11 +63,12 @@ class RemoteEntries:
         self._settings = settings
         self._progress = progress
         self._jobs = jobs
+        self._removed: set[str] = set()
 
     @property
     def knows_uses(self) -> bool:
         """Whether a row's time can be that of a use, from the service or a job's list, and not only of an upload."""
-        return any(each.index_row is not None or job_lists.is_job_list(each.id) for each in self._listed.values())
+        return bool(self._uses) or any(each.index_row is not None for each in self._listed.values())
 
     def ids(self, prefix: str = "") -> list[str]:
         """Lists the ids that start with `prefix`."""
@@ -110,11 +119,15 @@ class RemoteEntries:
         """Removes entries."""
         self.check_writable()
         self.client.remove(entry_ids)
+        self._removed.update(entry_ids)
 
     def sweep(self) -> None:
-        """Deletes what killed writers left behind."""
+        """Deletes what killed writers left behind, lists whose entries are all gone, and reports past their bounds."""
         self.check_writable()
         self.client.sweep()
+        left = self._listed.keys() - self._removed
+        self.client.remove([list_id for list_id, uses in self._uses.items() if left.isdisjoint(use.id for use in uses)])
+        shared_runs.trim(self.client)
 
     def push(self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None) -> Copied:
         """Uploads entries of the store, or of `read`. What is there is checked, and replaced if bad or superseded."""
@@ -151,7 +164,7 @@ class RemoteEntries:
     def pull(self, store: Store, wanted: Filter) -> Copied:
         """Copies the entries that match into the store, and then those that their recipes need."""
         self.check_exists()
-        rows = [row for row in self.select(wanted) if not job_lists.is_job_list(row.id)]
+        rows = self.select(wanted)
         check_room(sum(row.bytes for row in rows), self._settings.max_size)
         labels: list[Mapping[str, str]] = []
 
@@ -192,8 +205,22 @@ class RemoteEntries:
         return stored.is_new
 
     @cached_property
+    def _everything(self) -> dict[str, Listed]:
+        return self.client.entries()
+
+    @cached_property
+    def _uses(self) -> "dict[str, Sequence[job_lists.Use]]":
+        return job_lists.read_all(self.client, self._everything)
+
+    @cached_property
     def _listed(self) -> dict[str, Listed]:
-        return job_lists.with_last_uses(self.client, self.client.entries())
+        """The entries, each with the time of its last use by any job if that is later than its own."""
+        listed = {entry_id: each for entry_id, each in self._everything.items() if not is_run_data(entry_id)}
+        for uses in self._uses.values():
+            for use in uses:
+                if use.id in listed and use.time > listed[use.id].time:
+                    listed[use.id] = listed[use.id]._replace(time=use.time)
+        return listed
 
     def _copy(self, copy: Callable[[str], bool | None], ids: list[str], description: str) -> Copied:
         """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""

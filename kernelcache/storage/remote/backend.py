@@ -12,6 +12,7 @@ from kernelcache.entries.envelope import FORMAT_VERSION, sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, in_current_format
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
@@ -89,6 +90,10 @@ class Remote(ABC):
     def entries(self, prefix: str = "") -> dict[str, Listed]:
         """Lists each id once."""
         return {each.id: each for each in reversed(self.list(prefix))}
+
+    def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
+        """Lists entries to compare misses with: all of the cache's, unless the remote can search by name."""
+        return {entry_id: each for entry_id, each in self.entries().items() if not is_run_data(entry_id)}
 
     def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027
         """Tells a remote that keeps times of use that a job has used these entries, from wherever it had them."""

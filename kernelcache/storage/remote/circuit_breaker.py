@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from kernelcache.settings.address import Address
@@ -23,6 +24,7 @@ _TRICKLE_TIMEOUTS, _MIN_BYTES_A_SECOND = 5, 10_000
 _PROMPT_SHARE = 0.1
 # In timeouts: how far waits may outrun compile times before the remote is dropped, and how much credit it can save up.
 _MAX_LOSS, _MAX_CREDIT = 3, 10
+_READERS = 8
 
 # A client's destructor would close, or wait for, what belongs to the parent process.
 _inherited: list[Remote | None] = []
@@ -40,6 +42,23 @@ def in_background(work: Callable[[], None]) -> bool:
         # None can while the interpreter shuts down, or at the process's limit.
         return False
     return True
+
+
+def side_by_side(read: Callable[[T], None], items: list[T]) -> None:
+    """Makes reads on several threads, none of which can hold up the end of the process. A fault ends its thread."""
+    left, finished = iter(items), threading.Semaphore(0)
+
+    def work() -> None:
+        with suppress(RemoteFault):
+            for each in left:
+                read(each)
+        finished.release()
+
+    readers = sum(in_background(work) for _ in range(min(len(items), _READERS) - 1))
+    # This thread's share of the reads shows whoever waits for it that they are moving.
+    work()
+    for _ in range(readers + 1):
+        finished.acquire()
 
 
 class CircuitBreaker:

@@ -1,10 +1,10 @@
 """A job's list: which entries its runs on one kind of machine have used, and when. It is an entry on the remote.
 
-Prefetch reads it for what to fetch, and `prune` for what to keep.
+Prefetch reads it for what to fetch, and `prune` for what to keep. It is not signed: a wrong one costs only bandwidth.
 """
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,11 +13,11 @@ import msgpack
 
 from kernelcache.entries.entry import JOB_LIST, MEMO, Entry, size_of
 from kernelcache.entries.envelope import MALFORMED
-from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX, Key
+from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
-from kernelcache.entries.signing import Keys
+from kernelcache.entries.run_entries import is_job_list, list_key
 from kernelcache.errors import DamagedRecord
-from kernelcache.storage.remote.backend import Listed, Remote
+from kernelcache.storage.remote.backend import Remote
 
 MAX_USES = 20_000
 # A list that is larger than any that is written here is not unpacked.
@@ -26,9 +26,6 @@ _FORGET_AFTER_SECONDS = 366 * 86_400
 # The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
 _RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
 _READERS = 16
-# All lists share the first half of their ids, and those of one job 16 more digits, so one listing finds either.
-_PARTS = {"list": "what a job has used"}
-_ALL_LISTS = Key(_PARTS).id[:HALF_ID]
 
 
 class Use(NamedTuple):
@@ -51,29 +48,24 @@ class JobList(NamedTuple):
     written: float = 0.0
 
 
-def is_job_list(entry_id: str) -> bool:
-    """Whether an id is that of a job's list."""
-    return entry_id.startswith(_ALL_LISTS)
+def read_list(remote: Remote, job: str, machine: str) -> JobList | None:
+    """Reads a job's list for one kind of machine. One that is damaged counts as none."""
+    return _read(remote, list_key(job, machine).id)
 
 
-def read_list(remote: Remote, job: str, machine: str, keys: Keys | None) -> JobList | None:
-    """Reads a job's list for one kind of machine. One that is damaged or refused counts as none."""
-    return _read(remote, _key_of(job, machine).id, keys)
-
-
-def read_lists(remote: Remote, job: str, keys: Keys | None) -> list[JobList]:
+def read_lists(remote: Remote, job: str) -> list[JobList]:
     """Reads a job's lists for every kind of machine, the latest first."""
-    ids = remote.entries(_key_of(job, "any").id[:SIBLING_PREFIX])
-    lists = [_read(remote, entry_id, keys) for entry_id in ids]
+    ids = remote.entries(list_key(job, "any").id[:SIBLING_PREFIX])
+    lists = [_read(remote, entry_id) for entry_id in ids]
     return sorted(filter(None, lists), key=lambda each: -each.written)
 
 
-def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], keys: Keys | None, since: float) -> None:
+def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], since: float) -> None:
     """Adds uses to a job's list, unless it has a use of each from `since` or later, as another node's of this run.
 
     Of nodes that write at the same moment, one wins. The others' uses are added by a later run.
     """
-    earlier = read_list(remote, job, machine, keys) or JobList(machine, ())
+    earlier = read_list(remote, job, machine) or JobList(machine, ())
     fresh = {use.id for use in earlier.uses if use.time >= since}
     if all(use.id in fresh for use in uses):
         return
@@ -82,7 +74,7 @@ def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], keys: 
     kept = [use for use in earlier.uses if use.id not in latest and now - use.time < _FORGET_AFTER_SECONDS]
     rows = [(bytes.fromhex(use.id), *use[1:]) for use in [*latest.values(), *kept][:MAX_USES]]
     entry = Entry(
-        _key_of(job, machine),
+        list_key(job, machine),
         msgpack.packb(rows),
         name=job,
         origin=JOB_LIST,
@@ -90,7 +82,7 @@ def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], keys: 
         # The service keeps the later of two, and another node's clock may be ahead.
         created=max(now, earlier.written + 0.001),
     )
-    remote.upload(encode(entry), keys, replace=True)
+    remote.upload(encode(entry), None, replace=True)
 
 
 def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
@@ -106,26 +98,18 @@ def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
     return list(chosen.values())[:MAX_USES]
 
 
-def with_last_uses(remote: Remote, listed: Mapping[str, Listed]) -> dict[str, Listed]:
-    """Gives each entry of a remote's whole listing the time of its last use by any job, if that is later."""
-    updated = dict(listed)
+def read_all(remote: Remote, entry_ids: Iterable[str]) -> dict[str, Sequence[Use]]:
+    """Reads the uses of each list among these ids. One that is damaged has none."""
+    list_ids = [*filter(is_job_list, entry_ids)]
     with ThreadPoolExecutor(_READERS, "kernelcache-remote") as pool:
-        # A list can only keep an entry, so one that this machine's keys would refuse counts too.
-        for each in pool.map(lambda entry_id: _read(remote, entry_id, None), filter(is_job_list, listed)):
-            for use in each.uses if each else ():
-                if use.id in updated and use.time > updated[use.id].time:
-                    updated[use.id] = updated[use.id]._replace(time=use.time)
-    return updated
+        lists = pool.map(lambda entry_id: _read(remote, entry_id), list_ids)
+        return {entry_id: each.uses if each else () for entry_id, each in zip(list_ids, lists)}
 
 
-def _key_of(job: str, machine: str) -> Key:
-    return Key(_PARTS, toolchain=job.encode(errors="backslashreplace").decode(), sibling=machine)
-
-
-def _read(remote: Remote, entry_id: str, keys: Keys | None) -> JobList | None:
+def _read(remote: Remote, entry_id: str) -> JobList | None:
     with suppress(DamagedRecord, *MALFORMED):
         if (data := remote.get(entry_id, use=False)) is not None:
-            entry, now = decode(data, entry_id, keys).entry, time.time()
+            entry, now = decode(data, entry_id).entry, time.time()
             if size_of(entry) <= _MAX_BYTES:
                 uses = [_parsed(row, now) for row in msgpack.unpackb(entry.binary)[:MAX_USES]]
                 return JobList(entry.key.sibling, uses, entry.created)

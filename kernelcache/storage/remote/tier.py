@@ -2,24 +2,26 @@
 
 import os
 import re
-import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import MEMO, TUNING, Entry, content_digest, supersedes
+from kernelcache.entries.entry import MEMO, NEEDS, TUNING, Entry, content_digest, supersedes
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.selection import least_recently_used
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, UnreadableRecord
+from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import REMOTE, Events
-from kernelcache.settings.address import Address
+from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Refusal, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, in_background
+from kernelcache.storage.remote.backends.names import ID
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, side_by_side
+from kernelcache.storage.remote.hits import Hits
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
 from kernelcache.support import forks
 from kernelcache.support.blob import Scratch
@@ -30,7 +32,6 @@ T = TypeVar("T")
 _REMEMBERED_IDS = 4096
 # How many of a remote's latest entries a strict miss is compared with. Each takes a read of its header.
 _COMPARED = 50
-_READERS = 8
 # The longest that explaining a miss waits, in timeouts.
 _EXPLAINING_TIMEOUTS = 3
 # A folder that the cache looks after is trimmed one shard at a time, so that no upload takes long. Each is
@@ -39,7 +40,7 @@ _SHARDS, _TRIMS = 256, 20
 _BAD_RECORD = "damaged"
 
 # By address and timeout, so that all caches in a process pay for a dead remote once.
-_connections: dict[tuple[Address, float], tuple[CircuitBreaker, Uploads]] = {}
+_connections: dict[tuple[Address, float], tuple[CircuitBreaker, Uploads, Hits]] = {}
 
 
 class RemoteTier:
@@ -52,11 +53,13 @@ class RemoteTier:
         self.address = address
         self.place = str(address)
         self._is_own = is_own
+        self._is_service = BACK_ENDS[address.scheme] == "http"
         self._settings = settings
         self._events = events
         self._scratch = scratch
         breaker = CircuitBreaker(address, settings.remote_timeout)
-        self._breaker, self._uploads = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker)))
+        connection = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker), Hits(breaker)))
+        self._breaker, self._uploads, self._hits = connection
         # Ids that are there or on their way.
         self._shared: Table[str, bool] = Table(_REMEMBERED_IDS)
         # Ids that hold something bad: _BAD_RECORD, or the digest of files that did not load.
@@ -80,6 +83,8 @@ class RemoteTier:
         if record:
             self._shared.insert(entry_id, True)
             self._weigh(record.entry)
+            if use:
+                self._note_hit(record.entry)
         return record
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
@@ -93,10 +98,10 @@ class RemoteTier:
         def gather(remote: Remote) -> None:
             listed = remote.entries(wanted.id[:HALF_ID])
             if widely and not listed:
-                listed = remote.entries()
+                listed = remote.entries_like([wanted])
             latest = sorted(listed.values(), key=lambda each: -each.time)
             rows.extend(remote.row(each, fetch=False) for each in latest[_COMPARED:])
-            _side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED])
+            side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED])
 
         self._for_explaining(gather)
         return rows.copy()
@@ -160,7 +165,12 @@ class RemoteTier:
 
     def close(self) -> None:
         """Waits, within a bound, for the uploads."""
-        self._uploads.wait()
+        _wait_for(self._uploads, self._hits)
+
+    def _note_hit(self, entry: Entry) -> None:
+        """Has a hit count as a use, where neither the service nor `kernelcache run` sees to that."""
+        if not (self._settings.remote_read_only or os.environ.get(RUN_VARIABLE) or self._is_service):
+            self._hits.add([entry.id, *filter(ID.fullmatch, entry.labels.get(NEEDS, "").split())])
 
     def _weigh(self, entry: Entry) -> None:
         """Sets the latest waits against what an entry took to build. A memo's wait is part of its kernel's."""
@@ -212,23 +222,6 @@ class RemoteTier:
                 self._events.counters.add(evictions=len(oldest))
 
 
-def _side_by_side(read: Callable[[Listed], None], listed: list[Listed]) -> None:
-    """Makes reads on several threads, none of which can hold up the end of the process. A fault ends its thread."""
-    left, finished = iter(listed), threading.Semaphore(0)
-
-    def work() -> None:
-        with suppress(RemoteFault):
-            for each in left:
-                read(each)
-        finished.release()
-
-    readers = sum(in_background(work) for _ in range(min(len(listed), _READERS) - 1))
-    # This thread's share of the reads shows whoever waits for it that they are moving.
-    work()
-    for _ in range(readers + 1):
-        finished.acquire()
-
-
 def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[RemoteTier]:
     """Makes a cache's remote tiers: its folder if that is on a network file system, and the remote of its settings."""
     network = folder.network
@@ -242,15 +235,23 @@ def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[Rem
     return tiers
 
 
+def _wait_for(uploads: Uploads, hits: Hits) -> None:
+    # Side by side, so that a remote that has hung costs one wait.
+    hits.hurry()
+    uploads.wait()
+    hits.wait()
+
+
 def _finish() -> None:
-    for _, uploads in list(_connections.values()):
-        uploads.wait()
+    for _, uploads, hits in list(_connections.values()):
+        _wait_for(uploads, hits)
 
 
 def _start_child() -> None:
-    for breaker, uploads in _connections.values():
+    for breaker, uploads, hits in _connections.values():
         breaker.start_child()
         uploads.reset()
+        hits.reset()
 
 
 os.register_at_fork(after_in_child=_start_child)

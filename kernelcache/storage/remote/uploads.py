@@ -75,7 +75,7 @@ class Uploads:
         """Queues an upload, or reports that too much is waiting already."""
         with self._changed:
             self._report = upload.report
-            if fits := not self._waiting or self._weight + upload.weight <= MAX_WAITING_BYTES:
+            if fits := self._weight + upload.weight <= MAX_WAITING_BYTES:
                 self._waiting.append(upload)
                 self._weight += upload.weight
             else:

@@ -258,7 +258,7 @@ def test_a_full_redis_still_serves(tmp_path, node, uploaded, caplog):
     with servers.Redis(tmp_path / "server") as server:
         remote = connect(server.url)
         remote.put(key("a").id, packed(entry("a")))
-        remote._client.config_set("maxmemory", 1)
+        remote._client.each([("CONFIG", "SET", "maxmemory", 1)])
         cache = node(server.url)
         cache.insert(entry("b"))
         uploaded()

@@ -135,7 +135,7 @@ def test_a_web_identity_a_program_and_a_container_in_the_order_of_the_aws_cli(cl
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{cloud.endpoint}/container")
     assert key_id() == "CONTAINER1"
     (tmp_path / "keys.py").write_text(
-        f"print({json.dumps(dict(Version=1, AccessKeyId='PROGRAM', SecretAccessKey='s'))!r})"
+        f"print({json.dumps({'Version': 1, 'AccessKeyId': 'PROGRAM', 'SecretAccessKey': 's'})!r})"
     )
     (tmp_path / "aws-config").write_text(f"[default]\ncredential_process = {sys.executable} {tmp_path}/keys.py\n")
     assert key_id() == "PROGRAM"

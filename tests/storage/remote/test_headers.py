@@ -95,7 +95,7 @@ def test_ls_why_filters_and_a_strict_miss_download_no_binary(running, kind, url,
         assert sorted(row["name"] for row in cli("ls", "--remote", "--json")) == ["gemm", "old"]
         assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--dry-run", "--json")] == ["old"]
         with pytest.raises(kc.CacheMissError, match="held -> wanted"):
-            kc.Cache(strict=True).get_or_compile(gemm("wanted").key, bytes, name="gemm")
+            kc.Cache(strict=True).claim(gemm("wanted").key, name="gemm")
         kc.Cache(remote="").insert(gemm("built"))
         assert "held -> built" in cli("why", "--remote")
         assert proxy.received < LARGE / 5

@@ -237,7 +237,7 @@ def test_doctor_does_not_show_the_private_key(folder, cli, monkeypatch):
     shown = cli("doctor", "--json")["settings"]
     assert shown["KERNELCACHE_PRIVATE_KEY"]["value"] == "(hidden)"
     assert OTHER_PUBLIC in shown["KERNELCACHE_TRUSTED_KEYS"]["value"]
-    assert not shown["KERNELCACHE_SIGNING_KEY"]["value"]
+    assert shown["KERNELCACHE_SIGNING_KEY"]["value"] == "not set"
 
 
 def test_a_hit_in_the_store_imports_no_cryptography_and_without_it_nothing_is_trusted(folder, shared):

@@ -20,7 +20,7 @@ JOB = """
 import atexit
 waits, wait = [], threading.Condition.wait
 def counting(self, timeout=None):
-    if not (came := wait(self, timeout)):
+    if not (came := wait(self, timeout)) and threading.current_thread() is threading.main_thread():
         waits.append(timeout)
     return came
 threading.Condition.wait = counting
@@ -101,7 +101,7 @@ def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted
         assert counted("errors") == 0
 
 
-@pytest.mark.parametrize("saved, strict, asked", [(0.0, False, 2), (60.0, False, 8), (0.0, True, 8)])
+@pytest.mark.parametrize("saved, strict, asked", [(0.1, False, 6), (60.0, False, 8), (0.1, True, 8)])
 def test_a_slow_remote_is_left_alone_unless_it_pays_or_is_needed(tmp_path, node, monkeypatch, saved, strict, asked):
     for name in range(8):
         node(tmp_path / "nfs").insert(kc.Entry(key(name), b"", compile_seconds=saved))
@@ -129,6 +129,7 @@ def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monke
 
 
 def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkeypatch, uploaded, caplog):
+    monkeypatch.setattr(uploads, "EXIT_TIMEOUTS", 2)
     over = threading.Event()
     monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: over.wait(0.05))
     cache = node(tmp_path / "nfs", remote_timeout=0.1)
@@ -152,6 +153,7 @@ def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, fol
     url = url.replace(str(running(kind).port), str(*servers.free_ports(1))) if wrong == "port" else url
     for name, value in {"REMOTE": url, "SIGNING_KEY": SECRET, "REMOTE_TOKEN": SECRET}.items():
         monkeypatch.setenv(f"KERNELCACHE_{name}", value)
+    monkeypatch.setattr("kernelcache.cli.doctor.check_adapters", lambda _: {})
     caplog.set_level("INFO", "kernelcache")
     assert kc.Cache().get_or_compile(key("a"), lambda: b"built").binary == b"built"
     assert [each.levelname for each in caplog.records].count("WARNING") == 1

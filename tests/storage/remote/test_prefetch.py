@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 import types
+from pathlib import Path
 
 import msgpack
 import pytest
 
 import kernelcache as kc
 from kernelcache.entries.entry import NEEDS
+from kernelcache.entries.run_entries import is_job_list, is_report, list_key
 from kernelcache.entries.signing import new_key_pair
 from kernelcache.settings.address import parse_address
 from kernelcache.settings.folder import choose_folder
@@ -90,7 +92,7 @@ def ids(*names, **options):
 
 
 def listed(url, job="train"):
-    return {each.machine: [use.id for use in each.uses] for each in job_lists.read_lists(client(url), job, None)}
+    return {each.machine: [use.id for use in each.uses] for each in job_lists.read_lists(client(url), job)}
 
 
 def client(url):
@@ -159,7 +161,7 @@ def test_a_wrong_list_costs_a_bounded_download_and_evicts_nothing(shared, tmp_pa
     for name in range(60):
         connect(shared).put(key(name).id, packed(kc.Entry(key(name), noise(100_000, name))))
     understated = [Use(each, 1, time.time()) for each in ["0" * 64, *ids(*range(60))]]
-    job_lists.add_uses(client(shared), "train", "sm_90", understated, None, since=0)
+    job_lists.add_uses(client(shared), "train", "sm_90", understated, since=0)
     with Run(tmp_path / "node", shared, max_size="1MB") as run:
         run.use("a")
         assert len(run.prefetched()) == 4
@@ -170,7 +172,7 @@ def test_a_wrong_list_costs_a_bounded_download_and_evicts_nothing(shared, tmp_pa
     "rows", [7, [[b"short", 1, 1.0, True]], [[bytes(32), -1, 1.0, True]], [["../" * 10 + "ab", 1, 1, 1]]]
 )
 def test_a_malformed_list_is_ignored_and_replaced(rows, shared, tmp_path):
-    its_key = job_lists._key_of("train", "sm_90")
+    its_key = list_key("train", "sm_90")
     connect(shared).put(its_key.id, packed(kc.Entry(its_key, msgpack.packb(rows))))
     with Run(tmp_path / "node", shared) as run:
         assert run.prefetched() == set()
@@ -192,7 +194,7 @@ def test_only_the_last_runs_are_fetched_and_the_latest_first():
 
 def test_nodes_that_use_the_same_write_once_and_others_add_their_own(shared, tmp_path):
     def written():
-        return job_lists.read_list(client(shared), "train", "sm_90", None).written
+        return job_lists.read_list(client(shared), "train", "sm_90").written
 
     runs = [Run(tmp_path / str(rank), shared) for rank in range(3)]
     with runs[0]:
@@ -248,20 +250,18 @@ def test_what_a_killed_run_left_is_used_for_a_day_and_then_removed(shared, tmp_p
             assert later.cache.get(key("b"))
 
 
-def test_nodes_that_cannot_publish_use_the_list_of_ci_and_leave_it_alone(shared, tmp_path):
+def test_a_node_that_cannot_sign_keeps_the_list_and_a_read_only_one_leaves_it_alone(shared, tmp_path):
     private, public = new_key_pair()
-    with Run(tmp_path / "ci", shared, private_key=private) as ci:
-        ci.use("a")
-    with Run(tmp_path / "stranger", shared, "unsigned") as stranger:
-        stranger.use("a")
+    with kc.Cache(tmp_path / "ci", remote=shared, private_key=private) as ci:
+        ci.insert(entry("a"))
+    with Run(tmp_path / "first", shared, trusted_keys=public) as first:
+        first.use("a", "compiled here")
     before = connect(shared).list()
-    for number, options in enumerate([{"trusted_keys": public}, {"remote_read_only": True}]):
-        with Run(tmp_path / f"node-{number}", shared, **options) as run:
-            assert run.prefetched() == ids("a")
-            run.use("a", "b")
-        assert connect(shared).list() == before
-    with Run(tmp_path / "node", shared, "unsigned", trusted_keys=public) as run:
-        assert run.prefetched() == set()
+    assert {each.id for each in before} == {key("a").id, list_key("train", "sm_90").id}
+    with Run(tmp_path / "second", shared, trusted_keys=public, remote_read_only=True) as second:
+        assert second.prefetched() == ids("a")
+        second.use("a", "b")
+    assert connect(shared).list() == before
 
 
 def test_a_hung_remote_is_asked_once_and_the_job_alone_warns(running, tmp_path, caplog):
@@ -391,7 +391,7 @@ def test_run_prefetches_for_a_real_job_on_threads_that_take_no_signal(shared, tm
         for thread in set(os.listdir(f"/proc/{os.getppid()}/task")) - {str(os.getppid())}:
             with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/task/{thread}/status") as status:
                 masks.append(int(status.read().split("SigBlk:")[1].split()[0], 16))
-        assert {mask >> (signal.SIGINT - 1) & 1 for mask in masks} == {1}
+        assert {mask >> (signal.SIGINT - 1) & 1 for mask in masks} == {1}, masks
     """
 
     def node(name, expected):
@@ -439,8 +439,8 @@ def test_an_init_container_pulls_a_jobs_entries_for_the_gpus_that_it_is_told_of(
 
 
 def test_a_job_needs_a_name_and_takes_no_filter_but_a_target(folder, shared, cli):
-    assert "it is empty" in cli("pull", shared, "--job", "", status=2)
-    assert "it is empty" in cli("push", shared, "--job", " ", status=2)
+    assert "from 1 to" in cli("pull", shared, "--job", "", status=2)
+    assert "from 1 to" in cli("push", shared, "--job", " ", status=2)
     assert "only --target" in cli("pull", shared, "--job", "train", "--name", "a", status=2)
 
 
@@ -458,7 +458,35 @@ def test_prune_keeps_what_a_job_runs_from_its_own_store(url, folder, cli, monkey
     # However long the command takes, its cut falls between the uploads and the run.
     monkeypatch.setattr("kernelcache.entries.selection.time", types.SimpleNamespace(time=lambda: between + 30 * DAY))
     cli("prune", "--remote", url, "--older-than", "30d")
-    assert {each for each in connect(url).entries() if not job_lists.is_job_list(each)} == ids("daily", "pack")
+    assert {each for each in connect(url).entries() if not is_job_list(each)} == ids("daily", "pack")
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_prune_keeps_what_a_process_outside_a_run_has_fetched(is_read_only, shared, folder, cli):
+    pack = kc.Entry(key("pack"), b"headers", role="memo")
+    for each in (kc.Entry(key("daily"), b"", labels={NEEDS: pack.id}), pack, entry("forgotten")):
+        connect(shared).put(each.id, packed(each))
+    for path in Path(shared).rglob("*.kce"):
+        os.utime(path, (time.time() - 40 * DAY,) * 2)
+    env = {"KERNELCACHE_REMOTE": shared, "KERNELCACHE_REMOTE_READ_ONLY": int(is_read_only)}
+    assert run("assert kc.Cache().get(key('daily'))", env=env) == (None, "")
+    cli("prune", "--remote", shared, "--older-than", "30d")
+    kept = {row["id"] for row in cli("ls", "--remote", shared, "--all", "--json")}
+    assert kept == (set() if is_read_only else ids("daily", "pack"))
+
+
+def test_reports_and_lists_are_no_entries_and_a_list_goes_with_its_last_entry(url, folder, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    with Run(folder, url) as job:
+        job.use("a", "b")
+    cli("run", "--", "true")
+    assert len(connect(url).list()) == 4
+    assert {row["id"] for row in cli("ls", "--remote", "--all", "--json")} == ids("a", "b")
+    assert "Pulled 2 entries" in cli("pull", "--dir", tmp_path / "other")
+    assert "Removed 1 entry" in cli("prune", "--remote", "--name", "a")
+    assert listed(url)
+    assert "Removed 1 entry" in cli("prune", "--remote", "--name", "*")
+    assert [is_report(each.id) for each in connect(url).list()] == [True]
 
 
 def test_the_service_learns_of_uses_from_a_node_that_may_only_read(tmp_path, folder):

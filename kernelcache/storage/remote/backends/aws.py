@@ -57,6 +57,8 @@ class AwsSettings:
         with self._finding:
             if self._found is None:
                 with self._session() as session:
+                    # botocore does not read AWS_REGION, and asks for a role in no region by default.
+                    session.set_config_variable("region", self.region or "us-east-1")
                     self._found = session.get_credentials()
         if self._found is None:
             raise ValueError("there are no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret")

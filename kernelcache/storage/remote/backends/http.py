@@ -5,16 +5,17 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgpack
 import urllib3
 from urllib3 import exceptions
 
 from kernelcache.entries.envelope import FORMAT_VERSION
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import ArgumentError
@@ -42,6 +43,8 @@ else:
 _UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
 # The service answers an upload once it has checked and stored it, at no less than this rate.
 _STORED_BYTES_A_SECOND = 2_000_000
+# Past these, one whole listing is quicker than searches, or a search does not fit in a URL.
+_MAX_SEARCHES, _MAX_SEARCH_TEXT = 8, 600
 
 
 class _OlderService(Refusal):
@@ -96,13 +99,19 @@ class HttpRemote(Remote):
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the entries whose ids start with `prefix`, with their index rows."""
-        _, data = self._request("GET", f"?prefix={prefix}", (200,))
-        with self.faults():
-            return [
-                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
-                for row in json.loads(data.read())
-                if ID.fullmatch(row["id"]) and row["id"].startswith(prefix)
-            ]
+        return [each for each in self._listing(prefix=prefix) if each.id.startswith(prefix)]
+
+    def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
+        """Has the service search its index, once for each name. One of 0.2 lists all that it has."""
+        searches = {(row.name, row.target): row.id for row in wanted}
+        if len(searches) > _MAX_SEARCHES or any(len(name + target) > _MAX_SEARCH_TEXT for name, target in searches):
+            return super().entries_like(wanted)
+        found: dict[str, Listed] = {}
+        for (name, target), entry_id in searches.items():
+            found |= {each.id: each for each in self._listing(like=entry_id, name=name, target=target)}
+            if self._service_version == 1:
+                break
+        return found
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
@@ -124,6 +133,15 @@ class HttpRemote(Remote):
                 break
             error = inner[0]
         return RemoteFault, whose + super().cause(error)[1]
+
+    def _listing(self, **query: str) -> Sequence[Listed]:
+        _, data = self._request("GET", f"?{urlencode(query, errors='backslashreplace')}", (200,))
+        with self.faults():
+            return [
+                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
+                for row in json.loads(data.read())
+                if ID.fullmatch(row["id"])
+            ]
 
     def _request(self, method: str, rest: str, expected: tuple[int, ...], **options: Any) -> tuple[int, Blob]:
         version = self._service_version
