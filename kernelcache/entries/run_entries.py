@@ -16,9 +16,8 @@ def report_key(job: str, run_id: str) -> Key:
 
 def list_key(job: str, machine: str) -> Key:
     """Makes the key of a job's list. The ids of all lists start alike, and those of one job's for longer."""
-    return Key(
-        {"list": "what a job has used"}, toolchain=job.encode(errors="backslashreplace").decode(), sibling=machine
-    )
+    name = job.encode(errors="backslashreplace").decode()
+    return Key({"list": "what a job has used"}, toolchain=name, sibling=machine)
 
 
 REPORT_PREFIX = report_key("", "").id[:HALF_ID]

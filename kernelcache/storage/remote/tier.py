@@ -114,10 +114,8 @@ class RemoteTier:
         """Whether it has any record of format version 1. A strict job's life hangs on this, so it gets more time."""
         with suppress(RemoteFault):
             if not self._breaker.is_down():
-                listed = self._breaker.in_time(
-                    lambda remote: remote.list(), max(self._breaker.timeout, SOCKET_TIMEOUT_SECONDS)
-                )
-                return any(each.version == 1 for each in listed)
+                timeout = max(self._breaker.timeout, SOCKET_TIMEOUT_SECONDS)
+                return self._breaker.in_time(lambda remote: remote.holds_version_1(), timeout)
         return False
 
     def put(self, record: Record, *, replace: bool) -> Record:

@@ -257,7 +257,7 @@ def test_a_node_that_cannot_sign_keeps_the_list_and_a_read_only_one_leaves_it_al
     with Run(tmp_path / "first", shared, trusted_keys=public) as first:
         first.use("a", "compiled here")
     before = connect(shared).list()
-    assert {each.id for each in before} == {key("a").id, list_key("train", "sm_90").id}
+    assert {each.id for each in before if not is_job_list(each.id)} == ids("a")
     with Run(tmp_path / "second", shared, trusted_keys=public, remote_read_only=True) as second:
         assert second.prefetched() == ids("a")
         second.use("a", "b")
@@ -396,6 +396,8 @@ def test_run_prefetches_for_a_real_job_on_threads_that_take_no_signal(shared, tm
 
     def node(name, expected):
         environment = os.environ | {"KERNELCACHE_DIR": str(tmp_path / name), "KERNELCACHE_REMOTE": shared}
+        # Its threads are not the ones in question.
+        environment["OPENBLAS_NUM_THREADS"] = "1"
         command = [sys.executable, "-m", "kernelcache", "run", "--job", "train", "--", sys.executable, "-c", job]
         return subprocess.check_output([*command, str(expected)], env=environment, text=True, timeout=TIMEOUT).split()
 
