@@ -16,13 +16,13 @@ from kernelcache.compilers.cc import toolchain as cpu_toolchain
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.compilers.gpu import current_gpu
 from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
-from kernelcache.errors import BundleError, KernelCacheError
-from kernelcache.integrations.checking import check_adapters
+from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
+from kernelcache.integrations.checking import Checked, check_adapters
 from kernelcache.integrations.registry import all_adapters, misspelt_names
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.settings.folder import Folder, can_write, choose_folder
-from kernelcache.settings.settings import SETTINGS, Settings
+from kernelcache.settings.settings import SETTINGS, Settings, all_notices
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.database import database_path
@@ -30,12 +30,16 @@ from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.units import counted, format_seconds, format_size
+from kernelcache.workflows.bundle_fit import Fit, fit_of, this_node
 
 
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Show the settings and where each came from, the folder, the remote, the compilers, the GPU and the adapters.
+    """Check the settings, the bundles and this machine.
+
+    It shows where each setting came from, the folder, the remote, the compilers, the GPU, the adapters, and which of
+    each bundle's kernels can hit here.
 
     Exits with 1 if a setting is bad or the store, a bundle or the remote cannot be read.
     """
@@ -48,11 +52,6 @@ def doctor(as_json: bool) -> None:
     except StoreFault as fault:
         contents = "cannot be read"
         problems.append(str(fault))
-    for path in settings.bundles:
-        try:
-            Bundle(path)
-        except BundleError as error:
-            problems.append(str(error))
     remotes = {}
     for address in filter(None, (folder.network, settings.remote)):
         try:
@@ -62,8 +61,12 @@ def doctor(as_json: bool) -> None:
             problems.append(str(fault))
     adapters = all_adapters()
     problems += misspelt_names(adapters)
+    checked = check_adapters(adapters)
+    fits = _fits(settings, checked, problems) if settings.bundles else {}
+    unusable = [path for path, fit in fits.items() if fit.kernels and not fit.usable]
     report: dict[str, Any] = {
         "version": __version__,
+        "config_file": settings.config_file,
         "settings": {
             setting.variable: {"value": _shown(settings, name), "origin": settings.origins[name]}
             for name, setting in SETTINGS.items()
@@ -82,7 +85,9 @@ def doctor(as_json: bool) -> None:
             "nvrtc": _found(lambda: "{0.identity} at {0.path}".format(cuda_toolchain.find(None))),
             "gpu": _found(lambda: f"{(gpu := current_gpu())}, {gpu.target}"),
         },
-        "adapters": {name: checked._asdict() for name, checked in check_adapters(adapters).items()},
+        "adapters": {name: each._asdict() for name, each in checked.items()},
+        "bundles": {path: fit._asdict() for path, fit in fits.items()},
+        "warnings": [*all_notices(settings), *(f"no kernel of {path} can hit on this node." for path in unusable)],
         "problems": problems,
     }
     if as_json:
@@ -92,12 +97,25 @@ def doctor(as_json: bool) -> None:
     sys.exit(1 if problems else 0)
 
 
+def _fits(settings: Settings, adapters: dict[str, Checked], problems: list[str]) -> dict[str, Fit]:
+    """Checks each bundle against this node, and adds those that cannot be read to `problems`."""
+    fits, node = {}, this_node(settings, adapters)
+    for path in settings.bundles:
+        try:
+            fits[path] = fit_of(Bundle(path, settings.signing_key), node)
+        except BundleError as error:
+            problems.append(str(error))
+        except DamagedRecord as damage:
+            problems.append(f"an entry of the bundle {path} is damaged: {damage}")
+    return fits
+
+
 def _print(report: dict[str, Any]) -> None:
     output.line(f"kernelcache {report['version']}")
     output.heading("Settings")
-    output.table(
-        None, [(f"  {name}", each["value"], f"({each['origin']})") for name, each in report["settings"].items()]
-    )
+    settings = [(f"  {name}", each["value"], f"({each['origin']})") for name, each in report["settings"].items()]
+    output.table(None, settings)
+    output.line(f"  config file: {report['config_file'] or 'none'}")
     for section in ("store", "machine"):
         output.heading(section.capitalize())
         output.table(None, [("  " + name.replace("_", " "), text) for name, text in report[section].items() if text])
@@ -108,20 +126,30 @@ def _print(report: dict[str, Any]) -> None:
     if report["remotes"]:
         output.heading("Remotes")
         output.table(None, [("  " + place, state) for place, state in report["remotes"].items()])
-    if report["problems"]:
-        output.heading("Problems")
-        output.lines("\n".join(report["problems"]), indent="  ")
+    if report["bundles"]:
+        output.heading("Bundles")
+    for path, fit in report["bundles"].items():
+        output.line(f"  {path}: {fit['usable']:,} of {counted(fit['kernels'], 'kernel')} can hit here")
+        for cause, count in fit["obstacles"].items():
+            output.line(f"    {count:,} {cause}")
+    for section in ("warnings", "problems"):
+        if report[section]:
+            output.heading(section.capitalize())
+            output.lines("\n".join(report[section]), indent="  ")
 
 
 def _shown(settings: Settings, name: str) -> str:
     value = getattr(settings, name)
+    if name == "signing_key":
+        # That field holds the other keys too.
+        value = value and value.shared
     if value is None or value == ():
         return "not set"
     if name == "bundles":
         return os.pathsep.join(value)
     if isinstance(value, bool):
         return "on" if value else "off"
-    if name == "adapters":
+    if name in ("adapters", "trusted_keys"):
         return ",".join(value)
     if name in ("remote_timeout", "max_wait"):
         return f"{value:g} s"

@@ -5,20 +5,52 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import click
 
 from kernelcache import __version__
-from kernelcache.cli import bundles, demo, doctor, ls, sharing, show, stats, upkeep, why
-from kernelcache.cli.options import directory_option
+from kernelcache.cli import bundles, demo, diff, doctor, ls, runs, sharing, show, stats, upkeep, why
+from kernelcache.cli.options import directory_option, warn_of_repeat
 from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.support.log import printable
 
+_GROUPS = {
+    "Run a job": (run, runs.runs, runs.report, demo.demo),
+    "Look at a cache": (ls.ls, show.show, why.why, stats.stats, doctor.doctor),
+    "Make and use bundles": (bundles.prewarm, bundles.export, bundles.import_, diff.diff),
+    "Share a cache": (sharing.push, sharing.pull, sharing.serve, sharing.keygen),
+    "Look after a cache": (upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear),
+}
+# The \b keeps click from joining the lines.
+_EXAMPLES = """\b
+Examples:
+  kernelcache run -- python train.py
+  kernelcache why softmax
+  kernelcache ls --origin triton --target H100
+  kernelcache prewarm --target A100,H100 -o kernels.kcb -- python train.py
+  kernelcache prune --older-than 30d
+"""
+
 
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for heading, commands in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(f"{each.name:<{width}}", each.get_short_help_str(200)) for each in commands])
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _warn_of_repeats(command, ctx, rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -37,22 +69,29 @@ class _Commands(click.Group):
             raise failure("\n".join(map(printable, _without_credentials(f"{error}{advice}").split("\n")))) from None
 
 
+def _warn_of_repeats(command: click.Command, parent: click.Context, arguments: list[str]) -> None:
+    """Names each option that takes one value and was given several, of which click keeps only the last."""
+    # The real parse that follows reports any error.
+    with suppress(click.UsageError):
+        _, _, given = command.make_parser(click.Context(command, parent, **command.context_settings)).parse_args(
+            [*arguments]
+        )
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                warn_of_repeat(option.opts[-1])
+
+
 def _without_credentials(message: str) -> str:
     """An error quotes an argument that is out of place, which may be a remote's URL."""
     return re.sub(r"(?<=\w:/)(/?)\S*@|(?<=password=)[^&\s)]*", lambda match: match[1] or "", message)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES)
 @directory_option
 @click.version_option(__version__, prog_name="kernelcache")
 def main() -> None:
-    """Inspect and look after a cache of compiled kernels."""
+    """A persistent cache of compiled GPU kernels, which starts a job warm on a fresh node."""
 
 
-for _command in (
-    *(demo.demo, doctor.doctor, stats.stats, ls.ls, show.show, why.why),
-    *(upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear, run),
-    *(bundles.prewarm, bundles.export, bundles.import_, sharing.push, sharing.pull, sharing.serve),
-    sharing.keygen,
-):
+for _command in chain.from_iterable(_GROUPS.values()):
     main.add_command(_command if _command is demo.demo else directory_option(_command))

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import click
@@ -17,7 +17,7 @@ from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings, all_notices, read_settings
-from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store, store_in
 from kernelcache.support import units
 from kernelcache.workflows import job_names
@@ -52,6 +52,20 @@ def _parse_job(value: object) -> str:
     return encodable(name)
 
 
+def _note_directory(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path is None:
+        return
+    # It may stand both before and after the command.
+    if context.meta.get("directory", path) != path and not context.resilient_parsing:
+        warn_of_repeat("--dir")
+    context.meta["directory"] = path
+
+
+def warn_of_repeat(option: str) -> None:
+    """Says that an option that takes one value was given several."""
+    output.line(f"kernelcache: {option} is given more than once, and only the last counts", err=True)
+
+
 JOB = _Parsed("name", _parse_job)
 SIZE = _Parsed("size", units.parse_size)
 AGE = _Parsed("age", units.parse_age)
@@ -61,14 +75,18 @@ TEXT = _Parsed("text", units.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 all_option = click.option("--all", "with_memos", is_flag=True, help="Include memos, which are hidden by default.")
-bundle_option = click.option("--bundle", type=FILE, help="Read this bundle instead of the store.")
 directory_option = click.option(
     "--dir",
     type=FOLDER,
     expose_value=False,
-    callback=lambda context, _, value: value and context.meta.update(directory=value),
+    callback=_note_directory,
     help="The cache folder, in place of KERNELCACHE_DIR.",
 )
+
+
+def bundle_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes a --bundle option, which is passed on as `bundles`."""
+    return click.option("--bundle", "bundles", type=FILE, multiple=True, help=f"{purpose} It may be repeated.")
 
 
 def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -107,9 +125,9 @@ def open_cache() -> Opened:
     return Opened(settings, store_in(choose_folder(settings.directory)))
 
 
-def open_entries(bundle: str | None) -> Store | Bundle:
-    """Opens the store, or else a bundle. That is only looked at, so its signatures are not checked."""
-    return open_cache().store if bundle is None else Bundle(bundle)
+def open_entries(bundles: Sequence[str]) -> Store | BundleSet:
+    """Opens the store, or else some bundles. Those are only looked at, so their signatures are not checked."""
+    return BundleSet(bundles) if bundles else open_cache().store
 
 
 def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
@@ -170,7 +188,7 @@ def _targets(text: str) -> list[str]:
     except ArgumentError as error:
         # Entries put in through kc.Cache can have any target.
         given = click.get_current_context().params
-        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundle"))
+        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundles", ()))
         if text.strip() and Filter(targets=(text.strip(),)).select(source.rows()):
             return [text.strip()]
         raise click.BadParameter(str(error), param_hint="--target") from None

@@ -1,12 +1,14 @@
 """Printing. Stored text is never read as markup or passed to a terminal with its control characters."""
 
 import json
+import os
+import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import click
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from kernelcache.support.log import printable
 
@@ -45,6 +47,26 @@ def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Co
     """Prints one line for each row, never wrapped or cut, so that it serves grep too. `right` aligns columns."""
     for number, text in enumerate(table_lines(header, rows, right)):
         line(text, bold=bool(header) and number == 0)
+
+
+def headed_lines(texts: Iterable[str]) -> None:
+    """Prints the lines of a table that has a header."""
+    for number, text in enumerate(texts):
+        line(text, bold=number == 0)
+
+
+def width() -> int | None:
+    """Returns the columns of the terminal, or those that COLUMNS asks for. A pipe has no width otherwise."""
+    is_known = sys.stdout.isatty() or os.environ.get("COLUMNS", "").strip().isdecimal()
+    return shutil.get_terminal_size().columns if is_known else None
+
+
+def shortened(text: str, room: int, keeps_end: bool = True) -> str:
+    """Cuts a text that takes more than `room` columns: in its middle, or else at its end."""
+    if cell_len(text) <= room:
+        return text
+    end = set_cell_size(text[::-1], room // 3)[::-1] if keeps_end else ""
+    return f"{set_cell_size(text, room - cell_len(end) - len('...'))}...{end}"
 
 
 def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:

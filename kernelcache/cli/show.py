@@ -6,21 +6,27 @@ from typing import Any
 
 import click
 
-from kernelcache.cli import output
+from kernelcache.cli import completion, output
+from kernelcache.cli.entry_table import shown
 from kernelcache.cli.options import (
     bundle_option,
     json_option,
     open_entries,
 )
-from kernelcache.entries.entry import BINARY, Entry, as_stream, contents_of
-from kernelcache.entries.selection import NoSuchEntry, resolve_id
-from kernelcache.errors import DamagedRecord
-from kernelcache.support.units import format_size
+from kernelcache.entries.entry import BINARY, KERNEL, Entry, as_stream, contents_of
+from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id, short_ids
+from kernelcache.errors import ArgumentError, DamagedRecord
+from kernelcache.storage.bundle_set import BundleSet
+from kernelcache.storage.local.store import Store
+from kernelcache.support.units import format_size, tidy
 from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
+
+_OTHERS_NAMED = 7
+_SETTINGS_SHOWN = 10
 
 
 @click.command()
-@click.argument("entry_id", metavar="ID")
+@click.argument("which", metavar="NAME|ID", shell_complete=completion.ids_and_names)
 @click.option(
     "-o",
     "--output",
@@ -28,16 +34,27 @@ from kernelcache.workflows.describe import facts_of, labelled_parts, resources_o
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write the binary to this file, or with - to stdout.",
 )
-@bundle_option
+@bundle_option("Look in this bundle instead of the store.")
 @json_option
-def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) -> None:
-    """Show one entry: its key, graph, source, compile log and resources."""
-    store = open_entries(bundle)
-    entry_id = resolve_id(entry_id, store)
+def show(which: str, path: Path | None, bundles: tuple[str, ...], as_json: bool) -> None:
+    """Show one entry's key, source, log and resources.
+
+    Of several entries with one name, it shows the latest.
+    """
+    store = open_entries(bundles)
+    entry_id, *others = _ids_for(which, store)
+    if others:
+        short = short_ids(store.ids())
+        listed = ", ".join(short.get(each, each) for each in (entry_id, *others[:_OTHERS_NAMED]))
+        several = f"{len(others) + 1:,} entries are named {tidy(which)}, the latest first: {listed}"
+        several += ", ..." if len(others) > _OTHERS_NAMED else ""
+        if path is not None:
+            raise ArgumentError(f"{several}; give the id of the one to write")
+        output.line(several, err=True)
     try:
         record = store.get(entry_id)
     except DamagedRecord as damage:
-        advice = "; run `kernelcache verify --fix`" if bundle is None else ""
+        advice = "; run `kernelcache verify --fix`" if not bundles else ""
         raise click.ClickException(f"entry {entry_id[:8]} is damaged: {damage}{advice}") from None
     if record is None:
         raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
@@ -53,6 +70,24 @@ def show(entry_id: str, path: Path | None, bundle: str | None, as_json: bool) ->
         output.note(f"Wrote {format_size(sizes_of(entry)[BINARY])} to {path}.")
     else:
         _print_entry(entry)
+
+
+def _ids_for(which: str, store: Store | BundleSet) -> list[str]:
+    """Returns the id that was given, or those of the entries with this name, the latest first."""
+    try:
+        by_id = [resolve_id(which, store)]
+    except (ArgumentError, NoSuchEntry) as error:
+        if ids := _named(which, store):
+            return ids
+        raise type(error)(str(error).replace("; `", ", and no entry has that name; `")) from None
+    # A short word such as `add` may also be the start of an id.
+    return by_id if len(which) >= 8 else _named(which, store) or by_id
+
+
+def _named(name: str, store: Store | BundleSet) -> list[str]:
+    rows = Filter(names=(tidy(name),)).select(shown(store.rows(), with_memos=False))
+    exact = [row for row in rows if row.name == name]
+    return [row.id for row in sorted(exact or rows, key=lambda row: (row.role != KERNEL, -row.created))]
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
@@ -80,7 +115,7 @@ def _print_entry(entry: Entry) -> None:
         [
             (f"  {part}" if number == 0 else "", each)
             for part, text in labelled_parts(entry)
-            for number, each in enumerate(text.split("\n"))
+            for number, each in enumerate(_lines_of(part, text, entry))
         ],
     )
     if used := resources_of(entry):
@@ -91,3 +126,11 @@ def _print_entry(entry: Entry) -> None:
     for name, text in {**sources_of(entry), "Compile log": entry.log or "(empty)"}.items():
         output.heading(name)
         output.lines(text, indent="  ")
+
+
+def _lines_of(part: str, text: str, entry: Entry) -> list[str]:
+    lines = text.split("\n")
+    # Inductor lists every one of its hundreds of options.
+    if entry.origin == "inductor" and part in ("config", "settings") and len(lines) > _SETTINGS_SHOWN:
+        return [*lines[:_SETTINGS_SHOWN], f"... and {len(lines) - _SETTINGS_SHOWN:,} more, which --json has"]
+    return lines

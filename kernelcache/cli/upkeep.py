@@ -7,7 +7,7 @@ from itertools import islice
 
 import click
 
-from kernelcache.cli import output
+from kernelcache.cli import completion, output
 from kernelcache.cli.entry_table import print_rows, row_json
 from kernelcache.cli.options import (
     SIZE,
@@ -27,7 +27,8 @@ from kernelcache.entries.key import Key
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
 from kernelcache.errors import CompileError, DamagedRecord, UnreadableRecord
 from kernelcache.storage import upkeep
-from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.bundle_set import BundleSet
+from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.storage.local.store import Store
 from kernelcache.support.log import printable
@@ -42,14 +43,18 @@ _STEP = 200
 @click.command()
 @click.option("--fix", is_flag=True, help="Remove what is damaged or left over. Jobs compile it again.")
 @click.option("--recompile", is_flag=True, help="Also build each entry from its recipe and compare the bytes.")
-@bundle_option
+@bundle_option("Check this bundle instead of the store.")
 @json_option
-def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> None:
-    """Check every entry. Exits with 1 if it found damage, even if --fix removed it."""
-    if fix and bundle:
+def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], as_json: bool) -> None:
+    """Check every entry.
+
+    Exits with 1 if it found damage, even if --fix removed it.
+    """
+    if fix and bundles:
         raise click.UsageError("a bundle is never changed, so --fix does not go with --bundle; make it again")
     settings, store = open_cache()
-    source = store if bundle is None else Bundle(bundle, settings.signing_key)
+    opened = BundleSet(bundles, settings.signing_key)
+    source = opened if bundles else store
 
     def find_pack(key: Key) -> Entry | None:
         # A damaged pack is reported as that, and not as damage to each kernel that needs it.
@@ -62,12 +67,15 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
     not_rebuilt: Counter[str] = Counter()
     rows, leftovers, database_damage = list[IndexRow](), 0, None
     try:
-        if bundle is None:
+        if bundles:
+            # An entry that several hold is checked in each.
+            rows = [row for bundle in opened.bundles.values() for row in bundle.rows()]
+        else:
             store.check()
-        rows = list(source.rows())
+            rows = list(store.rows())
         for row in output.progress(rows, "Verifying"):
             try:
-                entry = upkeep.verified(source, row)
+                entry = upkeep.verified(opened.bundles.get(row.bundle, store), row)
                 if (
                     entry
                     and recompile
@@ -84,30 +92,30 @@ def verify(fix: bool, recompile: bool, bundle: str | None, as_json: bool) -> Non
             except CannotRebuild as reason:
                 not_rebuilt[str(reason)] += 1
         if fix:
-            _remove(store, [row for row, _ in damaged])
-        if bundle is None:
+            _remove(store, [row.id for row, _ in damaged])
+        if not bundles:
             leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
     except DamagedStore as damage:
         database_damage = str(damage)
         if fix:
             store.discard(damage)
     if as_json:
-        problems = [row_json(row) | {"problem": problem} for row, problem in damaged]
+        problems = [row_json(row) | {"problem": problem, "bundle": row.bundle or None} for row, problem in damaged]
         output.as_json(
             {"checked": len(rows), "damaged": problems, "database": database_damage}
             | {"leftovers": leftovers, "not_rebuilt": not_rebuilt, "fixed": fix}
         )
-    elif bundle is None and not store.exists():
+    elif not bundles and not store.exists():
         output.line(f"There is no cache in {store.folder.path}.")
     elif database_damage:
         output.line(f"{database_damage}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")
     else:
-        _print_findings(len(rows), damaged, not_rebuilt, leftovers, _next_step(fix, bundle))
+        _print_findings(len(rows), damaged, not_rebuilt, leftovers, _next_step(fix, bundles))
     sys.exit(1 if damaged or database_damage else 0)
 
 
-def _next_step(fixed: bool, bundle: str | None) -> str:
-    if bundle is not None:
+def _next_step(fixed: bool, bundles: tuple[str, ...]) -> str:
+    if bundles:
         return "Copy or make the bundle again."
     return "All removed." if fixed else "`kernelcache verify --fix` removes them."
 
@@ -115,7 +123,7 @@ def _next_step(fixed: bool, bundle: str | None) -> str:
 def _print_findings(
     checked: int, damaged: list[tuple[IndexRow, str]], not_rebuilt: Counter[str], leftovers: int, next_step: str
 ) -> None:
-    output.table(None, [(row.id[:8], row.name or "-", problem) for row, problem in damaged])
+    output.table(None, [(row.id[:8], row.name or "-", problem, row.bundle) for row, problem in damaged])
     for reason, count in not_rebuilt.items():
         output.line(f"Not compared ({count:,}): {reason}.")
     summary = f"Checked {counted(checked, 'entry')}: {len(damaged):,} damaged, {counted(leftovers, 'leftover')}."
@@ -131,9 +139,10 @@ def _print_findings(
 @remote_option("Prune a remote instead of the store")
 @json_option
 def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | None, as_json: bool) -> None:
-    """Remove the entries that match all the options given, and leftovers of killed processes.
+    """Remove the entries that match, or the least recently used.
 
-    With no option, trim the store to KERNELCACHE_MAX_SIZE.
+    An entry must match all the options given. Leftovers of killed processes go too. With no option, it trims
+    the store to KERNELCACHE_MAX_SIZE.
     """
     settings, store = open_cache()
     if remote is not None and max_size is None and wanted == Filter():
@@ -150,7 +159,7 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
     if shared and (dry_run or as_json):
         rows = shared.described(rows)
     if not dry_run:
-        _remove(place, rows)
+        _remove(place, [row.id for row in rows])
         if shared:
             shared.sweep()
         else:
@@ -164,23 +173,29 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=completion.ids)
 @remote_flag("Remove them from KERNELCACHE_REMOTE instead of the store.")
 def rm(ids: tuple[str, ...], remote: bool) -> None:
-    """Remove entries. If any id is unknown or ambiguous, none is removed."""
+    """Remove entries by id.
+
+    If any id is unknown or ambiguous, none is removed.
+    """
     places: list[Store | RemoteEntries] = [open_remote()] if remote else [open_cache().store]
     if not remote and (network := network_folder()):
         places.append(network)
     resolved = {resolve_id(text, *places) for text in ids}
     for place in places:
-        place.remove(resolved)
+        _remove(place, list(resolved))
     output.note(f"Removed {counted(len(resolved), 'entry')}.")
 
 
 @click.command()
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def clear(yes: bool) -> None:
-    """Remove every entry. Nothing else in the folder is touched."""
+    """Remove every entry.
+
+    Nothing else in the folder is touched.
+    """
     store = open_cache().store
     contents = "the damaged store"
     with suppress(DamagedStore):
@@ -197,10 +212,12 @@ def clear(yes: bool) -> None:
     output.note(f"Removed {contents}.")
 
 
-def _remove(store: Store | RemoteEntries, rows: list[IndexRow]) -> None:
-    pending = output.progress(rows, "Removing")
+def _remove(store: Store | RemoteEntries, ids: list[str]) -> None:
+    pending = output.progress(ids, "Removing")
     while batch := list(islice(pending, _STEP)):
-        store.remove([row.id for row in batch])
+        store.remove(batch)
+        if isinstance(store, Store):
+            removals.note(store.folder, batch, is_eviction=False)
 
 
 def _amount(count: int, size: int) -> str:

@@ -30,6 +30,7 @@ LINE, POSITION = "(line)", "(position)"
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
 # The origin of the memo that lists what a job has used.
 JOB_LIST = "job"
+SOURCE_ENDINGS = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 # A file of an entry. A large one is a Stream, which is read only when it is asked for.
 Content = bytes | Stream
@@ -227,6 +228,12 @@ def is_streamed(entry: Entry) -> bool:
 def as_stream(content: Content) -> Stream:
     """Lets a file be read in chunks, wherever it is."""
     return Blob(content) if isinstance(content, bytes) else content
+
+
+def source_files_of(entry: Entry) -> dict[str, bytes]:
+    """Returns those of an entry's files that are C, C++ or CUDA source, and small enough to be held in memory."""
+    files = contents_of(entry).items()
+    return {name: data for name, data in files if name.endswith(SOURCE_ENDINGS) and isinstance(data, bytes)}
 
 
 def supersedes(new: Entry, old: Entry) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.entries.entry import REBUILT, Entry
+from kernelcache.entries.entry import REBUILT, Entry, source_files_of
 from kernelcache.entries.index_row import IndexRow, indexed
 from kernelcache.entries.key import Key, digest
 from kernelcache.entries.nearest import fields_of, nearest_to
@@ -92,6 +92,10 @@ class Explanation(NamedTuple):
             return cause
         if self.nearest is None:
             return "it is new: no earlier entry resembles it"
+        return f"{self.changes_in_one_line()} (against {self.nearest_id})"
+
+    def changes_in_one_line(self) -> str:
+        """Names the first few differences, and counts the others."""
         derived = self._derived_parts()
         changes: dict[str, str] = {}
         for part, old, new in [each for each in self.differences if each.part not in derived] or self.differences:
@@ -104,7 +108,7 @@ class Explanation(NamedTuple):
                 changes.setdefault(words, f"{self._labelled(part)} {_change(old, new).strip()}")
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
-        return f"{shown}{more} (against {self.nearest_id})"
+        return shown + more
 
     def with_advice(self) -> str:
         """Gives the text, and then the way out if there is one."""
@@ -211,8 +215,9 @@ def _in_full(row: IndexRow, entry: Entry, texts: Mapping[str, str]) -> IndexRow:
 
 
 def _source_texts(entry: Entry, parts: Collection[str]) -> dict[str, str]:
-    """Returns the text of each of these parts that is the digest of something in the entry's recipe."""
-    by_digest = {digest(data): data for data in _bytes_in(entry.recipe.data if entry.recipe else {}, depth=3)}
+    """Returns the text of each of these parts that is the digest of a source in the entry or its recipe."""
+    texts = [*_bytes_in(entry.recipe.data if entry.recipe else {}, depth=3), *source_files_of(entry).values()]
+    by_digest = {digest(data): data for data in texts}
     digests = {**entry.details, **entry.key.parts}
     found = {part: by_digest[digests[part]] for part in parts if digests.get(part) in by_digest}
     return {

@@ -44,9 +44,19 @@ class IndexRow(NamedTuple):
     remote: str = ""
 
 
+def is_traced(row: IndexRow) -> bool:
+    """Whether an entry is a kernel of `kc.jit`."""
+    return "loops" in row.parts
+
+
 def ops_of(row: IndexRow) -> list[str]:
     """Lists the ops of a traced kernel, but for its casts. It is empty for any other entry."""
-    statements = row.parts.get("graph", "").split("\n") if "loops" in row.parts else []
+    return ops_in(row.parts)
+
+
+def ops_in(parts: Mapping[str, str]) -> list[str]:
+    """Does what `ops_of` does, from an entry's key parts."""
+    statements = parts.get("graph", "").split("\n") if "loops" in parts else []
     ops = (statement.partition(" = ")[2].partition("(")[0] for statement in statements if "(" in statement)
     return [op for op in ops if op != "cast"]
 

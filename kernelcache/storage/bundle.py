@@ -94,9 +94,9 @@ class Bundle:
             raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
         return decode(data, entry_id, self._signing_key)
 
-    def records(self) -> Iterator[Record]:
-        """Yields every record. Raises BundleError at the first that is damaged."""
-        for entry_id in self.ids():
+    def records(self, entry_ids: Iterable[str] | None = None) -> Iterator[Record]:
+        """Yields these records, or all. Raises BundleError at the first that is damaged."""
+        for entry_id in self.ids() if entry_ids is None else entry_ids:
             try:
                 if record := self.get(entry_id):
                     yield record

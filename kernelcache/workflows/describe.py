@@ -2,14 +2,12 @@
 
 import json
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 
 from kernelcache.compilers.nvrtc import cubin, layout, program
 from kernelcache.compilers.triton_recipe import NO_RECIPE
-from kernelcache.entries.entry import BINARY, KERNEL, Entry, contents_of
-from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.entry import BINARY, KERNEL, LINE, POSITION, Entry, contents_of, source_files_of
+from kernelcache.entries.index_row import ops_in
 from kernelcache.support.units import format_age, format_seconds, format_size
 
 # A larger file is not read to be described.
@@ -17,18 +15,6 @@ _MAX_READ_BYTES = 32 << 20
 _TRITON = "triton"
 # The details of a Triton kernel that hold Python, each with the end of the name under which it is shown.
 _TRITON_SOURCES = {"source": ".py", "called source": " (functions that it calls)"}
-# The parts and details of Triton's entries that tell one function's variants apart.
-_VARYING = (
-    "constexprs",
-    "options",
-    "signature",
-    "globals",
-    "other globals",
-    "environment",
-    "first line",
-    "tuned for",
-    "gpu",
-)
 
 
 def sizes_of(entry: Entry) -> dict[str, int]:
@@ -54,6 +40,9 @@ def facts_of(entry: Entry) -> dict[str, str]:
     others = {
         "origin": entry.origin,
         "role": "" if entry.role == KERNEL else entry.role,
+        "traced at": entry.labels.get(LINE, ""),
+        "kernel": f"{entry.labels[POSITION]} in its call" if POSITION in entry.labels else "",
+        "ops": ", ".join(dict.fromkeys(ops_in(entry.key.parts))),
         "files": ", ".join(entry.files),
     }
     return facts | {heading: text for heading, text in others.items() if text}
@@ -73,13 +62,8 @@ def resources_of(entry: Entry) -> list[cubin.Resources]:
 
 
 def sources_of(entry: Entry) -> dict[str, str]:
-    """Returns the C and CUDA sources among an entry's files and in its recipe, and a Triton kernel's Python."""
-    sizes = sizes_of(entry)
-    found = {
-        name: entry.files[name]
-        for name in entry.files
-        if name.endswith((".c", ".cu")) and sizes[name] <= _MAX_READ_BYTES
-    }
+    """Returns the C, C++ and CUDA sources among an entry's files and in its recipe, and a Triton kernel's Python."""
+    found = source_files_of(entry)
     if entry.recipe and entry.recipe.kind in (program.RECIPE_KIND, layout.RECIPE_KIND):
         with suppress(LookupError, TypeError, ValueError):
             found |= program.sources_in(entry.recipe.data)
@@ -88,27 +72,6 @@ def sources_of(entry: Entry) -> dict[str, str]:
         if name := _source_name(entry, detail):
             sources[name] = f"{sources.get(name, '')}{text}\n"
     return sources
-
-
-def variants_of(rows: Iterable[IndexRow]) -> dict[str, str]:
-    """Says, by id, how each Triton entry differs from the others of its name and target, as in `BLOCK=128`."""
-    families: dict[tuple[str, str, str], dict[str, list[str]]] = defaultdict(dict)
-    for row in rows:
-        if row.origin == _TRITON and (settings := _settings(row)):
-            families[row.name, row.target, row.role][row.id] = settings
-    variants = {}
-    for family in families.values():
-        counts = Counter(setting for settings in family.values() for setting in settings)
-        for entry_id, settings in family.items():
-            variants[entry_id] = " ".join(setting for setting in settings if counts[setting] < len(family))
-    return variants
-
-
-def _settings(row: IndexRow) -> list[str]:
-    texts = {**row.parts, **row.details}
-    lines = [(part, line) for part in _VARYING for line in texts.get(part, "").splitlines()]
-    settings = (line.replace(": ", "=", 1) if ": " in line else f"{part}={line}" for part, line in lines)
-    return list(dict.fromkeys(setting.replace(", divisible by ", ":") for setting in settings))
 
 
 def _source_name(entry: Entry, detail: str) -> str:

@@ -11,12 +11,13 @@ from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import Client, Obtained, client_of
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.nvrtc.files_job import FilesJob
-from kernelcache.compilers.targets import fits, resolve_targets
+from kernelcache.compilers.targets import fits, is_cuda, resolve_targets
 from kernelcache.entries.entry import KERNEL, MEMO, TUNING, Entry
 from kernelcache.entries.key import SIBLING_PREFIX, Key
 from kernelcache.entries.record import encode
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
-from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
+from kernelcache.storage.bundle import check_destination, real_path, write_bundle
+from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.threads import Pool, usable_cores
@@ -51,13 +52,14 @@ def prewarm(
 
     A recorded Triton kernel is rebuilt only if `imports` names its module or a package above it, as that runs code.
     """
-    return run_prewarm(targets, command, from_bundle, imports, output, jobs, client_of(cache), lambda builds, _: builds)
+    bundles = [] if from_bundle is None else [from_bundle]
+    return run_prewarm(targets, command, bundles, imports, output, jobs, client_of(cache), lambda builds, _: builds)
 
 
 def run_prewarm(
     targets: str | Iterable[str],
     command: Sequence[Path] | None,
-    from_bundle: Path | None,
+    from_bundles: Sequence[Path],
     imports: str | Iterable[str],
     output: Path | None,
     jobs: int | None,
@@ -66,7 +68,7 @@ def run_prewarm(
 ) -> Report:
     """Does the work of `prewarm`, and passes the builds through `progress`."""
     wanted, modules, report, started = resolve_targets(targets), checked_modules(imports), Report(), time.time()
-    if bool(command) == (from_bundle is not None):
+    if bool(command) == bool(from_bundles):
         raise ArgumentError("prewarm takes either a command or a bundle to start from")
     if isinstance(command, str):
         raise ArgumentError(f"the command is a list of words, such as {command.split()}")
@@ -79,7 +81,8 @@ def run_prewarm(
         words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
         source = used_by(words, wanted, client.settings.directory, report)
     else:
-        source = Used([record.entry for record in Bundle(from_bundle, signing_key).records()], has_stood_in=False)
+        bundles = BundleSet(from_bundles, signing_key)
+        source = Used([record.entry for record in bundles.records(bundles.rows())], has_stood_in=False)
     used = source.entries
     # Its whole purpose is to compile, and with this machine's compiler.
     client = Client(client.settings._replace(strict=False, toolchain="exact"))
@@ -91,7 +94,7 @@ def run_prewarm(
         entries = {}
     is_shared = _share(entries, client, report)
     if output is not None and entries:
-        in_place = from_bundle is not None and real_path(output) == real_path(from_bundle)
+        in_place = real_path(output) in map(real_path, from_bundles)
         if in_place and report.failed:
             report.warnings.append(f"{output} is left as it was, since the kernels that failed would be lost from it.")
         else:
@@ -182,10 +185,11 @@ def _plan(used: list[Entry], targets: list[str], client: Client, report: Report)
     report.carried = sum(entry.role != MEMO for entry in carried.values())
     bound = [entry for entry in carried.values() if entry.target and entry.role == KERNEL and not entry.recipe]
     for target in targets:
-        if lacking := {each.name for each in bound} - {each.name for each in bound if fits(each.target, target)}:
-            report.warnings.append(
-                f"With no recipe, these will still compile on {target}: {', '.join(sorted(lacking))}."
-            )
+        of_its_kind = [each for each in bound if is_cuda(each.target) == is_cuda(target)]
+        lacking = {each.name for each in of_its_kind} - {each.name for each in bound if fits(each.target, target)}
+        report.left_out += [
+            (name, target, "it has no recipe, so it will still compile there") for name in sorted(lacking)
+        ]
     return planned, carried
 
 

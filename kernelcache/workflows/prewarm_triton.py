@@ -14,8 +14,8 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError
 from kernelcache.integrations import registry
 from kernelcache.support.threads import Pool
-from kernelcache.support.units import counted
 from kernelcache.workflows.command import Finished, run_command
+from kernelcache.workflows.prewarm_command import bypasses_in
 from kernelcache.workflows.prewarm_report import Report
 
 _ORIGIN = "triton"
@@ -73,6 +73,7 @@ def rebuild(
     builds_of = {builds[0].id: builds for builds in variants}
     changed = set()
     for (gpu, kernels), (finished, results) in zip(batches, outcomes):
+        report.left_out += bypasses_in(finished, gpu)
         cut_short = {"failed": f"the process that was to build it ended with status {finished.status}"}
         for at, kernel in enumerate(kernels):
             result = results[at] if at < len(results) else cut_short
@@ -86,8 +87,6 @@ def rebuild(
         report.warnings.append(
             f"These were built from the code here, which is not as recorded: {', '.join(sorted(changed))}."
         )
-    if bypassed := sum(finished.observed.counts.bypassed for finished, _ in outcomes):
-        report.warnings.append(f"{counted(bypassed, 'build')} bypassed the cache; KERNELCACHE_LOG=info says why.")
     report.warnings += [
         f"No recorded Triton kernel is in the module {name}."
         for name in modules

@@ -127,14 +127,14 @@ class _Reporter:
             status=status,
             totals=totals,
             errors=counts.errors,
-            not_covered={name: self._masked(why) for name, why in observed.not_covered.items()},
+            not_covered={name: self._masked(why, name) for name, why in observed.not_covered.items()},
             events=kept,
             events_left_out=len(events) - len(kept),
         )
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
         if event.outcome == BYPASS:
-            return event._replace(reason=self._masked(event.reason))
+            return event._replace(reason=self._masked(event.reason, event.name))
         if event.outcome == MISS and not event.reason:
             return event._replace(reason=reasons.get(event.id, _NOT_COMPARED))
         return event

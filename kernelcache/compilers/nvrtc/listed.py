@@ -72,6 +72,7 @@ def request_for(source: Source, wanted: Request, folder: Folder | None) -> Reque
         details=details,
         accept=accept,
         check=None,
+        sources=lambda: [source.text],
         sibling_of=lambda entry: _sibling(entry.files[LOOKUPS], entry.details),
         in_version_1=False,
     )

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import Client
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import BINARY, MEMO, Entry, encodable, entry_of
+from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, encodable, entry_of
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
@@ -38,6 +38,8 @@ else:
 _PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 # The entry's file that says how the compiler's messages spelled each path.
 _SPELLINGS = "paths.json"
+# A source up to this size is stored with its object, so that a later miss can show the lines that have changed.
+_KEPT_SOURCE, _MAX_KEPT_SOURCE = "source", 256_000
 # Not within a longer path. The escape that sets a colour may come before it.
 _START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
@@ -61,6 +63,8 @@ class Compile:
         self._places = Places(command, self._toolchain)
         self._states = States(self._places)
         self._parts = self._parts_of(source)
+        is_kept = len(source) <= _MAX_KEPT_SOURCE and self._name.endswith(SOURCE_ENDINGS)
+        self._kept_source = {_KEPT_SOURCE + os.path.splitext(self._name)[1]: source} if is_kept else {}
         words = (word for line in self._toolchain.commands for word in line.split()[1:])
         self._details = {
             "implied options": encodable(
@@ -72,7 +76,15 @@ class Compile:
     def run(self) -> None:
         """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
         key = self._key({})
-        request = Request(key, self._name, ORIGIN, self._details, in_version_1=False, look=self._look)
+        request = Request(
+            key,
+            self._name,
+            ORIGIN,
+            self._details,
+            sources=self._kept_source.values,
+            in_version_1=False,
+            look=self._look,
+        )
         with self._client.claim(request) as claim:
             if claim.entry is None:
                 self._compile(claim)
@@ -83,7 +95,8 @@ class Compile:
         command, places = self._command, self._places
         variables = {name: os.environ[name].split(os.pathsep) for name in _PATH_VARIABLES if name in os.environ}
         parts = {
-            "source": f"{self._name}: {digest(source)}",
+            "file": self._name,
+            "source": digest(source),
             "options": "\n".join(command.options),
             "environment": _lines({name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}),
             "folders": " ".join(f"{name}{'s' if places.is_system_header(name) else ''}" for name in places.folders),
@@ -175,7 +188,7 @@ class Compile:
         if spellings := {path: name for path, name in zip(listed, manifest.listed) if os.fsencode(path) in said}:
             files[_SPELLINGS] = json.dumps(spellings).encode()
         output = NamedFile(command.output)
-        contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files}
+        contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files, **self._kept_source}
         details = self._details | {"headers": self._described(states)}
         entry = entry_of(self._key_of_output(states), contents, details=details, built_for=self._target())
         # First, so that those who wait for this compile can find it.

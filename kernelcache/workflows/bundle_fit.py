@@ -1,0 +1,107 @@
+"""Checks, for `doctor`, which of a bundle's kernels a job on this node could hit."""
+
+import re
+import subprocess
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from kernelcache.compilers.cc import toolchain as cc_toolchain
+from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs
+from kernelcache.compilers.gpu import current_gpu
+from kernelcache.compilers.machine_kind import gpu_targets
+from kernelcache.compilers.nvrtc import toolchain as nvrtc_toolchain
+from kernelcache.compilers.targets import fits, is_cuda, older_compatible
+from kernelcache.entries.entry import KERNEL
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.errors import DeviceError, RefusedRecord
+from kernelcache.integrations.checking import Checked
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.bundle import Bundle
+
+# Their keys are kernelcache's own, so KERNELCACHE_TOOLCHAIN=any reaches them.
+_OWN_ORIGINS = ("jit", "cuda", "cupy")
+# By the library's name in a toolchain.
+_ADAPTER_OF = {"torch": "inductor", "triton": "triton", "jax": "jax", "warp": "warp"}
+_NVCC_SECONDS = 20
+_VERSIONED = re.compile(r"([a-z][\w.-]*) (\d[^\s,]*)")
+
+
+class Node(NamedTuple):
+    """What this node has."""
+
+    gpus: list[str]
+    # The versions of its compilers and libraries, by their names in a toolchain. Only those that were looked for are
+    # there, with None for one that is not installed.
+    versions: Mapping[str, str | None]
+    takes_any_toolchain: bool
+
+
+class Fit(NamedTuple):
+    """How a bundle fits a node."""
+
+    kernels: int
+    usable: int
+    # How many kernels cannot hit, by the cause.
+    obstacles: dict[str, int]
+
+
+def this_node(settings: Settings, adapters: Mapping[str, Checked]) -> Node:
+    """Finds this node's GPUs and compilers. The libraries' versions are those that their adapters met."""
+    versions: dict[str, str | None] = {"nvrtc": None}
+    versions |= {name: adapters[adapter].version for name, adapter in _ADAPTER_OF.items() if adapter in adapters}
+    # A broken install can raise anything at its import.
+    for find in (nvrtc_toolchain.find, cc_toolchain.find):
+        with suppress(Exception):
+            versions |= versions_in(find(None).identity)
+    with suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.check_output(["nvcc", "--version"], text=True, errors="replace", timeout=_NVCC_SECONDS)
+        if number := re.search(r", V(\S+)", answer):
+            versions["nvcc"] = number[1]
+    gpus = gpu_targets()
+    with suppress(Exception):
+        gpus = gpus or [current_gpu().target]
+    return Node(gpus, versions, settings.toolchain == "any")
+
+
+def fit_of(bundle: Bundle, node: Node) -> Fit:
+    """Checks each kernel's target and toolchain, and one signature. It cannot know what a job will ask for."""
+    rows = [row for row in bundle.rows() if row.role == KERNEL]
+    try:
+        for row in rows[:1]:
+            bundle.get(row.id)
+    except RefusedRecord as refusal:
+        return Fit(len(rows), 0, {f"refused: {refusal}": len(rows)})
+    causes = Counter(_other_target(row, node) or _other_toolchain(row, node) for row in rows)
+    usable = causes.pop("", 0)
+    return Fit(len(rows), usable, dict(causes.most_common()))
+
+
+def versions_in(toolchain: str) -> dict[str, str]:
+    """Reads the versions in a toolchain such as "gcc 12.2.0, glibc 2.36"."""
+    return dict(_VERSIONED.findall(toolchain))
+
+
+def _other_target(row: IndexRow, node: Node) -> str:
+    if is_cuda(row.target):
+        older = [target for gpu in node.gpus for target in older_compatible(gpu)] if row.origin == "jit" else []
+        if row.target in older or any(fits(row.target, gpu) for gpu in node.gpus):
+            return ""
+        return f"built for {row.target}, and this node has {', '.join(node.gpus) or 'no GPU'}"
+    with suppress(DeviceError):
+        if row.target in CPU_OPTIONS and not host_runs(row.target):
+            return f"built for {row.target}, which this CPU does not run"
+    return ""
+
+
+def _other_toolchain(row: IndexRow, node: Node) -> str:
+    is_own = row.origin in _OWN_ORIGINS
+    if is_own and node.takes_any_toolchain:
+        return ""
+    for name, version in versions_in(row.toolchain).items():
+        ours = node.versions.get(name, version)
+        # With no compiler of its own, a node takes any build of kernelcache's.
+        if ours != version and (ours or not is_own):
+            return f"built with {name} {version}, and this node has {ours or 'none'}"
+    return ""

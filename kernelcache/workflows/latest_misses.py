@@ -1,0 +1,69 @@
+"""Finds the misses that `why` is asked about: entries of the store, and those that strict mode refused to compile."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from kernelcache.entries.entry import MEMO
+from kernelcache.entries.explain import Explanation
+from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.run_entries import is_report
+from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id
+from kernelcache.events import run_log
+from kernelcache.events.event import MISS
+from kernelcache.storage.local import refused_misses
+from kernelcache.storage.local.store import Store
+from kernelcache.support.units import tidy
+
+# A larger store is searched through its indexes, if they find enough.
+_LISTED_WHOLE = 2000
+
+
+def latest_misses(
+    store: Store, which: str | None, count: int, explain: Callable[[IndexRow], Explanation], *, with_memos: bool
+) -> list[Explanation]:
+    """Explains the latest misses, or those with a name or an id. Raises NoSuchEntry if none has that."""
+    # One that has been compiled since is explained as an entry.
+    refused = {each.wanted.id: each for each in refused_misses.noted(store.folder) if not store.ids(each.wanted.id)}
+
+    def among(rows: Iterable[IndexRow]) -> list[IndexRow]:
+        visible = (row for row in rows if (with_memos or row.role != MEMO) and not is_report(row.id))
+        return [*visible, *(each.wanted for each in refused.values())]
+
+    chosen = []
+    if store.usage()[0] > _LISTED_WHOLE:
+        chosen = [row for row in among(_lately_stored(store, which)) if which in (None, row.name)]
+    if not chosen and which is not None and len(which) >= 8 and _is_like_an_id(which):
+        with suppress(NoSuchEntry):
+            chosen = list(store.rows(resolve_id(which, store)))
+    if not chosen or (len(chosen) < count and which in (None, chosen[0].name)):
+        chosen = among(store.rows())
+        if which is not None:
+            chosen = _called(which, chosen, store)
+    latest = sorted(chosen, key=lambda row: -row.created)[:count]
+    # The indexes do not know when an entry was last used.
+    return [refused.get(row.id) or explain(next(store.rows(row.id), row)) for row in latest]
+
+
+def _lately_stored(store: Store, name: str | None) -> list[IndexRow]:
+    """Lists the last entries to be stored, of any name and of this one, and those that the last run compiled."""
+    rows = store.rows_like(IndexRow("-", name or "", "", "", {}, {}, 0.0, 0.0, 0, 0.0))
+    # Hits from a remote are stored too, and may have come after these.
+    for summary in run_log.summaries(store.folder)[:1]:
+        if report := run_log.whole(store.folder, summary.id):
+            rows += [row for event in report.with_outcome(MISS) if event.id for row in store.rows(event.id)]
+    return list({row.id: row for row in rows}.values())
+
+
+def _called(text: str, rows: list[IndexRow], store: Store) -> list[IndexRow]:
+    if named := [row for row in rows if row.name == text] or Filter(names=(tidy(text),)).select(rows):
+        return named
+    if not _is_like_an_id(text):
+        raise NoSuchEntry(f"no entry is named {text!r}; `kernelcache ls` lists them")
+    # A refused miss has no bytes.
+    refused = [row for row in rows if not row.bytes and row.id.startswith(tidy(text).lower())]
+    return refused or list(store.rows(resolve_id(text, store)))
+
+
+def _is_like_an_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{1,64}(-[0-9a-f]{1,32})?", tidy(text).lower()))
