@@ -4,6 +4,9 @@ import random
 import sqlite3
 from contextlib import closing
 
+import msgpack
+import xxhash
+
 import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.storage import bundle
@@ -67,3 +70,18 @@ def record_files(folder):
 
 def snapshot(folder):
     return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+def packed_by_0_2(stored):
+    """With the files in the middle of the header, where that release put them."""
+    meta = {name: getattr(stored, name) for name in ("name", "built_for", "created", "compile_seconds")}
+    body = msgpack.packb(
+        {
+            "key": {"parts": dict(stored.key.parts), "target": stored.key.target, "toolchain": stored.toolchain},
+            "files": {"binary": stored.binary, **stored.files},
+            "recipe": stored.recipe and stored.recipe._asdict(),
+            "meta": meta | {"labels": dict(stored.labels), "lowered_names": {}},
+            "log": stored.log,
+        }
+    )
+    return msgpack.packb(["kernelcache", 1, xxhash.xxh3_128_digest(body), None, body])

@@ -24,7 +24,7 @@ from kernelcache.entries.signing import new_key_pair, public_key_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.imports import late
 from kernelcache.support.units import Secret, counted, parse_secret, tidy
-from kernelcache.workflows.needs import with_needs
+from kernelcache.workflows.needs import selected, with_needs
 from kernelcache.workflows.transfer import DEFAULT_JOBS, Copied
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ _IDS_SHOWN = 5
 def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
     remote, store = open_remote(destination, jobs or DEFAULT_JOBS), open_cache().store
-    rows = wanted.select(store.rows())
+    rows = selected(wanted, store.rows())
     ids, warning = with_needs(rows, store)
     if warning:
         output.line(warning, err=True)

@@ -23,7 +23,7 @@ from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
 from kernelcache.support.imports import late
-from kernelcache.workflows.needs import ids_needed
+from kernelcache.workflows.needs import ids_needed, selected
 
 if TYPE_CHECKING:
     from kernelcache.storage.remote import job_lists
@@ -162,9 +162,9 @@ class RemoteEntries:
         return self._copy(send, ids, "Pushing")
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
-        """Copies the entries that match into the store, and then those that their recipes need."""
+        """Copies into the store the entries that match and those that serve them, and then what their recipes need."""
         self.check_exists()
-        rows = self.select(wanted)
+        rows = selected(wanted, self.rows()) if wanted.targets else self.select(wanted)
         check_room(sum(row.bytes for row in rows), self._settings.max_size)
         labels: list[Mapping[str, str]] = []
 

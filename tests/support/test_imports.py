@@ -51,9 +51,9 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     list(map(imports.import_now, waiting))
     new = set(sys.modules) - before - set(sys.builtin_module_names)
     outside = [name for name in new if not name.startswith("kernelcache")]
-    print(json.dumps([len(waiting), outside]))
+    print(json.dumps([len(imports._NEED_NOTHING_MORE) - len(waiting), outside]))
     """
-    assert run(code, prelude="") == ([9, []], "")
+    assert run(code, prelude="") == ([0, []], "")
 
 
 def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):

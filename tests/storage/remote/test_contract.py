@@ -217,6 +217,19 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["redis", "service"])
+@pytest.mark.parametrize("kind", ["folder"])
+def test_a_target_filter_brings_the_tuning_results_of_its_kernels(url, folder, tmp_path, cli):
+    with kc.Cache() as cache:
+        for name, target in (("gemm", "sm_90"), ("scan", "sm_80")):
+            cache.insert(kc.Entry(key(name, target), b"", name=name, origin="triton"))
+            cache.insert(kc.Entry(key(name, ""), b"", name=name, origin="triton", role="tuning"))
+    assert "Pushed 2 entries" in cli("push", url, "--target", "sm_90")
+    cli("push", url)
+    cli("pull", url, "--target", "sm_80", "--dir", tmp_path / "node")
+    pulled = cli("ls", "--json", "--dir", tmp_path / "node")
+    assert sorted((row["name"], row["target"]) for row in pulled) == [("scan", ""), ("scan", "sm_80")]
+
+
 def test_doctor_finds_that_it_answers_and_shows_no_secret(url, folder, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
     monkeypatch.setattr("kernelcache.cli.doctor.check_adapters", lambda _: {})

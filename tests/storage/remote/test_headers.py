@@ -1,8 +1,6 @@
 """Listing and explaining read headers, and leave binaries where they are."""
 
-import msgpack
 import pytest
-import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,26 +10,11 @@ from kernelcache.entries.index_row import encode_index
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote.headers import read_description
 from tests import servers
-from tests.artifacts import entry, key, noise, packed
+from tests.artifacts import entry, key, noise, packed, packed_by_0_2
 from tests.proxy import Proxy
 from tests.servers import connect
 
 LARGE = 3_000_000
-
-
-def packed_by_0_2(stored):
-    """With the files in the middle of the header, where that release put them."""
-    meta = {name: getattr(stored, name) for name in ("name", "built_for", "created", "compile_seconds")}
-    body = msgpack.packb(
-        {
-            "key": {"parts": dict(stored.key.parts), "target": stored.key.target, "toolchain": stored.toolchain},
-            "files": {"binary": stored.binary, **stored.files},
-            "recipe": stored.recipe and stored.recipe._asdict(),
-            "meta": meta | {"labels": dict(stored.labels), "lowered_names": {}},
-            "log": stored.log,
-        }
-    )
-    return msgpack.packb(["kernelcache", 1, xxhash.xxh3_128_digest(body), None, body])
 
 
 def described(data, entry_id):
