@@ -217,7 +217,6 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["redis", "service"])
-@pytest.mark.parametrize("kind", ["folder"])
 def test_a_target_filter_brings_the_tuning_results_of_its_kernels(url, folder, tmp_path, cli):
     with kc.Cache() as cache:
         for name, target in (("gemm", "sm_90"), ("scan", "sm_80")):
