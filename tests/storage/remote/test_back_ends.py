@@ -270,7 +270,7 @@ def test_s3_takes_the_standard_variables_and_profiles(running, tmp_path, monkeyp
     server, url = running("s3"), f"s3://{BUCKET}/{tmp_path.name}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
     with pytest.raises(RemoteFault, match="no AWS credentials"):
-        connect(url)
+        connect(url).probe()
     with monkeypatch.context() as variables:
         for name, value in AWS.items():
             variables.setenv(name, f"{value}\r" if "KEY" in name else value)

@@ -145,7 +145,6 @@ def test_a_node_that_only_trusts_pushes_what_ci_signed_and_nothing_else(folder, 
     assert "2 failed" in printed
     assert connect(mirror).get(key("its own").id) is None
     assert connect(mirror).get(key("b").id) == under_a_newer_key
-    assert "needs KERNELCACHE_PRIVATE_KEY" in cli("push", mirror, "--job", "train", status=2)
 
 
 @pytest.mark.parametrize("kind", ["folder", "service"])

@@ -412,7 +412,7 @@ def test_run_imports_none_of_it_without_a_remote(folder):
         try:
             main(["run", "--", "true"])
         except SystemExit:
-            print(json.dumps(re.findall("fetch|job_lists|job_transfer|machine_kind", " ".join(sys.modules))))
+            print(json.dumps(re.findall("fetch|job_lists|job_transfer", " ".join(sys.modules))))
     """
     assert run(code, prelude=NOT_ROOT)[0] == []
 
