@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.server import page
+from kernelcache.server.page import views as page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics
 from kernelcache.server.served import Served
