@@ -4,6 +4,7 @@ import re
 import time
 from functools import partial
 
+from anyio import from_thread
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -15,10 +16,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
+from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.server.page import views as page
+from kernelcache.events.event import Events
 from kernelcache.server.access import Tokens
+from kernelcache.server.lookups import Lookups
 from kernelcache.server.metrics import Metrics
+from kernelcache.server.page.views import Page
 from kernelcache.server.served import Served
 from kernelcache.server.transfers import Transfers, body_of
 from kernelcache.settings.settings import Settings
@@ -45,7 +49,7 @@ _HEADERS = {
 def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) -> ASGIApp:
     """Makes the service for a store."""
     served = Served(store, settings)
-    metrics = Metrics(served)
+    metrics, lookups, page = Metrics(served), Lookups(Events(store.folder)), Page(served)
     transfers = Transfers(served, min(max_upload, settings.max_size, MAX_RECORD_BYTES))
 
     def health(_: Request) -> Response:
@@ -55,10 +59,23 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     def listing(version: int, request: Request) -> Response:
         if not re.fullmatch("[0-9a-f]{0,64}", prefix := request.query_params.get("prefix", "")):
             raise HTTPException(400, "a prefix is the start of an id")
-        return JSONResponse(served.listing(prefix, version))
+        rows = served.listing(prefix, version)
+        from_thread.run_sync(partial(lookups.listed, request.client, prefix, is_empty=not rows))
+        return JSONResponse(rows)
 
     async def get(version: int, request: Request) -> Response:
-        return await transfers.download(request, _id(request), version)
+        entry_id = _id(request)
+        if request.method != "GET" or request.query_params.get("use") == "0":
+            return await transfers.download(request, entry_id, version)
+        try:
+            response = await transfers.download(request, entry_id, version)
+        except HTTPException as error:
+            if error.status_code == 404:
+                builds = await run_in_threadpool(served.mending, lambda: store.ids(entry_id[:HALF_ID]))
+                lookups.not_found(request.client, entry_id, has_other_builds=bool(set(builds) - {entry_id}))
+            raise
+        lookups.found(request.client, entry_id)
+        return response
 
     async def put(request: Request) -> Response:
         return await transfers.upload(request, _id(request))
@@ -93,7 +110,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         Route(_USED, used, methods=["POST"]),
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
-        Route("/", lambda request: HTMLResponse(*page.render(served, request.query_params))),
+        Route("/", lambda request: HTMLResponse(*page.html(request.query_params.multi_items()))),
     ]
     return _guarded(
         Starlette(routes=routes, exception_handlers=dict.fromkeys((StoreFault, OSError), store_fault)), tokens, metrics

@@ -12,7 +12,7 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
-from kernelcache.events.event import DISK, HIT, MISS, Event, Events
+from kernelcache.events.event import DISK, HIT, Event, Events
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.blob import Blob
@@ -37,7 +37,7 @@ class Served:
         self._rows_good_until = 0.0
 
     def get(self, entry_id: str, version: int, *, use: bool) -> Blob | None:
-        """Returns a signed record that a client of this format version reads. With `use`, it is counted."""
+        """Returns a signed record that a client of this format version reads. With `use`, a hit is counted."""
         try:
             record = self.mending(lambda: self._readable(entry_id, version, use))
         except DamagedRecord as damage:
@@ -46,8 +46,6 @@ class Served:
         if use and record:
             entry = record.entry
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
-        elif use:
-            self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
         return record and sign(record.data, entry_id, self._signing_key)
 
     def size(self, entry_id: str) -> int:

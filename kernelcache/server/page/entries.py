@@ -1,0 +1,132 @@
+"""What the page shows of entries: their totals, a list of them, and one in full."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kernelcache.entries.entry import BINARY, LINE, MEMO, POSITION, TUNING, Entry
+from kernelcache.entries.index_row import IndexRow, ops_of
+from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids
+from kernelcache.errors import ArgumentError
+from kernelcache.server.page.query import Query, paged
+from kernelcache.server.page.search import FILTERS, search
+from kernelcache.server.page.sorting import Column, sort
+from kernelcache.server.served import Served
+from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of, variants_of
+from kernelcache.workflows.explaining import Explainer
+
+_ROWS_ON_A_PAGE = 100
+_GROUPS_SHOWN = 20
+_MAX_TUNING_BYTES = 10_000
+# By the names that `ls --sort` has for them.
+_COLUMNS: dict[str, Column[IndexRow]] = {
+    "name": Column("Name", lambda row: (row.name.casefold(), row.target)),
+    "origin": Column("Origin", lambda row: row.origin),
+    # The length puts sm_100 after sm_90.
+    "target": Column("Target", lambda row: (row.target[:3], len(row.target.rstrip("af")), row.target)),
+    "toolchain": Column("Toolchain", lambda row: row.toolchain),
+    "size": Column("Size", lambda row: row.bytes, is_number=True),
+    "compile-time": Column("Compile", lambda row: row.compile_seconds, is_number=True),
+    "age": Column("Last used", lambda row: row.last_used, is_number=True),
+}
+
+
+class Group(NamedTuple):
+    """The sums over some entries. `name` is None for those that are left over."""
+
+    name: str | None
+    entries: int
+    bytes: int
+    compile_seconds: float
+
+
+def without_memos(rows: Iterable[IndexRow]) -> list[IndexRow]:
+    """Returns the rows that `ls` shows."""
+    return [row for row in rows if row.role != MEMO]
+
+
+def totals_by(rows: Iterable[IndexRow], group_of: Callable[[IndexRow], str]) -> list[Group]:
+    """Sums entries by group, the largest first. Uploaders choose the groups, so the smallest are summed as one."""
+    members: dict[str, list[IndexRow]] = {}
+    for row in rows:
+        members.setdefault(group_of(row), []).append(row)
+    groups = sorted((_summed(name, its_rows) for name, its_rows in members.items()), key=lambda group: -group.bytes)
+    if rest := groups[_GROUPS_SHOWN:]:
+        groups[_GROUPS_SHOWN:] = [_summed(None, [row for group in rest for row in members[group.name or ""]])]
+    return groups
+
+
+def entry_list(all_rows: Sequence[IndexRow], query: Query) -> dict[str, Any]:
+    """Returns the values of entry_list.html. A bad filter is its `problem`, so that the form can still be mended."""
+    rows = all_rows if query.get("all") else without_memos(all_rows)
+    try:
+        found, problem = search(rows, query), ""
+    except ArgumentError as error:
+        found, problem = [], str(error)
+    ordered, headings = sort(found, _COLUMNS, "age", query)
+    page = paged(ordered, query, _ROWS_ON_A_PAGE)
+    starts = {row.id[:8] for row in page.shown}
+    return {
+        "query": query,
+        "has_filters": any(map(query.get, (*FILTERS, "all"))),
+        "problem": problem,
+        "headings": headings,
+        "page": page,
+        "found": _summed(None, found),
+        "short_ids": short_ids([row.id for row in all_rows if row.id[:8] in starts]),
+        "variants": _variants(page.shown, rows),
+    }
+
+
+def one_entry(served: Served, text: str) -> dict[str, Any]:
+    """Returns the values of entry.html. Raises ArgumentError, NoSuchEntry or DamagedRecord."""
+    entry_id = served.mending(lambda: resolve_id(text, served.store))
+    record, row = served.store.get(entry_id), next(served.store.rows(entry_id), None)
+    if record is None or row is None:
+        raise NoSuchEntry("this entry has just been removed")
+    entry = record.entry
+    why = Explainer(served.store).explain(row)
+    sources, parts = sources_of(entry), labelled_parts(entry)
+    if entry.origin == "inductor" and "graph" in entry.details:
+        # The graph is what torch.compile was given.
+        sources["Graph"] = entry.details["graph"]
+        parts.remove(next(part for part in reversed(parts) if part[1] == sources["Graph"]))
+    return {
+        "entry": entry,
+        "row": row,
+        "variant": _traced(row),
+        "facts": {heading: text for heading, text in facts_of(entry).items() if heading not in ("name", "files")},
+        "why": why.with_advice(),
+        "nearest": why.nearest,
+        "choice": _choice(entry),
+        "sources": sources,
+        "parts": parts,
+        "resources": resources_of(entry),
+        "files": sizes_of(entry),
+    }
+
+
+def _summed(name: str | None, rows: Sequence[IndexRow]) -> Group:
+    return Group(name, len(rows), sum(row.bytes for row in rows), sum(row.compile_seconds for row in rows))
+
+
+def _variants(shown: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:
+    """Says, by id, what tells each entry that is shown from the others of its name."""
+    families = {(row.name, row.target) for row in shown}
+    variants = variants_of(row for row in rows if (row.name, row.target) in families)
+    return {row.id: variants.get(row.id) or _traced(row) for row in shown}
+
+
+def _traced(row: IndexRow) -> str:
+    """Gives a traced kernel's place in its call, its line and its ops. It is empty for any other entry."""
+    facts = row.labels.get(POSITION), row.labels.get(LINE), ", ".join(ops_of(row))
+    return " · ".join(filter(None, facts))
+
+
+def _choice(entry: Entry) -> str:
+    """Returns what a tuning result chose, if that is JSON, as it is for Triton and Inductor."""
+    if entry.role == TUNING and sizes_of(entry)[BINARY] <= _MAX_TUNING_BYTES:
+        with suppress(ValueError, RecursionError):
+            return json.dumps(json.loads(entry.binary), indent=2)
+    return ""

@@ -1,0 +1,60 @@
+"""Query: what a visitor asked for, and the links that lead on from it. All of the page's state is in its URL."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import urlencode
+
+from kernelcache.errors import ArgumentError
+from kernelcache.support.units import tidy
+
+T = TypeVar("T")
+
+MAX_LENGTH = 1000
+_MAX_VALUES = 50
+
+
+class Query:
+    """The parameters of a URL. An empty one, as a form sends for a blank field, counts as absent."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self.pairs = [(name, tidy(text)) for name, text in pairs if tidy(text)]
+
+    def check(self) -> None:
+        """Raises ArgumentError if it is past the limits, which bound the work of one search."""
+        if len(self.pairs) > _MAX_VALUES or sum(len(text) for _, text in self.pairs) > MAX_LENGTH:
+            raise ArgumentError(f"a search takes at most {MAX_LENGTH:,} characters, in {_MAX_VALUES} fields")
+
+    def all(self, name: str) -> tuple[str, ...]:
+        """Returns every value of a parameter."""
+        return tuple(text for each, text in self.pairs if each == name)
+
+    def get(self, name: str) -> str:
+        """Returns the last value of a parameter, or ""."""
+        return next(reversed(self.all(name)), "")
+
+    def link(self, **changes: object) -> str:
+        """Returns this URL with other values for some parameters, on its first page unless `page` is among them."""
+        kept = [(name, text) for name, text in self.pairs if name not in changes and name != "page"]
+        return "?" + urlencode([*kept, *((name, value) for name, value in changes.items() if value)], errors="replace")
+
+
+def link(**parameters: object) -> str:
+    """Returns the URL with just these parameters. It is relative, so it works behind a proxy's path."""
+    return Query([]).link(**parameters)
+
+
+class Paged(NamedTuple, Generic[T]):
+    """One page of a list."""
+
+    shown: Sequence[T]
+    total: int
+    number: int
+    pages: int
+
+
+def paged(items: Sequence[T], query: Query, length: int) -> Paged[T]:
+    """Cuts out the page that a query asks for, or else the nearest that there is."""
+    pages, text = max(-(-len(items) // length), 1), query.get("page")
+    number = min(max(int(text), 1), pages) if re.fullmatch("[0-9]{1,9}", text) else 1
+    return Paged(items[(number - 1) * length : number * length], len(items), number, pages)
