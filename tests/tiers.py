@@ -21,7 +21,6 @@ SLOW = (
     "test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning",
     "test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment",
     "test_s3_takes_the_standard_variables_and_profiles",
-    "test_the_page_in_a_browser",
     "test_the_stress_tool_finds_nothing",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.

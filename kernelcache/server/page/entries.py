@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kernelcache.entries.entry import BINARY, LINE, MEMO, POSITION, TUNING, Entry
-from kernelcache.entries.index_row import IndexRow, ops_of
+from kernelcache.entries.entry import BINARY, MEMO, TUNING, Entry
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids
 from kernelcache.errors import ArgumentError
 from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.search import FILTERS, search
 from kernelcache.server.page.sorting import Column, sort
 from kernelcache.server.served import Served
-from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of, variants_of
+from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
 from kernelcache.workflows.explaining import Explainer
+from kernelcache.workflows.variants import variants_of
 
 _ROWS_ON_A_PAGE = 100
 _GROUPS_SHOWN = 20
@@ -95,7 +96,7 @@ def one_entry(served: Served, text: str) -> dict[str, Any]:
     return {
         "entry": entry,
         "row": row,
-        "variant": _traced(row),
+        "variant": variants_of([row]).get(row.id, ""),
         "facts": {heading: text for heading, text in facts_of(entry).items() if heading not in ("name", "files")},
         "why": why.with_advice(),
         "nearest": why.nearest,
@@ -114,14 +115,7 @@ def _summed(name: str | None, rows: Sequence[IndexRow]) -> Group:
 def _variants(shown: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:
     """Says, by id, what tells each entry that is shown from the others of its name."""
     families = {(row.name, row.target) for row in shown}
-    variants = variants_of(row for row in rows if (row.name, row.target) in families)
-    return {row.id: variants.get(row.id) or _traced(row) for row in shown}
-
-
-def _traced(row: IndexRow) -> str:
-    """Gives a traced kernel's place in its call, its line and its ops. It is empty for any other entry."""
-    facts = row.labels.get(POSITION), row.labels.get(LINE), ", ".join(ops_of(row))
-    return " · ".join(filter(None, facts))
+    return variants_of(row for row in rows if (row.name, row.target) in families)
 
 
 def _choice(entry: Entry) -> str:

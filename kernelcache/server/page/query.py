@@ -10,7 +10,7 @@ from kernelcache.support.units import tidy
 
 T = TypeVar("T")
 
-MAX_LENGTH = 1000
+_MAX_LENGTH = 1000
 _MAX_VALUES = 50
 
 
@@ -22,8 +22,9 @@ class Query:
 
     def check(self) -> None:
         """Raises ArgumentError if it is past the limits, which bound the work of one search."""
-        if len(self.pairs) > _MAX_VALUES or sum(len(text) for _, text in self.pairs) > MAX_LENGTH:
-            raise ArgumentError(f"a search takes at most {MAX_LENGTH:,} characters, in {_MAX_VALUES} fields")
+        values = [each for _, text in self.pairs for each in re.split("[,;]", text)]
+        if len(values) > _MAX_VALUES or sum(map(len, values)) > _MAX_LENGTH:
+            raise ArgumentError(f"a search takes at most {_MAX_LENGTH:,} characters and {_MAX_VALUES} values")
 
     def all(self, name: str) -> tuple[str, ...]:
         """Returns every value of a parameter."""
