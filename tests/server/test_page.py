@@ -132,7 +132,7 @@ def test_totals_sorting_and_an_entry_by_keyboard_alone(page, stocked):
     # The other GPU's build is older and as near, but it is the dtype that is new for this one.
     assert "float32[i0, i1] -> float64[i0, i1]" in page.inner_text("#why")
     assert "sm_80" not in page.inner_text("#why")
-    assert "test_page.py:" in page.inner_text("h1 + p")
+    assert "test_page.py:" in page.inner_text("#facts")
     assert "__global__" in page.inner_text(".source")
     assert "kc_multiply" in page.inner_text("#resources")
     assert fits_a_phone(page)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from kernelcache.entries.entry import BINARY, MEMO, TUNING, Entry
@@ -19,6 +20,8 @@ from kernelcache.workflows.variants import variants_of
 
 _ROWS_ON_A_PAGE = 100
 _GROUPS_SHOWN = 20
+# Thousands of entries can have one name, and some of them are enough to show what varies.
+_MAX_COMPARED = 2000
 _MAX_TUNING_BYTES = 10_000
 # By the names that `ls --sort` has for them.
 _COLUMNS: dict[str, Column[IndexRow]] = {
@@ -96,7 +99,6 @@ def one_entry(served: Served, text: str) -> dict[str, Any]:
     return {
         "entry": entry,
         "row": row,
-        "variant": variants_of([row]).get(row.id, ""),
         "facts": {heading: text for heading, text in facts_of(entry).items() if heading not in ("name", "files")},
         "why": why.with_advice(),
         "nearest": why.nearest,
@@ -115,7 +117,8 @@ def _summed(name: str | None, rows: Sequence[IndexRow]) -> Group:
 def _variants(shown: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:
     """Says, by id, what tells each entry that is shown from the others of its name."""
     families = {(row.name, row.target) for row in shown}
-    return variants_of(row for row in rows if (row.name, row.target) in families)
+    others = islice((row for row in rows if (row.name, row.target) in families), _MAX_COMPARED)
+    return variants_of({row.id: row for row in (*shown, *others)}.values())
 
 
 def _choice(entry: Entry) -> str:
