@@ -13,6 +13,8 @@ from kernelcache.jitting.devices import cuda
 from tests.backend import Backend
 from tests.processes import ROOT
 
+# These change what the command line prints, and where.
+_OTHER_VARIABLES = ("COLUMNS", "LINES", "GITHUB_STEP_SUMMARY")
 pytest_plugins = ["tests.tiers"]
 
 # `pytest -m gpu` runs without Hypothesis, too.
@@ -34,7 +36,7 @@ def shared_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, shared_folder):
     """Tests never see the user's cache or settings. Those that only check results share their kernels."""
-    for name in [name for name in os.environ if name.startswith("KERNELCACHE_")]:
+    for name in [name for name in os.environ if name.startswith("KERNELCACHE_") or name in _OTHER_VARIABLES]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("KERNELCACHE_DIR", str(shared_folder / "cache"))
     with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """ls."""
 
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -80,7 +81,7 @@ def ls(
     else:
         print_rows(rows, store, sort, limit)
     # A script that reads the lines would take the total for an entry.
-    if output.width():
+    if output.width() or sys.stdout.isatty():
         is_cut = limit is not None and limit < len(groups or rows)
         output.line(f"Total: {total_of(rows)}" + (f"; {limit:,} of {len(groups or rows):,} shown" if is_cut else ""))
 

@@ -7,26 +7,28 @@ import signal
 import sys
 from collections import Counter
 from contextlib import suppress
-from itertools import chain
+import importlib
+from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
 
 from kernelcache import __version__
-from kernelcache.cli import bundles, demo, diff, doctor, ls, runs, sharing, show, stats, upkeep, why
 from kernelcache.cli.options import directory_option, warn_of_repeat
-from kernelcache.cli.run import run
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.support.log import printable
 
+# Each command's module, under the headings of --help. Only the one that is run is imported.
 _GROUPS = {
-    "Run a job": (run, runs.runs, runs.report, demo.demo),
-    "Look at a cache": (ls.ls, show.show, why.why, stats.stats, doctor.doctor),
-    "Make and use bundles": (bundles.prewarm, bundles.export, bundles.import_, diff.diff),
-    "Share a cache": (sharing.push, sharing.pull, sharing.serve, sharing.keygen),
-    "Look after a cache": (upkeep.verify, upkeep.prune, upkeep.rm, upkeep.clear),
+    "Run a job": {"run": "run", "runs": "runs", "report": "runs", "demo": "demo"},
+    "Look at a cache": {name: name for name in ("ls", "show", "why", "stats", "doctor")},
+    "Make and use bundles": {"prewarm": "prewarm", "export": "bundles", "import": "bundles", "diff": "diff"},
+    "Share a cache": dict.fromkeys(("push", "pull", "serve", "keygen"), "sharing"),
+    "Look after a cache": dict.fromkeys(("verify", "prune", "rm", "clear"), "upkeep"),
 }
+_MODULES = {name: module for group in _GROUPS.values() for name, module in group.items()}
 # The \b keeps click from joining the lines.
 _EXAMPLES = """\b
 Examples:
@@ -38,12 +40,32 @@ Examples:
 """
 
 
+class _LateCommands(Mapping[str, click.Command]):
+    """The commands by name, each imported at its first use."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        return _command(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+@cache
+def _command(name: str) -> click.Command:
+    module = importlib.import_module(f"kernelcache.cli.{_MODULES[name]}")
+    command: click.Command = getattr(module, "import_" if name == "import" else name)
+    return command if name == "demo" else directory_option(command)
+
+
 class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for heading, commands in _GROUPS.items():
+        for heading, names in _GROUPS.items():
             with formatter.section(heading):
-                formatter.write_dl([(f"{each.name:<{width}}", each.get_short_help_str(200)) for each in commands])
+                formatter.write_dl([(f"{name:<{width}}", self.commands[name].get_short_help_str(200)) for name in names])
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
@@ -86,12 +108,8 @@ def _without_credentials(message: str) -> str:
     return re.sub(r"(?<=\w:/)(/?)\S*@|(?<=password=)[^&\s)]*", lambda match: match[1] or "", message)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES)
+@click.group(cls=_Commands, commands=_LateCommands(), context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES)
 @directory_option
 @click.version_option(__version__, prog_name="kernelcache")
 def main() -> None:
     """A persistent cache of compiled GPU kernels, which starts a job warm on a fresh node."""
-
-
-for _command in chain.from_iterable(_GROUPS.values()):
-    main.add_command(_command if _command is demo.demo else directory_option(_command))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -56,9 +55,12 @@ def headed_lines(texts: Iterable[str]) -> None:
 
 
 def width() -> int | None:
-    """Returns the columns of the terminal, or those that COLUMNS asks for. A pipe has no width otherwise."""
-    is_known = sys.stdout.isatty() or os.environ.get("COLUMNS", "").strip().isdecimal()
-    return shutil.get_terminal_size().columns if is_known else None
+    """Returns the columns that COLUMNS asks for, or else the terminal's. A pipe has none of its own."""
+    asked = os.environ.get("COLUMNS", "").strip()
+    # readline exports both of these to every child, and a script that reads our lines has asked for neither.
+    if asked.isdecimal() and "LINES" not in os.environ:
+        return int(asked) or None
+    return os.get_terminal_size(sys.stdout.fileno()).columns or None if sys.stdout.isatty() else None
 
 
 def shortened(text: str, room: int, keeps_end: bool = True) -> str:

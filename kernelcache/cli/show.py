@@ -26,7 +26,7 @@ _SETTINGS_SHOWN = 10
 
 
 @click.command()
-@click.argument("which", metavar="NAME|ID", shell_complete=completion.ids_and_names)
+@click.argument("which", metavar="ID", shell_complete=completion.ids_and_names)
 @click.option(
     "-o",
     "--output",
@@ -39,7 +39,7 @@ _SETTINGS_SHOWN = 10
 def show(which: str, path: Path | None, bundles: tuple[str, ...], as_json: bool) -> None:
     """Show one entry's key, source, log and resources.
 
-    Of several entries with one name, it shows the latest.
+    A name may stand for the ID. Of several entries with that name, it shows the latest.
     """
     store = open_entries(bundles)
     entry_id, *others = _ids_for(which, store)

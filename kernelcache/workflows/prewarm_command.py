@@ -9,6 +9,7 @@ from kernelcache.compilers.targets import PREWARM_VARIABLE, STAND_IN_VARIABLE, S
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import PrewarmError
 from kernelcache.events.event import BYPASS
+from kernelcache.support.units import counted
 from kernelcache.workflows.command import CannotStart, Finished, run_command
 from kernelcache.workflows.prewarm_report import Report
 
@@ -31,14 +32,18 @@ def used_by(command: Sequence[str], targets: list[str], directory: str | None, r
     entries: dict[str, Entry] = {}
     uses_by_gpu: dict[str, _Uses] = {}
     not_covered: dict[str, str] = {}
+    bypassed = 0
     for gpu in distinct_gpus(targets) or [""]:
         finished, uses = _run(command, gpu, directory, report)
         entries |= {record.entry.id: record.entry for record in finished.records}
         report.left_out += bypasses_in(finished, gpu or targets[0])
+        bypassed = max(bypassed, finished.observed.counts.bypassed)
         not_covered |= finished.observed.not_covered
         if StandInUse.TARGET not in uses:
             break
         uses_by_gpu[gpu] = uses
+    if bypassed:
+        report.warnings.append(f"{counted(bypassed, 'compile')} bypassed the cache, and will happen in every run.")
     report.warnings += [f"Not covered: {name}: {why}." for name, why in not_covered.items()]
     if uses_by_gpu:
         report.warnings += _limits(uses_by_gpu)
@@ -48,7 +53,7 @@ def used_by(command: Sequence[str], targets: list[str], directory: str | None, r
 def bypasses_in(finished: Finished, target: str) -> list[tuple[str, str, str]]:
     """Lists a command's bypasses as kernels that are left out for a target."""
     bypasses = [event for event in finished.observed.journal.events() if event.outcome == BYPASS]
-    causes = ((each.title, f"it bypassed the cache, and will in every run: {each.reason}") for each in bypasses)
+    causes = ((each.title, f"it bypassed the cache: {each.reason}") for each in bypasses)
     return [(name, target, cause) for name, cause in dict.fromkeys(causes)]
 
 

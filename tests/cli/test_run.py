@@ -12,6 +12,7 @@ import pytest
 from tests.processes import ROOT, TIMEOUT
 
 RUN = [sys.executable, "-m", "kernelcache", "run", "--"]
+NOTHING = "kernelcache: nothing went through the cache\nkernelcache: 0 hits, 0 misses, 0.0 ms saved\n"
 CUPY_JOB = """
 import multiprocessing
 
@@ -51,9 +52,10 @@ def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path,
     (tmp_path / "job.py").write_text(CUPY_JOB)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
     cold, warm = (under_run("sh", "-c", f"{sys.executable} {tmp_path}/job.py") for _ in range(2))
-    assert (cold.returncode, cold.stdout, cold.stderr) == (0, "", "kernelcache: 0 hits, 3 misses, 0.0 ms saved\n")
-    assert warm.stderr.startswith("kernelcache: 3 hits, 0 misses, ")
-    assert " 0.0 ms" not in warm.stderr
+    assert (cold.returncode, cold.stdout) == (0, "")
+    assert cold.stderr.splitlines()[-1] == "kernelcache: 0 hits, 3 misses, 0.0 ms saved"
+    assert warm.stderr.splitlines()[-1].startswith("kernelcache: 3 hits, 0 misses, ")
+    assert " 0.0 ms saved" not in warm.stderr
 
 
 def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(folder, tmp_path, monkeypatch):
@@ -102,7 +104,7 @@ def test_a_command_may_empty_or_remove_tmpdir(folder, tmp_path, monkeypatch, wha
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     result = under_run("sh", "-c", f'rm -rf "{scratch}"{what}')
-    assert (result.returncode, result.stderr) == (0, "kernelcache: 0 hits, 0 misses, 0.0 ms saved\n")
+    assert (result.returncode, result.stderr) == (0, NOTHING)
 
 
 def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, monkeypatch):
@@ -124,7 +126,7 @@ def test_a_signal_reaches_the_command(folder, number, handled):
     process.send_signal(number)
     _, summary = process.communicate(timeout=TIMEOUT)
     assert process.returncode == (42 if handled else -number)
-    assert summary.startswith(b"kernelcache: 0 hits")
+    assert summary.decode() == NOTHING
 
 
 def test_ctrl_c_at_a_terminal_arrives_once(folder):
@@ -162,7 +164,7 @@ for number in [*range(8), *range(8)]:
     cache.bypass("it reads\\nthe clock", name=f"k{number}", origin="mylib")
 for number in range(12):
     cache.bypass(f"reason {number}")"""
-    first, second, *_, others, last = lines = python(code).stderr.splitlines()
+    first, second, *_, others, last = lines = python(code).stderr.partition("not wall time.\n")[2].splitlines()
     assert first == "kernelcache: not cached: k0, k1, k2, k3, k4 and 3 more (mylib): it reads the clock"
     assert second == "kernelcache: not cached: a kernel: reason 0"
     assert "3 more reasons" in others

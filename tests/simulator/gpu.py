@@ -75,6 +75,7 @@ class Streams(threading.local):
 
 class Simulator:
     def __init__(self, monkeypatch, folder, architectures=("90", "90", "80")):
+        self.architectures = architectures = list(architectures)
         self.folder = folder
         ctypes.CDLL(build_library(folder, (HERE / "scheduler.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
         self.launches, self.loads, self.products, self.copies = [], [], 0, 0

@@ -81,10 +81,8 @@ def test_a_recording_rebuilds_for_another_gpu_without_its_sources_and_then_hits(
 
     write_project()
     program = "import pathlib; kc.compile_cuda(pathlib.Path('src/k.cu'), options=['-Iinc'], target=sys.argv[1])\n"
-    assert record("run.kcb", [*script(program), "sm_90"]) == (
-        0,
-        "kernelcache: 0 hits, 1 miss, 0.0 ms saved, 1 entry recorded\n",
-    )
+    status, summary = record("run.kcb", [*script(program), "sm_90"])
+    assert (status, summary.splitlines()[-1]) == (0, "kernelcache: 0 hits, 1 miss, 0.0 ms saved, 1 entry recorded")
     shutil.rmtree("src"), shutil.rmtree("inc")
     cli("prewarm", "--dir", "ci", "--target", "sm_100", "--from", "run.kcb", "-o", "new.kcb")
     assert [(value_of(each), each.target) for each in entries_in("new.kcb")] == [(3, "sm_100")]
@@ -118,9 +116,9 @@ def test_entries_with_no_recipe_are_carried_where_they_fit(cli):
     write_bundle("in.kcb", given)
     output = cli("prewarm", "--target", "8.0,8.6", "--from", "in.kcb", "-o", "out.kcb")
     assert "Left out: other for sm_90" in output
-    assert "2 carried over, 1 left out, 0 failed" in output
+    assert "2 carried over, 2 left out, 0 failed" in output
     assert held("out.kcb") == [("fits", "sm_80"), ("launcher", "")]
-    assert "still compile on sm_86: fits" in output
+    assert "Left out: fits for sm_86" in output
     cli("prewarm", "--target", "8.0", "--from", "in.kcb", "-o", "in.kcb")
     assert len(held("in.kcb")) == 3
 
@@ -157,7 +155,34 @@ def test_what_goes_wrong_is_named_and_writes_nothing(cli, arguments, status, mes
 
 def test_bypassed_compiles_are_pointed_out():
     code = "kc.compile_cuda('__device__ char t[] = __TIME__;'); kc.compile_cuda('')"
-    assert "1 compile bypassed the cache" in kc.prewarm("90", script(code)).warnings[0]
+    report = kc.prewarm("90", script(code))
+    assert "1 compile bypassed the cache" in report.warnings[0]
+    assert ["__TIME__" in cause for _, _, cause in report.left_out] == [True]
+
+
+def test_a_kernel_that_is_there_for_one_gpu_of_four_is_left_out_for_three(cli):
+    write_bundle("in.kcb", [entry("fixed", target="sm_80")])
+    words = ["prewarm", "--target", "A100,A10,L4,H100", "--from", "in.kcb", "-o", "out.kcb"]
+    assert "1 carried over, 3 left out" in cli(*words)
+    assert "--require-warm fails: 3 left out" in cli(*words, "--require-warm", status=1)
+    assert "0 left out" in cli("prewarm", "--target", "A100", "--from", "in.kcb", "--require-warm")
+
+
+def test_every_recording_is_read(cli):
+    write_bundle("a.kcb", [entry("a")]), write_bundle("b.kcb", [entry("b")])
+    cli("prewarm", "--target", "90", "--from", "a.kcb", "--from", "b.kcb", "-o", "out.kcb")
+    assert held("out.kcb") == [("a", "sm_90"), ("b", "sm_90")]
+
+
+def test_the_advice_of_a_strict_miss_keeps_the_bundles_other_targets(cli):
+    for target in ("sm_80", "sm_90"):
+        kc.compile_cuda("__global__ void k() {}", target=target)
+    cli("export", "ci.kcb")
+    node = kc.Cache("node", bundles="ci.kcb", strict=True)
+    with pytest.raises(kc.CacheMissError) as missed:
+        kc.compile_cuda("__global__ void k() {}", target="sm_86", cache=node)
+    cli(*re.search(r"`kernelcache (prewarm .*?)`", str(missed.value))[1].split())
+    assert [target for _, target in held("ci.kcb")] == ["sm_80", "sm_86", "sm_90"]
 
 
 def test_only_a_whole_run_replaces_a_recording():

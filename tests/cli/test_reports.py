@@ -1,0 +1,214 @@
+"""The reports of `run`, and the commands that show them later."""
+
+import html
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kernelcache.events import journal_reader, run_log
+from kernelcache.events.report import RunReport, Totals
+from kernelcache.settings.folder import choose_folder
+from kernelcache.workflows.job_names import job_name
+from tests.processes import TIMEOUT, wait_until
+
+HOSTILE = '</pre><b>[x](y)`"\n::error::\x1b[2J\u202e'
+PRELUDE = """
+import os, sys, time
+import kernelcache as kc
+
+def use(name, origin="mylib", seconds=1.0, **parts):
+    key = kc.Key({"kernel": name, "dtype": "float32"} | parts, "sm_90", "mycc 1")
+    with kc.Cache().claim(key, name=name, origin=origin) as claim:
+        if claim.entry is None:
+            claim.publish(kc.Entry(key, b"binary", compile_seconds=seconds))
+"""
+
+
+@pytest.fixture
+def job(folder, tmp_path, monkeypatch):
+    """Writes train.py, and returns the words that end a `run` of it."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(code):
+        (tmp_path / "train.py").write_text(PRELUDE + code)
+        return "--", sys.executable, "train.py"
+
+    return write
+
+
+def report_in(path):
+    with open(path) as file:
+        return json.load(file)
+
+
+def test_a_run_ends_with_its_origins_its_costliest_misses_and_the_total(job, cli):
+    cli("run", *job("use('gemm'), use('same')"))
+    code = "use('gemm', seconds=90, dtype='float16'), use('same'), [use(f'k{n}', 'other', n) for n in range(1, 7)]"
+    lines = cli("run", "--report", "out/r.json", *job(code)).splitlines()
+    assert [line.split()[1:5] for line in lines[1:3]] == [["mylib", "1", "1", "0"], ["other", "0", "6", "0"]]
+    assert "sums over kernels, not wall time" in lines[3]
+    assert re.match(r"kernelcache: missed: gemm \(mylib, sm_90, \w{8}, 90.0 s\): dtype float32 -> float16", lines[4])
+    assert "missed: k6" in lines[5]
+    assert "missed: 2 more" in lines[-2]
+    assert lines[-1] == "kernelcache: 1 hit, 7 misses, 1.0 s saved"
+    report = report_in("out/r.json")
+    assert [report[name] for name in ("hits", "misses", "bypassed", "not_covered")] == [1, 7, 0, []]
+    assert [(each["name"], each["outcome"], each["tier"], each["seconds"]) for each in report["events"][:2]] == [
+        ("gemm", "miss", "", 90),
+        ("same", "hit", "disk", 1),
+    ]
+    assert cli("report", "--json") == cli("report", "out/r.json", "--json") == report
+
+
+def test_require_warm_lets_the_job_finish_and_lists_everything(job, cli):
+    command = job("[use(f'k{n}') for n in range(8)]; open('done', 'w')")
+    assert cli("run", "--require-warm", *command, status=1).count("missed: k") == 8
+    assert os.path.exists("done")
+    assert "8 hits, 0 misses" in cli("run", "--require-warm", *command)
+    assert "1 bypassed" in cli("run", "--require-warm", *job("use('k0'), kc.Cache().bypass('why')"), status=1)
+    assert "asked the cache for nothing" in cli("run", "--require-warm", "--", "true", status=1)
+    cli("run", "--require-warm", "--", "sh", "-c", "exit 7", status=7)
+
+
+@pytest.mark.slow
+def test_a_library_that_compiles_with_no_adapter_is_named(job, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_STRICT", "1")
+    printed = cli("run", "--report", "r.json", *job("import numba"))
+    assert "nothing went through the cache" in printed
+    assert "not covered: numba" in printed
+    assert report_in("r.json")["not_covered"] == ["numba"]
+
+
+def test_a_report_is_written_when_the_job_is_killed_in_a_compile(job):
+    code = "use('first'); claim = kc.Cache().claim(kc.Key({}), name='second'); os.kill(os.getpid(), 9)"
+    done = subprocess.run([sys.executable, "-m", "kernelcache", "run", "--report", "r.json", *job(code)])
+    report = report_in("r.json")
+    assert done.returncode == report["status"] == -9
+    assert [(each["name"], each["outcome"]) for each in report["events"]] == [("first", "miss"), ("second", "miss")]
+    assert report["events"][1]["reason"] == "its compile had not finished"
+
+
+def test_a_report_is_there_when_run_is_killed_with_its_job(job):
+    command = [sys.executable, "-m", "kernelcache", "run", "--report", "r.json", *job("use('first'); time.sleep(999)")]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            wait_until(lambda: os.path.exists("r.json") and report_in("r.json")["misses"])
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait(TIMEOUT)
+    assert (report_in("r.json")["status"], report_in("r.json")["events"][0]["name"]) == (None, "first")
+
+
+def test_a_million_hot_calls_write_no_more_events_than_there_are_kernels(job, cli):
+    code = """
+import numpy as np
+from kernelcache.events.counters import RUN_VARIABLE
+negate, x = kc.jit(np.negative), np.ones(2)
+for _ in range(1_000_000):
+    negate(x)
+with open(os.environ[RUN_VARIABLE] + "/journal") as journal, open("lines", "w") as copy:
+    copy.write(journal.read())
+"""
+    cli("run", *job(code))
+    assert len(cli("report", "--json")["events"]) == 1
+    with open("lines") as lines:
+        assert [json.loads(line)["kind"] for line in lines].count("event") == 1
+
+
+def test_a_long_compile_is_named_once(job, cli, monkeypatch, caplog):
+    monkeypatch.setattr(journal_reader, "ANNOUNCE_SECONDS", 0)
+    caplog.handler.addFilter(lambda record: open("announced", "w").close() or True)
+    code = """
+with kc.Cache().claim(kc.Key({}), name="slow_gemm", origin="mylib"):
+    while not os.path.exists("announced"):
+        time.sleep(0.01)
+    time.sleep(0.5)
+"""
+    cli("run", *job(code))
+    assert caplog.text.count("still compiling slow_gemm (mylib)") == 1
+
+
+def test_runs_and_report_show_earlier_runs(job, cli, monkeypatch):
+    assert "there are no runs" in cli("report", status=1)
+    monkeypatch.setenv("RANK", "3")
+    cli("run", *job("use('gemm')"))
+    cli("run", "--job", " nightly ", *job("use('gemm'); sys.exit(4)"), status=4)
+    later, earlier = cli("runs", "--json")
+    assert [(each["job"], each["status"], each["hits"]) for each in (later, earlier)] == [
+        ("nightly", 4, 1),
+        ("train.py", 0, 0),
+    ]
+    assert later["host"] == os.uname().nodename
+    assert cli("runs", "--job", "train.py", "--json") == [earlier]
+    assert cli("runs").splitlines()[1].split()[:3] == [later["id"][:8], "nightly", later["host"]]
+    assert re.search(r"\nhit +\w{8} +gemm +mylib +sm_90 +disk +3 ", cli("report"))
+    assert cli("report", earlier["id"][:8].upper()) == cli("report", "train.py")
+    assert "no run in" in cli("report", "absent", status=1)
+
+
+def test_a_report_goes_to_the_remote_unless_that_is_read_only(job, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", str(tmp_path / "remote"))
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
+    cli("run", "--dir", "one", *job("use('gemm')"))
+    # This node has no earlier entry of its own to compare with.
+    assert "dtype float32 -> float16" in cli("run", "--dir", "two", *job("use('gemm', dtype='float16')"))
+    monkeypatch.setenv("KERNELCACHE_REMOTE_READ_ONLY", "1")
+    cli("run", "--dir", "three", "--", "true")
+    later, earlier = cli("runs", "--remote", "--json")
+    assert cli("runs", "--json") == []
+    assert "float16" in cli("report", "--remote", "--json")["events"][0]["reason"]
+    assert cli("report", "train.py", "--remote", "--json")["id"] == later["id"]
+    assert cli("report", earlier["id"][:8], "--remote", "--json")["id"] == earlier["id"]
+    assert [row["name"] for row in cli("ls", "--remote", "--all", "--json")] == ["gemm", "gemm"]
+
+
+def test_a_report_holds_no_argument_and_no_variable(job, cli, folder, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "from-the-environment")
+    code = (
+        "use('k'), kc.Cache().bypass(f'k.cu has {sys.argv[1]}, __TIME__ and {os.getenv(\"API_TOKEN\")}', name='k.cu')"
+    )
+    cli("run", "--report", "r.json", *job(code), "--password=from-an-argument", "-DAT=__TIME__", "k.cu")
+    assert report_in("r.json")["events"][1]["reason"] == "k.cu has ***, __TIME__ and ***"
+    assert [path for path in folder.rglob("*") if path.is_file() and b"from-" in path.read_bytes()] == []
+
+
+def test_markup_and_escapes_stay_text(job, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := tmp_path / "summary.md"))
+    code = f"use({HOSTILE!r}, {HOSTILE!r}), kc.Cache().bypass({HOSTILE!r}, name={HOSTILE!r})"
+    printed = [cli("run", "--job", HOSTILE, *job(code)), cli("runs"), cli("report"), cli("stats"), cli("why")]
+    for text in (*printed, html.unescape(summary.read_text())):
+        assert '</pre><b>[x](y)`"\\n::error::\\x1b[2J\\u202e' in text
+        assert not re.search("\x1b|\u202e|^::", text, re.MULTILINE)
+    assert re.findall(r"<[^>]*>|[`\[]", summary.read_text()) == ["<pre>", "</pre>"]
+    assert cli("report", "--json")["events"][0]["name"] == HOSTILE
+
+
+def test_the_log_is_bounded_and_a_damaged_report_is_passed_over(folder, cli, monkeypatch):
+    monkeypatch.setattr(run_log, "MAX_RUNS", 3)
+    for number in range(5):
+        report = RunReport(f"{number:016}", "job", "host", 1000.0 + number, 1.0, 0, Totals(), 0, {})
+        run_log.add(choose_folder(str(folder)), report)
+    assert [each["started"] for each in cli("runs", "--json")] == [1004, 1003, 1002]
+    max(folder.glob("*/runs/*")).write_text("[")
+    assert [each["started"] for each in cli("runs", "--json", "-n", "1")] == [1003]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("python -u ./train.py --token x", "train.py"),
+        ("torchrun --nproc-per-node 8 train.py", "train.py"),
+        ("python -m torch.distributed.run train.py", "train.py"),
+        ("python -m lab.train secret", "lab.train"),
+        ("python -c secret.py", "python"),
+        ("/usr/bin/make secret", "make"),
+    ],
+)
+def test_a_job_is_named_after_its_script(job, command, name):
+    job("")
+    assert job_name(command.split()) == name

@@ -1,0 +1,129 @@
+import os
+import sys
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.settings.settings import read_settings
+
+CLEAN = '# Für alle\ndirectory = "kernels"\nmax_size = "2GB"\nstrict = true\nbundles = ["ci/a.kcb"]\n'
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A project's folder, with the working directory two levels below it."""
+    monkeypatch.delenv("KERNELCACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
+    (below := tmp_path / "src/deep").mkdir(parents=True)
+    monkeypatch.chdir(below)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("kernelcache.toml", CLEAN.encode()),
+        ("kernelcache.toml", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
+        (
+            "kernelcache.toml",
+            CLEAN.replace("max_size", "Max-Size").replace("2GB", " 2 gb ").replace("true", '"Yes"').encode(),
+        ),
+        ("kernelcache.toml", f"[tool.kernelcache]\n{CLEAN}".encode()),
+        ("pyproject.toml", f"[project]\nname = 'x'\n[tool.kernelcache]\n{CLEAN}".encode()),
+        ("pyproject.toml", f"[ tool.kernelcache ]\r\n{CLEAN}".encode("utf-8-sig")),
+    ],
+)
+def test_the_nearest_file_is_read_as_people_save_it_and_its_paths_are_its_own(project, name, data):
+    (project / name).write_bytes(data)
+    (project / "src/pyproject.toml").write_text("[project]\ndependencies = ['kernelcache']\n")
+    settings = read_settings()
+    assert (settings.directory, settings.bundles) == (f"{project}/kernels", (f"{project}/ci/a.kcb",))
+    assert (settings.max_size, settings.strict) == (2 * 10**9, True)
+    assert settings.problems == settings.notices == ()
+
+
+def test_arguments_come_before_variables_and_those_before_the_file(project, cli, monkeypatch):
+    (project / "kernelcache.toml").write_text("max_size = '1GB'\ntoolchain = 'any'\nmax_wait = 5\n")
+    monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "2GB"), monkeypatch.setenv("KERNELCACHE_MAX_WAIT", "6")
+    settings = read_settings(max_size="3GB")
+    assert (settings.max_size, settings.max_wait, settings.toolchain) == (3 * 10**9, 6, "any")
+    monkeypatch.setenv("KERNELCACHE_STRCT", "1")
+    report = cli("doctor", "--json")
+    assert report["config_file"] == f"{project}/kernelcache.toml"
+    origins = [report["settings"][f"KERNELCACHE_{name}"]["origin"] for name in ("MAX_SIZE", "TOOLCHAIN", "STRICT")]
+    assert origins == ["environment", "file", "default"]
+    assert report["warnings"] == [
+        "KERNELCACHE_STRCT is not a setting, and is ignored; did you mean KERNELCACHE_STRICT?"
+    ]
+
+
+def test_the_variable_names_a_file_or_none(project, monkeypatch):
+    (project / "kernelcache.toml").write_text("max_size = 1000"), (project / "other.toml").write_text("max_size = 2000")
+    monkeypatch.setenv("KERNELCACHE_CONFIG", "../../other.toml")
+    assert read_settings().max_size == 2000
+    monkeypatch.setenv("KERNELCACHE_CONFIG", " None ")
+    assert read_settings().origins["max_size"] == "default"
+    monkeypatch.setenv("KERNELCACHE_CONFIG", "absent.toml")
+    assert "absent.toml is refused" in read_settings().problems[0]
+
+
+def test_the_file_holds_for_a_child_that_changes_directory(project, cli, monkeypatch):
+    (project / "kernelcache.toml").write_text("directory = 'kernels'\nremote = 'shared'\nremote_timeout = 30\n")
+    monkeypatch.setenv("KERNELCACHE_STRCT", "1")
+    code = "import os, kernelcache as kc; os.chdir('/'); kc.Cache().get_or_compile(kc.Key({}), bytes)"
+    assert "did you mean KERNELCACHE_STRICT?" in cli("run", "--", sys.executable, "-c", code)
+    assert len(cli("ls", "--json")) == len(cli("ls", "--remote", project / "shared", "--json")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("max_size = 'big'", "max_size: 'big' is not a size"),
+        ("max_size = [1]", "must be text, a number"),
+        ("max_size = ", "not valid TOML"),
+        ("remote_token = 'hunter2'", "holds no secrets; set KERNELCACHE_REMOTE_TOKEN"),
+        ("private_key = 'hunter2'", "holds no secrets"),
+        ("remote = 'redis://:hunter2@127.0.0.1:1'", "holds no secrets"),
+        ("remote = 'rediss://127.0.0.1:1?ssl_keyfile=hunter2'", "names no file of them"),
+        ("#" * (1 << 20) + "\n", "over the limit"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_file_stops_the_command_line_and_costs_a_job_a_warning(project, cli, caplog, text, named):
+    (project / "kernelcache.toml").write_text(text)
+    assert named in (printed := cli("ls", status=2))
+    assert kc.Cache().get_or_compile(kc.Key({}), lambda: b"built").binary == b"built"
+    assert named in caplog.text
+    assert "hunter2" not in printed + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"), [("stritc", "strict"), ("dir", "directory"), ("KERNELCACHE_BUNDLE", "bundles")]
+)
+def test_an_unknown_key_gets_a_suggestion(project, cli, key, meant):
+    (project / "kernelcache.toml").write_text(f"{key} = 1")
+    assert f"{key} is not a key, and is ignored; did you mean {meant}?" in cli("ls")
+
+
+def test_another_users_file_is_refused(project, monkeypatch):
+    (path := project / "kernelcache.toml").write_text("bundles = ['theirs.kcb']")
+    if os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    found = read_settings()
+    assert (found.bundles, found.problems) == ((), ())
+    assert "neither this user nor root" in found.notices[0]
+    monkeypatch.setenv("KERNELCACHE_CONFIG", str(path))
+    assert "neither this user nor root" in read_settings().problems[0]
+
+
+def test_a_token_goes_only_to_a_remote_that_the_environment_names(project, monkeypatch):
+    (path := project / "kernelcache.toml").write_text("remote = 'http://127.0.0.1:1'")
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TOKEN", "token")
+    assert read_settings().remote_token is None
+    assert "is not sent" in read_settings().notices[0]
+    for variable, value in (("KERNELCACHE_CONFIG", str(path)), ("KERNELCACHE_REMOTE", "http://127.0.0.1:2")):
+        with monkeypatch.context() as named:
+            named.setenv(variable, value)
+            assert read_settings().remote_token is not None
