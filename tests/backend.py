@@ -9,15 +9,17 @@ import kernelcache as kc
 from kernelcache.jitting.planning.memory import Buffer, Frame
 from kernelcache.jitting.planning.packing import pack_plan, unpack_plan
 from kernelcache.jitting.planning.plan import Launch, Matmul, make_plan
+from kernelcache.jitting.tracing.dtypes import kind_of, supported
 from kernelcache.jitting.tracing.trees import is_array, map_leaves
 
 # For results that may differ in their last places: math functions, and sums in another order.
-TOLERANCES = {"float16": 4e-3, "float32": 4e-6, "float64": 1e-14}
+TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 4e-6, "float64": 1e-14}
 
 
 def random(*shape, dtype="float32", seed=0):
     generator = np.random.default_rng([seed, *shape])
-    if np.dtype(dtype).kind == "f":
+    dtype = supported(dtype)
+    if kind_of(dtype) == "f":
         return np.asarray(generator.standard_normal(shape), dtype)
     return np.asarray(generator.integers(-9, 10, shape) if dtype != "bool" else generator.random(shape) < 0.5).astype(
         dtype
@@ -33,10 +35,12 @@ def leaves(tree):
 def assert_same(ours, theirs, exact, label="", slack=1):
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), label
-    if exact or theirs.dtype.kind != "f":
+    tolerance = TOLERANCES.get(theirs.dtype.name, 0) * slack
+    if theirs.dtype.name == "bfloat16":
+        ours, theirs = ours.astype("float32"), theirs.astype("float32")
+    if exact or not tolerance:
         np.testing.assert_array_equal(ours, theirs, err_msg=label)
     else:
-        tolerance = TOLERANCES[theirs.dtype.name] * slack
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=label)
 
 

@@ -13,7 +13,7 @@ from kernelcache.compilers.gpu import runs_on
 from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.compilers.nvrtc.cubin import resources
 from kernelcache.jitting.devices import cuda_launch
-from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
+from kernelcache.jitting.tracing.dtypes import TYPES, dtype_named
 from tests.backend import Backend, random
 from tests.processes import ROOT, run
 
@@ -31,7 +31,7 @@ def compiled(source, *options, output="CUBIN"):
 
 @pytest.mark.parametrize(
     "case",
-    [(with_every_number, [np.ones(3, dtype) for dtype in DTYPE_NAMES]), (adam, X, X, X, X * X, 0.1, 1)]
+    [(with_every_number, [np.ones(3, dtype_named(name)) for name in TYPES]), (adam, X, X, X, X * X, 0.1, 1)]
     + [(layernorm, X, X[0], X[1]), (lambda x: x.var(0) + x.max(), X)],
 )
 def test_the_launchers_arguments_fit_the_ptx_parameters(simulator, case):

@@ -3,27 +3,28 @@
 import itertools
 import operator
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
 
 import kernelcache as kc
-from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
+from kernelcache.jitting.tracing.dtypes import TYPES, dtype_named, kind_of
 from kernelcache.jitting.tracing.ops import OPS
 from tests.backend import TOLERANCES, assert_same, random
 
-DTYPES = list(DTYPE_NAMES.values())
+DTYPES = list(TYPES)
 UFUNCS = [ufunc for name in OPS if isinstance(ufunc := getattr(np, name, getattr(scipy.special, name, None)), np.ufunc)]
 EXACT = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "sqrt", "square", "reciprocal"}
 EXACT |= {"negative", "absolute", "fabs", "sign", "floor", "ceil", "trunc", "rint", "copysign", "heaviside"}
 
 
 def edges(dtype):
-    dtype = np.dtype(dtype)
+    dtype = dtype_named(dtype)
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        limits = np.finfo(dtype)
+    if kind_of(dtype) == "f":
+        limits = ml_dtypes.finfo(dtype)
         sizes = [0, limits.smallest_subnormal, limits.tiny, 0.1, 0.5, 1, 1.5, 2, 2.5, 7, 63.25, limits.max, np.inf]
         return np.array([*sizes, *(-np.array(sizes, dtype)), np.nan], dtype)
     limits = np.iinfo(dtype)
@@ -33,6 +34,8 @@ def edges(dtype):
 
 def has_loop(ufunc, dtype):
     """Other dtypes reach the same code through a cast."""
+    if dtype == "bfloat16":
+        return has_loop(ufunc, "float16")
     return any(np.dtype(types[0]) == dtype and len(set(types[: ufunc.nin])) == 1 for types in ufunc.types)
 
 
@@ -45,9 +48,9 @@ def test_every_ufunc_agrees_with_numpy_on_edge_values(backend, dtype):
         for ufunc in UFUNCS:
             if has_loop(ufunc, dtype) and (ufunc.__name__, dtype) not in (("subtract", "bool"), ("negative", "bool")):
                 operands = [a, b][: ufunc.nin]
-                if a.dtype.kind != "f" and ufunc is np.power:
+                if kind_of(a.dtype) != "f" and ufunc is np.power:
                     operands[1] = np.maximum(b, 0)
-                if a.dtype.kind != "f" and ufunc is np.reciprocal:
+                if kind_of(a.dtype) != "f" and ufunc is np.reciprocal:
                     operands[0] = a | 1
                 results[ufunc.__name__] = ufunc(*operands)
         return results
@@ -56,12 +59,15 @@ def test_every_ufunc_agrees_with_numpy_on_edge_values(backend, dtype):
     assert len(expected) > 20
     for name, wanted in expected.items():
         got = results[name]
-        if name in EXACT or wanted.dtype.kind != "f":
+        if name in EXACT or kind_of(wanted.dtype) != "f":
             assert_same(got, wanted, exact=True, label=name)
-            assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all(), name
+            # ml_dtypes alone gives -0.0 for the sign of -0.0.
+            if (name, dtype) != ("sign", "bfloat16"):
+                assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all(), name
         else:
             assert got.dtype == wanted.dtype
-            np.testing.assert_allclose(got, wanted, TOLERANCES[dtype], 2 * np.finfo(dtype).tiny, err_msg=name)
+            tiny = float(ml_dtypes.finfo(dtype).tiny)
+            np.testing.assert_allclose(got.astype("d"), wanted.astype("d"), TOLERANCES[dtype], 2 * tiny, err_msg=name)
 
 
 def test_every_pair_of_dtypes_promotes_as_in_numpy(backend):
@@ -71,7 +77,7 @@ def test_every_pair_of_dtypes_promotes_as_in_numpy(backend):
     backend.check(pairs, [np.resize(edges(dtype), 30) for dtype in DTYPES], exact=True)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "bfloat16", "float32"])
 def test_python_numbers_are_weak_and_numpy_scalars_are_not(backend, dtype):
     def mixed(x, whole, fraction, strong):
         return [x + 1, 2.5 * x, x / 3, x * whole, x - fraction, x + True, x * strong, np.float64(2) * x, x**2, x**3]
@@ -84,7 +90,10 @@ def test_python_numbers_are_weak_and_numpy_scalars_are_not(backend, dtype):
 def test_casts_agree_with_numpy(backend, source):
     values = edges(source)
     # What a float outside an integer's range becomes is undefined in NumPy too.
-    inside = values[abs(values) < 100] if values.dtype.kind == "f" else values
+    inside = values[abs(values) < 100] if kind_of(values.dtype) == "f" else values
+    if source == "bfloat16":
+        # NumPy wraps a negative float around an unsigned integer, and ml_dtypes stops at 0.
+        inside = abs(inside)
 
     def casts(values, inside):
         return [(inside if dtype[0] in "iu" else values).astype(dtype) for dtype in DTYPES]
@@ -101,6 +110,32 @@ def test_float16_is_rounded_once_and_to_even(backend):
         [np.nextafter(ties.astype("f"), np.float32(way)) for way in (0, np.inf)] + [ties.astype("f")]
     )
     backend.check(lambda h, d, f: (h.astype("f"), d.astype("e"), f.astype("e")), halves, doubles, floats, exact=True)
+
+
+def test_bfloat16_is_rounded_once_and_to_even(backend):
+    every = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16)
+    finite = every[:0x7F80].astype("d")
+    above = np.append(finite[1:], 2.0**128)
+    ties = (finite + above) / 2
+    even = np.where(np.arange(len(ties)) % 2, above, finite)
+    wanted = np.stack([finite, even, above]).astype("f")
+    near = [
+        np.stack([np.nextafter(each, 0), each, np.nextafter(each, np.inf)]) for each in (ties, ties.astype("float32"))
+    ]
+    jitted = kc.jit(lambda b, d, f: (b.astype("f"), d.astype("bfloat16"), (-d).astype(b.dtype), f.astype(b.dtype)))
+    results = backend.get(jitted(*backend.put([every, *near])))
+    for got, expected in zip(results, [every.astype("f"), wanted, -wanted, wanted], strict=True):
+        np.testing.assert_array_equal(got.astype("f"), expected)
+
+
+def test_bfloat16_has_numpys_result_dtypes_and_wider_sums(backend):
+    def mixed(x):
+        return x @ x.T, np.dot(x, x.T), np.clip(x, 0, 1), x.clip(0), x * ml_dtypes.bfloat16(3), x.var(0), x.max(1)
+
+    backend.check(mixed, random(3, 5, dtype="bfloat16"))
+    # ml_dtypes adds up in bfloat16, and stalls at 256.
+    total, mean = backend.get(kc.jit(lambda x: (x.sum(), x.mean()))(backend.put(np.ones(1000, "bfloat16"))))
+    assert (total.dtype, float(total), float(mean)) == ("bfloat16", 1000, 1)
 
 
 def test_a_cast_there_and_back_is_kept(backend):

@@ -194,7 +194,7 @@ def host_view(array):
         "version": 3,
         "shape": array.shape,
         "strides": array.strides,
-        "typestr": array.dtype.str,
+        "typestr": f"V{array.itemsize}",
         "data": (array.data.ptr, False),
     }
-    return np.asarray(Exposed())
+    return np.asarray(Exposed()).view(array.dtype)

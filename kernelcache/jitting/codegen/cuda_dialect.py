@@ -11,7 +11,7 @@ from functools import lru_cache
 from kernelcache.jitting.codegen.render import Accumulator, Pass, block, loop_nest, subscripted
 from kernelcache.jitting.codegen.scalars import STORED_TYPES
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.dtypes import DTYPE_BYTES
+from kernelcache.jitting.tracing.dtypes import TYPES
 from kernelcache.jitting.tracing.ops import REDUCTIONS
 
 THREADS = 256
@@ -50,7 +50,7 @@ template <typename T> KC_INLINE T kc_exchange(T value, int distance) {{
 @lru_cache(16)
 def pack_width(kernel: Kernel) -> int:
     """Returns W for the dense variant: as many of the widest elements as one load can fetch, or 1 if unpacked."""
-    along = [DTYPE_BYTES[array.dtype] for array in kernel.arrays if kernel.rank - 1 in array.loops]
+    along = [TYPES[array.dtype].itemsize for array in kernel.arrays if kernel.rank - 1 in array.loops]
     if kernel.by_columns or not 0 < len(along) <= _MAX_PACKED_ARRAYS:
         return 1
     width = _PACK_BYTES // max(along)

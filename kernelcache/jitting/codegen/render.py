@@ -182,11 +182,11 @@ class _Renderer:
         dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
         general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
         dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
-        half_functions = [dialect.half_functions] if "float16" in self.dtypes else []
+        conversions = {"float16": dialect.half_functions, "bfloat16": scalars.BFLOAT_FUNCTIONS}
         return "\n".join(
             [
                 dialect.prelude,
-                *half_functions,
+                *[code for dtype, code in conversions.items() if dtype in self.dtypes],
                 *self.functions.values(),
                 *block(f"{dialect.body_heading} kc_body({declared})", body),
                 *block(f"{dialect.entry_point} {symbol}({declared})", [general_call]),

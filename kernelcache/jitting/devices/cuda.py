@@ -16,7 +16,7 @@ from kernelcache.jitting.devices.cuda_launch import can_be_dense, configure
 from kernelcache.jitting.devices.device import Launcher
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.dtypes import INT64, DType, HostArray
+from kernelcache.jitting.tracing.dtypes import INT64, TYPES, DType, HostArray
 
 
 class CudaDevice(Gpu):
@@ -77,8 +77,8 @@ class CudaDevice(Gpu):
         if can_be_dense(kernel, geometry):
             variants.append((self.function(module, symbol + DENSE), configure(kernel, geometry, dense=True)))
         offsets, alignments = geometry.offsets, variants[-1][1].alignments
-        # The kernel takes a float16 number as a float.
-        halves = [position for position, dtype in enumerate(kernel.numbers) if dtype == "float16"]
+        # The kernel takes a 16-bit float as a float.
+        halves = [position for position, dtype in enumerate(kernel.numbers) if TYPES[dtype].narrow]
 
         def launch(objects: tuple[Any, ...]) -> None:
             addresses = [buffer.data.ptr + offset for buffer, offset in zip(objects, offsets)]

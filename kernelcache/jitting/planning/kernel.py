@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
+from kernelcache.jitting.tracing.dtypes import TYPES
 from kernelcache.jitting.tracing.ops import OPS, REDUCTIONS
 
-_DTYPES = frozenset(DTYPE_NAMES.values())
+_DTYPES = frozenset(TYPES)
 _OPS = frozenset({"load", "number", "cast", *OPS, *REDUCTIONS})
 
 
@@ -60,7 +60,7 @@ class Kernel(NamedTuple):
 
         A product of floats must be: in another order it can overflow where NumPy's does not.
         """
-        return any(value.op == "prod" and value.dtype[0] == "f" for value in self.values)
+        return any(value.op == "prod" and TYPES[value.dtype].kind == "f" for value in self.values)
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from kernelcache.jitting.planning.kernel import Array, Kernel, Value
 from kernelcache.jitting.planning.memory import Buffer, Frame, Step, View
 from kernelcache.jitting.planning.plan import Launch, Matmul, Placement, Plan
+from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES, dtype_named
 from kernelcache.jitting.tracing.nodes import Graph, Shape
 
 
@@ -22,7 +21,7 @@ def planning_inputs(graph: Graph, strides: Sequence[Shape | None]) -> tuple[Any,
 def pack_plan(plan: Plan) -> tuple[Any, ...]:
     """Converts a plan to plain data, without its tasks."""
     used = {buffer for step in plan.steps for buffer in step.buffers} | {view.buffer for view in plan.outputs}
-    buffers = [(each.index, each.shape, each.dtype.char, each.escapes) for each in used]
+    buffers = [(each.index, each.shape, DTYPE_NAMES[each.dtype], each.escapes) for each in used]
     steps = [
         ("matmul", _pack_view(step.left), _pack_view(step.right), step.result.index)
         if isinstance(step, Matmul)
@@ -37,7 +36,7 @@ def unpack_plan(packed: tuple[Any, ...], graph: Graph) -> Plan:
     count, packed_buffers, packed_steps, outputs, written = packed
     buffers, input_names = {}, graph.input_names
     for index, shape, dtype, escapes in packed_buffers:
-        buffer = buffers[index] = Buffer(index, shape, np.dtype(dtype))
+        buffer = buffers[index] = Buffer(index, shape, dtype_named(dtype))
         buffer.name, buffer.escapes = input_names[index] if index < len(input_names) else "", escapes
     steps: list[Launch | Matmul] = []
     for kind, *fields in packed_steps:

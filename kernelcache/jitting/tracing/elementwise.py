@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing.dtypes import BOOL, FLOAT16, INT64, UINT64, DType, supported
+from kernelcache.jitting.tracing.dtypes import BOOL, INT64, UINT64, DType, is_narrow, kind_of, supported
 from kernelcache.jitting.tracing.nodes import Graph, Node
 from kernelcache.jitting.tracing.operands import (
     Number,
@@ -35,7 +35,7 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Operand, dtype: DType | None
         return _compare_signed_with_unsigned(graph, ufunc, operands, loop)
     if name == "power":
         return _power(graph, operands[0], operands[1], result)
-    if loop[0].kind not in OPS[name]:
+    if kind_of(loop[0]) not in OPS[name]:
         raise TraceError(f"{name} is not supported for {loop[0]}")
     return _node(graph, name, [as_node(graph, operand, each) for operand, each in zip(operands, loop)], result)
 
@@ -57,6 +57,9 @@ def where(graph: Graph, condition: Operand, chosen: Operand, other: Operand) -> 
 def clip(graph: Graph, array: Node, low: Operand | None, high: Operand | None) -> Node:
     """Adds `np.clip` to the graph, as a maximum and then a minimum. A bound of None is skipped."""
     dtype = result_type(array, *[bound for bound in (low, high) if bound is not None])
+    if low is not None and high is not None and is_narrow(dtype):
+        # ml_dtypes has no loop for it, so NumPy clips bfloat16 as float32.
+        dtype = np.clip(*[np.zeros(0, dtype)] * 3).dtype
     result = graph.add("cast", (array,), array.shape, dtype)
     for bound, name, loosest in ((low, "maximum", max), (high, "minimum", min)):
         if isinstance(bound, Number) and type(bound.example) is int and array.dtype.kind in "iu":
@@ -92,7 +95,7 @@ def _power(graph: Graph, base: Operand, exponent: Operand, dtype: DType) -> Node
             return _node(graph, SMALL_POWERS[exponent.example], [as_node(graph, base, dtype)], dtype)
         if dtype.kind == "i":
             exponent = compute(graph, _not_negative, exponent)
-    if dtype.kind == "f" and dtype != FLOAT16 and shape_of(exponent) == ():
+    if kind_of(dtype) == "f" and not is_narrow(dtype) and shape_of(exponent) == ():
         name = "scalar_power"
     return _node(graph, name, [as_node(graph, base, dtype), as_node(graph, exponent, dtype)], dtype)
 

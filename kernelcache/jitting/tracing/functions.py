@@ -199,7 +199,9 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = _array(a), _array(b)
     if a.ndim > 1 and b.ndim > 2:
         raise TraceError("dot cannot be traced with more than 2 axes on the right; use @")
-    return (np.matmul if a.ndim and b.ndim else np.multiply)(a, b, out=out)
+    product = (np.matmul if a.ndim and b.ndim else np.multiply)(a, b)
+    # Unlike `@`, it gives bfloat16 for bfloat16.
+    return computed(a.graph, as_node(a.graph, product.node, np.result_type(a.dtype, b.dtype)), out)
 
 
 def _result_type(*values: Any) -> DType:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing.dtypes import BOOL, DType, supported
+from kernelcache.jitting.tracing.dtypes import BOOL, DType, is_ml_scalar, supported
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
 
 NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating)
@@ -50,7 +50,7 @@ def promotion_type(operand: Operand) -> Any:
     kind = type(operand.example)
     if kind is int or kind is float:
         return kind
-    if not isinstance(operand.example, NUMBER_TYPES):
+    if not (isinstance(operand.example, NUMBER_TYPES) or is_ml_scalar(operand.example)):
         raise TraceError(f"a {kind.__name__} cannot be used in a kernel")
     return BOOL if kind is bool else supported(np.result_type(operand.example))
 

@@ -3,7 +3,7 @@
 A row's code is an expression, or a function body if it has a `return`. The operands are a, b and c.
 {T} is their type; {U} is an unsigned type at least as wide as it and as int, in which overflow wraps;
 {BITS} is their width; any other {name} is that function of the C math library, at {T}'s precision.
-float16 is computed as float32 and then rounded, as NumPy does.
+A 16-bit float is computed as a float32 and then rounded, as NumPy does.
 """
 
 import re

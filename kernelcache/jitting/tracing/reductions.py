@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import elementwise, views
-from kernelcache.jitting.tracing.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from kernelcache.jitting.tracing.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, is_narrow, kind_of
 from kernelcache.jitting.tracing.nodes import Graph, Node, Reduction
 from kernelcache.jitting.tracing.operands import Number, as_node, broadcast_shapes, compute, literal
 
@@ -29,15 +29,15 @@ def reduce(graph: Graph, name: str, array: Node, reduction: Reduction, dtype: DT
     if name in ("max", "min") and not _count(array, reduction):
         raise TraceError(f"{name} over an empty axis has no value")
     if dtype is None and name in ("sum", "prod"):
-        dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(array.dtype.kind)
+        dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(kind_of(array.dtype))
     return _reduce(graph, name, as_node(graph, array, dtype), reduction)
 
 
 def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -> Node:
-    """Adds a mean to the graph. By default float16 is summed as float32, and integers and bools as float64."""
-    if dtype is None and array.dtype == FLOAT16:
-        return as_node(graph, mean(graph, array, reduction, FLOAT32), FLOAT16)
-    if dtype is None and array.dtype.kind != "f":
+    """Adds a mean to the graph. By default 16-bit floats are summed as float32, and integers and bools as float64."""
+    if dtype is None and is_narrow(array.dtype):
+        return as_node(graph, mean(graph, array, reduction, FLOAT32), array.dtype)
+    if dtype is None and kind_of(array.dtype) != "f":
         dtype = FLOAT64
     total = reduce(graph, "sum", array, reduction, dtype)
     return _divided(graph, total, literal(graph, _count(array, reduction)))
@@ -45,7 +45,7 @@ def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -
 
 def variance(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None, ddof: Number) -> Node:
     """Adds a variance to the graph, in two passes: the mean, then the squared deviations from it."""
-    if dtype is None and array.dtype.kind != "f":
+    if dtype is None and kind_of(array.dtype) != "f":
         dtype = FLOAT64
     count = _count(array, reduction)
     center = _divided(graph, reduce(graph, "sum", array, reduction, dtype), literal(graph, count))
@@ -67,7 +67,7 @@ def matmul(graph: Graph, left: Node, right: Node) -> Node:
     """
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-min(2, len(right.shape))]:
         raise TraceError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
-    dtype = np.result_type(left.dtype, right.dtype)
+    dtype = np.matmul.resolve_dtypes((left.dtype, right.dtype, None))[-1]
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     shape = batch + left.shape[-2:-1] + (right.shape[-1:] if len(right.shape) > 1 else ())
     left, right = as_node(graph, left, dtype), as_node(graph, right, dtype)
@@ -75,8 +75,8 @@ def matmul(graph: Graph, left: Node, right: Node) -> Node:
         left = views.reshape(graph, left, (1, *left.shape))
     if len(right.shape) == 1:
         right = views.reshape(graph, right, (*right.shape, 1))
-    working = FLOAT32 if dtype == FLOAT16 else dtype
-    if dtype.kind != "f" or left.shape[-2] == right.shape[-1] == 1:
+    working = FLOAT32 if is_narrow(dtype) else dtype
+    if kind_of(dtype) != "f" or left.shape[-2] == right.shape[-1] == 1:
         product = _multiply_and_sum(graph, as_node(graph, left, working), as_node(graph, right, working))
     elif len(right.shape) == 2:
         rows = math.prod(left.shape[:-1])

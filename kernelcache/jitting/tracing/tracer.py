@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import elementwise, reductions, views
-from kernelcache.jitting.tracing.dtypes import DType, supported
+from kernelcache.jitting.tracing.dtypes import DType, is_ml_scalar, supported
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
 from kernelcache.jitting.tracing.ops import COMPARISONS, OPS
@@ -245,7 +245,7 @@ def operand(graph: Graph, value: Any) -> Operand:
     if isinstance(value, (TracedArray, TracedNumber)):
         value.graph.check_active()
         return value.node if isinstance(value, TracedArray) else value.number
-    if isinstance(value, NUMBER_TYPES):
+    if isinstance(value, NUMBER_TYPES) or is_ml_scalar(value):
         return literal(graph, value)
     if isinstance(value, list | tuple):
         raise TraceError(f"a {type(value).__name__} cannot be an operand; pass an array, or use kc.constant(...)")
