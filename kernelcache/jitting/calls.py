@@ -4,15 +4,12 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kernelcache.errors import ArgumentError, TraceError
-from kernelcache.jitting.devices.choice import check_device, resolve_device
+from kernelcache.jitting.devices.choice import check_device, device_at, resolve_device
 from kernelcache.jitting.devices.cpu import CPU
-from kernelcache.jitting.devices.cuda import cuda_device
 from kernelcache.jitting.devices.device import Device
 from kernelcache.jitting.tracing import blame
-from kernelcache.jitting.tracing.spec import Spec
+from kernelcache.jitting.tracing.libraries import CUPY, NUMPY, SPECS, TORCH, Library, library_of_array
 from kernelcache.jitting.tracing.trees import Flat, Static
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -26,6 +23,8 @@ class Call(NamedTuple):
     signature: tuple[Hashable, ...]
     arrays: list[Any]
     numbers: list[Any]
+    # That of the results.
+    library: Library
     # None if no argument is a real array.
     device: Device | None
     has_specs: bool
@@ -38,7 +37,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
         self.device = None if device is None else check_device(device)
-        self._resolved: Device | None = None
+        self._resolved: dict[Library, Device] = {}
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:
@@ -48,9 +47,9 @@ class Parameters:
         # A function that takes **kwargs can see their order.
         self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        self._static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
-        self.has_static = bool(self._static)
-        for name in self._static:
+        self.static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
+        self.has_static = bool(self.static)
+        for name in self.static:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
 
@@ -58,10 +57,10 @@ class Parameters:
         """Normalizes arguments: keywords become positional where they can, and static ones are wrapped in Static."""
         if kwargs:
             args, kwargs = self._in_order(args, kwargs)
-        if self._static:
-            marked = [Static(value) if name in self._static else value for name, value in zip(self.positional, args)]
+        if self.static:
+            marked = [Static(value) if name in self.static else value for name, value in zip(self.positional, args)]
             args = (*marked, *args[len(marked) :])
-            kwargs = {name: Static(value) if name in self._static else value for name, value in kwargs.items()}
+            kwargs = {name: Static(value) if name in self.static else value for name, value in kwargs.items()}
         return args, kwargs
 
     def stays_on(self, device: Device, call: Call) -> bool:
@@ -80,22 +79,42 @@ class Parameters:
             for name, value in kwargs.items():
                 flat.tokens.append(("keyword", name))
                 flat.add(value)
-            chosen = self._chosen_device() if on_device else None
-            placed = _place(flat.arrays, chosen, copies_in=self.device not in (None, "cpu"))
+            placed = self._place(flat.arrays, on_device)
             return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
         except TraceError as error:
             raise blame.located(str(error), blame.current_line()) from None
 
-    def _chosen_device(self) -> Device | None:
+    def _place(self, arrays: list[Any], on_device: bool) -> tuple[Library, Device | None, bool, tuple[int, ...]]:
+        """Returns a call's library and device, whether it has Specs, and the positions of the host arrays to copy in.
+
+        Host arrays count as copied in even if the GPU is absent, so that the same kernels are planned.
+        """
+        libraries = list(map(library_of_array, arrays))
+        copies_in = self.device not in (None, "cpu")
+        common = _common_library(set(libraries), copies_in)
+        found, has_specs, to_copy = self._chosen_device(common) if on_device else None, False, tuple[int, ...]()
+        for position, (array, library) in enumerate(zip(arrays, libraries)):
+            if not library.has_values(array):
+                has_specs = True
+            elif (index := library.gpu_of(array)) is None and copies_in:
+                to_copy += (position,)
+            elif found is None:
+                found = device_at(index, library)
+            elif (device := device_at(index, library)) is not found:
+                raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
+        return common, found, has_specs, to_copy
+
+    def _chosen_device(self, library: Library) -> Device | None:
         """Returns the device that the `device` option names, if any.
 
         Only "cuda" can mean another device at the next call, so only it costs a hot call a driver query.
         """
-        if self.device == "cuda":
-            return resolve_device(self.device)
-        if self.device and self._resolved is None:
-            self._resolved = resolve_device(self.device)
-        return self._resolved
+        if self.device is None:
+            return None
+        if self.device == "cuda" or library not in self._resolved:
+            device = self._resolved[library] = resolve_device(self.device, library)
+            return device
+        return self._resolved[library]
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         kwargs = dict(kwargs)
@@ -104,21 +123,12 @@ class Parameters:
         return args, kwargs if self._takes_any_keyword else dict(sorted(kwargs.items()))
 
 
-def _place(arrays: list[Any], chosen: Device | None, *, copies_in: bool) -> tuple[Device | None, bool, tuple[int, ...]]:
-    """Returns a call's device, whether it has Specs, and the positions of the host arrays to copy in.
-
-    Host arrays count as copied in even if the GPU is absent, so that the same kernels are planned.
-    """
-    found, has_specs, to_copy = chosen, False, tuple[int, ...]()
-    for position, array in enumerate(arrays):
-        if type(array) is Spec:
-            has_specs = True
-            continue
-        device: Device = CPU if isinstance(array, np.ndarray) else cuda_device(array.device.id)
-        if copies_in and device is CPU:
-            to_copy += (position,)
-        elif found is None:
-            found = device
-        elif device is not found:
-            raise TraceError(f"the call is on mixed devices, {found} and {device}; move its arrays to one")
-    return found, has_specs, to_copy
+def _common_library(libraries: set[Library], copies_in: bool) -> Library:
+    """Returns the library of a call's results, or raises TraceError if tensors are mixed with other arrays."""
+    if TORCH not in libraries:
+        return CUPY if CUPY in libraries or copies_in else NUMPY
+    for other in libraries - ({TORCH, SPECS, NUMPY} if copies_in else {TORCH, SPECS}):
+        raise TraceError(
+            f"the call mixes {TORCH.name} and {other.name}; wrap those in torch.as_tensor, which copies nothing"
+        )
+    return TORCH

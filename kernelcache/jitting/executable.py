@@ -1,27 +1,29 @@
 """Executable: a function traced for one signature, with its kernels for one target."""
 
+import sys
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
+from functools import partial
 from itertools import zip_longest
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from kernelcache.compilers.targets import is_cuda
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError
-from kernelcache.jitting import layouts
+from kernelcache.jitting import dynamo, layouts
 from kernelcache.jitting.calls import Call, Parameters
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.devices.cuda import current_device
 from kernelcache.jitting.devices.device import Device
+from kernelcache.jitting.devices.uploads import uploaded
 from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.layouts import Layout
 from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
 from kernelcache.jitting.tracing.host import TypesChanged
+from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.spec import Spec
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
 from kernelcache.jitting.tracing.trees import map_leaves
@@ -50,9 +52,11 @@ class Executable:
         # By layout, by device and by which arguments overlap.
         self._runners: Table[tuple[Layout, Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)
         self._shortcuts = Shortcuts()
-        self._constants: dict[Device, list[Any]] = {}
         self._last_run_seconds: float | None = None
-        arrays = [Spec(each.shape, each.dtype) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+        arrays = [
+            Spec(node.shape, node.dtype) if at in call.to_copy else array
+            for at, (array, node) in enumerate(zip(call.arrays, trace.graph.inputs))
+        ]
         first = self._layout(arrays, layouts.strides_of(arrays))
         self._plan, self._strides = first.plan, first.strides
         kernels.obtain(self._plan.launches)
@@ -120,8 +124,14 @@ class Executable:
         """The graph in Graphviz's DOT language, with a box around each launch."""
         return dot.to_dot(make_plan(self._trace.graph, self._strides), self._kernels.name)
 
+    @dynamo.breaks_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the kernels on arguments with the signature that it was compiled for."""
+        if dynamo.MODULE in sys.modules:
+            return dynamo.unseen(self._call, args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._parameters.arranged(args, kwargs)
         started = time.perf_counter()
         if (result := self._shortcuts.run(args, kwargs)) is MISS:
@@ -130,8 +140,16 @@ class Executable:
         return result
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        """Checks the arguments once, and returns a function that runs on those buffers and numbers."""
-        return self._bind_checked(self._parameters.read(*self._parameters.arranged(args, kwargs)), None)
+        """Checks the arguments once, and returns a function that runs on those buffers and numbers.
+
+        torch tensors are checked at each run too, since they can be given other memory in place.
+        """
+        call = self._parameters.read(*self._parameters.arranged(args, kwargs))
+        run = self._bind_checked(call, None)
+        if call.library.is_mutable:
+            args, kwargs = map_leaves((args, kwargs), lambda leaf, _: leaf)
+            return partial(self, *args, **kwargs)
+        return run
 
     def _bind_checked(self, call: Call, shortcuts: Shortcuts | None) -> Callable[[], Any]:
         if call.signature != self._signature:
@@ -147,15 +165,18 @@ class Executable:
     def _bind(self, call: Call, shortcuts: Shortcuts | None = None) -> Callable[[], Any]:
         """A call that has come before is added to `shortcuts`."""
         if call.has_specs:
-            raise ArgumentError("a Spec can be compiled for but not run on; pass real arrays")
+            raise ArgumentError("a Spec or a meta tensor can be compiled for but not run on; pass real arrays")
         values = self._trace.graph.host.evaluate(call.numbers)
         arrays, device = call.arrays, call.device or (current_device() if is_cuda(self.target) else CPU)
         if call.to_copy:
             return self._bind_with_copies(call, device)
         strides = layouts.strides_of(arrays)
         layout = self._layouts.get(strides) or self._layout(arrays, strides)
+        self._check(arrays, layout.written)
         addresses = [device.address(array) for array in arrays]
-        self._check(layout, arrays, addresses)
+        for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):
+            if address % itemsize and 0 not in arrays[index].shape:
+                raise layouts.misaligned(self._trace.graph.input_names[index])
         shared = layouts.overlapping(addresses, layout.extents, layout.written) if layout.written else ()
         runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
         # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
@@ -164,6 +185,8 @@ class Executable:
 
         def run() -> Any:
             started = time.perf_counter()
+            if call.library.mark_written:
+                call.library.mark_written([arrays[index] for index in layout.written])
             outputs = runner.run(arrays, values)
             if self._last_run_seconds is not None:
                 # The first run's kernels were counted when they were looked up.
@@ -171,8 +194,8 @@ class Executable:
             self._last_run_seconds = time.perf_counter() - started
             results = self._trace.results
             if type(results) is ArrayResult:
-                return _result(results, outputs, values)
-            return map_leaves(results, lambda leaf, _: _result(leaf, outputs, values))
+                return _result(results, outputs, values, device)
+            return map_leaves(results, lambda leaf, _: _result(leaf, outputs, values, device))
 
         return run
 
@@ -180,8 +203,9 @@ class Executable:
         for index in set(call.to_copy).intersection(self._plan.written):
             raise ArgumentError(
                 f"`{self._trace.graph.input_names[index]}` is changed in place, which would change only its copy "
-                f"on {device}; keep it there as a CuPy array"
+                f"on {device}; keep it there as a CuPy array or a torch tensor"
             )
+        self._check(call.arrays, ())
 
         def run() -> Any:
             with device.current():
@@ -194,13 +218,10 @@ class Executable:
         with self._kernels.timed("trace"):
             return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides, self._kernels.plan))
 
-    def _check(self, layout: Layout, arrays: list[Any], addresses: list[int]) -> None:
-        for index, (address, itemsize) in enumerate(zip(addresses, layout.itemsizes)):
-            if address % itemsize and arrays[index].size:
-                raise layouts.misaligned(self._trace.graph.input_names[index])
-        for index in layout.written:
-            if isinstance(arrays[index], np.ndarray) and not arrays[index].flags.writeable:
-                raise ArgumentError(f"`{self._trace.graph.input_names[index]}` is changed in place, but is read-only")
+    def _check(self, arrays: list[Any], written: Container[int]) -> None:
+        for index, array in enumerate(arrays):
+            if fault := library_of_array(array).fault(array, index in written):
+                raise ArgumentError(f"`{self._trace.graph.input_names[index]}` {fault}")
 
     def _runner(self, layout: Layout, device: Device, shared: tuple[int, ...]) -> Runner:
         graph, kernels = self._trace.graph, self._kernels
@@ -210,9 +231,8 @@ class Executable:
             plan: Plan = make_plan(graph, layout.strides, shared) if shared else layout.plan
         kernels.obtain(plan.launches)
         with device.current():
-            if device not in self._constants:
-                self._constants[device] = [device.upload(values) for values in graph.constants]
-            runner = Runner(plan, kernels, device, len(graph.inputs), self._constants[device])
+            constants = [uploaded(values, device) for values in graph.constants]
+            runner = Runner(plan, kernels, device, len(graph.inputs), constants)
         return self._runners.insert((layout, device, shared), runner)
 
     def _misfit(self, signature: tuple[Hashable, ...]) -> str:
@@ -223,10 +243,10 @@ class Executable:
         )
 
 
-def _result(leaf: Any, outputs: list[Any], values: list[Any]) -> Any:
+def _result(leaf: Any, outputs: list[Any], values: list[Any], device: Device) -> Any:
     if type(leaf) is ArrayResult:
         array = outputs[leaf.position]
-        return array[()] if leaf.is_scalar and isinstance(array, np.ndarray) else array
+        return array[()] if leaf.is_scalar and device is CPU else array
     return values[leaf.slot] if type(leaf) is NumberResult else leaf
 
 

@@ -1,24 +1,27 @@
 """jit: trace once for each signature, and compile once for all processes."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, SupportsIndex, TypeVar, overload
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import check_cache, client_of
 from kernelcache.compilers.targets import resolve_target, stand_ins
 from kernelcache.errors import ArgumentError
+from kernelcache.jitting import dynamo
 from kernelcache.jitting.calls import Call, Parameters
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.executable import Executable
 from kernelcache.jitting.kernels import Kernels
+from kernelcache.jitting.repeatable import trace_repeatably
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.trace import Trace, trace
-from kernelcache.jitting.tracing.trees import map_leaves
+from kernelcache.jitting.tracing.trees import Static, map_leaves
 from kernelcache.support import threads
 from kernelcache.support.table import Table
 
@@ -38,10 +41,13 @@ class Jitted(Generic[P, R]):
             raise ArgumentError(f"jit takes a function, not {function!r:.80}")
         check_cache(cache)
         functools.update_wrapper(self, function)
+        # It is among the attributes that were just copied, if `function` is jitted too.
+        vars(self).pop("_portable", None)
         self._function = function
         self._name = str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         self._cache = cache
         self._parameters = Parameters(function, static, device)
+        self._options = cache, self._parameters.device, self._parameters.static
         self._has_static = self._parameters.has_static
         self._shortcuts = Shortcuts()
         self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
@@ -53,17 +59,56 @@ class Jitted(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        """Pickled by name, as a function is, so that it can be sent to a worker process."""
-        return str(getattr(self, "__qualname__", self._name))
+    def __copy__(self, memo: object = None) -> Self:
+        """Returns this very object, as copying a function does."""
+        return self
 
+    __deepcopy__ = __copy__
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickles it as its function would be pickled, so that it can be sent to a worker process."""
+        name, module = str(getattr(self, "__qualname__", "")), sys.modules.get(self.__module__)
+        if _attribute_at(module, name) is not self:
+            return Jitted, (self._function, *self._options)
+        # Before protocol 4, pickle could reach `_portable` only by pickling this object first.
+        if self.__module__ != "__main__" or int(protocol) < 4 or type(self._function) is not types.FunctionType:
+            return name
+        return _from_portable, (name, self._portable, self._options)
+
+    @functools.cached_property
+    def _portable(self) -> types.FunctionType:
+        """A copy of the function that has a name of its own, since the decorator has taken the function's.
+
+        pickle saves it by that name. cloudpickle, which joblib uses, saves all that is in `__main__` by value.
+        """
+        function: Any = self._function
+        copy = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        copy.__kwdefaults__, copy.__doc__, copy.__module__ = function.__kwdefaults__, self.__doc__, self.__module__
+        copy.__qualname__ = f"{function.__qualname__}._portable"
+        vars(copy).update(vars(function))
+        return copy
+
+    @dynamo.breaks_graph
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs the function as kernels, which are traced and compiled or found first if need be."""
+        result: R
+        if dynamo.MODULE in sys.modules:
+            result = dynamo.unseen(self._call, args, kwargs)
+        elif kwargs or self._has_static or tracing.graph is not None:
+            result = self._call(args, kwargs)
+        # The commonest call skips `_call`, since one more frame would show in its time.
+        elif (result := self._shortcuts.run(args, kwargs)) is MISS:
+            result = self._run(self._parameters.read(args, kwargs))
+        return result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         if tracing.graph is not None:
             return self._function(*args, **kwargs)
-        given, named = self._parameters.arranged(args, kwargs) if kwargs or self._has_static else (args, kwargs)
-        result: R = self._shortcuts.run(given, named)
-        return self._run(self._parameters.read(given, named)) if result is MISS else result
+        args, kwargs = self._parameters.arranged(args, kwargs)
+        result: R = self._shortcuts.run(args, kwargs)
+        return self._run(self._parameters.read(args, kwargs)) if result is MISS else result
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Executable:
         """Looks up or compiles the kernels for these arrays or Specs. It needs no GPU and loads nothing.
@@ -134,7 +179,25 @@ class Jitted(Generic[P, R]):
                 return known
             except TypesChanged as changed:
                 variant = (variant, changed.args)
-        return self._traces.insert(variant, trace(self._function, call.args, call.kwargs, self._parameters.positional))
+        names = self._parameters.positional
+        named = [*zip(names, call.args), *call.kwargs.items()]
+        roots = {self._name: self._function} | {name: value.value for name, value in named if type(value) is Static}
+        once = functools.partial(trace, self._function, call.args, call.kwargs, names)
+        return self._traces.insert(variant, trace_repeatably(once, roots))
+
+
+def _attribute_at(module: types.ModuleType | None, qualified_name: str) -> object:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), qualified_name.split("."), module)
+
+
+def _from_portable(name: str, function: Any, options: tuple[Any, ...]) -> object:
+    """Returns the jitted function that a `_portable` belongs to, or a new one if that came by value."""
+    owner = _attribute_at(sys.modules.get(function.__module__), name)
+    if getattr(owner, "__dict__", {}).get("_portable") is function:
+        return owner
+    jitted: Any = Jitted(function, *options)
+    jitted.__qualname__ = name
+    return jitted
 
 
 def _refuse_while_tracing() -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from kernelcache.errors import ArgumentError
 from kernelcache.jitting.planning.memory import contiguous_strides
 from kernelcache.jitting.planning.plan import Plan
+from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.nodes import Graph, Shape
-from kernelcache.jitting.tracing.spec import Spec
 
-# In bytes as the arrays give them, or None for a C-contiguous array.
+# In bytes, or None for a C-contiguous array.
 Strides = tuple[Shape | None, ...]
 
 
@@ -35,7 +35,7 @@ class Layout:
 
 def strides_of(arrays: Sequence[Any]) -> Strides:
     """Returns each array's strides in bytes, or None for a Spec or a C-contiguous array."""
-    return tuple([None if type(array) is Spec or array.flags.c_contiguous else array.strides for array in arrays])
+    return tuple([library_of_array(array).strides(array) for array in arrays])
 
 
 def in_elements(arrays: Sequence[Any], strides: Strides, names: Sequence[str]) -> list[Shape | None]:

@@ -1,22 +1,12 @@
 """Runs one plan on one device. A run takes no lock and touches no file."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from kernelcache.jitting.devices.device import Device, Launcher
 from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.planning.geometry import geometry_of
-from kernelcache.jitting.planning.memory import Buffer, View
+from kernelcache.jitting.planning.memory import Buffer
 from kernelcache.jitting.planning.plan import Launch, Matmul, Plan
-
-_VIEW_OPS: dict[str, Callable[[Any, Any], Any]] = {
-    "transpose": lambda array, order: array.transpose(order),
-    "index": lambda array, items: array[items],
-    "reshape": lambda array, shape: array.reshape(shape),
-    "broadcast": np.broadcast_to,
-}
 
 
 class Step(NamedTuple):
@@ -40,7 +30,7 @@ class Runner:
         given = inputs + len(constants)
         self._other_arrays = [*constants, *[None] * (plan.buffer_count - given)]
         # Each result's buffer, and how to make it from that unless it is the buffer itself.
-        self.outputs = [(view.buffer.index, view.steps and _view_of(view)) for view in plan.outputs]
+        self.outputs = [(view.buffer.index, view.steps and device.view_of(view)) for view in plan.outputs]
         self.steps: list[Step] = []
         last_use: dict[Buffer, Step] = {}
         for planned in plan.steps:
@@ -81,21 +71,5 @@ def _launch(launch: Launch, kernels: Kernels, device: Device) -> Launcher | None
 def _matmul(step: Matmul, device: Device) -> Launcher | None:
     if 0 in step.result.shape:
         return None
-    left, right = _view_of(step.left), _view_of(step.right)
+    left, right = device.view_of(step.left), device.view_of(step.right)
     return lambda buffers: device.matmul(left(buffers[0]), right(buffers[1]), buffers[2])
-
-
-def _view_of(view: View) -> Callable[[Any], Any]:
-    """Returns a function that makes the view from its buffer's array. The plan ensures that no step copies."""
-    step, calls = view.steps, []
-    while step is not None:
-        calls.append((_VIEW_OPS[step.op], step.argument))
-        step = step.before
-    calls.reverse()
-
-    def make(array: Any) -> Any:
-        for call, argument in calls:
-            array = call(array, argument)
-        return array
-
-    return make

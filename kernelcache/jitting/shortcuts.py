@@ -17,8 +17,8 @@ from kernelcache.jitting.calls import Call
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.tracing import trees
+from kernelcache.jitting.tracing.libraries import library_of
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
-from kernelcache.support.table import Table
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -35,14 +35,20 @@ class Shortcuts:
     """A table of shortcuts, indexed by the shape of the first argument if that is an array."""
 
     def __init__(self) -> None:
-        self._table: Table[Hashable, tuple[Shortcut, ...]] = Table(_SHAPES)
+        # A plain dict, since a method of Table would cost a hot call a few per cent.
+        self._table: dict[Hashable, tuple[Shortcut, ...]] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the first shortcut that fits these arranged arguments.
 
         Returns MISS, having run nothing, if none fits.
         """
-        for shortcut in self._table.get(args[0].shape if args and type(args[0]) in _array_types else None) or ():
+        try:
+            shortcuts = self._table.get(args[0].shape if args and type(args[0]) in _array_types else None, ())
+        except RuntimeError:
+            # A nested tensor has no shape.
+            return MISS
+        for shortcut in shortcuts:
             if (result := shortcut(args, kwargs)) is not MISS:
                 return result
         return MISS
@@ -52,8 +58,9 @@ class Shortcuts:
         _array_types.update(map(type, call.arrays))
         shape = call.args[0].shape if call.args and type(call.args[0]) in _array_types else None
         shortcuts = (_Writer(call, trace, layout, runner).shortcut(counters), *(self._table.get(shape) or ()))
-        self._table.discard(shape)
-        self._table.insert(shape, shortcuts[:_FOR_ONE_SHAPE])
+        if len(self._table) >= _SHAPES and shape not in self._table:
+            self._table = {}
+        self._table[shape] = shortcuts[:_FOR_ONE_SHAPE]
 
 
 class _Writer:
@@ -77,6 +84,9 @@ class _Writer:
             self._require(f"type(h{slot}) is {self._constant(type(self.trace.graph.host.examples[slot]))}")
             self.values[slot] = f"h{slot}"
         self.lines.append(f"{self._constant(counters)}.memory_hits += {self.runner.kernel_count}")
+        if (mark_written := self.call.library.mark_written) and self.layout.written:
+            written = ", ".join(self.buffers[index] for index in sorted(self.layout.written))
+            self.lines.append(f"{self._constant(mark_written)}(({written},))")
         if self.runner.device is CPU:
             self.lines += self._run()
         else:
@@ -118,8 +128,9 @@ class _Writer:
 
     def _argument(self, name: str, value: Any) -> None:
         same_type = f"type({name}) is {self._constant(type(value))}"
-        if trees.is_array(value):
-            self._require(same_type, *self._array_guards(name, value))
+        if library := library_of(value):
+            written = len(self.buffers) in self.layout.written
+            self._require(same_type, *library.guards(name, value, written, self._constant))
             self.buffers[len(self.buffers)] = name
         elif trees.is_number(value):
             self._require(same_type)
@@ -132,13 +143,6 @@ class _Writer:
         else:
             self._require(same_type)
             self._items(name, value)
-
-    def _array_guards(self, name: str, array: Any) -> list[str]:
-        same = [f"{name}.{field} == {self._constant(getattr(array, field))}" for field in ("shape", "strides", "dtype")]
-        if isinstance(array, np.ndarray):
-            # "behaved" is aligned and writeable.
-            return [*same, f"{name}.flags.{'behaved' if len(self.buffers) in self.layout.written else 'aligned'}"]
-        return [*same, f"{name}.data.device_id == {array.data.device_id}", f"not {name}.data.ptr % {array.itemsize}"]
 
     def _check_overlap(self) -> None:
         written, extents, device = self.layout.written, self.layout.extents, self.runner.device

@@ -49,6 +49,29 @@ def test_a_gpu_call_runs_on_the_submitters_stream_and_waits_for_it(simulator):
     assert (simulator.launches[-1].stream, stream.waited_for, result.device.id) == (stream, 1, 1)
 
 
+def test_a_call_submitted_to_one_gpu_leaves_the_others_alone(simulator, monkeypatch):
+    # A new worker, whose current device is 0, as that of every new thread is.
+    monkeypatch.delitem(threads._pools, "run", raising=False)
+    kc.jit(np.negative).submit(simulator.to_device(X, 1)).result()
+    kc.jit(lambda x: x * kc.constant(X), device="cuda:2").submit(X).result()
+    assert simulator.contexts == {1, 2}
+
+
+def test_a_submitted_call_follows_the_work_on_a_per_thread_default_stream(simulator):
+    with type(simulator.streams.current)(simulator.streams, ptr=2) as callers:
+        kc.jit(np.negative).submit(simulator.to_device(X)).result()
+    used = simulator.launches[-1].stream
+    assert (used.ptr, used.ordered_after, used.waited_for) == (1, [callers], 1)
+
+
+def test_a_host_array_may_be_refilled_as_soon_as_the_call_returns(simulator):
+    batch = X.copy()
+    kc.jit(np.negative, device="cuda")(batch)
+    batch[...] = 0
+    (read_later,) = simulator.copied_later
+    assert (read_later == X).all()
+
+
 @pytest.mark.parametrize("ahead", [0, 3])
 def test_a_stream_is_lazy_ordered_and_bounded(ahead):
     taken = []
@@ -133,3 +156,48 @@ def test_host_inputs_and_futures_on_a_gpu(cupy_on_gpu):
         assert stream.done
         assert result.device.id == last
         assert (result.get() == x[:, ::2] * 2).all()
+
+
+def keep_busy(cupy):
+    """Queues about a second of work on the current stream."""
+    source = 'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 1500000000;); }'
+    cupy.RawKernel(source, "spin")((1,), (1,), ())
+
+
+@pytest.mark.gpu
+def test_a_pinned_buffer_is_read_at_the_call_on_a_gpu(cupy_on_gpu):
+    import cupyx
+
+    jitted, batch = kc.jit(np.negative, device="cuda"), cupyx.zeros_pinned(1 << 20, "float32")
+    jitted(batch)
+    keep_busy(cupy_on_gpu)
+    results = [batch.fill(n) or jitted(batch) for n in range(3)]
+    assert [float(result[-1]) for result in results] == [0, -1, -2]
+
+
+@pytest.mark.gpu
+def test_submit_makes_no_context_on_another_gpu(cupy_on_gpu):
+    if cupy_on_gpu.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("it needs two GPUs")
+    code = """
+    import ctypes
+    kc.jit(np.negative, device="cuda:1").submit(np.ones(3)).result()
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    assert ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active)) == 0
+    print(active.value)
+    """
+    assert run(code)[0] == 0
+
+
+@pytest.mark.gpu
+def test_submit_follows_a_per_thread_default_stream_on_a_gpu(cupy_on_gpu):
+    code = """
+    import cupy
+    from tests.jitting.test_ahead import keep_busy
+    jitted, x = kc.jit(np.negative), cupy.zeros(1000)
+    x.fill(0), jitted.submit(x).result()
+    keep_busy(cupy)
+    x.fill(1)
+    print(float(jitted.submit(x).result().sum()))
+    """
+    assert run(code, env={"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": 1})[0] == -1000

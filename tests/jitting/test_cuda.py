@@ -1,7 +1,9 @@
 """The CUDA path, as far as it can be proved without a GPU, and what only a GPU can show."""
 
 import argparse
+import gc
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -134,6 +136,82 @@ def test_the_example_trains_on_the_simulator(simulator):
     losses = train_mlp.train(lambda *args: simulator.to_host(step(*args)), Placed, options)
     np.testing.assert_allclose(losses, train_mlp.train(train_mlp.train_step, np, options), rtol=1e-5)
     assert simulator.products == 50
+
+
+def test_a_constant_is_kept_once_for_all_batch_sizes(simulator):
+    weights, batch = random(500, 500), random(12, 500)
+    jitted = kc.jit(lambda x: x @ kc.constant(weights))
+    jitted(batch[:2])
+    tracemalloc.start()
+    for rows in range(3, 13):
+        np.testing.assert_allclose(jitted(batch[:rows]), batch[:rows] @ weights, atol=1e-3)
+    grown, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert grown < weights.nbytes
+    for rows in range(3, 13):
+        jitted(simulator.to_device(batch[:rows], rows % 2))
+    assert simulator.copies == 2
+    # A later trace sees a change, and the earlier ones keep their own values.
+    weights += 1
+    np.testing.assert_allclose(jitted(batch[:1]), batch[:1] @ weights, atol=1e-3)
+    np.testing.assert_allclose(jitted(batch), batch @ (weights - 1), atol=1e-3)
+    del jitted
+    gc.collect()
+    assert not simulator.allocations
+
+
+def with_scratch(x):
+    """It has a constant, an intermediate array, and a reduction in two launches."""
+    return (np.exp(x * kc.constant(np.float32(0.5)))[1:]).sum()
+
+
+@pytest.mark.parametrize("calls_before", [1, 3])
+def test_a_captured_graph_keeps_all_the_memory_that_it_uses(simulator, calls_before):
+    jitted, x = kc.jit(with_scratch), simulator.to_device(random(100_000))
+    for _ in range(calls_before):
+        jitted(x)
+    with type(simulator.streams.current)(simulator.streams) as stream:
+        stream.begin_capture()
+        jitted(x)
+        graph = stream.end_capture()
+    del jitted, x
+    gc.collect()
+    kept = [range(block.ctypes.data, block.ctypes.data + block.size) for block in simulator.allocations.values()]
+    launched = [each.arguments for each in simulator.launches if each.stream is stream]
+    addresses = {int(each) for arguments in launched for each in arguments if each.dtype == np.uint64} - {0}
+    assert len(addresses) >= 5
+    assert all(any(address in block for block in kept) for address in addresses)
+    del graph
+    assert not simulator.allocations
+
+
+def test_what_a_graph_cannot_replay_is_refused_during_a_capture(simulator):
+    x = simulator.to_device(X)
+    with type(simulator.streams.current)(simulator.streams) as stream:
+        stream.begin_capture()
+        for call, advice in [
+            (lambda: kc.jit(with_scratch)(x), "call the function once before the capture"),
+            (lambda: kc.jit(np.negative, device="cuda")(X), "pass an array that is on the GPU"),
+            (lambda: kc.jit(np.negative).submit(x), "call the function directly"),
+            (lambda: kc.jit(lambda x: x @ x.T)(x), "leave the matrix product outside"),
+        ]:
+            with pytest.raises(kc.DeviceError, match=f"cannot be captured in a CUDA graph.*{advice}"):
+                call()
+
+
+@pytest.mark.gpu
+def test_a_graphs_replays_touch_no_later_array(cupy_on_gpu):
+    jitted, x = kc.jit(with_scratch), cupy_on_gpu.zeros(100_000, "float32")
+    with cupy_on_gpu.cuda.Stream(non_blocking=True) as stream:
+        cupy_on_gpu.cuda.Device().synchronize()
+        jitted(x)
+        stream.begin_capture()
+        result = jitted(x)
+        graph = stream.end_capture()
+        later = [cupy_on_gpu.full(size, 7, "float32") for size in (100_000, 100_000, 100, 100, 100)]
+        graph.launch(stream)
+        assert float(result) == 99_999
+        assert all(bool((each == 7).all()) for each in later)
 
 
 @pytest.mark.gpu

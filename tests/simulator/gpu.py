@@ -49,10 +49,13 @@ def build_library(folder, source, *options):
 
 
 class Stream:
-    """Work runs at once here, so a stream only notes what was done with it."""
+    """Work runs at once here, so a stream only notes what was done with it. It serves as its own events."""
 
-    def __init__(self, streams):
-        self.streams, self.waited_for = streams, 0
+    def __init__(self, streams, ptr=None):
+        self.streams, self.ptr = streams, id(self) if ptr is None else ptr
+        self.waited_for, self.ordered_after = 0, []
+        # While a capture lasts, CuPy's streams have this list, which they then hand to the graph.
+        self._graph_host_funcargs = None
 
     def __enter__(self):
         self.outer, self.streams.current = self.streams.current, self
@@ -64,13 +67,31 @@ class Stream:
     def record(self):
         return self
 
+    def wait_event(self, event):
+        self.ordered_after.append(event)
+
     def synchronize(self):
+        assert not self.is_capturing()
         self.waited_for += 1
+
+    def begin_capture(self):
+        self._graph_host_funcargs = []
+
+    def is_capturing(self):
+        return self._graph_host_funcargs is not None
+
+    def end_capture(self):
+        """Returns all that the graph keeps alive."""
+        graph, self._graph_host_funcargs = self._graph_host_funcargs, None
+        return graph
 
 
 class Streams(threading.local):
+    """Each thread's current stream, and its stack of current devices."""
+
     def __init__(self):
-        self.current = Stream(self)
+        self.current = Stream(self, ptr=0)
+        self.devices = [0]
 
 
 class Simulator:
@@ -79,7 +100,10 @@ class Simulator:
         ctypes.CDLL(build_library(folder, (HERE / "scheduler.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
         self.launches, self.loads, self.products, self.copies = [], [], 0, 0
         self.streams = Streams()
-        self.current = [0]
+        # The devices that have been made current, which since CUDA 12 makes a context there.
+        self.contexts = set()
+        # Each host array that CuPy was given to copy in its own time.
+        self.copied_later = []
         self.sources = {}
         self.allocations = weakref.WeakValueDictionary()
         simulator, real_load = self, cuda.Gpu.load
@@ -90,9 +114,15 @@ class Simulator:
 
             def __enter__(self):
                 simulator.current.append(self.id)
+                simulator.contexts.add(self.id)
 
             def __exit__(self, *_):
                 simulator.current.pop()
+                simulator.contexts.add(simulator.current[-1])
+
+            def use(self):
+                simulator.current[-1] = self.id
+                simulator.contexts.add(self.id)
 
         def load(gpu, entry):
             self.sources[entry.binary] = sources_of(entry)["kernel.cu"]
@@ -105,8 +135,14 @@ class Simulator:
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: self.current[-1])
         monkeypatch.setattr(cupy, "empty", self.empty)
         monkeypatch.setattr(cupy, "asarray", self.asarray)
-        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: self.streams.current)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device_id=-1: self.streams.current)
+        monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", bytearray)
+        monkeypatch.setattr(cupy.cuda.Stream, "from_external", lambda it: Stream(self.streams, it.__cuda_stream__()[1]))
         monkeypatch.setattr(cupy, "matmul", self.matmul)
+
+    @property
+    def current(self):
+        return self.streams.devices
 
     def empty(self, shape, dtype, index=None):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -124,6 +160,8 @@ class Simulator:
     def asarray(self, values, order, blocking):
         assert values.ndim, "CuPy would run a kernel of its own"
         self.copies += 1
+        if not blocking:
+            self.copied_later.append(values)
         return self.to_device(values)
 
     def to_host(self, array):

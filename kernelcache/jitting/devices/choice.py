@@ -2,25 +2,43 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from kernelcache.compilers.targets import PREWARM_VARIABLE
 from kernelcache.errors import ArgumentError, DeviceError
 from kernelcache.jitting.devices.cpu import CPU
-from kernelcache.jitting.devices.cuda import current_device, numbered_device
+from kernelcache.jitting.devices.cuda import cuda_device, current_device, numbered_device
 from kernelcache.jitting.devices.device import Device
+from kernelcache.jitting.tracing.libraries import TORCH, Library
+from kernelcache.support.imports import late
 from kernelcache.support.units import tidy
 
+if TYPE_CHECKING:
+    from kernelcache.jitting.devices import torch_devices
+else:
+    torch_devices = late("kernelcache.jitting.devices.torch_devices")
 
-def resolve_device(name: str) -> Device:
+
+def device_at(index: int | None, library: Library) -> Device:
+    """Returns the device that runs on a library's arrays on the GPU with this index, or for None on the host."""
+    if library is TORCH:
+        return torch_devices.torch_device(index)
+    return CPU if index is None else cuda_device(index)
+
+
+def resolve_device(name: str, library: Library) -> Device:
     """Returns the device for a name from `check_device`. Under a prewarm, the CPU stands in for a missing GPU."""
     if name == "cpu":
-        return CPU
+        return device_at(None, library)
+    index = None if name == "cuda" else int(name.removeprefix("cuda:"))
     try:
-        return current_device() if name == "cuda" else numbered_device(int(name.removeprefix("cuda:")))
+        if library is TORCH:
+            return torch_devices.chosen_gpu(index)
+        return current_device() if index is None else numbered_device(index)
     except DeviceError:
         if PREWARM_VARIABLE not in os.environ:
             raise
-        return CPU
+        return device_at(None, library)
 
 
 def check_device(value: object) -> str:

@@ -16,6 +16,7 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import DeviceError, LoadError
 from kernelcache.jitting.codegen import c_call
 from kernelcache.jitting.devices.device import Launcher
+from kernelcache.jitting.devices.views import replayed
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.tracing.dtypes import HostArray
@@ -37,6 +38,7 @@ class Cpu:
     """This machine's processor, as a Device."""
 
     empty: Any = staticmethod(np.empty)
+    view_of: Any = staticmethod(replayed)
 
     def __init__(self) -> None:
         # Libraries are never unloaded: another thread may be running one.

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from kernelcache.entries.entry import Entry
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.jitting.planning.memory import View
 from kernelcache.jitting.tracing.dtypes import DType, HostArray
 
 # Starts a kernel, given the buffer of each of its arrays, and then its numbers as NumPy scalars.
@@ -14,7 +15,7 @@ Launcher = Callable[[tuple[Any, ...]], None]
 
 
 class Device(Protocol):
-    """A CPU or a GPU on which kernels run."""
+    """A CPU or a GPU on which kernels run, with the array library that allocates and multiplies there."""
 
     @property
     def target(self) -> str:
@@ -32,8 +33,8 @@ class Device(Protocol):
     def upload(self, values: HostArray) -> Any:
         """Returns a host array's values on this device, ready for use on any stream. It need not copy."""
 
-    def copy_in(self, values: HostArray) -> Any:
-        """Copies a host array to this device in C order.
+    def copy_in(self, values: Any) -> Any:
+        """Copies a host array to this device in C order. The caller may then change the host array at once.
 
         The copy is ready only for later work on the current stream.
         """
@@ -43,6 +44,9 @@ class Device(Protocol):
 
     def address(self, array: Any) -> int:
         """Returns the address of an array's first element."""
+
+    def view_of(self, view: View) -> Callable[[Any], Any]:
+        """Returns a function that makes the view from its buffer's array."""
 
     def matmul(self, left: Any, right: Any, result: Any) -> None:
         """Stores `left @ right` in `result`."""

@@ -7,7 +7,7 @@ from types import FrameType
 
 from kernelcache.errors import TraceError
 
-_LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends", "scipy"})
+_LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends", "scipy", "torch"})
 
 
 def current_line() -> str:
@@ -26,6 +26,11 @@ def located(cause: str, line: str) -> TraceError:
     return TraceError(f"{cause}\n  at {line}\n    {linecache.getline(file, int(number)).strip()}".rstrip())
 
 
+def location_in(error: Exception) -> str:
+    """Returns the lines that `located` has added to an error's message, or "" if there are none."""
+    return "".join(str(error).partition("\n  at ")[1:]) if isinstance(error, TraceError) else ""
+
+
 def as_trace_error(error: Exception) -> TraceError | None:
     """Converts an error that tracing caused into a TraceError at the user's line.
 
@@ -39,7 +44,8 @@ def as_trace_error(error: Exception) -> TraceError | None:
         if isinstance(link, TraceError):
             return located(str(link), line)
     if "TracedArray" in str(error) or "TracedNumber" in str(error):
-        return located(f"this call cannot take a traced value, so it cannot be traced ({error})", line)
+        advice = "; write np.* calls, on torch tensors too" if "Tensor" in str(error) else ""
+        return located(f"this call cannot take a traced value, so it cannot be traced{advice} ({error})", line)
     if own and _in_library(frames[-1][0]) and not isinstance(error, ArithmeticError | Warning | MemoryError):
         return located(f"{error}", line)
     return None

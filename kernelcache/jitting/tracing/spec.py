@@ -22,7 +22,7 @@ class Spec:
     def __init__(self, shape: int | Iterable[int], dtype: "DTypeLike") -> None:
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
-            resolved = supported(dtype)
+            resolved = supported(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
         except (TypeError, TraceError) as error:
             raise ArgumentError(f"Spec({shape!r}, {dtype!r}): {error}") from None
         if min(sizes, default=0) < 0:

@@ -9,7 +9,9 @@ from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import blame, trees
 from kernelcache.jitting.tracing import functions as functions  # Importing it fills the tracer's tables.
 from kernelcache.jitting.tracing import operators as operators
+from kernelcache.jitting.tracing.constants import frozen
 from kernelcache.jitting.tracing.dtypes import supported
+from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
 from kernelcache.jitting.tracing.nodes import Graph, tracing
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number
 from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, operand
@@ -60,7 +62,11 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
         returned = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
         for label, value, (contents, attributes) in zip(labels, leaves, states):
             contents_now, attributes_now = _state(value, kept)
-            if contents != contents_now or not attributes.items() <= attributes_now.items():
+            replaced = [name for name, held in attributes.items() if attributes_now.get(name) != held]
+            # An attribute may save a traced value for later in the call. A second trace shows whether that is all.
+            if contents != contents_now or not all(
+                traced_values_in(getattr(value.value, name, 0)) for name in replaced
+            ):
                 raise TraceError(
                     f"the function replaced, added or removed an item of `{label}`, which later calls would not "
                     "do; update arrays in place (x[...] = y), or return the new value"
@@ -82,21 +88,32 @@ def constant(array: Any) -> Any:
     graph = tracing.graph
     if graph is None or isinstance(array, Traced):
         return array
-    if isinstance(array, np.ndarray) and not trees.is_array(array):
-        raise TraceError(f"a {type(array).__name__} cannot be a constant; convert it with np.asarray")
-    values = np.array(array.get() if hasattr(array, "__cuda_array_interface__") else array, order="C")
+    if library := library_of(array):
+        values = library.to_host(array)
+    elif advice := subclass_advice(array):
+        raise TraceError(f"a {type(array).__name__} cannot be a constant; {advice}")
+    else:
+        values = np.asarray(array)
     node = graph.add("constant", (), values.shape, supported(values.dtype), len(graph.constants))
-    graph.constants.append(values)
+    graph.constants.append(frozen(values))
     return TracedArray(graph, node, read_only="a kc.constant")
+
+
+def traced_values_in(value: Any) -> list[Traced]:
+    """Returns the traced arrays and numbers in a value, which may be nested in tuples, lists and dicts."""
+    leaves: list[Any] = []
+    trees.map_leaves(value, lambda leaf, _: leaves.append(leaf))
+    return [leaf for leaf in leaves if issubclass(type(leaf), Traced)]
 
 
 def _argument(graph: Graph, value: Any, path: str) -> Any:
     if trees.is_number(value):
         return TracedNumber(graph, Number(graph.host.argument(value), value, False))
-    if not trees.is_array(value):
+    if (library := library_of(value)) is None:
         return value
+    shape, dtype = library.describe(value)
     try:
-        node = graph.add("input", (), value.shape, supported(value.dtype), len(graph.inputs))
+        node = graph.add("input", (), shape, supported(dtype), len(graph.inputs))
     except TraceError as error:
         raise TraceError(f"argument `{path}`: {error}") from None
     graph.inputs.append(node)
@@ -104,7 +121,7 @@ def _argument(graph: Graph, value: Any, path: str) -> Any:
     return TracedArray(graph, node)
 
 
-def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, int]]:
+def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, object]]:
     """Returns an argument's contents and attributes in a form that shows whether the function changed them.
 
     `kept` holds on to the objects, so that no id is reused.
@@ -119,7 +136,13 @@ def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, int]]:
     # Assigning over a class's default adds an attribute, so those count too. A cached property adds one rightly.
     defaults = {name: each for name, each in vars(type(value.value)).items() if not hasattr(each, "__get__")}
     attributes = defaults | dict(getattr(value.value, "__dict__", {}))
-    return trees.static_key(value.value), {name: identity(each) for name, each in attributes.items()}
+    # An attribute that is only set to what it was, such as a saved shape, has not changed.
+    return trees.static_key(value.value), {
+        name: trees.map_leaves(each, lambda leaf, _: repr(leaf) if type(leaf) in (int, float) else identity(leaf))
+        if type(each) in (tuple, int, float)
+        else identity(each)
+        for name, each in attributes.items()
+    }
 
 
 def _result(graph: Graph, value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Arguments and results as nested tuples, lists and dicts."""
 
 import dataclasses
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES
-from kernelcache.jitting.tracing.spec import Spec
 
-# Other subclasses of ndarray, such as matrix and masked arrays, give the operators another meaning.
-_HOST_ARRAYS = (np.ndarray, np.memmap)
 STATIC_TYPES = (type(None), str, bool, np.bool_, np.dtype, type)
 
 
@@ -37,9 +34,9 @@ class Flat:
     def add(self, value: Any) -> None:
         """Appends one argument, going into its tuples, lists and dicts. Raises TraceError for an unsupported type."""
         kind: Any = type(value)
-        if kind is np.ndarray or (kind is not float and is_array(value)):
+        if kind is not float and (library := library_of(value)):
             self.arrays.append(value)
-            self.tokens.append(("array", value.shape, value.dtype))
+            self.tokens.append(("array", *library.describe(value)))
         elif kind is float or is_number(value):
             self.numbers.append(value)
             self.tokens.append(("number", kind))
@@ -54,18 +51,16 @@ class Flat:
             for item in value.values():
                 self.add(item)
         else:
-            raise TraceError(
-                f"an argument of type {kind.__name__} cannot be traced; pass NumPy or CuPy arrays and numbers, "
-                "alone or in tuples, lists and dicts, or name the argument in static="
+            advice = subclass_advice(value) or (
+                "pass NumPy or CuPy arrays, torch tensors and numbers, alone or in tuples, lists and dicts, "
+                "or name the argument in static="
             )
+            raise TraceError(f"an argument of type {kind.__name__} cannot be traced; {advice}")
 
 
 def is_array(value: Any) -> bool:
-    """Whether `value` is a plain NumPy array, a memmap, a CuPy array or a Spec."""
-    if type(value) in _HOST_ARRAYS or type(value) is Spec:
-        return True
-    # Nobody holds a CuPy array without having imported CuPy.
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    """Whether `value` is an array of one of the libraries, or a Spec."""
+    return library_of(value) is not None
 
 
 def is_number(value: Any) -> bool:

@@ -1,0 +1,22 @@
+"""Frozen arrays, which all traces share by their content, so that a new batch size makes no new copy."""
+
+from collections.abc import Hashable
+from weakref import WeakValueDictionary
+
+import numpy as np
+import xxhash
+
+from kernelcache.jitting.tracing.dtypes import HostArray
+
+_frozen: WeakValueDictionary[Hashable, HostArray] = WeakValueDictionary()
+
+
+def frozen(values: HostArray) -> HostArray:
+    """Returns a private C-contiguous copy of an array: the same one for equal arrays, while a trace holds it."""
+    copy = np.array(values, order="C")
+    return _frozen.setdefault(content_key(copy), copy)
+
+
+def content_key(values: HostArray) -> Hashable:
+    """Returns a key that is equal for arrays of the same shape, dtype and bits."""
+    return values.shape, values.dtype, xxhash.xxh3_128_digest(values.ravel().view(np.uint8).data)
