@@ -9,10 +9,11 @@ from typing import Any, Generic, ParamSpec, Self, SupportsIndex, TypeVar, overlo
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import check_cache, client_of
-from kernelcache.compilers.targets import resolve_target, stand_ins
+from kernelcache.compilers.targets import stand_ins
 from kernelcache.errors import ArgumentError
 from kernelcache.jitting import dynamo
 from kernelcache.jitting.calls import Call, Parameters
+from kernelcache.jitting.devices.choice import target_named
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.executable import Executable
 from kernelcache.jitting.kernels import Kernels
@@ -57,7 +58,10 @@ class Jitted(Generic[P, R]):
         return f"<jitted {self._name}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        # Dynamo cannot follow the making of a method, and would give up on the whole calling function.
+        return functools.partial(self, instance) if dynamo.is_tracing() else types.MethodType(self, instance)
 
     def __copy__(self, memo: object = None) -> Self:
         """Returns this very object, as copying a function does."""
@@ -162,7 +166,7 @@ class Jitted(Generic[P, R]):
         """What depends on the thread, as the current device does, is settled here."""
         _refuse_while_tracing()
         call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
-        resolved = (call.device or CPU).target if target is None else resolve_target(target)
+        resolved = (call.device or CPU).target if target is None else target_named(target, call.library)
         return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
 
     def _compile(self, call: Call, target: str, other_targets: tuple[str, ...]) -> Executable:

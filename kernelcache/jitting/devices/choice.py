@@ -2,9 +2,10 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kernelcache.compilers.targets import PREWARM_VARIABLE
+from kernelcache.compilers.targets import PREWARM_VARIABLE, resolve_target
 from kernelcache.errors import ArgumentError, DeviceError
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.devices.cuda import cuda_device, current_device, numbered_device
@@ -39,6 +40,14 @@ def resolve_device(name: str, library: Library) -> Device:
         if PREWARM_VARIABLE not in os.environ:
             raise
         return device_at(None, library)
+
+
+def target_named(name: str, library: Library) -> str:
+    """Returns a target's canonical name. For tensors, `cuda` is torch's current GPU, which takes no CuPy to find."""
+    if library is TORCH and tidy(name).lower() in ("cuda", "gpu"):
+        with suppress(DeviceError):
+            return torch_devices.chosen_gpu(None).target
+    return resolve_target(name)
 
 
 def check_device(value: object) -> str:

@@ -58,7 +58,8 @@ class _TorchDevice:
         def make(tensor: Any) -> Any:
             made = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
             if reversed_axes:
-                return made.flip(reversed_axes)
+                # As signed integers, since torch cannot flip its wider unsigned ones.
+                return made.view(getattr(self._torch, f"int{8 * made.itemsize}")).flip(reversed_axes).view(made.dtype)
             # Autograd forbids changing a view that an autograd.Function has returned, and this is a new result.
             return made if is_argument else made.detach()
 
