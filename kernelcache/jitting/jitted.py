@@ -61,7 +61,8 @@ class Jitted(Generic[P, R]):
         if instance is None:
             return self
         # Dynamo cannot follow the making of a method, and would give up on the whole calling function.
-        return functools.partial(self, instance) if dynamo.is_tracing() else types.MethodType(self, instance)
+        bind: Any = functools.partial if dynamo.is_tracing() else types.MethodType
+        return bind(self, instance)
 
     def __copy__(self, memo: object = None) -> Self:
         """Returns this very object, as copying a function does."""
