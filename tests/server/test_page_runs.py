@@ -128,7 +128,7 @@ def test_the_chart_and_the_list_of_runs(page, service):
     with page.expect_navigation():
         page.keyboard.press("Enter")
     assert page.inner_text("#runs h2") == "2 runs"
-    assert "75% in the last 30 days" in page.inner_text("#chart")
+    assert "98.9% in the last 52 weeks" in page.inner_text("#chart")
     page.goto("/?view=runs")
     follow(page, "Misses")
     follow(page, "eval")
