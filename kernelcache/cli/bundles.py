@@ -1,24 +1,21 @@
 """export and import."""
 
-import sys
 from collections.abc import Iterator
 
 import click
 
-from kernelcache.cache.client import Client
 from kernelcache.cli import output
 from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.cli.sharing import report_copies
 from kernelcache.entries.record import Record
 from kernelcache.entries.selection import Filter
-from kernelcache.errors import DamagedRecord, PrewarmError
+from kernelcache.errors import DamagedRecord
 from kernelcache.storage.bundle import Bundle, write_bundle
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.upkeep import import_bundles
 from kernelcache.support.units import counted
 from kernelcache.workflows.needs import selected, with_needs
-from kernelcache.workflows.prewarm import run_prewarm
 
 
 @click.command()

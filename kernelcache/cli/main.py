@@ -1,15 +1,15 @@
 """The `kernelcache` command. Exit status: 0 fine, 1 the job failed or found damage, 2 wrong usage."""
 
 import errno
+import importlib
 import os
 import re
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
-import importlib
-from functools import cache
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import click
@@ -65,7 +65,14 @@ class _Commands(click.Group):
         width = max(map(len, self.commands))
         for heading, names in _GROUPS.items():
             with formatter.section(heading):
-                formatter.write_dl([(f"{name:<{width}}", self.commands[name].get_short_help_str(200)) for name in names])
+                formatter.write_dl(
+                    [(f"{name:<{width}}", self.commands[name].get_short_help_str(200)) for name in names]
+                )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            _warn_of_repeats(self, ctx, args)
+        return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
@@ -108,7 +115,9 @@ def _without_credentials(message: str) -> str:
     return re.sub(r"(?<=\w:/)(/?)\S*@|(?<=password=)[^&\s)]*", lambda match: match[1] or "", message)
 
 
-@click.group(cls=_Commands, commands=_LateCommands(), context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES)
+@click.group(
+    cls=_Commands, commands=_LateCommands(), context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXAMPLES
+)
 @directory_option
 @click.version_option(__version__, prog_name="kernelcache")
 def main() -> None:

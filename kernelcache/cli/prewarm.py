@@ -1,23 +1,13 @@
 """prewarm."""
 
 import sys
-from collections.abc import Iterator
 
 import click
 
 from kernelcache.cache.client import Client
 from kernelcache.cli import output
-from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
-from kernelcache.cli.sharing import report_copies
-from kernelcache.entries.record import Record
-from kernelcache.entries.selection import Filter
-from kernelcache.errors import DamagedRecord, PrewarmError
-from kernelcache.storage.bundle import Bundle, write_bundle
-from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.storage.local.store import Store
-from kernelcache.storage.upkeep import import_bundles
-from kernelcache.support.units import counted
-from kernelcache.workflows.needs import selected, with_needs
+from kernelcache.cli.options import FILE, open_cache
+from kernelcache.errors import PrewarmError
 from kernelcache.workflows.prewarm import run_prewarm
 
 
@@ -73,5 +63,3 @@ def prewarm(
     if require_warm and report.left_out:
         output.line(f"--require-warm fails: {len(report.left_out):,} left out.", err=True)
         sys.exit(1)
-
-

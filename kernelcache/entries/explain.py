@@ -97,6 +97,9 @@ class Explanation(NamedTuple):
     def changes_in_one_line(self) -> str:
         """Names the first few differences, and counts the others."""
         derived = self._derived_parts()
+        if "loops" in self.wanted.parts and any(each.part.startswith("array ") for each in self.differences):
+            # A traced kernel's numbers take the dtypes of its arrays.
+            derived.add("numbers")
         changes: dict[str, str] = {}
         for part, old, new in [each for each in self.differences if each.part not in derived] or self.differences:
             if part in self.from_source or (_is_digest(old) and _is_digest(new)):
@@ -105,6 +108,8 @@ class Explanation(NamedTuple):
                 # A dtype that has changed in several lines is one change.
                 old_words, new_words = (set(re.findall(r"\w+", line or "")) for line in (old, new))
                 words = " ".join(sorted(old_words ^ new_words)) or part
+                # One op more or less renumbers all that follow it.
+                words = part if part == "graph" and words not in changes else words
                 changes.setdefault(words, f"{self._labelled(part)} {_change(old, new).strip()}")
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""

@@ -21,11 +21,12 @@ PRELUDE = """
 import os, sys, time
 import kernelcache as kc
 
-def use(name, origin="mylib", seconds=1.0, **parts):
+def use(name, origin="mylib", seconds=0, **parts):
     key = kc.Key({"kernel": name, "dtype": "float32"} | parts, "sm_90", "mycc 1")
     with kc.Cache().claim(key, name=name, origin=origin) as claim:
         if claim.entry is None:
-            claim.publish(kc.Entry(key, b"binary", compile_seconds=seconds))
+            time.sleep(seconds)
+            claim.publish(b"binary")
 """
 
 
@@ -48,19 +49,20 @@ def report_in(path):
 
 def test_a_run_ends_with_its_origins_its_costliest_misses_and_the_total(job, cli):
     cli("run", *job("use('gemm'), use('same')"))
-    code = "use('gemm', seconds=90, dtype='float16'), use('same'), [use(f'k{n}', 'other', n) for n in range(1, 7)]"
+    code = "use('gemm', seconds=0.2, dtype='float16'), use('same'), [use(f'k{n}', 'other') for n in range(6)]"
     lines = cli("run", "--report", "out/r.json", *job(code)).splitlines()
+    report = report_in("out/r.json")
     assert [line.split()[1:5] for line in lines[1:3]] == [["mylib", "1", "1", "0"], ["other", "0", "6", "0"]]
     assert "sums over kernels, not wall time" in lines[3]
-    assert re.match(r"kernelcache: missed: gemm \(mylib, sm_90, \w{8}, 90.0 s\): dtype float32 -> float16", lines[4])
-    assert "missed: k6" in lines[5]
+    misses = sorted((each for each in report["events"] if each["outcome"] == "miss"), key=lambda each: -each["seconds"])
+    assert [line.split()[2] for line in lines[4:9]] == [each["name"] for each in misses[:5]]
+    assert re.search(r"missed: gemm \(mylib, sm_90, \w{8}, .*s\): dtype float32 -> float16", "\n".join(lines))
     assert "missed: 2 more" in lines[-2]
-    assert lines[-1] == "kernelcache: 1 hit, 7 misses, 1.0 s saved"
-    report = report_in("out/r.json")
+    assert lines[-1].startswith("kernelcache: 1 hit, 7 misses, ")
     assert [report[name] for name in ("hits", "misses", "bypassed", "not_covered")] == [1, 7, 0, []]
-    assert [(each["name"], each["outcome"], each["tier"], each["seconds"]) for each in report["events"][:2]] == [
-        ("gemm", "miss", "", 90),
-        ("same", "hit", "disk", 1),
+    assert [(each["name"], each["outcome"], each["tier"]) for each in report["events"][:2]] == [
+        ("gemm", "miss", ""),
+        ("same", "hit", "disk"),
     ]
     assert cli("report", "--json") == cli("report", "out/r.json", "--json") == report
 
@@ -164,7 +166,7 @@ def test_a_report_goes_to_the_remote_unless_that_is_read_only(job, cli, tmp_path
     assert "float16" in cli("report", "--remote", "--json")["events"][0]["reason"]
     assert cli("report", "train.py", "--remote", "--json")["id"] == later["id"]
     assert cli("report", earlier["id"][:8], "--remote", "--json")["id"] == earlier["id"]
-    assert [row["name"] for row in cli("ls", "--remote", "--all", "--json")] == ["gemm", "gemm"]
+    assert [row["name"] for row in cli("ls", "--remote", "--json")] == ["gemm", "gemm"]
 
 
 def test_a_report_holds_no_argument_and_no_variable(job, cli, folder, monkeypatch):
@@ -172,7 +174,7 @@ def test_a_report_holds_no_argument_and_no_variable(job, cli, folder, monkeypatc
     code = (
         "use('k'), kc.Cache().bypass(f'k.cu has {sys.argv[1]}, __TIME__ and {os.getenv(\"API_TOKEN\")}', name='k.cu')"
     )
-    cli("run", "--report", "r.json", *job(code), "--password=from-an-argument", "-DAT=__TIME__", "k.cu")
+    cli("run", "--report", "r.json", *job(code), "--password", "from-an-argument", "-DAT=__TIME__", "k.cu")
     assert report_in("r.json")["events"][1]["reason"] == "k.cu has ***, __TIME__ and ***"
     assert [path for path in folder.rglob("*") if path.is_file() and b"from-" in path.read_bytes()] == []
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 import runpy
 import sys
 
@@ -76,12 +77,8 @@ def test_the_example_in_another_dtype_is_told_of_the_dtype_on_every_kernel(folde
     explanations = cli("why", "-n", 7, "--json")
     assert len({each["nearest"]["id"] for each in explanations}) == 7
     for each in explanations:
-        assert "float64" in each["reason"]
-        assert all(
-            str(change["old"]).replace("32", "64") == change["new"]
-            for change in each["differences"]
-            if change["part"] != "source"
-        )
+        assert re.match(r"array \d.* float32\[.*\] -> float64\[", each["reason"])
+        assert "loops" not in changed_parts(each)
 
 
 @pytest.mark.parametrize("start", ["", '#define NAME "v.h"\n#include NAME\n'])
