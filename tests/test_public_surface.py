@@ -63,8 +63,19 @@ def commands():
 
 
 def json_keys(cli):
+    cli("run", "--", "true")
     kc.Cache().insert(entry("a")), kc.Cache().insert(entry("a", toolchain="other"))
-    for words in (["stats"], ["ls"], ["why"], ["show", key("a").id], ["verify"], ["prune", "--name", "a"], ["doctor"]):
+    for words in (
+        ["report"],
+        ["runs"],
+        ["stats"],
+        ["ls"],
+        ["why"],
+        ["show", key("a").id],
+        ["verify"],
+        ["prune", "--name", "a"],
+        ["doctor"],
+    ):
         printed = cli(*words, "--json")
         for name, value in (printed[0] if isinstance(printed, list) else printed).items():
             yield f"{words[0]} --json: {name}"

@@ -62,9 +62,12 @@ def main():
             print(f"hit at {count:,} entries: {median * 1e6:.0f} us ({min(times) * 1e6:.0f} to {max(times) * 1e6:.0f})")
         print(f"ratio: {medians[1] / medians[0]:.2f}")
         print(f"binaries in the large store: {options.entries * options.size / 1e6:,.0f} MB")
-        for command in ("ls", "stats"):
+        for command in ("ls", "stats --json"):
             done = subprocess.run(
-                [sys.executable, "-c", COMMAND, "--dir", large, command], capture_output=True, text=True, check=True
+                [sys.executable, "-c", COMMAND, "--dir", large, *command.split()],
+                capture_output=True,
+                text=True,
+                check=True,
             )
             seconds, read, records = done.stderr.split()
             print(f"{command}: {float(seconds):.2f} s, {int(read) / 1e6:.1f} MB read, {records} records opened")
