@@ -5,10 +5,66 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import TypeVar
 
+from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import Client, client_of
+from kernelcache.cache.request import Request
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
 from kernelcache.errors import CacheMissError
 from kernelcache.integrations.registry import describe_fault, way_out
+
+T = TypeVar("T")
+
+
+class Uncacheable(Exception):
+    """The library must compile this one by itself. The message says why."""
+
+
+def load_or_compile(
+    name: str,
+    origin: str,
+    *,
+    key: Callable[[], Key],
+    load: Callable[[Entry], T],
+    build: Callable[[], T],
+    publish: Callable[[Claim, T], object],
+    is_required: bool = True,
+) -> T:
+    """Returns what `load` makes of a cached entry, or else what the library's own `build` returns.
+
+    `key` and `publish` may raise Uncacheable, which is a bypass. An entry that `load` raises for is built again. Only
+    the exceptions of `build` reach the caller, and a strict miss if the entry `is_required`.
+    """
+    client = client_of(None)
+    try:
+        claim = client.claim(Request(key(), name, origin, in_version_1=False, is_required=is_required))
+        while claim.entry is not None:
+            try:
+                return load(claim.entry)
+            except Exception as error:
+                claim.reject(f"it does not load ({describe_fault(error)})")
+    except CacheMissError:
+        raise
+    except Exception as error:
+        client.bypass(name, origin, _reason_to_bypass(client, origin, error))
+    else:
+        with claim:
+            built = build()
+            try:
+                publish(claim, built)
+            except Exception as error:
+                claim.bypass(_reason_to_bypass(client, origin, error))
+            return built
+    return build()
+
+
+def _reason_to_bypass(client: Client, origin: str, error: Exception) -> str:
+    if isinstance(error, Uncacheable):
+        return str(error)
+    report_fault(client, origin, error)
+    return "the adapter failed"
 
 
 def report_fault(client: Client, origin: str, error: Exception) -> None:

@@ -1,0 +1,131 @@
+"""The keys of what Warp compiles. Its own hash has the paths of include folders, and none of the headers in them."""
+
+import importlib
+import inspect
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kernelcache.compilers.cc.levels import host_target
+from kernelcache.entries.key import Key, digest
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.warp import headers
+
+_IN_BOTH = {"optimization_level", "verify_fp", "fast_math", "fuse_fp", "use_precompiled_headers"}
+_CUDA_OPTIONS = _IN_BOTH | {"arch", "arch_suffix", "config", "lineinfo", "llvm_cuda"}
+_CPU_OPTIONS = _IN_BOTH | {"mode", "block_dim", "enable_tiles_in_stack_memory"}
+# Every parameter that a build may have: its options, and those that are in the key in another form or do not matter.
+PARAMETERS = {
+    "build_cuda": _CUDA_OPTIONS
+    | {"cu_path", "output_path", "pch_dir", "compile_time_trace", "ltoirs", "fatbins", "extra_include_dirs"},
+    "build_cpu": _CPU_OPTIONS | {"obj_path", "cpp_path", "pch_dir", "extra_flags", "verbose", "extra_include_dirs"},
+}
+# Warp's comments give the path and the line of each Python function, and the line of each statement.
+_PLACE = re.compile(r"^// [^*\n]*:\d+$|(?<= )<L \d+>$", re.MULTILINE)
+_RAW_STRING = re.compile(r'R"[^\s()\\"]{0,16}\(')
+_INCLUDE_FLAG = re.compile(r"(?<!\S)-I\s*(\S+)")
+# Flags that make clang read or write files, or read the clock.
+_UNKNOWN_INPUT = re.compile(r"^(@|-i|--include|-load|-dependency|-f(module|plugin|profile|time))|__DATE__|__TIME")
+
+
+def cuda_key(given: Mapping[str, Any]) -> Key:
+    """Makes the key for the arguments of `build_cuda`. Raises Uncacheable."""
+    if given.get("compile_time_trace") or "WARP_DUMP_LTOIR" in os.environ:
+        raise Uncacheable("compile_time_trace or WARP_DUMP_LTOIR asks for files that only a compile writes")
+    output = os.path.splitext(given["output_path"])[1].lstrip(".")
+    options = {name: given[name] for name in _CUDA_OPTIONS if name in given} | {"output": output}
+    has_line_info = given["config"] == "debug" or bool(given.get("lineinfo"))
+    # NVRTC is given the source's name without its folder, so what lies beside the source is the working directory.
+    parts = _module_parts(given["cu_path"], os.curdir, _include_folders(given), options, has_line_info)
+    if linked := [f"{kind}: {digest(code)}" for kind in ("ltoirs", "fatbins") for code in given.get(kind) or ()]:
+        parts["linked"] = "\n".join(linked)
+    # PTX serves later GPUs too, so `prewarm` is to carry it for any target.
+    target = "" if output == "ptx" else f"sm_{given['arch']}{given.get('arch_suffix', '')}"
+    return Key(parts, target, _clang() if given.get("llvm_cuda") else _nvrtc())
+
+
+def cpu_key(given: Mapping[str, Any]) -> Key:
+    """Makes the key for the arguments of `build_cpu`. Raises Uncacheable."""
+    folders = _INCLUDE_FLAG.findall(given["extra_flags"]) + _include_folders(given)
+    flags = _INCLUDE_FLAG.sub("", given["extra_flags"]).split()
+    for flag in flags:
+        if _UNKNOWN_INPUT.search(flag) or os.path.isfile(flag.rpartition("=")[2]):
+            raise Uncacheable(f"cpu_compiler_flags has {flag}, whose input is not known")
+    options = {name: given[name] for name in _CPU_OPTIONS if name in given} | {"flags": " ".join(flags)}
+    source = given["cpp_path"]
+    parts = _module_parts(source, os.path.dirname(source), folders, options, given["mode"] == "debug")
+    if "-march=native" in flags:
+        context = _context()
+        parts["cpu"] = "\n".join([f"model: {context._get_host_cpu_name()}", *sorted(context._get_cpu_feature_set())])
+    return Key(parts, host_target(), _clang())
+
+
+def lto_key(symbol: str, build: Callable[..., Any]) -> Key:
+    """Makes the key of the libmathdx code that `build` compiles, from its symbol and the plain values that it uses."""
+    values = inspect.getclosurevars(build).nonlocals
+    plain = {name: value for name, value in values.items() if _is_plain(value)}
+    toolchain = f"libmathdx {_context().runtime.get_libmathdx_version()}, {_nvrtc()}"
+    # The symbol has the architecture. With no target, `prewarm` carries it along with the module that links it.
+    return Key({"symbol": symbol, "options": _lines(plain), "warp": _installation()}, "", toolchain)
+
+
+def _module_parts(
+    path: str, beside: str, folders: list[str], options: dict[str, Any], has_line_info: bool
+) -> dict[str, str]:
+    source = Path(path).read_bytes()
+    text = source.decode(errors="backslashreplace")
+    parts = {
+        # In a raw string, what looks like a comment is data.
+        "source": text if _RAW_STRING.search(text) else _PLACE.sub("", text),
+        "options": _lines(options),
+        "headers": "\n".join(headers.reachable(source, beside, _native_folder(), folders)),
+        "warp": _installation(),
+    }
+    if has_line_info:
+        # A debugger or a profiler opens the files by the paths in the binary.
+        parts["paths"] = "\n".join([os.path.basename(path), _native_folder(), *folders])
+    return parts
+
+
+def _include_folders(given: Mapping[str, Any]) -> list[str]:
+    folders = [os.fspath(each) for each in given.get("extra_include_dirs", ())]
+    if not all(os.path.isabs(each) and os.path.isdir(each) for each in folders):
+        raise Uncacheable("an extra include folder is not valid")
+    return [os.path.realpath(each) for each in folders]
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
+
+
+def _lines(values: Mapping[str, object]) -> str:
+    return "\n".join(f"{name}: {values[name]}" for name in sorted(values))
+
+
+def _context() -> Any:
+    return importlib.import_module("warp._src.context")
+
+
+def _native_folder() -> str:
+    return os.path.join(importlib.import_module("warp._src.build").warp_home, "native")
+
+
+def _installation() -> str:
+    """Identifies Warp's release and its headers. Device code follows the host's ABI, so the platform is there too."""
+    version, native = importlib.import_module("warp").__version__, headers.digest_of_folder(_native_folder())
+    return _lines({"version": version, "headers": native, "platform": f"{sys.platform} {platform.machine()}"})
+
+
+def _nvrtc() -> str:
+    version = _context().runtime.toolkit_version
+    if version is None:
+        raise Uncacheable("this Warp was built without CUDA")
+    return f"warp-nvrtc {version[0]}.{version[1]}"
+
+
+def _clang() -> str:
+    return f"warp-clang {_context().runtime.get_llvm_version()}"
