@@ -16,6 +16,8 @@ _FOLDER_VARIABLES = (
     "TRITON_CACHE_DIR",
     "CUPY_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
+    "JAX_COMPILATION_CACHE_DIR",
+    "WARP_CACHE_PATH",
 )
 
 
@@ -31,6 +33,8 @@ class FreshNode:
         # A busy test machine must not pass for a slow remote.
         self.environment |= {"KERNELCACHE_REMOTE": str(remote or ""), "KERNELCACHE_REMOTE_TIMEOUT": "30"}
         self.environment["KERNELCACHE_STRICT"] = str(strict)
+        # Left to choose, JAX may ask a cloud's metadata service whether there is a TPU.
+        self.environment["JAX_PLATFORMS"] = "cpu"
 
     def move_the_environment(self):
         """Reaches the virtual environment by another path."""
@@ -53,6 +57,12 @@ class FreshNode:
         """Runs the script, under `kernelcache run` if it is `cached`, and returns its output."""
         launcher = ["-m", "kernelcache", "run", "--", self.python] if cached else []
         return self._python(*launcher, self.script, *arguments)
+
+    def run_reported(self, *arguments):
+        """Runs the script under `kernelcache run`, and returns its output and the run's report."""
+        report = self.root / "report.json"
+        output = self.kernelcache("run", "--report", report, "--", self.python, self.script, *arguments)
+        return output, json.loads(report.read_text())
 
     def stats(self):
         return json.loads(self._python("-m", "kernelcache", "stats", "--json"))

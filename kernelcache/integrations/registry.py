@@ -21,7 +21,7 @@ else:
 
 ENTRY_POINT_GROUP = "kernelcache.adapters"
 # Origins that have no adapter here. Naming one is no mistake, as one setting may serve several versions.
-_OTHER_ORIGINS = ("jit", "cuda", "jax", "warp")
+_OTHER_ORIGINS = ("jit", "cuda")
 
 
 class Adapter(NamedTuple):
@@ -67,6 +67,8 @@ BUILT_IN = {
                 "torch._dynamo.convert_frame",
             ),
         ),
+        Adapter("jax", "kernelcache.integrations.jax.hooks:install"),
+        Adapter("warp", "kernelcache.integrations.warp.hooks:install"),
         Adapter(
             "cc",
             "kernelcache.integrations.launcher.wiring:install",

@@ -12,7 +12,7 @@ from kernelcache.integrations.common import Uncacheable
 
 
 def reachable(source: bytes, beside: str, native: str, folders: list[str]) -> Iterator[str]:
-    """Yields `name: digest` for each header of the user's that a source names, directly or not, in any branch of an #if.
+    """Yields `name: digest` for each of the user's headers that a source leads to, in any branch of an #if.
 
     `beside` is where the source's quoted names are looked for first, and `native` holds Warp's own headers, which come
     before `folders`. A name is matched in every folder, so the exact order of the search does not matter. No line has

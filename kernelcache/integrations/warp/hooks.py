@@ -84,7 +84,7 @@ def _build_module(
 def _build_lto(
     original: Callable[..., Any], lto_symbol: str, compile_func: Any, builder: Any, extra_files: Any = None
 ) -> Any:
-    """Gets one matrix product, solver or FFT. The result is a success flag, the code, and a value for each extra file."""
+    """Gets one matrix product, solver or FFT, as a success flag, the code, and a value for each extra file."""
     readers = dict(extra_files or {})
 
     def load(entry: Entry) -> Any:

@@ -1,0 +1,224 @@
+"""The JAX adapter, on fresh nodes. XLA really compiles and runs, for the CPU."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.nodes import FreshNode
+from tests.processes import ROOT, require
+
+HERE = Path(__file__).parent
+EXAMPLE = ROOT / "examples/train_jax.py"
+SMALL = ("--steps", "3", "--layers", "1")
+TINY_JOB = """
+import sys, jax, numpy as np
+print(jax.jit(lambda x: x.sum() * 2)(np.ones(int(sys.argv[1]), np.float32)))
+"""
+# All three processes ask for each executable at the same moment.
+RACING_JOB = """
+import pathlib, sys, time, jax, numpy as np
+arrived = pathlib.Path(sys.argv[1])
+for number, function in enumerate((jax.numpy.sin, jax.numpy.cumsum)):
+    lowered = jax.jit(function).lower(np.zeros(4))
+    (arrived / f"{number} {sys.argv[2]}").touch()
+    while len(list(arrived.glob(f"{number} *"))) < 3:
+        time.sleep(0.001)
+    print(lowered.compile()(np.zeros(4)))
+"""
+RANK_JOB = """
+import sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+
+# Gloo would otherwise listen on the address of the machine's name.
+from jax._src.lib import _jax
+make = _jax.make_gloo_tcp_collectives
+_jax.make_gloo_tcp_collectives = lambda **options: make(**options, hostname="127.0.0.1")
+
+def local(x):
+    return x + 1
+
+def across(x):
+    return x.sum()
+
+mine = np.asarray(jax.jit(local)(np.full(2, rank, np.float32)))
+whole = jax.make_array_from_process_local_data(NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")), mine)
+print("sum", jax.jit(across)(whole))
+"""
+CHANGED_SEAM = """
+import jax, numpy as np, kernelcache as kc
+from jax._src import compiler
+theirs = compiler.backend_compile_and_load
+changed = compiler.backend_compile_and_load = lambda *arguments, new_input=None: theirs(*arguments)
+read = compiler._cache_read
+kc.install()
+print(jax.jit(lambda x: x + 1)(1), compiler.backend_compile_and_load is changed, compiler._cache_read is read)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _has_jax():
+    require(find_spec("jax"), "JAX is missing; `make test-frameworks` installs it")
+
+
+def script(tmp_path, text):
+    (path := tmp_path / "job.py").write_text(text)
+    return path
+
+
+def outcomes(report):
+    """Maps each function's name to the outcomes of its compiles, in order. A bypass is given by its reason."""
+    found = {}
+    for event in report["events"]:
+        outcome = event["reason"] if event["outcome"] == "bypass" else event["outcome"]
+        found.setdefault(event["name"].removeprefix("jit_"), []).append(outcome)
+    return found
+
+
+def train_cold_then_warm(tmp_path, platform):
+    first = FreshNode(tmp_path / "first", EXAMPLE, remote=tmp_path / "remote")
+    second = FreshNode(tmp_path / "second node", EXAMPLE, remote=tmp_path / "remote", strict=True)
+    second.move_the_environment()
+    # JAX puts this path in its compile options.
+    second.environment["JAX_COMPILATION_CACHE_DIR"] = str(second.root / "own")
+    for node in (first, second):
+        node.environment["JAX_PLATFORMS"] = platform
+    (cold_output, cold), (warm_output, warm) = first.run_reported(*SMALL), second.run_reported(*SMALL)
+    assert "kernelcache" not in [line.split()[1] for line in EXAMPLE.read_text().split("\n") if "import " in line]
+    assert outcomes(cold)["train_step"] == ["miss"]
+    assert (warm["hits"], warm["misses"], warm["bypassed"]) == (cold["hits"] + cold["misses"], 0, 0)
+    assert {event["origin"] for event in warm["events"]} == {"jax"}
+    return cold_output.splitlines()[:-1], warm_output.splitlines()[:-1]
+
+
+def test_the_training_example_compiles_nothing_on_a_fresh_node(tmp_path):
+    cold, warm = train_cold_then_warm(tmp_path, "cpu")
+    assert len(cold) == 3
+    assert warm == cold
+
+
+@pytest.mark.gpu
+def test_the_training_example_compiles_nothing_on_a_fresh_node_with_a_gpu(cupy_on_gpu, tmp_path):
+    if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
+        pytest.skip("JAX's CUDA plugin is missing")
+    cold, warm = ([float(line.split()[-1]) for line in lines] for lines in train_cold_then_warm(tmp_path, "cuda"))
+    # The gradient of an embedding is summed by atomics.
+    assert warm == pytest.approx(cold, rel=1e-3)
+
+
+def test_why_names_a_changed_shape_and_a_changed_flag(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB))
+    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=false"
+    node.run("4")
+    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=true"
+    node.run("8")
+    why = node.kernelcache("why")
+    assert "arg0 f32[4] -> f32[8]" in why
+    assert "xla_cpu_enable_fast_math false -> true" in why
+
+
+def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
+    own = tmp_path / "own"
+
+    def node(name, **options):
+        made = FreshNode(tmp_path / name, HERE / "jax_job.py", remote=tmp_path / "remote", **options)
+        made.environment |= {"JAX_COMPILATION_CACHE_DIR": str(own), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        return made
+
+    def files_moved_to(name):
+        return sorted(path.name for path in own.rename(tmp_path / name).iterdir())
+
+    without = node("alone").run(cached=False)
+    files = files_moved_to("of alone")
+    assert "no_such_target" in json.loads(without)["error"]
+
+    output, cold = node("cold").run_reported()
+    assert output == without
+    assert outcomes(cold)["with_callback"] == ["it has host callbacks"]
+    # A callback's address is in the name of its file, where a release of JAX writes one.
+    assert [name.split("-")[0] for name in files_moved_to("of cold")] == [name.split("-")[0] for name in files]
+
+    output, warm = node("warm").run_reported()
+    assert output == without
+    assert (outcomes(warm)["wave"], outcomes(warm)["total"]) == (["hit", "hit"], ["hit"])
+    assert {name for name in files if "callback" not in name} <= {path.name for path in own.iterdir()}
+
+    # JAX wrote that folder from our hits. It is asked first, and what it holds runs.
+    last = node("last", strict=True)
+    last.environment |= {"KERNELCACHE_REMOTE": "", "QUIET": "1"}
+    # JAX cannot serialize again what it has loaded from its own folder.
+    Path(last.script).write_text(Path(last.script).read_text().replace('seen["reloaded"] =', "#"))
+    output, report = last.run_reported()
+    assert json.loads(output).items() <= json.loads(without).items()
+    assert report["events"] == []
+
+
+def test_a_recording_holds_what_jax_has_in_its_own_folder(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB))
+    node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
+    node.environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    node.run("4", cached=False)
+    node.kernelcache("prewarm", "--target", "cpu", "-o", tmp_path / "job.kcb", "--", node.python, node.script, "4")
+    fresh = FreshNode(tmp_path / "fresh", node.script, strict=True)
+    fresh.environment["KERNELCACHE_BUNDLES"] = str(tmp_path / "job.kcb")
+    assert fresh.run("4") == "8.0\n"
+
+
+def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
+    node = FreshNode(tmp_path / "node", HERE / "jax_cases.py")
+    has_passes = Path(find_spec("jax").origin).with_name("_src").joinpath("xla_transform.py").exists()
+    _, report = node.run_reported(*["with passes"] if has_passes else [])
+    found = outcomes(report)
+    assert found["same"] == found["place"] == ["miss", "hit"]
+    assert found["constant"] == found["dtype"] == found["option"] == found["cores"] == ["miss", "miss"]
+    assert found["file"] == ["miss", "hit", "miss"]
+    assert found["dump"][0] == "xla_dump_to asks for files that only a compile writes"
+    assert found["pgle"] == ["it uses profile-guided optimization (PGLE)"]
+    assert found["off"] == ["jax_enable_compilation_cache is off"]
+    assert set(found["inspect"]) <= {"it has host callbacks", "the compiler calls back into Python for it"}
+    assert found["unloadable"].count("miss") == 2
+    assert found["unloadable"][-1] == "hit"
+    assert node.stderr.count("does not load") == 1
+    assert found["fault"] == ["the adapter failed"]
+    assert node.stderr.count("ZeroDivisionError") == 1
+    if has_passes:
+        assert found["passes"] == ["miss", "a compiler pass that is written in Python has been registered"]
+
+
+def test_three_racing_processes_compile_each_executable_once(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, RACING_JOB))
+    (arrived := tmp_path / "arrived").mkdir()
+    with ThreadPoolExecutor(3) as pool:
+        outputs = set(pool.map(lambda rank: node.run(arrived, rank), range(3)))
+    assert outputs == {"[0. 0. 0. 0.]\n" * 2}
+    stats = node.stats()
+    assert (stats["compiles"], stats["hits"]) == (2, 4)
+
+
+def test_a_warm_and_a_cold_process_of_one_job_both_finish(tmp_path):
+    job = script(tmp_path, RANK_JOB)
+
+    def run_together(*nodes):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with ThreadPoolExecutor(2) as pool:
+            outputs, reports = zip(*pool.map(lambda rank: nodes[rank].run_reported(address, rank), range(2)))
+        assert [output.splitlines()[-1] for output in outputs] == ["sum 6.0"] * 2
+        return list(map(outcomes, reports))
+
+    first = FreshNode(tmp_path / "first", job)
+    run_together(first, FreshNode(tmp_path / "second", job))
+    warm, cold = run_together(first, FreshNode(tmp_path / "third", job))
+    assert (warm["local"], cold["local"]) == (["hit"], ["miss"])
+    assert warm["across"] == cold["across"] == ["it is compiled across processes"]
+
+
+def test_an_unknown_seam_costs_one_warning_and_nothing_is_patched(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, CHANGED_SEAM), strict=True)
+    assert node.run(cached=False) == "2 True True\n"
+    assert node.stderr.count("jax keeps its own cache: compiler.backend_compile_and_load of JAX") == 1

@@ -1,0 +1,209 @@
+"""The Warp adapter, on fresh nodes. Warp's own clang, NVRTC and libmathdx really compile, and CPU modules run."""
+
+import stat
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.warp import headers, keys
+from tests.nodes import FreshNode
+from tests.processes import require
+
+HERE = Path(__file__).parent
+HEADER_JOB = """
+import pathlib, sys, warp as wp
+folder = pathlib.Path(__file__).with_name("include")
+(folder / "deep").mkdir(parents=True, exist_ok=True)
+(folder / "mine.h").write_text('#include "deep/value.h"')
+(folder / "deep/value.h").write_text(f"#define VALUE {sys.argv[1]}")
+(folder / "unrelated.log").write_text(__file__)
+include = '#include <mine.h>'
+options = wp.ModuleBuildOptions(extra_cpu_include_dirs=[folder], extra_cpu_preamble=include)
+wp.set_module_options({"extra_build_options": options, "enable_backward": False, "optimization_level": 0})
+wp.config.use_precompiled_headers = False
+
+@wp.func_native("return VALUE;")
+def value() -> int: ...
+
+@wp.kernel
+def fill(out: wp.array(dtype=int)):
+    out[0] = value()
+
+out = wp.zeros(1, dtype=int, device="cpu")
+wp.launch(fill, 1, [out], device="cpu")
+print(out.numpy()[0])
+"""
+TILE_JOB = """
+import hashlib, pathlib, warp as wp
+wp.set_module_options({"enable_backward": False, "block_dim": 32})
+
+@wp.kernel
+def spectrum(x: wp.array2d(dtype=wp.vec2f)):
+    tile = wp.tile_load(x, shape=(1, 64))
+    wp.tile_fft(tile)
+    wp.tile_store(x, tile)
+
+wp.compile_aot_module(__name__, arch=90, use_ptx=True)
+for path in sorted(pathlib.Path(wp.config.kernel_cache_dir).rglob("*.*")):
+    if path.suffix != ".cu":
+        print("file", path.name, hashlib.sha256(path.read_bytes()).hexdigest())
+"""
+BROKEN_JOB = """
+import warp as wp
+
+@wp.func_native("this is not C++")
+def broken(): ...
+
+@wp.kernel
+def kernel():
+    broken()
+
+try:
+    wp.compile_aot_module(__name__, arch=90)
+except Exception as error:
+    print(repr(error))
+"""
+CHANGED_SEAM = """
+import warp._src.build as build, kernelcache as kc
+changed = build.build_cuda = lambda cu_path, arch, output_path, *, pch_dir, prelude_file=None: None
+for_cpu = build.build_cpu
+kc.install()
+print(build.build_cuda is changed, build.build_cpu is for_cpu)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _has_warp():
+    require(find_spec("warp"), "Warp is missing; `make test-frameworks` installs it")
+
+
+def script(tmp_path, text):
+    (path := tmp_path / "job.py").write_text(text)
+    return path
+
+
+def counts(report):
+    return report["hits"], report["misses"], report["bypassed"]
+
+
+def lines(output, start):
+    found = [line for line in output.splitlines() if line.startswith(start)]
+    assert found
+    return found
+
+
+def own_files(node):
+    """Lists the files in Warp's own folder, with their modes."""
+    folder = node.root / "home/.cache/warp"
+    return {str(path.relative_to(folder)): stat.filemode(path.stat().st_mode) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_warps_own_example_compiles_nothing_on_a_fresh_node_and_is_as_without_us(tmp_path, device, request):
+    if device != "cpu":
+        request.getfixturevalue("cupy_on_gpu")
+    job, remote = HERE / "warp_example.py", tmp_path / "remote"
+    alone, first = FreshNode(tmp_path / "alone", job), FreshNode(tmp_path / "first", job, remote=remote)
+    second = FreshNode(tmp_path / "second node", job, remote=remote, strict=True)
+    second.move_the_environment()
+    without = alone.run(device, cached=False)
+    (cold_output, cold), (warm_output, warm) = first.run_reported(device), second.run_reported(device)
+    assert (counts(cold), counts(warm)) == ((0, 1, 0), (1, 0, 0))
+    assert [(each["name"], each["origin"]) for each in warm["events"]] == [("warp.examples.core.example_wave", "warp")]
+    assert lines(cold_output, "heights") == lines(warm_output, "heights") == lines(without, "heights")
+    assert own_files(first) == own_files(second) == own_files(alone) != {}
+    # Warp's own folder is still asked first.
+    output, again = second.run_reported(device)
+    assert "(cached)" in output
+    assert counts(again) == (0, 0, 0)
+
+
+def test_prewarm_carries_an_aot_module_even_if_warps_own_folder_has_it(tmp_path):
+    builder, bundle = FreshNode(tmp_path / "builder", HERE / "warp_aot.py"), tmp_path / "job.kcb"
+    without = builder.run(cached=False)
+    builder.kernelcache("prewarm", "--target", "sm_90", "-o", bundle, "--", builder.python, builder.script)
+    fresh = FreshNode(tmp_path / "fresh node", HERE / "warp_aot.py", strict=True)
+    fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
+    # The generated source has each function's path and line in its comments.
+    Path(fresh.script).write_text("\n\n" + Path(fresh.script).read_text())
+    output, report = fresh.run_reported()
+    assert counts(report) == (1, 0, 0)
+    assert lines(output, "cubin") == lines(without, "cubin")
+
+
+def test_a_header_in_an_extra_folder_is_in_the_key_and_the_folders_path_is_not(tmp_path):
+    job = script(tmp_path, HEADER_JOB)
+
+    def run(name, value):
+        node = FreshNode(tmp_path / name, job, remote=tmp_path / "remote")
+        output, report = node.run_reported(value)
+        assert output.splitlines()[-1] == value
+        return counts(report)
+
+    assert run("first", "41") == (0, 1, 0)
+    assert run("elsewhere", "41") == (1, 0, 0)
+    assert run("edited", "42") == (0, 1, 0)
+
+
+def test_the_libmathdx_code_of_a_tile_operation_and_ptx_are_prewarmed_too(tmp_path):
+    job, bundle = script(tmp_path, TILE_JOB), tmp_path / "job.kcb"
+    builder, fresh = FreshNode(tmp_path / "builder", job), FreshNode(tmp_path / "fresh node", job, strict=True)
+    # PTX for sm_90 serves a later GPU.
+    cold = builder.kernelcache("prewarm", "--target", "sm_100", "-o", bundle, "--", builder.python, builder.script)
+    fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
+    warm, report = fresh.run_reported()
+    assert counts(report) == (2, 0, 0)
+    assert any(".lto " in line for line in lines(warm, "file"))
+    assert lines(warm, "file") == lines(cold, "file")
+
+
+def test_a_module_that_does_not_compile_raises_warps_own_exception(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, BROKEN_JOB))
+    assert node.run().splitlines()[-1] == "Exception('CUDA kernel build failed with error code 6')"
+    assert node.kernelcache("ls", "--json").strip() == "[]"
+
+
+def test_an_unknown_seam_costs_one_warning_and_nothing_is_patched(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, CHANGED_SEAM))
+    assert node.run(cached=False) == "True True\n"
+    assert node.stderr.count("warp keeps its own cache: build.build_cuda of Warp") == 1
+
+
+class TestHeaders:
+    @pytest.fixture
+    def reach(self, tmp_path):
+        for name in ("beside", "native", "extra", "later"):
+            (tmp_path / name).mkdir()
+        (tmp_path / "native/builtin.h").write_text("#if 0\n#include <optional.h>\n#endif\n")
+        folders = [str(tmp_path / "extra"), str(tmp_path / "later")]
+        return lambda text: list(headers.reachable(text, str(tmp_path / "beside"), str(tmp_path / "native"), folders))
+
+    @pytest.mark.parametrize("added", ["beside/builtin.h", "extra/optional.h", "extra/mine.h", "later/probed.h"])
+    def test_a_new_file_that_could_be_read_changes_them(self, reach, tmp_path, added):
+        (tmp_path / "later/mine.h").write_text('#include "mine.h"\n#if __has_include(<probed.h>)\n#endif\n')
+        source = b'#include "builtin.h"\n#include <mine.h>\n'
+        before = reach(source)
+        (tmp_path / "extra/unused.h").write_text("int unused;")
+        assert reach(source) == before
+        (tmp_path / added).write_text("int added;")
+        assert reach(source) != before
+
+    @pytest.mark.parametrize("text", ["#include NAME", "const char *when = __TIME__;", "#include_next <mine.h>"])
+    def test_one_whose_inputs_cannot_be_known_is_a_bypass_that_names_it(self, reach, tmp_path, text):
+        (tmp_path / "extra/mine.h").write_text(text)
+        with pytest.raises(Uncacheable, match=r"in mine\.h"):
+            reach(b"#include <mine.h>")
+
+    def test_an_edit_to_warps_own_is_noticed(self, tmp_path):
+        (tmp_path / "vec.h").write_text("int a;")
+        before = headers.digest_of_folder(str(tmp_path))
+        (tmp_path / "vec.h").write_text("int ab;")
+        assert headers.digest_of_folder(str(tmp_path)) != before
+
+
+@pytest.mark.parametrize("flags", ["-include mine.h", "@more", "-DWHEN=__TIME__", f"-fsanitize-ignorelist={__file__}"])
+def test_cpu_flags_that_read_something_else_are_a_bypass(flags):
+    with pytest.raises(Uncacheable, match="cpu_compiler_flags has"):
+        keys.cpu_key({"extra_flags": flags})
