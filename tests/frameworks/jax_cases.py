@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import config
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+jax.config.update("jax_num_cpu_devices", 2)
 x = np.arange(8, dtype=np.float32)
 
 
@@ -53,8 +55,10 @@ with config.enable_pgle(True):
     run("pgle")
 with config.enable_compilation_cache(False):
     run("off")
-inspected = []
-twice("inspect", function=lambda x: jax.debug.inspect_array_sharding(x, callback=inspected.append) or x)
+inspected, sharded = [], jax.device_put(x, NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")))
+twice(
+    "inspect", function=lambda x: jax.debug.inspect_array_sharding(x, callback=inspected.append) or x, argument=sharded
+)
 assert len(inspected) == 2
 
 # An entry with a sound checksum that XLA refuses.

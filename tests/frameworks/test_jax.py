@@ -1,6 +1,7 @@
 """The JAX adapter, on fresh nodes. XLA really compiles and runs, for the CPU."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -72,11 +73,14 @@ def script(tmp_path, text):
 
 
 def outcomes(report):
-    """Maps each function's name to the outcomes of its compiles, in order. A bypass is given by its reason."""
+    """Maps each function's name to the outcomes of its compiles, in order. A bypass is given by its reason.
+
+    A report leaves out hits in the process's own memory.
+    """
     found = {}
     for event in report["events"]:
         outcome = event["reason"] if event["outcome"] == "bypass" else event["outcome"]
-        found.setdefault(event["name"].removeprefix("jit_"), []).append(outcome)
+        found.setdefault(event["name"].removeprefix("jit_"), []).extend([outcome] * event["times"])
     return found
 
 
@@ -89,7 +93,6 @@ def train_cold_then_warm(tmp_path, platform):
     for node in (first, second):
         node.environment["JAX_PLATFORMS"] = platform
     (cold_output, cold), (warm_output, warm) = first.run_reported(*SMALL), second.run_reported(*SMALL)
-    assert "kernelcache" not in [line.split()[1] for line in EXAMPLE.read_text().split("\n") if "import " in line]
     assert outcomes(cold)["train_step"] == ["miss"]
     assert (warm["hits"], warm["misses"], warm["bypassed"]) == (cold["hits"] + cold["misses"], 0, 0)
     assert {event["origin"] for event in warm["events"]} == {"jax"}
@@ -97,6 +100,7 @@ def train_cold_then_warm(tmp_path, platform):
 
 
 def test_the_training_example_compiles_nothing_on_a_fresh_node(tmp_path):
+    assert not re.search("(import|from) kernelcache", EXAMPLE.read_text())
     cold, warm = train_cold_then_warm(tmp_path, "cpu")
     assert len(cold) == 3
     assert warm == cold
@@ -115,11 +119,11 @@ def test_why_names_a_changed_shape_and_a_changed_flag(tmp_path):
     node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB))
     node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=false"
     node.run("4")
+    node.run("8")
+    assert "arg0 f32[4] -> f32[8]" in node.kernelcache("why")
     node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=true"
     node.run("8")
-    why = node.kernelcache("why")
-    assert "arg0 f32[4] -> f32[8]" in why
-    assert "xla_cpu_enable_fast_math false -> true" in why
+    assert "xla_cpu_enable_fast_math false -> true" in node.kernelcache("why")
 
 
 def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
@@ -155,7 +159,7 @@ def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     Path(last.script).write_text(Path(last.script).read_text().replace('seen["reloaded"] =', "#"))
     output, report = last.run_reported()
     assert json.loads(output).items() <= json.loads(without).items()
-    assert report["events"] == []
+    assert {event["reason"] for event in report["events"]} == {"JAX's own cache folder had it already"}
 
 
 def test_a_recording_holds_what_jax_has_in_its_own_folder(tmp_path):
@@ -174,15 +178,14 @@ def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     has_passes = Path(find_spec("jax").origin).with_name("_src").joinpath("xla_transform.py").exists()
     _, report = node.run_reported(*["with passes"] if has_passes else [])
     found = outcomes(report)
-    assert found["same"] == found["place"] == ["miss", "hit"]
+    assert found["same"] == found["place"] == ["miss"]
     assert found["constant"] == found["dtype"] == found["option"] == found["cores"] == ["miss", "miss"]
-    assert found["file"] == ["miss", "hit", "miss"]
+    assert found["file"] == ["miss", "miss"]
     assert found["dump"][0] == "xla_dump_to asks for files that only a compile writes"
     assert found["pgle"] == ["it uses profile-guided optimization (PGLE)"]
     assert found["off"] == ["jax_enable_compilation_cache is off"]
-    assert set(found["inspect"]) <= {"it has host callbacks", "the compiler calls back into Python for it"}
-    assert found["unloadable"].count("miss") == 2
-    assert found["unloadable"][-1] == "hit"
+    assert found["inspect"] == ["the compiler calls back into Python for it"] * 2
+    assert found["unloadable"] == ["miss", "miss"]
     assert node.stderr.count("does not load") == 1
     assert found["fault"] == ["the adapter failed"]
     assert node.stderr.count("ZeroDivisionError") == 1
@@ -197,7 +200,7 @@ def test_three_racing_processes_compile_each_executable_once(tmp_path):
         outputs = set(pool.map(lambda rank: node.run(arrived, rank), range(3)))
     assert outputs == {"[0. 0. 0. 0.]\n" * 2}
     stats = node.stats()
-    assert (stats["compiles"], stats["hits"]) == (2, 4)
+    assert (stats["compiles"], stats["disk_hits"]) == (2, 4)
 
 
 def test_a_warm_and_a_cold_process_of_one_job_both_finish(tmp_path):

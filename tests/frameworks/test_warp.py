@@ -117,18 +117,21 @@ def test_warps_own_example_compiles_nothing_on_a_fresh_node_and_is_as_without_us
     # Warp's own folder is still asked first.
     output, again = second.run_reported(device)
     assert "(cached)" in output
-    assert counts(again) == (0, 0, 0)
+    assert [event["reason"] for event in again["events"]] == ["Warp's own cache folder had it already"]
 
 
-def test_prewarm_carries_an_aot_module_even_if_warps_own_folder_has_it(tmp_path):
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_gpu_node_uses_the_cubin_of_a_prewarmed_aot_script(tmp_path, device, request):
+    arch = "90" if device == "stand-in" else request.getfixturevalue("cupy_on_gpu").cuda.Device(0).compute_capability
     builder, bundle = FreshNode(tmp_path / "builder", HERE / "warp_aot.py"), tmp_path / "job.kcb"
-    without = builder.run(cached=False)
-    builder.kernelcache("prewarm", "--target", "sm_90", "-o", bundle, "--", builder.python, builder.script)
+    # This fills Warp's own folder, which must not keep the module out of the bundle.
+    without = builder.run(arch, cached=False)
+    builder.kernelcache("prewarm", "--target", f"sm_{arch}", "-o", bundle, "--", builder.python, builder.script, arch)
     fresh = FreshNode(tmp_path / "fresh node", HERE / "warp_aot.py", strict=True)
     fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
     # The generated source has each function's path and line in its comments.
     Path(fresh.script).write_text("\n\n" + Path(fresh.script).read_text())
-    output, report = fresh.run_reported()
+    output, report = fresh.run_reported(arch, device)
     assert counts(report) == (1, 0, 0)
     assert lines(output, "cubin") == lines(without, "cubin")
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.claim import Claim
+from kernelcache.cache.client import client_of
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.events import recording
@@ -71,7 +72,12 @@ def _compile(
 
 def _read_folder(original: Callable[..., Any], module_name: str, cache_key: str, *rest: Any, **options: Any) -> Any:
     """Looks in JAX's own cache folder, unless a bundle is being recorded, which would then lack what is found there."""
-    return (None, None) if recording.is_under_way() else original(module_name, cache_key, *rest, **options)
+    if recording.is_under_way():
+        return None, None
+    executable, seconds = original(module_name, cache_key, *rest, **options)
+    if executable is not None:
+        client_of(None).bypass(module_name, ORIGIN, "JAX's own cache folder had it already")
+    return executable, seconds
 
 
 def _register_pass(name: str, register: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

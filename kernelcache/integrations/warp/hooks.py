@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.claim import Claim
+from kernelcache.cache.client import client_of
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.events import recording
@@ -30,9 +31,9 @@ def install(warp: ModuleType) -> None:
     """Wraps Warp's builds. Raises NotRecognised, and changes nothing, if this Warp is not as expected."""
     library = f"Warp {getattr(warp, '__version__', '')}".strip()
     try:
-        build = importlib.import_module("warp._src.build")
-    except ImportError:
-        raise NotRecognised(f"{library} has no module warp._src.build") from None
+        build, context = (importlib.import_module(f"warp._src.{name}") for name in ("build", "context"))
+    except ImportError as error:
+        raise NotRecognised(f"{library} has no module {error.name}") from None
     for name, known in keys.PARAMETERS.items():
         # A new parameter may name a file, whose content would not be in the key.
         if hasattr(build, name) and not inspect.signature(getattr(build, name)).parameters.keys() <= known:
@@ -42,10 +43,19 @@ def install(warp: ModuleType) -> None:
         Seam(build, "build_cuda", _build_cuda),
         Seam(build, "build_cpu", _build_cpu),
         Seam(build, "_build_lto_base", _build_lto),
+        Seam(context.Module, "_compile", _compile_module),
     )
     if recording.is_under_way():
         # A module that Warp finds in its own folder reaches no seam, so the bundle would lack it.
         warp.config.cache_kernels = False
+
+
+def _compile_module(original: Callable[..., Any], module: Any, /, *rest: Any, **options: Any) -> Any:
+    """Counts a module that Warp finds in its own folder, so that a run can say why nothing was stored or shared."""
+    was_built = original(module, *rest, **options)
+    if was_built is False:
+        client_of(None).bypass(module.name, ORIGIN, "Warp's own cache folder had it already")
+    return was_built
 
 
 def _build_cuda(
