@@ -1,13 +1,16 @@
-"""The first training step under torch.compile: cold, with a warm Inductor folder, and on a fresh node with each cache.
+"""Jobs under torch.compile, JAX and Warp: cold, with the library's own folder warm, and on a fresh node.
 
 Every figure is from a new process. A fresh node has an empty HOME and TMPDIR, and the script at another path.
 """
 
 import argparse
 import re
+import resource
 import statistics
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -15,7 +18,7 @@ sys.path.insert(0, str(ROOT))
 from tests import servers  # noqa: E402
 from tests.nodes import FreshNode  # noqa: E402
 
-JOBS = {"transformer": ROOT / "examples/train_torch.py", "llama": ROOT / "tools/train_llama.py"}
+TORCH_JOBS = {"transformer": ROOT / "examples/train_torch.py", "llama": ROOT / "tools/train_llama.py"}
 # Runs a script between Mega-Cache's two calls. Loading the artifacts is left off the clock.
 MEGA_CACHE = """
 import pathlib, runpy, sys, torch
@@ -29,7 +32,9 @@ if not artifacts.exists():
 TORCHS_REMOTE_CACHES = ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
 
 
-class Bench:
+class TorchBench:
+    """Times the first training step, also with PyTorch's own remote caches."""
+
     def __init__(self, folder, script):
         self.folder, self.script = Path(folder), script
         self.losses = set()
@@ -94,20 +99,118 @@ class Bench:
         print(f"Cold under kernelcache over cold, median of pairs: {statistics.median(a / b for a, b in pairs):.3f}\n")
 
 
+class Rows:
+    """Times one script in several settings, which take turns, and checks that it prints the same results in each."""
+
+    def __init__(self, folder, script, *arguments, results):
+        self.folder, self.script, self.arguments = Path(tempfile.mkdtemp(dir=folder)), ROOT / script, arguments
+        self.remote, self.bundle = self.folder / "remote", self.folder / "job.kcb"
+        self.results_start_with, self.results = results, set()
+        self.figures = {}
+
+    def node(self, remote=None, strict=False, **variables):
+        node = FreshNode(tempfile.mkdtemp(dir=self.folder), self.script, remote=remote, strict=strict)
+        node.environment |= {name: str(value) for name, value in variables.items()}
+        return node
+
+    def run(self, row, node, *, cached):
+        """Notes the times that the script prints, and those of the whole command, with `kernelcache run` in them."""
+        started, used = time.perf_counter(), cpu_seconds()
+        output = node.run(*self.arguments, cached=cached)
+        figures = {"process": time.perf_counter() - started, "CPU": cpu_seconds() - used}
+        printed = re.findall(r"^([a-z ]+): ([\d.]+) s$", output, re.MULTILINE)
+        self.figures.setdefault(row, []).append(figures | {name: float(value) for name, value in printed})
+        self.results.add(tuple(line for line in output.splitlines() if line.startswith(self.results_start_with)))
+        assert len(self.results) == 1, self.results
+        assert all(self.results)
+
+    def cold(self, rounds):
+        for _ in range(rounds):
+            self.run("Cold", self.node(), cached=False)
+            self.run("Cold, under kernelcache", self.node(remote=tempfile.mkdtemp(dir=self.folder)), cached=True)
+        node = self.node(remote=self.remote)
+        node.kernelcache("run", "--record", self.bundle, "--", node.python, node.script, *self.arguments)
+
+    def fresh_nodes(self):
+        self.run("Fresh node: kernelcache, folder remote", self.node(remote=self.remote, strict=True), cached=True)
+        with_bundle = self.node(strict=True, KERNELCACHE_BUNDLES=self.bundle)
+        self.run("Fresh node: kernelcache, bundle", with_bundle, cached=True)
+
+    def print(self, baseline):
+        """Prints medians in milliseconds. In brackets is the median of each round's ratio to the row `baseline`."""
+        names = list(self.figures["Cold"][0])
+        print(f"{self.script.name + ', ms':<44}" + "".join(f"{name:>18}" for name in names))
+        for row, runs in self.figures.items():
+            cells = [cell(runs, self.figures[baseline], name) for name in names]
+            print(f"{row:<44}" + "".join(f"{text:>18}" for text in cells))
+        print()
+
+
+def cell(runs, baseline, name):
+    if name not in runs[0]:
+        return "-"
+    median = f"{1000 * statistics.median(run[name] for run in runs):.1f}"
+    ratios = [ours[name] / theirs[name] for ours, theirs in zip(runs, baseline) if name in theirs]
+    return f"{median} ({statistics.median(ratios):.2f})" if ratios else median
+
+
+def cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def bench_torch(folder, options, script):
+    bench = TorchBench(folder, script)
+    bench.warm(options.rounds, *bench.cold(options.cold_rounds))
+    if not options.no_peers:
+        bench.peers()
+    bench.print()
+
+
+def bench_jax(folder, options):
+    rows, own = Rows(folder, "examples/train_jax.py", results="step"), Path(folder, "own")
+    rows.cold(options.cold_rounds)
+    keep_all = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    warm = rows.node(JAX_COMPILATION_CACHE_DIR=own, **keep_all)
+    warm.run(cached=False)
+    for _ in range(options.rounds):
+        rows.run("JAX's own warm folder", warm, cached=False)
+        rows.fresh_nodes()
+    if not options.no_peers:
+        moved = rows.node(JAX_COMPILATION_CACHE_DIR=own.rename(own.with_name("moved")), **keep_all)
+        rows.run("Fresh node: JAX's folder at another path", moved, cached=False)
+    rows.print("JAX's own warm folder")
+
+
+def bench_warp(folder, options):
+    for script, argument, results in (("warp_example.py", "cpu", "heights"), ("warp_aot.py", "90", "cubin")):
+        rows = Rows(folder, f"tests/frameworks/{script}", argument, results=results)
+        rows.cold(options.cold_rounds)
+        warm, stored = rows.node(), rows.node(remote=rows.remote)
+        warm.run(argument, cached=False)
+        stored.run(argument)
+        for _ in range(options.rounds):
+            rows.run("Warp's own warm folder", warm, cached=False)
+            rows.fresh_nodes()
+            stored.environment["WARP_CACHE_PATH"] = tempfile.mkdtemp(dir=folder)
+            rows.run("kernelcache's local store, no Warp folder", stored, cached=True)
+        rows.print("Warp's own warm folder")
+
+
+JOBS = {name: partial(bench_torch, script=script) for name, script in TORCH_JOBS.items()}
+JOBS |= {"jax": bench_jax, "warp": bench_warp}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", help="all by default")
     parser.add_argument("--rounds", type=int, default=7, help="of the warm rows")
     parser.add_argument("--cold-rounds", type=int, default=3, help="pairs of cold runs")
-    parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch's own caches")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the libraries' own ways to warm a node")
     options = parser.parse_args()
     for job in options.job or JOBS:
         with tempfile.TemporaryDirectory() as folder:
-            bench = Bench(folder, JOBS[job])
-            bench.warm(options.rounds, *bench.cold(options.cold_rounds))
-            if not options.no_peers:
-                bench.peers()
-            bench.print()
+            JOBS[job](folder, options)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import warp as wp
+from warp._src import build
 
 
 @wp.func
@@ -41,6 +42,13 @@ def launch(device):
     assert abs(x.numpy()[0, 0] - 3.158529) < 1e-5
 
 
+def timed_build(*arguments, **options):
+    started = time.perf_counter()
+    build_cuda(*arguments, **options)
+    print(f"build: {time.perf_counter() - started:.4f} s")
+
+
+build_cuda, build.build_cuda = build.build_cuda, timed_build
 wp.init()
 arch, started = int(sys.argv[1]), time.perf_counter()
 if len(sys.argv) == 2:
