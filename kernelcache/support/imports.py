@@ -103,8 +103,7 @@ def import_all_if_root() -> None:
     Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
     stands for the installed packages.
     """
-    # The launcher starts once for each file of a build, and keeps its privileges.
-    if os.geteuid() != 0 or os.path.basename("".join(sys.argv[:1])) == "kernelcache-cc":
+    if os.geteuid() != 0 or _is_our_command():
         return
     ours_is_open = _is_open_to_all(__file__)
     if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):
@@ -112,6 +111,14 @@ def import_all_if_root() -> None:
         for module in _declared:
             if not (ours_is_open and module._names[-1] in _NEED_NOTHING_MORE):
                 module._load()
+
+
+def _is_our_command() -> bool:
+    """Whether this process is `kernelcache` or `kernelcache-cc`, which keep their privileges and delay a job."""
+    # While `python -m` imports a module's package, the module's name is only in the original arguments.
+    is_module = sys.argv[:1] == ["-m"] and len(sys.orig_argv) >= len(sys.argv)
+    program = sys.orig_argv[-len(sys.argv)] if is_module else os.path.basename("".join(sys.argv[:1]))
+    return program in ("kernelcache", "kernelcache-cc")
 
 
 def _is_open_to_all(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -53,7 +54,18 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     outside = [name for name in new if not name.startswith("kernelcache")]
     print(json.dumps([len(waiting), outside]))
     """
-    assert run(code, prelude="") == ([9, []], "")
+    assert run(code, prelude="") == ([8, []], "")
+
+
+@pytest.mark.parametrize("module", ["kernelcache", "kernelcache.errors"])
+def test_the_command_alone_leaves_its_imports_for_later_as_root(tmp_path, module):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.geteuid = lambda: 0\n")
+    shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
+    (tmp_path / "closed").chmod(0o700)
+    command = [sys.executable, "-v", "-m", module, "--version"]
+    options = {"cwd": tmp_path / "closed", "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    imported = subprocess.run(command, capture_output=True, text=True, check=True, **options).stderr
+    assert ("import 'kernelcache.jitting.jitted'" in imported) == (module != "kernelcache")
 
 
 def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):
