@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from tests.artifacts import binary, entry, key, noise, packed, record_file
+from tests.artifacts import binary, entry, key, noise, packed, packed_by_0_2, record_file
 from tests.processes import run
 from tests.servers import CONTRACT_KINDS, SECRET, connect
 
@@ -93,6 +93,14 @@ def test_listing_gives_all_or_the_builds_of_one_kernel(url):
     assert all(abs(each.time - time.time()) < 300 for each in remote.list())
     assert {each.id for each in remote.list(builds[0].id[:32])} == {each.id for each in builds}
     assert remote.list(key("absent").id[:32]) == []
+
+
+def test_it_says_whether_it_holds_an_entry_of_version_1(url):
+    remote = connect(url)
+    remote.put(key("new").id, packed(entry("new")))
+    assert not remote.holds_version_1()
+    remote.put(key("old").id, packed_by_0_2(entry("old")), version=1)
+    assert remote.holds_version_1()
 
 
 def test_removing_takes_only_what_is_named(url):
@@ -209,8 +217,22 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["redis", "service"])
+def test_a_target_filter_brings_the_tuning_results_of_its_kernels(url, folder, tmp_path, cli):
+    with kc.Cache() as cache:
+        for name, target in (("gemm", "sm_90"), ("scan", "sm_80")):
+            cache.insert(kc.Entry(key(name, target), b"", name=name, origin="triton"))
+            cache.insert(kc.Entry(key(name, ""), b"", name=name, origin="triton", role="tuning"))
+    assert "Pushed 2 entries" in cli("push", url, "--target", "sm_90")
+    cli("push", url)
+    cli("pull", url, "--target", "sm_80", "--dir", tmp_path / "node")
+    pulled = cli("ls", "--json", "--dir", tmp_path / "node")
+    assert sorted((row["name"], row["target"]) for row in pulled) == [("scan", ""), ("scan", "sm_80")]
+
+
 def test_doctor_finds_that_it_answers_and_shows_no_secret(url, folder, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    monkeypatch.setattr("kernelcache.cli.doctor.check_adapters", lambda _: {})
+    put(connect(url), entry("a"))
     said = cli("doctor")
     assert "answers in" in said
     assert SECRET not in said
