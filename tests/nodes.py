@@ -21,6 +21,12 @@ _FOLDER_VARIABLES = (
 )
 
 
+def script(folder, text):
+    """Writes a job to a file, for nodes to copy."""
+    (path := folder / "job.py").write_text(text)
+    return path
+
+
 class FreshNode:
     def __init__(self, root, *files, remote=None, strict=False):
         """The first of `files` is the script, and the others lie beside it."""

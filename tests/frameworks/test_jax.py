@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.nodes import FreshNode
+from tests.nodes import FreshNode, script
 from tests.processes import ROOT, require
 
 HERE = Path(__file__).parent
@@ -65,11 +65,6 @@ print(jax.jit(lambda x: x + 1)(1), compiler.backend_compile_and_load is changed,
 @pytest.fixture(autouse=True)
 def _has_jax():
     require(find_spec("jax"), "JAX is missing; `make test-frameworks` installs it")
-
-
-def script(tmp_path, text):
-    (path := tmp_path / "job.py").write_text(text)
-    return path
 
 
 def outcomes(report):

@@ -8,7 +8,7 @@ import pytest
 
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers, keys
-from tests.nodes import FreshNode
+from tests.nodes import FreshNode, script
 from tests.processes import require
 
 HERE = Path(__file__).parent
@@ -77,11 +77,6 @@ print(build.build_cuda is changed, build.build_cpu is for_cpu)
 @pytest.fixture(autouse=True)
 def _has_warp():
     require(find_spec("warp"), "Warp is missing; `make test-frameworks` installs it")
-
-
-def script(tmp_path, text):
-    (path := tmp_path / "job.py").write_text(text)
-    return path
 
 
 def counts(report):
