@@ -12,7 +12,8 @@ from kernelcache.entries.entry import KERNEL, Entry, supersedes
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
 from kernelcache.events.counters import RUN_VARIABLE
-from kernelcache.events.event import BYPASS, MISS, Event
+from kernelcache.events.event import Event
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.imports import late

@@ -20,7 +20,7 @@ from kernelcache.entries.entry import (
 )
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
-from kernelcache.events.event import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.limits import cause_of

@@ -13,7 +13,8 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, CacheMissError
-from kernelcache.events.event import BYPASS, Event
+from kernelcache.events.event import Event
+from kernelcache.events.outcomes import BYPASS
 from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings, environment
 from kernelcache.support.table import Table

@@ -8,7 +8,7 @@ from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry, Recipe
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import CacheMissError
-from kernelcache.events.event import MISS
+from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once

@@ -10,7 +10,8 @@ from contextlib import suppress
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import KERNEL, Entry
 from kernelcache.events import slow_compiles
-from kernelcache.events.event import MISS, Events, is_in_a_run
+from kernelcache.events.event import Events, is_in_a_run
+from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import forks
 from kernelcache.support.log import warn

@@ -10,7 +10,8 @@ from kernelcache.entries.entry import NEEDS, Entry
 from kernelcache.entries.key import Key
 from kernelcache.entries.record import Record
 from kernelcache.events import recording
-from kernelcache.events.event import HIT, MEMORY, REMOTE, Event
+from kernelcache.events.event import MEMORY, REMOTE, Event
+from kernelcache.events.outcomes import HIT
 from kernelcache.storage.tier import Tier
 from kernelcache.support.imports import late
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kernelcache.cli import output
+from kernelcache.cli import layout, output
 from kernelcache.cli.entry_table import MAX_NAME, row_json
 from kernelcache.cli.options import FILE, all_option, json_option
 from kernelcache.entries.index_row import IndexRow
@@ -31,7 +31,7 @@ def diff(old_path: str, new_path: str, with_memos: bool, as_json: bool) -> None:
     short = short_ids(sorted({*old.ids(), *new.ids()}))
 
     def cells(word: str, row: IndexRow, reason: str = "") -> tuple[str, ...]:
-        return word, short[row.id], output.shortened(row.name, MAX_NAME) or "-", row.target or "-", reason
+        return word, short[row.id], layout.shortened(row.name, MAX_NAME) or "-", row.target or "-", reason
 
     def with_reason(word: str, change: Change) -> tuple[str, ...]:
         row, nearest = change.explanation.wanted, change.explanation.nearest

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kernelcache.cli import output
+from kernelcache.cli import layout, output
 from kernelcache.cli.fitting import Column, fitted
 from kernelcache.entries.entry import MEMO, TUNING
 from kernelcache.entries.index_row import IndexRow
@@ -46,7 +46,7 @@ def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit:
 
     columns = [
         Column("ID", [short.get(row.id, row.id[:8]) for row in rows]),
-        Column("NAME", [output.shortened(row.name, MAX_NAME) or "-" for row in rows], shrinks_to=20, keeps_end=True),
+        Column("NAME", [layout.shortened(row.name, MAX_NAME) or "-" for row in rows], shrinks_to=20, keeps_end=True),
         Column("TARGET", [row.target or "-" for row in rows], shrinks_to=10),
         Column("TOOLCHAIN", [row.toolchain or "-" for row in rows], worth=1),
         Column("SIZE", [format_size(row.bytes) for row in rows], is_number=True, worth=worth("size", 4)),
@@ -83,7 +83,7 @@ def groups_of(rows: Iterable[IndexRow], field: str) -> list[dict[str, Any]]:
 
 def group_columns(groups: Sequence[dict[str, Any]], field: str) -> list[Column]:
     """Makes the columns that every table of groups starts with."""
-    names = [output.shortened(each[field], MAX_NAME) or "-" for each in groups]
+    names = [layout.shortened(each[field], MAX_NAME) or "-" for each in groups]
     return [
         Column(field.upper(), names, shrinks_to=20, keeps_end=True),
         Column("ENTRIES", [f"{each['entries']:,}" for each in groups], is_number=True),

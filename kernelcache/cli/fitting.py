@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from kernelcache.cli import output
+from kernelcache.cli import layout
 from kernelcache.support.log import printable
 
 # No column is cut to less.
@@ -39,13 +39,13 @@ def fitted(columns: Sequence[Column], width: int | None) -> list[str]:
         widths = _shared_out(kept, wanted, full, width)
         for each in kept:
             cells = texts[each.heading]
-            texts[each.heading] = [output.shortened(text, widths[each.heading], each.keeps_end) for text in cells]
+            texts[each.heading] = [layout.shortened(text, widths[each.heading], each.keeps_end) for text in cells]
     rows = list(zip(*(texts[each.heading] for each in kept)))
-    return output.table_lines(None, rows, right=[at for at, each in enumerate(kept) if each.is_number])
+    return layout.table_lines(None, rows, right=[at for at, each in enumerate(kept) if each.is_number])
 
 
 def _room_left(columns: Sequence[Column], widths: dict[str, int], width: int) -> int:
-    return width - sum(widths[each.heading] for each in columns) - len(output.GAP) * (len(columns) - 1)
+    return width - sum(widths[each.heading] for each in columns) - len(layout.GAP) * (len(columns) - 1)
 
 
 def _shared_out(columns: Sequence[Column], wanted: dict[str, int], full: dict[str, int], width: int) -> dict[str, int]:

@@ -10,7 +10,6 @@ import click
 
 from kernelcache.cli import output
 from kernelcache.compilers.targets import target_patterns
-from kernelcache.entries.entry import encodable
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
 from kernelcache.events.counters import RUN_VARIABLE
@@ -20,6 +19,7 @@ from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store, store_in
 from kernelcache.support import units
+from kernelcache.support.units import encodable
 from kernelcache.workflows import job_names
 from kernelcache.workflows.transfer import DEFAULT_JOBS, RemoteEntries
 

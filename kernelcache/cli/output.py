@@ -7,14 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import click
-from rich.cells import cell_len, set_cell_size
 
+from kernelcache.cli.layout import table_lines
 from kernelcache.support.log import printable
 
 T = TypeVar("T")
-
-# Between two columns.
-GAP = "  "
 
 
 def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
@@ -61,26 +58,6 @@ def width() -> int | None:
     if asked.isdecimal() and "LINES" not in os.environ:
         return int(asked) or None
     return os.get_terminal_size(sys.stdout.fileno()).columns or None if sys.stdout.isatty() else None
-
-
-def shortened(text: str, room: int, keeps_end: bool = True) -> str:
-    """Cuts a text that takes more than `room` columns: in its middle, or else at its end."""
-    if cell_len(text) <= room:
-        return text
-    end = set_cell_size(text[::-1], room // 3)[::-1] if keeps_end else ""
-    return f"{set_cell_size(text, room - cell_len(end) - len('...'))}...{end}"
-
-
-def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Returns the lines that `table` prints."""
-    cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
-    laid_out = []
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
-        padded = [gap + cell if at in right else cell + gap for at, (cell, gap) in enumerate(zip(row, gaps))]
-        laid_out.append(GAP.join(padded).rstrip())
-    return laid_out
 
 
 def as_json(value: object) -> None:

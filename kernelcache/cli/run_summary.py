@@ -3,8 +3,8 @@
 import html
 from collections.abc import Iterable
 
-from kernelcache.cli import output
-from kernelcache.events.event import BYPASS, MISS
+from kernelcache.cli import layout
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
 from kernelcache.support.log import printable
 from kernelcache.support.units import counted, format_seconds
@@ -40,7 +40,7 @@ def totals_table(heading: str, groups: dict[str, Totals]) -> list[str]:
         (name, *(f"{count:,}" for count in sums[:3]), *map(format_seconds, sums[3:])) for name, sums in groups.items()
     ]
     header = (heading, "hits", "misses", "bypassed", "compiling", "avoided")
-    return output.table_lines(header, rows, right=(1, 2, 3, 4, 5))
+    return layout.table_lines(header, rows, right=(1, 2, 3, 4, 5))
 
 
 def total_line(report: RunReport) -> str:

@@ -12,7 +12,7 @@ from kernelcache.cli.options import JOB, json_option, open_cache, open_remote, r
 from kernelcache.cli.run_summary import summary_lines, total_line
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
-from kernelcache.events.event import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import RunReport
 from kernelcache.support.units import format_age, format_seconds, parse_path, tidy
 from kernelcache.workflows import shared_runs

@@ -15,6 +15,7 @@ from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
 from kernelcache.support.blob import Blob, Stream
 from kernelcache.support.files import draft_in
+from kernelcache.support.units import encodable
 
 # The name under which a record holds `Entry.binary` among its files.
 BINARY = "binary"
@@ -255,8 +256,3 @@ def _checked_map(name: str, given: Any, *kinds: type) -> dict[str, Any]:
         if not (isinstance(label, str) and isinstance(value, kinds)):
             require(f"{name}[{require(f'{name} key', label, str)!r}]", value, *kinds)
     return mapping
-
-
-def encodable(text: str) -> str:
-    """Escapes the lone surrogates that file names can bring, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -6,12 +6,10 @@ import msgpack
 import xxhash
 
 from kernelcache.entries.signing import Keys, hmac_alone, only_trusts
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob
 
-FORMAT_VERSION = 2
-# Those that are read, in the order in which they are looked for.
-VERSIONS = (2, 1)
 MAGIC = "kernelcache"
 # What msgpack, or picking its result apart, raises for bytes of another shape.
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException)

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import msgpack
 
-from kernelcache.entries.entry import KERNEL, Entry, encodable, require
-from kernelcache.entries.envelope import FORMAT_VERSION, MALFORMED
+from kernelcache.entries.entry import KERNEL, Entry, require
+from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.key import digest
+from kernelcache.entries.versions import FORMAT_VERSION
+from kernelcache.support.units import encodable
 
 # Longer key parts and details stand in an index row as their digest, so that listing stays cheap.
 MAX_INDEXED_PART = 16_384

@@ -8,7 +8,6 @@ import xxhash
 
 from kernelcache.entries.entry import KERNEL, Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
 from kernelcache.entries.envelope import (
-    FORMAT_VERSION,
     MALFORMED,
     Envelope,
     check_signature,
@@ -20,6 +19,7 @@ from kernelcache.entries.envelope import (
 from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.entries.signing import Keys
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.imports import late

@@ -4,7 +4,7 @@ import os
 import threading
 from typing import NamedTuple
 
-from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.versions import VERSIONS
 from kernelcache.events.slots import SlotFile
 from kernelcache.settings.folder import Folder
 from kernelcache.support import forks

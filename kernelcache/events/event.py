@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL
 from kernelcache.events.counters import RUN_VARIABLE, counters_for
+from kernelcache.events.outcomes import BYPASS, HIT, MISS
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, logger, printable, warn_once
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 else:
     journal = late("kernelcache.events.journal")
 
-HIT, MISS, BYPASS = "hit", "miss", "bypass"
 MEMORY, DISK, BUNDLE, REMOTE = "memory", "disk", "bundle", "remote"
 
 

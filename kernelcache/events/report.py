@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kernelcache.events.event import BYPASS, HIT, MISS
+from kernelcache.events.outcomes import BYPASS, HIT, MISS
 
 # Past this many, hits are left out first.
 MAX_EVENTS = 20_000

@@ -14,8 +14,8 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.server import page
 from kernelcache.server.access import Tokens
 from kernelcache.server.metrics import Metrics

@@ -16,7 +16,8 @@ from kernelcache.entries.record import Record, decode, encode_for_version_1, fit
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys, only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
-from kernelcache.events.event import DISK, HIT, MISS, Event, Events
+from kernelcache.events.event import DISK, Event, Events
+from kernelcache.events.outcomes import HIT, MISS
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.blob import Blob

@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.server.served import Served
 from kernelcache.storage.remote.backends.routes import NO_SUCH_ENTRY, PAD, PADDING

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from kernelcache.entries.envelope import FORMAT_VERSION
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.support.files import OpenFile, open_file

@@ -15,11 +15,12 @@ import msgpack
 import xxhash
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS, sign
+from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, decode
 from kernelcache.entries.signing import Keys
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.event import BUNDLE
 from kernelcache.storage import bundle_table

@@ -140,3 +140,8 @@ def counted(count: int, noun: str) -> str:
     """Writes a count with its noun, like 1 entry or 2 entries."""
     plural = {"entry": "entries", "miss": "misses"}.get(noun, noun + "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def encodable(text: str) -> str:
+    """Escapes the lone surrogates that file names can bring, which UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

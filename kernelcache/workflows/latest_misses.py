@@ -10,7 +10,7 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.run_entries import is_report
 from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id
 from kernelcache.events import run_log
-from kernelcache.events.event import MISS
+from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import refused_misses
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import tidy

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelcache.compilers.targets import PREWARM_VARIABLE, STAND_IN_VARIABLE, StandInUse, distinct_gpus
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import PrewarmError
-from kernelcache.events.event import BYPASS
+from kernelcache.events.outcomes import BYPASS
 from kernelcache.support.units import counted
 from kernelcache.workflows.command import CannotStart, Finished, run_command
 from kernelcache.workflows.prewarm_report import Report

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.entries.entry import encodable
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
-from kernelcache.events.event import BYPASS, MISS
 from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
 from kernelcache.settings.folder import Folder, can_write, choose_folder
 from kernelcache.settings.settings import Settings
@@ -20,6 +19,7 @@ from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn
+from kernelcache.support.units import encodable
 from kernelcache.workflows.command import Finished, Observed, run_command
 from kernelcache.workflows.secrets import masker
 

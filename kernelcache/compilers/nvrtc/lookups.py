@@ -16,9 +16,9 @@ from kernelcache.compilers.nvrtc import installed
 from kernelcache.compilers.nvrtc.disk import Disk, Inode
 from kernelcache.compilers.nvrtc.options import Options
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
-from kernelcache.entries.entry import encodable
 from kernelcache.entries.key import digest
 from kernelcache.settings.folder import Folder
+from kernelcache.support.units import encodable
 
 _HEADER_ENDINGS = re.compile(r"\.(?:h|hh|hpp|hxx|h\+\+|cuh|cu|inl|inc|ipp|tpp|tcc|def|c|cc|cpp|cxx)$", re.IGNORECASE)
 _HAS_DIRECTIVE = re.compile(rb"^\s*#\s*(?:include|define|ifn?def|pragma)\b", re.MULTILINE)

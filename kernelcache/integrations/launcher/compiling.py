@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import Client
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, encodable, entry_of
+from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry_of
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
@@ -25,6 +25,7 @@ from kernelcache.integrations.launcher.places import Places
 from kernelcache.integrations.launcher.watch import Watch, stamp_of
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.imports import late
+from kernelcache.support.units import encodable
 
 if TYPE_CHECKING:
     import tempfile

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.key import SIBLING_PREFIX
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.settings.folder import Folder
 from kernelcache.support.files import read_file
 from kernelcache.support.imports import late

@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder

@@ -8,12 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.envelope import FORMAT_VERSION, sign
+from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, in_current_format
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.storage.remote.headers import read_description

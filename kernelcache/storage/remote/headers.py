@@ -6,10 +6,11 @@ from typing import Any
 import msgpack
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.envelope import MAGIC, MALFORMED, VERSIONS
+from kernelcache.entries.envelope import MAGIC, MALFORMED
 from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.entries.record import MAX_HEADER_BYTES
+from kernelcache.entries.versions import VERSIONS
 from kernelcache.errors import DamagedRecord
 
 # Most headers fit, so that one read describes an entry.

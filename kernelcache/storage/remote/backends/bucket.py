@@ -15,8 +15,8 @@ from urllib.parse import unquote
 
 from obstore import exceptions
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import root_name

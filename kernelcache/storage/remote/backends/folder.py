@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder, remove_tree

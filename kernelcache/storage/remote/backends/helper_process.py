@@ -14,8 +14,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress

@@ -14,10 +14,10 @@ import msgpack
 import urllib3
 from urllib3 import exceptions
 
-from kernelcache.entries.envelope import FORMAT_VERSION
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
 from kernelcache.entries.signing import Keys
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import ArgumentError
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.storage.remote import progress

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import redis
 from redis.exceptions import ClusterDownError, RedisClusterException
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from obstore.store import S3Store
 
-from kernelcache.entries.envelope import VERSIONS
+from kernelcache.entries.versions import VERSIONS
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Refusal, RemoteFault

@@ -1,0 +1,3 @@
+"""What can become of a claim."""
+
+HIT, MISS, BYPASS = "hit", "miss", "bypass"
