@@ -2,10 +2,6 @@
 
 import typing as _typing
 
-from kernelcache.cache.cache import Cache, add_bundle
-from kernelcache.cache.claim import Claim
-from kernelcache.entries.entry import Entry, Recipe
-from kernelcache.entries.key import Key
 from kernelcache.errors import (
     ArgumentError,
     BundleError,
@@ -16,8 +12,15 @@ from kernelcache.errors import (
     PrewarmError,
     TraceError,
 )
-from kernelcache.events.counters import Stats, stats
 from kernelcache.support import imports as _imports
+
+# Our own commands import only what they use, since a job or a build waits for them.
+if not _imports.is_our_command():
+    from kernelcache.cache.cache import Cache, add_bundle
+    from kernelcache.cache.claim import Claim
+    from kernelcache.entries.entry import Entry, Recipe
+    from kernelcache.entries.key import Key
+    from kernelcache.events.counters import Stats, stats
 
 # The import of kernelcache loads none of these, nor NumPy, until a program asks for one.
 if _typing.TYPE_CHECKING:
@@ -34,6 +37,11 @@ else:
     _ON_FIRST_USE = {
         name: _imports.late(f"{__name__}.{module}")
         for module, names in {
+            "cache.cache": ["Cache", "add_bundle"],
+            "cache.claim": ["Claim"],
+            "entries.entry": ["Entry", "Recipe"],
+            "entries.key": ["Key"],
+            "events.counters": ["Stats", "stats"],
             "compilers.compile_cuda": ["compile_cuda"],
             "integrations.cupy": ["install_cupy"],
             "integrations.installing": ["install"],

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len
-
 from kernelcache.cli import layout
 from kernelcache.support.log import printable
 
@@ -31,7 +29,7 @@ def fitted(columns: Sequence[Column], width: int | None) -> list[str]:
     texts = {each.heading: [printable(text) for text in (each.heading, *each.cells)] for each in columns}
     kept = list(columns)
     if width is not None:
-        full = {heading: max(map(cell_len, cells)) for heading, cells in texts.items()}
+        full = {heading: max(map(layout.room_for, cells)) for heading, cells in texts.items()}
         wanted = {each.heading: min(full[each.heading], each.shrinks_to or full[each.heading]) for each in columns}
         for column in sorted((each for each in columns if each.worth), key=lambda each: each.worth or 0):
             if _room_left(kept, wanted, width) < 0:

@@ -1,13 +1,19 @@
 """Writes a run's report for people: as the lines that end `run`, and as a GitHub Actions step summary."""
 
-import html
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from kernelcache.cli import layout
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
+from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.units import counted, format_seconds
+
+if TYPE_CHECKING:
+    import html
+else:
+    html = late("html")
 
 _MISSES_SHOWN = 5
 _REASONS_SHOWN = 10

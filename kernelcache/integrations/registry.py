@@ -5,7 +5,10 @@ through `Cache.claim`. It raises if it cannot. Another package adds one as an en
 `kernelcache.adapters`, named as the library is imported.
 """
 
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -82,12 +85,33 @@ def all_adapters() -> dict[str, Adapter]:
     """Lists the built-in adapters and those of installed packages, by name. A built-in one cannot be replaced."""
     adapters = dict(BUILT_IN)
     try:
-        for point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        for point in metadata.entry_points(group=ENTRY_POINT_GROUP) if _may_have_other_adapters() else ():
             adapters.setdefault(point.name, Adapter(point.name, point.value.partition("[")[0].replace(" ", "")))
     # Any package's broken metadata ends the whole search.
     except Exception as error:
         warn_once(ENTRY_POINT_GROUP, f"other packages' adapters cannot be listed: {error!r}.")
     return adapters
+
+
+def _may_have_other_adapters() -> bool:
+    """Whether any package names our group. Asking importlib.metadata would double the time before each job starts."""
+    if "importlib.metadata" in sys.modules or any(hasattr(each, "find_distributions") for each in _added_finders()):
+        return True
+    for folder in sys.path:
+        if os.path.isfile(folder) or folder.endswith(".egg"):
+            return True
+        with suppress(OSError):
+            for name in os.listdir(folder or "."):
+                if name.lower().endswith(("dist-info", "egg-info")):
+                    with suppress(OSError), open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+                        if ENTRY_POINT_GROUP.encode() in file.read():
+                            return True
+    return False
+
+
+def _added_finders() -> list[object]:
+    # Python's own are classes.
+    return [finder for finder in sys.meta_path if not isinstance(finder, type)]
 
 
 def is_on(name: str) -> bool:

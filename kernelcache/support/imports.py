@@ -103,7 +103,7 @@ def import_all_if_root() -> None:
     Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
     stands for the installed packages.
     """
-    if os.geteuid() != 0 or _is_our_command():
+    if os.geteuid() != 0 or is_our_command():
         return
     ours_is_open = _is_open_to_all(__file__)
     if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):
@@ -113,7 +113,7 @@ def import_all_if_root() -> None:
                 module._load()
 
 
-def _is_our_command() -> bool:
+def is_our_command() -> bool:
     """Whether this process is `kernelcache` or `kernelcache-cc`, which keep their privileges and delay a job."""
     # While `python -m` imports a module's package, the module's name is only in the original arguments.
     is_module = sys.argv[:1] == ["-m"] and len(sys.orig_argv) >= len(sys.argv)

@@ -8,19 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.entries.record import Record
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import slow_compiles
 from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
 from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.recording import RECORDING_VARIABLE, noted
 from kernelcache.events.report import ReportedEvent
 from kernelcache.integrations.installing import add_hook_to
 from kernelcache.settings.folder import Folder
+from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn, warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.entries.record import Record
+    from kernelcache.events import recording
+else:
+    recording = late("kernelcache.events.recording")
 
 _PASSED_ON = (
     signal.SIGHUP,
@@ -60,7 +65,7 @@ class Finished(NamedTuple):
     status: int
     observed: Observed
     # Every entry that it used, in the order of their ids, if it was recorded.
-    records: list[Record]
+    records: list["Record"]
     # Why the recording is not whole, or "".
     recording_fault: str = ""
 
@@ -84,7 +89,7 @@ def run_command(
         add_hook_to(environment)
         prepended = {RUN_VARIABLE: tally}
         if record:
-            prepended[RECORDING_VARIABLE] = tally
+            prepended[recording.RECORDING_VARIABLE] = tally
         for name, first in prepended.items():
             environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
@@ -96,7 +101,7 @@ def run_command(
             raise CannotStart(command[0], error) from None
         observed = watcher.observed()
         try:
-            return Finished(status, observed, list(noted(tally)) if record else [])
+            return Finished(status, observed, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:
             return Finished(status, observed, [], str(error))
 

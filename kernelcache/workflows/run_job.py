@@ -14,7 +14,6 @@ from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
 from kernelcache.settings.folder import Folder, can_write, choose_folder
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.local.store import store_in
 from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
@@ -24,9 +23,11 @@ from kernelcache.workflows.command import Finished, Observed, run_command
 from kernelcache.workflows.secrets import masker
 
 if TYPE_CHECKING:
+    from kernelcache.storage.local import store
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
     from kernelcache.workflows import miss_reasons, prefetch, shared_runs
 else:
+    store = late("kernelcache.storage.local.store")
     miss_reasons = late("kernelcache.workflows.miss_reasons")
     prefetch = late("kernelcache.workflows.prefetch")
     shared_runs = late("kernelcache.workflows.shared_runs")
@@ -63,7 +64,9 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
         nonlocal breakers, ahead
         if folder and (settings.remote or folder.network):
             breakers = shared_runs.breakers_for(folder, settings)
-            ahead = prefetch.Prefetch(job, breakers[-1], settings, store_in(folder), lambda: list(journal.used_ids))
+            ahead = prefetch.Prefetch(
+                job, breakers[-1], settings, store.store_in(folder), lambda: list(journal.used_ids)
+            )
             ahead.start()
 
     if report_path:

@@ -170,3 +170,19 @@ for number in range(12):
     assert "3 more reasons" in others
     assert last.startswith("kernelcache: 0 hits, 0 misses, 28 bypassed")
     assert len(lines) == 12
+
+
+def test_a_job_does_not_wait_for_imports_that_it_does_not_need(folder):
+    printed = subprocess.run([RUN[0], "-X", "importtime", *RUN[1:], "true"], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
+    assert "kernelcache.workflows.run_job" in imported
+    assert imported & {"click", "numpy", "sqlite3", "rich", "importlib.metadata", "kernelcache.cache"} == set()
+
+
+def test_a_bad_or_misspelt_variable_is_named_with_no_option_too(folder, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_STRCT", "1")
+    assert under_run("true").stderr.count("did you mean KERNELCACHE_STRICT?") == 1
+    monkeypatch.setenv("KERNELCACHE_STRICT", "perhaps")
+    refused = under_run("echo", "ran")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "KERNELCACHE_STRICT: 'perhaps'" in refused.stderr

@@ -7,18 +7,20 @@ import os
 import re
 import sys
 from collections.abc import Callable, MutableMapping
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.events import recording
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
+    import pathlib
     import shlex
 
+    from kernelcache.events import recording
     from kernelcache.integrations import seams
 else:
+    pathlib = late("pathlib")
+    recording = late("kernelcache.events.recording")
     shlex = late("shlex")
     seams = late("kernelcache.integrations.seams")
 
@@ -71,7 +73,7 @@ def _write_for_flashinfer(original: Callable[..., Any], path: Any, content: str,
 
 def _is_built(build_file: Any, content: str) -> bool:
     """Whether ninja has run this file without the launcher. A changed command would make it build everything again."""
-    path = Path(build_file)
+    path = pathlib.Path(build_file)
     has_run = path.with_name(".ninja_log").exists() and path.exists()
     # A recording must hold every kernel.
     return has_run and path.read_text() == content and not recording.is_under_way()
