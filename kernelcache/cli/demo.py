@@ -10,19 +10,23 @@ from typing import Any
 import click
 
 from kernelcache.cli import output
-from kernelcache.support.units import format_seconds
+from kernelcache.support.units import counted, format_seconds
 
 _COUNTERS = ("compiles", "misses", "disk_hits", "memory_hits", "errors")
 
 
 @click.command()
 def demo() -> None:
-    """Run a workload in two fresh processes, and show cold beside warm. It uses a temporary cache."""
+    """Show a cold start, a warm one, a second node and a miss.
+
+    It uses a temporary cache, and a temporary folder as the remote.
+    """
     with tempfile.TemporaryDirectory(prefix="kernelcache-demo-") as folder:
-        cold, warm = (_run(folder) for _ in output.progress(range(2), "Running cold, then warm"))
+        nodes = output.progress(["first", "first", "second"], "Running cold, warm, and on a second node")
+        cold, warm, second = (_run(folder, node) for node in nodes)
     rows = [
-        (first["name"], first["target"], first["what"], *_compared(first["seconds"], second["seconds"]))
-        for first, second in zip(cold["rows"], warm["rows"])
+        (first["name"], first["target"], first["what"], *_compared(first["seconds"], again["seconds"]))
+        for first, again in zip(cold["rows"], warm["rows"])
     ]
     if rows:
         totals = _compared(*(sum(row["seconds"] for row in run["rows"]) for run in (cold, warm)))
@@ -32,19 +36,31 @@ def demo() -> None:
         counts = [(name, str(cold["stats"][name]), str(warm["stats"][name])) for name in _COUNTERS]
         output.table(("COUNTER", "COLD", "WARM"), counts, right=(1, 2))
         output.line()
+        _print_second_node(second)
     output.lines("\n".join(cold["notes"]))
     sys.exit(0 if rows else 1)
+
+
+def _print_second_node(run: Any) -> None:
+    hits, compiles = counted(run["stats"]["remote_hits"], "hit"), counted(run["stats"]["compiles"], "compile")
+    seconds = format_seconds(sum(row["seconds"] for row in run["rows"]))
+    output.line(f"A second node, with an empty cache and the same remote: {hits}, {compiles}, {seconds}.")
+    if run["miss"]:
+        output.line("There softmax is then given float64:")
+        output.lines(run["miss"], indent="  ")
+    output.line()
 
 
 def _compared(cold: float, warm: float) -> tuple[str, str, str]:
     return format_seconds(cold), format_seconds(warm), f"{cold / warm:.0f}x"
 
 
-def _run(folder: str) -> Any:
+def _run(folder: str, node: str) -> Any:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     # NVRTC's own cache would make the cold run look better than it is.
-    environment |= {"KERNELCACHE_DIR": folder, "KERNELCACHE_CONFIG": "none", "CUDA_CACHE_DISABLE": "1"}
-    command = [sys.executable, "-m", "kernelcache.cli.demo_workload"]
+    environment |= {"CUDA_CACHE_DISABLE": "1", "KERNELCACHE_CONFIG": "none", "KERNELCACHE_REMOTE_TIMEOUT": "30"}
+    environment |= {"KERNELCACHE_DIR": f"{folder}/{node}", "KERNELCACHE_REMOTE": f"{folder}/remote"}
+    command = [sys.executable, "-m", "kernelcache.cli.demo_workload", *(["--miss"] if node == "second" else [])]
     finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
     if finished.returncode:
         raise click.ClickException(f"the demo's workload failed with status {finished.returncode}")

@@ -1,13 +1,15 @@
 """What `kernelcache demo` runs in each of its processes. It prints one line of JSON."""
 
 import json
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kernelcache.errors import CompileError, DeviceError
+from kernelcache.cache.cache import Cache
+from kernelcache.errors import CacheMissError, CompileError, DeviceError
 from kernelcache.events.counters import stats
 from kernelcache.jitting.devices.cuda import CudaDevice, current_device
 from kernelcache.jitting.jitted import jit
@@ -64,6 +66,15 @@ def _compile_only(function: Callable[..., Any], arguments: list[Any], gpu: CudaD
     return time.perf_counter() - started
 
 
+def _explained_miss(target: str) -> str:
+    """Asks for softmax in another dtype. Strict mode explains the miss, and spares the demo a compile."""
+    try:
+        jit(softmax, cache=Cache(strict=True)).compile(np.ones((64, 256), np.float64), target=target)
+    except CacheMissError as miss:
+        return str(miss).partition("\nSearched:")[0]
+    return ""
+
+
 def main() -> None:
     """Times each function, and prints the result as JSON."""
     rows: list[dict[str, Any]] = []
@@ -85,7 +96,9 @@ def main() -> None:
                 notes.insert(0, f"The results on {target} match NumPy's.")
         except CompileError as error:
             notes.append(f"Skipped {target}: {error}.")
-    print(json.dumps({"rows": rows, "notes": notes, "stats": stats()._asdict()}))
+    counts = stats()._asdict()
+    miss = _explained_miss(rows[-1]["target"]) if rows and "--miss" in sys.argv else ""
+    print(json.dumps({"rows": rows, "notes": notes, "stats": counts, "miss": miss}))
 
 
 if __name__ == "__main__":
