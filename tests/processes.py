@@ -17,6 +17,8 @@ PRELUDE = "import json, os, signal, sys, threading, time\nimport numpy as np\nim
 # A prelude for tests of what gets imported. It passes for a user other than root, who preloads some modules.
 NOT_ROOT = "import os, sys\nos.geteuid = lambda: 1000\n"
 TIMEOUT = 240
+# The start of the one kind of reason to skip that CI allows outside the GPU tier.
+NEEDS_ROOT = "needs root: "
 
 
 def start(code, *args, env=None, wrapper=(), prelude=PRELUDE, **options):
@@ -56,6 +58,13 @@ def require(available, reason):
     """Skips on a contributor's machine, and fails in CI, where only GPU tests may skip."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_privilege(available, reason):
+    """As `require`, but for a user other than root it skips in CI too, since nothing can be installed to help."""
+    if not available and os.geteuid() != 0:
+        pytest.skip(f"{NEEDS_ROOT}{reason}")
+    require(available, reason)
 
 
 def wait_until(condition):

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import NEEDS_ROOT
+
 TESTS = Path(__file__).parent
 FRAMEWORKS = TESTS / "frameworks"
 # These count as `slow` without a marker: they wait for timeouts, servers or a browser.
@@ -109,7 +111,12 @@ class _OptionalModule(pytest.Module):
 
 
 def _forbid_skip_in_ci(report):
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+    if (
+        os.environ.get("CI")
+        and report.skipped
+        and not hasattr(report, "wasxfail")
+        and NEEDS_ROOT not in report.longrepr[2]
+    ):
         report.outcome = "failed"
         report.longrepr = f"with CI set, only GPU tests may skip. {report.longrepr[2]}"
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.artifacts import record_files
 from tests.cli.test_run import under_run
-from tests.processes import finish, race, require, run, start
+from tests.processes import finish, race, require_privilege, run, start
 
 JOB = Path(__file__).with_name("triton_job.py")
 RUN_JOB = f"import runpy; runpy.run_path({str(JOB)!r}, run_name='__main__')\n"
@@ -127,7 +127,9 @@ def test_a_failed_compile_whose_error_is_kept_holds_nobody_up(folder, cli):
 
 def test_a_launcher_loads_where_tmpdir_is_noexec(tmp_path, own_folder, cli):
     unshare = ["unshare", "--map-root-user", "--mount"]
-    require(shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no mount namespaces")
+    require_privilege(
+        shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no mount namespaces"
+    )
     (tmp_path / "tmp").mkdir()
     mount = "import subprocess; subprocess.run('mount -t tmpfs -o noexec none $TMPDIR', shell=True, check=True)"
     for hits in (0, 1):

@@ -12,7 +12,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.settings import mounts
 from tests.artifacts import entry, key, snapshot, store_of
-from tests.processes import require, run, start
+from tests.processes import require_privilege, run, start
 
 ALICE, BOB, TEAM = 61_001, 61_002, 61_000
 # What the job will need is imported first, as the interpreter may be in a folder that only root can read.
@@ -25,7 +25,7 @@ print(json.dumps([kc.stats().disk_hits, kc.stats().compiles]))
 
 
 def as_user(uid):
-    require(os.geteuid() == 0, "it takes root to be another user")
+    require_privilege(os.geteuid() == 0, "to be another user")
     return BECOME.format(uid=uid, team=TEAM)
 
 
@@ -58,7 +58,9 @@ def test_looking_creates_nothing(place, cli):
 
 def test_a_full_disk(place):
     unshare = ["unshare", "--map-root-user", "--mount"]
-    require(shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no mount namespaces")
+    require_privilege(
+        shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no mount namespaces"
+    )
     code = f"""
     import subprocess
     disk = os.environ["TMPDIR"]

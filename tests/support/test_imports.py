@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kernelcache.support.imports import import_now
-from tests.processes import NOT_ROOT, ROOT, require, run
+from tests.processes import NOT_ROOT, ROOT, require_privilege, run
 
 
 def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
@@ -24,7 +24,7 @@ def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
 
 
 def test_a_process_that_drops_its_privileges_can_use_a_package_that_only_root_may_read(tmp_path):
-    require(os.geteuid() == 0, "it takes root to be another user")
+    require_privilege(os.geteuid() == 0, "to be another user")
     shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
     (tmp_path / "closed").chmod(0o700)
     code = """
