@@ -15,9 +15,9 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.events.event import Events
 from kernelcache.server.access import Tokens
 from kernelcache.server.lookups import Lookups
@@ -57,7 +57,12 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         return PlainTextResponse("ok\n")
 
     def listing(version: int, request: Request) -> Response:
-        if not re.fullmatch("[0-9a-f]{0,64}", prefix := request.query_params.get("prefix", "")):
+        query = request.query_params
+        if ID.fullmatch(like := query.get("like", "")):
+            return JSONResponse(served.listing_like(like, query.get("name", ""), query.get("target", ""), version))
+        if query.get("sample") == "1":
+            return JSONResponse(served.sample_of_version_1(version))
+        if not re.fullmatch("[0-9a-f]{0,64}", prefix := query.get("prefix", "")):
             raise HTTPException(400, "a prefix is the start of an id")
         rows = served.listing(prefix, version)
         from_thread.run_sync(partial(lookups.listed, request.client, prefix, is_empty=not rows))

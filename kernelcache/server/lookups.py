@@ -10,9 +10,9 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.run_entries import is_report
-from kernelcache.events.event import MISS, Event, Events
-from kernelcache.storage.remote.job_lists import is_job_list
+from kernelcache.entries.run_entries import is_run_data
+from kernelcache.events.event import Event, Events
+from kernelcache.events.outcomes import MISS
 
 # How long a job gets to come back for another build.
 _FOLLOW_UP_SECONDS = 3.0
@@ -39,7 +39,7 @@ class Lookups:
         """Notes that an entry was asked for and is not here."""
         kernel = entry_id[:HALF_ID]
         self._note(connection, kernel)
-        if _is_about_runs(kernel):
+        if is_run_data(kernel):
             return
         if has_other_builds and (connection, kernel) not in self._undecided:
             timer = asyncio.get_running_loop().call_later(_FOLLOW_UP_SECONDS, self._decide, connection, kernel)
@@ -49,7 +49,7 @@ class Lookups:
 
     def listed(self, connection: Hashable, prefix: str, *, is_empty: bool) -> None:
         """Notes a listing. Only one of a kernel's builds is a lookup."""
-        if len(prefix) == HALF_ID and not _is_about_runs(prefix):
+        if len(prefix) == HALF_ID and not is_run_data(prefix):
             if is_empty and self._latest.get(connection) != prefix:
                 self._count_miss()
             self._note(connection, prefix)
@@ -66,7 +66,3 @@ class Lookups:
 
     def _count_miss(self) -> None:
         self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
-
-
-def _is_about_runs(kernel: str) -> bool:
-    return is_report(kernel) or is_job_list(kernel)

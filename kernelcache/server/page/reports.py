@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelcache.entries.run_entries import REPORT_PREFIX, report_key
 from kernelcache.errors import DamagedRecord
 from kernelcache.events import run_log
-from kernelcache.events.event import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport
 from kernelcache.server.served import Served
 from kernelcache.workflows import shared_runs

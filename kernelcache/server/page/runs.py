@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelcache.entries.selection import NoSuchEntry
 from kernelcache.errors import ArgumentError
-from kernelcache.events.event import BYPASS, HIT, MISS
+from kernelcache.events.outcomes import BYPASS, HIT, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, totals_by
 from kernelcache.server.page.hit_rate import history_of
 from kernelcache.server.page.query import Query, paged

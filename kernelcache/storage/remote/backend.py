@@ -8,11 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.envelope import FORMAT_VERSION, sign
+from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, in_current_format
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.storage.remote.headers import read_description
@@ -89,6 +91,14 @@ class Remote(ABC):
     def entries(self, prefix: str = "") -> dict[str, Listed]:
         """Lists each id once."""
         return {each.id: each for each in reversed(self.list(prefix))}
+
+    def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
+        """Lists entries to compare misses with: all of the cache's, unless the remote can search by name."""
+        return {entry_id: each for entry_id, each in self.entries().items() if not is_run_data(entry_id)}
+
+    def holds_version_1(self) -> bool:
+        """Whether it has any record of format version 1."""
+        return any(each.version == 1 for each in self.list())
 
     def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027
         """Tells a remote that keeps times of use that a job has used these entries, from wherever it had them."""
