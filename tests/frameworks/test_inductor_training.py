@@ -7,7 +7,7 @@ import pytest
 from tests.nodes import FreshNode
 from tests.processes import ROOT, require
 
-SCRIPTS = {"torch": ROOT / "examples/train_torch.py", "transformers": ROOT / "tools/train_llama.py"}
+SCRIPTS = {"torch": ROOT / "examples/train_torch.py", "transformers": ROOT / "tools/bench/jobs/train_llama.py"}
 FUNCTIONS = {"torch": "Transformer.forward", "transformers": "LlamaForCausalLM.forward"}
 
 

@@ -1,4 +1,4 @@
-"""Remotes behind a narrow or a long link. What that costs in seconds is in tools/bench_remote.py."""
+"""Remotes behind a narrow or a long link. What that costs in seconds is in `tools/bench remote`."""
 
 from concurrent.futures import ThreadPoolExecutor
 

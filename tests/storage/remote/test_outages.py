@@ -1,4 +1,4 @@
-"""A remote that is dead, hung, slow or closed to us. What each costs in seconds is in tools/bench_remote.py."""
+"""A remote that is dead, hung, slow or closed to us. What each costs in seconds is in `tools/bench remote`."""
 
 import threading
 import time

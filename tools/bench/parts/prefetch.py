@@ -17,7 +17,7 @@ from bench_remote import compiled
 
 import kernelcache as kc
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 from tests import servers
 from tests.proxy import Proxy
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-EXAMPLE = Path(__file__).resolve().parent.parent / "examples/train_mlp.py"
+EXAMPLE = Path(__file__).resolve().parents[3] / "examples/train_mlp.py"
 TARGETS = "sm_80,sm_86,sm_90,sm_100"
 
 

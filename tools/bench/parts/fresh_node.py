@@ -13,12 +13,12 @@ import time
 from functools import partial
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(ROOT))
 from tests import servers  # noqa: E402
 from tests.nodes import FreshNode  # noqa: E402
 
-TORCH_JOBS = {"transformer": ROOT / "examples/train_torch.py", "llama": ROOT / "tools/train_llama.py"}
+TORCH_JOBS = {"transformer": ROOT / "examples/train_torch.py", "llama": ROOT / "tools/bench/jobs/train_llama.py"}
 # Runs a script between Mega-Cache's two calls. Loading the artifacts is left off the clock.
 MEGA_CACHE = """
 import pathlib, runpy, sys, torch

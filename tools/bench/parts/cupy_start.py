@@ -15,11 +15,12 @@ import tempfile
 import time
 from pathlib import Path
 
-TOOLS = Path(__file__).resolve().parent
+TOOLS = Path(__file__).resolve().parents[2]
 PACKAGES = (f"{TOOLS.parent}[nvrtc13]", "cupy-cuda13x", "nvidia-cuda-runtime==13.*")
 
 
 def measure(through):
+    sys.path.append(str(TOOLS))
     import cupy_modules
     import xxhash
 

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(ROOT))
 from kernelcache.integrations.launcher.wiring import LAUNCHER  # noqa: E402
 from tests.nodes import FreshNode  # noqa: E402

@@ -18,7 +18,7 @@ import numpy as np
 
 import kernelcache as kc
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 from tests import servers
 
 UNARY = (np.exp, np.tanh, np.sqrt, np.log, np.negative, np.ceil, np.abs, np.square, np.floor, np.log1p)

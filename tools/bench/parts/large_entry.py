@@ -20,7 +20,7 @@ from pathlib import Path
 
 import kernelcache as kc
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 from tests import servers
 from tests.proxy import Proxy
 
