@@ -1,6 +1,7 @@
-"""kernelcache beside its peers: `python tools/bench`. The peers come with the `bench` extra.
+"""Every benchmark: `python tools/bench [PART...]`. The peers come with the `bench` extra.
 
-Every figure is from a new process, and the peers take turns. Each result is checked against NumPy's.
+With no part named it runs those of kc.jit. Every figure is from a new process, and the peers take turns.
+Each result is checked against NumPy's.
 With --against, an earlier commit of kernelcache takes the peers' place.
 """
 
@@ -12,9 +13,11 @@ import os
 import platform
 import re
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
+import scripts
 from against import Against
 from chart import draw
 from peers import NAMES
@@ -142,7 +145,12 @@ def describe_machine():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    # As pip does for every package that it installs, but not for a checkout.
+    compileall.compile_dir(Path(importlib.util.find_spec("kernelcache").origin).parent, quiet=1)
+    scripts.become_if_named(sys.argv[1:])
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=scripts.described(), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--rounds", type=int, default=21)
     output = parser.add_mutually_exclusive_group()
@@ -151,8 +159,6 @@ def main():
     options = parser.parse_args()
     if not set(options.parts) <= set(PARTS) or options.rounds < 1:
         parser.error(f"the parts are {', '.join(PARTS)}, and there must be a round")
-    # As pip does for every package that it installs, but not for a checkout.
-    compileall.compile_dir(Path(importlib.util.find_spec("kernelcache").origin).parent, quiet=1)
     describe_machine()
     with tempfile.TemporaryDirectory() as folder:
         bench = Against(folder, options.rounds, options.against) if options.against else Bench(folder, options.rounds)

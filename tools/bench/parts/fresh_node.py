@@ -1,4 +1,4 @@
-"""Jobs under torch.compile, JAX and Warp: cold, with the library's own folder warm, and on a fresh node.
+"""Jobs under torch.compile, Triton, CuPy, JAX and Warp: cold, with the library's own folder warm, and on a fresh node.
 
 Every figure is from a new process. A fresh node has an empty HOME and TMPDIR, and the script at another path.
 """
@@ -102,14 +102,15 @@ class TorchBench:
 class Rows:
     """Times one script in several settings, which take turns, and checks that it prints the same results in each."""
 
-    def __init__(self, folder, script, *arguments, results):
+    def __init__(self, folder, script, *arguments, results, beside=()):
+        self.beside = [ROOT / path for path in beside]
         self.folder, self.script, self.arguments = Path(tempfile.mkdtemp(dir=folder)), ROOT / script, arguments
         self.remote, self.bundle = self.folder / "remote", self.folder / "job.kcb"
         self.results_start_with, self.results = results, set()
         self.figures = {}
 
     def node(self, remote=None, strict=False, **variables):
-        node = FreshNode(tempfile.mkdtemp(dir=self.folder), self.script, remote=remote, strict=strict)
+        node = FreshNode(tempfile.mkdtemp(dir=self.folder), self.script, *self.beside, remote=remote, strict=strict)
         node.environment |= {name: str(value) for name, value in variables.items()}
         return node
 
@@ -197,8 +198,20 @@ def bench_warp(folder, options):
         rows.print("Warp's own warm folder")
 
 
+def bench_compiles(folder, options, library, beside=()):
+    rows = Rows(folder, f"tools/bench/jobs/compile_{library.lower()}.py", results="kernels", beside=beside)
+    rows.cold(options.cold_rounds)
+    warm = rows.node()
+    warm.run(cached=False)
+    for _ in range(options.rounds):
+        rows.run(f"{library}'s own warm folder", warm, cached=False)
+        rows.fresh_nodes()
+    rows.print(f"{library}'s own warm folder")
+
+
 JOBS = {name: partial(bench_torch, script=script) for name, script in TORCH_JOBS.items()}
-JOBS |= {"jax": bench_jax, "warp": bench_warp}
+JOBS |= {"jax": bench_jax, "warp": bench_warp, "triton": partial(bench_compiles, library="Triton")}
+JOBS["cupy"] = partial(bench_compiles, library="CuPy", beside=["tools/cupy_modules.py"])
 
 
 def main():
