@@ -103,7 +103,7 @@ def import_all_if_root() -> None:
     Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
     stands for the installed packages.
     """
-    if os.geteuid() != 0 or is_our_command():
+    if os.geteuid() != 0 or is_our_command() or _is_for_an_adapter():
         return
     ours_is_open = _is_open_to_all(__file__)
     if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):
@@ -111,6 +111,14 @@ def import_all_if_root() -> None:
         for module in _declared:
             if not (ours_is_open and module._names[-1] in _NEED_NOTHING_MORE):
                 module._load()
+
+
+def _is_for_an_adapter() -> bool:
+    """Whether the start-up hook is importing us, and not the program.
+
+    An adapter that can no longer import leaves its library to go on alone, so the job need not pay for that case.
+    """
+    return any(getattr(finder, "kernelcache_is_importing", False) for finder in sys.meta_path)
 
 
 def is_our_command() -> bool:

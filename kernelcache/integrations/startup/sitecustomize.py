@@ -28,11 +28,7 @@ _MAX_NOTES_BYTES = 1 << 20
 
 def watch(names: "list[str]") -> None:
     """Runs each library's adapter once: now if the library is imported, and otherwise after its import."""
-    # This file is loaded under two names if a program under `kernelcache run` calls `install`.
-    finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_names")), None)
-    if finder is None:
-        finder = _AfterImport()
-        sys.meta_path.insert(0, finder)
+    finder = _finder()
     for name in names:
         if name not in finder.kernelcache_names:
             finder.kernelcache_names.add(name)
@@ -40,11 +36,22 @@ def watch(names: "list[str]") -> None:
                 _activate(name, sys.modules[name])
 
 
+def _finder() -> "Any":
+    # This file is loaded under two names if a program under `kernelcache run` calls `install`.
+    finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_names")), None)
+    if finder is None:
+        finder = _AfterImport()
+        sys.meta_path.insert(0, finder)
+    return finder
+
+
 class _AfterImport:
     """A finder that finds nothing itself, and wraps the loaders of the libraries that it awaits."""
 
     def __init__(self) -> None:
         self.kernelcache_names: set[str] = set()
+        # Read by kernelcache's own import.
+        self.kernelcache_is_importing = False
         # Another hook of this kind, which it asks, asks it in turn.
         self._finding: set[str] = set()
 
@@ -83,14 +90,22 @@ def _activate(name: str, library: "Any") -> None:
     if name in UNCOVERED.split(",") and name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
         return _note_not_covered(name, "there is no adapter for it")
     try:
-        from kernelcache.integrations.registry import activate
-
-        name, why_not = activate(name, library)
+        name, why_not = _import_registry().activate(name, library)
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
     if why_not:
         _note_not_covered(name, why_not)
+
+
+def _import_registry() -> "Any":
+    finder = _finder()
+    finder.kernelcache_is_importing = True
+    try:
+        from kernelcache.integrations import registry
+    finally:
+        finder.kernelcache_is_importing = False
+    return registry
 
 
 def _note_not_covered(name: str, why: str) -> None:
