@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import NEEDS_ROOT
+
 TESTS = Path(__file__).parent
 FRAMEWORKS = TESTS / "frameworks"
 # These count as `slow` without a marker: they wait for timeouts, servers or a browser.
@@ -21,7 +23,6 @@ SLOW = (
     "test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning",
     "test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment",
     "test_s3_takes_the_standard_variables_and_profiles",
-    "test_the_page_in_a_browser",
     "test_the_stress_tool_finds_nothing",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
@@ -109,7 +110,12 @@ class _OptionalModule(pytest.Module):
 
 
 def _forbid_skip_in_ci(report):
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+    if (
+        os.environ.get("CI")
+        and report.skipped
+        and not hasattr(report, "wasxfail")
+        and NEEDS_ROOT not in report.longrepr[2]
+    ):
         report.outcome = "failed"
         report.longrepr = f"with CI set, only GPU tests may skip. {report.longrepr[2]}"
 

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
 from kernelcache.support.imports import import_now
-from tests.processes import NOT_ROOT, ROOT, require, run
+from tests.processes import NOT_ROOT, ROOT, require_privilege, run
 
 
 def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
@@ -23,7 +24,7 @@ def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
 
 
 def test_a_process_that_drops_its_privileges_can_use_a_package_that_only_root_may_read(tmp_path):
-    require(os.geteuid() == 0, "it takes root to be another user")
+    require_privilege(os.geteuid() == 0, "to be another user")
     shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
     (tmp_path / "closed").chmod(0o700)
     code = """
@@ -54,6 +55,17 @@ def test_what_root_leaves_for_later_needs_no_module_from_a_closed_python():
     print(json.dumps([len(imports._NEED_NOTHING_MORE) - len(waiting), outside]))
     """
     assert run(code, prelude="") == ([0, []], "")
+
+
+@pytest.mark.parametrize("module", ["kernelcache", "kernelcache.errors"])
+def test_the_command_alone_leaves_its_imports_for_later_as_root(tmp_path, module):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.geteuid = lambda: 0\n")
+    shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
+    (tmp_path / "closed").chmod(0o700)
+    command = [sys.executable, "-v", "-m", module, "--version"]
+    options = {"cwd": tmp_path / "closed", "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    imported = subprocess.run(command, capture_output=True, text=True, check=True, **options).stderr
+    assert ("import 'kernelcache.jitting.jitted'" in imported) == (module != "kernelcache")
 
 
 def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):
