@@ -1,5 +1,6 @@
 """export and import."""
 
+import os
 from collections.abc import Iterator
 
 import click
@@ -27,6 +28,9 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
     settings, store = open_cache()
     if not bundles:
         note_if_on_network()
+    elif len(bundles) == 1 and wanted == Filter() and _are_two_files(bundles[0], path):
+        # What `export --bundle *.kcb` comes to, with two bundles.
+        raise click.UsageError(f"{path} would be replaced by a copy of {bundles[0]}; to merge, give each its --bundle")
     # Signatures are checked, since what is written gets this machine's.
     source = BundleSet(bundles, settings.signing_key) if bundles else store
     rows = {row.id: row for row in source.rows()}
@@ -41,6 +45,10 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
     if warning:
         output.line(warning, err=True)
     output.line(f"Wrote {counted(count, 'entry')} to {path}.")
+
+
+def _are_two_files(first: str, second: str) -> bool:
+    return os.path.isfile(first) and os.path.isfile(second) and not os.path.samefile(first, second)
 
 
 def _records(store: Store, ids: list[str]) -> Iterator[Record]:

@@ -38,6 +38,11 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
         except ArgumentError as error:
             self.fail(str(error), param, ctx)
 
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        # An option that takes a bundle also takes a folder, which the shell offers among files.
+        is_path = self.name in ("file", "folder")
+        return click.Path(file_okay=self.name == "file").shell_complete(ctx, param, incomplete) if is_path else []
+
 
 def _parse_file(value: object) -> str:
     # What `-o $UNSET -- COMMAND` comes to.
@@ -86,7 +91,9 @@ directory_option = click.option(
 
 def bundle_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Makes a --bundle option, which is passed on as `bundles`."""
-    return click.option("--bundle", "bundles", type=FILE, multiple=True, help=f"{purpose} It may be repeated.")
+    return click.option(
+        "--bundle", "bundles", type=FILE, multiple=True, help=f"{purpose} It may be repeated, or be a folder of them."
+    )
 
 
 def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -30,7 +30,7 @@ from kernelcache.workflows.prewarm import run_prewarm
 )
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time [default: all cores].")
 @click.option("--require-warm", is_flag=True, help="Exit with 1 if anything was left out.")
-@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@click.argument("command", metavar="[-- COMMAND...]", shell_complete=click.Path().shell_complete, nargs=-1)
 def prewarm(
     targets: tuple[str, ...],
     path: str | None,

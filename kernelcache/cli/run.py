@@ -14,7 +14,7 @@ from kernelcache.storage.bundle import check_destination
     "--require-warm", is_flag=True, help="Exit with 1 if anything missed or was bypassed, or nothing was asked."
 )
 @click.option("--record", type=FILE, help="Write every kernel that it used to this bundle, for prewarm --from.")
-@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.argument("command", metavar="-- COMMAND...", shell_complete=click.Path().shell_complete, nargs=-1, required=True)
 def run(
     report_path: str | None, job: str | None, require_warm: bool, record: str | None, command: tuple[str, ...]
 ) -> None:

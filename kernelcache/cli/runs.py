@@ -16,6 +16,7 @@ from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import RunReport
 from kernelcache.support.units import format_age, format_seconds, parse_path, tidy
 from kernelcache.workflows import shared_runs
+from kernelcache.workflows.run_job import may_be_a_report
 
 _LATEST = 20
 # A remote's runs are searched this far back first, as each may cost a request.
@@ -75,7 +76,7 @@ def report(which: str | None, remote: bool, as_json: bool) -> None:
     argument, it is the latest run.
     """
     which = which and tidy(which)
-    if which and which.lower().endswith(".json") and os.path.isfile(path := parse_path(which)):
+    if which and os.path.isfile(path := parse_path(which)) and may_be_a_report(path):
         found = _in_file(path)
     else:
         found = _in_remote(which) if remote else _in_folder(which)

@@ -29,7 +29,8 @@ def _parse_bundles(value: object) -> tuple[str, ...]:
 
 
 def _parse_remote(value: object) -> Address | None:
-    return None if value == "" else parse_address(value)
+    is_off = value == "" or (isinstance(value, str) and units.tidy(value).lower() in ("none", "off"))
+    return None if is_off else parse_address(value)
 
 
 def _parse_toolchain(value: object) -> str:
@@ -149,15 +150,9 @@ def read_settings(**arguments: object) -> Settings:
             except ArgumentError as error:
                 problems.append(f"{config.path}: {name}: {error}")
                 has_bad_key = has_bad_key or name in _KEYS
-    is_found_remote = config and not config.is_named and origins["remote"] == "file" and chosen["remote"]
-    if config and is_found_remote and origins["remote_token"] == "environment":
-        # Otherwise any checkout that a job runs in could have the token sent to it.
-        chosen["remote_token"], origins["remote_token"] = None, "default"
-        notices.append(
-            f"KERNELCACHE_REMOTE_TOKEN is not sent to {chosen['remote']}, which only {config.path} names; "
-            f"set KERNELCACHE_REMOTE, or name the file in {CONFIG_VARIABLE}."
-        )
-    chosen["bundles"] = tuple(path for given in chosen["bundles"] for path in _bundles_at(given, notices))
+    if config and not config.is_named and origins["remote"] == "file" and chosen["remote"]:
+        notices += _withhold_credentials(chosen, origins, config.path)
+    chosen["bundles"] = tuple(path for given in chosen["bundles"] for path in _bundles_in_setting(given, notices))
     keys = Keys(chosen["signing_key"], chosen["private_key"], chosen["trusted_keys"])
     # A mistyped key must not turn the checks off.
     chosen["signing_key"] = keys if any(keys) or has_bad_key else None
@@ -169,6 +164,28 @@ def all_notices(settings: Settings) -> list[str]:
     """Lists what is set and ignored: the settings' own notices, and misspelt variables."""
     variables = {name: setting.variable for name, setting in SETTINGS.items()}
     return [*settings.notices, *spelling.misspelt_variables(variables, _OTHER_VARIABLES)]
+
+
+def _withhold_credentials(chosen: dict[str, Any], origins: dict[str, str], path: str) -> list[str]:
+    """Keeps the environment's credentials from a remote that only a found file names, and says what that changes.
+
+    Otherwise any checkout that a job runs in could have them sent to it.
+    """
+    remote, way_out = chosen["remote"], f"set KERNELCACHE_REMOTE, or name the file in {CONFIG_VARIABLE}."
+    # A cloud's client finds its credentials by itself, and sends them to the host that these options pick.
+    if remote.scheme in ("s3", "gs", "az") and any(_picks_a_host(*option) for option in remote.options):
+        chosen["remote"], origins["remote"] = None, "default"
+        return [
+            f"{remote} is not used, as only {path} names the host that would get the cloud's credentials; {way_out}"
+        ]
+    if origins["remote_token"] == "environment":
+        chosen["remote_token"], origins["remote_token"] = None, "default"
+        return [f"KERNELCACHE_REMOTE_TOKEN is not sent to {remote}, which only {path} names; {way_out}"]
+    return []
+
+
+def _picks_a_host(option: str, text: Secret) -> bool:
+    return not (option == "region" and re.fullmatch(rb"[a-z0-9-]+", text.value))
 
 
 def _as_typed(setting: Setting, text: str) -> str:
@@ -210,12 +227,14 @@ def _from_file(name: str, value: object, path: str) -> object:
     def anchored(given: object) -> object:
         if not isinstance(given, str) or not (text := units.tidy(given)):
             return given
+        if text.startswith("$"):
+            raise ArgumentError(f"a variable is not expanded here; set {SETTINGS[name].variable} instead")
         return os.path.join(os.path.dirname(path), os.path.expanduser(text))
 
     is_list = isinstance(value, list) and name in ("bundles", "adapters", "trusted_keys")
     if not all(isinstance(each, str | int | float) for each in (value if is_list else [value])):  # type: ignore[attr-defined]
         raise ArgumentError("it must be text, a number, true or false")
-    if name == "directory" or (name == "remote" and not re.match(r"[^/]*[:@]", str(value))):
+    if name == "directory" or (name == "remote" and not re.match(r"(?i)[^/]*[:@]|\s*(none|off)\s*$", str(value))):
         value = anchored(value)
     elif name == "bundles":
         listed = value if isinstance(value, list) else str(value).split(os.pathsep)
@@ -230,12 +249,16 @@ def _from_file(name: str, value: object, path: str) -> object:
     return parsed
 
 
-def _bundles_at(path: str, notices: list[str]) -> list[str]:
+def _bundles_in_setting(path: str, notices: list[str]) -> list[str]:
+    if not (found := bundles_at(path)):
+        notices.append(f"the folder {path} has no .kcb file; see KERNELCACHE_BUNDLES.")
+    return found
+
+
+def bundles_at(path: str) -> list[str]:
     """Lists the bundles in a folder. Any other path stands for itself."""
     with suppress(OSError):
         # Hidden files are drafts, or the ._ files that macOS adds to an archive.
         names = sorted(name for name in os.listdir(path) if name.lower().endswith(".kcb") and name[0] != ".")
-        if not names:
-            notices.append(f"the folder {path} has no .kcb file; see KERNELCACHE_BUNDLES.")
         return [os.path.join(path, name) for name in names]
     return [path]

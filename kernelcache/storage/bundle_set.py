@@ -1,20 +1,25 @@
 """BundleSet: several bundles, read as one."""
 
+import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from kernelcache.entries.entry import TUNING
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record
 from kernelcache.entries.signing import Keys
+from kernelcache.errors import BundleError
+from kernelcache.settings.settings import bundles_at
 from kernelcache.storage.bundle import Bundle
 
 
 class BundleSet:
     """The entries of some bundles. Of two with one id, a later format or tuning result wins, or else the first."""
 
-    def __init__(self, paths: Iterable[object], signing_key: Keys | None = None) -> None:
-        """Raises BundleError if any cannot be opened."""
-        self.bundles = {bundle.place: bundle for bundle in (Bundle(path, signing_key) for path in paths)}
+    def __init__(self, paths: Iterable[Any], signing_key: Keys | None = None) -> None:
+        """A folder stands for the bundles in it. Raises BundleError if any cannot be opened."""
+        opened = (Bundle(each, signing_key) for path in paths for each in _bundles_named_by(path))
+        self.bundles = {bundle.place: bundle for bundle in opened}
         self.place = ", ".join(self.bundles)
 
     def ids(self, prefix: str = "") -> list[str]:
@@ -38,6 +43,14 @@ class BundleSet:
         """Yields the records of some of its rows. Raises BundleError at the first that is damaged or refused."""
         for row in rows:
             yield from self.bundles[row.bundle].records([row.id])
+
+
+def _bundles_named_by(path: Any) -> list[Any]:
+    if not isinstance(path, str | os.PathLike):
+        return [path]
+    if not (found := bundles_at(os.path.expanduser(path))):
+        raise BundleError(f"the folder {path} has no .kcb file")
+    return found
 
 
 def _precedence(row: IndexRow) -> tuple[int, float]:

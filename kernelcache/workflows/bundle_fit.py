@@ -84,7 +84,8 @@ def versions_in(toolchain: str) -> dict[str, str]:
 
 
 def _other_target(row: IndexRow, node: Node) -> str:
-    if is_cuda(row.target):
+    # A node that only builds has no GPU, and asks nvcc for whichever it names.
+    if is_cuda(row.target) and (node.gpus or row.origin != "cc"):
         older = [target for gpu in node.gpus for target in older_compatible(gpu)] if row.origin == "jit" else []
         if row.target in older or any(fits(row.target, gpu) for gpu in node.gpus):
             return ""

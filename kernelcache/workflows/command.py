@@ -38,6 +38,7 @@ _PASSED_ON = (
 )
 _POLL_SECONDS = 0.2
 _NEWS_SECONDS = 2.0
+_QUIET_SECONDS = 60.0
 
 
 class CannotStart(KernelCacheError):
@@ -81,7 +82,8 @@ def run_command(
 ) -> Finished:
     """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
 
-    `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache.
+    `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache, or else
+    every minute.
     """
     # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
     with tempfile.TemporaryDirectory(prefix=".kernelcache-run-", ignore_cleanup_errors=True) as tally:
@@ -135,6 +137,8 @@ class _Watcher:
         self._has_news |= self._journal.read()
         for event in self._journal.newly_slow():
             self._announce(event)
+        # A compile that is under way gets longer with no new line.
+        self._has_news |= bool(self._journal.unfinished()) or time.monotonic() >= self._next_news + _QUIET_SECONDS
         if self._on_news and self._has_news and time.monotonic() >= self._next_news:
             self._has_news = False
             self._on_news(self.observed())

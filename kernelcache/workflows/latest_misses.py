@@ -11,6 +11,7 @@ from kernelcache.entries.run_entries import is_report
 from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id
 from kernelcache.events import run_log
 from kernelcache.events.outcomes import MISS
+from kernelcache.events.report import ReportedEvent
 from kernelcache.storage.local import refused_misses
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import tidy
@@ -49,17 +50,21 @@ def _lately_stored(store: Store, name: str | None) -> list[IndexRow]:
     """Lists the last entries to be stored, of any name and of this one, and those that the last run compiled."""
     rows = store.rows_like(IndexRow("-", name or "", "", "", {}, {}, 0.0, 0.0, 0, 0.0))
     # Hits from a remote are stored too, and may have come after these.
-    for summary in run_log.summaries(store.folder)[:1]:
-        if report := run_log.whole(store.folder, summary.id):
-            rows += [row for event in report.with_outcome(MISS) if event.id for row in store.rows(event.id)]
+    rows += [row for event in _last_misses(store) if event.id for row in store.rows(event.id)]
     return list({row.id: row for row in rows}.values())
+
+
+def _last_misses(store: Store) -> list[ReportedEvent]:
+    reports = (run_log.whole(store.folder, summary.id) for summary in run_log.summaries(store.folder)[:1])
+    return [event for report in reports if report for event in report.with_outcome(MISS)]
 
 
 def _called(text: str, rows: list[IndexRow], store: Store) -> list[IndexRow]:
     if named := [row for row in rows if row.name == text] or Filter(names=(tidy(text),)).select(rows):
         return named
     if not _is_like_an_id(text):
-        raise NoSuchEntry(f"no entry is named {text!r}; `kernelcache ls` lists them")
+        reasons = (f"in the last run it missed, as {each.reason}" for each in _last_misses(store) if each.name == text)
+        raise NoSuchEntry(f"no entry is named {text!r}; {next(reasons, '`kernelcache ls` lists them')}")
     # A refused miss has no bytes.
     refused = [row for row in rows if not row.bytes and row.id.startswith(tidy(text).lower())]
     return refused or list(store.rows(resolve_id(text, store)))

@@ -10,6 +10,8 @@ from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.nearest import is_same_kernel
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ReportedEvent
+from kernelcache.settings.folder import Folder
+from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
@@ -20,15 +22,19 @@ from kernelcache.workflows.explaining import Explainer, readable_bundles
 _MIN_SECONDS, _SHARE = 3.0, 0.05
 # How many of a remote's headers are read.
 _REMOTE_ROWS = 500
-_NOT_STORED = "it is not in the store: that is turned off or cannot be written, or it has been evicted since"
+_NOT_STORED = "it is not in the store: that is turned off or cannot be written, or it has been removed since"
 
 
 def reasons_for(
-    misses: list[ReportedEvent], journal: JournalReader, used_before: list[str], breakers: list[CircuitBreaker]
+    misses: list[ReportedEvent],
+    journal: JournalReader,
+    used_before: list[str],
+    breakers: list[CircuitBreaker],
+    started: float,
 ) -> dict[str, str]:
     """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out.
 
-    `used_before` are the entries of the remote that the job's last runs used.
+    `used_before` are the entries of the remote that the job's last runs used, and `started` is this run's start.
     """
     own_ids = dict.fromkeys(event.id for event in sorted(misses, key=lambda event: -event.seconds))
     deadline = time.process_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
@@ -47,6 +53,8 @@ def reasons_for(
                     reasons[entry_id] = explanation.in_one_line()
                     if not _names_the_cause(explanation, own_ids):
                         unexplained.append((explainer, row))
+                elif reasons[entry_id] == _NOT_STORED:
+                    reasons[entry_id] = _why_gone(store.folder, entry_id, started)
     # On a fresh node, the entries that the job used to hit are only in the remote.
     dropped = [entry_id for entry_id in used_before if entry_id not in journal.used_ids]
     if unexplained and (shared := _remote_rows([row for _, row in unexplained], dropped, journal.used_ids, breakers)):
@@ -55,6 +63,15 @@ def reasons_for(
                 if time.process_time() < deadline:
                     reasons[row.id] = explainer.explain(row, shared, own_ids).in_one_line()
     return reasons
+
+
+def _why_gone(folder: Folder, entry_id: str, started: float) -> str:
+    """Explains a miss whose entry did not last to the end of its run."""
+    latest, earlier = (removals.last_before(folder, entry_id, moment) for moment in (time.time(), started))
+    if not (latest and latest.is_eviction):
+        return _NOT_STORED
+    when = "before this run, and again in it" if earlier and earlier.is_eviction else "in this very run"
+    return f"it was evicted {when}: the job's kernels outgrow KERNELCACHE_MAX_SIZE"
 
 
 def _names_the_cause(explanation: Explanation, own_ids: Collection[str]) -> bool:

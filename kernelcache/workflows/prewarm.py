@@ -77,11 +77,11 @@ def run_prewarm(
     if output is not None:
         check_destination(output)
     signing_key = client.settings.signing_key
+    bundles = BundleSet(from_bundles, signing_key)
     if command:
         words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
         source = used_by(words, wanted, client.settings.directory, report)
     else:
-        bundles = BundleSet(from_bundles, signing_key)
         source = Used([record.entry for record in bundles.records(bundles.rows())], has_stood_in=False)
     used = source.entries
     # Its whole purpose is to compile, and with this machine's compiler.
@@ -94,7 +94,7 @@ def run_prewarm(
         entries = {}
     is_shared = _share(entries, client, report)
     if output is not None and entries:
-        in_place = real_path(output) in map(real_path, from_bundles)
+        in_place = real_path(output) in map(real_path, bundles.bundles)
         if in_place and report.failed:
             report.warnings.append(f"{output} is left as it was, since the kernels that failed would be lost from it.")
         else:

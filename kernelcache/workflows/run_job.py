@@ -19,8 +19,8 @@ from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn
 from kernelcache.support.units import encodable
-from kernelcache.workflows.command import Finished, Observed, run_command
-from kernelcache.workflows.secrets import masker
+from kernelcache.workflows.command import CannotStart, Finished, Observed, run_command
+from kernelcache.workflows.secrets import Masks
 
 if TYPE_CHECKING:
     from kernelcache.storage.local import store
@@ -72,20 +72,29 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
     if report_path:
         _check_destination(report_path)
         write_so_far(None)
-    finished = run_command(
-        command,
-        settings.directory,
-        record=record,
-        on_start=start_prefetch,
-        on_news=write_so_far if report_path else None,
-    )
+    try:
+        finished = run_command(
+            command,
+            settings.directory,
+            record=record,
+            on_start=start_prefetch,
+            on_news=write_so_far if report_path else None,
+        )
+    except CannotStart as error:
+        if report_path:
+            _write(report_path, reporter.report(None, error.status, {}))
+        raise
     observed = finished.observed
     reporter.stop_clock()
     if ahead:
         ahead.stop()
     used_before = ahead.used_before if ahead else []
     compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
-    reasons = miss_reasons.reasons_for(compiled, observed.journal, used_before, breakers) if compiled else {}
+    reasons = (
+        miss_reasons.reasons_for(compiled, observed.journal, used_before, breakers, reporter.started)
+        if compiled
+        else {}
+    )
     report = reporter.report(observed, finished.status, reasons)
     report_fault = _write(report_path, report) if report_path else ""
     if folder:
@@ -102,7 +111,8 @@ class _Reporter:
         self._blank = RunReport(
             os.urandom(8).hex(), encodable(job), encodable(os.uname().nodename), time.time(), 0.0, None, Totals(), 0, {}
         )
-        self._masked = masker(command)
+        self.started = self._blank.started
+        self._masks = Masks(command)
         self._started = time.monotonic()
         self._ended: float | None = None
 
@@ -113,7 +123,7 @@ class _Reporter:
     def report(self, observed: Observed | None, status: int | None, reasons: dict[str, str]) -> RunReport:
         """Makes a report. `reasons` are those of the misses that were compiled, by their entries' ids."""
         if observed is None:
-            return self._blank
+            return self._blank._replace(status=status)
         counts, journal = observed.counts, observed.journal
         unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
         events = [*(self._with_reason(event, reasons) for event in journal.events()), *unfinished]
@@ -130,16 +140,17 @@ class _Reporter:
             status=status,
             totals=totals,
             errors=counts.errors,
-            not_covered={name: self._masked(why, name) for name, why in observed.not_covered.items()},
+            not_covered={name: self._masks.of_free_text(why, name) for name, why in observed.not_covered.items()},
             events=kept,
             events_left_out=len(events) - len(kept),
         )
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
         if event.outcome == BYPASS:
-            return event._replace(reason=self._masked(event.reason, event.name))
-        if event.outcome == MISS and not event.reason:
-            return event._replace(reason=reasons.get(event.id, _NOT_COMPARED))
+            return event._replace(reason=self._masks.of_free_text(event.reason, event.name))
+        if event.outcome == MISS:
+            reason = event.reason or reasons.get(event.id, _NOT_COMPARED)
+            return event._replace(reason=self._masks.of_key_parts(reason))
         return event
 
 
@@ -165,8 +176,14 @@ def _check_destination(path: str) -> None:
         raise KernelCacheError(f"the report cannot be written to {path}: it is a folder")
     if not _is_a_stream(path) and not can_write(os.path.dirname(os.path.realpath(path))):
         raise KernelCacheError(f"the report cannot be written to {path}: its folder is read-only")
-    if not _is_a_stream(path) and path.lower().endswith((".py", ".sh", ".kcb", ".toml")) and os.path.exists(path):
+    if not _is_a_stream(path) and os.path.exists(path) and not may_be_a_report(path):
         raise KernelCacheError(f"{path} is not a report, so it is not overwritten; choose another name")
+
+
+def may_be_a_report(path: str) -> bool:
+    """Whether a file is empty or JSON, and not such as a script."""
+    with open(path, "rb") as file:
+        return path.lower().endswith(".json") or file.read(1) in (b"", b"{")
 
 
 def _write(path: str, report: RunReport) -> str:
@@ -174,7 +191,9 @@ def _write(path: str, report: RunReport) -> str:
     data = f"{json.dumps(report.to_json(), indent=1)}\n".encode()
     try:
         if _is_a_stream(path):
-            with open(path, "ab") as stream:
+            # Opened anew, these would have an offset of their own in a file that the shell has redirected them to.
+            ours = {"/dev/stdout": 1, "/dev/stderr": 2}.get(path)
+            with open(ours or path, "ab", closefd=not ours) as stream:
                 stream.write(data)
             return ""
         os.makedirs(folder := os.path.dirname(path := os.path.realpath(path)), exist_ok=True)

@@ -2,29 +2,46 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 # Shorter values, such as 1 or cuda, are ordinary words.
 _SHORTEST = 6
-_PREDEFINED_MACRO = r"__[A-Z]+__"
+# An option with no value, or a compiler's own macro. Either is often the very cause of a bypass.
+_NO_SECRET = r"--?[a-z][a-z-]*|__[A-Z]+__"
+_SECRET_NAME = r"(?i:[\w-]*(?:key|tok|secret|passw|cred|auth)[\w-]*)"
 
 
-def masker(command: Sequence[str]) -> Callable[[str, str], str]:
-    """Returns a function that hides, in a text, each of the command's arguments and each variable's value.
+class Masks:
+    """Hides, in texts, what a command was given."""
 
-    A reason for a bypass may quote a compiler's option, a path, or a library's own message. The function also takes
-    the name of what the text is about, which the report holds anyway.
-    """
-    words = [*command[1:], *os.environ.values()]
-    values = {value for word in words for value in (word, word.partition("=")[2]) if len(value) >= _SHORTEST}
-    longest_first = sorted(values, key=len, reverse=True)
+    def __init__(self, command: Sequence[str]) -> None:
+        words = [*command[1:], *os.environ.values()]
+        self._values = _longest_first(value for word in words for value in (word, word.partition("=")[2]))
+        assigned = (word.partition("=")[::2] for word in command)
+        named = [*os.environ.items(), *assigned, *(pair for pair in pairwise(command) if pair[0].startswith("-"))]
+        self._secrets = _longest_first(value for name, value in named if re.fullmatch(_SECRET_NAME, name))
 
-    def masked(text: str, name: str) -> str:
+    def of_free_text(self, text: str, name: str) -> str:
+        """Hides every argument and value, but for the `name` of what the text is about, which a report holds anyway.
+
+        A reason for a bypass may quote a compiler's option, a path, or a library's own message.
+        """
         # The job may have made an option from a secret of its own.
-        text = re.sub(r"(?<!\S)(-[\w-]+=|-D\w+=)\S+", r"\1***", text)
-        for value in longest_first:
-            if value in text and value != name and not re.fullmatch(_PREDEFINED_MACRO, value):
-                text = re.sub(rf"(?<![A-Za-z]){re.escape(value)}(?![A-Za-z])", "***", text)
-        return text
+        text = re.sub(r"(?<!\S)(-[\w,-]+=)\S+", r"\1***", text)
+        return _without(text, [value for value in self._values if value != name])
 
-    return masked
+    def of_key_parts(self, text: str) -> str:
+        """Hides only the values whose names say that they are secret, since `--dtype float16` explains a miss."""
+        return _without(re.sub(rf"(?<!\S)(?=-)({_SECRET_NAME}=)[^\s;]+", r"\1***", text), self._secrets)
+
+
+def _longest_first(values: Iterable[str]) -> list[str]:
+    return sorted({value for value in values if len(value) >= _SHORTEST}, key=len, reverse=True)
+
+
+def _without(text: str, values: Iterable[str]) -> str:
+    for value in values:
+        if value in text and not re.fullmatch(_NO_SECRET, value):
+            text = re.sub(rf"(?<![A-Za-z]){re.escape(value)}(?![A-Za-z])", "***", text)
+    return text

@@ -19,6 +19,9 @@ _TRITON_PARTS = (
     "tuned for",
     "gpu",
 )
+_SOURCE_LINE = "source="
+# The ends of the names of parts that follow from the others.
+_DERIVED = (" key", "implied options")
 # Of any other origin, whose parts may be whole programs.
 _MAX_SETTINGS, _MAX_SETTING_LENGTH = 3, 60
 
@@ -42,8 +45,10 @@ def variants_of(rows: Iterable[IndexRow]) -> dict[str, str]:
 
 
 def _words(row: IndexRow, own_settings: list[str]) -> list[str]:
-    if row.origin == "triton":
-        return own_settings
+    # Inductor's kernels of one name differ in nothing but their source.
+    if row.origin == "triton" and (named := [each for each in own_settings if not each.startswith(_SOURCE_LINE)]):
+        return named
+    own_settings = [each.removeprefix(_SOURCE_LINE) if row.origin == "triton" else each for each in own_settings]
     words = [setting[:_MAX_SETTING_LENGTH] for setting in own_settings[:_MAX_SETTINGS]]
     if not is_traced(row):
         return words
@@ -57,8 +62,14 @@ def _settings(row: IndexRow) -> list[str]:
     if is_traced(row):
         arrays = " ".join(text for part, text in texts.items() if part.startswith("array "))
         return [*dict.fromkeys(re.findall(r"(\w+)\[", arrays)), row.toolchain.partition(",")[0]]
-    parts = _TRITON_PARTS if row.origin == "triton" else [part for part in texts if not part.endswith(" key")]
+    parts = (
+        (*_TRITON_PARTS, "source")
+        if row.origin == "triton"
+        else [part for part in texts if not part.endswith(_DERIVED)]
+    )
     lines = [(part, line.strip()) for part in parts for line in texts.get(part, "").splitlines()]
-    settings = (line.replace(": ", "=", 1) if ": " in line else f"{part}={line}" for part, line in lines)
+    settings = (
+        line.replace(": ", "=", 1) if ": " in line and part != "source" else f"{part}={line}" for part, line in lines
+    )
     shortened = (re.sub(r"xxh3:(\w{8})\w+", r"\1", each).replace(", divisible by ", ":") for each in settings)
     return list(dict.fromkeys([*shortened, row.toolchain]))

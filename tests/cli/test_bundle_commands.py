@@ -10,6 +10,8 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.compilers.nvrtc import toolchain
+from kernelcache.storage.bundle import Bundle
+from kernelcache.workflows.bundle_fit import Node, fit_of
 from tests.artifacts import entries_in, entry, write_bundle
 
 
@@ -159,3 +161,17 @@ def test_only_a_traced_kernel_for_sm_80_serves_a_later_gpu(simulator, device):
         kc.compile_cuda("__global__ void k() {}", cache=node)
     with pytest.raises(kc.CacheMissError):
         kc.jit(np.negative, cache=node).compile(kc.Spec(4, "float32"), target=device)
+
+
+def test_a_merge_takes_a_folder_and_a_glob_destroys_nothing(cli):
+    Path("parts").mkdir()
+    assert "has no .kcb file" in cli("export", "all.kcb", "--bundle", "parts", status=1)
+    bundle("parts/a.kcb", made("a")), bundle("parts/b.kcb", made("b"))
+    assert "would be replaced" in cli("export", "--bundle", "parts/a.kcb", "parts/b.kcb", status=2)
+    cli("export", "all.kcb", "--bundle", "parts")
+    assert names_in("all.kcb") == ["a", "b"]
+
+
+def test_a_node_with_no_gpu_can_use_nvccs_objects():
+    bundle("a.kcb", made("a.cu", origin="cc"), made("b", origin="triton"))
+    assert fit_of(Bundle("a.kcb"), Node([], {}, takes_any_toolchain=False)).usable == 1

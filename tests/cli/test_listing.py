@@ -158,3 +158,9 @@ def test_bash_completes_ids_and_plain_names(folder, tmp_path, monkeypatch):
     """
     offered = subprocess.check_output(["bash", "-c", script], text=True)
     assert offered.splitlines() == [key("softmax").id[:8], "softmax", ""]
+
+
+@pytest.mark.parametrize("words", ["diff a", "ls --bundle a", "run -- python a"])
+def test_the_shell_is_asked_to_complete_files(cli, words):
+    variables = {"_KERNELCACHE_COMPLETE": "bash_complete", "COMP_WORDS": f"kernelcache {words}"}
+    assert cli(env=variables | {"COMP_CWORD": str(len(words.split()))}, prog_name="kernelcache") == "file,a\n"

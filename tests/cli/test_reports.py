@@ -214,3 +214,45 @@ def test_the_log_is_bounded_and_a_damaged_report_is_passed_over(folder, cli, mon
 def test_a_job_is_named_after_its_script(job, command, name):
     job("")
     assert job_name(command.split()) == name
+
+
+def test_a_miss_keeps_what_explains_it_and_hides_what_is_named_as_a_secret(job, cli, monkeypatch):
+    command = job(
+        "use('k', dtype=sys.argv[2], options=f'-DAPI_KEY={sys.argv[2]}-hunter -DN={os.getenv(\"HF_TOKEN\")}')"
+    )
+    for dtype in ("float32", "float16"):
+        monkeypatch.setenv("HF_TOKEN", f"hunter-{dtype}-2")
+        printed = cli("run", *command, "--dtype", dtype)
+    assert "dtype float32 -> float16" in printed
+    assert "-DAPI_KEY=*** -DN=*** (against" in printed
+
+
+def test_a_bypass_keeps_the_name_of_the_option_that_caused_it(job, cli):
+    command = job("kc.Cache().bypass(sys.argv[1] + ' and -Wp,-DA=hunter2,-MD write files')")
+    assert "-save-temps and -Wp,-DA=*** write files" in cli("run", *command, "-save-temps")
+
+
+def test_a_job_that_outgrows_the_store_is_told_so(job, cli, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "100kB")
+    code = (
+        "[kc.Cache().get_or_compile(key := kc.Key({'n': n}), lambda: kc.Entry(key, os.urandom(40_000), name=f'k{n}'))"
+    )
+    for _ in range(2):
+        cli("run", *job(code + " for n in '01234']"))
+    assert ["it was evicted" in each["reason"] for each in cli("report", "--json")["events"]] == [True] * 5
+    assert "outgrow KERNELCACHE_MAX_SIZE" in cli("why", "k0", status=1)
+
+
+def test_a_report_replaces_only_a_report_and_says_that_a_job_never_started(job, cli):
+    assert "is not a report" in cli("run", "--report", "train.py", *job(""), status=1)
+    for _ in range(2):
+        cli("run", "--report", "out.txt", "--", "no-such-command", status=127)
+    assert cli("report", "out.txt", "--json")["status"] == 127
+
+
+def test_a_report_can_share_a_file_with_the_summary(job):
+    command = [sys.executable, "-m", "kernelcache", "run", "--report", "/dev/stdout", "true"]
+    with open("log", "w+") as log:
+        subprocess.run(command, stdout=log, stderr=log, check=True)
+        log.seek(0)
+        assert json.loads(log.read().partition("kernelcache:")[0])["status"] == 0

@@ -80,6 +80,7 @@ def test_the_file_holds_for_a_child_that_changes_directory(project, cli, monkeyp
     [
         ("max_size = 'big'", "max_size: 'big' is not a size"),
         ("max_size = [1]", "must be text, a number"),
+        ("remote = '$SCRATCH/kernels'", "a variable is not expanded"),
         ("max_size = ", "not valid TOML"),
         ("remote_token = 'hunter2'", "holds no secrets; set KERNELCACHE_REMOTE_TOKEN"),
         ("private_key = 'hunter2'", "holds no secrets"),
@@ -127,3 +128,22 @@ def test_a_token_goes_only_to_a_remote_that_the_environment_names(project, monke
         with monkeypatch.context() as named:
             named.setenv(variable, value)
             assert read_settings().remote_token is not None
+
+
+@pytest.mark.parametrize(
+    "remote",
+    ["s3://b/p?endpoint=http://127.0.0.1:1", "gs://b?endpoint_url=http://127.0.0.1:1", "az://c?account=theirs"],
+)
+def test_a_found_file_cannot_pick_the_host_that_gets_a_clouds_credentials(project, monkeypatch, remote):
+    (path := project / "kernelcache.toml").write_text(f"remote = '{remote}'")
+    assert read_settings().remote is None
+    assert "is not used" in read_settings().notices[0]
+    monkeypatch.setenv("KERNELCACHE_CONFIG", str(path))
+    assert read_settings().remote is not None
+
+
+def test_a_found_file_can_name_a_bucket_and_a_variable_can_turn_that_off(project, monkeypatch):
+    (project / "kernelcache.toml").write_text("remote = 's3://team/kernels?region=eu-west-1'")
+    assert str(read_settings().remote) == "s3://team/kernels"
+    monkeypatch.setenv("KERNELCACHE_REMOTE", " None")
+    assert read_settings().remote is None
