@@ -226,7 +226,7 @@ def test_a_bundle_for_90a_serves_an_sm_90_device(simulator, counted):
 
 @pytest.mark.install
 def test_the_ci_recipe_gives_every_kernel_to_an_environment_with_no_nvrtc(tmp_path):
-    page = (ROOT / "docs/prewarm.md").read_text()
+    page = (ROOT / "docs/guides/prewarm.md").read_text()
 
     def machine(name):
         """A folder with the project in it, a new environment, and an empty store."""
