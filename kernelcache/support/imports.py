@@ -11,18 +11,14 @@ A module declares one at its top, in a form that mypy and import-linter can foll
 import errno
 import importlib
 import os
-import signal
 import stat
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import xxhash
 
-from kernelcache.support import forks
+from kernelcache.support import forks, interrupts
 from kernelcache.support.limits import cause_of
 
 _declared: list["_LateModule"] = []
@@ -65,36 +61,13 @@ def late(name: str, *companions: str) -> Any:
 def import_now(name: str) -> ModuleType:
     """Imports a module while no fork can happen. A child forked in mid-import would wait for it for ever."""
     try:
-        with _interrupt_put_off(), forks.no_fork():
+        # A package whose import is cut short may never import again.
+        with interrupts.put_off(), forks.no_fork():
             return importlib.import_module(name)
     except OSError as error:
         if error.errno != errno.EMFILE:
             raise
         raise OSError(errno.EMFILE, cause_of(error)) from None
-
-
-@contextmanager
-def _interrupt_put_off() -> Iterator[None]:
-    """Holds the first Ctrl-C back until its block ends. A package whose import is cut short may never import again."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-
-    def hold(*arguments: Any) -> None:
-        held.extend(arguments)
-        signal.signal(signal.SIGINT, handler)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        # The module may have set a handler of its own.
-        if signal.getsignal(signal.SIGINT) is hold:
-            signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held)
 
 
 def import_all_if_root() -> None:

@@ -68,9 +68,21 @@ def test_the_command_alone_leaves_its_imports_for_later_as_root(tmp_path, module
     assert ("import 'kernelcache.jitting.jitted'" in imported) == (module != "kernelcache")
 
 
+INTERRUPTED_TWICE = "import signal\nfor _ in range(2): signal.raise_signal(signal.SIGINT)\nIS_WHOLE = True\n"
+
+
 def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):
-    (tmp_path / "interrupted.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\nIS_WHOLE = True\n")
+    (tmp_path / "interrupted.py").write_text(INTERRUPTED_TWICE)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         import_now("interrupted")
     assert sys.modules.pop("interrupted").IS_WHOLE
+
+
+def test_ctrl_c_ends_an_import_that_seems_stuck(tmp_path, monkeypatch):
+    (tmp_path / "stuck.py").write_text(INTERRUPTED_TWICE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("kernelcache.support.interrupts.MAX_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        import_now("stuck")
+    assert "stuck" not in sys.modules

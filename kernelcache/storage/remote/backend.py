@@ -172,5 +172,7 @@ def open_remote(address: Address, timeout: float) -> Remote:
         raise RemoteFault(f"the remote {address} needs `pip install {package}` ({error})") from None
     except OSError as error:
         raise RemoteFault(f"the remote {address} cannot be used: {error.strerror}") from None
+    except Exception as error:
+        raise RemoteFault(f"the remote {address} cannot be used: its client does not import ({error!r})") from None
     remote: Remote = module.connect(address, max(timeout, SOCKET_TIMEOUT_SECONDS))
     return remote

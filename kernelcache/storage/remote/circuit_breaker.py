@@ -11,6 +11,7 @@ from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Remote, RemoteFault, open_remote
 from kernelcache.storage.remote.progress import Progress
+from kernelcache.support import interrupts
 from kernelcache.support.units import format_size
 
 T = TypeVar("T")
@@ -37,7 +38,9 @@ class TooSlow(RemoteFault):
 def in_background(work: Callable[[], None]) -> bool:
     """Runs `work` on a thread that cannot keep the process from ending. Returns whether one could start."""
     try:
-        threading.Thread(target=work, name="kernelcache-remote", daemon=True).start()
+        # An interrupted start may or may not run `work`, and callers count on knowing.
+        with interrupts.put_off():
+            threading.Thread(target=work, name="kernelcache-remote", daemon=True).start()
     except RuntimeError:
         # None can while the interpreter shuts down, or at the process's limit.
         return False

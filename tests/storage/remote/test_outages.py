@@ -177,6 +177,14 @@ def test_a_missing_extra_is_one_warning_that_names_it(folder, module, url):
     assert f"pip install 'kernelcache[{url.partition(':')[0]}]'" in warnings
 
 
+def test_a_broken_client_library_is_one_warning(folder, tmp_path):
+    (tmp_path / "redis.py").write_text("half_installed")
+    code = "sys.path.insert(0, sys.argv[1])\nfor name in 'ab': kc.Cache().get_or_compile(key(name), bytes)"
+    _, warnings = run(code, tmp_path, env={"KERNELCACHE_REMOTE": "redis://127.0.0.1:1"})
+    assert warnings.count("\n") == 1
+    assert "half_installed" in warnings
+
+
 def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
     kc.Cache().insert(entry("a"))
     code = """
