@@ -47,6 +47,8 @@ class Remote:
         self.proxy = None if kind == "folder" else stack.enter_context(Proxy(self.server.port))
         self.url = self.proxy.url(direct) if self.proxy else direct
         self.is_well = True
+        # A folder may be made to fail before its first upload.
+        (folder / kind).mkdir(exist_ok=True)
 
     def fail_or_return(self, chance):
         """Returns the name of what it did."""

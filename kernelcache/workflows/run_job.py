@@ -17,7 +17,7 @@ from kernelcache.settings.settings import Settings
 from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
-from kernelcache.support.log import warn
+from kernelcache.support.log import log_to_stderr, warn
 from kernelcache.support.units import encodable
 from kernelcache.workflows.command import CannotStart, Finished, Observed, run_command
 from kernelcache.workflows.secrets import Masks
@@ -50,6 +50,8 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
 
     The report's file is also written as the job goes on, since a scheduler may kill this process together with it.
     """
+    if settings.log is not None:
+        log_to_stderr(settings.log)
     reporter = _Reporter(command, job)
     folder = None if settings.disable else choose_folder(settings.directory)
 

@@ -405,6 +405,16 @@ def test_run_prefetches_for_a_real_job_on_threads_that_take_no_signal(shared, tm
     assert node("second", 3) == ["True"] * 3
 
 
+def test_run_logs_what_it_prefetches_if_asked(shared, folder):
+    connect(shared).put(key("a").id, packed(entry("a")))
+    job_lists.add_uses(client(shared), "train", "sm_90", [Use(key("a").id, 1000, time.time())], since=0)
+    job = f"until ls {folder}/kc-v2/prefetched/*; do sleep 0.01; done"
+    command = [sys.executable, "-m", "kernelcache", "run", "--job", "train", "--", "sh", "-c", job]
+    environment = os.environ | {"KERNELCACHE_REMOTE": shared, "KERNELCACHE_LOG": "info"}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT).stderr
+    assert "prefetching 1 entry (1.0 kB) for the job train, on sm_90" in said
+
+
 def test_run_imports_none_of_it_without_a_remote(folder):
     code = """
         import json, re
