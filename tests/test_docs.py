@@ -12,12 +12,14 @@ from kernelcache.settings.settings import SETTINGS
 from tests.processes import ROOT, TIMEOUT, run
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-# Its example is a package, which tests/integrations/test_adapters.py installs and runs.
-ADAPTERS = ROOT / "docs/adapters.md"
+# The adapter is a package, which tests/integrations/test_adapters.py installs. test_format.py runs the schema's.
+NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "cache_schema.md")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text() and page != ADAPTERS], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page not in NOT_RUN_HERE],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(folder, page):
     code = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

@@ -10,7 +10,6 @@ from kernelcache.cache.claim import Claim, settle
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, CacheMissError
 from kernelcache.events.event import Event
@@ -84,10 +83,6 @@ class Client:
             self._tiers.table.discard(key)
         for tier in self._tiers.all():
             tier.remove([key.id for key in keys])
-
-    def bundle_rows(self) -> list[IndexRow]:
-        """Lists the entries of every bundle that the cache reads."""
-        return [row for bundle in self._tiers.bundles for row in bundle.rows()]
 
     def finish_uploads(self) -> list[Address]:
         """Waits, within a bound, for the uploads. Returns the remotes' addresses."""

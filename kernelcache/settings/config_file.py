@@ -2,11 +2,11 @@
 
 import os
 import re
-import stat
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.errors import ArgumentError
+from kernelcache.support.files import open_plain_file
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.table import Table
@@ -103,11 +103,8 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
 
 
 def _contents_and_owners(path: str) -> tuple[bytes, set[int]]:
-    # Without O_NONBLOCK, opening a pipe would wait for its writer.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with open_plain_file(os.path.realpath(path)) as file:
         status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError("it is not a plain file")
         if status.st_size > _MAX_BYTES:
             raise OSError("it is over the limit of 1 MiB")
         # Whoever owns a link chooses the file.

@@ -149,7 +149,7 @@ class _Reporter:
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
         if event.outcome == BYPASS:
-            return event._replace(reason=self._masks.of_free_text(event.reason, event.name))
+            return event._replace(reason=self._masks.of_free_text(" ".join(event.reason.split()), event.name))
         if event.outcome == MISS:
             reason = event.reason or reasons.get(event.id, _NOT_COMPARED)
             return event._replace(reason=self._masks.of_key_parts(reason))

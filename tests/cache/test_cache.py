@@ -152,7 +152,7 @@ def test_a_much_lower_limit_is_reached_in_many_short_transactions(folder, monkey
     )
     kc.Cache(max_size=2000).insert(entry("last"))
     assert (len(kc.Cache()), counted("evictions")) == (1, 450)
-    assert max(batches)[0] <= 200
+    assert max(len(evicted) for evicted, _ in batches) <= 200
 
 
 def test_an_entry_over_the_limit_is_used_but_evicts_nothing(folder, caplog):

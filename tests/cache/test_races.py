@@ -209,7 +209,7 @@ def test_a_writer_stopped_in_a_transaction_holds_up_no_reader_and_one_write(fold
     kc.Cache().insert(entry("old"))
     writer = start("""
     from kernelcache.storage.local import eviction
-    eviction.evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), (0, False))[2]
+    eviction.evict = lambda *_, **__: (print(flush=True), os.kill(os.getpid(), signal.SIGSTOP), ([], False))[2]
     kc.Cache().insert(entry("stopped"))
     """)
     writer.stdout.readline()

@@ -172,7 +172,7 @@ def test_a_report_goes_to_the_remote_unless_that_is_read_only(job, cli, tmp_path
 def test_a_report_holds_no_argument_and_no_variable(job, cli, folder, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "from-the-environment")
     code = (
-        "use('k'), kc.Cache().bypass(f'k.cu has {sys.argv[1]}, __TIME__ and {os.getenv(\"API_TOKEN\")}', name='k.cu')"
+        "use('k'), kc.Cache().bypass(f'k.cu has {sys.argv[2]}, __TIME__ and {os.getenv(\"API_TOKEN\")}', name='k.cu')"
     )
     cli("run", "--report", "r.json", *job(code), "--password", "from-an-argument", "-DAT=__TIME__", "k.cu")
     assert report_in("r.json")["events"][1]["reason"] == "k.cu has ***, __TIME__ and ***"
@@ -217,9 +217,7 @@ def test_a_job_is_named_after_its_script(job, command, name):
 
 
 def test_a_miss_keeps_what_explains_it_and_hides_what_is_named_as_a_secret(job, cli, monkeypatch):
-    command = job(
-        "use('k', dtype=sys.argv[2], options=f'-DAPI_KEY={sys.argv[2]}-hunter -DN={os.getenv(\"HF_TOKEN\")}')"
-    )
+    command = job("use('k', dtype=sys.argv[2], options=f'-DAPI_KEY={os.getpid()} -DN=' + os.environ['HF_TOKEN'])")
     for dtype in ("float32", "float16"):
         monkeypatch.setenv("HF_TOKEN", f"hunter-{dtype}-2")
         printed = cli("run", *command, "--dtype", dtype)

@@ -112,7 +112,8 @@ exec(inspect.getsource(compiler.compile).replace("backend ", "b ").replace("back
 triton.compiler.compile = compiler.compile
 """
     finished = node.kernelcache("run", *node.command(rename + LAUNCH + "scale[(1,)](X, 32, 64)"))
-    warning, summary = finished.stderr.splitlines()
+    warning, table, *_, summary = finished.stderr.splitlines()
+    assert table.startswith("kernelcache: origin")
     assert "is not recognised" in warning
     assert "2 misses" in summary
     assert len(cli("ls", *node.store, "--json")) == 2

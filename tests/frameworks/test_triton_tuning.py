@@ -119,7 +119,8 @@ kernelcache.install()
     node = fresh()
     words = node.command(tuning(), imports=change + IMPORTS)
     finished = node.kernelcache("run", "--", "env", "_KERNELCACHE_WATCHED=", *words[1:])
-    warning, summary = finished.stderr.splitlines()
+    warning, table, *_, summary = finished.stderr.splitlines()
+    assert table.startswith("kernelcache: origin")
     assert finished.stdout == "[2, 128]\n"
     assert "the autotuner of Triton" in warning
     assert "2 misses" in summary

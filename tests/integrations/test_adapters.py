@@ -59,12 +59,12 @@ def test_the_example_is_short_public_and_caches_an_unchanged_program(example, cl
     assert "kernelcache." not in source
     cold, warm = python(JOB), python(JOB)
     assert (cold.stdout, warm.stdout) == ("compiling\n42\n", "42\n")
-    assert warm.stderr.startswith("kernelcache: 1 hit, 0 misses")
+    assert "kernelcache: 1 hit, 0 misses" in warm.stderr
     assert [row["origin"] for row in cli("ls", "--json")] == ["tinycc"]
 
 
 def test_the_hook_reaches_a_worker_whose_path_is_rebuilt_from_sys_path(example):
-    assert python(IN_A_WORKER).stderr.startswith("kernelcache: 0 hits, 1 miss")
+    assert "kernelcache: 0 hits, 1 miss" in python(IN_A_WORKER).stderr
     assert python(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {IN_A_WORKER!r}])").stdout == "42\n"
 
 
@@ -81,7 +81,8 @@ def test_an_adapter_that_raises_costs_one_warning(example, cli):
     example.write_text("def install(library):\n    raise RuntimeError('its seam has moved')")
     result = python(JOB)
     assert result.stdout == "compiling\n42\n"
-    assert result.stderr.count("its seam has moved") == 1
+    assert result.stderr.count("keeps its own cache: RuntimeError: its seam has moved") == 1
+    assert "not covered: tinycc: its adapter does not work" in result.stderr
     assert "KERNELCACHE_ADAPTERS=-tinycc" in result.stderr
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.artifacts import record_files
-from tests.cli.test_run import under_run
+from tests.cli.test_run import NOTHING, under_run
 from tests.processes import finish, race, require_privilege, run, start
 
 JOB = Path(__file__).with_name("triton_job.py")
@@ -196,7 +196,7 @@ def test_the_manager_can_be_imported_before_triton_under_run(monkeypatch, is_nam
     code = "from kernelcache.integrations.triton import *; import triton; print(triton.knobs.cache.manager_class)"
     result = under_run(sys.executable, "-c", code)
     assert "TritonCacheManager" in result.stdout
-    assert result.stderr.count("\n") == 1
+    assert result.stderr == NOTHING
 
 
 @pytest.mark.gpu

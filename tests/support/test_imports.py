@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -74,8 +75,13 @@ INTERRUPTED_TWICE = "import signal\nfor _ in range(2): signal.raise_signal(signa
 def test_ctrl_c_in_a_late_import_is_raised_once_the_module_is_whole(tmp_path, monkeypatch):
     (tmp_path / "interrupted.py").write_text(INTERRUPTED_TWICE)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(KeyboardInterrupt):
-        import_now("interrupted")
+    # Whatever started the tests may have left the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            import_now("interrupted")
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert sys.modules.pop("interrupted").IS_WHOLE
 
 
