@@ -147,12 +147,16 @@ def test_a_much_lower_limit_is_reached_in_many_short_transactions(folder, monkey
     for name in range(450):
         kc.Cache().insert(entry(name))
     real, batches = eviction.evict, []
-    monkeypatch.setattr(
-        eviction, "evict", lambda *args, **options: batches.append(real(*args, **options)) or batches[-1]
-    )
+
+    def evict(*args, **options):
+        evicted, is_unfinished = real(*args, **options)
+        batches.append(len(evicted))
+        return evicted, is_unfinished
+
+    monkeypatch.setattr(eviction, "evict", evict)
     kc.Cache(max_size=2000).insert(entry("last"))
     assert (len(kc.Cache()), counted("evictions")) == (1, 450)
-    assert max(len(evicted) for evicted, _ in batches) <= 200
+    assert max(batches) <= 200
 
 
 def test_an_entry_over_the_limit_is_used_but_evicts_nothing(folder, caplog):
