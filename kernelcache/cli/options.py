@@ -3,13 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import click
 
 from kernelcache.cli import output
-from kernelcache.compilers.targets import resolve_targets
+from kernelcache.compilers.targets import target_patterns
 from kernelcache.entries.entry import encodable
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
@@ -17,7 +17,7 @@ from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings, all_notices, read_settings
-from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store, store_in
 from kernelcache.support import units
 from kernelcache.workflows import job_names
@@ -52,6 +52,20 @@ def _parse_job(value: object) -> str:
     return encodable(name)
 
 
+def _note_directory(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path is None:
+        return
+    # It may stand both before and after the command.
+    if context.meta.get("directory", path) != path and not context.resilient_parsing:
+        warn_of_repeat("--dir")
+    context.meta["directory"] = path
+
+
+def warn_of_repeat(option: str) -> None:
+    """Says that an option that takes one value was given several."""
+    output.line(f"kernelcache: {option} is given more than once, and only the last counts", err=True)
+
+
 JOB = _Parsed("name", _parse_job)
 SIZE = _Parsed("size", units.parse_size)
 AGE = _Parsed("age", units.parse_age)
@@ -60,14 +74,19 @@ FILE = _Parsed("file", _parse_file)
 TEXT = _Parsed("text", units.tidy)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-bundle_option = click.option("--bundle", type=FILE, help="Read this bundle instead of the store.")
+all_option = click.option("--all", "with_memos", is_flag=True, help="Include memos, which are hidden by default.")
 directory_option = click.option(
     "--dir",
     type=FOLDER,
     expose_value=False,
-    callback=lambda context, _, value: value and context.meta.update(directory=value),
+    callback=_note_directory,
     help="The cache folder, in place of KERNELCACHE_DIR.",
 )
+
+
+def bundle_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes a --bundle option, which is passed on as `bundles`."""
+    return click.option("--bundle", "bundles", type=FILE, multiple=True, help=f"{purpose} It may be repeated.")
 
 
 def remote_option(purpose: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -106,9 +125,9 @@ def open_cache() -> Opened:
     return Opened(settings, store_in(choose_folder(settings.directory)))
 
 
-def open_entries(bundle: str | None) -> Store | Bundle:
-    """Opens the store, or else a bundle. That is only looked at, so its signatures are not checked."""
-    return open_cache().store if bundle is None else Bundle(bundle)
+def open_entries(bundles: Sequence[str]) -> Store | BundleSet:
+    """Opens the store, or else some bundles. Those are only looked at, so their signatures are not checked."""
+    return BundleSet(bundles) if bundles else open_cache().store
 
 
 def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEntries:
@@ -135,12 +154,12 @@ def note_if_on_network() -> None:
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that pick entries, and passes them on as `wanted`."""
+    """Adds the options that pick entries, and passes them on as `wanted`. One that is repeated matches more."""
 
-    @click.option("--name", type=TEXT, help="Entries with this name; * and ? are wildcards.")
-    @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, cuda or cpu; a list is allowed.")
-    @click.option("--toolchain", type=TEXT, help="Entries whose toolchain has this text in it.")
-    @click.option("--origin", type=TEXT, help="Entries that this compiled, such as jit, cuda, cupy or triton.")
+    @click.option("--name", "names", type=TEXT, multiple=True, help="Entries with this name; * and ? are wildcards.")
+    @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, H100, cuda or cpu, or a list.")
+    @click.option("--toolchain", "toolchains", type=TEXT, multiple=True, help="Entries whose toolchain has this in it.")
+    @click.option("--origin", "origins", type=TEXT, multiple=True, help="Entries that this compiled, such as triton.")
     @click.option("--older-than", type=AGE, help="Entries last used at least this long ago, such as 30d.")
     @click.option("--newer-than", type=AGE, help="Entries last used more recently than this.")
     @functools.wraps(command)
@@ -148,11 +167,12 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         fields = {name: options.pop(name) for name in Filter._fields}
         for name in ("name", "toolchain", "origin"):
             # An unset shell variable must not turn into "every entry".
-            if fields[name] == "":
+            if "" in fields[f"{name}s"]:
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")
         fields["targets"] = tuple(
             target for text in fields["targets"] for each in _listed(text) for target in _targets(each)
         )
+        fields["origins"] = tuple(each.strip() for text in fields["origins"] for each in _listed(text))
         command(wanted=Filter(**fields), **options)
 
     return with_filter
@@ -163,14 +183,12 @@ def _listed(text: str) -> list[str]:
 
 
 def _targets(text: str) -> list[str]:
-    if units.tidy(text).lower() in ("cuda", "gpu"):
-        return ["sm_*"]
     try:
-        return resolve_targets(text)
+        return target_patterns(text)
     except ArgumentError as error:
         # Entries put in through kc.Cache can have any target.
         given = click.get_current_context().params
-        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundle"))
+        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundles", ()))
         if text.strip() and Filter(targets=(text.strip(),)).select(source.rows()):
             return [text.strip()]
         raise click.BadParameter(str(error), param_hint="--target") from None

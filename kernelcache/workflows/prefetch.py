@@ -13,7 +13,6 @@ from contextlib import suppress
 from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
-from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.fetch_lock import FETCHED, FetchLock
@@ -37,55 +36,70 @@ _STALE_SECONDS = 6 * 3600.0
 
 
 class Prefetch:
-    """The background work of one run. Call `start` as the job starts, and `finish` when it has ended."""
+    """The background work of one run. Call `start` as the job starts, and `stop` and then `wait` when it has ended."""
 
     def __init__(
-        self, job: str, address: Address, settings: Settings, store: Store, used: Callable[[], Sequence[str]]
+        self, job: str, breaker: CircuitBreaker, settings: Settings, store: Store, used: Callable[[], Sequence[str]]
     ) -> None:
         """`used` lists the ids of all entries that the job has used so far, in the order of their first use."""
         self._job, self._settings, self._store, self._used = job, settings, store, used
-        self._breaker = CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout)
-        self._prefetched = Prefetched(store.folder, str(address), settings.signing_key)
+        self._breaker = breaker
+        self._prefetched = Prefetched(store.folder, str(breaker.address), settings.signing_key)
         self._started = time.time()
         self._machine = ""
-        self._has_read_list, self._has_ended = threading.Event(), threading.Event()
-        self._wanted: list[Use] = []
-        # Held while a record is put aside, so that none arrives after `finish` has cleared up.
+        self._knows_machine = threading.Event()
+        self._has_read_list = threading.Event()
+        self._has_ended = threading.Event()
+        # Set once there is no more to fetch.
+        self.has_fetched = threading.Event()
+        # What the last runs used, whether or not it had to be fetched.
+        self.used_before: list[str] = []
+        # Held while a record is put aside, so that none arrives after `stop` has cleared up.
         self._keeping = threading.Lock()
         self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
         self._reporting = threading.Lock()
         self._reported: frozenset[str] = frozenset()
         self._reported_at = 0.0
+        self._wait_for_report: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         """Begins to fetch, and returns at once."""
         # Threads inherit the mask. A signal that one of them took would be passed on to the job a second time.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            if not in_background(self._work):
-                self._has_read_list.set()
+            in_background(self._work)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def finish(self) -> None:
-        """Stops fetching, drops what the job did not take, and sends its uses. A dead remote costs one timeout."""
+    def stop(self) -> None:
+        """Stops fetching, drops what the job did not take, and begins to send its uses."""
         with self._keeping:
             self._has_ended.set()
-        self._prefetched.remove([use.id for use in self._wanted])
-        if self._used() and self._has_read_list.wait(self._breaker.timeout) and self._machine:
-            self._report_uses()
+        if self._used() and self._knows_machine.wait(self._breaker.timeout):
+            # That shows whether the remote is there, and is over within a timeout.
+            self._has_read_list.wait()
+            self._wait_for_report = _beside(self._report_uses)
+        self._prefetched.remove(self.used_before)
+
+    def wait(self) -> None:
+        """Waits until the uses are sent, or the remote has been silent for a timeout."""
+        self._wait_for_report()
 
     def _work(self) -> None:
         try:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
+            self._knows_machine.set()
             lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            uses = job_lists.worth_fetching(lists, self._bytes_left)
+            self.used_before = [use.id for use in uses]
             self._has_read_list.set()
-            self._fetch_all(job_lists.worth_fetching(lists, self._bytes_left))
+            self._fetch_all(uses)
         except (KernelCacheError, OSError) as fault:
             _log(f"nothing is prefetched: {fault}")
         finally:
             self._has_read_list.set()
+            self.has_fetched.set()
         pause = FIRST_REPORT_SECONDS
         while not self._has_ended.wait(pause):
             self._report_uses()
@@ -103,19 +117,27 @@ class Prefetch:
 
     def _fetch_all(self, uses: list[Use]) -> None:
         self._prefetched.sweep()
-        if not uses:
+        if not uses or self._has_ended.is_set():
             return
         held = set(self._store.ids())
         for path in self._settings.bundles:
             with suppress(BundleError):
                 held.update(Bundle(path).ids())
-        self._wanted = wanted = [use for use in uses if use.id not in held]
+        wanted = [use for use in uses if use.id not in held]
         size = format_size(sum(use.bytes for use in wanted))
         _log(f"prefetching {counted(len(wanted), 'entry')} ({size}) for the job {self._job}, on {self._machine}")
         small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
         large = deque(use.id for use in wanted if use.bytes >= _LARGE_BYTES)
-        for queue in [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE):
-            in_background(lambda queue=queue: self._fetch_from(queue))  # type: ignore[misc]
+        queues = [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE)
+        threads = []
+        # No more can start at the process's limit.
+        with suppress(RuntimeError):
+            for queue in queues:
+                thread = threading.Thread(target=self._fetch_from, args=(queue,), daemon=True)
+                thread.start()
+                threads.append(thread)
+        for thread in threads:
+            thread.join()
 
     def _fetch_from(self, queue: deque[str]) -> None:
         try:
@@ -125,9 +147,8 @@ class Prefetch:
         except IndexError:
             return
         except (KernelCacheError, OSError) as fault:
-            # The other threads stop with it.
-            self._bytes_left = 0
-            _log(f"prefetch has stopped: {fault}")
+            # Only this thread ends, so that a remote that is overloaded gets fewer requests at a time.
+            _log(f"a prefetch failed: {fault}")
 
     def _fetch(self, entry_id: str) -> None:
         folder = self._store.folder
@@ -154,19 +175,12 @@ class Prefetch:
             if not ids or not is_news or self._breaker.is_down():
                 return
             uses = uses_of(ids, self._store)
-            has_marked = threading.Event()
-
-            def mark() -> None:
-                self._tell(lambda remote: remote.mark_used([use.id for use in uses]))
-                has_marked.set()
-
             # Side by side, as the end of the job waits for both.
-            if not in_background(mark):
-                mark()
+            wait_for_marks = _beside(lambda: self._tell(lambda remote: remote.mark_used([use.id for use in uses])))
             keys, since = self._settings.signing_key, max(self._started, now - _STALE_SECONDS)
             if not (self._settings.remote_read_only or only_trusts(keys)):
                 self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, keys, since))
-            has_marked.wait()
+            wait_for_marks()
             if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now
 
@@ -177,6 +191,21 @@ class Prefetch:
             if isinstance(fault, RemoteFault) and not isinstance(fault, Refusal):
                 self._breaker.trip(fault)
             _log(f"the remote was not told what the job {self._job} used: {fault}")
+
+
+def _beside(work: Callable[[], None]) -> Callable[[], object]:
+    """Starts `work` in the background if a thread can be had, and returns a function that waits for it."""
+    done = threading.Event()
+
+    def work_to_the_end() -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    if not in_background(work_to_the_end):
+        work_to_the_end()
+    return done.wait
 
 
 def _log(message: str) -> None:
