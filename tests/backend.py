@@ -51,7 +51,7 @@ def assert_survives_packing(jitted):
         if isinstance(value, Buffer):
             return value.index, value.shape, value.dtype.char, value.name, value.escapes
         if isinstance(value, Frame):
-            return plain(value.buffer), value.offset, value.strides, value.is_cut
+            return plain(value.buffer), value.offset, value.strides, value.is_cut, value.indexed_axes
         if isinstance(value, Launch | Matmul):
             value = value._replace(tasks=())
         return (type(value), *map(plain, value)) if isinstance(value, tuple | list) else value

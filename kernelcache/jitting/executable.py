@@ -71,7 +71,7 @@ class Executable:
             "\n".join(f"{part}: {text}".replace("\n", "; ") for part, text in step.kernel.signature().items())
             if isinstance(step, Launch)
             else f"matmul: {step.result.dtype}"
-            for step in self._plan.steps
+            for step in self._plan.computing_steps
         ]
         return "\n\n".join(steps)
 
@@ -88,7 +88,7 @@ class Executable:
     @property
     def launch_count(self) -> int:
         """The fused kernels and matrix products of one call."""
-        return len(self._plan.steps)
+        return len(self._plan.computing_steps)
 
     @property
     def fusions(self) -> tuple[tuple[str, ...], ...]:

@@ -1,5 +1,6 @@
 """What makes a CUDA kernel quick, as far as the compiled code and the launch show it."""
 
+import math
 import re
 
 import numpy as np
@@ -8,8 +9,12 @@ import pytest
 import kernelcache as kc
 from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
 from kernelcache.compilers.nvrtc.cubin import resources
+from kernelcache.jitting.codegen.passes import schedule_of
 from kernelcache.jitting.devices import cuda_launch
 from kernelcache.jitting.planning.geometry import geometry_of
+from kernelcache.jitting.planning.plan import make_plan
+from kernelcache.jitting.tracing.trace import trace
+from kernelcache.jitting.tracing.trees import Static
 from tests.backend import Backend, random
 from tests.jitting.test_cuda import compiled
 
@@ -43,9 +48,9 @@ def test_other_dtypes_move_16_bytes_too(dtype):
 def test_nothing_spills_and_half_of_the_threads_fit(target):
     for function, arguments in (*FOUR.items(), (lambda x: x.sum(), [ROWS]), (lambda x: x.sum(0), [ROWS])):
         (entry,) = kc.jit(function).compile(*arguments, target=target).entries
-        general, dense = sorted(resources(entry.binary))
-        assert general.stack_bytes == dense.stack_bytes == 0
-        assert dense.registers <= 64
+        for variant in resources(entry.binary):
+            assert variant.stack_bytes == 0
+            assert variant.registers <= (64 if variant.function.endswith("_dense") else 128), variant
 
 
 @pytest.mark.parametrize(
@@ -73,10 +78,86 @@ def test_whole_array_and_column_reductions_fill_the_gpu(shape, axis, weighted):
     first, second = cuda_launch.configure(
         planned.kernel, geometry, dense=cuda_launch.can_be_dense(planned.kernel, geometry)
     ).stages
-    lanes = 1 << first.integers[-4]
+    lanes = 1 << first.integers[-5]
     assert first.grid[0] * first.grid[1] >= 512
     assert second.grid[1] == 1
     assert lanes * geometry.rows >= 256
+
+
+def normalised(x, gain, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5) * gain
+
+
+def log_softmax(x, gain, axes):
+    shifted = x - x.max(axes, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+
+
+def unit(x, gain, axes):
+    return x / np.sqrt((x * x).sum(axes, keepdims=True))
+
+
+def statistics(x, gain, axes):
+    return x.std(axes, keepdims=True), (x * gain).max(axes), x.sum(axes, keepdims=True)
+
+
+SHAPES = [
+    *[((32, 56, 56, 64), axes) for axes in [(1, 2, 3), (0, 1, 2), (1, 2), -1]],
+    *[((32, 64, 56, 56), axes) for axes in [(0, 2, 3), (2, 3), 1]],
+    *[(shape, -1) for shape in [(8, 131072), (64, 50257), (300, 32000), (16384, 4096), (1 << 20, 7), (1 << 26,)]],
+    *[((1 << 26,), None), ((4096, 4096), None), ((16384, 768), 0), ((1 << 22, 3), 0), ((8, 16, 512, 512), -1)],
+]
+
+
+@pytest.mark.parametrize("function", [normalised, log_softmax, unit, statistics])
+def test_common_reductions_and_normalisations_fill_the_grid(function):
+    for shape, axes in SHAPES:
+        arguments = kc.Spec(shape, "float32"), kc.Spec(shape[-1], "float32"), Static(axes)
+        for launch in make_plan(trace(function, arguments, {}, "xga").graph, [None, None]).launches:
+            kernel, geometry = launch.kernel, geometry_of(launch)
+            if math.prod(launch.sizes) < math.prod(shape):
+                continue
+            stages = cuda_launch.configure(kernel, geometry, dense=cuda_launch.can_be_dense(kernel, geometry)).stages
+            # A last stage may only store each row's result.
+            for grid, _ in stages[: len(schedule_of(kernel).passes)]:
+                assert math.prod(grid) >= 256, (shape, axes, kernel.ops)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "variant"),
+    [((3, 5, 6, 8), (1, 2, 3), "_held_dense"), ((3, 5, 6, 7), (1, 2, 3), "_held"), ((2, 30, 40, 32), (1, 2, 3), "")]
+    + [((2, 8192), -1, "_held_dense"), ((2, 4095), -1, "_held"), ((2, 4097), -1, ""), ((2, 40001), -1, "")],
+)
+def test_held_and_split_rows_agree_with_numpy(backend, request, shape, axes, variant):
+    def in_place(x, gain, running):
+        mean = x.mean(axes, keepdims=True)
+        x[...] = normalised(x, gain, axes) + running
+        running += mean
+
+    x = random(*shape) + 3
+    backend.check(in_place, x, random(shape[-1]), x.max(axes, keepdims=True), slack=3, launches=1)
+    if "simulator" in request.node.name:
+        launches = request.getfixturevalue("simulator").launches
+        assert ("_held" in launches[0].symbol) == bool(variant)
+        assert launches[0].symbol.endswith(variant)
+        assert len(launches) == (4 if x.size > 50_000 else 1)
+
+
+def test_a_row_that_fits_in_registers_is_read_once_and_each_exp_is_taken_once():
+    ptx = dense_ptx(softmax, ROWS)
+    assert "_held_dense(" in ptx
+    # Every loop over the row is unrolled, so these are the counts for a thread's 32 elements.
+    assert len(re.findall(r"ld\.global", ptx)) == len(re.findall(r"st\.global", ptx)) == 32 // 4
+    assert ptx.count("ex2.approx") == 32
+    assert ".local" not in ptx
+
+
+def test_a_float32_layernorm_needs_no_float64_for_its_elements():
+    (entry,) = kc.jit(layernorm).compile(*FOUR[layernorm], target="sm_86").entries
+    for ptx in compiled(entry.files["kernel.cu"].decode(), output="PTX").binary.decode().split(".entry")[1:]:
+        # For each of the two means: a test that its count is a float32, and a division for when it is not.
+        assert len(re.findall(r"^\s*(?!ld\.param|\.)\S*f64", ptx, re.MULTILINE)) <= 12
+        assert not re.search(r"(add|mul|fma)\S*\.f64", ptx)
 
 
 SPLITS = [((5200,), None), ((301, 5), 0)]
@@ -94,8 +175,7 @@ def test_a_split_reduction_agrees_with_numpy(backend, request, monkeypatch, dtyp
         total += (x != 0).sum(axis)
         return x.mean(axis), x.max(axis), x.min(axis), x[..., ::-1].any(axis), x * 2
 
-    monkeypatch.setattr(cuda_launch, "LOADS_PER_SPLIT_LANE", 1)
-    monkeypatch.setattr(cuda_launch, "_FEWEST_PARTS", 2)
+    monkeypatch.setattr(cuda_launch, "LOADS_WORTH_SPLITTING", 2)
     x = random(*shape, dtype=dtype)
     backend.check(reductions, x, np.ones(np.sum(x, axis).shape, "int64"), slack=10)
     if "simulator" in request.node.name:

@@ -9,8 +9,10 @@ import re
 import cupy
 import numpy as np
 import pytest
+import scipy.special
 
 import kernelcache as kc
+from kernelcache.jitting.tracing import nodes
 from kernelcache.jitting.tracing.ops import OPS
 from kernelcache.jitting.tracing.tracer import FUNCTIONS
 from tests.backend import random
@@ -153,30 +155,46 @@ def test_it_behaves_as_a_function():
 
 
 REFUSED = [
-    (lambda x, n: np.sort(x), "numpy.sort cannot be traced"),
-    (lambda x, n: np.nextafter(x, 1), "ufunc nextafter"),
-    (lambda x, n: np.add.accumulate(x), "np.add.accumulate"),
-    (lambda x, n: x.argmax(), r"\.argmax"),
-    (lambda x, n: x.sum(where=x > 0), "sum cannot be traced with these arguments.*where"),
+    (lambda x, n: np.sort(x), "numpy.sort cannot be traced; use max"),
+    (lambda x, n: np.nextafter(x, 1), "ufunc nextafter.*docs/tracing.md"),
+    (lambda x, n: np.maximum.accumulate(x), "np.maximum.accumulate.*a Python loop"),
+    (lambda x, n: np.add.reduceat(x, [0]), "reduceat.*np.add.at"),
+    (lambda x, n: np.power.at(x, [0], 2), r"np.power.at.*x\[i\] = np.power"),
+    (lambda x, n: x.nonzero(), r"\.nonzero.*np.where"),
+    (lambda x, n: x.sum().item(), r"\.item.*outside"),
+    (lambda x, n: np.linalg.inv(x), "numpy.linalg.inv.*outside"),
+    (lambda x, n: np.linalg.norm(x, 2), "ord=2.*'fro'"),
+    (lambda x, n: scipy.special.softmax(x), r"scipy.special.softmax.*np\.\* functions"),
+    (lambda x, n: np.pad(x, 1, "mean"), "mode 'mean'; use constant"),
+    (lambda x, n: np.repeat(x, n), "traced count.*static="),
+    (lambda x, n: np.split(x, n), "traced positions.*static="),
+    (lambda x, n: np.arange(n, like=x), "arange.*static="),
+    (lambda x, n: np.concatenate([x, x.T]), "differ only along axis 0"),
+    (lambda x, n: np.einsum("ij,jk", x, x), "sizes 4 and 3"),
+    (lambda x, n: np.zeros((3, 4)).__setitem__(1, x[1]), "plain array.*like=x"),
+    (lambda x, n: X[x.argmax(0)], "nor index one.*kc.constant"),
+    (lambda x, n: x.sum(where=x > 0), "sum cannot be traced with these arguments.*where.*np.where"),
     (lambda x, n: np.exp(x, where=x > 0), "where="),
     (lambda x, n: x if x.sum() > 0 else -x, "cannot branch"),
     (lambda x, n: x if n else -x, "cannot branch.*static="),
     (lambda x, n: x * math.sqrt(n), "Python number.*static="),
-    (lambda x, n: x * np.float32(n), "Python number"),
+    (lambda x, n: x * x.dtype.type(n), "np.astype"),
     (lambda x, n: x.sum(axis=n), "static="),
     (lambda x, n: x[:n], "static="),
-    (lambda x, n: np.asarray(x), "plain array"),
     (lambda x, n: x * {"w1": 0}.get(f"w{n}", 1), "not known until"),
     (lambda x, n: x if hasattr(x, "strides") else -x, "strides"),
-    (lambda x, n: x + [1, 2, 3, 4], "a list cannot be an operand"),
+    (lambda x, n: x + [1, 2, 3, 4], "a list cannot be an operand.*like=x"),
     (lambda x, n: x.sum(0, out=x * 1), "out= has shape"),
     (lambda x, n: cupy.zeros_like(x), r"write np\.\* instead"),
     (lambda x, n: x + X, "neither an argument nor a kc.constant"),
     (lambda x, n: X @ x.T, "neither an argument nor a kc.constant"),
-    (lambda x, n: x + np.arange(4), "neither an argument nor a kc.constant"),
+    (lambda x, n: x + np.arange(4), "add like="),
+    (lambda x, n: x[np.arange(3), x.argmax(1)], "add like="),
     (lambda x, n: np.add(x, 1, out=X), "neither an argument nor a kc.constant"),
-    (lambda x, n: x[x > 0], "indexing with an array"),
-    (lambda x, n: x[[0, 1]], "indexing with an array"),
+    (lambda x, n: x[x > 0], r"x\[mask\] cannot be read.*np.where"),
+    (lambda x, n: x.__setitem__(x > 0, x[0]), r"x\[mask\] = y.*np.where"),
+    (lambda x, n: x[True], "a bool.*None"),
+    (lambda x, n: x[n].fill(0), r"x\[i, j\] = y"),
     (lambda x, n: x[7], "out of bounds"),
     (lambda x, n: x + x.T, r"\(3, 4\) and \(4, 3\) cannot be broadcast"),
     (lambda x, n: x @ x, "do not fit a matrix product"),
@@ -199,6 +217,31 @@ def test_a_refusal_names_the_cause_and_the_line(function, cause):
         kc.jit(function)(X, 1)
     assert f"at {__file__}:{function.__code__.co_firstlineno}\n    (lambda x, n:" in str(caught.value)
     assert (module_level(X) == X + 1).all()
+
+
+def test_an_element_stored_in_a_plain_array_gets_the_advice_that_fits():
+    def fill(x):
+        out = np.zeros(3)
+        out[0] = x.sum()
+
+    with pytest.raises(kc.TraceError, match="like=x") as caught:
+        kc.jit(fill)(X)
+    assert "math.sqrt" not in str(caught.value)
+
+
+def test_a_long_loop_warns_once_with_its_line_and_a_huge_one_is_refused(monkeypatch, caplog):
+    def total(x):
+        result = 0
+        for element in x:
+            result = result + element * element
+        return result
+
+    monkeypatch.setattr(nodes, "MAX_NODES", 12_000)
+    for size in (4000, 5000):
+        with pytest.raises(kc.TraceError, match="over 12,000 operations.*jit its body"):
+            kc.jit(total)(random(size))
+    (warning,) = caplog.messages
+    assert f"{__file__}:{total.__code__.co_firstlineno + 2} has run 2,000 times" in warning
 
 
 @pytest.mark.parametrize(
@@ -262,4 +305,5 @@ def test_the_functions_own_errors_pass_through():
 
 def test_the_docs_list_every_function_and_ufunc():
     words = set(re.findall(r"\w+", (ROOT / "docs/tracing.md").read_text()))
-    assert {*(name.strip(".") for name in FUNCTIONS), *(name for name in OPS if hasattr(np, name))} - words == set()
+    functions = {name.rpartition(".")[2] for name in FUNCTIONS} - {"__getitem__", "__setitem__", "scalar"}
+    assert {*functions, *(name for name in OPS if hasattr(np, name))} - words == set()

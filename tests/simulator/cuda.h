@@ -32,6 +32,16 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return value;
 }
 
+// A thread runs until it waits, so any update is atomic.
+template <typename T> T atomicAdd(T* at, T term) { const T old = *at; *at = old + term; return old; }
+template <typename T> T atomicMax(T* at, T term) { const T old = *at; *at = old > term ? old : term; return old; }
+template <typename T> T atomicMin(T* at, T term) { const T old = *at; *at = old < term ? old : term; return old; }
+template <typename T> T atomicCAS(T* at, T expected, T next) {
+  const T old = *at;
+  if (old == expected) *at = next;
+  return old;
+}
+
 // Declared by hand, since <math.h> would take longer to compile than the kernel.
 #define ONE(name) extern "C" double name(double) noexcept; extern "C" float name##f(float) noexcept;
 #define TWO(name) extern "C" double name(double, double) noexcept; extern "C" float name##f(float, float) noexcept;

@@ -4,7 +4,7 @@ A call passes those and a tuple of NumPy arrays and scalars. The C reads each on
 the object, as NumPy's own macros do, which takes a hundredth of the time that ctypes would.
 
 Threads are started for one call and joined before it returns, so there is no pool for a fork to break. They share
-out a loop that is not reduced, so no result depends on how many there are.
+out a loop that is neither reduced nor scattered along, so no result depends on how many there are.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ import numpy as np
 
 from kernelcache.errors import DeviceError
 from kernelcache.jitting.codegen import scalars
-from kernelcache.jitting.codegen.render import DENSE, block
+from kernelcache.jitting.codegen.dialect import DENSE, block
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.tracing.ops import COSTLY
@@ -63,6 +63,7 @@ def caller(kernel: Kernel, symbol: str) -> list[str]:
     """Returns the C of the exported function, which unpacks a call's arguments and runs the kernel on its threads."""
     arrays = len(kernel.arrays)
     strides_at = 2 * arrays + kernel.rank
+    strides = sum([len(array.loops) for array in kernel.arrays]) + 2 * sum(kernel.tables.values())
     arguments = [
         *[f"KC_ARRAY({at})" for at in range(arrays)],
         *[
@@ -70,7 +71,8 @@ def caller(kernel: Kernel, symbol: str) -> list[str]:
             for at, dtype in enumerate(kernel.numbers, arrays)
         ],
         *[f"KC_SIZE({at})" for at in range(2 * arrays, strides_at)],
-        *[f"words[{strides_at + at}]" for at in range(sum([len(array.loops) for array in kernel.arrays]))],
+        *[f"words[{strides_at + at}]" for at in range(strides)],
+        *[f"words[{2 * arrays + loop}] < 0 ? from : 0" for loop in kernel.counted_loops],
     ]
     return [
         _TYPES,
@@ -88,7 +90,8 @@ def pack(kernel: Kernel, geometry: Geometry) -> bytes:
     sizes = list(geometry.sizes)
     costly = sum([value.op in COSTLY for value in kernel.values])
     work = math.prod(sizes) * (len(kernel.values) + _ARRAY_WORK * len(kernel.arrays) + _COSTLY_WORK * costly)
-    free = range(kernel.rank - kernel.reduced)
+    scattered = kernel.scattered
+    free = range(kernel.rank - kernel.reduced) if scattered is None else kernel.arrays[scattered].loops
     threads = min(work // WORK_PER_THREAD, _thread_limit(), _MAX_THREADS) if free and work > WORK_PER_THREAD else 1
     shared, length, chunk = None, 1, 1
     if threads > 1:

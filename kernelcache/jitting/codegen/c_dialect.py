@@ -1,7 +1,7 @@
 """The C dialect. Lanes are small arrays, which the compiler can vectorize without reordering a sum."""
 
 from kernelcache.jitting.codegen import c_call, c_math
-from kernelcache.jitting.codegen.render import Accumulator, Pass, block, loop_nest, subscripted
+from kernelcache.jitting.codegen.dialect import Accumulator, Dialect, Pass, block, loop_nest, subscripted
 from kernelcache.jitting.planning.kernel import Kernel
 
 # Enough independent sums to keep a vector unit busy.
@@ -47,8 +47,15 @@ class _C:
     half_functions = _HALF_FUNCTIONS
     body_heading = "KC_INLINE void"
     entry_point = "static __attribute__((noinline)) void"
+    suffix = ""
     lane = "[lane]"
     spills_values = True
+    held_at = ""
+    pair_functions = ""
+
+    def variants(self, kernel: Kernel) -> list[Dialect]:
+        """Returns this dialect alone."""
+        return [self]
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Picks the vectorizable function from `c_math` if there is one, or else the compiler's builtin."""
@@ -66,9 +73,21 @@ class _C:
         """Returns the array subscripted by the loop indices."""
         return subscripted(kernel, array)
 
+    def indexed_element(self, kernel: Kernel, array: int, offsets: list[str]) -> str:
+        """Returns the array subscripted by the loop indices and the offsets."""
+        return subscripted(kernel, array, offsets)
+
+    def position(self, kernel: Kernel, loop: int) -> str:
+        """Returns the loop's index, plus where this thread's share of the loop starts."""
+        return f"start{loop} + i{loop}"
+
+    def update(self, element: str, term: str, function: str, kind: tuple[str, str, str]) -> tuple[str, dict[str, str]]:
+        """Returns a plain assignment, since no two threads share an element."""
+        return f"{element} = {function}({element}, {term});", {}
+
     def extra_parameters(self, kernel: Kernel) -> list[str]:
-        """Returns no names: a C kernel has only its own parameters."""
-        return []
+        """Names the start of each loop whose index is used as a value."""
+        return [f"start{loop}" for loop in kernel.counted_loops]
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         """Whether the kernel reduces by columns, and so takes a tile of rows at a time."""

@@ -1,57 +1,42 @@
 """CUDA: a block takes several rows, each shared by `lanes` threads. The launch picks how many.
 
-A row can also be split into parts, one for each blockIdx.y. If it is reduced, each part leaves its result in
-`partials`, and a second launch, told how many `parts` there were, gathers those in place of the row.
+A row can also be split into parts, one for each blockIdx.y. If it is reduced, that takes a launch for each pass,
+numbered by `stage`. Each part leaves its result in `partials`, and later stages gather those in place of the row.
+Stage 0 does everything at once.
 
 A thread takes W neighbours along the last loop at a time: xN and yN hold those that it loads and stores.
+
+A kernel that goes over its rows more than once has a second body, for rows that are short enough. There each thread
+keeps what it has loaded or computed for its HELD elements in registers.
 """
 
 from functools import lru_cache
 
-from kernelcache.jitting.codegen.render import Accumulator, Pass, block, loop_nest, subscripted
+from kernelcache.jitting.codegen import cuda_library
+from kernelcache.jitting.codegen.dialect import Accumulator, Dialect, Pass, block, loop_nest, subscripted
+from kernelcache.jitting.codegen.passes import carried_words, schedule_of
 from kernelcache.jitting.codegen.scalars import STORED_TYPES
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.tracing.dtypes import TYPES
-from kernelcache.jitting.tracing.ops import REDUCTIONS
 
-THREADS = 256
+THREADS = cuda_library.THREADS
+# Appended to a kernel's symbol for the variants that hold a row in registers.
+HELD = "_held"
 _PACK_BYTES = 16
 # Past these, W copies of the body would take many registers and a long compile, and memory is not what limits it.
 _MAX_PACKED_VALUES = 512
 _MAX_PACKED_ARRAYS = 16
-
-_PRELUDE = """#define KC_INLINE static __device__ __forceinline__
-#define KC_INFINITY __int_as_float(0x7f800000)
-template <typename T, int W> struct alignas(sizeof(T) * W) kc_pack { T at[W]; };"""
-
-# In PTX, since cuda_fp16.h is not on NVRTC's include path.
-_HALF_FUNCTIONS = """KC_INLINE float kc_from_half(unsigned short in) {
-  float out; asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(in)); return out;
-}
-KC_INLINE unsigned short kc_to_half(float in) {
-  unsigned short out; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out) : "f"(in)); return out;
-}
-KC_INLINE unsigned short kc_double_to_half(double in) {
-  unsigned short out; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(out) : "d"(in)); return out;
-}"""
-
-# Every thread of the block calls it with the same distance. Within a warp it needs no memory.
-_EXCHANGE = f"""
-template <typename T> KC_INLINE T kc_exchange(T value, int distance) {{
-  if (distance < 32) return (T)__shfl_xor_sync(0xffffffffu, value, distance);
-  __shared__ T values[{THREADS}];
-  __syncthreads();
-  values[threadIdx.x] = value;
-  __syncthreads();
-  return values[threadIdx.x ^ distance];
-}}"""
+# What a thread may hold of a row: in registers, in elements if it loads packs and if not, and in copies of values.
+_HELD_WORDS = 64
+_HELD_PACKED, _HELD_SINGLY = 32, 16
+_HELD_VALUES = 2048
 
 
 @lru_cache(16)
 def pack_width(kernel: Kernel) -> int:
     """Returns W for the dense variant: as many of the widest elements as one load can fetch, or 1 if unpacked."""
     along = [TYPES[array.dtype].itemsize for array in kernel.arrays if kernel.rank - 1 in array.loops]
-    if kernel.by_columns or not 0 < len(along) <= _MAX_PACKED_ARRAYS:
+    if kernel.by_columns or kernel.scattered is not None or not 0 < len(along) <= _MAX_PACKED_ARRAYS:
         return 1
     width = _PACK_BYTES // max(along)
     return width if width * len(kernel.values) <= _MAX_PACKED_VALUES else 1
@@ -59,16 +44,42 @@ def pack_width(kernel: Kernel) -> int:
 
 @lru_cache(16)
 def partial_results(kernel: Kernel) -> int:
-    """Returns how many partial results each part of a split row leaves, or 0 if its reduction cannot be split.
-
-    It cannot be if it must run in order, or if a later pass needs its result.
-    """
+    """Returns how many partial results each part of a split row leaves: 0 if the row must be reduced in order."""
     if not kernel.reduced or kernel.in_order:
         return 0
-    passes = kernel.passes()
-    if max(passes) > 1 or any(passes[value] and kernel.spans_row(array) for array, value in kernel.stores):
+    return sum([len(each.reductions) for each in schedule_of(kernel).passes])
+
+
+@lru_cache(16)
+def held_elements(kernel: Kernel, *, dense: bool) -> int:
+    """Returns how many elements of a row each thread of a variant can hold, or 0 if the kernel holds none."""
+    if not kernel.reduced or kernel.by_columns or kernel.in_order or not (words := carried_words(kernel)):
         return 0
-    return sum([value.op in REDUCTIONS for value in kernel.values])
+    most = min(_HELD_WORDS // words, _HELD_VALUES // len(kernel.values))
+    if most < pack_width(kernel):
+        return 0
+    return min(1 << most.bit_length() - 1, _HELD_PACKED if dense and pack_width(kernel) > 1 else _HELD_SINGLY)
+
+
+def _packs(kernel: Kernel, arrays: list[int]) -> list[tuple[int, str]]:
+    """Returns those of these arrays that vary along the last loop, each with the type of its pack."""
+    along = [at for at in arrays if kernel.rank - 1 in kernel.arrays[at].loops]
+    return [(at, f"kc_pack<{STORED_TYPES[kernel.arrays[at].dtype]}, W>") for at in along]
+
+
+def _load(kernel: Kernel, array: int, pack: str) -> str:
+    return f"*(const {pack}*)&{subscripted(kernel, array)}"
+
+
+def _each_of_pack(kernel: Kernel, body: Pass) -> list[str]:
+    """Returns the lines that run a pass on the packs that have been loaded, and store the resulting ones."""
+    written = _packs(kernel, body.writes)
+    return [
+        *[f"{pack} y{at};" for at, pack in written],
+        "#pragma unroll",
+        *block("for (int k = 0; k < W; k++)", body.lines),
+        *[f"*({pack}*)&{subscripted(kernel, at)} = y{at};" for at, pack in written],
+    ]
 
 
 def _indices(loops: range, position: str) -> list[str]:
@@ -82,13 +93,20 @@ def _indices(loops: range, position: str) -> list[str]:
 class _Cuda:
     """The `Dialect` for NVIDIA GPUs."""
 
-    prelude = _PRELUDE + _EXCHANGE
-    half_functions = _HALF_FUNCTIONS
+    prelude = cuda_library.PRELUDE
+    half_functions = cuda_library.HALF_FUNCTIONS
+    pair_functions = cuda_library.PAIR_FUNCTIONS
     body_heading = "template <int W> KC_INLINE void"
     # Without the 1, ptxas spills a few registers to fit another block.
     entry_point = f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)'
+    suffix = ""
     lane = ""
     spills_values = False
+    held_at = ""
+
+    def variants(self, kernel: Kernel) -> list[Dialect]:
+        """Returns this dialect, and the one that holds rows in registers if the kernel would gain by it."""
+        return [self, _HeldCuda()] if held_elements(kernel, dense=True) else [self]
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Picks CUDA's own function of that name, which needs no definition."""
@@ -108,11 +126,25 @@ class _Cuda:
             return f"{'y' if written else 'x'}{array}.at[k]"
         return subscripted(kernel, array)
 
+    def indexed_element(self, kernel: Kernel, array: int, offsets: list[str]) -> str:
+        """Returns an element of the array itself. There is no pack, as each element may have other indices."""
+        last = kernel.rank - 1
+        within_pack = [f"k * s{array}_{last}"] if last in kernel.arrays[array].loops else []
+        return subscripted(kernel, array, within_pack + offsets)
+
+    def position(self, kernel: Kernel, loop: int) -> str:
+        """Returns the loop's index, plus the element's place in its pack."""
+        return f"i{loop} + k" if loop == kernel.rank - 1 else f"i{loop}"
+
+    def update(self, element: str, term: str, function: str, kind: tuple[str, str, str]) -> tuple[str, dict[str, str]]:
+        """Returns an atomic update."""
+        return cuda_library.atomic_update(element, term, function, *kind)
+
     def extra_parameters(self, kernel: Kernel) -> list[str]:
         """Names the parameters that share rows among threads, and those that split a reduction if it can be split."""
         names = ["rows", "lane_bits"]
         if partial_results(kernel):
-            names += ["width_bits", "spread", "parts", "partials"]
+            names += ["width_bits", "spread", "parts", "stage", "partials"]
         return names
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
@@ -150,17 +182,8 @@ class _Cuda:
         else:
             start, step = "((long long)blockIdx.y * lanes + lane) * W", "(long long)gridDim.y * lanes * W"
 
-        def packs(arrays: list[int]) -> list[tuple[int, str]]:
-            along = [at for at in arrays if last in kernel.arrays[at].loops]
-            return [(at, f"kc_pack<{STORED_TYPES[kernel.arrays[at].dtype]}, W>") for at in along]
-
-        lines = [
-            *[f"const {pack} x{at} = *(const {pack}*)&{subscripted(kernel, at)};" for at, pack in packs(body.reads)],
-            *[f"{pack} y{at};" for at, pack in packs(body.writes)],
-            "#pragma unroll",
-            *block("for (int k = 0; k < W; k++)", body.lines),
-            *[f"*({pack}*)&{subscripted(kernel, at)} = y{at};" for at, pack in packs(body.writes)],
-        ]
+        lines = [f"const {pack} x{at} = {_load(kernel, at, pack)};" for at, pack in _packs(kernel, body.reads)]
+        lines += _each_of_pack(kernel, body)
         lines = block(f"for (long long i{last} = {start}; i{last} < n{last}; i{last} += {step})", lines)
         if body.writes and pack_width(kernel) > 1:
             # In an unrolled loop, NVRTC breaks some of the packed stores up again.
@@ -172,7 +195,7 @@ class _Cuda:
             lines = block(f"for (long long {shared})", [*_indices(range(first, last), "outer"), *lines])
         else:
             lines = loop_nest(range(first, last), lines)
-        return block("if (active && !parts)" if splits else "if (active)", lines)
+        return block(f"if (active && (stage == 0 || stage == {body.level}))" if splits else "if (active)", lines)
 
     def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
         """Declares an accumulator as variables of each thread."""
@@ -183,6 +206,19 @@ class _Cuda:
 
         For a split row, it also stores or gathers the partial results.
         """
+        lines, name = self._join_lanes(kernel, accumulator), accumulator.name
+        if count := partial_results(kernel):
+
+            def partial(part: str) -> str:
+                slot = f"({part} * rows + first + slot) * {count} + {accumulator.position}"
+                return f"*({accumulator.c_type}*)((long long*)partials + {slot})"
+
+            each_part = f"if (active && stage > {accumulator.level}) for (int part = lane; part < parts; part += lanes)"
+            lines[:0] = block(each_part, accumulator.gather("", partial("part")))
+            lines.append(f"if (active && stage == {accumulator.level} && lane == 0) {partial('blockIdx.y')} = {name};")
+        return lines, name
+
+    def _join_lanes(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
         name, combine = accumulator.name, accumulator.combine
         nearest, limit = ("slots", THREADS) if kernel.by_columns else ("1", "lanes")
         joining = block(
@@ -194,22 +230,53 @@ class _Cuda:
             ],
         )
         lines = [f"{name} = {accumulator.total('')};"] if accumulator.compensated else []
-        lines += joining
-        if count := partial_results(kernel):
-
-            def partial(part: str) -> str:
-                slot = f"({part} * rows + first + slot) * {count} + {accumulator.position}"
-                return f"*({accumulator.c_type}*)((long long*)partials + {slot})"
-
-            gathering = accumulator.gather("", partial("part"))
-            lines[:0] = block("if (active) for (int part = lane; part < parts; part += lanes)", gathering)
-            lines.append(f"if (gridDim.y > 1 && active && lane == 0) {partial('blockIdx.y')} = {name};")
-        return lines, name
+        return lines + joining
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
         """Runs `body` on each row's first lane, after a barrier. A launch that leaves partial results skips it."""
         # The other lanes may still have to read what this overwrites.
         return ["__syncthreads();", *block("if (active && lane == 0 && gridDim.y == 1)", body)]
+
+
+class _HeldCuda(_Cuda):
+    """The dialect for rows of at most HELD elements for each lane. Its loops are unrolled, so hN can be registers."""
+
+    body_heading = "template <int W, int HELD> KC_INLINE void"
+    suffix = HELD
+    held_at = "[j * W + k]"
+
+    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
+        """Returns the body's template instance for the variant's pack width, and for what it can hold."""
+        return f"kc_body{HELD}<{pack_width(kernel) if dense else 1}, {held_elements(kernel, dense=dense)}>"
+
+    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
+        """Wraps a pass in a loop over this thread's packs of the row."""
+        packs = _packs(kernel, body.reads)
+        if body.level > 1 or not packs:
+            loads = [f"const {pack} x{at} = {_load(kernel, at, pack)};" for at, pack in packs]
+            return self._each_pack(kernel, loads + _each_of_pack(kernel, body))
+        # The first pass waits for memory, so all of its loads are started before any is used.
+        fetched = [f"const {pack} x{at} = fetched{at}[j];" for at, pack in packs]
+        return [
+            *[f"{pack} fetched{at}[HELD / W];" for at, pack in packs],
+            *self._each_pack(kernel, [f"fetched{at}[j] = {_load(kernel, at, pack)};" for at, pack in packs]),
+            *self._each_pack(kernel, fetched + _each_of_pack(kernel, body)),
+        ]
+
+    def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
+        """Combines the lanes. A row that is held is never split."""
+        return self._join_lanes(kernel, accumulator), accumulator.name
+
+    def _each_pack(self, kernel: Kernel, body: list[str]) -> list[str]:
+        # The row is short, so its positions fit 32 bits, in which they are far quicker to divide.
+        first, loops = kernel.row_rank, range(kernel.rank - 1, kernel.row_rank, -1)
+        length = " * ".join([f"n{loop}" for loop in range(first, kernel.rank)])
+        indices = [f"const unsigned i{loop} = rest % (unsigned)n{loop}; rest /= (unsigned)n{loop};" for loop in loops]
+        inside = block(
+            f"if (active && rest < (unsigned)({length}))", [*indices, f"const unsigned i{first} = rest;", *body]
+        )
+        each = ["unsigned rest = (j * lanes + lane) * W;", *inside]
+        return ["#pragma unroll", *block("for (int j = 0; j < HELD / W; j++)", each)]
 
 
 CUDA = _Cuda()

@@ -2,110 +2,17 @@
 
 A kernel goes over rows. Within a row it makes one pass for each level of reductions, in which every
 lane gathers its share, and then a last pass for the results that need those. Each pass computes afresh
-what it needs, so nothing but the inputs and results is ever in memory. Where a dialect asks for it, a
-costly value is spilled for a later pass, into a result array that has not been stored yet.
-
-In the source, pN is an array, nN a loop's size, iN its index, sN_M a stride, cN a number, vN a value and
-rN a reduction's accumulator.
+what it needs, so nothing but the inputs and results is ever in memory. A dialect can avoid that in two ways:
+it spills a costly value into a result array that has not been stored yet, or it holds values in registers, as hN.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
-
 from kernelcache.jitting.codegen import scalars
+from kernelcache.jitting.codegen.dialect import DENSE, Accumulator, Dialect, Pass, block
+from kernelcache.jitting.codegen.passes import RowPass, Store, carried_values, needed, schedule_of
 from kernelcache.jitting.codegen.scalars import C_TYPES, STORED_TYPES
-from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.ops import COSTLY, REDUCTIONS
-
-# Appended to a kernel's symbol for the variant in which the fast loop has stride 1 in every array.
-DENSE = "_dense"
-
-
-class Accumulator(NamedTuple):
-    """The variable in which each lane keeps its running result of one reduction."""
-
-    name: str
-    # Among the kernel's reductions.
-    position: int
-    c_type: str
-    identity: str
-    # The function that joins two partial results.
-    combine: str
-    # A float64 sum has no wider type to use, so it also adds up its rounding errors, in `<name>_lost`.
-    compensated: bool
-
-    def variables(self) -> list[tuple[str, str]]:
-        """Returns the name and the initial value of each variable to declare."""
-        variables = [(self.name, self.identity)]
-        if self.compensated:
-            variables.append((f"{self.name}_lost", "0"))
-        return variables
-
-    def gather(self, lane: str, term: str) -> Iterator[str]:
-        """Yields the statements that fold `term` into the accumulator. `lane` is its subscript, if any."""
-        if self.compensated:
-            yield f"{self.name}_lost{lane} += kc_rounding_error({self.name}{lane}, {term});"
-        yield f"{self.name}{lane} = {self.combine}({self.name}{lane}, {term});"
-
-    def total(self, lane: str) -> str:
-        """Returns the expression of a lane's result, corrected for rounding errors if the sum is compensated."""
-        return f"kc_corrected({self.name}{lane}, {self.name}_lost{lane})" if self.compensated else self.name + lane
-
-
-class Pass(NamedTuple):
-    """What is done for each element of a row."""
-
-    lines: list[str]
-    # The arrays that the lines read, and those that they write.
-    reads: list[int]
-    writes: list[int]
-
-
-class Dialect(Protocol):
-    """The parts of a kernel's source that differ between C and CUDA."""
-
-    prelude: str
-    half_functions: str
-    body_heading: str
-    entry_point: str
-    # The subscript of this lane's accumulator, within a pass.
-    lane: str
-    # Whether storing a costly value and loading it again is quicker than computing it again.
-    spills_values: bool
-
-    def math(self, name: str) -> tuple[str, dict[str, str]]:
-        """Returns what to call for a function of the C math library, and the definitions that this needs."""
-
-    def body_name(self, kernel: Kernel, *, dense: bool) -> str:
-        """Returns the name by which the dense or the general variant calls the kernel's body."""
-
-    def caller(self, kernel: Kernel, symbol: str) -> list[str]:
-        """Returns the lines that follow the two variants."""
-
-    def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
-        """Returns the expression of an array's current element, to be read or written."""
-
-    def extra_parameters(self, kernel: Kernel) -> list[str]:
-        """Returns the names of the 64-bit integers that follow the kernel's own parameters."""
-
-    def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
-        """Runs `body` for each row, with the row loops' indices set."""
-
-    def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
-        """Runs one pass over the row, with the other loops' indices set. `gathers` marks a reduction's pass."""
-
-    def declare(self, kernel: Kernel, accumulator: Accumulator) -> list[str]:
-        """Returns the lines that declare and initialize an accumulator."""
-
-    def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
-        """Returns the lines that combine the lanes, and the expression of the result."""
-
-    def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
-        """Runs `body` once for each row, not once for each lane."""
-
-    def rows_share_a_scope(self, kernel: Kernel) -> bool:
-        """True if `rows` takes several rows at a time, so that a row's values must be set where they are used."""
-
+from kernelcache.jitting.planning.kernel import Kernel, Value
+from kernelcache.jitting.tracing.dtypes import TYPES
+from kernelcache.jitting.tracing.ops import COSTLY, REDUCTIONS, SCANS, SCATTERS
 
 _COMPENSATION = """KC_INLINE double kc_rounding_error(double a, double b) {
   double sum = a + b, part = sum - a;
@@ -115,194 +22,241 @@ KC_INLINE double kc_corrected(double sum, double lost) {
   return lost - lost == 0 ? sum + lost : sum;
 }"""
 
+# A read outside an axis takes the nearest element, and a write there is dropped, so no index reaches other memory.
+_INDEXING = """KC_INLINE int kc_inside(long long index, long long size) { return index >= -size && index < size; }
+KC_INLINE long long kc_nearest(long long index, long long size) {
+  index = index < 0 ? index + size : index;
+  return index < 0 ? 0 : index < size ? index : size - 1;
+}"""
+
 
 def render(kernel: Kernel, dialect: Dialect, symbol: str) -> str:
-    """Returns a kernel's whole source, with a general variant named `symbol` and a dense one."""
-    return _Renderer(kernel, dialect).module(symbol)
+    """Returns a kernel's whole source: helper functions, then each body with a general and a dense entry point."""
+    parameters = _parameters(kernel, dialect)
+    declared = ", ".join([f"{c_type} {name}" for name, c_type in parameters.items()])
+    fast_strides = {f"s{at}_{kernel.fast_loop}" for at in range(len(kernel.arrays))}
+    dense_arguments = ["1" if name in fast_strides else name for name in parameters]
+    functions: dict[str, str] = {}
+    bodies = []
+    for variant in dialect.variants(kernel):
+        body = variant.rows(kernel, _Renderer(kernel, variant, functions).row())
+        general_call = f"{variant.body_name(kernel, dense=False)}({', '.join(parameters)});"
+        dense_call = f"{variant.body_name(kernel, dense=True)}({', '.join(dense_arguments)});"
+        bodies += block(f"{variant.body_heading} kc_body{variant.suffix}({declared})", body)
+        bodies += block(f"{variant.entry_point} {symbol}{variant.suffix}({declared})", [general_call])
+        bodies += block(f"{variant.entry_point} {symbol}{variant.suffix}{DENSE}({declared})", [dense_call])
+    conversions = {"float16": dialect.half_functions, "bfloat16": scalars.BFLOAT_FUNCTIONS}
+    dtypes = {value.dtype for value in kernel.values}
+    return "\n".join(
+        [
+            dialect.prelude,
+            *[code for dtype, code in conversions.items() if dtype in dtypes],
+            *functions.values(),
+            *bodies,
+            *dialect.caller(kernel, symbol),
+            "",
+        ]
+    )
 
 
-def block(opening: str, body: Iterable[str]) -> list[str]:
-    """Returns `opening { body }`, indented.
+def _parameters(kernel: Kernel, dialect: Dialect) -> dict[str, str]:
+    """Returns the C type of each of a kernel's parameters, by name."""
+    written = {array for array, _ in kernel.stores}
+    parameters = {
+        f"p{at}": f"{'' if at in written else 'const '}{STORED_TYPES[array.dtype]}* __restrict__"
+        for at, array in enumerate(kernel.arrays)
+    }
+    parameters |= {f"c{at}": C_TYPES[dtype] for at, dtype in enumerate(kernel.numbers)}
+    integers = [
+        *[f"n{loop}" for loop in range(kernel.rank)],
+        *[f"s{at}_{loop}" for at, array in enumerate(kernel.arrays) for loop in array.loops],
+        *[f"{letter}{at}_{axis}" for at, count in kernel.tables.items() for axis in range(count) for letter in "mt"],
+        *dialect.extra_parameters(kernel),
+    ]
+    return parameters | dict.fromkeys(integers, "long long")
 
-    It is one item of several lines, so that nesting does not go over each line again.
-    """
-    return ["\n".join([opening + " {", *body]).replace("\n", "\n  ") + "\n}"]
 
-
-def subscripted(kernel: Kernel, array: int) -> str:
-    """Returns the expression of an array's element at the current loop indices."""
-    terms = [f"i{loop} * s{array}_{loop}" for loop in kernel.arrays[array].loops]
-    return f"p{array}[{' + '.join(terms) or 0}]"
-
-
-def loop_nest(loops: range, body: list[str]) -> list[str]:
-    """Wraps `body` in a `for` for each of these loops, the first outermost."""
-    for loop in reversed(loops):
-        body = block(f"for (long long i{loop} = 0; i{loop} < n{loop}; i{loop}++)", body)
-    return body
+def _with_narrow_division(kernel: Kernel) -> Kernel:
+    """Rewrites the end of a float32 mean, which divides in float64, as one op that rarely needs to."""
+    values = list(kernel.values)
+    for at, (op, dtype, operands) in enumerate(kernel.values):
+        if (op, dtype) == ("cast", "float32") and (quotient := values[operands[0]])[:2] == ("divide", "float64"):
+            total, count = quotient.operands
+            if values[total].op == "cast" and values[count].op == "number":
+                (narrow,) = values[total].operands
+                if values[narrow].dtype == "float32":
+                    values[at] = Value("divide_by_double", dtype, (narrow, count))
+    return kernel._replace(values=tuple(values))
 
 
 class _Renderer:
-    """The state of `render` for one kernel."""
+    """Writes one body of a kernel. It adds the functions that the body calls to `functions`."""
 
-    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, dialect: Dialect, functions: dict[str, str]) -> None:
+        self.kernel = kernel = _with_narrow_division(kernel) if dialect.pair_functions else kernel
         self.dialect = dialect
-        self.passes = kernel.passes()
+        self.functions = functions
+        self.schedule = schedule_of(kernel)
         self.dtypes = [value.dtype for value in kernel.values]
-        self.functions: dict[str, str] = {}
-        # Whether each value changes along the row.
-        self.varies: list[bool] = []
-        for op, _, operands in kernel.values:
-            if op == "load":
-                self.varies.append(kernel.spans_row(operands[0]))
-            else:
-                self.varies.append(
-                    op != "number" and op not in REDUCTIONS and any(map(self.varies.__getitem__, operands))
-                )
-        self.reduction_results: dict[int, str] = {}
-        self.definitions: dict[int, str] = {}
+        # The values that are in scope for the whole row.
+        self.known: set[int] = set()
+        # The expression that fetches each value that is not computed where it is used.
+        self.kept: dict[int, str] = {}
         # The array that holds each spilled value.
         self.spilled: dict[int, int] = {}
+        self.to_hold = carried_values(kernel) if dialect.held_at else {}
+        self.definitions: dict[int, str] = {}
+        self.accumulators = 0
 
-    def module(self, symbol: str) -> str:
-        """Returns the source: the helper functions, the body, its two variants and the dialect's caller."""
-        kernel, dialect = self.kernel, self.dialect
-        body = dialect.rows(kernel, self._row())
-        written = {array for array, _ in kernel.stores}
-        parameters = {
-            f"p{at}": f"{'' if at in written else 'const '}{STORED_TYPES[array.dtype]}* __restrict__"
-            for at, array in enumerate(kernel.arrays)
-        }
-        parameters |= {f"c{at}": C_TYPES[dtype] for at, dtype in enumerate(kernel.numbers)}
-        strides = {f"s{at}_{loop}": loop for at, array in enumerate(kernel.arrays) for loop in array.loops}
-        integers = [*(f"n{loop}" for loop in range(kernel.rank)), *strides, *dialect.extra_parameters(kernel)]
-        parameters |= dict.fromkeys(integers, "long long")
-        declared = ", ".join([f"{c_type} {name}" for name, c_type in parameters.items()])
-        dense = ["1" if strides.get(name) == kernel.fast_loop else name for name in parameters]
-        general_call = f"{dialect.body_name(kernel, dense=False)}({', '.join(parameters)});"
-        dense_call = f"{dialect.body_name(kernel, dense=True)}({', '.join(dense)});"
-        conversions = {"float16": dialect.half_functions, "bfloat16": scalars.BFLOAT_FUNCTIONS}
-        return "\n".join(
-            [
-                dialect.prelude,
-                *[code for dtype, code in conversions.items() if dtype in self.dtypes],
-                *self.functions.values(),
-                *block(f"{dialect.body_heading} kc_body({declared})", body),
-                *block(f"{dialect.entry_point} {symbol}({declared})", [general_call]),
-                *block(f"{dialect.entry_point} {symbol}{DENSE}({declared})", [dense_call]),
-                *dialect.caller(kernel, symbol),
-                "",
-            ]
-        )
-
-    def _row(self) -> list[str]:
-        kernel, dialect = self.kernel, self.dialect
-        last = max(self.passes)
-        element_stores = [store for store in kernel.stores if kernel.spans_row(store[0])]
-        row_stores = [store for store in kernel.stores if not kernel.spans_row(store[0])]
-        # Stores come in the very last pass, as an array may be both read and written.
-        needs_own_pass = any(self.passes[value] == last for _, value in element_stores)
-        lines: list[str] = []
-        known: set[int] = set()
-        for done in range(last + 1):
-            if not dialect.rows_share_a_scope(kernel):
-                ready = [at for at, varies in enumerate(self.varies) if not varies and self.passes[at] == done]
-                lines += self._compute(ready, [], known).lines
-                known.update(ready)
-            if done < last:
-                lines += self._gather(
-                    done + 1, known, element_stores if done + 1 == last and not needs_own_pass else []
-                )
-        if needs_own_pass:
-            lines += dialect.each_element(kernel, self._compute([], element_stores, known), gathers=False)
-        if row_stores:
-            lines += dialect.once_per_row(kernel, self._compute([], row_stores, known).lines)
+    def row(self) -> list[str]:
+        """Returns all that is done for one row."""
+        lines = [f"{C_TYPES[self.dtypes[at]]} h{at}[HELD];" for at in self.to_hold]
+        lines += self._row_values(0)
+        for level, row_pass in enumerate(self.schedule.passes, 1):
+            lines += self._pass(level, row_pass)
+            lines += self._row_values(level)
+        if row_stores := self.schedule.row_stores:
+            lines += self.dialect.once_per_row(self.kernel, self._compute([], row_stores).lines)
         return lines
 
-    def _gather(self, level: int, known: set[int], stores: list[tuple[int, int]]) -> list[str]:
-        kernel, dialect = self.kernel, self.dialect
-        reductions = [
-            at for at, value in enumerate(kernel.values) if value.op in REDUCTIONS and self.passes[at] == level
-        ]
+    def _row_values(self, level: int) -> list[str]:
+        """Computes the values that are the same all along the row, and are known after that many passes."""
+        if self.dialect.rows_share_a_scope(self.kernel):
+            return []
+        levels, varies = self.schedule.levels, self.schedule.varies
+        ready = [at for at in range(len(levels)) if levels[at] == level and not varies[at]]
+        lines = self._compute(ready, []).lines
+        self.known.update(ready)
+        return lines
+
+    def _pass(self, level: int, row_pass: RowPass) -> list[str]:
+        kernel, dialect, (reductions, stores) = self.kernel, self.dialect, row_pass
         terms = [kernel.values[at].operands[0] for at in reductions]
-        spills = self._to_spill(terms, known) if dialect.spills_values and not stores else []
-        before, body, after = list[str](), self._compute(terms, stores + spills, known), list[str]()
-        for array, value in spills:
-            self.spilled[value] = array
-            del self.definitions[value]
+        spills = self._to_spill(terms) if dialect.spills_values and not stores else []
+        before, body, after = list[str](), self._compute(terms, stores + spills, level), list[str]()
+        for array, at in spills:
+            self.spilled[at] = array
+            self._keep(at, scalars.loaded(self.dtypes[at], dialect.element(kernel, array, written=False)))
+        for at, passes in self.to_hold.items():
+            if passes.start == level - 1:
+                body.lines.append(f"h{at}{dialect.held_at} = v{at};")
+                self._keep(at, f"h{at}{dialect.held_at}")
         for at, term in zip(reductions, terms):
-            op, dtype, _ = kernel.values[at]
-            wide = scalars.accumulator_dtype(op, dtype)
-            combine = self._function(REDUCTIONS[op], (wide, wide), wide)
-            compensated = op == "sum" and dtype == "float64"
-            if compensated:
-                self.functions["compensation"] = _COMPENSATION
-            accumulator = Accumulator(
-                f"r{at}", len(self.reduction_results), C_TYPES[wide], scalars.identity(op, wide), combine, compensated
-            )
+            accumulator, wide = self._accumulator(at, level)
             before += dialect.declare(kernel, accumulator)
             body.lines.extend(accumulator.gather(dialect.lane, f"v{term}"))
             lines, result = dialect.finish(kernel, accumulator)
             after += lines
-            self.reduction_results[at] = scalars.cast(wide, dtype, result)
-        return before + dialect.each_element(kernel, body, gathers=True) + after
+            if accumulator.c_type == "kc_pair":
+                result = f"kc_pair_total({result})"
+            self._keep(at, scalars.cast(wide, self.dtypes[at], result))
+        if kernel.values[-1].op in SCANS:
+            before += dialect.declare(kernel, self._running_total(len(kernel.values) - 1))
+        return before + dialect.each_element(kernel, body, gathers=bool(before)) + after
 
-    def _to_spill(self, terms: list[int], known: set[int]) -> list[tuple[int, int]]:
+    def _keep(self, at: int, expression: str) -> None:
+        self.kept[at] = expression
+        self.definitions.pop(at, None)
+
+    def _accumulator(self, at: int, level: int) -> tuple[Accumulator, str]:
+        """Returns a reduction's accumulator, and the dtype of its total."""
+        op, dtype, _ = self.kernel.values[at]
+        position, self.accumulators = self.accumulators, self.accumulators + 1
+        wide = scalars.accumulator_dtype(op, dtype)
+        if wide == "float64" != dtype and self.dialect.pair_functions:
+            self.functions["pair"] = self.dialect.pair_functions
+            return Accumulator(f"r{at}", position, level, "kc_pair", "{0, 0}", "kc_pair_add", False), "float32"
+        combine = self._function(REDUCTIONS[op], (wide, wide), wide)
+        compensated = op == "sum" and dtype == "float64"
+        if compensated:
+            self.functions["compensation"] = _COMPENSATION
+        identity = scalars.identity(op, wide)
+        return Accumulator(f"r{at}", position, level, C_TYPES[wide], identity, combine, compensated), wide
+
+    def _running_total(self, at: int) -> Accumulator:
+        """Returns a scan's accumulator, which is rounded at each step as NumPy's is."""
+        op, dtype, _ = self.kernel.values[at]
+        # Adding to -0.0 changes no first element, not even the sign of a zero.
+        first = "-0.0f" if op == "cumsum" and TYPES[dtype].kind == "f" else scalars.identity(SCANS[op], dtype)
+        combine = self._function(REDUCTIONS[SCANS[op]], (dtype, dtype), dtype)
+        return Accumulator(f"r{at}", 0, 1, C_TYPES[dtype], first, combine, False)
+
+    def _to_spill(self, terms: list[int]) -> list[Store]:
         """Chooses the costly values of this pass to spill, as pairs of an array and a value.
 
         The array is one that the kernel only writes, and whose result needs that value.
         """
         kernel, pairs = self.kernel, dict[int, int]()
-        costly = {at for at in self._needed(terms, known) if kernel.values[at].op in COSTLY} - self.spilled.keys()
+        costly = {at for at in self._needed(terms) if kernel.values[at].op in COSTLY} - self.spilled.keys()
         taken = {value.operands[0] for value in kernel.values if value.op == "load"} | set(self.spilled.values())
         for array, result in kernel.stores if costly else ():
             dtype, loops = kernel.arrays[array]
             if array not in taken and len(loops) == kernel.rank:
-                shared = costly.intersection(self._needed([result], known)) - pairs.keys()
+                shared = costly.intersection(self._needed([result])) - pairs.keys()
                 if fitting := [at for at in shared if kernel.values[at].dtype == dtype]:
                     pairs[max(fitting)] = array
         return [(array, value) for value, array in pairs.items()]
 
-    def _compute(self, values: list[int], stores: list[tuple[int, int]], known: set[int]) -> Pass:
-        kernel, lines, reads = self.kernel, [], []
-        for at in self._needed([*values, *[value for _, value in stores]], known):
-            op, dtype, operands = kernel.values[at]
-            if at not in self.definitions:
-                self.definitions[at] = f"const {C_TYPES[dtype]} v{at} = {self._expression(at)};"
-            lines.append(self.definitions[at])
-            if op == "load" or at in self.spilled:
-                reads.append(self.spilled.get(at, operands[0]))
-        for array, value in stores:
-            stored = scalars.stored(kernel.arrays[array].dtype, f"v{value}")
-            lines.append(f"{self.dialect.element(kernel, array, written=True)} = {stored};")
-        return Pass(lines, reads, [array for array, _ in stores])
+    def _needed(self, wanted: list[int]) -> list[int]:
+        return needed(self.kernel, wanted, self.known, self.kept)
 
-    def _needed(self, wanted: list[int], known: set[int]) -> list[int]:
-        """Returns the wanted values and those that they depend on, in order, except the `known` ones in scope."""
-        needed, pending = set[int](), list(wanted)
-        while pending:
-            if (at := pending.pop()) not in needed and at not in known:
-                needed.add(at)
-                op, _, operands = self.kernel.values[at]
-                if op not in ("load", "number") and op not in REDUCTIONS and at not in self.spilled:
-                    pending += operands
-        return sorted(needed)
+    def _compute(self, values: list[int], stores: list[Store], level: int = 0) -> Pass:
+        kernel, body = self.kernel, Pass([], [], [], level)
+        for at in self._needed([*values, *[value for _, value in stores]]):
+            op, dtype, operands = kernel.values[at]
+            if op in SCATTERS:
+                continue
+            if at not in self.definitions:
+                self.definitions[at] = f"const {C_TYPES[dtype]} v{at} = {self.kept.get(at) or self._expression(at)};"
+            body.lines.append(self.definitions[at])
+            if at in self.spilled or (op == "load" and at not in self.kept):
+                body.reads.append(self.spilled[at] if at in self.spilled else operands[0])
+        for array, at in stores:
+            if array == kernel.scattered:
+                body.lines.append(self._scatter(kernel.values[at]))
+                continue
+            stored = scalars.stored(kernel.arrays[array].dtype, f"v{at}")
+            body.lines.append(f"{self.dialect.element(kernel, array, written=True)} = {stored};")
+            body.writes.append(array)
+        return body
 
     def _expression(self, at: int) -> str:
-        op, dtype, operands = self.kernel.values[at]
-        if op == "load" or at in self.spilled:
-            array = self.spilled.get(at, operands[0])
-            return scalars.loaded(dtype, self.dialect.element(self.kernel, array, written=False))
+        op, dtype, operands = value = self.kernel.values[at]
+        if op == "load":
+            return scalars.loaded(dtype, self.dialect.element(self.kernel, operands[0], written=False))
         if op == "number":
             return f"c{operands[0]}"
-        if op in REDUCTIONS:
-            return self.reduction_results[at]
+        if op == "position":
+            return self.dialect.position(self.kernel, operands[0]) if operands else "0"
+        if op == "gather":
+            return scalars.loaded(dtype, self._indexed_element(value))
+        if op in SCANS:
+            running = self._running_total(at)
+            total = running.total(self.dialect.lane)
+            return f"{total} = " + scalars.rounded(dtype, f"{running.combine}({total}, v{operands[0]})")
         dtypes = tuple(map(self.dtypes.__getitem__, operands))
         if op == "cast":
             return scalars.cast(dtypes[0], dtype, f"v{operands[0]}")
         arguments = ", ".join(map("v{}".format, operands))
         return scalars.rounded(dtype, f"{self._function(op, dtypes, dtype)}({arguments})")
+
+    def _indexed_element(self, value: Value) -> str:
+        self.functions["indexing"] = _INDEXING
+        array = value.operands[0]
+        offsets = [f"kc_nearest(v{at}, m{array}_{axis}) * t{array}_{axis}" for axis, at in enumerate(value.indices)]
+        return self.dialect.indexed_element(self.kernel, array, offsets)
+
+    def _scatter(self, value: Value) -> str:
+        (array, term, *_), element = value.operands, self._indexed_element(value)
+        if op := SCATTERS[value.op]:
+            kind = op, value.dtype, self.dtypes[term]
+            function, definitions = scalars.update_function(*kind, self.dialect.math)
+            statement, more = self.dialect.update(element, f"v{term}", function, kind)
+            self.functions |= definitions | more
+        else:
+            statement = f"{element} = {scalars.stored(value.dtype, f'v{term}')};"
+        inside = " && ".join([f"kc_inside(v{at}, m{array}_{axis})" for axis, at in enumerate(value.indices)])
+        return f"if ({inside}) {statement}"
 
     def _function(self, op: str, operand_dtypes: tuple[str, ...], dtype: str) -> str:
         name, definitions = scalars.function(op, operand_dtypes, dtype, self.dialect.math)

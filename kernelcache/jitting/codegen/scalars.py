@@ -110,6 +110,22 @@ def function(op: str, operand_dtypes: tuple[str, ...], result_dtype: str, math: 
     return name, placeholders.needed | {name: definition}
 
 
+def update_function(op: str, dtype: str, term_dtype: str, math: Math) -> tuple[str, dict[str, str]]:
+    """As `function`, for one that takes an element as it is stored and a term, and gives the element to store.
+
+    Like `ufunc.at`, it computes in the term's dtype.
+    """
+    combine, definitions = function(op, (term_dtype, term_dtype), term_dtype, math)
+    name, stored_type = f"kc_{op}_{term_dtype}_into_{dtype}", STORED_TYPES[dtype]
+    combined = rounded(term_dtype, f"{combine}({cast(dtype, term_dtype, 'old')}, term)")
+    definition = f"""KC_INLINE {stored_type} {name}({stored_type} element, {C_TYPES[term_dtype]} term) {{
+  const {C_TYPES[dtype]} old = {loaded(dtype, "element")};
+  const {C_TYPES[term_dtype]} combined = {combined};
+  return {stored(dtype, cast(term_dtype, dtype, "combined"))};
+}}"""
+    return name, definitions | {name: definition}
+
+
 class _Placeholders(dict[str, str]):
     """The text for each placeholder in an op's code. It collects the math functions' definitions in `needed`."""
 

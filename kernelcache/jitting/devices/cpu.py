@@ -39,6 +39,7 @@ class Cpu:
 
     empty: Any = staticmethod(np.empty)
     view_of: Any = staticmethod(replayed)
+    as_numpy: Any = staticmethod(np.asarray)
 
     def __init__(self) -> None:
         # Libraries are never unloaded: another thread may be running one.

@@ -12,7 +12,6 @@ import numpy as np
 from kernelcache.compilers.gpu import Gpu, current_gpu, import_cupy
 from kernelcache.errors import DeviceError
 from kernelcache.jitting.codegen.cuda_dialect import THREADS
-from kernelcache.jitting.codegen.render import DENSE
 from kernelcache.jitting.devices.cuda_launch import can_be_dense, configure
 from kernelcache.jitting.devices.device import Launcher
 from kernelcache.jitting.devices.views import replayed
@@ -32,6 +31,8 @@ _MATMUL = "CuPy does not call cuBLAS", "capture with torch tensors, or leave the
 
 class Launching(ABC):
     """What a GPU does in the same way for every array library."""
+
+    as_numpy = None
 
     @abstractmethod
     def function(self, module: Any, symbol: str) -> Any:
@@ -66,9 +67,10 @@ class Launching(ABC):
 
         Each launch uses the dense variant if the geometry and the arrays' alignment allow it.
         """
-        variants = [(self.function(module, symbol), configure(kernel, geometry, dense=False))]
+        configurations = [configure(kernel, geometry, dense=False)]
         if can_be_dense(kernel, geometry):
-            variants.append((self.function(module, symbol + DENSE), configure(kernel, geometry, dense=True)))
+            configurations.append(configure(kernel, geometry, dense=True))
+        variants = [(self.function(module, symbol + each.suffix), each) for each in configurations]
         offsets, alignments = geometry.offsets, variants[-1][1].alignments
         # The kernel takes a 16-bit float as a float.
         halves = [position for position, dtype in enumerate(kernel.numbers) if TYPES[dtype].narrow]
@@ -78,7 +80,7 @@ class Launching(ABC):
             numbers = list(objects[len(offsets) :])
             for position in halves:
                 numbers[position] = np.float32(numbers[position])
-            function, (stages, scratch, _) = variants[0 if any(map(mod, addresses, alignments)) else -1]
+            function, (_, stages, scratch, _) = variants[0 if any(map(mod, addresses, alignments)) else -1]
             # A memory pool hands this memory only to later work on the same stream, so it can be dropped at once.
             partials = self.empty((scratch,), INT64) if scratch else None
             last = () if scratch is None else (np.uint64(0 if partials is None else self.address(partials)),)

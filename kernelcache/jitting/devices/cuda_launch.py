@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelcache.jitting.codegen.cuda_dialect import THREADS, pack_width, partial_results
+from kernelcache.jitting.codegen.cuda_dialect import HELD, THREADS, held_elements, pack_width, partial_results
+from kernelcache.jitting.codegen.dialect import DENSE
+from kernelcache.jitting.codegen.passes import schedule_of
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
 
@@ -15,9 +17,9 @@ MAX_BLOCKS = 65_535
 _LOADS_PER_LANE = 4
 # As many blocks as the largest GPUs hold at once.
 _FULL_GRID = 1024
-# A reduction is split while each thread keeps this many loads, and only into enough parts to pay for a second launch.
-LOADS_PER_SPLIT_LANE = 16
-_FEWEST_PARTS = 4
+# A row is split if each thread would have this many loads, which pays for more launches, and then down to this many.
+LOADS_WORTH_SPLITTING = 32
+_LOADS_PER_SPLIT_LANE = 2
 # A warp of neighbouring columns reads whole memory transactions.
 _WARP_BITS = 5
 _THREAD_BITS = THREADS.bit_length() - 1
@@ -32,8 +34,10 @@ class Stage(NamedTuple):
 
 
 class Configuration(NamedTuple):
-    """How to run a kernel on one geometry: in one launch, or in two for a split reduction."""
+    """How to run a kernel on one geometry: in one launch, or in several for a split reduction."""
 
+    # What the variant appends to the kernel's symbol.
+    suffix: str
     stages: list[Stage]
     # The 8-byte words that `partials` must hold, or None if the kernel has no such parameter.
     scratch: int | None
@@ -54,22 +58,27 @@ def configure(kernel: Kernel, geometry: Geometry, *, dense: bool) -> Configurati
     def stage(blocks: int, parts: int, *integers: int) -> Stage:
         return Stage((min(blocks, MAX_BLOCKS), min(parts, MAX_BLOCKS)), tuple(map(np.int64, (*common, *integers))))
 
+    suffix = DENSE if dense else ""
     if not results:
         parts = 1 if kernel.reduced else _blocks(loads, _LOADS_PER_LANE << lane_bits)
-        return Configuration([stage(row_blocks, parts, lane_bits)], None, alignments)
+        return Configuration(suffix, [stage(row_blocks, parts, lane_bits)], None, alignments)
     width_bits = min(lane_bits, _bits_for(loads))
+    at_once = [stage(row_blocks, 1, lane_bits, width_bits, 1, 0, 0)]
+    if 0 < outer * geometry.width <= held_elements(kernel, dense=dense) << lane_bits:
+        return Configuration(HELD + suffix, at_once, 0, alignments)
     across, down = _blocks(loads, 1 << width_bits), _blocks(outer, 1 << (lane_bits - width_bits))
-    wanted = min(_FULL_GRID // row_blocks, across * down // LOADS_PER_SPLIT_LANE, MAX_BLOCKS)
+    wanted = min(_FULL_GRID // row_blocks, across * down // _LOADS_PER_SPLIT_LANE)
     layers = max(min(wanted, down), 1)
     spread = min(wanted // layers, across)
-    if (parts := layers * spread) < _FEWEST_PARTS:
-        return Configuration([stage(row_blocks, 1, lane_bits, width_bits, 1, 0)], 0, alignments)
-    joining_bits, joining_blocks = _lanes(kernel, geometry.rows, parts)
-    stages = [
-        stage(row_blocks, parts, lane_bits, width_bits, spread, 0),
-        stage(joining_blocks, 1, joining_bits, 0, 1, parts),
-    ]
-    return Configuration(stages, parts * geometry.rows * results, alignments)
+    if (parts := layers * spread) < 2 or across * down < LOADS_WORTH_SPLITTING:
+        return Configuration(suffix, at_once, 0, alignments)
+    # Every stage has the same lanes, so that all join the parts in one order and agree on the result.
+    schedule, split = schedule_of(kernel), (lane_bits, width_bits, spread, parts)
+    stages = [stage(row_blocks, parts, *split, number + 1) for number in range(len(schedule.passes))]
+    if schedule.row_stores:
+        # On their own, since the other parts may still have to read what these overwrite.
+        stages.append(stage(row_blocks, 1, *split, len(stages) + 1))
+    return Configuration(suffix, stages, parts * geometry.rows * results, alignments)
 
 
 def can_be_dense(kernel: Kernel, geometry: Geometry) -> bool:

@@ -21,6 +21,10 @@ class Device(Protocol):
     def target(self) -> str:
         """The target to compile for, such as x86-64-v3 or sm_90."""
 
+    @property
+    def as_numpy(self) -> Callable[[Any], HostArray] | None:
+        """A function that gives an integer array's memory as a NumPy array, or None if the host cannot read it."""
+
     def current(self) -> AbstractContextManager[object]:
         """Returns a context that makes this the current device. Arrays are made and kernels launched inside it."""
 

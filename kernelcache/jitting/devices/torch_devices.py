@@ -92,6 +92,8 @@ class _TorchDevice:
 class TorchCpu(_TorchDevice):
     """This machine's processor, with torch tensors."""
 
+    as_numpy: Any = staticmethod(np.asarray)
+
     def __str__(self) -> str:
         return "the CPU (torch)"
 

@@ -18,7 +18,7 @@ def to_dot(plan: Plan, name: str) -> str:
             terminals.append(_node(sources[buffer.index], buffer.name or "constant", buffer, "ellipse"))
         return sources[buffer.index]
 
-    for number, step in enumerate(plan.steps):
+    for number, step in enumerate(plan.computing_steps):
         kind = "library call" if isinstance(step, Matmul) else "fused kernel"
         lines += [f"  subgraph cluster_{number} {{", f'    label="{number + 1}: {kind}";']
         for position, task in enumerate(step.tasks):

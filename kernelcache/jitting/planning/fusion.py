@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from kernelcache.jitting.planning.lowering import Access, Task
 from kernelcache.jitting.planning.memory import first_loops
-from kernelcache.jitting.tracing.ops import COSTLY
+from kernelcache.jitting.tracing.ops import COSTLY, SCANS, SCATTERS
 
 # Bounds a kernel's compile time.
 MAX_TASKS = 256
@@ -58,11 +58,12 @@ class Member:
 
 
 class Group:
-    """Tasks that run as one kernel, over one loop nest. A matrix product is always alone in its group."""
+    """Tasks that run as one kernel, over one loop nest. A matrix product or a check is alone in its group."""
 
     __slots__ = (
         "by_rows",
-        "is_matmul",
+        "is_closed",
+        "is_kernel",
         "members",
         "numbers",
         "position",
@@ -92,8 +93,10 @@ class Group:
         uses[task.write.frame.buffer.storage].written = True
         self.numbers = len(task.reads) - len(task.read_accesses)
         # At least its kernel's parameters. They are counted only when this nears the limit.
-        self.words = (len(task.reads) + 1) * (len(task.sizes) + 1)
-        self.is_matmul = task.op == "matmul"
+        self.words = (len(task.reads) + 1) * (len(task.sizes) + 3)
+        self.is_kernel = not task.views
+        # A scatter or a scan must run once and in order, so its kernel has no reduction and nothing after it.
+        self.is_closed = task.op in SCATTERS or task.op in SCANS
 
     def in_memory(self, use: Use, more: int = 0) -> bool:
         """Whether a storage needs memory, which a result used only within the group does not.
@@ -105,7 +108,8 @@ class Group:
 
     def words_for(self, uses: dict[int, Use]) -> int:
         """Counts the kernel parameters that these uses need: a pointer and strides for each array in memory."""
-        return sum([1 + len(access.loops) for use in uses.values() if self.in_memory(use) for access in use.accesses])
+        accesses = [access for use in uses.values() if self.in_memory(use) for access in use.accesses]
+        return sum([1 + len(loops) + len(frame.indexed_axes) for frame, loops in accesses])
 
 
 def fuse(tasks: list[Task]) -> list[Group]:
@@ -155,7 +159,7 @@ def _sink(last_first: Iterable[Group], eagerly: bool) -> list[Group]:
             each.group.position for member in group.members for each in member.successors if each.group is not group
         ]
         candidates = [min(later)] if later else []
-        if storages := list(group.uses) if eagerly else []:
+        if storages := list(group.uses) if eagerly and group.members[0].task.op != "check" else []:
             siblings = {next_reader[storage] for storage in storages if storage in next_reader}
             candidates += sorted([position for position in siblings if not later or position < candidates[0]])
         for position in candidates:
@@ -169,7 +173,9 @@ def _sink(last_first: Iterable[Group], eagerly: bool) -> list[Group]:
 
 
 def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
-    if early.is_matmul or late.is_matmul or len(early.members) + len(late.members) > MAX_TASKS:
+    if not (early.is_kernel and late.is_kernel) or len(early.members) + len(late.members) > MAX_TASKS:
+        return None
+    if early.is_closed or (late.is_closed and (early.reduced or len(early.sizes) > len(late.sizes))):
         return None
     if len(early.sizes) < len(late.sizes) and not eagerly:
         return None
@@ -209,7 +215,7 @@ def _join(early: Group, late: Group, eagerly: bool) -> Group | None:
         large.sizes += [size for loop, size in zip(renamed, small.sizes) if loop >= rank]
     if small.reduced:
         large.reduced, large.by_rows = frozenset(renamed[loop] for loop in small.reduced), small.by_rows
-    large.position, large.numbers, large.words = late.position, numbers, words
+    large.position, large.is_closed, large.numbers, large.words = late.position, late.is_closed, numbers, words
     return large
 
 

@@ -19,11 +19,13 @@ class Geometry(NamedTuple):
     # The length of the last loop, which the lanes share out.
     width: int
     is_empty: bool
+    # The size and the stride of each axis that a gather or a scatter indexes.
+    indexed_axes: list[int]
 
     @property
     def flat_strides(self) -> list[int]:
-        """Every array's strides, in the order of the kernel's parameters."""
-        return [stride for strides in self.strides for stride in strides.values()]
+        """Every array's strides and then the indexed axes, in the order of the kernel's parameters."""
+        return [stride for strides in self.strides for stride in strides.values()] + self.indexed_axes
 
 
 def geometry_of(launch: Launch) -> Geometry:
@@ -33,8 +35,11 @@ def geometry_of(launch: Launch) -> Geometry:
     """
     kernel, sizes = launch.kernel, list(launch.sizes)
     strides = [dict(zip(array.loops, place.strides)) for array, place in zip(kernel.arrays, launch.arrays)]
+    counted = kernel.counted_loops
     for outer in range(kernel.rank - 1):
         inner = outer + 1
+        if outer in counted or inner in counted:
+            continue
         if inner != kernel.rank - kernel.reduced and all(
             steps[outer] == steps[inner] * sizes[inner]
             if outer in steps and inner in steps
@@ -54,4 +59,5 @@ def geometry_of(launch: Launch) -> Geometry:
         sizes[-1],
         # A reduction over nothing still has a result to store.
         rows == 0 or (sizes[-1] == 0 and not kernel.reduced),
+        [number for place in launch.arrays for number in place.indexed_axes],
     )

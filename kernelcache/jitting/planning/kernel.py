@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kernelcache.jitting.tracing.dtypes import TYPES
-from kernelcache.jitting.tracing.ops import OPS, REDUCTIONS
+from kernelcache.jitting.tracing.ops import OPS, REDUCTIONS, SCANS, SCATTERS
 
 _DTYPES = frozenset(TYPES)
-_OPS = frozenset({"load", "number", "cast", *OPS, *REDUCTIONS})
+_LEAVES = frozenset({"load", "number", "position"})
+INDEXING = frozenset({"gather", *SCATTERS})
+_OPS = frozenset({"cast", *_LEAVES, *INDEXING, *OPS, *REDUCTIONS, *SCANS})
 
 
 class Array(NamedTuple):
@@ -21,13 +23,29 @@ class Array(NamedTuple):
 class Value(NamedTuple):
     """One op in a kernel's body.
 
-    The operand of `load` or `number` is the position of an array or a number. Those of any other op are the positions
-    of earlier values.
+    The operands are the positions of earlier values, but for these:
+
+        load, number    the position of an array, or of a number
+        position        the loop whose index it is; with none, it is 0
+        gather          an array, then the values that index it
+        a scatter       an array, the value to write, then the values that index the array; it is stored in that array
     """
 
     op: str
     dtype: str
     operands: tuple[int, ...]
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The earlier values that it is computed from."""
+        if self.op in _LEAVES:
+            return ()
+        return self.operands[1:] if self.op in INDEXING else self.operands
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        """The values that index the array of a gather or a scatter."""
+        return self.operands[1 if self.op == "gather" else 2 :]
 
 
 class Kernel(NamedTuple):
@@ -58,9 +76,25 @@ class Kernel(NamedTuple):
     def in_order(self) -> bool:
         """Whether a row must be reduced in order, by one lane.
 
-        A product of floats must be: in another order it can overflow where NumPy's does not.
+        A running total must be. So must a product of floats: in another order it can overflow where NumPy's does not.
         """
-        return any(value.op == "prod" and TYPES[value.dtype].kind == "f" for value in self.values)
+        return any(op in SCANS or (op == "prod" and TYPES[dtype].kind == "f") for op, dtype, _ in self.values)
+
+    @property
+    def tables(self) -> dict[int, int]:
+        """For each array that a gather or a scatter indexes, in order, how many of its axes are indexed."""
+        return dict(sorted([(value.operands[0], len(value.indices)) for value in self.values if value.op in INDEXING]))
+
+    @property
+    def scattered(self) -> int | None:
+        """The array that it writes at indices, if any. A scatter is a kernel's last value."""
+        last = self.values[-1]
+        return last.operands[0] if last.op in SCATTERS else None
+
+    @property
+    def counted_loops(self) -> list[int]:
+        """The loops whose indices are used as values, in order."""
+        return sorted([loop for value in self.values if value.op == "position" for loop in value.operands])
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -68,8 +102,8 @@ class Kernel(NamedTuple):
         return tuple(value.op for value in self.values if value.op not in ("load", "number")) or ("copy",)
 
     def spans_row(self, array: int) -> bool:
-        """Whether the array at this position varies along a row."""
-        return max(self.arrays[array].loops, default=-1) >= self.row_rank
+        """Whether the array at this position is read or written at other places along a row."""
+        return array == self.scattered or max(self.arrays[array].loops, default=-1) >= self.row_rank
 
     def signature(self) -> dict[str, str]:
         """The whole kernel as named parts that a person can read and compare."""
@@ -78,7 +112,13 @@ class Kernel(NamedTuple):
             if op in ("load", "number"):
                 names.append(f"{'a' if op == 'load' else 'n'}{operands[0]}")
                 continue
-            listed = ", ".join(map(names.__getitem__, operands))
+            if op == "position":
+                names.append(_loop_names(operands) or "0")
+                continue
+            if op in INDEXING:
+                listed = ", ".join([f"a{operands[0]}", *map(names.__getitem__, operands[1:])])
+            else:
+                listed = ", ".join(map(names.__getitem__, operands))
             names.append(name := f"v{len(lines)}")
             lines.append(f"{name} = {op}({listed}, {dtype})" if op == "cast" else f"{name} = {op}({listed})")
         lines += [f"a{array} = {names[value]}" for array, value in self.stores]
@@ -98,9 +138,9 @@ class Kernel(NamedTuple):
         if not self.reduced:
             return [0] * len(self.values)
         needed: list[int] = []
-        for op, _, operands in self.values:
-            before = 0 if op in ("load", "number") else max(map(needed.__getitem__, operands))
-            needed.append(before + 1 if op in REDUCTIONS else before)
+        for value in self.values:
+            before = max(map(needed.__getitem__, value.inputs), default=0)
+            needed.append(before + 1 if value.op in REDUCTIONS else before)
         return needed
 
 

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from kernelcache.jitting.tracing.dtypes import DType
-from kernelcache.jitting.tracing.nodes import Shape
+from kernelcache.jitting.tracing.nodes import Indexed, Shape
 from kernelcache.jitting.tracing.views import EVERYTHING, Index
 
 
@@ -32,14 +32,16 @@ class Frame:
     and the choice of kernels must not depend on that.
     """
 
-    __slots__ = ("buffer", "is_cut", "offset", "strides")
+    __slots__ = ("buffer", "indexed_axes", "is_cut", "offset", "strides")
 
-    def __init__(self, buffer: Buffer, offset: int, strides: Shape, is_cut: bool) -> None:
+    def __init__(self, buffer: Buffer, offset: int, strides: Shape, is_cut: bool, indexed_axes: Shape = ()) -> None:
         self.buffer = buffer
         self.offset = offset
         self.strides = strides
         # An inner axis was sliced, so it is contiguous only when the slice happens to take it all.
         self.is_cut = is_cut
+        # For a gather or a scatter: the size and then the stride of each axis that indices pick from.
+        self.indexed_axes = indexed_axes
 
 
 class Step(NamedTuple):
@@ -102,6 +104,18 @@ class View(NamedTuple):
                 if len(positions) != 1:
                     kept.append(positions.step * stride)
         return _view_of_frame(Frame(self.buffer, offset, tuple(kept), is_cut), shape, step)
+
+    def as_table(self, count: int, indexed: Indexed) -> "View":
+        """Returns the view through which a gather or a scatter picks from the first `count` axes.
+
+        Its frame is new, so no task that writes this buffer is ever fused with another that touches it.
+        """
+        pairs = list(zip(self.shape, self.strides))
+        strides = tuple([stride for size, stride in pairs[count:] if size != 1])
+        indexed_axes = tuple([number for pair in pairs[:count] for number in pair])
+        split = count + indexed.start
+        shape = (*self.shape[count:split], *[1] * indexed.rank, *self.shape[split:])
+        return _view_of_frame(Frame(self.buffer, self.frame.offset, strides, True, indexed_axes), shape, None)
 
     def reshaped(self, shape: Shape) -> tuple["View | None", bool]:
         """Returns the reshaped view, or None if that takes a copy, and whether the reshape merges any axes."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelcache.jitting.planning.kernel import Array, Kernel, Value
 from kernelcache.jitting.planning.memory import Buffer, Frame, Step, View
-from kernelcache.jitting.planning.plan import Launch, Matmul, Placement, Plan
+from kernelcache.jitting.planning.plan import Check, Launch, Matmul, Placement, Plan, PlanStep
 from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES, dtype_named
 from kernelcache.jitting.tracing.nodes import Graph, Shape
 
@@ -22,12 +22,7 @@ def pack_plan(plan: Plan) -> tuple[Any, ...]:
     """Converts a plan to plain data, without its tasks."""
     used = {buffer for step in plan.steps for buffer in step.buffers} | {view.buffer for view in plan.outputs}
     buffers = [(each.index, each.shape, DTYPE_NAMES[each.dtype], each.escapes) for each in used]
-    steps = [
-        ("matmul", _pack_view(step.left), _pack_view(step.right), step.result.index)
-        if isinstance(step, Matmul)
-        else (step.kernel, step.sizes, [(at.buffer.index, *at[1:]) for at in step.arrays], step.numbers, step.node)
-        for step in plan.steps
-    ]
+    steps = list(map(_pack_step, plan.steps))
     return plan.buffer_count, sorted(buffers), steps, list(map(_pack_view, plan.outputs)), plan.written
 
 
@@ -38,20 +33,32 @@ def unpack_plan(packed: tuple[Any, ...], graph: Graph) -> Plan:
     for index, shape, dtype, escapes in packed_buffers:
         buffer = buffers[index] = Buffer(index, shape, dtype_named(dtype))
         buffer.name, buffer.escapes = input_names[index] if index < len(input_names) else "", escapes
-    steps: list[Launch | Matmul] = []
+    steps: list[PlanStep] = []
     for kind, *fields in packed_steps:
         if kind == "matmul":
             steps.append(
                 Matmul(_unpack_view(fields[0], buffers), _unpack_view(fields[1], buffers), buffers[fields[2]], ())
             )
             continue
+        if kind == "check":
+            indices, axis, size, node = fields
+            steps.append(Check(_unpack_view(indices, buffers), axis, size, node, graph.line_of(node)))
+            continue
         (*loops, arrays, numbers, values, stores), (sizes, places, slots, node) = kind, fields
         kernel = Kernel._make(
             (*loops, tuple(map(Array._make, arrays)), numbers, tuple(map(Value._make, values)), stores)
         )
-        placements = tuple([Placement(buffers[index], offset, strides) for index, offset, strides in places])
+        placements = tuple([Placement(buffers[index], *place) for index, *place in places])
         steps.append(Launch(kernel, sizes, placements, slots, (), node, graph.line_of(node)))
     return Plan(count, steps, [_unpack_view(view, buffers) for view in outputs], written)
+
+
+def _pack_step(step: PlanStep) -> tuple[Any, ...]:
+    if isinstance(step, Matmul):
+        return "matmul", _pack_view(step.left), _pack_view(step.right), step.result.index
+    if isinstance(step, Check):
+        return "check", _pack_view(step.indices), step.axis, step.size, step.node
+    return step.kernel, step.sizes, [(at.buffer.index, *at[1:]) for at in step.arrays], step.numbers, step.node
 
 
 def _pack_view(view: View) -> tuple[Any, ...]:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from kernelcache.jitting.planning.fusion import Group, Member, fuse
 from kernelcache.jitting.planning.kernel import Array, Kernel, Value
-from kernelcache.jitting.planning.lowering import Access, Argument, Task, lower
+from kernelcache.jitting.planning.lowering import Access, Argument, Position, Read, Task, lower
 from kernelcache.jitting.planning.memory import Buffer, Frame, View
 from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
 from kernelcache.jitting.tracing.nodes import Graph, Shape
+from kernelcache.jitting.tracing.ops import SCATTERS
 
 
 class Placement(NamedTuple):
@@ -17,6 +18,8 @@ class Placement(NamedTuple):
     buffer: Buffer
     offset: int
     strides: Shape
+    # As in its frame.
+    indexed_axes: Shape
 
 
 class Launch(NamedTuple):
@@ -53,11 +56,31 @@ class Matmul(NamedTuple):
         return [self.left.buffer, self.right.buffer, self.result]
 
 
+class Check(NamedTuple):
+    """A step that raises IndexError if an index is outside its axis. A GPU skips it, so that no call waits."""
+
+    indices: View
+    axis: int
+    size: int
+    # As in a Launch.
+    node: int
+    line: str
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The buffer of the indices."""
+        return [self.indices.buffer]
+
+
+PlanStep = Launch | Matmul | Check
+
+
 class Plan(NamedTuple):
     """The steps that carry out a graph, in order, and the views that are its results."""
 
     buffer_count: int
-    steps: list[Launch | Matmul]
+    steps: list[PlanStep]
     outputs: list[View]
     # The inputs that the function changes.
     written: tuple[int, ...]
@@ -67,6 +90,11 @@ class Plan(NamedTuple):
         """The steps that run a kernel."""
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    @property
+    def computing_steps(self) -> list[Launch | Matmul]:
+        """The steps that run a kernel or a matrix product."""
+        return [step for step in self.steps if not isinstance(step, Check)]
+
 
 def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collection[int] = ()) -> Plan:
     """Lowers a graph and fuses its tasks into a plan.
@@ -74,11 +102,14 @@ def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collec
     `strides` counts elements, with None for a contiguous input. The `overlapping` inputs may share memory.
     """
     lowered = lower(graph, strides, overlapping)
-    steps: list[Launch | Matmul] = []
+    steps: list[PlanStep] = []
     for group in fuse(lowered.tasks):
-        if group.is_matmul:
-            task = group.members[0].task
-            steps.append(Matmul(task.matrices[0], task.matrices[1], task.write.frame.buffer, (task,)))
+        task = group.members[0].task
+        if task.op == "matmul":
+            steps.append(Matmul(task.views[0], task.views[1], task.write.frame.buffer, (task,)))
+        elif task.op == "check":
+            axis, size = graph.nodes[task.node].attr
+            steps.append(Check(task.views[0], axis, size, task.node, graph.line_of(task.node)))
         else:
             steps.append(_LaunchBuilder(group).build(graph))
     return Plan(len(lowered.buffers), steps, lowered.outputs, lowered.written)
@@ -109,7 +140,7 @@ class _LaunchBuilder:
         for member in self.members:
             task = member.task
             buffer = task.write.frame.buffer
-            operands = tuple([self._read(read, member) for read in task.reads])
+            operands = self._operands(member)
             dtype = DTYPE_NAMES[buffer.dtype]
             if task.op in ("cast", "assign") and _dtype_of(task.reads[0]) == dtype:
                 value = operands[0]
@@ -126,7 +157,8 @@ class _LaunchBuilder:
             # A kernel over no axes gets one loop of one step, which its arrays follow.
             pairs = sorted(zip(loops, frame.strides)) if group.sizes else [(0, 1)]
             arrays.append(Array(DTYPE_NAMES[frame.buffer.dtype], tuple([loop for loop, _ in pairs])))
-            placements.append(Placement(frame.buffer, frame.offset, tuple([stride for _, stride in pairs])))
+            strides = tuple([stride for _, stride in pairs])
+            placements.append(Placement(frame.buffer, frame.offset, strides, frame.indexed_axes))
         sizes = tuple([group.sizes[loop] for loop in self.order]) or (1,)
         numbers = tuple([DTYPE_NAMES[number.dtype] for number in self.numbers])
         tasks = tuple([member.task for member in self.members])
@@ -141,7 +173,17 @@ class _LaunchBuilder:
             graph.line_of(node),
         )
 
-    def _read(self, read: Access | Argument, member: Member) -> int:
+    def _operands(self, member: Member) -> tuple[int, ...]:
+        task = member.task
+        if task.op == "gather":
+            return self._array(task.read_accesses[0], member), *[self._read(read, member) for read in task.reads[1:]]
+        values = tuple([self._read(read, member) for read in task.reads])
+        return (self._array(task.write, member), *values) if task.op in SCATTERS else values
+
+    def _read(self, read: Read, member: Member) -> int:
+        if isinstance(read, Position):
+            loops = () if read.loop is None else (self.order.index(member.loops[read.loop]),)
+            return self._value("position", DTYPE_NAMES[read.dtype], loops)
         if isinstance(read, Argument):
             self.numbers.append(read)
             return self._value("number", DTYPE_NAMES[read.dtype], (len(self.numbers) - 1,))
@@ -157,5 +199,5 @@ class _LaunchBuilder:
         return self.values.setdefault(Value(op, dtype, operands), len(self.values))
 
 
-def _dtype_of(read: Access | Argument) -> str:
-    return DTYPE_NAMES[read.dtype if isinstance(read, Argument) else read.frame.buffer.dtype]
+def _dtype_of(read: Read) -> str:
+    return DTYPE_NAMES[read.frame.buffer.dtype if isinstance(read, Access) else read.dtype]

@@ -1,13 +1,23 @@
 """Points an error at the line of the user's function that caused it."""
 
+import itertools
 import linecache
 import sys
 import traceback
 from types import FrameType
 
 from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing import advice
 
 _LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends", "scipy", "torch"})
+
+
+class OutOfBounds(TraceError, IndexError):
+    """Raised for an index that is known to be out of range while tracing. NumPy raises IndexError for it."""
+
+
+class NoValue(TraceError):
+    """Raised when a traced value is asked to become a Python number or a plain array."""
 
 
 def current_line() -> str:
@@ -18,12 +28,12 @@ def current_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def located(cause: str, line: str) -> TraceError:
+def located(cause: str, line: str, kind: type[TraceError] = TraceError) -> TraceError:
     """Makes a TraceError that gives `cause` and quotes the source at `line`, which is file:number."""
     file, _, number = line.rpartition(":")
     if not file:
-        return TraceError(cause)
-    return TraceError(f"{cause}\n  at {line}\n    {linecache.getline(file, int(number)).strip()}".rstrip())
+        return kind(cause)
+    return kind(f"{cause}\n  at {line}\n    {linecache.getline(file, int(number)).strip()}".rstrip())
 
 
 def location_in(error: Exception) -> str:
@@ -39,16 +49,37 @@ def as_trace_error(error: Exception) -> TraceError | None:
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames if not _in_library(frame)]
     line = own[-1] if own else current_line()
-    # NumPy wraps what a conversion raises in an error of its own.
-    for link in (error, error.__cause__, error.__context__):
-        if isinstance(link, TraceError):
-            return located(str(link), line)
+    cause = trace_error_behind(error)
+    if isinstance(cause, NoValue) and (converter := _library_function([frame for frame, _ in frames])):
+        return located(f"{converter} needs plain arrays or numbers, so it cannot be traced; {advice.REWRITE}", line)
+    if cause:
+        return located(str(cause), line, OutOfBounds if isinstance(cause, OutOfBounds) else TraceError)
     if "TracedArray" in str(error) or "TracedNumber" in str(error):
-        advice = "; write np.* calls, on torch tensors too" if "Tensor" in str(error) else ""
-        return located(f"this call cannot take a traced value, so it cannot be traced{advice} ({error})", line)
+        instead = "write np.* calls, on torch tensors too" if "Tensor" in str(error) else advice.REWRITE
+        return located(f"this call cannot take a traced value, so it cannot be traced; {instead} ({error})", line)
     if own and _in_library(frames[-1][0]) and not isinstance(error, ArithmeticError | Warning | MemoryError):
         return located(f"{error}", line)
     return None
+
+
+def trace_error_behind(error: Exception) -> TraceError | None:
+    """Returns the error if it is a TraceError, or else the one that NumPy has wrapped in it, if any."""
+    return next((each for each in (error, error.__cause__, error.__context__) if isinstance(each, TraceError)), None)
+
+
+def users_frame(error: Exception) -> FrameType | None:
+    """Returns the innermost frame of the user's code in an error's traceback."""
+    own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not _in_library(frame)]
+    return own[-1] if own else None
+
+
+def _library_function(frames: list[FrameType]) -> str:
+    """Names the function of NumPy, SciPy or the like that the user's innermost frame called, if it is in Python."""
+    for frame in list(itertools.takewhile(_in_library, reversed(frames)))[-1:]:
+        package = [part for part in frame.f_globals["__name__"].split(".") if not part.startswith("_")]
+        if package[0] != "kernelcache":
+            return ".".join([*package[:2], frame.f_code.co_name])
+    return ""
 
 
 def _in_library(frame: FrameType) -> bool:

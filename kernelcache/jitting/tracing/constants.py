@@ -6,12 +6,20 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xxhash
 
-from kernelcache.jitting.tracing.dtypes import HostArray
+from kernelcache.jitting.tracing.dtypes import HostArray, supported
+from kernelcache.jitting.tracing.nodes import Graph, Node
 
 _frozen: WeakValueDictionary[Hashable, HostArray] = WeakValueDictionary()
 
 
-def frozen(values: HostArray) -> HostArray:
+def add_constant(graph: Graph, values: HostArray) -> Node:
+    """Adds a node that has the values which this array has now."""
+    node = graph.add("constant", (), values.shape, supported(values.dtype), len(graph.constants))
+    graph.constants.append(_frozen_copy(values))
+    return node
+
+
+def _frozen_copy(values: HostArray) -> HostArray:
     """Returns a private C-contiguous copy of an array: the same one for equal arrays, while a trace holds it."""
     copy = np.array(values, order="C")
     return _frozen.setdefault(content_key(copy), copy)

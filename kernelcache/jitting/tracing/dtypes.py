@@ -52,7 +52,7 @@ class _Names(dict[DType, str]):
         if dtype.name not in _FROM_ML_DTYPES or dtype != dtype_named(dtype.name) or not dtype.isnative:
             raise TraceError(
                 f"dtype {dtype} is not supported; kernels take bool, 8- to 64-bit integers and "
-                "float16, bfloat16, float32 or float64, in this machine's byte order"
+                "float16, bfloat16, float32 or float64, in this machine's byte order; convert it with .astype"
             )
         return self.setdefault(dtype, dtype.name)
 
@@ -89,6 +89,13 @@ def kind_of(dtype: DType) -> str:
 def is_narrow(dtype: DType) -> bool:
     """Whether it is a 16-bit float, which is computed as a float32."""
     return bool(TYPES[DTYPE_NAMES[dtype]].narrow)
+
+
+def largest_finite(dtype: DType) -> float:
+    """Returns the largest finite value of a float dtype."""
+    # Its bits are those of infinity, less one.
+    bits = np.array(np.inf, dtype).view(f"u{dtype.itemsize}")
+    return float((bits - 1).view(dtype))
 
 
 def is_ml_scalar(value: Any) -> bool:

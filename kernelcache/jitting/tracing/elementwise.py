@@ -36,7 +36,7 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Operand, dtype: DType | None
     if name == "power":
         return _power(graph, operands[0], operands[1], result)
     if kind_of(loop[0]) not in OPS[name]:
-        raise TraceError(f"{name} is not supported for {loop[0]}")
+        raise TraceError(f"{name} is not supported for {loop[0]}; convert with .astype first")
     return _node(graph, name, [as_node(graph, operand, each) for operand, each in zip(operands, loop)], result)
 
 

@@ -51,7 +51,7 @@ def promotion_type(operand: Operand) -> Any:
     if kind is int or kind is float:
         return kind
     if not (isinstance(operand.example, NUMBER_TYPES) or is_ml_scalar(operand.example)):
-        raise TraceError(f"a {kind.__name__} cannot be used in a kernel")
+        raise TraceError(f"a {kind.__name__} cannot be used in a kernel; use arrays and real numbers")
     return BOOL if kind is bool else supported(np.result_type(operand.example))
 
 

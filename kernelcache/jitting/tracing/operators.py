@@ -25,10 +25,22 @@ def _array_operator(ufunc: np.ufunc, *, reflected: bool = False, in_place: bool 
         if ufunc is np.power and self.dtype == BOOL and not (reflected or self.is_scalar) and _is_two(others[0]):
             # `**` takes NumPy's short cut to square, whose result for bools is narrower.
             return call_ufunc(self.graph, np.square, self, out=self if in_place else None)
+        if in_place and self.origin and self.read_only:
+            return _update_origin(ufunc, self, others[0])
         inputs = (*others, self) if reflected else (self, *others)
         return call_ufunc(self.graph, ufunc, *inputs, out=self if in_place and not self.is_scalar else None)
 
     return method
+
+
+def _update_origin(ufunc: np.ufunc, row: TracedArray, other: Any) -> TracedArray:
+    """Traces `row += other` for a copy that stands for NumPy's view, as `x[i]` does for a traced `i`."""
+    assert row.origin
+    array, subscript = row.origin
+    updated = array[subscript].copy()
+    array[subscript] = call_ufunc(row.graph, ufunc, updated, other, out=updated)
+    row.node = array[subscript].node
+    return row
 
 
 def _is_two(value: Any) -> bool:

@@ -135,6 +135,8 @@ OPS: dict[str, Op] = {
     "fourth_power": _op(iu="({U})a * ({U})a * ({U})a * ({U})a", f="(a * a) * (a * a)"),
     # NumPy takes these short cuts for a scalar exponent, and sqrt differs from pow at -0.0 and -inf.
     "scalar_power": _op(f="b == 2 ? a * a : b == ({T})0.5 ? {sqrt}(a) : {pow}(a, b)"),
+    # A float32 over a float64, rounded to float32. Where both are floats, dividing those gives the same bits.
+    "divide_by_double": _op(f="(float)b == b ? a / (float)b : (float)(a / b)"),
 }
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
@@ -148,3 +150,7 @@ COSTLY = frozenset(
 SMALL_POWERS = {2: "square", 3: "cube", 4: "fourth_power"}
 # Each reduction, and the op that combines two of its partial results.
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+# Each running total, and the reduction whose every step it keeps.
+SCANS = {"cumsum": "sum", "cumprod": "prod"}
+# Each write at indices, and the op that combines an element with its update. A plain scatter replaces the element.
+SCATTERS = {"scatter": "", **{f"{name}_at": name for name in ("add", "multiply", "maximum", "minimum")}}

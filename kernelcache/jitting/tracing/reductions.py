@@ -12,6 +12,9 @@ from kernelcache.jitting.tracing.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UI
 from kernelcache.jitting.tracing.nodes import Graph, Node, Reduction
 from kernelcache.jitting.tracing.operands import Number, as_node, broadcast_shapes, compute, literal
 
+# By the kind of the terms: the dtype in which NumPy adds or multiplies them up, where that is not their own.
+_TOTAL_DTYPES = {"b": INT64, "i": INT64, "u": UINT64}
+
 
 def over(array: Node, axis: Any) -> Reduction:
     """Converts NumPy's `axis` argument to a Reduction of this array."""
@@ -27,10 +30,16 @@ def reduce(graph: Graph, name: str, array: Node, reduction: Reduction, dtype: DT
     if name in ("any", "all"):
         return _reduce(graph, "max" if name == "any" else "min", as_node(graph, array, BOOL), reduction)
     if name in ("max", "min") and not _count(array, reduction):
-        raise TraceError(f"{name} over an empty axis has no value")
+        raise TraceError(f"{name} over an empty axis has no value; test the size first")
     if dtype is None and name in ("sum", "prod"):
-        dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(kind_of(array.dtype))
+        dtype = _TOTAL_DTYPES.get(kind_of(array.dtype))
     return _reduce(graph, name, as_node(graph, array, dtype), reduction)
+
+
+def scan(graph: Graph, name: str, array: Node, axis: int, dtype: DType | None) -> Node:
+    """Adds a cumsum or a cumprod to the graph."""
+    terms = as_node(graph, array, _TOTAL_DTYPES.get(kind_of(array.dtype)) if dtype is None else dtype)
+    return graph.add(name, (terms,), terms.shape, terms.dtype, axis)
 
 
 def mean(graph: Graph, array: Node, reduction: Reduction, dtype: DType | None) -> Node:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing import blame, trees
+from kernelcache.jitting.tracing import blame, conversions, trees
 from kernelcache.jitting.tracing import functions as functions  # Importing it fills the tracer's tables.
 from kernelcache.jitting.tracing import operators as operators
-from kernelcache.jitting.tracing.constants import frozen
+from kernelcache.jitting.tracing.constants import add_constant
 from kernelcache.jitting.tracing.dtypes import supported
 from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
 from kernelcache.jitting.tracing.nodes import Graph, tracing
@@ -49,6 +49,15 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 
     `names` labels the positional arguments. Raises TraceError if the function does what cannot be traced.
     """
+    try:
+        return conversions.with_traced_conversions(lambda: _trace(function, args, kwargs, names))
+    except Exception as error:
+        if trace_error := blame.as_trace_error(error):
+            raise trace_error.with_traceback(error.__traceback__) from None
+        raise
+
+
+def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Trace:
     graph = tracing.graph = Graph()
     try:
         labels = [*names[: len(args)], *(f"args[{at}]" for at in range(len(names), len(args))), *kwargs]
@@ -72,10 +81,6 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
                     "do; update arrays in place (x[...] = y), or return the new value"
                 )
         return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
-    except Exception as error:
-        if trace_error := blame.as_trace_error(error):
-            raise trace_error.with_traceback(error.__traceback__) from None
-        raise
     finally:
         tracing.graph = None
 
@@ -94,9 +99,7 @@ def constant(array: Any) -> Any:
         raise TraceError(f"a {type(array).__name__} cannot be a constant; {advice}")
     else:
         values = np.asarray(array)
-    node = graph.add("constant", (), values.shape, supported(values.dtype), len(graph.constants))
-    graph.constants.append(frozen(values))
-    return TracedArray(graph, node, read_only="a kc.constant")
+    return TracedArray(graph, add_constant(graph, values), read_only="a kc.constant")
 
 
 def traced_values_in(value: Any) -> list[Traced]:

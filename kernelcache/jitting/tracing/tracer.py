@@ -1,5 +1,6 @@
 """What a traced function holds in place of its arrays and numbers, and how NumPy and CuPy hand calls to it."""
 
+import dis
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing import elementwise, reductions, views
+from kernelcache.jitting.tracing import advice, blame, elementwise, reductions, views
 from kernelcache.jitting.tracing.dtypes import DType, is_ml_scalar, supported
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
@@ -18,6 +19,12 @@ from kernelcache.jitting.tracing.ops import COMPARISONS, OPS
 # NumPy's functions by name, and the function behind each array method. `functions` fills them in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 METHODS: dict[str, str] = {}
+
+_BASIC_ITEMS = frozenset({int, slice, type(None), type(Ellipsis)})
+_INTO_PLAIN_ARRAY = (
+    "a traced value is not known until the kernel runs, so it cannot go into a plain array, nor index one; make that "
+    "array with like=, as in np.zeros(shape, like=x) or np.array([a, b], like=x), or freeze it with kc.constant(...)"
+)
 
 _REDUCE = {
     np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
@@ -38,9 +45,8 @@ def _attribute_error(name: str, real_type: type, what: str) -> TraceError:
     If the real value has that public attribute, the error is not an AttributeError: `hasattr` would say no, and the
     function would take another branch.
     """
-    hint = "; if a cupy.* call wants it, write np.* instead" if name in ("flags", "device", "strides") else ""
     kind = TraceError if hasattr(real_type, name) and not name.startswith("_") else _UnknownAttribute
-    return kind(f".{name} of {what} cannot be traced{hint}")
+    return kind(f".{name} of {what} cannot be traced; {advice.instead_of(name)}")
 
 
 class Traced:
@@ -53,8 +59,10 @@ class Traced:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         if method == "reduce" and ufunc in _REDUCE:
             return call_function(_REDUCE[ufunc], *inputs, **{"axis": 0, **options})
+        if f"ufunc.{method}" in FUNCTIONS:
+            return call_function(f"ufunc.{method}", ufunc, *inputs, **options)
         if method != "__call__":
-            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced")
+            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced; {advice.instead_of(method)}")
         first = inputs[0]
         if ufunc.__name__ in COMPARISONS and type(first) is np.ndarray and not first.shape:
             # A NumPy scalar on the left of a comparison arrives as an array.
@@ -63,9 +71,14 @@ class Traced:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name, module = function.__name__, function.__module__
-        if name not in FUNCTIONS or getattr(np, name, None) is not function:
-            raise TraceError(f"{module}.{name} cannot be traced")
-        return call_function(name, *args, **kwargs)
+        owner, listed = (np.linalg, f"linalg.{name}") if module == "numpy.linalg" else (np, name)
+        if listed not in FUNCTIONS or getattr(owner, name, None) is not function:
+            raise TraceError(f"{module}.{name} cannot be traced; {advice.instead_of(name)}")
+        return call_function(listed, *args, **kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """Returns NumPy's namespace, in which the functions that make new arrays make traced ones."""
+        return call_function(".__array_namespace__")
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, /, *inputs: Any, **options: Any) -> Any:
         if kernel.name == "cupy_where":
@@ -81,12 +94,23 @@ class Traced:
         )
 
     def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
-        raise TraceError(
-            "a traced value is not known until the kernel runs, so it cannot become a Python number or a "
-            f"plain array; use operators and np.* functions on it (np.sqrt, not math.sqrt){self._advice}"
+        raise blame.NoValue(
+            "a traced value is not known until the kernel runs, so it cannot become a Python number; use operators "
+            f"and np.* functions on it (np.sqrt, not math.sqrt; np.astype, not float or int){self._advice}"
         )
 
-    __float__ = __int__ = __index__ = __complex__ = __round__ = __array__ = _has_no_value
+    def _has_no_element(self) -> NoReturn:
+        """Refuses `float(x)`, which NumPy also asks for in `plain[0] = x`."""
+        caller = sys._getframe(1)
+        if dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE"):
+            raise blame.NoValue(_INTO_PLAIN_ARRAY)
+        self._has_no_value()
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise blame.NoValue(_INTO_PLAIN_ARRAY)
+
+    __float__ = __int__ = _has_no_element
+    __index__ = __complex__ = __round__ = _has_no_value
     __hash__ = None  # type: ignore[assignment]
 
     def __format__(self, specification: str) -> str:
@@ -131,7 +155,9 @@ class TracedNumber(Traced):
 class TracedArray(Traced):
     """A stand-in for an array, which records each operation on it in the graph."""
 
-    __slots__ = ("is_scalar", "node", "read_only")
+    __slots__ = ("is_scalar", "node", "origin", "read_only")
+    # As for every NumPy array, since one trace serves every device.
+    device = "cpu"
 
     def __init__(self, graph: Graph, node: Node, *, is_scalar: bool = False, read_only: str = "") -> None:
         self.graph = graph
@@ -140,6 +166,8 @@ class TracedArray(Traced):
         self.is_scalar = is_scalar
         # What it is, if it may not be written.
         self.read_only = read_only
+        # The array and the subscript that it was gathered with, if it was.
+        self.origin: tuple[TracedArray, Any] | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -207,9 +235,12 @@ class TracedArray(Traced):
 
     def __getitem__(self, subscript: Any) -> "TracedArray":
         self.graph.check_active()
+        items = subscript if isinstance(subscript, tuple) else (subscript,)
+        if not is_basic(items):
+            gathered: TracedArray = call_function(".__getitem__", self, subscript)
+            return gathered
         self.graph.note_place(1)
         node = views.index(self.graph, self.node, views.basic_index(self.shape, subscript))
-        items = subscript if isinstance(subscript, tuple) else (subscript,)
         if node.shape or any(item is Ellipsis for item in items):
             view = self.view_as(node)
             view.is_scalar = False
@@ -218,6 +249,9 @@ class TracedArray(Traced):
 
     def __setitem__(self, subscript: Any, value: Any) -> None:
         self.graph.check_active()
+        if not is_basic(subscript if isinstance(subscript, tuple) else (subscript,)):
+            call_function(".__setitem__", self, subscript, value)
+            return
         self.graph.note_place(1)
         items = views.basic_index(self.shape, subscript)
         source = operand(self.graph, value)
@@ -240,6 +274,18 @@ class TracedArray(Traced):
         return self.node
 
 
+def is_basic(items: tuple[Any, ...]) -> bool:
+    """Whether the items of a subscript are all fixed integers, slices, None or `...`, which give a view."""
+    return all(type(item) in _BASIC_ITEMS or _is_fixed_integer(item) for item in items)
+
+
+def _is_fixed_integer(item: Any) -> bool:
+    kind = type(item)
+    return (
+        hasattr(kind, "__index__") and not issubclass(kind, Traced | bool | np.bool_) and not getattr(item, "shape", ())
+    )
+
+
 def operand(graph: Graph, value: Any) -> Operand:
     """Converts a traced value or a plain number to an operand. Raises TraceError for anything else."""
     if isinstance(value, (TracedArray, TracedNumber)):
@@ -248,13 +294,14 @@ def operand(graph: Graph, value: Any) -> Operand:
     if isinstance(value, NUMBER_TYPES) or is_ml_scalar(value):
         return literal(graph, value)
     if isinstance(value, list | tuple):
-        raise TraceError(f"a {type(value).__name__} cannot be an operand; pass an array, or use kc.constant(...)")
+        raise TraceError(f"a {type(value).__name__} cannot be an operand; make it an array with np.array(..., like=x)")
     if hasattr(value, "shape"):
         raise TraceError(
-            f"this {type(value).__name__} is neither an argument nor a kc.constant; pass it as an argument, "
-            "or wrap it in kc.constant(...) inside the function to freeze it"
+            f"this {type(value).__name__} is neither an argument nor a kc.constant; if the function makes it, "
+            "add like=, as in np.zeros(shape, like=x) or np.arange(n, like=x); otherwise pass it as an argument, or "
+            "freeze it with kc.constant(...) inside the function"
         )
-    raise TraceError(f"a {type(value).__name__} cannot be used in a kernel")
+    raise TraceError(f"a {type(value).__name__} cannot be used in a kernel; use arrays and real numbers")
 
 
 def computed(graph: Graph, node: Node, out: Any = None, casting: Any = "same_kind") -> TracedArray:
@@ -270,7 +317,7 @@ def computed(graph: Graph, node: Node, out: Any = None, casting: Any = "same_kin
     if not np.can_cast(node.dtype, out.dtype, casting) or len(node.shape) > out.ndim:
         raise TraceError(
             f"a {node.dtype} result of shape {node.shape} cannot be stored in place in a {out.dtype} array "
-            f"of shape {out.shape}"
+            f"of shape {out.shape}; convert it with .astype first, or make a new array (x = x + y)"
         )
     views.assign(graph, out.writable(), node)
     return out
@@ -284,13 +331,19 @@ def on_host(graph: Graph, function: Callable[..., Any], *values: Any) -> TracedN
 
 def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Traces a call of `FUNCTIONS[name]`. Arguments that it does not take raise TraceError."""
-    active_graph().note_place(2)
+    graph = active_graph()
+    graph.note_place(2)
+    was_in_function, graph.in_function = graph.in_function, True
     try:
         return FUNCTIONS[name](*args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next is None:
-            raise TraceError(f"{name} cannot be traced with these arguments: {str(error).partition(') ')[2]}") from None
+            fault = str(error).partition(") ")[2]
+            instead = advice.instead_of(fault.rpartition(" ")[2].strip("'"), "pass only those that the result needs")
+            raise TraceError(f"{name} cannot be traced with these arguments: {fault}; {instead}") from None
         raise
+    finally:
+        graph.in_function = was_in_function
 
 
 def call_ufunc(
@@ -300,7 +353,8 @@ def call_ufunc(
     name = ufunc.__name__
     casting = options.pop("casting", "same_kind")
     if options:
-        raise TraceError(f"{name} cannot be traced with {next(iter(options))}=")
+        option = next(iter(options))
+        raise TraceError(f"{name} cannot be traced with {option}=; {advice.instead_of(option, 'leave it out')}")
     operands = [operand(graph, value) for value in inputs]
     if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
         return on_host(graph, ufunc, *inputs)
@@ -312,7 +366,7 @@ def call_ufunc(
     elif _ufunc_named(name) is ufunc:
         node = elementwise.apply(graph, ufunc, *operands, dtype=None if dtype is None else supported(dtype))
     else:
-        raise TraceError(f"the ufunc {name} cannot be traced")
+        raise TraceError(f"the ufunc {name} cannot be traced; {advice.instead_of(name)}")
     return computed(graph, node, out, casting)
 
 
@@ -328,4 +382,4 @@ def _ufunc_like(kernel: Any) -> np.ufunc:
     for name in OPS:
         if getattr(sys.modules["cupy"], name, None) is kernel and isinstance(ufunc := getattr(np, name), np.ufunc):
             return ufunc
-    raise TraceError(f"the CuPy kernel {kernel.name} cannot be traced")
+    raise TraceError(f"the CuPy kernel {kernel.name} cannot be traced; {advice.REWRITE}")

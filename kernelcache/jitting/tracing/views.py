@@ -5,7 +5,6 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from kernelcache.errors import TraceError
@@ -15,6 +14,7 @@ from kernelcache.jitting.tracing.operands import Operand, as_node, broadcast_sha
 
 Index = tuple[int | slice | None, ...]
 EVERYTHING = slice(None)
+VIEW_OPS = frozenset({"transpose", "index", "reshape", "broadcast"})
 
 
 def as_shape(sizes: Any) -> Shape:
@@ -82,23 +82,36 @@ def index(graph: Graph, array: Node, items: Index) -> Node:
 
 def assign(graph: Graph, destination: Node, value: Operand) -> None:
     """Adds the write `destination[...] = value`, which casts and broadcasts the value."""
-    source = as_node(graph, value, destination.dtype)
-    if (extra := len(source.shape) - len(destination.shape)) > 0 and set(source.shape[:extra]) == {1}:
-        source = reshape(graph, source, source.shape[extra:])
-    if broadcast_shapes(source.shape, destination.shape) != destination.shape:
-        raise TraceError(f"a value of shape {source.shape} does not fit a place of shape {destination.shape}")
+    source = fitted(graph, as_node(graph, value, destination.dtype), destination.shape)
+    note_write(graph, destination)
     graph.add("assign", (destination, source), destination.shape, destination.dtype)
+
+
+def fitted(graph: Graph, source: Node, shape: Shape) -> Node:
+    """Returns a value that is to be written to a place of this shape, less any extra leading axes of size 1."""
+    if (extra := len(source.shape) - len(shape)) > 0 and set(source.shape[:extra]) == {1}:
+        source = reshape(graph, source, source.shape[extra:])
+    if broadcast_shapes(source.shape, shape) != shape:
+        raise TraceError(f"a value of shape {source.shape} does not fit a place of shape {shape}")
+    return source
+
+
+def note_write(graph: Graph, destination: Node) -> None:
+    """Forgets what was known of the values that `destination` is a view of."""
+    while graph.ranges and destination.op in VIEW_OPS:
+        destination = destination.inputs[0]
+    graph.ranges.pop(destination, None)
+
+
+def check_index(axis: int, size: int, position: int) -> int:
+    """Returns an index, or raises OutOfBounds."""
+    if not -size <= position < size:
+        raise blame.OutOfBounds(f"index {position} is out of bounds for axis {axis} with size {size}")
+    return position
 
 
 def _axis_index(item: Any, axis: int, size: int) -> int | slice:
     if isinstance(item, slice):
         bounds = (item.start, item.stop, item.step)
         return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
-    if isinstance(item, bool | np.bool_ | list | tuple) or getattr(item, "shape", None):
-        raise TraceError(
-            "indexing with an array, a list or a bool cannot be traced; use np.where, or multiply by a one-hot array"
-        )
-    position = operator.index(item)
-    if not -size <= position < size:
-        raise TraceError(f"index {position} is out of bounds for axis {axis} with size {size}")
-    return position % size
+    return check_index(axis, size, operator.index(item)) % size
