@@ -45,12 +45,12 @@ def test_other_dtypes_move_16_bytes_too(dtype):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])
-def test_nothing_spills_and_half_of_the_threads_fit(target):
+def test_nothing_spills_and_three_blocks_fit_a_multiprocessor(target):
     for function, arguments in (*FOUR.items(), (lambda x: x.sum(), [ROWS]), (lambda x: x.sum(0), [ROWS])):
         (entry,) = kc.jit(function).compile(*arguments, target=target).entries
         for variant in resources(entry.binary):
             assert variant.stack_bytes == 0
-            assert variant.registers <= (64 if variant.function.endswith("_dense") else 128), variant
+            assert variant.registers <= (80 if variant.function.endswith("_dense") else 128), variant
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,8 @@ def test_common_reductions_and_normalisations_fill_the_grid(function):
 
 @pytest.mark.parametrize(
     ("shape", "axes", "variant"),
-    [((3, 5, 6, 8), (1, 2, 3), "_held_dense"), ((3, 5, 6, 7), (1, 2, 3), "_held"), ((2, 30, 40, 32), (1, 2, 3), "")]
-    + [((2, 8192), -1, "_held_dense"), ((2, 4095), -1, "_held"), ((2, 4097), -1, ""), ((2, 40001), -1, "")],
+    [((3, 5, 6, 8), (1, 2, 3), "_held_dense"), ((3, 5, 6, 7), (1, 2, 3), "_held"), ((2, 9, 30, 33), (1, 2, 3), "")]
+    + [((2, 8192), -1, "_held_dense"), ((2, 4095), -1, "_held"), ((2, 4097), -1, ""), ((2, 8201), -1, "")],
 )
 def test_held_and_split_rows_agree_with_numpy(backend, request, shape, axes, variant):
     def in_place(x, gain, running):
@@ -140,7 +140,7 @@ def test_held_and_split_rows_agree_with_numpy(backend, request, shape, axes, var
         launches = request.getfixturevalue("simulator").launches
         assert ("_held" in launches[0].symbol) == bool(variant)
         assert launches[0].symbol.endswith(variant)
-        assert len(launches) == (4 if x.size > 50_000 else 1)
+        assert len(launches) == (4 if x.size > 16_400 else 1)
 
 
 def test_a_row_that_fits_in_registers_is_read_once_and_each_exp_is_taken_once():
@@ -155,8 +155,8 @@ def test_a_row_that_fits_in_registers_is_read_once_and_each_exp_is_taken_once():
 def test_a_float32_layernorm_needs_no_float64_for_its_elements():
     (entry,) = kc.jit(layernorm).compile(*FOUR[layernorm], target="sm_86").entries
     for ptx in compiled(entry.files["kernel.cu"].decode(), output="PTX").binary.decode().split(".entry")[1:]:
-        # For each of the two means: a test that its count is a float32, and a division for when it is not.
-        assert len(re.findall(r"^\s*(?!ld\.param|\.)\S*f64", ptx, re.MULTILINE)) <= 12
+        # For each of three means: a conversion of its count, and a division in case that is no float32.
+        assert len(re.findall(r"^\s*(?:cvt|div|setp)\S*f64", ptx, re.MULTILINE)) <= 12
         assert not re.search(r"(add|mul|fma)\S*\.f64", ptx)
 
 

@@ -238,7 +238,7 @@ def test_a_long_loop_warns_once_with_its_line_and_a_huge_one_is_refused(monkeypa
 
     monkeypatch.setattr(nodes, "MAX_NODES", 12_000)
     for size in (4000, 5000):
-        with pytest.raises(kc.TraceError, match="over 12,000 operations.*jit its body"):
+        with pytest.raises(kc.TraceError, match=r"over 12,000 operations.*jit its body"):
             kc.jit(total)(random(size))
     (warning,) = caplog.messages
     assert f"{__file__}:{total.__code__.co_firstlineno + 2} has run 2,000 times" in warning

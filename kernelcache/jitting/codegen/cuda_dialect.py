@@ -152,7 +152,7 @@ class _Cuda:
         return False
 
     def rows(self, kernel: Kernel, body: list[str]) -> list[str]:
-        """Wraps `body` in a grid-stride loop over the rows."""
+        """Runs `body` for each of the thread's rows."""
         # Neighbouring threads must read neighbouring memory: along a row, or else across rows.
         if kernel.by_columns:
             place = "slot = threadIdx.x & (slots - 1), lane = threadIdx.x / slots"
@@ -162,13 +162,13 @@ class _Cuda:
         return [
             f"const int lanes = 1 << lane_bits, slots = {THREADS} >> lane_bits;",
             f"const int {place};",
-            # Threads past the last row stay in the loop, as the others wait for them at each barrier.
-            *block(
-                "for (long long first = (long long)blockIdx.x * slots; first < rows; "
-                "first += (long long)gridDim.x * slots)",
-                ["const bool active = first + slot < rows;", *indices, *body],
-            ),
+            # Threads past the last row go on, as the others wait for them at each barrier.
+            *self._each_first_row(["const bool active = first + slot < rows;", *indices, *body]),
         ]
+
+    def _each_first_row(self, body: list[str]) -> list[str]:
+        start, step = "(long long)blockIdx.x * slots", "(long long)gridDim.x * slots"
+        return block(f"for (long long first = {start}; first < rows; first += {step})", body)
 
     def each_element(self, kernel: Kernel, body: Pass, *, gathers: bool) -> list[str]:
         """Wraps a pass in loops over this thread's share of the row, loading and storing W elements at a time."""
@@ -266,6 +266,10 @@ class _HeldCuda(_Cuda):
     def finish(self, kernel: Kernel, accumulator: Accumulator) -> tuple[list[str], str]:
         """Combines the lanes. A row that is held is never split."""
         return self._join_lanes(kernel, accumulator), accumulator.name
+
+    def _each_first_row(self, body: list[str]) -> list[str]:
+        # The grid covers every row. Around a loop, the compiler would keep each pack's offsets in registers too.
+        return ["const long long first = (long long)blockIdx.x * slots;", *body]
 
     def _each_pack(self, kernel: Kernel, body: list[str]) -> list[str]:
         # The row is short, so its positions fit 32 bits, in which they are far quicker to divide.

@@ -13,6 +13,8 @@ from kernelcache.jitting.planning.kernel import Kernel
 
 # Kernels loop over what a grid does not cover. This is the most that CUDA allows in y.
 MAX_BLOCKS = 65_535
+# A kernel that holds its rows does not loop over them. This is the most that CUDA allows in x.
+_MAX_ROW_BLOCKS = 2**31 - 1
 # Enough loads for a thread to pay for finding its row.
 _LOADS_PER_LANE = 4
 # As many blocks as the largest GPUs hold at once.
@@ -63,15 +65,15 @@ def configure(kernel: Kernel, geometry: Geometry, *, dense: bool) -> Configurati
         parts = 1 if kernel.reduced else _blocks(loads, _LOADS_PER_LANE << lane_bits)
         return Configuration(suffix, [stage(row_blocks, parts, lane_bits)], None, alignments)
     width_bits = min(lane_bits, _bits_for(loads))
-    at_once = [stage(row_blocks, 1, lane_bits, width_bits, 1, 0, 0)]
-    if 0 < outer * geometry.width <= held_elements(kernel, dense=dense) << lane_bits:
-        return Configuration(HELD + suffix, at_once, 0, alignments)
+    at_once = stage(row_blocks, 1, lane_bits, width_bits, 1, 0, 0)
+    if 0 < outer * geometry.width <= held_elements(kernel, dense=dense) << lane_bits and row_blocks <= _MAX_ROW_BLOCKS:
+        return Configuration(HELD + suffix, [at_once._replace(grid=(row_blocks, 1))], 0, alignments)
     across, down = _blocks(loads, 1 << width_bits), _blocks(outer, 1 << (lane_bits - width_bits))
     wanted = min(_FULL_GRID // row_blocks, across * down // _LOADS_PER_SPLIT_LANE)
     layers = max(min(wanted, down), 1)
     spread = min(wanted // layers, across)
     if (parts := layers * spread) < 2 or across * down < LOADS_WORTH_SPLITTING:
-        return Configuration(suffix, at_once, 0, alignments)
+        return Configuration(suffix, [at_once], 0, alignments)
     # Every stage has the same lanes, so that all join the parts in one order and agree on the result.
     schedule, split = schedule_of(kernel), (lane_bits, width_bits, spread, parts)
     stages = [stage(row_blocks, parts, *split, number + 1) for number in range(len(schedule.passes))]

@@ -45,6 +45,11 @@ return result;"""
 _INT_POWER = "if (b < 0 && a != 1 && a != -1) return 0;\n" + _UINT_POWER
 _LOGADDEXP = """if (a == b) return a + ({T})0.6931471805599453;
 return (a > b ? a : b) + {log1p}({exp}(-{fabs}(a - b)));"""
+# A float32 over a float64, rounded to float32. If the divisor's bits show that it is a float32 from 1 up, as nearly
+# every count is, dividing by that gives the same result.
+_DIVIDE_BY_DOUBLE = """const union {{ double value; unsigned long long bits; }} divisor = {{ b }};
+if ((divisor.bits & 0x1fffffff) == 0 && (divisor.bits >> 52) - 1023 < 127) return a / (float)b;
+return a / b;"""
 _TO_RADIANS = _op(f="a * (({T})3.141592653589793 / 180)")
 _TO_DEGREES = _op(f="a * (180 / ({T})3.141592653589793)")
 
@@ -135,8 +140,7 @@ OPS: dict[str, Op] = {
     "fourth_power": _op(iu="({U})a * ({U})a * ({U})a * ({U})a", f="(a * a) * (a * a)"),
     # NumPy takes these short cuts for a scalar exponent, and sqrt differs from pow at -0.0 and -inf.
     "scalar_power": _op(f="b == 2 ? a * a : b == ({T})0.5 ? {sqrt}(a) : {pow}(a, b)"),
-    # A float32 over a float64, rounded to float32. Where both are floats, dividing those gives the same bits.
-    "divide_by_double": _op(f="(float)b == b ? a / (float)b : (float)(a / b)"),
+    "divide_by_double": _op(f=_DIVIDE_BY_DOUBLE),
 }
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
