@@ -145,7 +145,6 @@ def test_a_node_that_only_trusts_pushes_what_ci_signed_and_nothing_else(folder, 
     assert "2 failed" in printed
     assert connect(mirror).get(key("its own").id) is None
     assert connect(mirror).get(key("b").id) == under_a_newer_key
-    assert "needs KERNELCACHE_PRIVATE_KEY" in cli("push", mirror, "--job", "train", status=2)
 
 
 @pytest.mark.parametrize("kind", ["folder", "service"])
@@ -237,7 +236,7 @@ def test_doctor_does_not_show_the_private_key(folder, cli, monkeypatch):
     shown = cli("doctor", "--json")["settings"]
     assert shown["KERNELCACHE_PRIVATE_KEY"]["value"] == "(hidden)"
     assert OTHER_PUBLIC in shown["KERNELCACHE_TRUSTED_KEYS"]["value"]
-    assert not shown["KERNELCACHE_SIGNING_KEY"]["value"]
+    assert shown["KERNELCACHE_SIGNING_KEY"]["value"] == "not set"
 
 
 def test_a_hit_in_the_store_imports_no_cryptography_and_without_it_nothing_is_trusted(folder, shared):

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 
 from obstore import exceptions
 
-from kernelcache.entries.envelope import FORMAT_VERSION, VERSIONS
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import root_name
@@ -116,6 +116,10 @@ class BucketRemote(Remote):
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
         return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
+
+    def holds_version_1(self) -> bool:
+        """Whether it has any record of format version 1. The others are not listed."""
+        return bool(self.retrying(partial(self._list, "", 1)))
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version, with a request for each object."""
