@@ -46,12 +46,12 @@ def layernorm_backward(dy, saved, p):
 
 
 def gelu(x):
-    gate = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
+    gate = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x**3))
     return (0.5 * x * (1 + gate)).astype(x.dtype, copy=False), gate
 
 
 def gelu_backward(dy, x, gate):
-    return dy * 0.5 * (1 + gate + x * (1 - gate * gate) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
+    return dy * 0.5 * (1 + gate + x * (1 - gate**2) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x**2))
 
 
 def softmax(x):
@@ -187,11 +187,11 @@ def initial_params(options, place):
 
 
 def batches(options):
-    """Yields tokens and their labels. Each sequence counts up in steps of 1, 2 or 3."""
-    random = np.random.default_rng(1)
+    """Yields tokens and their labels. Each sequence counts up, in steps of 1, 2 or 3, among the first hundred."""
+    random, used = np.random.default_rng(1), min(options.vocabulary, 100)
     for _ in range(options.steps):
-        starts, steps = random.integers([0, 1], [options.vocabulary, 4], (options.batch, 2)).T
-        text = (starts[:, None] + steps[:, None] * np.arange(options.length + 1)) % options.vocabulary
+        starts, steps = random.integers([0, 1], [used, 4], (options.batch, 2)).T
+        text = (starts[:, None] + steps[:, None] * np.arange(options.length + 1)) % used
         yield text[:, :-1].copy(), text[:, 1:].copy()
 
 
@@ -241,7 +241,7 @@ def positive(text):
 
 def parse_options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    defaults = {"steps": 12, "batch": 8, "length": 256, "layers": 2, "heads": 4, "width": 64, "vocabulary": 512}
+    defaults = {"steps": 12, "batch": 2, "length": 32, "layers": 2, "heads": 4, "width": 128, "vocabulary": 16384}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=positive, default=default)
     parser.add_argument("--tiny", action="store_true", help="take one step at the smallest sizes")

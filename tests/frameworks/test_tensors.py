@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kernelcache as kc
+from examples import train_gpt
 from kernelcache.cli.demo_workload import adam, layernorm, softmax
 from kernelcache.compilers import gpu
 from kernelcache.compilers.targets import PREWARM_VARIABLE
@@ -76,6 +77,20 @@ def test_results_are_tensors_that_agree_with_numpy(tensors):
     tensors.check(model, X, {"w": random(6, 3), "gain": random(3)}, 0.5, slack=5)
     tensors.check(adam, X, X, X, X * X, 0.1, 3)
     tensors.check(lambda x: (x.var(0), x.sum()), random(40_000, 2), slack=5)
+
+
+def test_indexing_and_its_error(tensors):
+    def lookup(table, ids):
+        np.add.at(table, ids, table[ids[::-1]])
+
+    tensors.check(lookup, X, np.array([3, -1, 0], "int32"), slack=5)
+    with pytest.raises(IndexError, match="index 4 is out of bounds"):
+        kc.jit(lookup)(tensor(X), torch.tensor([0, 4], dtype=torch.int32))
+
+
+def test_the_gpt_examples_forward_pass_runs_in_bfloat16(capsys):
+    train_gpt.compare_bfloat16(train_gpt.parse_options(["--length=8", "--width=16", "--vocabulary=20"]))
+    assert "torch.bfloat16 logits" in capsys.readouterr().out
 
 
 def test_every_dtype_with_a_number_and_a_reversed_result(tensors):

@@ -51,6 +51,29 @@ def old_command(old, *words, **variables):
     return old(code, *words, **variables)
 
 
+def test_its_recipes_rebuild_into_the_kernels_that_this_version_asks_for(old, tmp_path):
+    step = """
+        def layernorm(x, gain):
+            return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+
+        def step(x, half):
+            half **= 2
+            return layernorm(np.where(x > 0, x, half), x[1]), x.mean(0)
+
+        arguments = np.arange(12, dtype="float32").reshape(3, 4), np.full(4, 3, "float16")
+    """
+    old(step + "    print(kc.jit(step).compile(*arguments, target='sm_80').launch_count)")
+    old_command(old, "export", tmp_path / "old.kcb")
+    cache = kc.Cache(tmp_path / "rebuilt")
+    assert not kc.prewarm(["cpu", "sm_90"], from_bundle=tmp_path / "old.kcb", cache=cache).left_out
+    use = """
+        kc.jit(step).compile(*arguments, target="sm_90")
+        expected = step(*[each.copy() for each in arguments])
+        print(json.dumps([np.allclose(*pair) for pair in zip(kc.jit(step)(*arguments), expected)]))
+    """
+    assert run(step + use, env={"KERNELCACHE_DIR": tmp_path / "rebuilt", "KERNELCACHE_STRICT": 1}) == ([True, True], "")
+
+
 def test_its_store_and_its_signed_bundle_hit_in_strict_mode(old, folder, tmp_path, cli):
     assert old(KERNELS) == 4
     old_command(old, "export", tmp_path / "old.kcb", signing_key="k")
