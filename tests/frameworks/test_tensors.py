@@ -84,8 +84,10 @@ def test_indexing_and_its_error(tensors):
         np.add.at(table, ids, table[ids[::-1]])
 
     tensors.check(lookup, X, np.array([3, -1, 0], "int32"), slack=5)
+    ids = torch.tensor([0, 4], dtype=torch.int32)
     with pytest.raises(IndexError, match="index 4 is out of bounds"):
-        kc.jit(lookup)(tensor(X), torch.tensor([0, 4], dtype=torch.int32))
+        kc.jit(lookup)(tensor(X), ids)
+    assert ids.untyped_storage().resizable()
 
 
 def test_the_gpt_examples_forward_pass_runs_in_bfloat16(capsys):

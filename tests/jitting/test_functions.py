@@ -131,6 +131,7 @@ def test_the_array_namespace_makes_traced_arrays():
     def portable(x):
         xp = x.__array_namespace__()
         out = xp.zeros(x.shape, dtype=x.dtype, device=x.device)
+        out[0, :2] = [1, out.nbytes]
         out[1:] = xp.exp2(xp.round(x[1:]))
         made = xp.full(2, 7), xp.eye(2), xp.arange(3), xp.linspace(0, 1, 4), xp.asarray([[1, 2]], dtype=xp.float32)
         return out, made, xp.concat([x, x])

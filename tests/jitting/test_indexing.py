@@ -28,7 +28,7 @@ def test_subscripts_follow_numpys_rules():
         apart = x[i, :, i], x[0, :, j], x[:, i, None, i], x[:, i, ..., i], x.T[j]
         lists = x[[0, -1]], x[:, [[1], [2]]], x[[]], x[range(3), i], x[[True, False, True, False]], x[[n, 0]]
         single = x[n], x[:, n, i], x[n, n, -n], x[i[0]], x[i[0, ...]], x[x[:, 0, 0].argmax()]
-        return together, apart, lists, single, x[:, kc.constant(CUBE[0] > 0)], x[i[:0]]
+        return together, apart, lists, single, x[:, kc.constant(CUBE[0] > 0)], x[i[:0]], x[:0][i[:0]]
 
     CPU.check(read, CUBE, np.array([3, -4, 3], "int8"), np.array([5, 0], "uint64"), 2, exact=True)
 

@@ -181,6 +181,7 @@ REFUSED = [
     (lambda x, n: x * x.dtype.type(n), "np.astype"),
     (lambda x, n: x.sum(axis=n), "static="),
     (lambda x, n: x[:n], "static="),
+    (lambda x, n: x[: x.argmax()], r"slice bound.*start \+ np.arange"),
     (lambda x, n: x * {"w1": 0}.get(f"w{n}", 1), "not known until"),
     (lambda x, n: x if hasattr(x, "strides") else -x, "strides"),
     (lambda x, n: x + [1, 2, 3, 4], "a list cannot be an operand.*like=x"),

@@ -92,7 +92,8 @@ class _TorchDevice:
 class TorchCpu(_TorchDevice):
     """This machine's processor, with torch tensors."""
 
-    as_numpy: Any = staticmethod(np.asarray)
+    # Unlike `Tensor.numpy`, it leaves the tensor free to be resized.
+    as_numpy: Any = staticmethod(np.from_dlpack)
     multiplies_strided = True
 
     def __str__(self) -> str:

@@ -20,6 +20,8 @@ _BY_NAMES = {
     "apply_along_axis apply_over_axes vectorize": "write the function for whole arrays, with axis=",
     "convolve correlate sliding_window_view": "add up shifted slices, or index with an array of the windows' positions",
     "average": "write (x * weights).sum(axis) / weights.sum(axis)",
+    "cumulative_sum cumulative_prod": "use np.cumsum or np.cumprod",
+    "vector_norm matrix_norm": "use np.linalg.norm",
     "ptp": "write x.max(axis) - x.min(axis)",
     "isclose allclose array_equal": "compare with operators, as in (abs(a - b) <= tolerance).all()",
     "meshgrid ix_ broadcast_arrays": "broadcast with x[:, None] and y[None, :], or np.broadcast_to",

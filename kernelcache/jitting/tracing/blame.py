@@ -78,7 +78,7 @@ def _library_function(frames: list[FrameType]) -> str:
     for frame in list(itertools.takewhile(_in_library, reversed(frames)))[-1:]:
         package = [part for part in frame.f_globals["__name__"].split(".") if not part.startswith("_")]
         if package[0] != "kernelcache":
-            return ".".join([*package[:2], frame.f_code.co_name])
+            return ".".join([*package[:2], frame.f_code.co_name.rpartition(".")[2]])
     return ""
 
 

@@ -75,6 +75,9 @@ def select(graph: Graph, array: Node, items: Items) -> Selection:
 def gather(graph: Graph, selection: Selection) -> Node:
     """Adds a copy of the selected elements."""
     table, indices, shape, indexed, _ = selection
+    if 0 in table.shape[: len(indices)]:
+        # There are no indices, as none would be in range, and no nearest element that a kernel could safely read.
+        return graph.add("cast", (as_node(graph, literal(graph, 0), table.dtype),), shape, table.dtype)
     return graph.add("gather", (table, *indices), shape, table.dtype, indexed)
 
 

@@ -96,7 +96,7 @@ class Traced:
     def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise blame.NoValue(
             "a traced value is not known until the kernel runs, so it cannot become a Python number; use operators "
-            f"and np.* functions on it (np.sqrt, not math.sqrt; np.astype, not float or int){self._advice}"
+            f"and np.* functions on it (np.sqrt, not math.sqrt; np.float64 or np.astype, not float){self._advice}"
         )
 
     def _has_no_element(self) -> NoReturn:
@@ -109,8 +109,14 @@ class Traced:
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise blame.NoValue(_INTO_PLAIN_ARRAY)
 
+    def __index__(self) -> NoReturn:
+        raise blame.NoValue(
+            "a traced value is not known until the kernel runs, so it cannot be a size, an axis, a slice bound or an "
+            f"index into a list; index an array with it, as in x[start + np.arange(length, like=x)]{self._advice}"
+        )
+
     __float__ = __int__ = _has_no_element
-    __index__ = __complex__ = __round__ = _has_no_value
+    __complex__ = __round__ = _has_no_value
     __hash__ = None  # type: ignore[assignment]
 
     def __format__(self, specification: str) -> str:
@@ -200,6 +206,11 @@ class TracedArray(Traced):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> int:
+        """The size of all elements, in bytes."""
+        return self.size * self.itemsize
+
+    @property
     def T(self) -> Any:
         """A view with the axes reversed."""
         return call_function("transpose", self)
@@ -254,7 +265,7 @@ class TracedArray(Traced):
             return
         self.graph.note_place(1)
         items = views.basic_index(self.shape, subscript)
-        source = operand(self.graph, value)
+        source = operand(self.graph, call_function("asarray", value) if type(value) in (list, tuple) else value)
         # `x[i] += y` has already written through the view, and ends by assigning that view to itself.
         if not (
             isinstance(source, Node) and source.op == "index" and (source.inputs[0], source.attr) == (self.node, items)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from kernelcache.errors import TraceError
@@ -18,8 +19,9 @@ VIEW_OPS = frozenset({"transpose", "index", "reshape", "broadcast"})
 
 
 def as_shape(sizes: Any) -> Shape:
-    """Converts an integer, or a tuple or list of them, to a tuple of plain ints."""
-    return tuple(map(operator.index, sizes if isinstance(sizes, tuple | list) else (sizes,)))
+    """Converts an integer, or a sequence of them, to a tuple of plain ints."""
+    is_sequence = isinstance(sizes, tuple | list) or (type(sizes) is np.ndarray and sizes.ndim)
+    return tuple(map(operator.index, sizes if is_sequence else (sizes,)))
 
 
 def transpose(graph: Graph, array: Node, axes: Iterable[int]) -> Node:
