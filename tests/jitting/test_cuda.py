@@ -87,6 +87,7 @@ def test_an_architecture_that_nvrtc_does_not_know_is_a_compile_error(folder):
 
 def test_a_grid_smaller_than_the_work_still_covers_it(simulator, monkeypatch):
     monkeypatch.setattr(cuda_launch, "MAX_BLOCKS", 2)
+    monkeypatch.setattr(cuda_launch, "_MAX_ROW_BLOCKS", 2)
     backend = Backend(simulator.to_device, simulator.to_host)
     backend.check(lambda x, y: (x + y, softmax(x * 2), x.sum(0)), random(5, 3500), random(3500), slack=5)
     assert {each.grid for each in simulator.launches} <= {(2, 2), (2, 1)}
@@ -166,7 +167,8 @@ def with_scratch(x):
 
 
 @pytest.mark.parametrize("calls_before", [1, 3])
-def test_a_captured_graph_keeps_all_the_memory_that_it_uses(simulator, calls_before):
+def test_a_captured_graph_keeps_all_the_memory_that_it_uses(simulator, monkeypatch, calls_before):
+    monkeypatch.setattr(cuda_launch, "_FULL_GRID", 4)
     jitted, x = kc.jit(with_scratch), simulator.to_device(random(100_000))
     for _ in range(calls_before):
         jitted(x)

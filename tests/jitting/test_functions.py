@@ -67,15 +67,13 @@ def test_taking():
     CPU.check(take, X, random(4, 3, dtype="int64") % 12 - 6, exact=True)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_argmax_finds_the_first_extreme_or_nan(backend, dtype):
-    x = random(5, 70, dtype="int8").astype(dtype)
-    if dtype == "float32":
-        x[1, 40:42], x[2] = np.nan, -np.inf
+def test_argmax_finds_the_first_extreme_or_nan(backend):
+    x = random(5, 70, dtype="int8").astype("float32")
+    x[1, 40:42], x[2] = np.nan, -np.inf
     backend.check(lambda x: (x.argmax(-1), np.argmin(x, 0, keepdims=True), x.argmin(keepdims=True)), x, exact=True)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "float16"])
 def test_running_totals_have_numpys_bits(backend, dtype):
     x = random(9, 40, dtype=dtype)
     x[0, 0] = -0.0

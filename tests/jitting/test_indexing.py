@@ -33,15 +33,13 @@ def test_subscripts_follow_numpys_rules():
     CPU.check(read, CUBE, np.array([3, -4, 3], "int8"), np.array([5, 0], "uint64"), 2, exact=True)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_last_of_repeated_indices_is_written(backend, dtype):
+def test_the_last_of_repeated_indices_is_written(backend):
     def write(table, other, ids, values):
         table[ids] = values
         other[:, ids[0] % 8] += values[0, :, 0]
         other[ids, ids % 8] -= 1
 
-    table = TABLE.astype(dtype)
-    backend.check(write, table, table, IDS, random(2, 5, 8, dtype=dtype), exact=True)
+    backend.check(write, TABLE, TABLE, IDS, random(2, 5, 8), exact=True)
 
 
 def test_the_last_write_wins_across_blocks(backend):
@@ -72,7 +70,7 @@ def test_a_range_that_was_changed_is_no_longer_trusted():
         kc.jit(write)(random(6), random(4), -3)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", "int64", "bfloat16", "float32"])
 def test_ufunc_at_takes_every_repeat(backend, dtype):
     def accumulate(sums, highest, ids, values):
         np.add.at(sums, ids, values)

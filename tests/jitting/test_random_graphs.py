@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, note
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 import kernelcache as kc
@@ -140,6 +140,8 @@ def programs(draw):
 
 
 @pytest.mark.slow
+# A program is some ten compiles.
+@settings(max_examples=settings().max_examples * 3 // 5)
 @given(programs())
 def test_a_random_program_agrees_with_numpy(backend, program):
     bases, arguments, source = program

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
+from kernelcache.jitting.devices import cuda_launch
 from tests.backend import Backend, random
 
 
@@ -48,7 +49,9 @@ def test_sums_over_nothing(backend, shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_long_sums_are_as_accurate_as_numpys(backend, dtype):
+def test_long_sums_are_as_accurate_as_numpys(backend, monkeypatch, dtype):
+    # Few blocks give each thread a long run, as a far larger array would.
+    monkeypatch.setattr(cuda_launch, "_FULL_GRID", 2)
     x = np.full((2, 1_000_000), 0.1, dtype)
     x[1] += abs(random(1_000_000))
     exact = np.array([math.fsum(row) for row in x.astype("float64")])

@@ -275,10 +275,10 @@ class _HeldCuda(_Cuda):
         # The row is short, so its positions fit 32 bits, in which they are far quicker to divide.
         first, loops = kernel.row_rank, range(kernel.rank - 1, kernel.row_rank, -1)
         length = " * ".join([f"n{loop}" for loop in range(first, kernel.rank)])
-        indices = [f"const unsigned i{loop} = rest % (unsigned)n{loop}; rest /= (unsigned)n{loop};" for loop in loops]
-        inside = block(
-            f"if (active && rest < (unsigned)({length}))", [*indices, f"const unsigned i{first} = rest;", *body]
-        )
+        # A pass that reads only what is held uses no index.
+        index = "[[maybe_unused]] const unsigned i"
+        indices = [f"{index}{loop} = rest % (unsigned)n{loop}; rest /= (unsigned)n{loop};" for loop in loops]
+        inside = block(f"if (active && rest < (unsigned)({length}))", [*indices, f"{index}{first} = rest;", *body])
         each = ["unsigned rest = (j * lanes + lane) * W;", *inside]
         return ["#pragma unroll", *block("for (int j = 0; j < HELD / W; j++)", each)]
 
