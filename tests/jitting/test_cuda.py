@@ -56,12 +56,12 @@ def test_multiplies_and_adds_are_not_fused_in_the_ptx():
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
 def test_nvrtc_builds_a_cubin_for_each_architecture(target):
-    (entry,) = kc.jit(softmax).compile(X.astype("float16"), target=target).entries
+    (entry,) = kc.jit(lambda x: softmax(x.astype("float16"))).compile(X.astype("float64"), target=target).entries
     assert entry.binary.startswith(b"\x7fELF")
     assert entry.target == target
     assert entry.log == ""
     assert b"#include" not in entry.files["kernel.cu"]
-    assert resources(entry.binary)[0].function[:-6] == "kc_max_subtract_exp_sum_"
+    assert resources(entry.binary)[0].function[:-6] == "kc_cast_max_subtract_exp_"
 
 
 def test_resources_agree_with_ptxas():
