@@ -109,6 +109,7 @@ def test_a_write_under_a_mask_is_one_kernel(backend):
 
     def rows(x, n):
         x[x[:, 0, 0] > 0] = n
+        x[x[:0] > 0] = 1
         x[:, x[0, :, 0] < 0] = x[1, 1]
         x[1, ..., x[2, 2] > 0] = -np.inf
 

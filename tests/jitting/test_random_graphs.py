@@ -80,8 +80,8 @@ def wide(array):
 
 
 def ids(array, size):
-    """Indices of either sign into an axis of that size."""
-    return (small(array).astype("int32") * 3 - 5) % (2 * size) - size
+    """Indices of either sign into an axis of that size. They are never a scalar, which would give a view."""
+    return np.copy((small(array).astype("int32") * 3 - 5) % (2 * size) - size)
 
 
 HELPERS = {"np": np, "small": small, "wide": wide, "ids": ids}

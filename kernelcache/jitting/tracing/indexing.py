@@ -108,8 +108,11 @@ def assign_under_mask(graph: Graph, array: Node, items: Items, value: Operand) -
     view, places = _basic_view(graph, array, (*items[:at], *[EVERYTHING] * len(mask.shape), *items[at + 1 :]))
     start = places[at][1]
     covered, trailing = view.shape[start : start + len(mask.shape)], view.shape[start + len(mask.shape) :]
-    if covered != mask.shape:
+    # In NumPy, a mask's axis of size 0 fits any axis.
+    if any(size not in (0, wanted) for size, wanted in zip(mask.shape, covered)):
         raise blame.OutOfBounds(f"a mask of shape {mask.shape} does not fit axes of shape {covered}")
+    if covered != mask.shape:
+        return
     source = as_node(graph, value, array.dtype)
     if math.prod(source.shape[: max(len(source.shape) - len(trailing), 0)]) != 1:
         raise TraceError(
