@@ -1,6 +1,7 @@
 """The largest error of each math function that the CPU back end has of its own, in units in the last place.
 
-It takes every float32, against float64; and for float64, samples of every exponent, against long double.
+It takes every float32, against float64; and for float64, samples of every exponent, against long double. For `power`
+each of those is a base, with an exponent that is drawn so that the results cover the whole range.
 """
 
 import argparse
@@ -12,13 +13,10 @@ import kernelcache as kc
 
 # As docs/tracing.md states them.
 BOUNDS = {
-    ("exp", "float32"): 1.5,
-    ("log", "float32"): 1.5,
-    ("tanh", "float32"): 3.0,
-    ("erf", "float32"): 1.5,
-    ("exp", "float64"): 1.5,
-    ("log", "float64"): 1.5,
-    ("tanh", "float64"): 3.0,
+    (name, dtype): 3.0 if name == "tanh" else 1.0 if name == "power" else 1.5
+    for name in ("exp", "expm1", "log", "log1p", "power", "sin", "cos", "tanh", "erf")
+    for dtype in ("float32", "float64")
+    if (name, dtype) != ("erf", "float64")
 }
 _CHUNK = 1 << 16
 
@@ -29,6 +27,8 @@ def inputs(dtype, stride):
     sizes = [0, limits.smallest_subnormal, limits.tiny, 0.5**0.5, 1, 2**0.5, 4, 20, limits.max, np.inf, np.nan]
     # Where exp overflows, turns subnormal, and rounds to 0.
     sizes += [np.log(limits.max), -np.log(limits.tiny), np.log(2) - np.log(limits.smallest_subnormal)]
+    # Where sin and cos turn to the C library, and angles beside a multiple of pi / 2.
+    sizes += [2**17, 2**36, *np.pi / 2 * np.arange(1, 200)]
     edges = np.array(sizes, dtype)
     edges = np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf)])
     yield np.concatenate([edges, -edges])
@@ -42,6 +42,21 @@ def inputs(dtype, stride):
             yield generator.uniform(-750, 750, count)
             yield generator.uniform(-1, 1, count) * 2.0 ** generator.integers(-8, 6, count)
             yield 1 + generator.uniform(-1, 1, count) * 2.0 ** generator.integers(-50, 0, count)
+            yield np.pi / 2 * np.rint(2 ** generator.uniform(0, 37, count))
+
+
+def operands(name, dtype, stride):
+    """The arguments of each call. `power` has each special base with each special exponent, and then drawn ones."""
+    limits, generator = np.finfo(dtype), np.random.default_rng(1)
+    if name != "power":
+        yield from zip(inputs(dtype, stride))
+        return
+    sizes = [0, limits.smallest_subnormal, 0.5, 1, 1 + limits.eps, 2, 3, 2.5, 1 / limits.eps + 1, limits.max, np.inf]
+    special = np.array([*sizes, np.nan], dtype)
+    yield np.meshgrid(*[np.concatenate([special, -special])] * 2)
+    for x in inputs(dtype, stride):
+        y = generator.uniform(limits.minexp - limits.nmant - 2, limits.maxexp + 1, x.size) / np.log2(abs(x))
+        yield x, np.where(x < 0, np.rint(y), y).astype(dtype)
 
 
 def worst_error(name, dtype, stride, target="cpu"):
@@ -49,11 +64,11 @@ def worst_error(name, dtype, stride, target="cpu"):
     function = getattr(np, name, None) or getattr(scipy.special, name)
     executables, limits, worst = {}, np.finfo(dtype), 0.5
     with np.errstate(all="ignore"):
-        for x in inputs(dtype, stride):
-            if x.shape not in executables:
-                executables[x.shape] = kc.jit(function).compile(x, target=target)
-            ours = executables[x.shape](x)
-            exact = function(x.astype(np.float64 if dtype == "float32" else np.longdouble))
+        for given in operands(name, dtype, stride):
+            if (shape := given[0].shape) not in executables:
+                executables[shape] = kc.jit(function).compile(*given, target=target)
+            ours = executables[shape](*given)
+            exact = function(*[each.astype(np.float64 if dtype == "float32" else np.longdouble) for each in given])
             rounded = exact.astype(dtype)
             differs = (ours != rounded) | (np.signbit(ours) != np.signbit(rounded))
             differs &= ~(np.isnan(ours) & np.isnan(rounded))
@@ -68,10 +83,13 @@ def worst_error(name, dtype, stride, target="cpu"):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FUNCTION", help="all by default")
     parser.add_argument("--stride", type=int, default=1)
     parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
     for (name, dtype), bound in BOUNDS.items():
+        if options.names and name not in options.names:
+            continue
         print(
             f"{name} {dtype}: {worst_error(name, dtype, options.stride, options.target):.2f} (bound {bound})",
             flush=True,
