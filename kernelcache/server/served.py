@@ -17,7 +17,7 @@ from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys, only_trusts
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, Event, Events
-from kernelcache.events.outcomes import HIT, MISS
+from kernelcache.events.outcomes import HIT
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.blob import Blob
@@ -42,7 +42,7 @@ class Served:
         self._rows_good_until = 0.0
 
     def get(self, entry_id: str, version: int, *, use: bool) -> Blob | None:
-        """Returns a signed record that a client of this format version reads. With `use`, it is counted."""
+        """Returns a signed record that a client of this format version reads. With `use`, a hit is counted."""
         try:
             record = self.mending(lambda: self._readable(entry_id, version, use))
         except DamagedRecord as damage:
@@ -51,8 +51,6 @@ class Served:
         if use and record:
             entry = record.entry
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
-        elif use:
-            self._events.emit(Event("", "", MISS, reason="the service compiles nothing"))
         return record and sign(record.data, entry_id, self._keys_for(entry_id))
 
     def size(self, entry_id: str) -> int:
