@@ -86,3 +86,16 @@ def overlapping(addresses: list[int], extents: list[tuple[int, int]], written: f
             runs[-1].append(index)
         joined, previous, reach = start < reach, index, max(reach, end)
     return tuple(sorted(index for run in runs if not written.isdisjoint(run) for index in run)) if runs else ()
+
+
+def overlap_ranges(extents: list[tuple[int, int]], written: frozenset[int]) -> list[tuple[int, int, int, int]]:
+    """Returns each pair of arrays that `overlapping` could report, and the distances between which they overlap.
+
+    A distance is the first one's address less the second's.
+    """
+    return [
+        (one, other, other_low - high, other_high - low)
+        for one, (low, high) in enumerate(extents)
+        for other, (other_low, other_high) in enumerate(extents[:one])
+        if high and other_high and (one in written or other in written)
+    ]

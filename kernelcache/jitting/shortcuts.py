@@ -1,13 +1,14 @@
 """Straight-line Python for a call that keeps coming: it checks that the arguments are as before, and runs the plan.
 
-A shortcut only repeats what the general path has done, and leaves any other call to it. Nothing of the user's goes
-into its source: every value is a constant in its namespace.
+A shortcut has no rules of its own. It takes a call only if that has the signature, and arrays just like those, of one
+that has passed the general path, and leaves any other call to that path. Nothing of the user's goes into its source:
+every value is a constant in its namespace.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache, partial
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,10 +18,11 @@ from kernelcache.jitting.calls import Call
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.tracing import trees
-from kernelcache.jitting.tracing.libraries import library_of
+from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Tokens = Iterator[tuple[Any, ...]]
 
 MISS = object()
 _SHAPES = 1024
@@ -37,21 +39,8 @@ class Shortcuts:
     def __init__(self) -> None:
         # A plain dict, since a method of Table would cost a hot call a few per cent.
         self._table: dict[Hashable, tuple[Shortcut, ...]] = {}
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the first shortcut that fits these arranged arguments.
-
-        Returns MISS, having run nothing, if none fits.
-        """
-        try:
-            shortcuts = self._table.get(args[0].shape if args and type(args[0]) in _array_types else None, ())
-        except RuntimeError:
-            # A nested tensor has no shape.
-            return MISS
-        for shortcut in shortcuts:
-            if (result := shortcut(args, kwargs)) is not MISS:
-                return result
-        return MISS
+        # Runs the first shortcut that fits these arranged arguments. Returns MISS, having run nothing, if none fits.
+        self.run: Shortcut = _none_yet
 
     def add(self, call: Call, trace: Trace, layout: layouts.Layout, runner: Runner, counters: Counters) -> None:
         """Generates and keeps a shortcut for a call that has passed the general path's checks."""
@@ -61,6 +50,34 @@ class Shortcuts:
         if len(self._table) >= _SHAPES and shape not in self._table:
             self._table = {}
         self._table[shape] = shortcuts[:_FOR_ONE_SHAPE]
+        is_alone = len(self._table) == len(shortcuts) == 1
+        self.run = shortcuts[0] if is_alone else _searching(self._table)
+
+
+def _none_yet(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    return MISS
+
+
+def _searching(table: dict[Hashable, tuple[Shortcut, ...]]) -> Shortcut:
+    def search(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            shortcuts = table.get(args[0].shape if args and type(args[0]) in _array_types else None, ())
+        except RuntimeError:
+            # A nested tensor has no shape.
+            return MISS
+        for shortcut in shortcuts:
+            if (result := shortcut(args, kwargs)) is not MISS:
+                return result
+        return MISS
+
+    return search
+
+
+def _static_key_of(value: Any) -> Hashable:
+    """Returns the key of a static argument, and MISS for any other."""
+    if type(value) is trees.Static:
+        return trees.static_key(value.value)
+    return trees.static_key(value) if isinstance(value, trees.STATIC_TYPES) else MISS
 
 
 class _Writer:
@@ -76,9 +93,8 @@ class _Writer:
 
     def shortcut(self, counters: Counters) -> Shortcut:
         """Writes and compiles the function, which checks the arguments, counts its hits and runs the plan."""
-        self._items("args", self.call.args)
-        self._items("kwargs", self.call.kwargs)
-        self._check_overlap()
+        self._check_arguments()
+        self._check_arrays()
         for slot, function, slots in self.trace.graph.host.steps:
             self.lines.append(f"h{slot} = {self._constant(function)}({', '.join(map(self._value, slots))})")
             self._require(f"type(h{slot}) is {self._constant(type(self.trace.graph.host.examples[slot]))}")
@@ -106,61 +122,69 @@ class _Writer:
     def _require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return MISS")
 
-    def _items(self, name: str, container: Any) -> None:
-        """Writes the checks of a container and its items.
+    def _check_arguments(self) -> None:
+        """Writes the checks that the call has the signature which the general path gave this one."""
+        tokens = (token for token in cast(Tokens, self.call.signature) if token[0] != "keyword")
+        self._items("args", len(self.call.args), tokens)
+        self._items("kwargs", tuple(self.call.kwargs), tokens)
 
-        It visits leaves as `Flat.add` does, so that arrays and numbers get the same positions.
-        """
-        items, source = container, name
-        if not isinstance(container, dict) or not container:
-            self._require(f"len({name}) == {len(container)}")
-        else:
-            items, source, keys = container.values(), f"{name}.values()", tuple(map(trees.static_key, container))
-            listed = (
-                name if all(type(key) is str for key in keys) else f"map({self._constant(trees.static_key)}, {name})"
-            )
-            self._require(f"tuple({listed}) in {self._constant({keys})}")
-        names = [f"a{len(self.lines)}_{at}" for at in range(len(container))]
-        if names:
-            self.lines.append(f"{', '.join(names)}, = {source}")
-        for item_name, item in zip(names, items):
-            self._argument(item_name, item)
-
-    def _argument(self, name: str, value: Any) -> None:
-        same_type = f"type({name}) is {self._constant(type(value))}"
-        if library := library_of(value):
-            written = len(self.buffers) in self.layout.written
-            self._require(same_type, *library.guards(name, value, written, self._constant))
-            self.buffers[len(self.buffers)] = name
-        elif trees.is_number(value):
-            self._require(same_type)
-            self.values[len(self.values)] = name
-        elif isinstance(value, (trees.Static, *trees.STATIC_TYPES)):
-            held, example = (f"{name}.value", value.value) if type(value) is trees.Static else (name, value)
-            # A set compares as the table of signatures does: by the hash that it had then, and only then by ==.
-            keys = self._constant({trees.static_key(example)})
-            self._require(same_type, f"{self._constant(trees.static_key)}({held}) in {keys}")
-        else:
-            self._require(same_type)
-            self._items(name, value)
-
-    def _check_overlap(self) -> None:
-        written, extents, device = self.layout.written, self.layout.extents, self.runner.device
-        if not written:
+    def _items(self, name: str, contents: int | tuple[Hashable, ...], tokens: Tokens) -> None:
+        """Writes the checks of a sequence of this length, or of a dict with these keys, and then of its items."""
+        if not contents:
+            self._require(f"not {name}")
             return
-        shared = layouts.overlapping(list(map(device.address, self.call.arrays)), extents, written)
+        if isinstance(contents, int):
+            self._require(f"len({name}) == {contents}")
+            count, source = contents, name
+        else:
+            all_text = all(type(key) is str for key in contents)
+            keys = name if all_text else f"map({self._constant(trees.static_key)}, {name})"
+            self._require(f"tuple({keys}) in {self._constant({contents})}")
+            count, source = len(contents), f"{name}.values()"
+        names = [f"a{len(self.lines)}_{at}" for at in range(count)]
+        self.lines.append(f"{', '.join(names)}, = {source}")
+        for item in names:
+            self._argument(item, tokens)
+
+    def _argument(self, name: str, tokens: Tokens) -> None:
+        match next(tokens):
+            case ("array", *_):
+                self.buffers[len(self.buffers)] = name
+            case ("number", kind):
+                self._require(f"type({name}) is {self._constant(kind)}")
+                self.values[len(self.values)] = name
+            case ("static", key):
+                # A set compares as the table of signatures does: by the hash that it had then, and only then by ==.
+                self._require(f"{self._constant(_static_key_of)}({name}) in {self._constant({key})}")
+            case ("container", kind, contents):
+                self._require(f"type({name}) is {self._constant(kind)}")
+                self._items(name, contents, tokens)
+            case unknown:
+                raise AssertionError(f"a shortcut cannot check {unknown}")
+
+    def _check_arrays(self) -> None:
+        """Writes the checks that each array is like this call's, and that the same ones overlap."""
+        arrays, names, device = self.call.arrays, list(self.buffers.values()), self.runner.device
+        written, extents = self.layout.written, self.layout.extents
+        shared = layouts.overlapping(list(map(device.address, arrays)), extents, written) if written else ()
+        by_sorting = bool(shared) or len(written) * len(extents) > _PAIRS
+        overlaps = layouts.overlap_ranges(extents, written) if written and not by_sorting else []
         address = self._constant(device.address)
-        if shared or len(written) * len(extents) > _PAIRS:
-            addresses = f"list(map({address}, ({', '.join(self.buffers.values())},)))"
+        if device is CPU and CPU.builtins:
+            # The C holds only their addresses.
+            self._constant([(type(array), array.dtype) for array in arrays])
+            self._require(f"{self._constant(CPU.builtins.matcher(arrays, overlaps))}({', '.join(names)})")
+        else:
+            for index, (name, array) in enumerate(zip(names, arrays)):
+                guards = library_of_array(array).guards(name, array, index in written, self._constant)
+                self._require(f"type({name}) is {self._constant(type(array))}", *guards)
+            if overlaps:
+                self.lines += [f"at{index} = {address}({name})" for index, name in enumerate(names)]
+            for one, other, low, high in overlaps:
+                self._require(f"not {self._constant(low)} < at{one} - at{other} < {self._constant(high)}")
+        if by_sorting:
             find = self._constant(partial(layouts.overlapping, extents=extents, written=written))
-            self._require(f"{find}({addresses}) == {self._constant(shared)}")
-            return
-        self.lines += [f"at{index} = {address}({name})" for index, name in self.buffers.items()]
-        for one, (low, high) in enumerate(extents):
-            for other, (other_low, other_high) in enumerate(extents[:one]):
-                if high and other_high and (one in written or other in written):
-                    bounds = self._constant(other_low - high), self._constant(other_high - low)
-                    self._require(f"not {bounds[0]} < at{one} - at{other} < {bounds[1]}")
+            self._require(f"{find}(list(map({address}, ({', '.join(names)},)))) == {self._constant(shared)}")
 
     def _run(self) -> list[str]:
         runner, buffers, lines = self.runner, self.buffers, []

@@ -1,67 +1,91 @@
-"""Both sides of a call into a C kernel: the integers that Python packs once, and the C that unpacks them.
+"""Both sides of a launch on the CPU: the integers that Python packs once, and the C that unpacks them.
 
-A call passes those and a tuple of NumPy arrays and scalars. The C reads each one's address or value straight from
-the object, as NumPy's own macros do, which takes a hundredth of the time that ctypes would.
+A call passes those and a tuple of NumPy arrays and scalars, whose addresses and values the C reads from the objects.
 
 Threads are started for one call and joined before it returns, so there is no pool for a fork to break. They share
-out a loop that is neither reduced nor scattered along, so no result depends on how many there are.
+out a loop that is neither reduced nor scattered along, or else the parts of a whole array's reduction, which depend
+on its shape alone. So no result depends on how many threads there are.
 """
 
-import ctypes
 import math
 import os
 import struct
-from functools import cache
 
-import numpy as np
-
-from kernelcache.errors import DeviceError
-from kernelcache.jitting.codegen import scalars
-from kernelcache.jitting.codegen.dialect import DENSE, block
+from kernelcache.jitting.codegen import c_python, scalars
+from kernelcache.jitting.codegen.dialect import DENSE
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.ops import COSTLY
+from kernelcache.jitting.tracing.ops import COSTLY, REDUCTIONS
 from kernelcache.support.threads import usable_cores
 from kernelcache.support.units import tidy
 
-CALL = "_call"
-# Where an array's address or a scalar's value lies in its object, and where a tuple's items do.
-PAYLOAD, _ITEMS = object.__basicsize__, tuple.__basicsize__
-_MAX_THREADS = 64
+# Appended to a kernel's symbol for its AVX-512 variant.
+WIDE = "_wide"
+# In elements. A shorter loop would be mostly that variant's remainder.
+WIDE_FROM = 64
+_MAX_THREADS = _MAX_PARTS = 64
 # In additions for each element. The sum is some 100 µs of work, which is twice what starting a thread costs.
 WORK_PER_THREAD = 8_000_000
+# Less than a microsecond, for which it is not worth releasing the GIL.
+_BRIEF_WORK = 5000
 _ARRAY_WORK, _COSTLY_WORK = 4, 20
 # Several each, so that a thread on a busy core holds nothing up.
 _CHUNKS_PER_THREAD = 8
 # In elements. A shorter run along memory would share cache lines with another thread's.
 _SHORTEST_RUN = 64
 
-_TYPES = """typedef struct { long long payload, items, dense, threads, length, chunk, words[]; } kc_launch;
-typedef struct { const kc_launch* launch; char** objects; long long next; } kc_job;
+_TYPES = """typedef struct { long long dense, wide, brief, threads, length, chunk, parts, words[]; } kc_launch;
+typedef struct { const kc_launch* launch; char** objects; long long next, *partials; } kc_job;
 int pthread_create(void**, const void*, void* (*)(void*), void*);
 int pthread_join(void*, void**);
-#define KC_PAYLOAD(type, at) (*(type*)(job->objects[at] + launch->payload))
+#define KC_PAYLOAD(type, at) (*(type*)(job->objects[at] + kc_python.payload))
 #define KC_ARRAY(at) ((void*)(KC_PAYLOAD(char*, at) + words[2 * at] + from * words[2 * at + 1]))
-#define KC_SIZE(at) (words[at] < 0 ? count : words[at])
-static void* kc_work(void* given) {
-  kc_job* job = given;
+#define KC_SIZE(at) (words[at] < 0 ? count : words[at])"""
+# The parts of a split reduction each leave their results, and a last step over no elements gathers those.
+_RUN = """static __attribute__((noinline)) void
+kc_step(const kc_job* job, long long from, long long count, long long part) {{
   const kc_launch* launch = job->launch;
   const long long* words = launch->words;
-  for (long long from; (from = __atomic_fetch_add(&job->next, launch->chunk, __ATOMIC_RELAXED)) < launch->length;) {
-    const long long count = launch->length - from < launch->chunk ? launch->length - from : launch->chunk;"""
-_CALL_BODY = [
-    "kc_job job = { launch, (char**)(tuple + launch->items), 0 };",
-    f"void* threads[{_MAX_THREADS}];",
-    "int started = 0;",
-    "while (started + 1 < launch->threads && !pthread_create(&threads[started], 0, kc_work, &job)) started++;",
-    "kc_work(&job);",
-    "while (started) pthread_join(threads[--started], 0);",
-]
+  ({variant})({arguments});
+}}
+static void* kc_work(void* given) {{
+  kc_job* job = given;
+  const long long length = job->launch->length, chunk = job->launch->chunk;
+  for (long long part, from; (from = chunk * (part = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED))) < length;)
+    kc_step(job, from, length - from < chunk ? length - from : chunk, job->launch->parts ? part : -1);
+  return 0;
+}}
+static void* kc_run(char* packed, char* tuple) {{
+  const kc_launch* launch = (const kc_launch*)(packed + kc_python.bytes);
+  long long partials[{partials}];
+  kc_job job = {{ launch, (char**)(tuple + kc_python.items), 0, partials }};
+  void *threads[{threads}], *state = launch->brief ? 0 : kc_python.release_gil();
+  int started = 0;
+  while (started + 1 < launch->threads && !pthread_create(&threads[started], 0, kc_work, &job)) started++;
+  kc_work(&job);
+  while (started) pthread_join(threads[--started], 0);
+  if (launch->parts) kc_step(&job, 0, 0, -1);
+  if (state) kc_python.take_gil(state);
+  return kc_python.new_bool(1);
+}}"""
 
 
-def caller(kernel: Kernel, symbol: str) -> list[str]:
-    """Returns the C of the exported function, which unpacks a call's arguments and runs the kernel on its threads."""
-    arrays = len(kernel.arrays)
+def partial_results(kernel: Kernel) -> int:
+    """Returns how many results each part of a split reduction leaves, or 0 if the kernel is never split.
+
+    It can be split if it has one row, and goes over that once.
+    """
+    if kernel.row_rank or not kernel.reduced or kernel.in_order or kernel.scattered is not None:
+        return 0
+    passes = kernel.passes()
+    if max(passes) != 1 or any(passes[value] and kernel.spans_row(array) for array, value in kernel.stores):
+        return 0
+    return sum([value.op in REDUCTIONS for value in kernel.values])
+
+
+def caller(kernel: Kernel, symbol: str, *, has_wide: bool) -> list[str]:
+    """Returns the C that unpacks a call's arguments, runs the kernel on its threads, and offers that to Python."""
+    arrays, partials = len(kernel.arrays), partial_results(kernel)
     strides_at = 2 * arrays + kernel.rank
     strides = sum([len(array.loops) for array in kernel.arrays]) + 2 * sum(kernel.tables.values())
     arguments = [
@@ -74,11 +98,15 @@ def caller(kernel: Kernel, symbol: str) -> list[str]:
         *[f"words[{strides_at + at}]" for at in range(strides)],
         *[f"words[{2 * arrays + loop}] < 0 ? from : 0" for loop in kernel.counted_loops],
     ]
-    return [
-        _TYPES,
-        f"    (launch->dense ? {symbol}{DENSE} : {symbol})({', '.join(arguments)});\n  }}\n  return 0;\n}}",
-        *block(f"void {symbol}{CALL}(const kc_launch* launch, char* tuple)", _CALL_BODY),
-    ]
+    if partials:
+        arguments += "part", "launch->parts", "(long long)job->partials"
+    variant = f"launch->dense ? {symbol}{DENSE} : {symbol}"
+    if has_wide:
+        variant = f"KC_RUNS_AVX512 && launch->wide ? {symbol}{WIDE}{DENSE} : {variant}"
+    run = _RUN.format(
+        variant=variant, arguments=", ".join(arguments), partials=max(partials * _MAX_PARTS, 1), threads=_MAX_THREADS
+    )
+    return [c_python.INTERFACE, _TYPES, run, c_python.exported(symbol)]
 
 
 def pack(kernel: Kernel, geometry: Geometry) -> bytes:
@@ -86,22 +114,30 @@ def pack(kernel: Kernel, geometry: Geometry) -> bytes:
 
     Its words are each array's offset and its step along the shared loop, then sizes and strides.
     """
-    check_object_layout()
     sizes = list(geometry.sizes)
     costly = sum([value.op in COSTLY for value in kernel.values])
-    work = math.prod(sizes) * (len(kernel.values) + _ARRAY_WORK * len(kernel.arrays) + _COSTLY_WORK * costly)
-    scattered = kernel.scattered
-    free = range(kernel.rank - kernel.reduced) if scattered is None else kernel.arrays[scattered].loops
-    threads = min(work // WORK_PER_THREAD, _thread_limit(), _MAX_THREADS) if free and work > WORK_PER_THREAD else 1
-    shared, length, chunk = None, 1, 1
-    if threads > 1:
-        pieces = threads * (1 if kernel.by_columns else _CHUNKS_PER_THREAD)
-        shared = max(free, key=lambda loop: min(sizes[loop], pieces))
-        unit = _SHORTEST_RUN if shared == kernel.fast_loop else 1
-        length, sizes[shared] = sizes[shared], -1
-        chunk = -(-length // (pieces * unit)) * unit
-        threads = min(threads, -(-length // chunk))
-    words = [PAYLOAD, _ITEMS, geometry.dense, threads, length, chunk]
+    each = len(kernel.values) + _ARRAY_WORK * len(kernel.arrays) + _COSTLY_WORK * costly
+    # A reduction over nothing still has its results to store.
+    work = max(math.prod(sizes), geometry.rows) * each
+    wide = geometry.dense and sizes[kernel.fast_loop] >= WIDE_FROM
+    shared, threads, length, chunk, parts = None, 1, 1, 1, 0
+    if (shares := work // WORK_PER_THREAD) > 1:
+        threads, is_split = min(shares, _thread_limit(), _MAX_THREADS), bool(partial_results(kernel))
+        if is_split:
+            loops: range | tuple[int, ...] = range(kernel.rank)
+            pieces = min(shares * _CHUNKS_PER_THREAD, _MAX_PARTS)
+        else:
+            scattered = kernel.scattered
+            loops = range(kernel.rank - kernel.reduced) if scattered is None else kernel.arrays[scattered].loops
+            pieces = threads * (1 if kernel.by_columns or threads == 1 else _CHUNKS_PER_THREAD)
+        if loops:
+            shared = max(loops, key=lambda loop: min(sizes[loop], pieces))
+            unit = _SHORTEST_RUN if shared == kernel.fast_loop else 1
+            length, sizes[shared] = sizes[shared], -1
+            chunk = max(-(-length // (pieces * unit)), 1) * unit
+        chunks = -(-length // chunk)
+        threads, parts = min(threads, chunks), chunks if is_split else 0
+    words = [geometry.dense, wide, work < _BRIEF_WORK, threads, length, chunk, parts]
     for offset, itemsize, strides in zip(geometry.offsets, geometry.itemsizes, geometry.strides):
         words += offset, 0 if shared is None else strides.get(shared, 0) * itemsize
     words += sizes + geometry.flat_strides
@@ -116,17 +152,3 @@ def _thread_limit() -> int:
     text = tidy(os.environ.get("OMP_NUM_THREADS", "")).partition(",")[0].strip()
     limit = int(text) if text.isascii() and text.isdigit() and len(text) < 9 else 0
     return limit or usable_cores()
-
-
-@cache
-def check_object_layout() -> None:
-    """Raises DeviceError unless tuples, arrays and scalars are laid out in memory as the generated C assumes."""
-    array, scalar = np.empty(1), np.int16(12345)
-    objects = (array, scalar)
-    found = [
-        ctypes.c_size_t.from_address(id(objects) + _ITEMS).value,
-        ctypes.c_size_t.from_address(id(array) + PAYLOAD).value,
-        ctypes.c_int16.from_address(id(scalar) + PAYLOAD).value,
-    ]
-    if found != [id(array), array.__array_interface__["data"][0], scalar]:
-        raise DeviceError(f"the CPU back end does not know the objects of this Python and NumPy {np.__version__}")

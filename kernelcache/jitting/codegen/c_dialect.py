@@ -3,6 +3,7 @@
 from kernelcache.jitting.codegen import c_call, c_math
 from kernelcache.jitting.codegen.dialect import Accumulator, Dialect, Pass, block, loop_nest, subscripted
 from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.jitting.tracing.ops import COSTLY
 
 # Enough independent sums to keep a vector unit busy.
 _LANES = 32
@@ -10,7 +11,16 @@ _LANES = 32
 _COLUMNS = 512
 
 _PRELUDE = """#define KC_INLINE static inline __attribute__((always_inline))
-#define KC_INFINITY __builtin_inff()"""
+#define KC_INFINITY __builtin_inff()
+#if defined(__AVX2__) && defined(__ELF__) && __GNUC__ >= 8 && !defined(__clang__)
+#define KC_GCC_VECTORS
+#define KC_AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
+#define KC_RUNS_AVX512 (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") \\
+  && __builtin_cpu_supports("avx512vl"))
+#else
+#define KC_AVX512
+#define KC_RUNS_AVX512 0
+#endif"""
 
 # In integer arithmetic, since _Float16 needs a recent compiler.
 _HALF_FUNCTIONS = """typedef union { float value; unsigned int bits; } kc_float;
@@ -54,8 +64,8 @@ class _C:
     pair_functions = ""
 
     def variants(self, kernel: Kernel) -> list[Dialect]:
-        """Returns this dialect alone."""
-        return [self]
+        """Returns this dialect, and the one for AVX-512 if the kernel would gain by it."""
+        return [self, _WideC()] if _gains_by_avx512(kernel) else [self]
 
     def math(self, name: str) -> tuple[str, dict[str, str]]:
         """Picks the vectorizable function from `c_math` if there is one, or else the compiler's builtin."""
@@ -63,11 +73,11 @@ class _C:
 
     def body_name(self, kernel: Kernel, *, dense: bool) -> str:
         """Returns the name of the one body that both variants inline."""
-        return "kc_body"
+        return f"kc_body{self.suffix}"
 
     def caller(self, kernel: Kernel, symbol: str) -> list[str]:
         """Returns the exported function that Python calls."""
-        return c_call.caller(kernel, symbol)
+        return c_call.caller(kernel, symbol, has_wide=_gains_by_avx512(kernel))
 
     def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
         """Returns the array subscripted by the loop indices."""
@@ -86,8 +96,12 @@ class _C:
         return f"{element} = {function}({element}, {term});", {}
 
     def extra_parameters(self, kernel: Kernel) -> list[str]:
-        """Names the start of each loop whose index is used as a value."""
-        return [f"start{loop}" for loop in kernel.counted_loops]
+        """Names the start of each loop whose index is used as a value, and what a split reduction needs.
+
+        That is the part to reduce, or -1 to gather them all; how many there are; and where they leave their results.
+        """
+        names = [f"start{loop}" for loop in kernel.counted_loops]
+        return [*names, "part", "parts", "partials"] if c_call.partial_results(kernel) else names
 
     def rows_share_a_scope(self, kernel: Kernel) -> bool:
         """Whether the kernel reduces by columns, and so takes a tile of rows at a time."""
@@ -123,16 +137,42 @@ class _C:
         name, total = accumulator.name, accumulator.total(self.lane)
         if kernel.by_columns:
             return [], total
-        lines = []
+        lines, count = [], c_call.partial_results(kernel)
+
+        def partial(part: str) -> str:
+            return f"*({accumulator.c_type}*)((long long*)partials + {part} * {count} + {accumulator.position})"
+
+        if count:
+            each_part = "if (part < 0) for (int other = 0; other < parts; other++)"
+            lines += block(each_part, accumulator.gather("[0]", partial("other")))
         if accumulator.compensated:
             lines.append(f"for (int lane = 0; lane < {_LANES}; lane++) {name}[lane] = {total};")
         halving = f"for (int half = {_LANES // 2}; half; half /= 2) for (int lane = 0; lane < half; lane++)"
         lines.append(f"{halving} {name}[lane] = {accumulator.combine}({name}[lane], {name}[lane + half]);")
+        if count:
+            lines.append(f"if (part >= 0) {partial('part')} = {name}[0];")
         return lines, f"{name}[0]"
 
     def once_per_row(self, kernel: Kernel, body: list[str]) -> list[str]:
-        """Runs `body` once, or in a reduction by columns, once for each row of the tile."""
-        return _each_lane(kernel, body) if kernel.by_columns else body
+        """Runs `body` once, or in a reduction by columns, once for each row of the tile. A part skips it."""
+        if kernel.by_columns:
+            return _each_lane(kernel, body)
+        return block("if (part < 0)", body) if c_call.partial_results(kernel) else body
+
+
+class _WideC(_C):
+    """The same loops for AVX-512, which a launch takes where the CPU has it. They give the same bits.
+
+    It is no target of its own, so that machines with and without it share their entries.
+    """
+
+    entry_point = "static __attribute__((noinline)) KC_AVX512 void"
+    suffix = c_call.WIDE
+
+
+def _gains_by_avx512(kernel: Kernel) -> bool:
+    """Whether arithmetic limits it, and not memory. Only then is the variant worth its compile time."""
+    return not kernel.in_order and (kernel.reduced > 0 or any(value.op in COSTLY for value in kernel.values))
 
 
 def _in_tiles(kernel: Kernel, size: int, body: list[str]) -> list[str]:

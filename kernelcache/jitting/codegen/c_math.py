@@ -22,7 +22,9 @@ def definitions(name: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for needed in NEEDS.get(name) or NEEDS.get(f"{stem}$", ()):
         found |= definitions(needed.replace("$", suffix))
-    template = _with_variants(stem, 4 if suffix else 8) if stem in CALLED else FUNCTIONS.get(name) or FUNCTIONS[f"{stem}$"]
+    template = (
+        _with_variants(stem, 4 if suffix else 8) if stem in CALLED else FUNCTIONS.get(name) or FUNCTIONS[f"{stem}$"]
+    )
     code = re.sub(r"\b([A-Z]\w+)(?:\((\w)\))?", lambda match: _filled(match, suffix), template.replace("$", suffix))
     return found | {name: code}
 
@@ -49,7 +51,7 @@ def _with_variants(name: str, itemsize: int) -> str:
     listed = ", ".join(letters)
     heading = f"REAL kc_one_{name}$({', '.join(f'REAL {letter}' for letter in letters)})"
     lines = [
-        "#ifdef KC_AVX512",
+        "#ifdef KC_GCC_VECTORS",
         "#pragma GCC visibility push(hidden)",
         f'{heading.replace("_one", "")} __attribute__((const, nothrow, simd("notinbranch")));',
         f'{heading} __asm__("kc_{name}$");',

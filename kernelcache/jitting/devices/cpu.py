@@ -5,7 +5,6 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import xxhash
 from kernelcache.compilers.cc.levels import host_runs, host_target
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import DeviceError, LoadError
-from kernelcache.jitting.codegen import c_call
+from kernelcache.jitting.codegen import c_call, c_python
 from kernelcache.jitting.devices.device import Launcher
 from kernelcache.jitting.devices.views import replayed
 from kernelcache.jitting.planning.geometry import Geometry
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 else:
     tempfile = late("tempfile")
 
-# A call through it releases the GIL.
-_Call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -45,6 +42,8 @@ class Cpu:
         # Libraries are never unloaded: another thread may be running one.
         self._libraries: dict[int, ctypes.CDLL] = {}
         self._context = nullcontext()
+        # Those of any kernel that has been loaded, for what all kernels have alike.
+        self.builtins: c_python.Builtins | None = None
 
     def __str__(self) -> str:
         return "the CPU (NumPy)"
@@ -76,7 +75,7 @@ class Cpu:
 
     def address(self, array: Any) -> int:
         """Returns the address of an array's first element."""
-        return _word_at(id(array) + c_call.PAYLOAD).value
+        return _word_at(id(array) + c_python.PAYLOAD).value
 
     def matmul(self, left: Any, right: Any, result: Any) -> None:
         """Stores `left @ right` in `result`."""
@@ -90,10 +89,11 @@ class Cpu:
     def launcher(self, module: ctypes.CDLL, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
         """Returns a function that runs `symbol` with this geometry."""
         try:
-            function = _Call((symbol + c_call.CALL, module))
+            builtins = c_python.Builtins(module, symbol)
         except AttributeError as error:
             raise LoadError(f"it has no function {symbol}") from error
-        return partial(function, c_call.pack(kernel, geometry))
+        self.builtins = builtins
+        return builtins.launcher(c_call.pack(kernel, geometry))
 
 
 def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:

@@ -17,6 +17,8 @@ from kernelcache.jitting.tracing.spec import Spec
 
 # Gives a value a name in a shortcut's source.
 Namer = Callable[[Any], str]
+# The one flag of a NumPy array that makes no difference to a call.
+OWNS_DATA = 4
 
 
 class Library:
@@ -49,9 +51,14 @@ class Library:
         return "is changed in place, but is read-only" if written and not array.flags.writeable else None
 
     def guards(self, name: str, array: Any, written: bool, constant: Namer) -> list[str]:
-        """Returns Python conditions under which `name`, of the same type, may be run on as this array was."""
-        # "behaved" is aligned and writeable.
-        return [*_same_layout(name, array, constant), f"{name}.flags.{'behaved' if written else 'aligned'}"]
+        """Returns Python conditions under which `name`, of the same type, passes all the checks that this array did.
+
+        They repeat no rule: they compare all that the checks read, or else call the checks.
+        """
+        return [
+            *_same_layout(name, array, constant),
+            f"{name}.flags.num | {OWNS_DATA} == {array.flags.num | OWNS_DATA}",
+        ]
 
     def to_host(self, array: Any) -> HostArray:
         """Returns its values as a NumPy array, which may share its memory."""
