@@ -46,12 +46,12 @@ def layernorm_backward(dy, saved, p):
 
 
 def gelu(x):
-    gate = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
+    gate = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x**3))
     return (0.5 * x * (1 + gate)).astype(x.dtype, copy=False), gate
 
 
 def gelu_backward(dy, x, gate):
-    return dy * 0.5 * (1 + gate + x * (1 - gate * gate) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
+    return dy * 0.5 * (1 + gate + x * (1 - gate**2) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x**2))
 
 
 def softmax(x):

@@ -7,6 +7,7 @@ from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.planning.geometry import geometry_of
 from kernelcache.jitting.planning.memory import Buffer
 from kernelcache.jitting.planning.plan import Check, Launch, Matmul, Plan, PlanStep
+from kernelcache.jitting.planning.strided_matmul import without_matrix_copies
 from kernelcache.jitting.tracing.dtypes import INT64
 
 
@@ -34,7 +35,7 @@ class Runner:
         self.outputs = [(view.buffer.index, view.steps and device.view_of(view)) for view in plan.outputs]
         self.steps: list[Step] = []
         last_use: dict[Buffer, Step] = {}
-        for planned in plan.steps:
+        for planned in without_matrix_copies(plan.steps) if device.multiplies_strided else plan.steps:
             action = _action(planned, kernels, device)
             step = Step([], action, [buffer.index for buffer in planned.buffers], planned.numbers, [])
             self.steps.append(step)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from tests.backend import random
+from tests.backend import Backend, random
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1, -1, (0, 2), (1, 2), (0, 1), ()])
@@ -84,6 +84,21 @@ def test_transposed_operands_go_to_the_library_as_they_are(backend):
 
 def test_strided_operands_are_copied_by_our_own_kernel(backend):
     backend.check(lambda a, b: a @ b, random(4, 10), random(5, 3), views=lambda a, b: (a[:, ::2], b), launches=2)
+
+
+def test_the_cpu_multiplies_strided_stacks_where_they_lie():
+    def attend(x):
+        keys = x[..., 3:].swapaxes(-1, -2)
+        scores = x[..., :3] @ keys
+        x *= 2
+        return scores, scores.swapaxes(-1, -2) @ x[..., :3], x[:, ::-1] @ x.swapaxes(-1, -2)
+
+    x = random(2, 5, 6)
+    Backend(np.copy, np.asarray).check(attend, x, slack=5)
+    executable = kc.jit(attend).compile(x)
+    executable(x)
+    (runner,) = map(executable._runners.get, executable._runners)
+    assert len(runner.steps) <= executable.launch_count - 3
 
 
 @pytest.mark.parametrize(

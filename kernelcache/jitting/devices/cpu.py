@@ -40,6 +40,7 @@ class Cpu:
     empty: Any = staticmethod(np.empty)
     view_of: Any = staticmethod(replayed)
     as_numpy: Any = staticmethod(np.asarray)
+    multiplies_strided = True
 
     def __init__(self) -> None:
         # Libraries are never unloaded: another thread may be running one.

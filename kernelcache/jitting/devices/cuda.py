@@ -33,6 +33,7 @@ class Launching(ABC):
     """What a GPU does in the same way for every array library."""
 
     as_numpy = None
+    multiplies_strided = False
 
     @abstractmethod
     def function(self, module: Any, symbol: str) -> Any:

@@ -25,6 +25,10 @@ class Device(Protocol):
     def as_numpy(self) -> Callable[[Any], HostArray] | None:
         """A function that gives an integer array's memory as a NumPy array, or None if the host cannot read it."""
 
+    @property
+    def multiplies_strided(self) -> bool:
+        """Whether `matmul` also takes matrices that are transposed, or cut out of larger ones, with no copy."""
+
     def current(self) -> AbstractContextManager[object]:
         """Returns a context that makes this the current device. Arrays are made and kernels launched inside it."""
 

@@ -93,6 +93,7 @@ class TorchCpu(_TorchDevice):
     """This machine's processor, with torch tensors."""
 
     as_numpy: Any = staticmethod(np.asarray)
+    multiplies_strided = True
 
     def __str__(self) -> str:
         return "the CPU (torch)"

@@ -62,7 +62,7 @@ class Task:
         self.reduced: tuple[int, ...] = ()
         # It reduces the last axes, so each result can be used at once on the row that gave it.
         self.by_rows = False
-        # The operands of a matmul or a check, which no kernel does.
+        # The operands of a matmul or a check, which no kernel does. Those of a matmul are followed by their originals.
         self.views: tuple[View, ...] = ()
 
 
@@ -152,7 +152,7 @@ class _Lowering:
             case "assign":
                 return self._assign(self._view(sources[0]), sources[1])
             case "matmul":
-                return self._matmul(node, [self._matrix(self._view(source)) for source in sources])
+                return self._matmul(node, [self._view(source) for source in sources])
             case "cast" if node.attr == "C":
                 result = self._compute("cast", sources, node.shape, node.dtype)
                 self.reordered.discard(result.buffer.index)
@@ -287,11 +287,12 @@ class _Lowering:
         usable = view.is_contiguous() or (len(view.shape) == 2 and view.transposed((1, 0)).is_contiguous())
         return view if usable and not view.frame.is_cut else self._copy(view)
 
-    def _matmul(self, node: Node, matrices: list[View]) -> View:
+    def _matmul(self, node: Node, originals: list[View]) -> View:
+        matrices = list(map(self._matrix, originals))
         result = whole(self._buffer(node.shape, node.dtype))
         reads = tuple([self._read(view, numbered(view.shape)) for view in matrices])
         self.tasks.append(Task("matmul", (), reads, Access(result.frame, ()), node.index))
-        self.tasks[-1].views = tuple(matrices)
+        self.tasks[-1].views = (*matrices, *originals)
         if len(node.shape) > 3:
             self.reordered.add(result.buffer.index)
         return result

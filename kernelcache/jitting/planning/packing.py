@@ -21,6 +21,7 @@ def planning_inputs(graph: Graph, strides: Sequence[Shape | None]) -> tuple[Any,
 def pack_plan(plan: Plan) -> tuple[Any, ...]:
     """Converts a plan to plain data, without its tasks."""
     used = {buffer for step in plan.steps for buffer in step.buffers} | {view.buffer for view in plan.outputs}
+    used.update(view.buffer for step in plan.steps if isinstance(step, Matmul) for view in step.originals)
     buffers = [(each.index, each.shape, DTYPE_NAMES[each.dtype], each.escapes) for each in used]
     steps = list(map(_pack_step, plan.steps))
     return plan.buffer_count, sorted(buffers), steps, list(map(_pack_view, plan.outputs)), plan.written
@@ -36,9 +37,8 @@ def unpack_plan(packed: tuple[Any, ...], graph: Graph) -> Plan:
     steps: list[PlanStep] = []
     for kind, *fields in packed_steps:
         if kind == "matmul":
-            steps.append(
-                Matmul(_unpack_view(fields[0], buffers), _unpack_view(fields[1], buffers), buffers[fields[2]], ())
-            )
+            left, right, *originals = (_unpack_view(view, buffers) for view in fields[0])
+            steps.append(Matmul(left, right, buffers[fields[1]], tuple(originals), ()))
             continue
         if kind == "check":
             indices, axis, size, node = fields
@@ -55,7 +55,7 @@ def unpack_plan(packed: tuple[Any, ...], graph: Graph) -> Plan:
 
 def _pack_step(step: PlanStep) -> tuple[Any, ...]:
     if isinstance(step, Matmul):
-        return "matmul", _pack_view(step.left), _pack_view(step.right), step.result.index
+        return "matmul", list(map(_pack_view, (step.left, step.right, *step.originals))), step.result.index
     if isinstance(step, Check):
         return "check", _pack_view(step.indices), step.axis, step.size, step.node
     return step.kernel, step.sizes, [(at.buffer.index, *at[1:]) for at in step.arrays], step.numbers, step.node

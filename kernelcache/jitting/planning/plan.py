@@ -47,6 +47,8 @@ class Matmul(NamedTuple):
     left: View
     right: View
     result: Buffer
+    # The operands as they were before any copy made them contiguous.
+    originals: tuple[View, ...]
     tasks: tuple[Task, ...]
     numbers: tuple[int, ...] = ()
 
@@ -106,7 +108,7 @@ def make_plan(graph: Graph, strides: Sequence[Shape | None], overlapping: Collec
     for group in fuse(lowered.tasks):
         task = group.members[0].task
         if task.op == "matmul":
-            steps.append(Matmul(task.views[0], task.views[1], task.write.frame.buffer, (task,)))
+            steps.append(Matmul(task.views[0], task.views[1], task.write.frame.buffer, task.views[2:], (task,)))
         elif task.op == "check":
             axis, size = graph.nodes[task.node].attr
             steps.append(Check(task.views[0], axis, size, task.node, graph.line_of(task.node)))
