@@ -11,6 +11,8 @@ import math
 import os
 import struct
 
+from numpy._core._multiarray_umath import __cpu_features__
+
 from kernelcache.jitting.codegen import c_python, scalars
 from kernelcache.jitting.codegen.dialect import DENSE
 from kernelcache.jitting.planning.geometry import Geometry
@@ -21,8 +23,10 @@ from kernelcache.support.units import tidy
 
 # Appended to a kernel's symbol for its AVX-512 variant.
 WIDE = "_wide"
+# NumPy has asked the CPU already, which in a virtual machine is slow.
+HAS_AVX512 = all(__cpu_features__.get(f"AVX512{name}") for name in ("F", "DQ", "BW", "VL"))
 # In elements. A shorter loop would be mostly that variant's remainder.
-WIDE_FROM = 64
+_WIDE_FROM = 64
 _MAX_THREADS = _MAX_PARTS = 64
 # In additions for each element. The sum is some 100 µs of work, which is twice what starting a thread costs.
 WORK_PER_THREAD = 8_000_000
@@ -102,7 +106,7 @@ def caller(kernel: Kernel, symbol: str, *, has_wide: bool) -> list[str]:
         arguments += "part", "launch->parts", "(long long)job->partials"
     variant = f"launch->dense ? {symbol}{DENSE} : {symbol}"
     if has_wide:
-        variant = f"KC_RUNS_AVX512 && launch->wide ? {symbol}{WIDE}{DENSE} : {variant}"
+        variant = f"KC_HAS_WIDE && launch->wide ? {symbol}{WIDE}{DENSE} : {variant}"
     run = _RUN.format(
         variant=variant, arguments=", ".join(arguments), partials=max(partials * _MAX_PARTS, 1), threads=_MAX_THREADS
     )
@@ -119,7 +123,7 @@ def pack(kernel: Kernel, geometry: Geometry) -> bytes:
     each = len(kernel.values) + _ARRAY_WORK * len(kernel.arrays) + _COSTLY_WORK * costly
     # A reduction over nothing still has its results to store.
     work = max(math.prod(sizes), geometry.rows) * each
-    wide = geometry.dense and sizes[kernel.fast_loop] >= WIDE_FROM
+    wide = HAS_AVX512 and geometry.dense and sizes[kernel.fast_loop] >= _WIDE_FROM
     shared, threads, length, chunk, parts = None, 1, 1, 1, 0
     if (shares := work // WORK_PER_THREAD) > 1:
         threads, is_split = min(shares, _thread_limit(), _MAX_THREADS), bool(partial_results(kernel))

@@ -15,11 +15,10 @@ _PRELUDE = """#define KC_INLINE static inline __attribute__((always_inline))
 #if defined(__AVX2__) && defined(__ELF__) && __GNUC__ >= 8 && !defined(__clang__)
 #define KC_GCC_VECTORS
 #define KC_AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
-#define KC_RUNS_AVX512 (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") \\
-  && __builtin_cpu_supports("avx512vl"))
+#define KC_HAS_WIDE 1
 #else
 #define KC_AVX512
-#define KC_RUNS_AVX512 0
+#define KC_HAS_WIDE 0
 #endif"""
 
 # In integer arithmetic, since _Float16 needs a recent compiler.

@@ -105,7 +105,7 @@ KC_INLINE REAL kc_parted$(REAL x, REAL x_low, REAL* rounded, REAL* exact) {
   const REAL half = kc_fma$(scale, rest, kc_fma$(scale, exact, scale - 0.5$));
   return __builtin_fabs$(x) < 0x1p-60$ ? x : x < -40 ? -1 : 2 * half;
 }""",
-    "split$": """/* Finds n such that x is 2^n (1 + the result), with that sum between the roots of a half and of two. */
+    "split$": """/* Finds n such that x is 2^n (1 + the result), that sum lying between the roots of 1/2 and 2. */
 KC_INLINE REAL kc_split$(REAL x, REAL* n) {
   const BITS root = kc_bits$(0.7071067811865476$), one = (BITS)BIAS << FRACTION;
   const BITS moved = kc_bits$(x < SMALLEST ? x * 0x1p60$ : x) + (one - root);

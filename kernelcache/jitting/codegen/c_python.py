@@ -41,7 +41,9 @@ INTERFACE = """static struct kc_interface {
   void* (*release_gil)(void);
   void (*take_gil)(void*);
 } kc_python;
-typedef struct { void* type; char* data; int rank; long long *shape, *strides; void *base, *dtype; int flags; } kc_array;
+typedef struct {
+  void* type; long long address; int rank; long long *shape, *strides; void *base, *dtype; int flags;
+} kc_array;
 #define KC_HEADER(object) ((const kc_array*)((object) + kc_python.payload - sizeof(void*)))
 static void* kc_match(char* packed, char** objects, long long count) {
   const long long* word = (const long long*)(packed + kc_python.bytes);
@@ -54,7 +56,7 @@ static void* kc_match(char* packed, char** objects, long long count) {
     if (array->dtype != dtype && kc_python.compare(array->dtype, dtype, 2) != 1) goto differs;
   }
   for (long long pairs = *word++; pairs; pairs--, word += 4) {
-    const long long distance = (long long)KC_HEADER(objects[word[0]])->data - (long long)KC_HEADER(objects[word[1]])->data;
+    const long long distance = KC_HEADER(objects[word[0]])->address - KC_HEADER(objects[word[1]])->address;
     if (word[2] < distance && distance < word[3]) goto differs;
   }
   return kc_python.new_bool(1);
