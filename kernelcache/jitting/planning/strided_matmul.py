@@ -26,10 +26,8 @@ def without_matrix_copies(steps: list[PlanStep]) -> list[PlanStep]:
             for side, original in enumerate(step.originals):
                 if (copy := copies.get(operands[side].buffer)) is None or original.buffer is operands[side].buffer:
                     continue
-                is_current = (
-                    steps[copy].buffers[0] is original.buffer and last_stores.get(original.buffer.storage, -1) < copy
-                )
-                if is_current and _suits_blas(original):
+                is_unchanged = last_stores.get(original.buffer.storage, -1) < copy
+                if steps[copy].buffers[0] is original.buffer and is_unchanged and _suits_blas(original):
                     operands[side] = original
                     dropped.add(copy)
             result[at] = step._replace(left=operands[0], right=operands[1])
