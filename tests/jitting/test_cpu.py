@@ -1,16 +1,19 @@
 """The CPU back end's own math functions and threads."""
 
+import math
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 import kernelcache as kc
 from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
-from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs
+from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs, host_target
 from kernelcache.jitting.codegen import c_call
 from tests.backend import Backend, leaves, random
-from tests.processes import ROOT, run
+from tests.processes import ROOT, require, run
 from tools.math_errors import BOUNDS, worst_error
 
 CPU = Backend(np.copy, np.asarray)
@@ -19,7 +22,7 @@ CPU = Backend(np.copy, np.asarray)
 @pytest.mark.parametrize("target", list(filter(host_runs, CPU_OPTIONS)))
 @pytest.mark.parametrize("name, dtype", BOUNDS)
 def test_math_functions_keep_their_stated_bounds_over_the_whole_range(name, dtype, target):
-    assert 0.5 < worst_error(name, dtype, 2039, target) <= BOUNDS[name, dtype]
+    assert 0.5 < worst_error(name, dtype, 8191, target) <= BOUNDS[name, dtype]
     assert re.search(
         rf"\| `{name}` \|[^\n]*{dtype}[^\n]* {BOUNDS[name, dtype]:g} ", (ROOT / "docs/tracing.md").read_text()
     )
@@ -29,8 +32,60 @@ def test_exact_values_stay_exact():
     def exact(zero, one, large):
         return np.exp(zero), np.tanh(zero), np.log(one), np.tanh(large), np.tanh(-large), np.exp(-large)
 
+    def more(zero, one, large):
+        return np.sin(-zero), np.cos(zero), np.log1p(-zero), np.expm1(-zero), np.expm1(-large), one**large, large**zero
+
     for dtype in ("float16", "float32", "float64"):
         CPU.check(exact, *(np.full(9, value, dtype) for value in (0, 1, 1000)), exact=True)
+        CPU.check(more, *(np.full(9, value, dtype) for value in (0, 1, 1000)), exact=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_that_the_dtype_can_hold_is_exact(dtype):
+    most = 2 ** np.finfo(dtype).nmant
+    cases = [(base, n, base**n) for base in range(-3000, 3000) for n in range(53) if abs(base) ** n < most]
+    cases += [(base * base, 0.5, base) for base in range(2000)]
+    cases += [(2, n, 2.0**n) for n in range(np.finfo(dtype).minexp - np.finfo(dtype).nmant, np.finfo(dtype).maxexp)]
+    bases, exponents, powers = np.array(cases, dtype).T.copy()
+    assert np.array_equal(kc.jit(np.power)(bases, exponents), powers)
+
+
+def own_math(x, y):
+    return np.sin(x), np.cos(x), np.log1p(x), np.expm1(x), x**y, x**1.7, np.tanh(y).sum(-1)
+
+
+def with_large_angles(dtype):
+    x, y = abs(random(3, 211, dtype=dtype)), random(3, 211, dtype=dtype, seed=1)
+    x[:, ::37] *= 1e12
+    return x, y
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_no_result_depends_on_the_width_of_the_vectors(dtype, monkeypatch):
+    x, y = with_large_angles(dtype)
+    results = [kc.jit(own_math)(x, y), kc.jit(own_math)(np.asfortranarray(x), np.asfortranarray(y))]
+    monkeypatch.setattr(c_call, "HAS_AVX512", False)
+    results.append(kc.jit(own_math)(x, y))
+    for widest, strided, narrower in zip(*results):
+        assert widest.tobytes() == strided.tobytes() == narrower.tobytes()
+
+
+def test_gcc_calls_sin_cos_and_pow_a_vector_at_a_time(tmp_path):
+    require(shutil.which("objdump"), "binutils is not installed")
+    if host_target() != "x86-64-v3":
+        pytest.skip("only this level has vector variants")
+    (entry,) = kc.jit(lambda x: np.sin(x) * np.cos(x) * x**1.7).compile(random(9)).entries
+    entry.write_to(tmp_path / "kernel.so")
+    code = subprocess.run(["objdump", "-d", tmp_path / "kernel.so"], capture_output=True, text=True, check=True).stdout
+    called = set(re.findall(r"call .*<_ZGV([de])N\d+v+_kc_(\w+)>", code))
+    assert called == {(abi, name) for abi in "de" for name in ("sinf", "cosf", "powf")}
+
+
+def test_clang_compiles_the_same_source(monkeypatch):
+    require(shutil.which("clang"), "clang is not installed")
+    monkeypatch.setenv("CC", "clang")
+    with np.errstate(all="ignore"):
+        CPU.check(own_math, *with_large_angles("float32"), slack=20)
 
 
 def in_place_softmax(x, scale):
@@ -59,6 +114,8 @@ def test_a_costly_value_waits_only_in_an_array_that_nothing_reads(dtype):
 CASES = {
     "rows": lambda x: (softmax(x), layernorm(x, x[0, 0], x[1, 1]), bias_gelu(x, x[0, 0])),
     "columns": lambda x: (x.sum(0), x.max(1), x.var((0, 1)), x.sum()),
+    "whole": lambda x: (x.astype("d").mean(), (y := x * 2), y.max(), (x > 0).sum(), (x > 9).any(), x[::2, 1:].sum()),
+    "flat": lambda x: (x.ravel().argmax(), softmax(x.ravel()), x.ravel()[:1].sum(), x[:0].sum(), x.ravel().cumsum()),
     "strided": lambda x: (x[::-1, 1:, ::3] * 2, x.T + 1, x[:2].sum(-1), x.ravel()[5:] - 1),
     "in place": lambda x: adam(x[0], x[1], x[2], np.abs(x[2]), 0.1, 2),
 }
@@ -74,8 +131,16 @@ def test_no_result_depends_on_the_number_of_threads(case, monkeypatch):
     assert results[0] == results[1] == results[2]
 
 
+def test_a_sum_in_parts_keeps_its_compensation_and_a_maximum_its_nan(monkeypatch):
+    monkeypatch.setattr(c_call, "WORK_PER_THREAD", 50)
+    x = np.full(100_003, 0.1)
+    assert kc.jit(np.sum)(x) == pytest.approx(math.fsum(x), rel=3e-16, abs=0)
+    x[70_000] = np.nan
+    assert np.isnan(kc.jit(np.max)(x))
+
+
 WATCHED = """
-jitted, x = kc.jit(np.tanh), np.full(1 << 22, 0.5, "float32")
+jitted, x = kc.jit(lambda x: np.tanh(x).mean()), np.full(1 << 22, 0.5, "float32")
 
 def most_threads():
     before, seen = len(os.listdir("/proc/self/task")), set()
@@ -91,7 +156,7 @@ threading.Thread(target=lambda: [jitted(x) for _ in range(100)]).start()
 for _ in range(10):
     if not (child := os.fork()):
         signal.alarm(60)
-        os._exit(not np.allclose(jitted(x)[::999], np.tanh(0.5)))
+        os._exit(not np.allclose(jitted(x), np.tanh(0.5)))
     assert os.waitpid(child, 0)[1] == 0
 """
 

@@ -1,6 +1,8 @@
 """A call that keeps coming takes a shortcut, which must notice all that the general path would."""
 
 import collections
+import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.cli.demo_workload import adam, softmax
 from kernelcache.jitting import calls
+from kernelcache.jitting.devices.cpu import Cpu
 from tests.backend import assert_same, leaves, random
 from tests.processes import NOT_ROOT, run
 
@@ -19,6 +22,13 @@ def general_calls(monkeypatch):
     made, read = [], calls.Parameters.read
     monkeypatch.setattr(calls.Parameters, "read", lambda *args, **kwargs: (made.append(1), read(*args, **kwargs))[1])
     return made
+
+
+@pytest.fixture(params=["in C", "in Python"])
+def either_comparison(request, monkeypatch):
+    """NumPy arrays are compared in Python until a kernel has been loaded, as when there is only a matrix product."""
+    if request.param == "in Python":
+        monkeypatch.setattr(Cpu, "builtins", property(lambda _: None, lambda *_: None), raising=False)
 
 
 def heated(function, *args, **kwargs):
@@ -41,7 +51,7 @@ def test_a_shortcut_gives_what_the_general_path_gave(backend, general_calls):
     assert [type(leaf) for _, leaf in leaves(first)] == [type(leaf) for _, leaf in leaves(last)]
 
 
-def test_every_change_of_an_argument_is_noticed():
+def test_every_change_of_an_argument_is_noticed(either_comparison):
     def scaled(x, y, by, options, flag=True):
         return dict.fromkeys(options, x * by + y * flag), 2**-by
 
@@ -62,6 +72,34 @@ def test_every_change_of_an_argument_is_noticed():
         jitted(x, np.ma.array(y), 0, {"a": None})
     with pytest.raises(kc.ArgumentError, match="not aligned"):
         jitted(x, np.zeros(65, "uint8")[1:].view("float32").reshape(4, 4), 0, {"a": None})
+
+
+def test_an_array_that_is_changed_in_place_is_noticed(either_comparison):
+    x = np.arange(8.0)
+    jitted = heated(kc.jit(lambda x: x + 1), x)
+    x.shape = 8, 1
+    assert_same(heated(jitted, x)(x), x + 1, exact=True)
+    x.dtype = "int64"
+    assert_same(heated(jitted, x)(x), x + 1, exact=True)
+    with pytest.raises(kc.TraceError):
+        jitted(x.astype(x.dtype.newbyteorder()))
+    assert jitted(2.5) == 3.5
+
+
+def test_an_unpickled_array_and_a_view_stay_hot(either_comparison, general_calls):
+    jitted = heated(kc.jit(softmax), x := random(3, 4))
+    for other in (pickle.loads(pickle.dumps(x)), x[...]):
+        assert_same(jitted(other), softmax(x))
+    assert len(general_calls) == 2
+
+
+def test_a_hot_call_needs_no_entry_of_its_own_and_holds_no_array(folder):
+    jitted, x = kc.jit(softmax), random(3, 4)
+    references = sys.getrefcount(x)
+    for _ in range(100):
+        jitted(x)
+    assert len(kc.Cache()) == 1
+    assert sys.getrefcount(x) == references
 
 
 def test_a_static_value_that_changes_in_place_is_noticed():
@@ -88,7 +126,7 @@ def test_a_static_object_is_compared_as_the_general_path_compares_it():
 
 
 @pytest.mark.parametrize("others", [0, 40])
-def test_overlap_and_a_read_only_array_are_noticed(backend, others):
+def test_overlap_and_a_read_only_array_are_noticed(backend, others, either_comparison):
     def add(x, y, _):
         x += y
 

@@ -13,8 +13,9 @@ from tests.cli.test_run import under_run
 from tests.processes import ROOT, require, run
 
 RELEASE = "8e0745a"
+# A traced kernel hits only while its source is the same. That of the CPU is not, and is rebuilt from its recipe.
 KERNELS = """
-    kc.jit(lambda x: (x * 2).sum(-1))(np.ones((3, 4), "float32"))
+    kc.jit(lambda x: x * 2).compile(np.ones((3, 4), "float32"), target="sm_90")
     kc.jit(np.exp).compile(np.ones(3), target="sm_90")
     kc.compile_cuda("__global__ void k() {}", target="sm_90")
     kc.Cache().get_or_compile(key("own"), lambda: entry("own", 300_000))

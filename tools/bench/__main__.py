@@ -84,6 +84,14 @@ class Bench:
         self._each_kernel("{} x {} on the CPU".format(*LARGE), "ms", runs)
         print(f"A copy of that array on one thread: {self.probe('memory_copy', *LARGE)['seconds'] * 1e3:.3g} ms")
 
+    def math(self):
+        for threads, variables in (("all cores", {}), ("one thread", {"OMP_NUM_THREADS": "1"})):
+            runs = [
+                run_probe(self.folder, "warm", ("math_calls", *LARGE), variables) for _ in range(min(self.rounds, 5))
+            ]
+            for name, both in runs[0].items():
+                self.compare(f"{name}, {threads}", "ms", {who: [run[name][who] for run in runs] for who in both})
+
     def scale(self):
         runs = self.in_turn("planning", (1000, 10_000))
         seconds, size = (
@@ -127,7 +135,7 @@ class Bench:
         self.compare(f"{title}, geometric mean", unit, means, chart=True)
 
 
-PARTS = ("start", "imports", "store", "hot", "large", "scale", "shapes", "gpu")
+PARTS = ("start", "imports", "store", "hot", "large", "math", "scale", "shapes", "gpu")
 
 
 def picked(runs, name):

@@ -35,6 +35,17 @@ def adam(p, g, m, v, rate, step):
 
 REFERENCE = dict(zip(NAMES, (bias_gelu, softmax, layernorm, adam)))
 
+# Each takes two arrays: the first from 0.1 to 8, and the second from -3 to 3.
+MATH = {
+    "sin": lambda x, y: np.sin(x),
+    "cos": lambda x, y: np.cos(x),
+    "power": lambda x, y: x**y,
+    "power of a number": lambda x, y: x**1.7,
+    "log1p": lambda x, y: np.log1p(x),
+    "expm1": lambda x, y: np.expm1(y),
+    "sum": lambda x, y: x.sum(),
+}
+
 
 def arguments(rows, columns):
     """For each kernel, arrays of its own."""

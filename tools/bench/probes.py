@@ -13,6 +13,7 @@ import statistics
 import sys
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 FOLDER = Path(os.environ["BENCH_FOLDER"])
@@ -90,6 +91,24 @@ def calls(who, rows, columns, repeats):
                 call()
 
         figures[name] = statistics.median([timed(batch)[0] for _ in range(18)][3:]) / int(repeats)
+    return figures
+
+
+def math_calls(rows, columns):
+    """Each math function and a whole array's sum, in turn with NumPy's own: the medians of 9 calls."""
+    import numpy as np
+    from peers import MATH
+
+    import kernelcache as kc
+
+    generator, figures = np.random.default_rng(0), {}
+    for dtype, tolerance in (("float32", 1e-6), ("float64", 2e-15)):
+        x, y = (generator.uniform(*span, (int(rows), int(columns))).astype(dtype) for span in ((0.1, 8), (-3, 3)))
+        for name, function in MATH.items():
+            both = {"kernelcache": partial(kc.jit(function), x, y), "NumPy": partial(function, x, y)}
+            np.testing.assert_allclose(*[call() for call in both.values()], rtol=tolerance)
+            turns = [[timed(call)[0] for call in both.values()] for _ in range(11)][2:]
+            figures[f"{name}, {dtype}"] = dict(zip(both, map(statistics.median, zip(*turns))))
     return figures
 
 
