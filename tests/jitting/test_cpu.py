@@ -107,7 +107,7 @@ def test_a_costly_value_waits_only_in_an_array_that_nothing_reads(dtype):
     CPU.check(in_place_softmax, x, x + 1, slack=3)
     CPU.check(in_place_softmax, x, views=lambda x: (x, x), slack=3)
     CPU.check(two_levels, x, slack=3)
-    source = kc.jit(softmax).compile(x).entries[0].files["kernel.c"]
+    source = kc.jit(softmax).compile(x).entries[0].files["kernel.c"].partition(b"kc_body_wide")[0]
     assert source.count(f"= kc_exp_{dtype}(".encode()) + source.count(f"half(kc_exp_{dtype}(".encode()) == 1
 
 

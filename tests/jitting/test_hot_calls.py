@@ -89,7 +89,7 @@ def test_an_array_that_is_changed_in_place_is_noticed(either_comparison):
 def test_an_unpickled_array_and_a_view_stay_hot(either_comparison, general_calls):
     jitted = heated(kc.jit(softmax), x := random(3, 4))
     for other in (pickle.loads(pickle.dumps(x)), x[...]):
-        assert_same(jitted(other), softmax(x))
+        assert_same(jitted(other), softmax(x), exact=False)
     assert len(general_calls) == 2
 
 

@@ -3,7 +3,6 @@
 from kernelcache.jitting.codegen import c_call, c_math
 from kernelcache.jitting.codegen.dialect import Accumulator, Dialect, Pass, block, loop_nest, subscripted
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.ops import COSTLY
 
 # Enough independent sums to keep a vector unit busy.
 _LANES = 32
@@ -170,8 +169,8 @@ class _WideC(_C):
 
 
 def _gains_by_avx512(kernel: Kernel) -> bool:
-    """Whether arithmetic limits it, and not memory. Only then is the variant worth its compile time."""
-    return not kernel.in_order and (kernel.reduced > 0 or any(value.op in COSTLY for value in kernel.values))
+    """Whether it has vectorized math. Memory limits the others, so the variant is not worth its compile time."""
+    return not kernel.in_order and any(value.op in c_math.OPS_THAT_USE_IT for value in kernel.values)
 
 
 def _in_tiles(kernel: Kernel, size: int, body: list[str]) -> list[str]:

@@ -4,10 +4,14 @@ import re
 from functools import cache
 
 from kernelcache.jitting.codegen.c_math_source import CALLED, FUNCTIONS, NEEDS, POLYNOMIALS, WORDS
+from kernelcache.jitting.tracing.ops import OPS
 
 _INLINED = ("exp", "expm1", "log", "log1p", "tanh")
 # By their names in the C library.
 NAMES = frozenset({"erff", *(name + suffix for name in (*_INLINED, *CALLED) for suffix in WORDS)})
+OPS_THAT_USE_IT = frozenset(
+    op for op, code in OPS.items() if any(f"{name}f" in NAMES for name in re.findall(r"\{(\w+)\}", code.get("f", "")))
+)
 
 # The x86-64 vector ABI's letter for each instruction set, the bytes in its vectors, and a variant's attribute.
 # Loops call the variants for AVX2 and AVX-512. Those with None serve at most a loop's last few elements.
