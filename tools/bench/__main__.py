@@ -86,9 +86,8 @@ class Bench:
 
     def math(self):
         for threads, variables in (("all cores", {}), ("one thread", {"OMP_NUM_THREADS": "1"})):
-            runs = [
-                run_probe(self.folder, "warm", ("math_calls", *LARGE), variables) for _ in range(min(self.rounds, 5))
-            ]
+            rounds = range(min(self.rounds, 5))
+            runs = [run_probe(self.folder, "warm", ("math_calls", *LARGE), variables) for _ in rounds]
             for name, both in runs[0].items():
                 self.compare(f"{name}, {threads}", "ms", {who: [run[name][who] for run in runs] for who in both})
 

@@ -62,6 +62,11 @@ class Against:
         pairs = self._pairs("calls", "kernelcache", *LARGE, 1, mode=WALL_TIME)
         self._each_kernel("{} x {} on the CPU, wall time".format(*LARGE), "ms", pairs)
 
+    def math(self):
+        pairs = self._pairs("math_calls", *LARGE, mode=WALL_TIME)
+        for name in pairs[0][0]:
+            self._row(f"{name}, wall time", "ms", [[side[name] for side in pair] for pair in pairs], "kernelcache")
+
     def scale(self):
         for nodes in (1000, 10_000):
             pairs = self._pairs("planning", nodes)
