@@ -11,7 +11,7 @@ import math
 import os
 import struct
 
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from kernelcache.jitting.codegen import c_python, scalars
 from kernelcache.jitting.codegen.dialect import DENSE

@@ -93,7 +93,7 @@ class Builtins:
 
         Like means the same type, dtype, shape, strides and flags. Keep the types and dtypes alive while it is used.
         """
-        words = []
+        words: list[int] = []
         for array in arrays:
             words += id(type(array)), id(array.dtype), array.flags.num | OWNS_DATA, array.ndim
             for pair in zip(array.shape, array.strides):
