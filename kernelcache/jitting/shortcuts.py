@@ -96,7 +96,7 @@ class _Writer:
         self._check_arguments()
         self._check_arrays()
         for slot, function, slots in self.trace.graph.host.steps:
-            self.lines.append(f"h{slot} = {self._constant(function)}({', '.join(map(self._value, slots))})")
+            self.lines.append(f"h{slot} = {self._applied(function, slots)}")
             self._require(f"type(h{slot}) is {self._constant(type(self.trace.graph.host.examples[slot]))}")
             self.values[slot] = f"h{slot}"
         self.lines.append(f"{self._constant(counters)}.memory_hits += {self.runner.kernel_count}")
@@ -118,6 +118,13 @@ class _Writer:
 
     def _value(self, slot: int) -> str:
         return self.values.get(slot) or self._constant(self.trace.graph.host.examples[slot])
+
+    def _applied(self, function: Callable[..., Any], slots: tuple[int, ...]) -> str:
+        operands = ", ".join(map(self._value, slots))
+        if function in (np.float32, np.float64) and type(self.trace.graph.host.examples[slots[0]]) is float:
+            # The same conversion in a quarter of the time, as it makes no array on the way.
+            return f"{self._constant(function(1))} * {operands}"
+        return f"{self._constant(function)}({operands})"
 
     def _require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return MISS")

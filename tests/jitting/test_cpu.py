@@ -79,6 +79,9 @@ def test_gcc_calls_sin_cos_and_pow_a_vector_at_a_time(tmp_path):
     code = subprocess.run(["objdump", "-d", tmp_path / "kernel.so"], capture_output=True, text=True, check=True).stdout
     called = set(re.findall(r"call .*<_ZGV([de])N\d+v+_kc_(\w+)>", code))
     assert called == {(abi, name) for abi in "de" for name in ("sinf", "cosf", "powf")}
+    for abi, name in called:
+        body = re.search(rf"<_ZGV{abi}N\d+v+_kc_{name}>:\n(.*?)\n\n", code, re.DOTALL)[1]
+        assert re.search(rf"vfmadd\w+ps .*%{'y' if abi == 'd' else 'z'}mm", body)
 
 
 def test_clang_compiles_the_same_source(monkeypatch):

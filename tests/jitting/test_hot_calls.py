@@ -86,6 +86,17 @@ def test_an_array_that_is_changed_in_place_is_noticed(either_comparison):
     assert jitted(2.5) == 3.5
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_number_is_converted_as_numpy_converts_it(dtype):
+    ones = np.ones(1, dtype)
+    jitted = heated(kc.jit(lambda x, by: x * by), ones, 2.0)
+    for by in (0.1, -0.0, 1e-40, 5e-324, -np.inf, 1 + 2**-24 + 2**-50):
+        assert jitted(ones, by).tobytes() == (ones * by).tobytes()
+    if dtype == "float32":
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            assert jitted(ones, 1e300) == np.inf
+
+
 def test_an_unpickled_array_and_a_view_stay_hot(either_comparison, general_calls):
     jitted = heated(kc.jit(softmax), x := random(3, 4))
     for other in (pickle.loads(pickle.dumps(x)), x[...]):

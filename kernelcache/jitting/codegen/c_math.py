@@ -4,6 +4,7 @@ import re
 from functools import cache
 
 from kernelcache.jitting.codegen.c_math_source import CALLED, FUNCTIONS, NEEDS, POLYNOMIALS, WORDS
+from kernelcache.jitting.codegen.dialect import block
 from kernelcache.jitting.tracing.ops import OPS
 
 _INLINED = ("exp", "expm1", "log", "log1p", "tanh")
@@ -51,33 +52,39 @@ def _with_variants(name: str, itemsize: int) -> str:
     GCC is told that the variants exist, and calls them by the names that the vector ABI gives them. It would write
     its own if it saw the scalar function's body, so that goes by another name in C. Elsewhere the C library serves.
     """
-    letters, is_far, value = CALLED[name]
-    listed = ", ".join(letters)
-    heading = f"REAL kc_one_{name}$({', '.join(f'REAL {letter}' for letter in letters)})"
+    letters, value = CALLED[name]
+    from_library = f"__builtin_{name}$({', '.join(letters)})"
+    parameters = ", ".join(f"REAL {letter}" for letter in letters)
     lines = [
         "#ifdef KC_GCC_VECTORS",
         "#pragma GCC visibility push(hidden)",
-        f'{heading.replace("_one", "")} __attribute__((const, nothrow, simd("notinbranch")));',
-        f'{heading} __asm__("kc_{name}$");',
-        f"__attribute__((noinline)) {heading} {{ return {is_far} ? __builtin_{name}$({listed}) : {value}; }}",
+        f'REAL kc_{name}$({parameters}) __attribute__((const, nothrow, simd("notinbranch")));',
+        f'REAL kc_one_{name}$({parameters}) __asm__("kc_{name}$");',
+        *block(
+            f"__attribute__((noinline)) REAL kc_one_{name}$({parameters})",
+            [f"const REAL result = {value};", f"return result == result ? result : {from_library};"],
+        ),
     ]
     for abi, size, attribute in _VECTOR_ABI:
         lanes, vector = size // itemsize, f"kc_{name}$_{abi}"
-        parameters = ", ".join(f"{vector} all_{letter}" for letter in letters)
         operands = ", ".join(f"{letter} = {letter}s.each[lane]" for letter in letters)
+        # A loop that had been unrolled would not be vectorized.
         each_lane = f'_Pragma("GCC unroll 1") for (int lane = 0; lane < {lanes}; lane++) {{ const REAL {operands};'
-        lines += [
-            f"typedef REAL {vector} __attribute__((vector_size({size})));",
-            f"{attribute or ''}{vector} _ZGV{abi}N{lanes}{'v' * len(letters)}_kc_{name}$({parameters}) {{",
-            f"  union {{ {vector} all; REAL each[{lanes}]; }} result, "
-            + ", ".join(f"{letter}s = {{ all_{letter} }}" for letter in letters)
-            + ";",
-        ]
-        if attribute is not None:
-            lines += [
-                "  BITS any_far = 0;",
-                f"  {each_lane} any_far |= {is_far} ? (BITS)-1 : 0; result.each[lane] = {value}; }}",
-                "  if (__builtin_expect(!any_far, 1)) return result.all;",
+        unions = ", ".join(f"{letter}s = {{ all_{letter} }}" for letter in letters)
+        body = [f"union {{ {vector} all; REAL each[{lanes}]; }} result, {unions};"]
+        if attribute is None:
+            body.append(f"{each_lane} result.each[lane] = kc_one_{name}$({', '.join(letters)}); }}")
+        else:
+            is_nan = "result.each[lane] != result.each[lane]"
+            body += [
+                "BITS any_nan = 0;",
+                f"{each_lane} result.each[lane] = {value}; }}",
+                f"{each_lane} any_nan |= {is_nan} ? (BITS)-1 : 0; }}",
+                "if (__builtin_expect(!any_nan, 1)) return result.all;",
+                f"{each_lane} if ({is_nan}) result.each[lane] = {from_library}; }}",
             ]
-        lines += [f"  {each_lane} result.each[lane] = kc_one_{name}$({listed}); }}", "  return result.all;", "}"]
+        symbol = f"_ZGV{abi}N{lanes}{'v' * len(letters)}_kc_{name}$"
+        heading = f"{attribute or ''}{vector} {symbol}({', '.join(f'{vector} all_{letter}' for letter in letters)})"
+        lines.append(f"typedef REAL {vector} __attribute__((vector_size({size})));")
+        lines += block(heading, [*body, "return result.all;"])
     return "\n".join([*lines, "#pragma GCC visibility pop", "#else", f"#define kc_{name}$ __builtin_{name}$", "#endif"])

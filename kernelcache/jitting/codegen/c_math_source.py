@@ -14,8 +14,8 @@ WORDS = {
         "ROUNDER": "0x1.8p23f", "SMALLEST": "0x1p-126f",
         # The first part of ln 2 is so short that its product with any exponent is exact.
         "LN2_HIGH": "0x1.62e4p-1f", "LN2_LOW": "1.4286068e-06f",
-        # Below the first exp is 0, and above the second it is infinite.
-        "EXP_LOWEST": "-104.0f", "EXP_HIGHEST": "89.0f",
+        # Below the first exp is 0, and above the second it is infinite. Within the third of 0, it is normal.
+        "EXP_LOWEST": "-104.0f", "EXP_HIGHEST": "89.0f", "EXP_NORMAL": "87.0f",
         # Pi / 2 is the first less the other two, which is exact enough for any angle below the limit.
         "RIGHT_HIGH": "1.5707964f", "RIGHT_MIDDLE": "4.371139e-08f", "RIGHT_LOW": "1.7151245e-15f",
         "ANGLE_LIMIT": "0x1p17f",
@@ -26,7 +26,7 @@ WORDS = {
         "REAL": "double", "BITS": "unsigned long long", "FRACTION": "52", "BIAS": "1023",
         "ROUNDER": "0x1.8p52", "SMALLEST": "0x1p-1022",
         "LN2_HIGH": "0x1.62e42fefa2p-1", "LN2_LOW": "7.371002565167799e-13",
-        "EXP_LOWEST": "-746.0", "EXP_HIGHEST": "710.0",
+        "EXP_LOWEST": "-746.0", "EXP_HIGHEST": "710.0", "EXP_NORMAL": "708.0",
         "RIGHT_HIGH": "1.5707963267948966", "RIGHT_MIDDLE": "(-6.123233995736766e-17)",
         "RIGHT_LOW": "1.4973849048591698e-33", "ANGLE_LIMIT": "0x1p36",
         "THIRDS_HIGH": "0.6666666666666666", "THIRDS_LOW": "3.700743415417188e-17",
@@ -105,17 +105,17 @@ KC_INLINE REAL kc_parted$(REAL x, REAL x_low, REAL* rounded, REAL* exact) {
   const REAL half = kc_fma$(scale, rest, kc_fma$(scale, exact, scale - 0.5$));
   return __builtin_fabs$(x) < 0x1p-60$ ? x : x < -40 ? -1 : 2 * half;
 }""",
-    "split$": """/* Finds n such that x is 2^n (1 + the result), that sum lying between the roots of 1/2 and 2. */
+    "split$": """/* Finds n such that a normal x is 2^n (1 + the result), with 1 + the result from 0.71 to 1.41. */
 KC_INLINE REAL kc_split$(REAL x, REAL* n) {
   const BITS root = kc_bits$(0.7071067811865476$), one = (BITS)BIAS << FRACTION;
-  const BITS moved = kc_bits$(x < SMALLEST ? x * 0x1p60$ : x) + (one - root);
-  const REAL biased = kc_real$(kc_bits$(ROUNDER) + (moved >> FRACTION)) - (ROUNDER + BIAS);
-  *n = x < SMALLEST ? biased - 60 : biased;
+  const BITS moved = kc_bits$(x) + (one - root);
+  *n = kc_real$(kc_bits$(ROUNDER) + (moved >> FRACTION)) - (ROUNDER + BIAS);
   return kc_real$((moved & (((BITS)1 << FRACTION) - 1)) + root) - 1;
 }""",
     "log$": """KC_INLINE REAL kc_log_plus$(REAL x, REAL small) {
-  REAL n;
-  const REAL f = kc_split$(x, &n), s = f / (2 + f), z = s * s;
+  REAL exponent;
+  const REAL f = kc_split$(x < SMALLEST ? x * 0x1p60$ : x, &exponent), s = f / (2 + f), z = s * s;
+  const REAL n = x < SMALLEST ? exponent - 60 : exponent;
   const REAL result = kc_fma$(n, LN2_HIGH, f + kc_fma$(s, kc_fma$(z, ATANH$(z), -f), kc_fma$(n, LN2_LOW, small)));
   const REAL special = x == 0 ? -KC_INFINITY : x < 0 ? __builtin_nanf("") : x;
   return ((x > 0) & (x < KC_INFINITY)) ? result : special;
@@ -125,10 +125,11 @@ KC_INLINE REAL kc_log$(REAL x) { return kc_log_plus$(x, 0); }""",
   const REAL sum = 1 + x, result = kc_log_plus$(sum, (x - (sum - 1)) / sum);
   return x == 0 ? x : result;
 }""",
-    "raised$": """KC_INLINE REAL kc_raised$(REAL x, REAL y) {
-  /* ln |x| is n ln 2 + 2 s + 2/3 s^3 + ..., to 12 more bits than the type has, since y magnifies its error. */
+    "raised$": """/* x^y, or NaN unless x is positive, and both it and the result are normal numbers. */
+KC_INLINE REAL kc_raised$(REAL x, REAL y) {
+  /* ln x is n ln 2 + 2 s + 2/3 s^3 + ..., to 12 more bits than the type has, since y magnifies its error. */
   REAL n, rounded, exact;
-  const REAL size = __builtin_fabs$(x), f = kc_split$(size, &n), d = 2 + f, inverse = 1 / d;
+  const REAL f = kc_split$(x, &n), d = 2 + f, inverse = 1 / d;
   const REAL s = f * inverse, s_low = kc_fma$(-s, (2 - d) + f, kc_fma$(-s, d, f)) * inverse;
   const REAL z = s * s, cube = s * z, cube_low = kc_fma$(s, kc_fma$(s, s, -z), kc_fma$(s, z, -cube));
   const REAL term = cube * THIRDS_HIGH, term_low = kc_fma$(cube_low, THIRDS_HIGH, kc_fma$(cube, THIRDS_HIGH, -term));
@@ -137,16 +138,11 @@ KC_INLINE REAL kc_log$(REAL x) { return kc_log_plus$(x, 0); }""",
   const REAL first = n * LN2_HIGH, second = first + 2 * s, third = second + term;
   const REAL lost = ((first - second) + 2 * s) + ((second - third) + term) + tail;
   const REAL ln = third + lost, ln_low = (third - ln) + lost;
-  const REAL t = y * (size == 0 ? -KC_INFINITY : size < KC_INFINITY ? ln : size);
-  const REAL small = kc_parted$(t, kc_fma$(y, ln_low, kc_fma$(y, ln, -t)), &rounded, &exact), sum = 1 + exact;
-  const BITS half = kc_bits$(kc_fma$(t, 0.72$, ROUNDER));
-  const REAL near_one = sum + (((1 - sum) + exact) + small);
-  const REAL scaled = near_one * kc_power_of_two$(half) * kc_power_of_two$(kc_bits$(rounded) - half);
-  const REAL power = ((y == 0) | (size == 1)) ? 1 : t > EXP_HIGHEST ? KC_INFINITY : t < EXP_LOWEST ? 0 : scaled;
-  const REAL if_whole = __builtin_rint$(y / 2) == y / 2 ? power : __builtin_copysign$(power, x);
-  return __builtin_rint$(y) == y ? if_whole : ((x < 0) & (x > -KC_INFINITY)) ? __builtin_nanf("") : power;
+  const REAL t = y * ln, small = kc_parted$(t, kc_fma$(y, ln_low, kc_fma$(y, ln, -t)), &rounded, &exact);
+  const REAL sum = 1 + exact, power = (sum + (((1 - sum) + exact) + small)) * kc_power_of_two$(kc_bits$(rounded));
+  return ((x >= SMALLEST) & (x < KC_INFINITY) & (__builtin_fabs$(t) < EXP_NORMAL)) ? power : __builtin_nanf("");
 }""",
-    "turned$": """/* The sine of x plus `turns` right angles, for |x| below the limit. The cosine is one turn. */
+    "turned$": """/* The sine of x plus `turns` right angles, or NaN if x is too large. The cosine is one turn. */
 KC_INLINE REAL kc_turned$(REAL x, int turns) {
   const REAL size = __builtin_fabs$(x), rounded = kc_fma$(size, 0.6366197723675814$, ROUNDER), n = rounded - ROUNDER;
   const REAL near = kc_fma$(n, -RIGHT_HIGH, size), middle = n * RIGHT_MIDDLE, r = near + middle, z = r * r;
@@ -154,7 +150,8 @@ KC_INLINE REAL kc_turned$(REAL x, int turns) {
   const REAL sine = r + kc_fma$(r * z, SINE$(z), r_low), cosine = 1 + kc_fma$(z, COSINE$(z), -r * r_low);
   const BITS quadrant = kc_bits$(rounded) + turns, sign = kc_bits$(-0.0$);
   const BITS flipped = (quadrant << (8 * sizeof(BITS) - 2)) ^ (turns ? 0 : kc_bits$(x));
-  return kc_real$(kc_bits$(quadrant & 1 ? cosine : sine) ^ (flipped & sign));
+  const REAL result = kc_real$(kc_bits$(quadrant & 1 ? cosine : sine) ^ (flipped & sign));
+  return size < ANGLE_LIMIT ? result : __builtin_nanf("");
 }""",
     "erff": """KC_INLINE float kc_erff(float x) {
   const float size = __builtin_fabsf(x), z = x * x, t = size - 1;
@@ -163,14 +160,9 @@ KC_INLINE REAL kc_turned$(REAL x, int turns) {
 }""",
 }
 
-# The functions that a loop calls a vector at a time: their parameters, the condition on which the C library takes
-# over, and their value otherwise. Inlined, the branch would keep the loop from being vectorized, and the length of
-# `pow` would keep the compiler from testing once, outside the loop, for an exponent of 2 or 0.5.
-CALLED = {
-    "sin": ("x", "__builtin_fabs$(x) >= ANGLE_LIMIT", "kc_turned$(x, 0)"),
-    "cos": ("x", "__builtin_fabs$(x) >= ANGLE_LIMIT", "kc_turned$(x, 1)"),
-    "pow": ("xy", "0", "kc_raised$(x, y)"),
-}
+# The functions that a loop calls a vector at a time, with their parameters and their value. Where that is NaN, the C
+# library takes over. Inlined, that branch would keep the loop from being vectorized.
+CALLED = {"sin": ("x", "kc_turned$(x, 0)"), "cos": ("x", "kc_turned$(x, 1)"), "pow": ("xy", "kc_raised$(x, y)")}
 
 # The definitions that must come before each.
 NEEDS = {
