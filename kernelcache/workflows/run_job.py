@@ -17,7 +17,7 @@ from kernelcache.settings.settings import Settings
 from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
-from kernelcache.support.log import warn
+from kernelcache.support.log import log_to_stderr, warn
 from kernelcache.support.units import encodable
 from kernelcache.workflows.command import CannotStart, Finished, Observed, run_command
 from kernelcache.workflows.secrets import Masks
@@ -50,6 +50,8 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
 
     The report's file is also written as the job goes on, since a scheduler may kill this process together with it.
     """
+    if settings.log is not None:
+        log_to_stderr(settings.log)
     reporter = _Reporter(command, job)
     folder = None if settings.disable else choose_folder(settings.directory)
 
@@ -147,7 +149,7 @@ class _Reporter:
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
         if event.outcome == BYPASS:
-            return event._replace(reason=self._masks.of_free_text(event.reason, event.name))
+            return event._replace(reason=self._masks.of_free_text(" ".join(event.reason.split()), event.name))
         if event.outcome == MISS:
             reason = event.reason or reasons.get(event.id, _NOT_COMPARED)
             return event._replace(reason=self._masks.of_key_parts(reason))
