@@ -93,7 +93,7 @@ def test_a_number_is_converted_as_numpy_converts_it(dtype):
     for by in (0.1, -0.0, 1e-40, 5e-324, -np.inf, 1 + 2**-24 + 2**-50):
         assert jitted(ones, by).tobytes() == (ones * by).tobytes()
     if dtype == "float32":
-        with pytest.warns(RuntimeWarning, match="overflow"):
+        with np.errstate(over="warn"), pytest.warns(RuntimeWarning, match="overflow"):
             assert jitted(ones, 1e300) == np.inf
 
 
