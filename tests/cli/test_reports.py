@@ -124,7 +124,7 @@ with open(os.environ[RUN_VARIABLE] + "/journal") as journal, open("lines", "w") 
 
 def test_a_long_compile_is_named_once(job, cli, monkeypatch, caplog):
     monkeypatch.setattr(journal_reader, "ANNOUNCE_SECONDS", 0)
-    caplog.handler.addFilter(lambda record: open("announced", "w").close() or True)
+    monkeypatch.setattr(caplog.handler, "filters", [lambda _: open("announced", "w").close() or True])
     code = """
 with kc.Cache().claim(kc.Key({}), name="slow_gemm", origin="mylib"):
     while not os.path.exists("announced"):
