@@ -7,7 +7,7 @@ from kernelcache.jitting.planning.memory import Buffer, Frame, View, first_loops
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.dtypes import INT64, DType
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape
-from kernelcache.jitting.tracing.ops import REDUCTIONS, SCANS, SCATTERS
+from kernelcache.jitting.tracing.ops import OPS, REDUCTIONS, SCANS, SCATTERS
 
 _UNSURE_RESHAPE = (
     "this reshapes a result of transposed operands, which NumPy may or may not copy, and one of the "
@@ -42,6 +42,7 @@ class Position(NamedTuple):
 
 
 Read = Access | Argument | Position
+_ACCESS_ONLY = frozenset({Access})
 
 
 class Task:
@@ -56,7 +57,7 @@ class Task:
         self.sizes = sizes
         self.reads = reads
         self.read_accesses = cast("tuple[Access, ...]", reads)
-        if Argument in map(type, reads) or Position in map(type, reads):
+        if not _ACCESS_ONLY.issuperset(map(type, reads)):
             self.read_accesses = tuple([read for read in reads if isinstance(read, Access)])
         self.write = write
         self.reduced: tuple[int, ...] = ()
@@ -135,6 +136,8 @@ class _Lowering:
 
     def _lower(self, node: Node, sources: list[View | Argument]) -> View | Argument:
         match node.op:
+            case op if op in OPS:
+                return self._compute(op, sources, node.shape, node.dtype)
             case "input":
                 return self.inputs[int(node.attr)]
             case "constant":
@@ -176,8 +179,8 @@ class _Lowering:
                 return self._scan(node, self._view(sources[0]))
             case op if op in REDUCTIONS:
                 return self._reduce(node, self._view(sources[0]))
-            case op:
-                return self._compute(op, sources, node.shape, node.dtype)
+            case _:
+                return self._compute("cast", sources, node.shape, node.dtype)
 
     def _buffer(self, shape: Shape, dtype: DType) -> Buffer:
         self.buffers.append(Buffer(len(self.buffers), shape, dtype))
@@ -201,9 +204,10 @@ class _Lowering:
         read = self._read if self.uncertain else self._access
         reads = tuple([read(each, loops) if isinstance(each, View) else each for each in sources])
         self.tasks.append(Task(op, not_ones(shape), reads, self._access(result, loops), self.position))
-        is_new = op not in SCATTERS and (op != "assign" or result.buffer.index in self.empties)
-        if self.last_write >= 0 and self.graph.lines and is_new and any(map(self._is_reordered, sources)):
-            self.reordered.add(result.buffer.index)
+        if self.last_write >= 0 and self.graph.lines:
+            is_new = op not in SCATTERS and (op != "assign" or result.buffer.index in self.empties)
+            if is_new and any(map(self._is_reordered, sources)):
+                self.reordered.add(result.buffer.index)
         return self.tasks[-1]
 
     def _reduce(self, node: Node, source: View) -> View:

@@ -31,7 +31,7 @@ from kernelcache.jitting.tracing.host import HostProgram
 from kernelcache.support import log
 
 Shape = tuple[int, ...]
-# A Python loop is unrolled. Planning takes about 80 µs and 6 kB for each node.
+# A Python loop is unrolled, and planning takes time and memory in proportion to the nodes.
 LONG_LOOP, MAX_NODES = 2_000, 1_000_000
 _UNROLLED = "write the loop with whole arrays, or jit its body and loop outside"
 _NOT_THE_USERS = ("kernelcache.jitting.", "numpy.", "cupy.", "cupyx.", "scipy.")
