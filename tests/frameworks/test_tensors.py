@@ -194,6 +194,11 @@ def freed():
     return x
 
 
+def shrunk(x):
+    x.untyped_storage().resize_(x.untyped_storage().nbytes() - 1)
+    return x
+
+
 def dual(call):
     with torch.autograd.forward_ad.dual_level():
         call(torch.autograd.forward_ad.make_dual(torch.ones(2, 2), torch.ones(2, 2)))
@@ -219,6 +224,8 @@ REFUSED = {
     "meta tensor can be compiled for but not run": lambda call: call(torch.ones(2, 2, device="meta")),
     "type Subclass.*as_subclass": lambda call: call(torch.ones(2, 2).as_subclass(Subclass)),
     "`x` has no memory": lambda call: call(freed()),
+    "shrunk": lambda call: call(shrunk(torch.ones(2, 2))),
+    "or shrunk": lambda call: call(shrunk(torch.ones(3, 4)[1:, 2:])),
     "torch.func": lambda call: torch.vmap(call)(torch.ones(3, 2, 2)),
     "no memory": lambda call: torch.func.functionalize(call)(torch.ones(2, 2)),
     "tangent": dual,

@@ -127,7 +127,7 @@ class _Torch(Library):
         if not _has_memory(array):
             return (
                 "has no memory that a kernel can read, as under torch.func's transforms or after its storage was "
-                "freed; pass a plain tensor"
+                "freed or shrunk; pass a plain tensor"
             )
         if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
             return "has a forward-mode tangent, which a kernel would drop; call from a torch.autograd.Function"
@@ -217,8 +217,14 @@ def _numpy_dtype(dtype: Any) -> DType:
 
 
 def _has_memory(tensor: Any) -> bool:
+    """Whether a tensor's storage exists and reaches to its last element."""
     try:
+        address, count, start, itemsize = tensor.data_ptr(), tensor.numel(), tensor.storage_offset(), tensor.itemsize
+        if not count:
+            return True
+        if not tensor.is_contiguous():
+            count = 1 + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride())])
         # With no storage, the address is the offset from 0.
-        return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
+        return bool(address > start * itemsize and (start + count) * itemsize <= tensor.untyped_storage().nbytes())
     except RuntimeError:
         return False
