@@ -42,6 +42,57 @@ def test_repeating_and_padding():
     CPU.check(grow, X, 5, exact=True)
 
 
+def test_a_roll_takes_any_kind_of_shift():
+    def roll(x, pair, huge, small):
+        arrays = np.roll(x, pair, (0, 1)), np.roll(x, pair), np.roll(x, kc.constant(np.array([1, 0])), (0, 1))
+        return arrays, [np.roll(x, by, 1) for by in (huge, small, np.array([1, 3]), [small, pair[1]], [])]
+
+    CPU.check(roll, X, np.array([1, 2**64 - 3], "uint64"), 2**70 + 1, np.uint64(2), exact=True)
+    with pytest.raises(ValueError, match="1D sequences"):
+        kc.jit(np.roll)(X, np.ones((1, 2), int))
+
+
+def test_each_item_of_a_list_goes_straight_to_the_target_dtype():
+    def store(a, k):
+        a[:2] = [k, 0.5]
+        a[[3, 2]] = [2**53 + 1, 0.5]
+        return np.array([[a[0], 0.5], [k, 1]], "int64", like=a)
+
+    CPU.check(store, np.zeros(4, "int64"), 2**53 + 1, exact=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, k: a.__setitem__(slice(2), [k, 1]), lambda a, k: a.__setitem__(slice(2), [300, 1])]
+    + [lambda a, k: a.__setitem__([0, 1], (a[0], k)), lambda a, k: a.__setitem__(a > 0, [k])]
+    + [lambda a, k: np.array([[k], [1]], dtype="u1"), lambda a, k: np.asarray(k, "u1", like=a)],
+)
+def test_an_item_that_does_not_fit_overflows_as_in_numpy(function):
+    for each in (function, kc.jit(function)):
+        with pytest.raises(OverflowError, match="300"):
+            each(np.ones(3, "uint8"), 300)
+
+
+def test_a_python_number_is_joined_at_the_precision_of_the_arrays():
+    def join(row, small, k):
+        return np.concatenate([row, 0.1, k], axis=None), np.concatenate([small, k], axis=None), np.append(row, 0.1)
+
+    CPU.check(join, ROW, np.ones(2, "uint8"), 3, exact=True)
+
+
+def test_a_difference_of_negative_order_is_a_value_error():
+    with pytest.raises(ValueError, match="negative"):
+        kc.jit(lambda x: np.diff(x, -1))(X)
+
+
+def test_a_bfloat16_scalar_is_a_number():
+    x = random(6, dtype="bfloat16")
+    CPU.check(lambda x, k: (x * k, k + k, x.dtype.type(2)), x, x[0], exact=True)
+    jitted = kc.jit(lambda x, k: x * k)
+    assert all((jitted(x, k) == x * k).all() for k in x)
+    assert len(jitted._traces) == 1
+
+
 def test_triangles_and_diagonals():
     def parts(x, row, k):
         return np.tril(x), np.triu(x, k), np.tril(row, -1), np.diagonal(x, -1), np.diag(row, 2), (x > 0).trace()

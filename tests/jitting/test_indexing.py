@@ -33,6 +33,14 @@ def test_subscripts_follow_numpys_rules():
     CPU.check(read, CUBE, np.array([3, -4, 3], "int8"), np.array([5, 0], "uint64"), 2, exact=True)
 
 
+def test_a_frozen_tuple_has_an_index_for_each_axis():
+    def upper(x):
+        x[kc.constant(np.triu_indices(3))] += 1
+        return x[kc.constant(np.tril_indices(3))], x[kc.constant((1, 2))]
+
+    CPU.check(upper, TABLE, exact=True)
+
+
 def test_the_last_of_repeated_indices_is_written(backend):
     def write(table, other, ids, values):
         table[ids] = values

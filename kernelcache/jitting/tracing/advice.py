@@ -3,6 +3,20 @@
 _OUTSIDE = "call it outside the jitted function, and pass its result in"
 REWRITE = f"write it with the np.* functions that docs/tracing.md lists, or {_OUTSIDE}"
 KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), and reduce that if need be"
+WITHOUT_THE_ARGUMENT = f"leave it out if the result does not need it, and otherwise {REWRITE}"
+FOR_A_PLAIN_ARRAY = (
+    "if it comes from np.zeros, ones, empty, full, arange, eye, identity, tri or array, add like=, as in "
+    "np.zeros(shape, like=x); for np.linspace, write x.__array_namespace__().linspace; any other, such as that of "
+    "np.mgrid or np.triu_indices, pass as an argument, or freeze with kc.constant(...) inside the function"
+)
+
+# The copies that stand for views of NumPy's. Advice to copy one would lose an update that is meant for its array.
+TRACED_ROW = "`x[i]` with a traced `i`"
+DIAGONAL = "a diagonal"
+_TO_WRITE_THROUGH = {
+    TRACED_ROW: "to change x, index it in one step: x[i, j] = y or x[i, j] += y, not x[i][j]",
+    DIAGONAL: "to change x, write i = np.arange(n, like=x), and then x[i, i] = y or x[i, i] += y",
+}
 
 _BY_NAMES = {
     "nonzero flatnonzero argwhere extract compress": f"its size depends on the values, so {KEEP_THE_SHAPE}",
@@ -33,6 +47,15 @@ _BY_NAMES = {
     "real imag conj": "leave it out, as no traced array is complex",
     "flags strides": "if a cupy.* call wants it, write np.* instead",
     "where": "select with np.where(mask, ...) before or after the call",
+    "r_": "use np.hstack or np.concatenate",
+    "c_": "use np.column_stack",
+    "mgrid ogrid": "broadcast np.arange(n, like=x), and name any argument that gives a size in static=",
+    "prepend append": "join it on with np.concatenate first",
+    "reflect_type": (
+        "leave it out for 'even'; for 'odd', pad one axis at a time, by less than its size, with "
+        "2 * np.pad(x, widths, 'edge') - np.pad(x, widths, 'reflect')"
+    ),
+    "correction": "write ddof=",
     "initial": "combine the result with that value afterwards",
 }
 _ADVICE = {name: text for names, text in _BY_NAMES.items() for name in names.split()}
@@ -41,3 +64,8 @@ _ADVICE = {name: text for names, text in _BY_NAMES.items() for name in names.spl
 def instead_of(name: str, otherwise: str = REWRITE) -> str:
     """Returns something that works in place of the function, method or keyword with this name."""
     return _ADVICE.get(name, otherwise)
+
+
+def instead_of_writing(what: str) -> str:
+    """Returns something that works in place of a write to this kind of read-only array."""
+    return _TO_WRITE_THROUGH.get(what, "copy it first")

@@ -6,6 +6,8 @@ import sys
 import traceback
 from types import FrameType
 
+import numpy as np
+
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import advice
 
@@ -14,6 +16,10 @@ _LIBRARIES = frozenset({"kernelcache", "numpy", "cupy", "cupyx", "cupy_backends"
 
 class OutOfBounds(TraceError, IndexError):
     """Raised for an index that is known to be out of range while tracing. NumPy raises IndexError for it."""
+
+
+class BadValue(TraceError, ValueError):
+    """Raised for an argument for which NumPy raises ValueError."""
 
 
 class NoValue(TraceError):
@@ -50,15 +56,15 @@ def as_trace_error(error: Exception) -> TraceError | None:
     own = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames if not _in_library(frame)]
     line = own[-1] if own else current_line()
     cause = trace_error_behind(error)
-    if isinstance(cause, NoValue) and (converter := _library_function([frame for frame, _ in frames])):
-        return located(f"{converter} needs plain arrays or numbers, so it cannot be traced; {advice.REWRITE}", line)
+    if isinstance(cause, NoValue) and (called := _library_frame([frame for frame, _ in frames])):
+        return located(_needs_plain_values(called), line)
     if cause:
-        return located(str(cause), line, OutOfBounds if isinstance(cause, OutOfBounds) else TraceError)
+        return located(str(cause), line, type(cause) if isinstance(cause, OutOfBounds | BadValue) else TraceError)
     if "TracedArray" in str(error) or "TracedNumber" in str(error):
         instead = "write np.* calls, on torch tensors too" if "Tensor" in str(error) else advice.REWRITE
         return located(f"this call cannot take a traced value, so it cannot be traced; {instead} ({error})", line)
     if own and _in_library(frames[-1][0]) and not isinstance(error, ArithmeticError | Warning | MemoryError):
-        return located(f"{error}", line)
+        return located(f"{error}", line, BadValue if isinstance(error, ValueError) else TraceError)
     return None
 
 
@@ -73,13 +79,29 @@ def users_frame(error: Exception) -> FrameType | None:
     return own[-1] if own else None
 
 
-def _library_function(frames: list[FrameType]) -> str:
-    """Names the function of NumPy, SciPy or the like that the user's innermost frame called, if it is in Python."""
+def _library_frame(frames: list[FrameType]) -> FrameType | None:
+    """Returns the frame of the library function that the user's innermost frame called, if it is in Python."""
     for frame in list(itertools.takewhile(_in_library, reversed(frames)))[-1:]:
-        package = [part for part in frame.f_globals["__name__"].split(".") if not part.startswith("_")]
-        if package[0] != "kernelcache":
-            return ".".join([*package[:2], frame.f_code.co_name.rpartition(".")[2]])
-    return ""
+        if frame.f_globals["__name__"].partition(".")[0] != "kernelcache":
+            return frame
+    return None
+
+
+def _needs_plain_values(frame: FrameType) -> str:
+    """Words the refusal of a library's function that has tried to convert a traced value."""
+    package = [part for part in frame.f_globals["__name__"].split(".") if not part.startswith("_")][:2]
+    name = frame.f_code.co_name.rpartition(".")[2]
+    for indexed in ("r_", "c_", "mgrid", "ogrid"):
+        if frame.f_locals.get("self") is getattr(np, indexed):
+            name = indexed
+    if package[0] == "numpy" and hasattr(np, name):
+        package = ["numpy"]
+    function = ".".join([*package, name])
+    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    if package[0] == "numpy" and type(first) in (list, tuple):
+        instead = advice.instead_of(name, "make it an array first, with np.stack([a, b])")
+        return f"{function} cannot be traced on a list; {instead}"
+    return f"{function} needs plain arrays or numbers, so it cannot be traced; {advice.instead_of(name)}"
 
 
 def _in_library(frame: FrameType) -> bool:

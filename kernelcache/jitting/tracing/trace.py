@@ -13,7 +13,7 @@ from kernelcache.jitting.tracing.constants import add_constant
 from kernelcache.jitting.tracing.dtypes import supported
 from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
 from kernelcache.jitting.tracing.nodes import Graph, tracing
-from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number
+from kernelcache.jitting.tracing.operands import Number
 from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, operand
 
 
@@ -99,7 +99,9 @@ def constant(array: Any) -> Any:
         raise TraceError(f"a {type(array).__name__} cannot be a constant; {advice}")
     else:
         values = np.asarray(array)
-    return TracedArray(graph, add_constant(graph, values), read_only="a kc.constant")
+    frozen = TracedArray(graph, add_constant(graph, values), read_only="a kc.constant")
+    frozen.is_tuple = isinstance(array, tuple)
+    return frozen
 
 
 def traced_values_in(value: Any) -> list[Traced]:
@@ -155,7 +157,7 @@ def _result(graph: Graph, value: Any) -> Any:
             return NumberResult(value.number.slot)
         graph.outputs.append(value.node)
         return ArrayResult(len(graph.outputs) - 1, value.is_scalar)
-    if isinstance(value, (*NUMBER_TYPES, *trees.STATIC_TYPES)):
+    if trees.is_number(value) or isinstance(value, trees.STATIC_TYPES):
         return value
     if trees.is_array(value):
         operand(graph, value)

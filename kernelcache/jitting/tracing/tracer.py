@@ -96,7 +96,8 @@ class Traced:
     def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise blame.NoValue(
             "a traced value is not known until the kernel runs, so it cannot become a Python number; use operators "
-            f"and np.* functions on it (np.sqrt, not math.sqrt; np.float64 or np.astype, not float){self._advice}"
+            f"and np.* functions on it (np.sqrt, not math.sqrt; np.astype(rate, x.dtype), not float(rate) or "
+            f"x.dtype.type(rate)){self._advice}"
         )
 
     def _has_no_element(self) -> NoReturn:
@@ -142,6 +143,10 @@ class TracedNumber(Traced):
     def __repr__(self) -> str:
         return f"TracedNumber({type(self.number.example).__name__})"
 
+    # A scalar type such as `x.dtype.type` asks for an array after it is refused a number.
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise blame.NoValue(f"{_INTO_PLAIN_ARRAY}; in place of x.dtype.type(rate), write np.astype(rate, x.dtype)")
+
     # Its text could become a dict key or a name.
     __str__ = __format__ = Traced._has_no_value
 
@@ -161,7 +166,7 @@ class TracedNumber(Traced):
 class TracedArray(Traced):
     """A stand-in for an array, which records each operation on it in the graph."""
 
-    __slots__ = ("is_scalar", "node", "origin", "read_only")
+    __slots__ = ("is_scalar", "is_tuple", "node", "origin", "read_only")
     # As for every NumPy array, since one trace serves every device.
     device = "cpu"
 
@@ -170,6 +175,8 @@ class TracedArray(Traced):
         self.node = node
         # NumPy would hold an immutable scalar here, not a 0-d array.
         self.is_scalar = is_scalar
+        # It is a frozen tuple, which as a subscript has an item for each axis.
+        self.is_tuple = False
         # What it is, if it may not be written.
         self.read_only = read_only
         # The array and the subscript that it was gathered with, if it was.
@@ -265,12 +272,17 @@ class TracedArray(Traced):
             return
         self.graph.note_place(1)
         items = views.basic_index(self.shape, subscript)
-        source = operand(self.graph, call_function("asarray", value) if type(value) in (list, tuple) else value)
+        source = self.to_store(value)
         # `x[i] += y` has already written through the view, and ends by assigning that view to itself.
         if not (
             isinstance(source, Node) and source.op == "index" and (source.inputs[0], source.attr) == (self.node, items)
         ):
             views.assign(self.graph, views.index(self.graph, self.writable(), items), source)
+
+    def to_store(self, value: Any) -> Operand:
+        """Converts a value that is to be written into this array. The items of a list take this array's dtype."""
+        is_list = type(value) in (list, tuple)
+        return operand(self.graph, call_function("asarray", value, self.dtype) if is_list else value)
 
     def view_as(self, node: Node) -> "TracedArray":
         """Wraps `node`, a view of this array, and keeps it read-only if this is. A scalar is copied, as in NumPy."""
@@ -281,7 +293,8 @@ class TracedArray(Traced):
     def writable(self) -> Node:
         """Returns the node to write to, or raises TraceError if this is read-only or a scalar."""
         if self.read_only or self.is_scalar:
-            raise TraceError(f"{self.read_only or 'a scalar'} cannot be written to; copy it first")
+            what = self.read_only or "a scalar"
+            raise TraceError(f"{what} cannot be written to; {advice.instead_of_writing(what)}")
         return self.node
 
 
@@ -308,9 +321,8 @@ def operand(graph: Graph, value: Any) -> Operand:
         raise TraceError(f"a {type(value).__name__} cannot be an operand; make it an array with np.array(..., like=x)")
     if hasattr(value, "shape"):
         raise TraceError(
-            f"this {type(value).__name__} is neither an argument nor a kc.constant; if the function makes it, "
-            "add like=, as in np.zeros(shape, like=x) or np.arange(n, like=x); otherwise pass it as an argument, or "
-            "freeze it with kc.constant(...) inside the function"
+            f"this {type(value).__name__} of shape {value.shape} and dtype {getattr(value, 'dtype', 'unknown')} "
+            f"is neither an argument nor a kc.constant; {advice.FOR_A_PLAIN_ARRAY}"
         )
     raise TraceError(f"a {type(value).__name__} cannot be used in a kernel; use arrays and real numbers")
 
@@ -350,7 +362,7 @@ def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next is None:
             fault = str(error).partition(") ")[2]
-            instead = advice.instead_of(fault.rpartition(" ")[2].strip("'"), "pass only those that the result needs")
+            instead = advice.instead_of(fault.rpartition(" ")[2].strip("'"), advice.WITHOUT_THE_ARGUMENT)
             raise TraceError(f"{name} cannot be traced with these arguments: {fault}; {instead}") from None
         raise
     finally:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing.dtypes import is_ml_scalar
 from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES
 
@@ -65,7 +66,7 @@ def is_array(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     """Whether `value` is traced as a number. A bool is not: it is static."""
-    return isinstance(value, NUMBER_TYPES) and not isinstance(value, STATIC_TYPES)
+    return not isinstance(value, STATIC_TYPES) if isinstance(value, NUMBER_TYPES) else is_ml_scalar(value)
 
 
 def static_key(value: Any) -> Hashable:
@@ -76,7 +77,7 @@ def static_key(value: Any) -> Hashable:
     kind: Any = type(value)
     if kind is str:
         return str(value)
-    if isinstance(value, float | complex | np.inexact):
+    if isinstance(value, float | complex | np.inexact) or is_ml_scalar(value):
         return kind, repr(complex(value))
     if isinstance(value, tuple | list):
         return kind, tuple(map(static_key, value))

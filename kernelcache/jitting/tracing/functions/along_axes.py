@@ -51,6 +51,8 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None, o
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    if n < 0:
+        raise ValueError(f"the order of a difference cannot be negative, as {n} is")
     a = as_array(a)
     axis = normalize_axis_index(axis, a.ndim)
     for _ in range(n):

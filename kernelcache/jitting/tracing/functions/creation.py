@@ -10,11 +10,11 @@ import numpy as np
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import indexing, views
 from kernelcache.jitting.tracing.constants import add_constant
-from kernelcache.jitting.tracing.dtypes import FLOAT64, HostArray, supported
+from kernelcache.jitting.tracing.dtypes import FLOAT64, DType, HostArray, supported
 from kernelcache.jitting.tracing.functions.basic import as_array, check_order
 from kernelcache.jitting.tracing.nodes import active_graph
 from kernelcache.jitting.tracing.operands import as_node
-from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, call_function, operand
+from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, call_function, on_host, operand
 
 CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 
@@ -42,6 +42,20 @@ def from_nested(value: Any) -> Any:
     if type(value) not in (list, tuple):
         return as_array(value)
     return call_function("stack", value) if holds_traced(value) else frozen(np.array(value))
+
+
+def _from_items(items: Any, dtype: DType) -> Any:
+    """Converts each item of nested lists straight to `dtype`, as NumPy does.
+
+    Going through their common dtype would round a large integer, and wrap one that NumPy refuses.
+    """
+    if type(items) in (list, tuple):
+        if not holds_traced(items):
+            return frozen(np.array(items, dtype))
+        return call_function("stack", [_from_items(item, dtype) for item in items])
+    if isinstance(items, TracedArray):
+        return items.astype(dtype, copy=False)
+    return on_host(active_graph(), lambda number: np.array([number], dtype)[0], items)
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:
@@ -129,6 +143,10 @@ def _asarray(
     check_order(order or "K", "KAC")
     if not holds_traced(a):
         return frozen(np.asarray(a, None if dtype is None else supported(dtype)))
+    if dtype is not None and type(a) in (list, tuple):
+        a = _from_items(a, supported(dtype))
+    elif dtype is not None and isinstance(a, TracedNumber):
+        a = a.astype(dtype)
     array = from_nested(a)
     dtype = array.dtype if dtype is None else supported(dtype)
     if order and order.upper() == "C" and not copy and dtype == array.dtype and not array.is_scalar:

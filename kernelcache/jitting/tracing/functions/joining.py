@@ -12,13 +12,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import views
 from kernelcache.jitting.tracing.constants import add_constant
-from kernelcache.jitting.tracing.dtypes import DType, HostArray, supported
+from kernelcache.jitting.tracing.dtypes import INT64, UINT64, DType, HostArray, supported
 from kernelcache.jitting.tracing.functions.basic import as_array
 from kernelcache.jitting.tracing.functions.creation import from_nested, holds_traced, positions
 from kernelcache.jitting.tracing.functions.subscripts import along
 from kernelcache.jitting.tracing.nodes import Shape, active_graph
 from kernelcache.jitting.tracing.reductions import private_reshape
-from kernelcache.jitting.tracing.tracer import TracedArray, computed
+from kernelcache.jitting.tracing.tracer import TracedArray, computed, on_host
 from kernelcache.jitting.tracing.views import EVERYTHING
 
 
@@ -30,17 +30,20 @@ def _unfilled(shape: Shape, dtype: DType) -> TracedArray:
 def _concatenate(
     arrays: Any, /, axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
-    parts = list(map(from_nested, arrays))
+    given = list(arrays)
+    parts = list(map(from_nested, given))
+    # A Python number, which only `axis=None` takes, yields to the precision of the arrays.
+    kinds = [each.__class__() if each.__class__ in (int, float) else part.dtype for each, part in zip(given, parts)]
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
     first = parts[0]
     axis = normalize_axis_index(axis, first.ndim)
-    dtype = supported(np.result_type(*[part.dtype for part in parts]) if dtype is None else dtype)
+    dtype = supported(np.result_type(*kinds) if dtype is None else dtype)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for part in parts:
+    for part, kind in zip(parts, kinds):
         if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
             raise TraceError(f"shapes {first.shape} and {part.shape} can differ only along axis {axis} to be joined")
-        if not np.can_cast(part.dtype, dtype, casting):
+        if not np.can_cast(kind if isinstance(kind, np.dtype) else np.result_type(kind, dtype), dtype, casting):
             raise TraceError(f"{part.dtype} cannot be joined into {dtype}; convert it with .astype first")
     ends = list(itertools.accumulate(part.shape[axis] for part in parts))
     joined = _unfilled((*before, ends[-1], *after), dtype)
@@ -133,12 +136,21 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
-    shifts, axes = list(shift) if type(shift) in (list, tuple) else [shift], views.as_shape(axis)
-    count = max(len(shifts), len(axes))
-    for by, at in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
+    shifts = list(shift) if type(shift) in (list, tuple, range) or getattr(shift, "ndim", 0) else [shift]
+    if any(type(by) in (list, tuple, range) or getattr(by, "ndim", 0) for by in shifts):
+        raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
+    pairs = list(zip(*np.broadcast_arrays(np.arange(len(shifts)), views.as_shape(axis))))
+    for which, at in pairs:
         size = a.shape[normalize_axis_index(at, a.ndim)]
-        a = np.take(a, (positions(size) - by) % size, at)
-    return a
+        a = np.take(a, (positions(size) - _within(shifts[which], size or 1)) % size, at)
+    return a if pairs else a.copy()
+
+
+def _within(shift: Any, size: int) -> Any:
+    """Returns a shift of any type as an integer from 0 to size - 1, so that no arithmetic on it overflows."""
+    if isinstance(shift, TracedArray):
+        return ((shift if shift.dtype == UINT64 else shift.astype(INT64)) % size).astype(INT64)
+    return on_host(active_graph(), lambda by: int(by) % size, shift[()] if type(shift) is np.ndarray else shift)
 
 
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
@@ -166,7 +178,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "concatenate": _concatenate,
-    "append": lambda arr, values, axis=None: _concatenate([arr, values], axis),
+    "append": lambda arr, values, axis=None: _concatenate(map(from_nested, (arr, values)), axis),
     "stack": _stack,
     "hstack": _hstack,
     "vstack": _vstack,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing import blame, indexing
+from kernelcache.jitting.tracing import advice, blame, indexing
 from kernelcache.jitting.tracing.constants import add_constant
 from kernelcache.jitting.tracing.dtypes import BOOL, INT64, kind_of, supported
 from kernelcache.jitting.tracing.functions.basic import as_array
@@ -28,13 +28,22 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     """Traces `np.diagonal`."""
     a = np.moveaxis(from_nested(a), (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     steps = positions(min(a.shape[-2:]))
-    return _standing_for_a_view(a[..., steps, steps], "a diagonal")
+    copy = a[..., steps, steps]
+    # NumPy's diagonal is read-only, so `+=` must not reach the matrix as it does for `x[i]`.
+    copy.origin = None
+    return _standing_for_a_view(copy, advice.DIAGONAL)
+
+
+def _unpacked(subscript: Any) -> tuple[Any, ...]:
+    """Returns the items of a subscript, which may be a frozen tuple such as `kc.constant(np.triu_indices(n))`."""
+    is_tuple = subscript.is_tuple if isinstance(subscript, TracedArray) else isinstance(subscript, tuple)
+    return tuple(subscript) if is_tuple else (subscript,)
 
 
 def _items(graph: Graph, subscript: Any) -> indexing.Items:
     """Converts a subscript's traced values, lists and ranges to operands."""
     items: list[Any] = []
-    for item in subscript if isinstance(subscript, tuple) else (subscript,):
+    for item in _unpacked(subscript):
         if is_basic((item,)):
             items.append(item)
         elif type(item) is range:
@@ -94,14 +103,14 @@ def _standing_for_a_view(copy: TracedArray, what: str) -> TracedArray:
 
 def _getitem(array: TracedArray, subscript: Any) -> TracedArray:
     graph = array.graph
-    given = subscript if isinstance(subscript, tuple) else (subscript,)
-    node = indexing.gather(graph, _select(array.node, graph, _items(graph, subscript)))
+    given = _unpacked(subscript)
+    node = indexing.gather(graph, _select(array.node, graph, _items(graph, given)))
     if not node.shape and not any(item is Ellipsis for item in given):
         return computed(graph, node)
     result = TracedArray(graph, node)
     result.origin = array, subscript
     if all(is_basic((item,)) or _is_one_integer(item) for item in given):
-        return _standing_for_a_view(result, "`x[i]` with a traced `i` (unlike `x[i, j] = y`)")
+        return _standing_for_a_view(result, advice.TRACED_ROW)
     return result
 
 
@@ -114,7 +123,7 @@ def _setitem(array: TracedArray, subscript: Any, value: Any) -> None:
     if returns and value.read_only:
         return
     repeats_agree = bool(returns) and _changed_only_by_numbers(graph, value.node)
-    source = operand(graph, from_nested(value) if type(value) in (list, tuple) else value)
+    source = array.to_store(value)
     items = _items(graph, subscript)
     operands = [item for item in items if isinstance(item, Node | Number)]
     if len(operands) == 1 and _has_mask(items) and not (isinstance(operands[0], Node) and operands[0].op == "constant"):
