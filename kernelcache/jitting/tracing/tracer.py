@@ -321,8 +321,8 @@ def operand(graph: Graph, value: Any) -> Operand:
         raise TraceError(f"a {type(value).__name__} cannot be an operand; make it an array with np.array(..., like=x)")
     if hasattr(value, "shape"):
         raise TraceError(
-            f"this {type(value).__name__} of shape {value.shape} and dtype {getattr(value, 'dtype', 'unknown')} "
-            f"is neither an argument nor a kc.constant; {advice.FOR_A_PLAIN_ARRAY}"
+            f"this {type(value).__name__} is neither an argument nor a kc.constant (it has shape {value.shape} "
+            f"and dtype {getattr(value, 'dtype', 'unknown')}); {advice.FOR_A_PLAIN_ARRAY}"
         )
     raise TraceError(f"a {type(value).__name__} cannot be used in a kernel; use arrays and real numbers")
 

@@ -136,8 +136,8 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
-    shifts = list(shift) if type(shift) in (list, tuple, range) or getattr(shift, "ndim", 0) else [shift]
-    if any(type(by) in (list, tuple, range) or getattr(by, "ndim", 0) for by in shifts):
+    shifts = list(shift) if _is_sequence(shift) else [shift]
+    if any(map(_is_sequence, shifts)):
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
     pairs = list(zip(*np.broadcast_arrays(np.arange(len(shifts)), views.as_shape(axis))))
     for which, at in pairs:
@@ -146,10 +146,15 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return a if pairs else a.copy()
 
 
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple, range) or bool(getattr(value, "shape", ()))
+
+
 def _within(shift: Any, size: int) -> Any:
     """Returns a shift of any type as an integer from 0 to size - 1, so that no arithmetic on it overflows."""
     if isinstance(shift, TracedArray):
-        return ((shift if shift.dtype == UINT64 else shift.astype(INT64)) % size).astype(INT64)
+        wide: Any = shift if shift.dtype == UINT64 else shift.astype(INT64)
+        return (wide % size).astype(INT64)
     return on_host(active_graph(), lambda by: int(by) % size, shift[()] if type(shift) is np.ndarray else shift)
 
 
