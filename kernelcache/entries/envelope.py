@@ -99,13 +99,19 @@ def check_signature(data: Blob, envelope: Envelope, entry_id: str, keys: Keys) -
     keys.check(_context(envelope, entry_id), data.part(envelope.start), envelope.signature)
 
 
+def is_trusted(data: Blob, entry_id: str, keys: Keys) -> bool:
+    """Whether a sound record was signed for this id, with a key that is trusted."""
+    try:
+        check_signature(data, open_envelope(data), entry_id, keys)
+    except RefusedRecord:
+        return False
+    return True
+
+
 def check_can_share(data: Blob, entry_id: str, keys: Keys | None) -> None:
     """Raises RefusedRecord if a machine that only trusts would send a record that it would itself refuse."""
-    if keys is not None and only_trusts(keys):
-        try:
-            check_signature(data, open_envelope(data), entry_id, keys)
-        except RefusedRecord:
-            raise RefusedRecord("no trusted key has signed it, and signing needs KERNELCACHE_PRIVATE_KEY") from None
+    if keys is not None and only_trusts(keys) and not is_trusted(data, entry_id, keys):
+        raise RefusedRecord("no trusted key has signed it, and signing needs KERNELCACHE_PRIVATE_KEY")
 
 
 def _context(envelope: Envelope, entry_id: str) -> bytes:

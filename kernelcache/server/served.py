@@ -9,7 +9,7 @@ from itertools import islice
 from typing import TypeVar
 
 from kernelcache.entries.entry import MEMO
-from kernelcache.entries.envelope import check_can_share, open_envelope, sign
+from kernelcache.entries.envelope import is_trusted, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
@@ -36,13 +36,17 @@ class Served:
         self.store = store
         self.limit = settings.max_size
         self._signing_key = settings.signing_key
+        self._can_sign = settings.signing_key is not None and not only_trusts(settings.signing_key)
         self._events = Events(store.folder)
         self._listing = threading.Lock()
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
 
     def get(self, entry_id: str, version: int, *, use: bool) -> Blob | None:
-        """Returns a signed record that a client of this format version reads. With `use`, a hit is counted."""
+        """Returns a record that a client of this format version reads. With `use`, a hit is counted.
+
+        It is signed anew only if the service vouches for it, or a new key would bless what a stolen one had signed.
+        """
         try:
             record = self.mending(lambda: self._readable(entry_id, version, use))
         except DamagedRecord as damage:
@@ -51,7 +55,9 @@ class Served:
         if use and record:
             entry = record.entry
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
-        return record and sign(record.data, entry_id, self._keys_for(entry_id))
+        if record and self._can_sign and self._can_vouch_for(record):
+            return sign(record.data, entry_id, self._keys_for(entry_id))
+        return record and record.data
 
     def size(self, entry_id: str) -> int:
         """Returns the bytes of an entry's record without reading it, or 0 if there is none."""
@@ -78,7 +84,7 @@ class Served:
         if not stored.is_new and not self._can_vouch_for(stored.record):
             stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
         if stored.record.version > record.version and not self._has_for_version_1(entry_id):
-            # Its client cannot read what is here, and would compile it in every job.
+            # Its client cannot use what is here, and would compile it in every job.
             stored = self.mending(lambda: self.store.put_beside(record, self.limit))
         self._events.counters.add(uploads=stored.is_new and not is_run_data(entry_id), evictions=stored.evicted)
         return stored.is_new
@@ -136,25 +142,28 @@ class Served:
         record = self.store.get(entry_id, use=use)
         if record is None or record.version <= version:
             return record
-        if (data := self.store.partitions[version].read(entry_id, use=use)) is not None:
-            return decode(data, entry_id)
+        data = self.store.partitions[version].read(entry_id, use=use)
+        if data is not None and self._can_vouch_for(earlier := decode(data, entry_id)):
+            return earlier
         return encode_for_version_1(record.entry, self.store.folder.scratch) if self._can_convert(record) else None
 
     def _has_for_version_1(self, entry_id: str) -> bool:
         with suppress(DamagedRecord):
-            if (data := self.store.partitions[1].read(entry_id, use=False)) is not None:
-                return decode(data, entry_id) is not None
+            data = self.store.partitions[1].read(entry_id, use=False)
+            if data is not None and self._can_vouch_for(decode(data, entry_id)):
+                return True
             return (record := self.store.get(entry_id)) is not None and self._can_convert(record)
         return False
 
     def _can_vouch_for(self, record: Record) -> bool:
-        """Whether readers with its keys accept a stored record. One that only trusts cannot sign it anew for them."""
-        with suppress(RefusedRecord):
-            check_can_share(record.data, record.entry.id, self._keys_for(record.entry.id))
+        """Whether a stored record has a signature that is still trusted, or has none and the service can sign it."""
+        if (keys := self._keys_for(record.entry.id)) is None:
             return True
-        return False
+        if open_envelope(record.data).signature is None:
+            return self._can_sign
+        return is_trusted(record.data, record.entry.id, keys)
 
     def _can_convert(self, record: Record) -> bool:
         # Another form of a signed record needs a new signature.
-        can_sign = self._signing_key is not None and not only_trusts(self._signing_key)
-        return (can_sign or open_envelope(record.data).signature is None) and fits_version_1(record.entry)
+        is_unsigned = open_envelope(record.data).signature is None
+        return fits_version_1(record.entry) and (is_unsigned or (self._can_sign and self._can_vouch_for(record)))
