@@ -1,5 +1,7 @@
 """The envelope at the start of a record of any format version: its version, checksum and signature."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgpack
@@ -80,6 +82,15 @@ def open_envelope(data: Blob) -> Envelope:
     if end > len(data):
         raise ValueError("its length is wrong")
     return Envelope(version, checksum, signature, marker, start, end)
+
+
+def signature_in(read: Callable[[int, int], bytes]) -> object:
+    """Returns a record's signature, or None. It reads only the first bytes, with `read(start, stop)`."""
+    fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
+    fields.feed(read(0, _MAX_ENVELOPE_BYTES)[1:])
+    with suppress(*MALFORMED):
+        return [fields.unpack() for _ in range(4)][-1]
+    return None
 
 
 def sign(data: Blob, entry_id: str, keys: Keys | None) -> Blob:

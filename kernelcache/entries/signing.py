@@ -23,6 +23,7 @@ _KEY_BYTES = 32
 # A signature is an HMAC, or a public key and its Ed25519 signature, or the one and then the other.
 _HMAC_BYTES, _ED25519_BYTES = 32, _KEY_BYTES + 64
 _SHOWN_DIGITS = 8
+_SHARED_SIGNER = b"shared"
 
 
 class Keys(NamedTuple):
@@ -60,6 +61,15 @@ class Keys(NamedTuple):
         if by_shared:
             raise RefusedRecord("it is signed only with a KERNELCACHE_SIGNING_KEY, and none is set here")
         raise RefusedRecord(f"it is not signed, and {self._variable} is set")
+
+    def each_that_signs(self) -> list["Keys"]:
+        """Lists each key that can sign, alone."""
+        return [each for each in (Keys(shared=self.shared), Keys(private=self.private)) if not only_trusts(each)]
+
+    def signers(self) -> set[bytes]:
+        """Names those who sign here, as `signers_of` does."""
+        by_private = {_ed25519().public_key_of(self.private.value)} if self.private else set()
+        return by_private | ({_SHARED_SIGNER} if self.shared else set())
 
     def _trusts(self, signer: bytes) -> bool:
         if _PUBLIC + signer.hex() in self.trusted:
@@ -114,6 +124,12 @@ def parse_trusted_keys(value: object) -> tuple[str, ...]:
         if not _is_key(key, _PUBLIC):
             raise ArgumentError(f"key {number} is not from `kernelcache keygen`, which is {_PUBLIC} and 64 hex digits")
     return tuple(dict.fromkeys(keys))
+
+
+def signers_of(signature: object) -> set[bytes]:
+    """Names those whom a signature claims to be from, unchecked. An HMAC does not name its key, so all count as one."""
+    by_shared, by_private = _halves(signature)
+    return {by_shared and _SHARED_SIGNER, by_private[:_KEY_BYTES]} - {b""}
 
 
 def hmac_alone(signature: bytes) -> bytes:

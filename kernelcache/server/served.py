@@ -14,7 +14,7 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
 from kernelcache.entries.run_entries import is_run_data
-from kernelcache.entries.signing import Keys, only_trusts
+from kernelcache.entries.signing import Keys, only_trusts, signers_of
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, Event, Events
 from kernelcache.events.outcomes import HIT
@@ -81,7 +81,7 @@ class Served:
         if is_run_data(entry_id) and (record.entry.role != MEMO or record.entry.recipe):
             raise DamagedRecord("its id is kept for a run's report or a job's list")
         stored = self.mending(lambda: self.store.put(record, self.limit))
-        if not stored.is_new and not self._can_vouch_for(stored.record):
+        if not stored.is_new and (not self._can_vouch_for(stored.record) or self._adds_a_signer(record, stored.record)):
             stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
         if stored.record.version > record.version and not self._has_for_version_1(entry_id):
             # Its client cannot use what is here, and would compile it in every job.
@@ -162,6 +162,13 @@ class Served:
         if open_envelope(record.data).signature is None:
             return self._can_sign
         return is_trusted(record.data, record.entry.id, keys)
+
+    def _adds_a_signer(self, upload: Record, stored: Record) -> bool:
+        """Whether a trusted upload has a signature that the stored record lacks, as when a key is rotated."""
+        if (keys := self._keys_for(upload.entry.id)) is None or upload.version < stored.version:
+            return False
+        held = signers_of(open_envelope(stored.data).signature) or keys.signers()
+        return not signers_of(open_envelope(upload.data).signature) <= held
 
     def _can_convert(self, record: Record) -> bool:
         # Another form of a signed record needs a new signature.

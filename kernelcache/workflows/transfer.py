@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
-from kernelcache.entries.envelope import check_can_share
+from kernelcache.entries.envelope import check_can_share, is_trusted, signature_in
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter
-from kernelcache.entries.signing import only_trusts
+from kernelcache.entries.signing import only_trusts, signers_of
 from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, UnreadableRecord
 from kernelcache.events.counters import counters_for
-from kernelcache.settings.address import FOLDER, Address
+from kernelcache.settings.address import BACK_ENDS, FOLDER, Address
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
@@ -130,7 +130,10 @@ class RemoteEntries:
         shared_runs.trim(self.client)
 
     def push(self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None) -> Copied:
-        """Uploads entries of the store, or of `read`. What is there is checked, and replaced if bad or superseded."""
+        """Uploads entries of the store, or of `read`.
+
+        What is there is replaced if it is bad or superseded, or lacks a signature that this machine can make.
+        """
         self.check_writable()
         self.client.probe()
         signing_key = self._settings.signing_key
@@ -139,7 +142,9 @@ class RemoteEntries:
             there, is_bad = None, False
             try:
                 if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is not None:
-                    there = decode(data, entry_id, signing_key).entry
+                    found = decode(data, entry_id, signing_key)
+                    is_bad = self._lacks_own_signature(found)
+                    there = None if is_bad else found.entry
             except UnreadableRecord:
                 raise
             except DamagedRecord:
@@ -184,6 +189,17 @@ class RemoteEntries:
         """Copies these entries into the store, with no listing. One that the remote lacks is not counted."""
         self.check_exists()
         return self._copy(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
+
+    def _lacks_own_signature(self, record: Record) -> bool:
+        """Whether one of this machine's keys could sign a record of the remote, and has not."""
+        keys, entry_id = self._settings.signing_key, record.entry.id
+        if keys is None or only_trusts(keys):
+            return False
+        # The service signs as it serves, but only for as long as it trusts the signature that it has stored.
+        read_stored = partial(self.client.read_part, entry_id, record.version)
+        if BACK_ENDS[self.client.address.scheme] == "http" and (stored := signers_of(signature_in(read_stored))):
+            return not keys.signers() <= stored
+        return not all(is_trusted(record.data, entry_id, key) for key in keys.each_that_signs())
 
     def _fetch(self, store: Store, entry_id: str, labels: list[Mapping[str, str]]) -> bool | None:
         """Returns whether the store got an entry that it lacked, or None if neither has it. Notes its labels."""

@@ -1,6 +1,7 @@
 """Ed25519: CI signs with a private key, and nodes trust public keys."""
 
 import hashlib
+from contextlib import nullcontext
 
 import msgpack
 import pytest
@@ -251,3 +252,24 @@ def test_a_hit_in_the_store_imports_no_cryptography_and_without_it_nothing_is_tr
     result, warnings = run(code, env=env, prelude=NOT_ROOT + PRELUDE)
     assert result == [True, True]
     assert "needs the package cryptography" in warnings
+
+
+@pytest.mark.parametrize("kind", ["folder", "service"])
+def test_push_adds_each_signature_that_it_can_make(kind, tmp_path, folder, cli, monkeypatch):
+    # This service serves every entry under the last key, whichever it has stored.
+    env = {"KERNELCACHE_SIGNING_KEY": "shared", "KERNELCACHE_PRIVATE_KEY": OTHER_PRIVATE}
+    with servers.Service(tmp_path / "server", env=env) if kind == "service" else nullcontext() as service:
+        url = service.url if service else str(tmp_path / "nfs")
+        kc.Cache().insert(entry("a"))
+        # From HMAC to a key pair, and on to another pair while the first is trusted.
+        for name, value, keys in [
+            ("SIGNING_KEY", "shared", Keys(Secret(b"shared"))),
+            ("PRIVATE_KEY", PRIVATE, Keys(trusted=(PUBLIC,))),
+            ("PRIVATE_KEY", OTHER_PRIVATE, Keys(trusted=(OTHER_PUBLIC,))),
+        ]:
+            monkeypatch.setenv(f"KERNELCACHE_{name}", value)
+            monkeypatch.setenv("KERNELCACHE_TRUSTED_KEYS", PUBLIC)
+            assert "Pushed 1 entry" in cli("push", url)
+            stored = Blob(connect(url).read_part(key("a").id, 2, 0, 10**6))
+            assert decode(stored, key("a").id, keys).entry == entry("a")
+            assert "Pushed 0" in cli("push", url)
