@@ -14,7 +14,7 @@ from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_backgr
 GATHER_SECONDS = 30.0
 # A use that the list has from within this time is not written again, so that of many nodes few write.
 _FRESH_SECONDS = 3600.0
-# It takes a read and a write.
+# The last attempt takes a read and a write. A silent remote ends the wait after one.
 _WAITED_TIMEOUTS = 2
 # In place of a kind of machine. No prefetch reads such a list.
 _MACHINE = "any"
@@ -52,7 +52,7 @@ class Hits:
         """Waits, within a bound, until the remote has been told."""
         self.hurry()
         if not self._breaker.trouble:
-            self._told.wait(_WAITED_TIMEOUTS * self._breaker.timeout)
+            self._told.wait(job_lists.RETRY_SECONDS + _WAITED_TIMEOUTS * self._breaker.timeout)
 
     def _tell(self, hurry: threading.Event, told: threading.Event) -> None:
         hurry.wait(GATHER_SECONDS)

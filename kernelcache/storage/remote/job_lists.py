@@ -3,6 +3,8 @@
 Prefetch reads it for what to fetch, and `prune` for what to keep. It is not signed: a wrong one costs only bandwidth.
 """
 
+import itertools
+import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
 from kernelcache.entries.run_entries import is_job_list, list_key
 from kernelcache.errors import DamagedRecord
+from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Remote
 
 MAX_USES = 20_000
@@ -26,6 +29,8 @@ _FORGET_AFTER_SECONDS = 366 * 86_400
 # The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
 _RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
 _READERS = 16
+# The least pause before a list is read back, and for how long a writer whose uses were overwritten tries again.
+_PAUSE_SECONDS, RETRY_SECONDS = 0.04, 2.0
 
 
 class Use(NamedTuple):
@@ -63,12 +68,29 @@ def read_lists(remote: Remote, job: str) -> list[JobList]:
 def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], since: float) -> None:
     """Adds uses to a job's list, unless it has a use of each from `since` or later, as another node's of this run.
 
-    Of nodes that write at the same moment, one wins. The others' uses are added by a later run.
+    Of those who write at the same moment one wins, so each reads the list back, and for a while writes again.
     """
-    earlier = read_list(remote, job, machine) or JobList(machine, ())
-    fresh = {use.id for use in earlier.uses if use.time >= since}
-    if all(use.id in fresh for use in uses):
-        return
+    uses, deadline = uses[:MAX_USES], time.monotonic() + RETRY_SECONDS
+    for attempt in itertools.count():
+        started, worked_from = time.monotonic(), time.thread_time()
+        earlier = read_list(remote, job, machine) or JobList(machine, ())
+        times = {use.id: use.time for use in earlier.uses}
+        if all(times.get(use.id, -1) >= min(since, use.time) for use in uses):
+            return
+        _write(remote, job, machine, uses, earlier)
+        if time.monotonic() >= deadline:
+            return
+        # A rival that read before this write needs about as much work to make its own. Those who lost spread out.
+        spread = _PAUSE_SECONDS + attempt * (_PAUSE_SECONDS + time.monotonic() - started)
+        pause = _PAUSE_SECONDS + time.thread_time() - worked_from + spread * os.urandom(1)[0] / 255
+        pause = min(pause, RETRY_SECONDS / 2)
+        progress.moved(extra_seconds=pause)
+        time.sleep(pause)
+        progress.moved()
+
+
+def _write(remote: Remote, job: str, machine: str, uses: Sequence[Use], earlier: JobList) -> None:
+    """Replaces a list with one that has these uses, and then the earlier ones."""
     now, sizes = time.time(), {use.id: use.bytes for use in earlier.uses}
     latest = {use.id: use._replace(bytes=use.bytes or sizes.get(use.id, 0)) for use in uses}
     kept = [use for use in earlier.uses if use.id not in latest and now - use.time < _FORGET_AFTER_SECONDS]

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgpack
@@ -516,3 +517,28 @@ def test_the_service_learns_of_uses_from_a_node_that_may_only_read(tmp_path, fol
             "forgotten": 40,
         }
         assert service.request("GET", "/")[1].count(b"40 days ago") == 1
+
+
+@pytest.mark.parametrize("kind", ["folder", "redis"])
+def test_writers_that_all_read_the_same_list_lose_no_use(url, monkeypatch):
+    all_have_read, write, writes = threading.Barrier(8), job_lists._write, []
+
+    def colliding(*arguments):
+        writes.append(threading.get_ident())
+        if writes.count(threading.get_ident()) == 1:
+            all_have_read.wait(TIMEOUT)
+        write(*arguments)
+
+    def add(name):
+        job_lists.add_uses(client(url), "train", "sm_90", [Use(key(name).id, 0, time.time())], since=time.time())
+
+    monkeypatch.setattr(job_lists, "_write", colliding)
+    # A busy test machine must not pass for a writer that stalls.
+    monkeypatch.setattr(job_lists, "_PAUSE_SECONDS", 0.15)
+    monkeypatch.setattr(job_lists, "RETRY_SECONDS", TIMEOUT)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add, range(8)))
+    assert set(listed(url)["sm_90"]) == ids(*range(8))
+    monkeypatch.setattr(job_lists, "_write", lambda *arguments: (writes.append("alone"), write(*arguments)))
+    add("alone")
+    assert writes.count("alone") == 1
