@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Remote, RemoteFault, open_remote
+from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Refusal, Remote, RemoteFault, open_remote
+from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.progress import Progress
 from kernelcache.support import interrupts
 from kernelcache.support.units import format_size
@@ -68,9 +69,13 @@ class CircuitBreaker:
     """Bounds each call to a remote, and stops calling it for a while once it has tripped.
 
     It trips when a call fails or falls silent, or when lookups keep taking longer than their kernels take to compile.
+    With a `note`, it also trips when another process of the run has found the remote down.
     """
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: Address, timeout: float, note: OutageNote | None = None) -> None:
+        self._note = note
+        # Whether another process of the run met the trouble first, and so has warned of it.
+        self.is_old_news = False
         self.address = address
         self.timeout = timeout
         self._remote: Remote | None = None
@@ -119,6 +124,7 @@ class CircuitBreaker:
         self.note_wait(time.monotonic() - started)
         if insist:
             self.trouble = ""
+        self._note_answer()
         return answer
 
     def in_time(self, action: Callable[[Remote], T], timeout: float | None = None, *, at_most: float = math.inf) -> T:
@@ -170,12 +176,17 @@ class CircuitBreaker:
         """Stops calls until a probe finds the remote well. Returns the fault."""
         if not self.trouble:
             self._back_off()
+            self.is_old_news = not self._tell_the_run(fault)
         self._is_only_slow, self.trouble = isinstance(fault, TooSlow), str(fault)
         self.is_tripped()
         return fault
 
     def is_tripped(self) -> bool:
         """Whether the remote is being left alone. A probe in the background ends that, so no job waits for it."""
+        if not self.trouble and self._note and (outage := self._note.read()).seconds_left:
+            self._retry_at = time.monotonic() + min(outage.seconds_left, _MAX_BACK_OFF_SECONDS)
+            self._back_offs = max(self._back_offs, outage.back_offs)
+            self.is_old_news, self._is_only_slow, self.trouble = True, False, outage.trouble
         if self.trouble and not self._probing:
             self._probing = True
             if not in_background(self._probe):
@@ -203,19 +214,39 @@ class CircuitBreaker:
             raise RemoteFault(f"the remote {self.address} {what}{hindrance} (KERNELCACHE_REMOTE_TIMEOUT)")
 
     def _back_off(self) -> None:
-        seconds = BACK_OFF_SECONDS * 2 ** min(self._back_offs, 20)
-        self._retry_at = time.monotonic() + min(seconds, _MAX_BACK_OFF_SECONDS)
+        self._retry_at = time.monotonic() + _back_off_after(self._back_offs)
         self._back_offs += 1
+
+    def _tell_the_run(self, fault: RemoteFault) -> bool:
+        """Has the run's other processes leave the remote alone. Returns whether the fault is news to the run."""
+        if self._note is None or isinstance(fault, TooSlow | Refusal):
+            return True
+        if self._remote is None:
+            # It has not asked. What it lacks, such as the client's package, another process may have.
+            return not self._note.read().seconds_left
+        return self._note.begin(str(fault), _back_off_after)
+
+    def _note_answer(self) -> None:
+        self.is_old_news = False
+        if self._note:
+            self._note.end()
 
     def _probe(self) -> None:
         while self.trouble:
             time.sleep(max(self._retry_at - time.monotonic(), 0))
             try:
                 self.in_time(lambda remote: remote.probe())
-            except RemoteFault:
+            except RemoteFault as fault:
+                self._tell_the_run(fault)
                 # A new client reads its credentials afresh, and starts a helper that has died.
                 self._remote = None
                 self._back_off()
             else:
+                self._note_answer()
                 self.trouble, self._seconds_lost = "", 0.0
         self._probing = False
+
+
+def _back_off_after(earlier: int) -> float:
+    """Returns the seconds of a back-off that follows so many others."""
+    return min(BACK_OFF_SECONDS * 2.0 ** min(earlier, 20), _MAX_BACK_OFF_SECONDS)

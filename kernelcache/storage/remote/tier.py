@@ -22,6 +22,7 @@ from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, R
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, side_by_side
 from kernelcache.storage.remote.hits import Hits
+from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
 from kernelcache.support import forks
 from kernelcache.support.blob import Scratch
@@ -57,7 +58,7 @@ class RemoteTier:
         self._settings = settings
         self._events = events
         self._scratch = scratch
-        breaker = CircuitBreaker(address, settings.remote_timeout)
+        breaker = CircuitBreaker(address, settings.remote_timeout, OutageNote(self.place, settings.remote_timeout))
         connection = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker), Hits(breaker)))
         self._breaker, self._uploads, self._hits = connection
         # Ids that are there or on their way.
@@ -176,7 +177,7 @@ class RemoteTier:
             self._breaker.note_compile(entry.compile_seconds)
 
     def _for_explaining(self, action: Callable[[Remote], T]) -> T | None:
-        if not self.trouble:
+        if not self._breaker.is_tripped():
             with suppress(RemoteFault):
                 return self._breaker.in_time(action, at_most=_EXPLAINING_TIMEOUTS * self._breaker.timeout)
         return None
@@ -195,6 +196,9 @@ class RemoteTier:
             return otherwise
 
     def _report(self, fault: RemoteFault) -> None:
+        if self._breaker.is_old_news:
+            self._events.counters.add(errors=1)
+            return
         self._events.fault(
             # Neither of these may hide the warning that it is dead, or be hidden by that.
             (self.place, type(fault).__name__) if isinstance(fault, TooSlow | Unsent) else self.place,

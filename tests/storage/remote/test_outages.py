@@ -1,5 +1,6 @@
 """A remote that is dead, hung, slow or closed to us. What each costs in seconds is in `tools/bench remote`."""
 
+import json
 import threading
 import time
 from types import SimpleNamespace
@@ -8,11 +9,14 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.entries import record
+from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.storage.remote import circuit_breaker, uploads
 from kernelcache.storage.remote.backends.folder import FolderRemote
+from kernelcache.storage.remote.outages import Outage, OutageNote
 from tests import servers
 from tests.artifacts import entry, key, packed
 from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
+from tests.proxy import Proxy
 from tests.servers import SECRET, connect
 
 # It counts the waits for the remote that ran out, which is all the time that a silent one can cost.
@@ -196,3 +200,38 @@ def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
     """
     env = {"KERNELCACHE_REMOTE": running("redis").fresh_url()}
     assert run(code, env=env, prelude=NOT_ROOT + PRELUDE) == ([[], True], "")
+
+
+def test_the_processes_of_a_run_share_one_timeout_and_one_warning_for_each_back_off(running, tmp_path):
+    (tally := tmp_path / "run").mkdir()
+    url = running("redis").fresh_url()
+    with Proxy(running("redis").port) as proxy:
+
+        def process(name, **env):
+            """Returns how often it has connected, and warned."""
+            before = proxy.connections
+            env |= {"KERNELCACHE_REMOTE": proxy.url(url), "KERNELCACHE_REMOTE_TIMEOUT": 0.5}
+            env = {RUN_VARIABLE: tally, "KERNELCACHE_DIR": tmp_path / "node"} | env
+            code = "try: kc.Cache().get_or_compile(key(sys.argv[1]), bytes)\nexcept kc.CacheMissError: pass"
+            warnings = run(code, name, env=env)[1]
+            return proxy.connections - before, warnings.count("KERNELCACHE_REMOTE_TIMEOUT")
+
+        proxy.hang()
+        assert [process(name) for name in "abc"] == [(1, 1), (0, 0), (0, 0)]
+        assert process("d", KERNELCACHE_STRICT=1) == (1, 0)
+        assert process("e", **{RUN_VARIABLE: None}) == (1, 1)
+        # The back-off ends.
+        (note,) = tally.glob("down-*")
+        note.write_text(json.dumps(Outage(*json.loads(note.read_text()))._replace(until=0)))
+        assert [process(name) for name in "fg"] == [(1, 1), (0, 0)]
+        assert 30 < Outage(*json.loads(note.read_text())).seconds_left <= 60
+
+
+def test_an_answer_to_a_strict_process_ends_the_outage_for_its_run(tmp_path, node, monkeypatch):
+    shared = str(tmp_path / "shared")
+    connect(shared).put(key("a").id, packed(entry("a")))
+    monkeypatch.setenv(RUN_VARIABLE, str(tmp_path))
+    (note := OutageNote(shared, 30.0)).begin("it hung", lambda _: 300)
+    assert node(shared).get(key("a")) is None
+    assert node(shared, strict=True).get(key("a"))
+    assert note.read() == Outage()
