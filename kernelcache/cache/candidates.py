@@ -67,11 +67,11 @@ def read(tiers: Tiers, tier: Tier, entry_id: str, *, use: bool, insist: bool) ->
     try:
         return tier.get(entry_id, use=use, insist=insist)
     except DamagedRecord as damage:
+        is_refused = isinstance(damage, RefusedRecord)
         if not tiers.reported.get((entry_id, tier.place)):
             tiers.reported.insert((entry_id, tier.place), True)
-            is_refused = isinstance(damage, RefusedRecord)
             tiers.events.counters.add(refused=is_refused)
             message = f"entry {entry_id[:8]} in {tier.place} is not used: {damage}."
             tiers.events.fault("signature" if is_refused else "entry", message)
-        tiers.damage.insert(entry_id, str(damage))
+        tiers.damage.insert(entry_id, f"it was refused, as {damage}" if is_refused else str(damage))
         return None

@@ -68,6 +68,7 @@ class Claim:
         try:
             miss.report(MISS, seconds=seconds, entry=entry)
             replace = bool(self._request.rejected) or entry.role == TUNING
+            self._tiers.pass_damage_on(self._request.key.id, entry.id)
             self.entry = keeping.keep(self._tiers, entry, replace=replace)
         finally:
             miss.unlock(is_finished=True)

@@ -67,6 +67,10 @@ class Client:
             self._tiers.table.discard(entry.key)
         return keeping.keep(self._tiers, entry, replace=replace)
 
+    def explain_by(self, memo: Key, kernel: Key) -> None:
+        """If a memo was damaged or refused, makes that the reason for the miss of the kernel that it leads to."""
+        self._tiers.pass_damage_on(memo.id, kernel.id)
+
     def holds(self, key: Key) -> bool:
         """Whether a claim would hit. It counts as neither a hit nor a miss."""
         return walk.holds(self._tiers, key)

@@ -59,6 +59,12 @@ class Tiers:
         """Puts an entry in the table, and returns the one that the table holds. Its recipe is in `record_bytes`."""
         return self.table.insert(key, entry, size_of(entry) + record_bytes)
 
+    def pass_damage_on(self, from_id: str, to_id: str) -> None:
+        """Has what was wrong under one id explain the miss of another."""
+        if from_id != to_id and (damage := self.damage.get(from_id)):
+            self.damage.discard(from_id)
+            self.damage.insert(to_id, damage)
+
     def groups(self, *, remotely: bool = True) -> Iterator[Iterable[Tier]]:
         """Yields the tiers that count as equally near: those on this machine, and then each remote alone.
 

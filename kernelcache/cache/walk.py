@@ -55,6 +55,7 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
     """
     # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
     insist = tiers.settings.strict or request.any_toolchain
+    damage, has_read_any = None, False
     for group in tiers.groups(remotely=remotely):
         for entry_id in candidate_ids(tiers, request, group, insist):
             for tier in group:
@@ -64,9 +65,15 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
                     source, record = fetching.fetch(tiers, tier, entry_id, insist=insist)
                 else:
                     source, record = tier, read(tiers, tier, entry_id, use=use, insist=insist)
+                has_read_any |= record is not None
+                if record is None:
+                    damage = damage or tiers.damage.get(entry_id)
                 if record and request.has_rejected(record.entry):
                     tier.reject(record.entry)
                 elif record and serves(record.entry, request) and (not request.check or request.check(record.entry)):
                     if is_to_keep and request.rejected:
                         record = fetching.take_in(tiers, record, replace=True)
                     yield source, record
+    # What is built will have another id than a bad sibling, or than another target's or toolchain's build.
+    if damage and not has_read_any:
+        tiers.damage.insert(request.key.id, damage)

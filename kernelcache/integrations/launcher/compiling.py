@@ -37,6 +37,7 @@ else:
     survey = late("kernelcache.integrations.launcher.survey")
 
 _PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_MANIFEST_PARTS = {"manifest": "1"}
 # The entry's file that says how the compiler's messages spelled each path.
 _SPELLINGS = "paths.json"
 # A source up to this size is stored with its object, so that a later miss can show the lines that have changed.
@@ -120,7 +121,7 @@ class Compile:
 
     def _claim_manifest(self, accept: Callable[[Entry], bool]) -> Claim:
         """Looks among this command's manifests for one that `accept` takes."""
-        return self._client.begin(Request(self._key({"manifest": "1"}), self._name, ORIGIN, role=MEMO, accept=accept))
+        return self._client.begin(Request(self._key(_MANIFEST_PARTS), self._name, ORIGIN, role=MEMO, accept=accept))
 
     def _key_of_output(self, states: dict[str, str]) -> Key:
         return self._key({"headers key": digest(os.fsencode("\0".join(map("\0".join, states.items()))))})
@@ -140,6 +141,7 @@ class Compile:
             return bool(found)
 
         self._claim_manifest(leads_to_output)
+        self._client.explain_by(self._key(_MANIFEST_PARTS), self._key({}))
         return found[0] if found else None
 
     def _replay(self, entry: Entry) -> None:

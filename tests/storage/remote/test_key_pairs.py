@@ -1,6 +1,9 @@
 """Ed25519: CI signs with a private key, and nodes trust public keys."""
 
 import hashlib
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import msgpack
@@ -273,3 +276,23 @@ def test_push_adds_each_signature_that_it_can_make(kind, tmp_path, folder, cli, 
             stored = Blob(connect(url).read_part(key("a").id, 2, 0, 10**6))
             assert decode(stored, key("a").id, keys).entry == entry("a")
             assert "Pushed 0" in cli("push", url)
+
+
+@pytest.mark.parametrize("options", [{}, {"accept": lambda _: True}], ids=["kernel", "sibling"])
+def test_why_says_that_an_entry_was_refused(options, shared, folder, node, cli):
+    with node(shared, private_key=OTHER_PRIVATE) as stranger:
+        stranger.claim(key("a"), **options).publish(b"theirs")
+    kc.Cache(remote=shared, trusted_keys=PUBLIC).claim(key("a"), **options).publish(b"ours")
+    assert f"it was refused, as it is signed by {OTHER_PUBLIC[:18]}" in cli("why")
+
+
+def test_a_refused_manifest_is_the_reason_for_a_compiler_commands_miss(shared, tmp_path, folder, cli, monkeypatch):
+    (tmp_path / "a.c").write_text("int a;\n")
+    command = [sys.executable, "-m", "kernelcache.integrations.launcher", "gcc", "-c", "a.c"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERNELCACHE_REMOTE", shared)
+    stranger = {"KERNELCACHE_DIR": str(tmp_path / "stranger"), "KERNELCACHE_PRIVATE_KEY": OTHER_PRIVATE}
+    subprocess.run(command, env=os.environ | stranger, check=True)
+    monkeypatch.setenv("KERNELCACHE_TRUSTED_KEYS", PUBLIC)
+    for printed in (cli("run", "--", *command), cli("why", "--remote")):
+        assert f"it was refused, as it is signed by {OTHER_PUBLIC[:18]}" in printed
