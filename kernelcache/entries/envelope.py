@@ -1,5 +1,7 @@
 """The envelope at the start of a record of any format version: its version, checksum and signature."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgpack
@@ -82,6 +84,15 @@ def open_envelope(data: Blob) -> Envelope:
     return Envelope(version, checksum, signature, marker, start, end)
 
 
+def signature_in(read: Callable[[int, int], bytes]) -> object:
+    """Returns a record's signature, or None. It reads only the first bytes, with `read(start, stop)`."""
+    fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
+    fields.feed(read(0, _MAX_ENVELOPE_BYTES)[1:])
+    with suppress(*MALFORMED):
+        return [fields.unpack() for _ in range(4)][-1]
+    return None
+
+
 def sign(data: Blob, entry_id: str, keys: Keys | None) -> Blob:
     """Signs a sound record. Without a key that signs, it stays as it is."""
     if keys is None or only_trusts(keys):
@@ -99,13 +110,19 @@ def check_signature(data: Blob, envelope: Envelope, entry_id: str, keys: Keys) -
     keys.check(_context(envelope, entry_id), data.part(envelope.start), envelope.signature)
 
 
+def is_trusted(data: Blob, entry_id: str, keys: Keys) -> bool:
+    """Whether a sound record was signed for this id, with a key that is trusted."""
+    try:
+        check_signature(data, open_envelope(data), entry_id, keys)
+    except RefusedRecord:
+        return False
+    return True
+
+
 def check_can_share(data: Blob, entry_id: str, keys: Keys | None) -> None:
     """Raises RefusedRecord if a machine that only trusts would send a record that it would itself refuse."""
-    if keys is not None and only_trusts(keys):
-        try:
-            check_signature(data, open_envelope(data), entry_id, keys)
-        except RefusedRecord:
-            raise RefusedRecord("no trusted key has signed it, and signing needs KERNELCACHE_PRIVATE_KEY") from None
+    if keys is not None and only_trusts(keys) and not is_trusted(data, entry_id, keys):
+        raise RefusedRecord("no trusted key has signed it, and signing needs KERNELCACHE_PRIVATE_KEY")
 
 
 def _context(envelope: Envelope, entry_id: str) -> bytes:
