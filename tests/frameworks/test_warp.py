@@ -35,6 +35,31 @@ out = wp.zeros(1, dtype=int, device="cpu")
 wp.launch(fill, 1, [out], device="cpu")
 print(out.numpy()[0])
 """
+EDITING_JOB = """
+import pathlib, re, sys, warp as wp
+here = pathlib.Path(__file__).parent
+header, include = here / "value.h", '#include "value.h"'
+options = wp.ModuleBuildOptions(
+    extra_cuda_include_dirs=[here], extra_cuda_preamble=include, extra_build_dependencies=[header]
+)
+
+@wp.func_native("return value();")
+def read() -> int: ...
+
+@wp.kernel(enable_backward=False)
+def fill(out: wp.array(dtype=int)):
+    out[0] = read()
+
+for step, value in enumerate(sys.argv[1:]):
+    if value == "off":
+        wp.config.cache_kernels = False
+        continue
+    header.write_text(f"__device__ inline int value() {{ return {value}; }}")
+    wp.set_module_options({"extra_build_options": options})
+    wp.compile_aot_module(__name__, arch=90, use_ptx=True, module_dir=here / str(step))
+    (ptx,) = (here / str(step)).glob("*.ptx")
+    print("returns", *set(re.findall("111111|222222", ptx.read_text())))
+"""
 TILE_JOB = """
 import hashlib, pathlib, warp as wp
 wp.set_module_options({"enable_backward": False, "block_dim": 32})
@@ -143,6 +168,19 @@ def test_a_header_in_an_extra_folder_is_in_the_key_and_the_folders_path_is_not(t
     assert run("first", "41") == (0, 1, 0)
     assert run("elsewhere", "41") == (1, 0, 0)
     assert run("edited", "42") == (0, 1, 0)
+
+
+def test_a_header_that_is_edited_within_a_process_is_stored_as_edited_and_cache_kernels_is_obeyed(tmp_path):
+    job, bundle = script(tmp_path, EDITING_JOB), tmp_path / "job.kcb"
+    first, fresh = FreshNode(tmp_path / "first", job), FreshNode(tmp_path / "fresh", job, strict=True)
+    # A recording turns cache_kernels off too, which must not be taken for the user's wish.
+    output = first.kernelcache("run", "--record", bundle, "--", first.python, first.script, "111111", "222222")
+    assert lines(output, "returns") == ["returns 111111", "returns 222222"]
+    fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
+    output, report = fresh.run_reported("222222", "off", "222222")
+    assert lines(output, "returns") == ["returns 222222"] * 2
+    assert counts(report) == (1, 0, 1)
+    assert report["events"][-1]["reason"] == "wp.config.cache_kernels is off"
 
 
 def test_the_libmathdx_code_of_a_tile_operation_and_ptx_are_prewarmed_too(tmp_path):

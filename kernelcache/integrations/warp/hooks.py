@@ -25,6 +25,15 @@ from kernelcache.integrations.warp import keys
 
 ORIGIN = "warp"
 _LTO = ".lto"
+# Each state of Warp's own headers that this process has seen.
+_installations: set[str] = set()
+
+
+class _OffToRecord:
+    """A false value for `cache_kernels` that can be told from the user's False."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def install(warp: ModuleType) -> None:
@@ -45,9 +54,9 @@ def install(warp: ModuleType) -> None:
         Seam(build, "_build_lto_base", _build_lto),
         Seam(context.Module, "_compile", _compile_module),
     )
-    if recording.is_under_way():
+    if recording.is_under_way() and warp.config.cache_kernels:
         # A module that Warp finds in its own folder reaches no seam, so the bundle would lack it.
-        warp.config.cache_kernels = False
+        warp.config.cache_kernels = _OffToRecord()
 
 
 def _compile_module(original: Callable[..., Any], module: Any, /, *rest: Any, **options: Any) -> Any:
@@ -73,22 +82,42 @@ def _build_cpu(original: Callable[..., Any], obj_path: Any, cpp_path: Any, *rest
 def _build_module(
     call: "functools.partial[Any]", key_of: Callable[[dict[str, Any]], Key], source: str, output: str
 ) -> Any:
-    def key() -> Key:
-        given = inspect.signature(call.func).bind(*call.args, **call.keywords)
-        given.apply_defaults()
-        return key_of(given.arguments)
+    @functools.cache
+    def first_key() -> Key:
+        if _user_turned_caching_off():
+            raise Uncacheable("wp.config.cache_kernels is off")
+        key = key_of(given.arguments)
+        if _precompiled_headers_may_be_stale(key) and given.arguments.get("use_precompiled_headers"):
+            overrides["use_precompiled_headers"] = False
+        return key
+
+    def build() -> Any:
+        return call.func(**given.arguments | overrides)
 
     def publish(claim: Claim, _: object) -> None:
-        if key() != first_key():
+        if key_of(given.arguments) != first_key():
             raise Uncacheable("a header changed during its compile")
         claim.publish(Path(output))
 
-    first_key = functools.cache(key)
+    given = inspect.signature(call.func).bind(*call.args, **call.keywords)
+    given.apply_defaults()
+    overrides: dict[str, bool] = {}
     # The file is named wp_MODULE_HASH.
     name = re.sub(r"^wp_|_[0-9a-f]{7}$", "", Path(source).stem)
     return load_or_compile(
-        name, ORIGIN, key=first_key, load=lambda entry: entry.write_to(output), build=call, publish=publish
+        name, ORIGIN, key=first_key, load=lambda entry: entry.write_to(output), build=build, publish=publish
     )
+
+
+def _user_turned_caching_off() -> bool:
+    setting = importlib.import_module("warp").config.cache_kernels
+    return not setting and not isinstance(setting, _OffToRecord)
+
+
+def _precompiled_headers_may_be_stale(key: Key) -> bool:
+    """Whether a header may have changed since this process precompiled it. NVRTC would go on using the old text."""
+    _installations.add(key.parts["warp"])
+    return bool(key.parts["headers"]) or len(_installations) > 1
 
 
 def _build_lto(
