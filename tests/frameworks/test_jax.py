@@ -9,6 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import Key
+from kernelcache.integrations.jax import serializing
+from kernelcache.support.blob import Blob
 from tests.nodes import FreshNode, script
 from tests.processes import ROOT, require
 
@@ -18,6 +22,37 @@ SMALL = ("--steps", "3", "--layers", "1")
 TINY_JOB = """
 import sys, jax, numpy as np
 print(jax.jit(lambda x: x.sum() * 2)(np.ones(int(sys.argv[1]), np.float32)))
+"""
+# The entry of `slow` says that it took longer to compile than JAX's threshold. No real compile or hit does.
+THRESHOLD_JOB = """
+import sys, jax, numpy as np
+from kernelcache.cache.open_miss import OpenMiss
+jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 1000)
+
+def slow(x):
+    return x + 1
+
+def quick(x):
+    return x + 2
+
+for function, seconds in ((slow, 2000.0), (quick, 1.0)):
+    OpenMiss.seconds = lambda _: seconds
+    jax.jit(function)(np.zeros(4))
+"""
+PALLAS_JOB = """
+import jax, numpy as np
+from jax.experimental import pallas
+
+def digest_in(folder):
+    exec(compile("def double(x, out): out[...] = x[...] * 2", f"/{folder}/model.py", "exec"), names := {})
+    x = jax.ShapeDtypeStruct((8, 128), np.float32)
+    lowered = jax.jit(pallas.pallas_call(names["double"], out_shape=x)).trace(x).lower(lowering_platforms=("tpu",))
+    return hash(lowered.as_text())
+
+for pattern in (None, ".*/"):
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", pattern)
+    print(len({digest_in(folder) for folder in ("here", "there")}))
 """
 # All three processes ask for each executable at the same moment.
 RACING_JOB = """
@@ -155,6 +190,26 @@ def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     output, report = last.run_reported()
     assert json.loads(output).items() <= json.loads(without).items()
     assert {event["reason"] for event in report["events"]} == {"JAX's own cache folder had it already"}
+
+
+def test_a_hit_fills_jaxs_folder_by_its_first_compile_time_and_why_names_the_visible_devices(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, THRESHOLD_JOB))
+    node.run("1")
+    node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
+    assert outcomes(node.run_reported("1")[1]) == {"slow": ["hit"], "quick": ["hit"]}
+    assert {path.name.split("-")[0] for path in (tmp_path / "own").glob("jit_*")} == {"jit_slow"}
+    node.run("2")
+    assert "visible 1 -> 2" in node.kernelcache("why")
+
+
+def test_a_pallas_kernel_holds_its_folder_unless_the_documented_setting_removes_it(tmp_path):
+    assert FreshNode(tmp_path / "node", script(tmp_path, PALLAS_JOB)).run(cached=False) == "2\n1\n"
+
+
+def test_reading_a_large_entry_leaves_no_copy_in_it():
+    entry = Entry(Key({"function": "large"}, "", ""), Blob(b"machine code"))
+    assert serializing.binary_of(entry) == b"machine code"
+    assert "binary" not in vars(entry)
 
 
 def test_a_recording_holds_what_jax_has_in_its_own_folder(tmp_path):

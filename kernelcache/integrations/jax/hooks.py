@@ -8,6 +8,7 @@ import functools
 import importlib
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,8 @@ ORIGIN = "jax"
 _PLATFORMS = ("cpu", "gpu", "tpu", "neuron")
 # The registrations of compiler passes that are written in Python.
 _python_passes: list[str] = []
+# How long this thread's latest executable first took to compile, if it was a hit.
+_seconds_saved = ContextVar("seconds_saved", default=0.0)
 
 
 def install(jax: ModuleType) -> None:
@@ -34,7 +37,12 @@ def install(jax: ModuleType) -> None:
     compiler, binding = (importlib.import_module(f"jax._src.{name}") for name in ("compiler", "lib"))
     if missing := keys.missing_helpers() + serializing.missing_methods(binding._jax):
         raise NotRecognised(f"{missing[0]} of {library} is not recognised")
-    wrap_all(library, Seam(compiler, "backend_compile_and_load", _compile), Seam(compiler, "_cache_read", _read_folder))
+    wrap_all(
+        library,
+        Seam(compiler, "backend_compile_and_load", _compile),
+        Seam(compiler, "_cache_read", _read_folder),
+        Seam(compiler, "_cache_write", _write_folder),
+    )
     serializing.install(binding._jax)
     for name in ("register_xla_transform", "register_xla_transform_c_api"):
         # Releases before 0.10.2 have no such passes.
@@ -46,6 +54,7 @@ def _compile(
     original: Callable[..., Any], backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
 ) -> Any:
     name = str(module.operation.attributes["sym_name"].value)
+    _seconds_saved.set(0.0)
 
     def key() -> Key:
         if reason := _why_left_to_jax(backend, executable_devices, options, host_callbacks):
@@ -53,9 +62,10 @@ def _compile(
         return keys.key_of(name, backend, module, executable_devices, options)
 
     def load(entry: Entry) -> Any:
-        executable = backend.deserialize_executable(entry.binary, executable_devices, options)
+        executable = backend.deserialize_executable(serializing.binary_of(entry), executable_devices, options)
         if backend.platform == "cpu":
             serializing.remember(executable, entry)
+        _seconds_saved.set(entry.compile_seconds)
         return executable
 
     def publish(claim: Claim, executable: Any) -> None:
@@ -78,6 +88,13 @@ def _read_folder(original: Callable[..., Any], module_name: str, cache_key: str,
     if executable is not None:
         client_of(None).bypass(module_name, ORIGIN, "JAX's own cache folder had it already")
     return executable, seconds
+
+
+def _write_folder(
+    original: Callable[..., Any], cache_key: str, compile_time_secs: float, *rest: Any, **options: Any
+) -> Any:
+    """Offers a hit to JAX's own cache folder with the time of its first compile, as JAX keeps only the slow ones."""
+    return original(cache_key, max(compile_time_secs, _seconds_saved.get()), *rest, **options)
 
 
 def _register_pass(name: str, register: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -66,6 +66,8 @@ def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], opt
         "options": _options(options, backend.platform),
         "devices": _lines(
             count=devices.size,
+            # The topology has this too, but as a digest, which tells `why` nothing.
+            visible=backend.device_count(),
             kind=", ".join(sorted({device.device_kind for device in devices})),
             topology=_short(_hashed_by(cache_key._hash_accelerator_config, devices)),
         ),

@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import BINARY, Entry, contents_of
 
 _METHODS = (
     ("LoadedExecutable", "serialize"),
@@ -40,13 +40,19 @@ def install(binding: Any) -> None:
 
     def serialize(executable: Any) -> Any:
         source = _sources.get(id(executable))
-        return source.entry.binary if source else by_itself(executable)
+        return binary_of(source.entry) if source else by_itself(executable)
 
     def serialize_executable(client: Any, executable: Any) -> Any:
         source = _sources.get(id(executable))
-        return source.entry.binary if source else by_client(client, executable)
+        return binary_of(source.entry) if source else by_client(client, executable)
 
     binding.LoadedExecutable.serialize, binding.Client.serialize_executable = serialize, serialize_executable
+
+
+def binary_of(entry: Entry) -> bytes:
+    """Reads an entry's binary. Unlike `entry.binary`, it leaves no copy of a large one in the entry."""
+    content = contents_of(entry)[BINARY]
+    return content if isinstance(content, bytes) else content.read()
 
 
 def remember(executable: Any, entry: Entry) -> None:
