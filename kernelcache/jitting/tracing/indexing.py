@@ -12,7 +12,6 @@ from kernelcache.jitting.tracing import advice, blame, elementwise, views
 from kernelcache.jitting.tracing.dtypes import INT64
 from kernelcache.jitting.tracing.nodes import Graph, Indexed, Node, Shape
 from kernelcache.jitting.tracing.operands import Number, Operand, as_node, compute, literal, shape_of
-from kernelcache.jitting.tracing.reductions import private_reshape
 from kernelcache.jitting.tracing.views import EVERYTHING
 
 # The items of a subscript: None, `...`, slices, ints, and operands that hold indices or a mask.
@@ -44,7 +43,7 @@ def positions(graph: Graph, size: int, trailing_axes: int = 0) -> Node:
     """Adds the array 0, 1, ..., size - 1, followed by that many axes of size 1."""
     node = graph.add("position", (), (size,), INT64)
     graph.ranges[node] = range(size)
-    return private_reshape(graph, node, (size, *[1] * trailing_axes))
+    return views.private_reshape(graph, node, (size, *[1] * trailing_axes))
 
 
 def select(graph: Graph, array: Node, items: Items) -> Selection:
@@ -66,7 +65,7 @@ def select(graph: Graph, array: Node, items: Items) -> Selection:
     for at, size in zip(picking, table.shape):
         index = _checked(graph, items[at], places[at][0], size) if all(index_shape) else as_node(graph, items[at])
         ones = (1,) * (len(others) - start) if index.shape else ()
-        indices.append(private_reshape(graph, index, index.shape + ones))
+        indices.append(views.private_reshape(graph, index, index.shape + ones))
     shape = others[:start] + index_shape + others[start:]
     is_distinct = _are_distinct(graph, [items[at] for at in picking], index_shape)
     return Selection(table, indices, shape, Indexed(start, len(index_shape)), is_distinct)
@@ -119,7 +118,7 @@ def assign_under_mask(graph: Graph, array: Node, items: Items, value: Operand) -
             "x[mask] = y cannot be traced with a value for each element, as their number depends on the mask; "
             "give y the shape of x, and write x[...] = np.where(mask, y, x)"
         )
-    condition = private_reshape(graph, mask, mask.shape + (1,) * len(trailing))
+    condition = views.private_reshape(graph, mask, mask.shape + (1,) * len(trailing))
     views.assign(graph, view, elementwise.where(graph, condition, views.fitted(graph, source, trailing), view))
 
 

@@ -89,7 +89,7 @@ def matmul(graph: Graph, left: Node, right: Node) -> Node:
         product = _multiply_and_sum(graph, as_node(graph, left, working), as_node(graph, right, working))
     elif len(right.shape) == 2:
         rows = math.prod(left.shape[:-1])
-        matrix = private_reshape(graph, left, (rows, left.shape[-1]))
+        matrix = views.private_reshape(graph, left, (rows, left.shape[-1]))
         product = graph.add("matmul", (matrix, right), (rows, right.shape[1]), dtype)
     else:
         stacks = [as_node(graph, each, working) for each in (left, right)]
@@ -98,12 +98,7 @@ def matmul(graph: Graph, left: Node, right: Node) -> Node:
             for each in stacks
         ]
         product = graph.add("matmul", tuple(stacks), (*batch, left.shape[-2], right.shape[-1]), working)
-    return private_reshape(graph, as_node(graph, product, dtype), shape)
-
-
-def private_reshape(graph: Graph, array: Node, shape: tuple[int, ...]) -> Node:
-    """Adds a reshape that is free to copy or not, because the user never holds both arrays."""
-    return array if array.shape == shape else graph.add("reshape", (array,), shape, array.dtype)
+    return views.private_reshape(graph, as_node(graph, product, dtype), shape)
 
 
 def _multiply_and_sum(graph: Graph, left: Node, right: Node) -> Node:

@@ -44,6 +44,11 @@ def reshape(graph: Graph, array: Node, shape: Shape, *, ravel: bool = False) -> 
     return node
 
 
+def private_reshape(graph: Graph, array: Node, shape: tuple[int, ...]) -> Node:
+    """Adds a reshape that is free to copy or not, because the user never holds both arrays."""
+    return array if array.shape == shape else graph.add("reshape", (array,), shape, array.dtype)
+
+
 def broadcast(graph: Graph, array: Node, shape: Shape) -> Node:
     """Adds a view that is broadcast to `shape`."""
     if broadcast_shapes(array.shape, shape) != shape:

@@ -194,7 +194,7 @@ def _ravel(a: Any, order: str = "C") -> Any:
 def _flatten(a: Any, order: str = "C") -> Any:
     check_order(order)
     a = as_array(a)
-    return TracedArray(a.graph, reductions.private_reshape(a.graph, _copy(a).node, (a.size,)))
+    return TracedArray(a.graph, views.private_reshape(a.graph, _copy(a).node, (a.size,)))
 
 
 def _result_type(*values: Any) -> DType:

@@ -17,7 +17,6 @@ from kernelcache.jitting.tracing.functions.basic import as_array
 from kernelcache.jitting.tracing.functions.creation import from_nested, holds_traced, positions
 from kernelcache.jitting.tracing.functions.subscripts import along
 from kernelcache.jitting.tracing.nodes import Shape, active_graph
-from kernelcache.jitting.tracing.reductions import private_reshape
 from kernelcache.jitting.tracing.tracer import TracedArray, computed, on_host
 from kernelcache.jitting.tracing.views import EVERYTHING
 
@@ -106,7 +105,7 @@ def _picked(a: Any, axis: int, indices: HostArray) -> Any:
 def _spread(a: Any, wide: Shape, shape: Shape) -> Any:
     """Copies `a` broadcast to `wide`, and gives the copy this shape."""
     copy: Any = np.broadcast_to(a, wide).copy()
-    return TracedArray(a.graph, private_reshape(a.graph, copy.node, shape))
+    return TracedArray(a.graph, views.private_reshape(a.graph, copy.node, shape))
 
 
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:

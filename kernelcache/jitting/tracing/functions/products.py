@@ -15,8 +15,8 @@ from kernelcache.jitting.tracing.functions.basic import as_array
 from kernelcache.jitting.tracing.functions.creation import from_nested
 from kernelcache.jitting.tracing.functions.subscripts import diagonal
 from kernelcache.jitting.tracing.operands import as_node
-from kernelcache.jitting.tracing.reductions import private_reshape
 from kernelcache.jitting.tracing.tracer import TracedArray, call_ufunc, computed
+from kernelcache.jitting.tracing.views import private_reshape
 
 # The name of each axis: a letter, or for one that `...` stands for, its distance from the last of those.
 Labels = list[Hashable]
