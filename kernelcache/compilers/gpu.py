@@ -10,7 +10,7 @@ from kernelcache.support.table import Table
 
 _WITHOUT_A_GPU = "To compile without a GPU, name a target such as sm_90."
 # The driver's codes for an image that is invalid, for another GPU, of too new a version, or lacks the symbol.
-_REJECTIONS = (200, 209, 218, 222, 300, 500)
+REJECTIONS = (200, 209, 218, 222, 300, 500)
 # A launcher keeps its own module loaded, so one that leaves this table is at worst loaded again.
 _MODULES = 4096
 
@@ -58,13 +58,18 @@ def runs_on(built_for: str, device: str) -> bool:
 
 
 def refusable(cupy: Any, call: Any, argument: object) -> Any:
-    """Turns the driver's refusal of a binary into a LoadError."""
+    """Returns `call(argument)`, and turns the driver's refusal of a binary into a LoadError."""
     try:
         return call(argument)
     except cupy.cuda.driver.CUDADriverError as error:
-        if error.status not in _REJECTIONS:
+        if error.status not in REJECTIONS:
             raise
-        raise LoadError(f"{error}; the driver may be older than the NVRTC that built it") from error
+        raise rejection(error) from error
+
+
+def rejection(cause: object) -> LoadError:
+    """Makes the error for a binary that the driver has refused with one of REJECTIONS."""
+    return LoadError(f"{cause}; the driver may be older than the NVRTC that built it")
 
 
 @cache

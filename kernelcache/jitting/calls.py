@@ -48,7 +48,6 @@ class Parameters:
         self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self.static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
-        self.has_static = bool(self.static)
         for name in self.static:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")

@@ -49,7 +49,7 @@ class Jitted(Generic[P, R]):
         self._cache = cache
         self._parameters = Parameters(function, static, device)
         self._options = cache, self._parameters.device, self._parameters.static
-        self._has_static = self._parameters.has_static
+        self._has_static = bool(self._parameters.static)
         self._shortcuts = Shortcuts()
         self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
         self._executables: Table[Hashable, Executable] = Table(SIGNATURES)

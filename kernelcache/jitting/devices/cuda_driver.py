@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelcache.compilers.gpu import _REJECTIONS
-from kernelcache.errors import DeviceError, LoadError
+from kernelcache.compilers.gpu import REJECTIONS, rejection
+from kernelcache.errors import DeviceError
 
 # Each returns a status, which is 0 for success.
 _PARAMETERS: dict[str, list[Any]] = {
@@ -71,8 +71,8 @@ def _call(name: str, *arguments: Any) -> None:
         text = c_char_p()
         _driver().cuGetErrorName(status, byref(text))
         error = text.value.decode() if text.value else f"error {status}"
-        if name.startswith("cuModule") and status in _REJECTIONS:
-            raise LoadError(f"{error}; the driver may be older than the NVRTC that built it")
+        if name.startswith("cuModule") and status in REJECTIONS:
+            raise rejection(error)
         raise DeviceError(f"the CUDA driver's {name} failed with {error}")
 
 

@@ -61,7 +61,7 @@ class _Names(dict[DType, str]):
 DTYPE_NAMES = _Names({np.dtype(name): name for name in TYPES if name not in _FROM_ML_DTYPES})
 
 BOOL, INT64, UINT64 = np.dtype("bool"), np.dtype("int64"), np.dtype("uint64")
-FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
 
 def dtype_named(name: str) -> DType:

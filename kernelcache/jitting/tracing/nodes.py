@@ -125,18 +125,13 @@ class Graph:
         if len(self.nodes) > MAX_NODES:
             raise TraceError(f"the function makes over {MAX_NODES:,} operations, as loops are unrolled; {_UNROLLED}")
 
-    def place_of(self, index: int) -> tuple[str, int] | None:
-        """Returns the file and line number of the user's operation that made this node."""
+    def line_of(self, index: int) -> str:
+        """Returns the place of the user's operation that made this node, as "train.py:42", or "" if there is none."""
         after = bisect.bisect_right(self._places, index, key=lambda place: place[0])
         if not after:
-            return None
+            return ""
         _, code, number = self._places[after - 1]
-        return code.co_filename, number
-
-    def line_of(self, index: int) -> str:
-        """Returns that place as "train.py:42", or "" if there is none."""
-        place = self.place_of(index)
-        return f"{os.path.basename(place[0])}:{place[1]}" if place else ""
+        return f"{os.path.basename(code.co_filename)}:{number}"
 
     def add(self, op: str, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None) -> Node:
         """Appends a node and returns it."""
