@@ -12,7 +12,7 @@ _TIMEOUT_SECONDS = 20
 
 
 def gpu_targets() -> list[str]:
-    """Lists the targets of the GPUs that can be seen here, such as sm_90. It may take a second or more."""
+    """Lists the targets of the GPUs that nvidia-smi reports, such as sm_90. It may take a second or more."""
     try:
         answer = subprocess.run(_QUERY, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):

@@ -23,9 +23,9 @@ class Call(NamedTuple):
     signature: tuple[Hashable, ...]
     arrays: list[Any]
     numbers: list[Any]
-    # That of the results.
+    # The library whose arrays the results are.
     library: Library
-    # None if no argument is a real array.
+    # None if neither a real array nor the `device` option decides it.
     device: Device | None
     has_specs: bool
     # The positions of the host arrays that must be copied to the device.

@@ -163,7 +163,7 @@ class Executable:
             ) from None
 
     def _bind(self, call: Call, shortcuts: Shortcuts | None = None) -> Callable[[], Any]:
-        """A call that has come before is added to `shortcuts`."""
+        """Checks a call's arrays, and returns a function that runs it. A repeated call is added to `shortcuts`."""
         if call.has_specs:
             raise ArgumentError("a Spec or a meta tensor can be compiled for but not run on; pass real arrays")
         values = self._trace.graph.host.evaluate(call.numbers)

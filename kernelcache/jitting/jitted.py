@@ -164,7 +164,7 @@ class Jitted(Generic[P, R]):
     def _compilation(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None
     ) -> Callable[[], Executable]:
-        """What depends on the thread, as the current device does, is settled here."""
+        """Returns a function that compiles on any thread. The current device is read now, on this one."""
         _refuse_while_tracing()
         call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
         resolved = (call.device or CPU).target if target is None else target_named(target, call.library)

@@ -22,7 +22,7 @@ class Resources(NamedTuple):
 
 
 def resources(binary: bytes) -> list[Resources]:
-    """Empty for anything that is not a cubin."""
+    """Lists what each function of a cubin uses. The list is empty for any other binary."""
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection

@@ -138,7 +138,7 @@ def confirm(root: str, presumed: str, names: frozenset[str] | None, folder: Fold
 
 
 def still_has(root: str, expected: str) -> bool:
-    """For after a compile, which read the tree's files as they are now and not as they were when identified."""
+    """Whether a tree still has this identity. Ask after a compile, which reads the files as they are then."""
     tree = tree_of(root)
     with suppress(OSError):
         known = _identities.get(tree) if tree else None
@@ -174,7 +174,10 @@ def _are_unchanged(root: str, hashes: dict[str, int]) -> bool:
 
 
 def _hashed(stamps: dict[str, Stamp]) -> dict[str, int]:
-    """Python's hash of integers is the same in every process. Should a version change it, the tree is surveyed anew."""
+    """Hashes each stamp.
+
+    Python's hash of integers is the same in every process. Should a version change it, the tree is surveyed anew.
+    """
     return {name: hash(stamp) for name, stamp in stamps.items()}
 
 
@@ -187,7 +190,7 @@ def _digest_of(files: dict[str, Stamp]) -> str:
 
 
 def _content_digest(tree: Tree, files: dict[str, Stamp]) -> str:
-    """In the terms of a wheel's RECORD, so that a new environment need not read its thousands of files."""
+    """Hashes a tree in the terms of a wheel's RECORD, so that a new environment need not read its many files."""
     hashes = _recorded_hashes(tree, files)
     for name in files.keys() - hashes.keys():
         with open(f"{tree.root}/{name}", "rb") as file:

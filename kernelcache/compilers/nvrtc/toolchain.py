@@ -67,7 +67,10 @@ def cupy_major() -> int | None:
 
 @cache
 def _locate(wanted: int | None) -> tuple[str, str | None]:
-    """Once per process, so that the library that has been loaded stays the one that keys name."""
+    """Returns NVRTC's path, and its version if a file name tells it.
+
+    It is memoized, so that the library that has been loaded stays the one that keys name.
+    """
     standard = os.path.dirname(os.__file__)
     sites = [site for site in sys.path if isinstance(site, str) and site not in (standard, f"{standard}/lib-dynload")]
     installed = {site: _distributions(site) for site in sites}
@@ -94,7 +97,7 @@ def _locate(wanted: int | None) -> tuple[str, str | None]:
 
 
 def _distributions(site: str) -> dict[str, str]:
-    """The versions of NVIDIA's and CuPy's."""
+    """Returns the version of each of NVIDIA's and CuPy's distributions in a folder, by name."""
     try:
         names = os.listdir(site or ".")
     except OSError:
@@ -104,7 +107,7 @@ def _distributions(site: str) -> dict[str, str]:
 
 
 def _toolkit_folders() -> Iterator[str]:
-    """In the order in which CuPy looks."""
+    """Yields the folders that may hold a toolkit's NVRTC, in the order in which CuPy looks."""
     yield from (os.path.join(root, "lib") for root in (sys.prefix, os.environ.get("CONDA_PREFIX")) if root)
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     for root in filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))):
@@ -113,6 +116,6 @@ def _toolkit_folders() -> Iterator[str]:
 
 
 def _ask_version(path: str) -> str:
-    """NVRTC does not tell its patch level, so the library's digest stands in for it."""
+    """Loads NVRTC to ask for its version. It does not tell its patch level, so its digest stands in for that."""
     with open(path, "rb") as file:
         return f"{library.version(path)} ({digest(file.read())})"

@@ -27,7 +27,7 @@ _OPS_IN_SYMBOL = 4
 
 
 def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, source_digest: str = "") -> Job:
-    """Given the digest that its source is known to have, it renders only if it comes to build."""
+    """Makes the job that compiles a kernel. Given its source's digest, it renders only if it comes to build."""
     parts = kernel.signature()
     ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
     symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"

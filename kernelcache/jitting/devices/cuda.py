@@ -1,4 +1,4 @@
-"""Launches, allocates and multiplies on a GPU, through CuPy."""
+"""Launches kernels on a GPU for any array library, and allocates and multiplies there through CuPy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

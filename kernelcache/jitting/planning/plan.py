@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """A step that calls NumPy's or CuPy's matrix product."""
+    """A step that calls the array library's matrix product."""
 
     left: View
     right: View

@@ -3,7 +3,8 @@
 A node stands for a NumPy array, not for a value: views share their source's memory, and `assign` changes
 it. A node's op is a name from the op table, REDUCTIONS or SCANS, or one of these:
 
-    input, constant, number    attr: its position among the graph's inputs, constants or numbers
+    input, constant            attr: its position among the graph's inputs or constants
+    number                     attr: its slot in the host program
     cast                       a copy, broadcast to the node's shape; attr: "C" if NumPy's is surely in C order
     unordered                  its input, a new array of which nothing says how NumPy would lay it out
     transpose, index           views; attr: the axes, or one int, slice or None for each axis
@@ -13,7 +14,7 @@ it. A node's op is a name from the op table, REDUCTIONS or SCANS, or one of thes
     empty                      new memory, which later nodes fill
     position                   0, 1, 2 and so on along its one axis
     gather                     reads its first input at the indices that the others hold; attr: an Indexed
-    one of SCATTERS            writes its second input into its first, at the indices that the others hold; attr: too
+    one of SCATTERS            writes its second input into its first, at the others' indices; attr: an Indexed
     check                      raises IndexError if its input holds an index outside an axis; attr: (axis, size)
 """
 

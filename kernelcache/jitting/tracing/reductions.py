@@ -71,8 +71,8 @@ def without_axes(graph: Graph, array: Node, axes: tuple[int, ...]) -> Node:
 def matmul(graph: Graph, left: Node, right: Node) -> Node:
     """Adds a matrix product to the graph.
 
-    NumPy or CuPy gets only the products that it does without kernels of its own, which would be compiled uncached. The
-    rest become a multiplication and a sum.
+    The array library gets only the products that CuPy does without kernels of its own, which would be compiled
+    uncached. The rest become a multiplication and a sum.
     """
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-min(2, len(right.shape))]:
         raise TraceError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
