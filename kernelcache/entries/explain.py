@@ -3,41 +3,30 @@
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kernelcache.entries.differences import Difference, differences_between, format_change, is_digest
 from kernelcache.entries.entry import REBUILT, Entry, source_files_of
 from kernelcache.entries.index_row import IndexRow, indexed
 from kernelcache.entries.key import Key, digest
-from kernelcache.entries.nearest import fields_of, nearest_to
+from kernelcache.entries.nearest import nearest_to
 from kernelcache.entries.selection import short_ids
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.units import format_age
 
 if TYPE_CHECKING:
-    import difflib
     import shlex
 else:
-    difflib = late("difflib")
     shlex = late("shlex")
 
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
-_LINE_WIDTH = 200
 _CHANGES_IN_ONE_LINE = 2
 # A longer text is not compared line by line, which can take quadratic time.
 _MAX_COMPARED_LINES = 20_000
 # Targets that `prewarm` takes.
 _BUILDABLE = r"sm_\d+[af]?|x86-64(?:-v\d)?|aarch64"
-
-
-class Difference(NamedTuple):
-    """One key part, or one line of it. None stands for the side that lacks it."""
-
-    part: str
-    old: str | None
-    new: str | None
 
 
 class Removal(NamedTuple):
@@ -78,7 +67,7 @@ class Explanation(NamedTuple):
         lines = [f"{heading} Nearest entry: {self.nearest_id}{named}, stored {age}{place}"]
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
-            by_part.setdefault(self._labelled(part), []).append(_change(old, new))
+            by_part.setdefault(self._labelled(part), []).append(format_change(old, new))
         width = max(map(len, by_part), default=0)
         for part, changes in by_part.items():
             if (more := len(changes) - _LINES_SHOWN) > 0:
@@ -102,7 +91,7 @@ class Explanation(NamedTuple):
             derived.add("numbers")
         changes: dict[str, str] = {}
         for part, old, new in [each for each in self.differences if each.part not in derived] or self.differences:
-            if part in self.from_source or (_is_digest(old) and _is_digest(new)):
+            if part in self.from_source or (is_digest(old) and is_digest(new)):
                 changes.setdefault(part, f"{self._labelled(part)} changed")
             else:
                 # A dtype that has changed in several lines is one change.
@@ -110,7 +99,7 @@ class Explanation(NamedTuple):
                 words = " ".join(sorted(old_words ^ new_words)) or part
                 # One op more or less renumbers all that follow it.
                 words = part if part == "graph" and words not in changes else words
-                changes.setdefault(words, f"{self._labelled(part)} {_change(old, new).strip()}")
+                changes.setdefault(words, f"{self._labelled(part)} {format_change(old, new).strip()}")
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
         return shown + more
@@ -196,15 +185,15 @@ def compare(
     wanted: IndexRow, nearest: IndexRow, rows: list[IndexRow], read: Callable[[IndexRow], Entry | None] | None
 ) -> Explanation:
     """Lists how two entries differ. `rows` are others beside them."""
-    differences, from_source = tuple(_differences(nearest, wanted)), dict[str, str]()
-    digests = {each.part for each in differences if _is_digest(each.old) or _is_digest(each.new)}
+    differences, from_source = tuple(differences_between(nearest, wanted)), dict[str, str]()
+    digests = {each.part for each in differences if is_digest(each.old) or is_digest(each.new)}
     if "graph" in wanted.parts:
         digests.discard("source")
     if read and digests and (old := read(nearest)) and (new := read(wanted)):
         old_texts, new_texts = _source_texts(old, digests), _source_texts(new, digests)
         from_source = {part: text for part, text in new_texts.items() if part in old_texts}
         old_row = _in_full(nearest, old, {part: old_texts[part] for part in from_source})
-        differences = tuple(_differences(old_row, _in_full(wanted, new, from_source))) or differences
+        differences = tuple(differences_between(old_row, _in_full(wanted, new, from_source))) or differences
     # A miss that was not compiled has no bytes, and so no id that `show` could confuse with this one.
     alike = {nearest.id, *(row.id for row in (wanted, *rows) if row.bytes and row.id[:8] == nearest.id[:8])}
     targets = {row.target for row in rows if nearest.bundle and row.bundle == nearest.bundle}
@@ -238,51 +227,3 @@ def _bytes_in(value: Any, depth: int) -> Iterator[bytes]:
     elif depth and isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _bytes_in(item, depth - 1)
-
-
-def _differences(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
-    old_fields, new_fields = fields_of(old_row), fields_of(new_row)
-    is_in_details = "target" in old_row.details and "target" in new_row.details
-    # Under another library's digest, the target is not known until the kernel has been compiled.
-    if is_in_details or (not new_row.target and old_row.parts != new_row.parts):
-        del old_fields["target"], new_fields["target"]
-    if not new_row.bytes:
-        # A miss may not know every detail before its compile, such as which headers it reads.
-        for unknown in old_row.details.keys() - new_row.details.keys() - old_row.parts.keys():
-            old_fields.pop(unknown, None)
-    changed = [part for part in new_fields | old_fields if old_fields.get(part) != new_fields.get(part)]
-    # A library's own digest, such as "triton key", says nothing where a readable part has changed with it.
-    readable = [part for part in changed if not part.endswith(" key")]
-    for part in readable if old_row.details and readable else changed:
-        old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
-        for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
-            if change != "equal":
-                for pair in zip_longest(old[old_start:old_end], new[new_start:new_end]):
-                    yield Difference(part.strip(), *pair)
-
-
-def _change(old: str | None, new: str | None) -> str:
-    """Writes `BLOCK 128 -> 256` for the lines `BLOCK: 128` and `BLOCK: 256`, and any others whole."""
-    (name, _, old_value), (new_name, _, new_value) = ((line or "").partition(": ") for line in (old, new))
-    if old_value and new_value and name == new_name and " " not in name:
-        return f"{name} {' -> '.join(_shortened(_shown(old_value), _shown(new_value)))}"
-    return " -> ".join(_shortened(_shown(old), _shown(new)))
-
-
-def _shown(line: str | None) -> str:
-    if line is None:
-        return "(none)"
-    return line[:13] if _is_digest(line) else line or '""'
-
-
-def _is_digest(line: str | None) -> bool:
-    return line is not None and line.startswith("xxh3:")
-
-
-def _shortened(*lines: str) -> Iterator[str]:
-    """Cuts long lines down to the place where they begin to differ."""
-    common = next((at for at, marks in enumerate(zip_longest(*lines)) if len(set(marks)) > 1), 0)
-    start = max(common - _LINE_WIDTH // 2, 0) if max(map(len, lines)) > _LINE_WIDTH else 0
-    for line in lines:
-        before, after = "..." if start else "", "..." if len(line) > start + _LINE_WIDTH else ""
-        yield before + line[start : start + _LINE_WIDTH] + after

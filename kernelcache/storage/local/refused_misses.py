@@ -6,8 +6,9 @@ from typing import Any
 
 import msgpack
 
+from kernelcache.entries.differences import Difference
 from kernelcache.entries.envelope import MALFORMED
-from kernelcache.entries.explain import Difference, Explanation, Removal
+from kernelcache.entries.explain import Explanation, Removal
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.local import memo_files
