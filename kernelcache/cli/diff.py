@@ -1,11 +1,9 @@
 """diff."""
 
-from typing import Any
-
 import click
 
 from kernelcache.cli import layout, output
-from kernelcache.cli.entry_table import MAX_NAME, row_json
+from kernelcache.cli.entry_table import MAX_NAME, explanation_json, row_json
 from kernelcache.cli.options import FILE, all_option, json_option
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import short_ids
@@ -24,8 +22,8 @@ def diff(old_path: str, new_path: str, with_memos: bool, as_json: bool) -> None:
     added, removed, changed, unchanged = diff_bundles(old, new, with_memos=with_memos)
     if as_json:
         output.as_json(
-            {"added": list(map(_change_json, added)), "removed": list(map(row_json, removed))}
-            | {"changed": list(map(_change_json, changed)), "unchanged": unchanged}
+            {"added": [explanation_json(*each) for each in added], "removed": list(map(row_json, removed))}
+            | {"changed": [explanation_json(*each) for each in changed], "unchanged": unchanged}
         )
         return
     short = short_ids(sorted({*old.ids(), *new.ids()}))
@@ -47,12 +45,3 @@ def diff(old_path: str, new_path: str, with_memos: bool, as_json: bool) -> None:
         ],
     )
     output.line(f"{len(added):,} added, {len(removed):,} removed, {len(changed):,} changed, {unchanged:,} unchanged.")
-
-
-def _change_json(change: Change) -> dict[str, Any]:
-    explanation = change.explanation
-    return row_json(explanation.wanted) | {
-        "nearest": explanation.nearest and row_json(explanation.nearest),
-        "differences": [difference._asdict() for difference in explanation.differences],
-        "reason": change.reason,
-    }

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache.cli import layout, output
 from kernelcache.cli.fitting import Column, fitted
@@ -14,6 +14,9 @@ from kernelcache.support.units import counted, format_age, format_seconds, forma
 from kernelcache.workflows.transfer import RemoteEntries
 from kernelcache.workflows.variants import variants_of
 
+if TYPE_CHECKING:
+    from kernelcache.entries.explain import Explanation
+
 # A table has the start and the end of a longer name, since generated names differ at either.
 MAX_NAME = 60
 _NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
@@ -22,6 +25,15 @@ _NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
 def row_json(row: IndexRow) -> dict[str, Any]:
     """Returns what `--json` prints of an entry."""
     return {name: value for name, value in row._asdict().items() if name not in _NOT_IN_JSON}
+
+
+def explanation_json(explanation: "Explanation", reason: str) -> dict[str, Any]:
+    """Returns what `--json` prints of an entry that has been compared with its nearest."""
+    return row_json(explanation.wanted) | {
+        "nearest": explanation.nearest and row_json(explanation.nearest),
+        "differences": [difference._asdict() for difference in explanation.differences],
+        "reason": reason,
+    }
 
 
 def shown(rows: Iterable[IndexRow], with_memos: bool) -> list[IndexRow]:

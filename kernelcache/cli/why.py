@@ -3,7 +3,7 @@
 import click
 
 from kernelcache.cli import completion, output
-from kernelcache.cli.entry_table import row_json
+from kernelcache.cli.entry_table import explanation_json
 from kernelcache.cli.options import all_option, json_option, open_cache, open_remote, remote_flag
 from kernelcache.workflows.explaining import Explainer, readable_bundles
 from kernelcache.workflows.latest_misses import latest_misses
@@ -36,17 +36,7 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
         with_memos=with_memos,
     )
     if as_json:
-        output.as_json(
-            [
-                row_json(each.wanted)
-                | {
-                    "nearest": each.nearest and row_json(each.nearest),
-                    "differences": [difference._asdict() for difference in each.differences],
-                    "reason": each.in_one_line(),
-                }
-                for each in explanations
-            ]
-        )
+        output.as_json([explanation_json(each, each.in_one_line()) for each in explanations])
     elif explanations:
         output.lines("\n\n".join(each.with_advice() for each in explanations))
         if settings.remote and not remote and any(each.nearest is None for each in explanations):

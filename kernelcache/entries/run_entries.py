@@ -5,6 +5,7 @@ sign can still write them.
 """
 
 from kernelcache.entries.key import HALF_ID, Key
+from kernelcache.support.units import encodable
 
 ORIGIN = "run"
 
@@ -16,8 +17,7 @@ def report_key(job: str, run_id: str) -> Key:
 
 def list_key(job: str, machine: str) -> Key:
     """Makes the key of a job's list. The ids of all lists start alike, and those of one job's for longer."""
-    name = job.encode(errors="backslashreplace").decode()
-    return Key({"list": "what a job has used"}, toolchain=name, sibling=machine)
+    return Key({"list": "what a job has used"}, toolchain=encodable(job), sibling=machine)
 
 
 REPORT_PREFIX = report_key("", "").id[:HALF_ID]

@@ -13,6 +13,8 @@ from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.support.units import tidy
 
 _SHORT = 8
+# The start of an id, or the form with a dash that `short_ids` makes.
+_TYPED_ID = r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?"
 # A use further in the future than this was timed by a clock that has since been set back, so it counts as the oldest.
 CLOCK_SKEW_SECONDS = 300
 
@@ -48,10 +50,10 @@ class Filter(NamedTuple):
         return [
             row
             for row in rows
-            if _matches(row.name, self.names)
-            and _matches(row.target, self.targets)
-            and _matches(row.toolchain, toolchains)
-            and _matches(row.origin, self.origins)
+            if matches(row.name, self.names)
+            and matches(row.target, self.targets)
+            and matches(row.toolchain, toolchains)
+            and matches(row.origin, self.origins)
             and (self.older_than is None or now - row.last_used >= self.older_than)
             and (self.newer_than is None or now - row.last_used < self.newer_than)
         ]
@@ -95,9 +97,14 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
     return short
 
 
+def is_like_an_id(text: str) -> bool:
+    """Whether a text has a form that `resolve_id` takes."""
+    return bool(re.fullmatch(_TYPED_ID, tidy(text).lower()))
+
+
 def resolve_id(text: str, *places: Listing) -> str:
     """Returns the one id that `text` is the start or the short form of."""
-    match = re.fullmatch(r"([0-9a-f]{1,64})(?:-([0-9a-f]{1,32}))?", tidy(text).lower())
+    match = re.fullmatch(_TYPED_ID, tidy(text).lower())
     if not match:
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")
     starting = {each for place in places for each in place.ids(match[1])}
@@ -112,5 +119,6 @@ def resolve_id(text: str, *places: Listing) -> str:
     return found[0]
 
 
-def _matches(text: str, patterns: tuple[str, ...]) -> bool:
+def matches(text: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a text fits any of the patterns, in any letter case. With no pattern, every text does."""
     return not patterns or any(fnmatchcase(text.casefold(), each.casefold().replace("[", "[[]")) for each in patterns)

@@ -27,7 +27,7 @@ from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, CompileError
 from kernelcache.integrations import registry
-from kernelcache.integrations.common import report_fault, was_reached_by_version_1
+from kernelcache.integrations.common import Uncacheable, report_fault, was_reached_by_version_1
 from kernelcache.support.log import warn_once
 
 ORIGIN = "cupy"
@@ -103,7 +103,7 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
             return _our_module(cupy, client, source, name, given, in_version_1)
         except CacheMissError:
             raise
-        except (_LeftToCupy, ArgumentError) as unhandled:
+        except (Uncacheable, ArgumentError) as unhandled:
             reason, fault = str(unhandled), None
         except CompileError:
             # CuPy's own attempt raises CuPy's own exception.
@@ -123,21 +123,17 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     setattr(compiler, _SEAM, compile_module)
 
 
-class _LeftToCupy(Exception):
-    """CuPy must compile this one itself. The message says why."""
-
-
 def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict[str, Any], in_version_1: bool) -> Any:
     compiler = cupy.cuda.compiler
     options = parse_options(_options_below_the_seam(compiler, given))
     if reason := _why_not_handled(cupy, given, options):
-        raise _LeftToCupy(reason)
+        raise Uncacheable(reason)
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
     target = f"sm_{given['arch'] or _current_architecture(compiler)}"
 
     wanted = request_for_source(target, client.folder, name, ORIGIN)
     if not wanted.any_toolchain and not wanted.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
-        raise _LeftToCupy(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
+        raise Uncacheable(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
     wanted = wanted._replace(other_targets=stand_ins(given["arch"], target), in_version_1=in_version_1)
     # CuPy compiles in an empty temporary folder, so nothing is beside the source.
     whole = Source(source, None, options, expressions)
@@ -159,7 +155,7 @@ def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict
     try:
         return load_or_rebuild(obtain_and_log(()), load, obtain_and_log, client, "this GPU")
     except NoBuildLoads as refusal:
-        raise _LeftToCupy(f"the driver refuses a new build too ({refusal})") from None
+        raise Uncacheable(f"the driver refuses a new build too ({refusal})") from None
 
 
 def _options_below_the_seam(compiler: Any, given: dict[str, Any]) -> tuple[str, ...]:

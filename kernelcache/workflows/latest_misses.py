@@ -1,6 +1,5 @@
 """Finds the misses that `why` is asked about: entries of the store, and those that strict mode refused to compile."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -8,7 +7,7 @@ from kernelcache.entries.entry import MEMO
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.run_entries import is_report
-from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id
+from kernelcache.entries.selection import Filter, NoSuchEntry, is_like_an_id, resolve_id
 from kernelcache.events import run_log
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
@@ -34,7 +33,7 @@ def latest_misses(
     chosen = []
     if store.usage()[0] > _LISTED_WHOLE:
         chosen = [row for row in among(_lately_stored(store, which)) if which in (None, row.name)]
-    if not chosen and which is not None and len(which) >= 8 and _is_like_an_id(which):
+    if not chosen and which is not None and len(which) >= 8 and is_like_an_id(which):
         with suppress(NoSuchEntry):
             chosen = list(store.rows(resolve_id(which, store)))
     if not chosen or (len(chosen) < count and which in (None, chosen[0].name)):
@@ -62,13 +61,9 @@ def _last_misses(store: Store) -> list[ReportedEvent]:
 def _called(text: str, rows: list[IndexRow], store: Store) -> list[IndexRow]:
     if named := [row for row in rows if row.name == text] or Filter(names=(tidy(text),)).select(rows):
         return named
-    if not _is_like_an_id(text):
+    if not is_like_an_id(text):
         reasons = (f"in the last run it missed, as {each.reason}" for each in _last_misses(store) if each.name == text)
         raise NoSuchEntry(f"no entry is named {text!r}; {next(reasons, '`kernelcache ls` lists them')}")
     # A refused miss has no bytes.
     refused = [row for row in rows if not row.bytes and row.id.startswith(tidy(text).lower())]
     return refused or list(store.rows(resolve_id(text, store)))
-
-
-def _is_like_an_id(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9a-f]{1,64}(-[0-9a-f]{1,32})?", tidy(text).lower()))

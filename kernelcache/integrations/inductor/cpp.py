@@ -16,7 +16,7 @@ from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import Entry
 from kernelcache.events import recording
-from kernelcache.integrations.common import faults_reported
+from kernelcache.integrations.common import Uncacheable, faults_reported
 from kernelcache.integrations.inductor import cpp_key, describing, torch_state
 from kernelcache.integrations.inductor.torch_state import ORIGIN
 from kernelcache.support.imports import import_now
@@ -88,9 +88,9 @@ def _look_up(name: str, builders: list[Any], target: str) -> Claim | None:
     client = client_of(None)
     try:
         if torch_state.is_caching_disabled():
-            raise cpp_key.UnknownInput("torch's caches are turned off")
+            raise Uncacheable("torch's caches are turned off")
         key = cpp_key.key_of(builders, client.folder)
-    except cpp_key.UnknownInput as reason:
+    except Uncacheable as reason:
         client.bypass(name, ORIGIN, str(reason))
         return None
     claim = client.begin(Request(key, name, ORIGIN, in_version_1=False))

@@ -14,6 +14,7 @@ import torch
 
 from kernelcache.compilers.cc import compiler, toolchain
 from kernelcache.entries.key import Key
+from kernelcache.integrations.common import Uncacheable
 from kernelcache.settings.folder import Folder
 
 # They change which headers and libraries the compiler finds, or how it compiles.
@@ -21,18 +22,14 @@ _VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH",
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 
 
-class UnknownInput(Exception):
-    """The build reads a file that the key cannot cover. The message names it."""
-
-
 def key_of(builders: list[Any], folder: Folder | None) -> Key:
-    """Makes the key of what these CppBuilders make, one after the other. Raises UnknownInput."""
+    """Makes the key of what these CppBuilders make, one after the other. Raises Uncacheable."""
     made = {builder.get_target_file_path(): f"$OUTPUT{number}" for number, builder in enumerate(builders)}
     sources = [path for builder in builders for path in shlex.split(builder._sources_args) if path not in made]
     names = made | {path: f"$SOURCE{number}" for number, path in enumerate(sources)}
     source = "\n".join(Path(path).read_text() for path in sources)
     if included := re.search(r'^\s*#\s*include\s*["<](/|\.\./)[^">]*', source, re.MULTILINE):
-        raise UnknownInput(f"its source has {included[0].strip()}")
+        raise Uncacheable(f"its source has {included[0].strip()}")
     words = [word for builder in builders for word in _words_of(builder, names)]
     command = (os.path.abspath(shutil.which(builders[0]._compiler) or builders[0]._compiler),)
     parts = {
@@ -66,7 +63,7 @@ def _words_of(builder: Any, names: dict[str, str]) -> list[str]:
         elif word in chosen or "/" not in word or f"{_TORCH_FOLDER}/" in word:
             words.append(_portable(word))
         else:
-            raise UnknownInput(f"its options have {word}")
+            raise Uncacheable(f"its options have {word}")
     return words
 
 

@@ -1,10 +1,8 @@
 """What the page shows of runs: a list of them, and one in full."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-from kernelcache.entries.selection import NoSuchEntry
+from kernelcache.entries.selection import NoSuchEntry, matches
 from kernelcache.errors import ArgumentError
 from kernelcache.events.outcomes import BYPASS, HIT, MISS
 from kernelcache.events.report import ReportedEvent, RunReport, totals_by
@@ -42,7 +40,7 @@ def run_list(reports: Reports, query: Query, length: int = _RUNS_ON_A_PAGE) -> d
     runs = [
         run
         for run in reports.summaries()
-        if _matches(run.job, query.all("job")) and _matches(run.host, query.all("host"))
+        if matches(run.job, query.all("job")) and matches(run.host, query.all("host"))
     ]
     ordered, headings = sort(runs, _RUN_COLUMNS, "age", query)
     page = paged(ordered, query, length)
@@ -75,7 +73,3 @@ def one_run(reports: Reports, store: Store, query: Query) -> dict[str, Any]:
         "page": page,
         "stored": {event.id for event in page.shown if ID.fullmatch(event.id) and store.ids(event.id)},
     }
-
-
-def _matches(text: str, patterns: Sequence[str]) -> bool:
-    return not patterns or any(fnmatchcase(text.casefold(), each.casefold().replace("[", "[[]")) for each in patterns)
