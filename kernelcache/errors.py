@@ -40,7 +40,7 @@ class DamagedRecord(KernelCacheError):
 
 
 class RefusedRecord(DamagedRecord):
-    """A signing key is set, and a record from outside the machine was not signed with it."""
+    """Signatures are checked, and no trusted key has signed a record from outside the machine."""
 
 
 class UnreadableRecord(DamagedRecord):

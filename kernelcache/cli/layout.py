@@ -29,7 +29,7 @@ def shortened(text: str, room: int, keeps_end: bool = True) -> str:
 
 
 def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Returns the lines that `table` prints."""
+    """Returns a line for each row, after the header's. `right` lists the columns that are aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(room_for, column)) for column in zip(*cells)]
     laid_out = []

@@ -1,1 +1,1 @@
-"""What every layer uses: units, the log, fork safety, threads and the write-once table."""
+"""What every layer uses: units, the log, files and blobs, late imports, fork safety, threads and the table."""

@@ -1,1 +1,1 @@
-"""What the commands do: run, prewarm, rebuild, push, pull, and describe an entry."""
+"""What the commands do: run, prewarm, rebuild, push, pull, diff, and describe or explain an entry."""

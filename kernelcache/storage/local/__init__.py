@@ -1,1 +1,1 @@
-"""The store on this machine's disk, and the compile lock."""
+"""The store on this machine's disk, the locks on compiles and fetches, and the files beside them."""

@@ -1,4 +1,4 @@
-"""The file by which one process tells the others on its machine that it is compiling an entry."""
+"""The file by which one process tells the others on its machine that it is compiling or fetching an entry."""
 
 import os
 import re
