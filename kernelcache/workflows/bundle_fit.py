@@ -5,6 +5,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import metadata
 from typing import NamedTuple
 
 from kernelcache.compilers.cc import toolchain as cc_toolchain
@@ -23,7 +24,7 @@ from kernelcache.storage.bundle import Bundle
 # Their keys are kernelcache's own, so KERNELCACHE_TOOLCHAIN=any reaches them.
 _OWN_ORIGINS = ("jit", "cuda", "cupy")
 # By the library's name in a toolchain.
-_ADAPTER_OF = {"torch": "inductor", "triton": "triton", "jax": "jax", "warp": "warp"}
+_ADAPTER_OF = {"torch": "inductor", "triton": "triton"}
 _NVCC_SECONDS = 20
 _VERSIONED = re.compile(r"([a-z][\w.-]*) (\d[^\s,]*)")
 
@@ -48,8 +49,10 @@ class Fit(NamedTuple):
 
 
 def this_node(settings: Settings, adapters: Mapping[str, Checked]) -> Node:
-    """Finds this node's GPUs and compilers. The libraries' versions are those that their adapters met."""
-    versions: dict[str, str | None] = {"nvrtc": None}
+    """Finds this node's GPUs and compilers. The versions of torch and Triton are those that their adapters met."""
+    versions: dict[str, str | None] = {"nvrtc": None, "jaxlib": None}
+    with suppress(metadata.PackageNotFoundError):
+        versions["jaxlib"] = metadata.version("jaxlib")
     versions |= {name: adapters[adapter].version for name, adapter in _ADAPTER_OF.items() if adapter in adapters}
     # A broken install can raise anything at its import.
     for find in (nvrtc_toolchain.find, cc_toolchain.find):

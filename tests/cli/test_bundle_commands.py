@@ -138,14 +138,16 @@ def test_doctor_checks_each_bundle_against_this_node(cli, tmp_path, monkeypatch)
         made("older", "sm_86", "cuda", toolchain="nvrtc 11.1.1"),
         made("fits", "sm_86", "triton", toolchain=f"triton {triton}"),
         made("stale", "sm_86", "triton", toolchain="triton 2.0.0"),
+        made("jit_f", "sm_86", "jax", toolchain="jaxlib 0.1.0"),
     )
     bundle("none.kcb", made("far", "sm_90"))
     monkeypatch.setenv("KERNELCACHE_BUNDLES", str(tmp_path))
     lines = [line.strip() for line in cli("doctor").splitlines()]
-    assert f"{tmp_path}/some.kcb: 2 of 5 kernels can hit here" in lines
+    assert f"{tmp_path}/some.kcb: 2 of 6 kernels can hit here" in lines
     assert "1 built for sm_80, and this node has sm_86" in lines
     assert f"1 built with nvrtc 11.1.1, and this node has {ours.split()[1]}" in lines
     assert f"1 built with triton 2.0.0, and this node has {triton}" in lines
+    assert any(line.startswith("1 built with jaxlib 0.1.0, and this node has") for line in lines)
     assert lines[-1] == f"no kernel of {tmp_path}/none.kcb can hit on this node."
 
 
