@@ -365,7 +365,7 @@ def test_readers_are_unharmed_by_eviction(folder, tmp_path):
 
 
 def test_the_stress_tool_finds_nothing():
-    code = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    code = "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     process = start(code, ROOT / "tools/stress.py", "--seconds", "6", "--workers", "4")
     out, err = process.communicate(timeout=200)
     assert process.returncode == 0, out + err

@@ -100,7 +100,7 @@ def test_a_strict_miss_names_the_constexpr_or_the_gpu(node, tmp_path):
     elsewhere = error(LAUNCH.replace("plug_in()", "plug_in(80)"))
     assert "scale missed for sm_80" in elsewhere
     assert "sm_90 -> sm_80" in elsewhere
-    assert f"--target sm_80 --from {tmp_path}/r.kcb --import MODULE" in elsewhere
+    assert f"--target sm_80,sm_90 --from {tmp_path}/r.kcb --import MODULE" in elsewhere
 
 
 def test_if_compile_has_other_variables_the_kernel_is_cached_with_one_warning(node, cli):
