@@ -16,7 +16,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_GAP = rb"(?:[ \t\f\v]|/\*(?:[^*]|\*(?!/))*+\*/)*+"
+# An atomic group and no possessive repeat, which Debian 12's Python 3.11.2 matches wrongly.
+_GAP = rb"(?>(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*)"
 _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
 # Comments and literals are matched only so that nothing inside them is. Each branch starts with a fixed
 # byte, which lets the search skip over everything else quickly. A literal that is never closed, as in
