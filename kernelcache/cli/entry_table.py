@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache.cli import layout, output
 from kernelcache.cli.fitting import Column, fitted
-from kernelcache.entries.entry import MEMO, TUNING
+from kernelcache.entries.entry import TUNING
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.run_entries import is_report
 from kernelcache.entries.selection import Listing, short_ids
 from kernelcache.support.units import counted, format_age, format_seconds, format_size
 from kernelcache.workflows.transfer import RemoteEntries
@@ -34,11 +33,6 @@ def explanation_json(explanation: "Explanation", reason: str) -> dict[str, Any]:
         "differences": [difference._asdict() for difference in explanation.differences],
         "reason": reason,
     }
-
-
-def shown(rows: Iterable[IndexRow], with_memos: bool) -> list[IndexRow]:
-    """Leaves out run reports, and memos unless they are asked for."""
-    return [row for row in rows if (with_memos or row.role != MEMO) and not is_report(row.id)]
 
 
 def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit: int | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kernelcache.cli import output
-from kernelcache.cli.entry_table import group_columns, groups_of, print_rows, row_json, shown, total_of
+from kernelcache.cli.entry_table import group_columns, groups_of, print_rows, row_json, total_of
 from kernelcache.cli.fitting import Column, fitted
 from kernelcache.cli.options import (
     all_option,
@@ -21,7 +21,7 @@ from kernelcache.cli.options import (
     remote_option,
 )
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.selection import Filter
+from kernelcache.entries.selection import Filter, shown
 from kernelcache.support.units import format_age
 from kernelcache.workflows.variants import variants_of
 

@@ -7,14 +7,13 @@ from typing import Any
 import click
 
 from kernelcache.cli import completion, output
-from kernelcache.cli.entry_table import shown
 from kernelcache.cli.options import (
     bundle_option,
     json_option,
     open_entries,
 )
 from kernelcache.entries.entry import BINARY, KERNEL, Entry, as_stream, contents_of
-from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id, short_ids
+from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from kernelcache.cli import output
-from kernelcache.cli.entry_table import group_columns, groups_of, shown
+from kernelcache.cli.entry_table import group_columns, groups_of
 from kernelcache.cli.fitting import Column, fitted
 from kernelcache.cli.options import json_option, open_cache
+from kernelcache.entries.selection import shown
 from kernelcache.events import counters, run_log
 from kernelcache.events.report import Totals, totals_by
 from kernelcache.storage.local.store import Store

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
+from kernelcache.entries.entry import MEMO
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
+from kernelcache.entries.run_entries import is_report
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.support.units import tidy
 
@@ -57,6 +59,11 @@ class Filter(NamedTuple):
             and (self.older_than is None or now - row.last_used >= self.older_than)
             and (self.newer_than is None or now - row.last_used < self.newer_than)
         ]
+
+
+def shown(rows: Iterable[IndexRow], with_memos: bool) -> list[IndexRow]:
+    """Leaves out run reports, and memos unless they are asked for."""
+    return [row for row in rows if (with_memos or row.role != MEMO) and not is_report(row.id)]
 
 
 def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:

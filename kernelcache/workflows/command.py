@@ -137,9 +137,10 @@ class _Watcher:
         self._has_news |= self._journal.read()
         for event in self._journal.newly_slow():
             self._announce(event)
+        if not self._on_news or time.monotonic() < self._next_news:
+            return
         # A compile that is under way gets longer with no new line.
-        self._has_news |= bool(self._journal.unfinished()) or time.monotonic() >= self._next_news + _QUIET_SECONDS
-        if self._on_news and self._has_news and time.monotonic() >= self._next_news:
+        if self._has_news or self._journal.unfinished() or time.monotonic() >= self._next_news + _QUIET_SECONDS:
             self._has_news = False
             self._on_news(self.observed())
             self._next_news = time.monotonic() + _NEWS_SECONDS

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from kernelcache.entries.entry import MEMO
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.run_entries import is_report
-from kernelcache.entries.selection import Filter, NoSuchEntry, is_like_an_id, resolve_id
+from kernelcache.entries.selection import Filter, NoSuchEntry, is_like_an_id, resolve_id, shown
 from kernelcache.events import run_log
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
@@ -27,8 +25,7 @@ def latest_misses(
     refused = {each.wanted.id: each for each in refused_misses.noted(store.folder) if not store.ids(each.wanted.id)}
 
     def among(rows: Iterable[IndexRow]) -> list[IndexRow]:
-        visible = (row for row in rows if (with_memos or row.role != MEMO) and not is_report(row.id))
-        return [*visible, *(each.wanted for each in refused.values())]
+        return [*shown(rows, with_memos), *(each.wanted for each in refused.values())]
 
     chosen = []
     if store.usage()[0] > _LISTED_WHOLE:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from kernelcache.entries.entry import JOB_LIST, KERNEL, MEMO, NEEDS
+from kernelcache.entries.entry import KERNEL, NEEDS
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.run_entries import is_report
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter, Listing
 from kernelcache.support.units import counted
 
@@ -17,7 +17,7 @@ def selected(wanted: Filter, rows: Iterable[IndexRow]) -> list[IndexRow]:
 
     Run reports and jobs' lists stay where they are.
     """
-    contents = [row for row in rows if not is_report(row.id) and (row.role, row.origin) != (MEMO, JOB_LIST)]
+    contents = [row for row in rows if not is_run_data(row.id)]
     chosen = wanted.select(contents)
     if not (wanted.targets and chosen):
         return chosen

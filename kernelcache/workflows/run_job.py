@@ -115,12 +115,12 @@ class _Reporter:
         )
         self.started = self._blank.started
         self._masks = Masks(command)
-        self._started = time.monotonic()
-        self._ended: float | None = None
+        self._clock_started = time.monotonic()
+        self._clock_stopped: float | None = None
 
     def stop_clock(self) -> None:
         """Notes that the job has ended."""
-        self._ended = time.monotonic()
+        self._clock_stopped = time.monotonic()
 
     def report(self, observed: Observed | None, status: int | None, reasons: dict[str, str]) -> RunReport:
         """Makes a report. `reasons` are those of the misses that were compiled, by their entries' ids."""
@@ -138,7 +138,7 @@ class _Reporter:
             counts.saved_seconds,
         )
         return self._blank._replace(
-            seconds=(self._ended or time.monotonic()) - self._started,
+            seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
             status=status,
             totals=totals,
             errors=counts.errors,
