@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.entries.differences import Difference, differences_between, format_change, is_digest
 from kernelcache.entries.entry import REBUILT, Entry, source_files_of
-from kernelcache.entries.index_row import IndexRow, indexed
+from kernelcache.entries.index_row import IndexRow, indexed, is_traced
 from kernelcache.entries.key import Key, digest
 from kernelcache.entries.nearest import nearest_to
 from kernelcache.entries.selection import short_ids
@@ -86,7 +86,7 @@ class Explanation(NamedTuple):
     def changes_in_one_line(self) -> str:
         """Names the first few differences, and counts the others."""
         derived = self._derived_parts()
-        if "loops" in self.wanted.parts and any(each.part.startswith("array ") for each in self.differences):
+        if is_traced(self.wanted) and any(each.part.startswith("array ") for each in self.differences):
             # A traced kernel's numbers take the dtypes of its arrays.
             derived.add("numbers")
         changes: dict[str, str] = {}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from kernelcache.entries.entry import MEMO, POSITION
-from kernelcache.entries.index_row import IndexRow, ops_of
+from kernelcache.entries.index_row import IndexRow, is_traced, ops_of
 from kernelcache.entries.key import HALF_ID
 
 # A part, and one of its lines.
@@ -56,7 +56,7 @@ def _kinship(row: IndexRow, wanted: IndexRow) -> int | None:
         return _ALIKE if _is_alike(row, wanted) else None
     if row.role != wanted.role:
         return _SAME_NAME
-    return _traced_kinship(row, wanted) if "loops" in row.parts and "loops" in wanted.parts else _SAME_KERNEL
+    return _traced_kinship(row, wanted) if is_traced(row) and is_traced(wanted) else _SAME_KERNEL
 
 
 def _traced_kinship(row: IndexRow, wanted: IndexRow) -> int | None:
