@@ -20,7 +20,7 @@ from kernelcache.entries.entry import (
 )
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
-from kernelcache.events.outcomes import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.limits import cause_of
@@ -32,8 +32,8 @@ Artifact = bytes | os.PathLike[str]
 class Claim:
     """One lookup, made by `Cache.claim`. On a hit, `entry` is what was found. On a miss it is None.
 
-    After a miss, others on this machine who ask for the same key wait until the claim ends: by `publish`, `bypass`
-    or `release`, at the end of its `with` block, or when it is dropped.
+    After a miss, others on this machine who ask for the same key wait until the claim ends: by `publish`, `bypass`,
+    `retrace` or `release`, at the end of its `with` block, or when it is dropped.
     """
 
     entry: Entry | None = None
@@ -76,9 +76,14 @@ class Claim:
 
     def bypass(self, reason: str) -> None:
         """Ends a miss whose result cannot be cached. It is counted as bypassed, and `reason` is logged."""
-        if self._miss:
-            self._miss.report(BYPASS, reason=str(reason))
-            self._miss.unlock(is_finished=True)
+        self._end_unshared(BYPASS, reason)
+
+    def retrace(self, reason: str) -> None:
+        """Ends a miss whose result cannot be shared whole, but whose parts have claims of their own.
+
+        It is counted as retraced, which is neither a miss nor a bypass, and `reason` is logged.
+        """
+        self._end_unshared(RETRACED, reason)
 
     def release(self) -> None:
         """Ends the claim with nothing published, so that a waiter compiles instead. After its end it does nothing."""
@@ -97,6 +102,11 @@ class Claim:
         self._request = self._request._replace(rejected=(*self._request.rejected, entry))
         self.entry = walk.find(self._tiers, self._request)
         settle(self)
+
+    def _end_unshared(self, outcome: str, reason: str) -> None:
+        if self._miss:
+            self._miss.report(outcome, reason=str(reason))
+            self._miss.unlock(is_finished=True)
 
     def _described(self, binary: Artifact | Entry, files: Mapping[str, Artifact] | None, seconds: float) -> Entry:
         """Makes the entry to publish, with all that the claim knows of it."""

@@ -13,7 +13,7 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, CacheMissError
 from kernelcache.events.event import Event
-from kernelcache.events.outcomes import BYPASS
+from kernelcache.events.outcomes import BYPASS, RETRACED
 from kernelcache.settings.address import Address
 from kernelcache.settings.settings import Settings, environment
 from kernelcache.support.table import Table
@@ -60,6 +60,10 @@ class Client:
     def bypass(self, name: str, origin: str, reason: str) -> None:
         """Counts a compile that no key can cover."""
         self.events.emit(Event(name, origin, BYPASS, reason=reason))
+
+    def retrace(self, name: str, origin: str, reason: str) -> None:
+        """Counts a graph that cannot be proven at one level, and is served from the next."""
+        self.events.emit(Event(name, origin, RETRACED, reason=reason))
 
     def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
         """Stores and shares an entry that no claim asked for. With `replace`, it takes the place of this machine's."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kernelcache.cli import layout
-from kernelcache.events.outcomes import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
@@ -25,15 +25,16 @@ _MARKDOWN = {ord(mark): f"&#{ord(mark)};" for mark in "`[]|"}
 
 
 def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
-    """Sums a run up by origin, and names its misses, its bypasses and what was not covered. `in_full` omits none."""
+    """Sums a run up by origin, and names all but its hits, and what was not covered. `in_full` omits none."""
     lines = []
     if report.events:
         lines += totals_table("origin", totals_by(report.events, lambda event: event.origin or "-"))
         lines.append("Both times are sums over kernels, not wall time.")
-    elif not report.totals.compiles_asked_for:
+    elif report.totals.is_empty:
         lines.append("nothing went through the cache")
     lines += _missed(report, None if in_full else _MISSES_SHOWN)
-    lines += _not_cached(report.with_outcome(BYPASS), in_full)
+    lines += [f"not cached: {line}" for line in _by_reason(report.with_outcome(BYPASS), in_full)]
+    lines += [f"retraced: {line}" for line in _by_reason(report.with_outcome(RETRACED), in_full)]
     lines += [f"not covered: {name}: {why}" for name, why in report.not_covered.items()]
     if report.events_left_out:
         lines.append(f"{counted(report.events_left_out, 'event')} past the limit are only in the total.")
@@ -41,12 +42,19 @@ def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
 
 
 def totals_table(heading: str, groups: dict[str, Totals]) -> list[str]:
-    """Writes a line for each group of events, under a header."""
+    """Writes a line for each group of events, under a header. Few jobs retrace, so only they get that column."""
+    counts = ["hits", "misses", "bypassed", *(["retraced"] if any(sums.retraced for sums in groups.values()) else [])]
     rows = [
-        (name, *(f"{count:,}" for count in sums[:3]), *map(format_seconds, sums[3:])) for name, sums in groups.items()
+        (
+            name,
+            *(f"{getattr(sums, count):,}" for count in counts),
+            format_seconds(sums.compile_seconds),
+            format_seconds(sums.saved_seconds),
+        )
+        for name, sums in groups.items()
     ]
-    header = (heading, "hits", "misses", "bypassed", "compiling", "avoided")
-    return layout.table_lines(header, rows, right=(1, 2, 3, 4, 5))
+    header = (heading, *counts, "compiling", "avoided")
+    return layout.table_lines(header, rows, right=tuple(range(1, len(header))))
 
 
 def total_line(report: RunReport) -> str:
@@ -55,6 +63,8 @@ def total_line(report: RunReport) -> str:
     parts = [counted(totals.hits, "hit"), counted(totals.misses, "miss")]
     if totals.bypassed:
         parts.append(f"{totals.bypassed:,} bypassed")
+    if totals.retraced:
+        parts.append(f"{totals.retraced:,} retraced")
     if report.errors:
         parts.append(counted(report.errors, "error"))
     return f"{', '.join(parts)}, {format_seconds(totals.saved_seconds)} saved"
@@ -84,10 +94,10 @@ def _missed(report: RunReport, limit: int | None) -> list[str]:
     return lines
 
 
-def _not_cached(bypasses: list[ReportedEvent], in_full: bool) -> list[str]:
-    """Writes a line for each reason for a bypass, with the kernels that it held for."""
+def _by_reason(events: list[ReportedEvent], in_full: bool) -> list[str]:
+    """Writes a line for each reason, with the kernels that it held for."""
     names: dict[tuple[str, str], dict[str, None]] = {}
-    for event in bypasses:
+    for event in events:
         names.setdefault((event.origin, event.reason), {})[event.title] = None
     lines = []
     for (origin, reason), all_names in list(names.items())[: None if in_full else _REASONS_SHOWN]:
@@ -96,4 +106,4 @@ def _not_cached(bypasses: list[ReportedEvent], in_full: bool) -> list[str]:
         lines.append(f"{', '.join(shown)}{more}{f' ({origin})' if origin else ''}: {reason}")
     if len(names) > len(lines):
         lines.append(f"others, for {counted(len(names) - len(lines), 'more reason')}; `kernelcache report` lists all")
-    return [f"not cached: {line}" for line in lines]
+    return lines

@@ -75,7 +75,7 @@ def _why_not_warm(report: RunReport) -> str:
     totals = report.totals
     if totals.misses or totals.bypassed:
         return f"--require-warm fails: {counted(totals.misses, 'miss')}, {totals.bypassed:,} bypassed"
-    return "" if totals.hits else "--require-warm fails, as the job asked the cache for nothing"
+    return "--require-warm fails, as the job asked the cache for nothing" if totals.is_empty else ""
 
 
 def _tell(report: RunReport, lines: list[str]) -> None:

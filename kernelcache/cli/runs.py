@@ -12,7 +12,7 @@ from kernelcache.cli.options import JOB, json_option, open_cache, open_remote, r
 from kernelcache.cli.run_summary import summary_lines, total_line
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
-from kernelcache.events.outcomes import BYPASS, MISS
+from kernelcache.events.outcomes import OUTCOMES
 from kernelcache.events.report import RunReport
 from kernelcache.support.units import format_age, format_seconds, parse_path, tidy
 from kernelcache.workflows import shared_runs
@@ -62,6 +62,8 @@ def _print_runs(found: list[RunReport]) -> None:
         Column("BYPASSED", [f"{each.totals.bypassed:,}" for each in found], is_number=True, worth=3),
         Column("COMPILING", [format_seconds(each.totals.compile_seconds) for each in found], is_number=True, worth=1),
     ]
+    if any(each.totals.retraced for each in found):
+        columns.insert(-1, Column("RETRACED", [f"{each.totals.retraced:,}" for each in found], is_number=True, worth=3))
     output.headed_lines(fitted(columns, output.width()))
 
 
@@ -136,7 +138,7 @@ def _print_report(found: RunReport) -> None:
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(found.started))
     facts = {"run": found.id, "job": found.job, "host": found.host, "started": started}
     output.table(None, (facts | {"took": format_seconds(found.seconds), "status": found.ending}).items())
-    if events := sorted(found.events, key=lambda each: (each.outcome != MISS, each.outcome != BYPASS, -each.seconds)):
+    if events := sorted(found.events, key=lambda each: (OUTCOMES.index(each.outcome), -each.seconds)):
         columns = [
             Column("OUTCOME", [each.outcome + (f" x{each.times:,}" if each.times > 1 else "") for each in events]),
             Column("ID", [each.id[:8] or "-" for each in events], worth=3),

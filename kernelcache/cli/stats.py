@@ -18,7 +18,7 @@ from kernelcache.storage.summary import GAUGES, MEANINGS, hits_and_lookups, summ
 from kernelcache.support.units import format_seconds, format_size
 
 _FIELDS = ("origin", "target")
-_OUTCOMES = ("hits", "misses", "bypassed")
+_OUTCOMES = ("hits", "misses", "bypassed", "retraced")
 
 
 @click.command()
@@ -77,16 +77,15 @@ def _groups(store: Store, fields: Iterable[str]) -> dict[str, list[dict[str, Any
 
 
 def _print_groups(by_field: dict[str, list[dict[str, Any]]]) -> None:
-    has_runs = any(each[name] for groups in by_field.values() for each in groups for name in _OUTCOMES)
+    met = {name for groups in by_field.values() for each in groups for name in _OUTCOMES if each[name]}
+    names = [name for name in _OUTCOMES if name != "retraced" or name in met] if met else []
     for field, groups in by_field.items():
         if groups:
-            outcomes = [
-                Column(name.upper(), [f"{each[name]:,}" for each in groups], is_number=True) for name in _OUTCOMES
-            ]
+            outcomes = [Column(name.upper(), [f"{each[name]:,}" for each in groups], is_number=True) for name in names]
             output.line()
-            output.headed_lines(fitted(group_columns(groups, field) + (outcomes if has_runs else []), output.width()))
-    if has_runs:
-        output.line("The last three columns count only the runs that are still in the log.")
+            output.headed_lines(fitted(group_columns(groups, field) + outcomes, output.width()))
+    if met:
+        output.line("The columns from HITS on count only the runs that are still in the log.")
 
 
 def _rows(summary: dict[str, float]) -> list[tuple[str, str]]:
@@ -102,5 +101,8 @@ def _rows(summary: dict[str, float]) -> list[tuple[str, str]]:
         ("hit rate", f"{hits:,} of {lookups:,} lookups past memory" + (f" ({hits / lookups:.1%})" if lookups else "")),
         ("compiles", f"{summary['compiles']:,}, taking {format_seconds(summary['compile_seconds'])}"),
         ("time saved", format_seconds(summary["saved_seconds"])),
-        *((name, f"{summary[name]:,}") for name in ("bypassed", "errors", "evictions", "uploads", "refused")),
+        *(
+            (name, f"{summary[name]:,}")
+            for name in ("bypassed", "retraced", "errors", "evictions", "uploads", "refused")
+        ),
     ]

@@ -24,6 +24,7 @@ COUNTERS = {
     "bypassed": "Kernels that no key could cover, left to their compiler.",
     "uploads": "Entries that a remote took.",
     "refused": "Entries from outside the machine that were not signed with the signing key.",
+    "retraced": "Graphs that could not be proven whole, and were served from their parts.",
 }
 
 # Set by `kernelcache run`: more folders to count in, each for one run.
@@ -46,6 +47,7 @@ class Stats(NamedTuple):
     bypassed: int
     uploads: int
     refused: int
+    retraced: int
 
 
 class Counters:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL
 from kernelcache.events.counters import RUN_VARIABLE, counters_for
-from kernelcache.events.outcomes import BYPASS, HIT, MISS
+from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, logger, printable, warn_once
@@ -30,7 +30,7 @@ class Event(NamedTuple):
     tier: str = ""
     # The compile time that a hit avoided, or that a miss took.
     seconds: float = 0.0
-    # Why it was bypassed, or why a miss stored nothing. Empty for a hit, and for a miss that was compiled.
+    # Why it was bypassed or retraced, or why a miss stored nothing. Empty for a hit, and for a miss that was compiled.
     reason: str = ""
     role: str = KERNEL
     # Of the entry that was found or stored, or else of the key that was asked for.
@@ -49,6 +49,8 @@ class Events:
         """Logs an event, and counts it if it is about a kernel."""
         if event.outcome == BYPASS:
             inform(lambda: printable(f"{event.name} is not cached: {event.reason}"))
+        elif event.outcome == RETRACED:
+            inform(lambda: printable(f"{event.name} is retraced: {event.reason}"))
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("kernelcache: %s", printable(repr(event)))
         if event.role != KERNEL:
@@ -60,6 +62,8 @@ class Events:
             self.counters.add(**{f"{event.tier}_hits": 1}, saved_seconds=event.seconds)
         elif event.outcome == MISS:
             self.counters.add(misses=1, compiles=0 if event.reason else 1, compile_seconds=event.seconds)
+        elif event.outcome == RETRACED:
+            self.counters.add(retraced=1)
         else:
             self.counters.add(bypassed=1)
         if is_in_a_run():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kernelcache.events.outcomes import BYPASS, HIT, MISS
+from kernelcache.events.outcomes import BYPASS, HIT, MISS, OUTCOMES, RETRACED
 
 # Past this many, hits are left out first.
 MAX_EVENTS = 20_000
@@ -29,7 +29,7 @@ class ReportedEvent(NamedTuple):
     def from_json(cls, data: Mapping[str, Any]) -> "ReportedEvent":
         """Reads an event. Raises KeyError, TypeError or ValueError if it is none."""
         texts = {name: _text(data[name]) for name in ("name", "origin", "outcome", "tier", "reason", "id", "target")}
-        if texts["outcome"] not in (HIT, MISS, BYPASS):
+        if texts["outcome"] not in OUTCOMES:
             raise ValueError("an event's outcome is not known")
         rank = None if data["rank"] is None else int(_number(data["rank"]))
         return cls(**texts, seconds=_number(data["seconds"]), rank=rank, times=int(_number(data.get("times", 1))))
@@ -48,11 +48,17 @@ class Totals(NamedTuple):
     bypassed: int = 0
     compile_seconds: float = 0.0
     saved_seconds: float = 0.0
+    retraced: int = 0
 
     @property
     def compiles_asked_for(self) -> int:
         """Counts the kernels that the job needed, whether or not the cache could hold them."""
         return self.hits + self.misses + self.bypassed
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing went through the cache."""
+        return not self.compiles_asked_for and not self.retraced
 
     def plus(self, other: "Totals") -> "Totals":
         """Adds two sums."""
@@ -91,6 +97,7 @@ class RunReport(NamedTuple):
         """Reads a report, with or without its events. Raises ValueError if it is none, as anyone may have made it."""
         try:
             counts = (int(_number(data[name])) for name in ("hits", "misses", "bypassed"))
+            seconds = (_number(data[name]) for name in ("compile_seconds", "saved_seconds"))
             return cls(
                 id=_text(data["id"]),
                 job=_text(data["job"]),
@@ -98,7 +105,7 @@ class RunReport(NamedTuple):
                 started=_number(data["started"]),
                 seconds=_number(data["seconds"]),
                 status=None if data["status"] is None else int(_number(data["status"] + 256)) - 256,
-                totals=Totals._make([*counts, _number(data["compile_seconds"]), _number(data["saved_seconds"])]),
+                totals=Totals._make([*counts, *seconds, int(_number(data.get("retraced", 0)))]),
                 errors=int(_number(data["errors"])),
                 not_covered={_text(name): _text(why) for name, why in data["not_covered_because"].items()},
                 events=tuple(map(ReportedEvent.from_json, data.get("events", ()))),
@@ -129,13 +136,14 @@ def totals_by(events: Iterable[ReportedEvent], group_of: Callable[[ReportedEvent
             HIT: Totals(hits=event.times, saved_seconds=event.seconds),
             MISS: Totals(misses=event.times, compile_seconds=event.seconds),
             BYPASS: Totals(bypassed=event.times),
+            RETRACED: Totals(retraced=event.times),
         }
         sums[group_of(event)] = sums.get(group_of(event), Totals()).plus(amounts[event.outcome])
     return dict(sorted(sums.items()))
 
 
 def within_the_limit(events: list[ReportedEvent]) -> tuple[ReportedEvent, ...]:
-    """Returns at most MAX_EVENTS of the events, in their order. Misses and bypasses are kept before hits."""
+    """Returns at most MAX_EVENTS of the events, in their order. Hits are the first to be left out."""
     by_worth = sorted(range(len(events)), key=lambda at: (events[at].outcome == HIT, -events[at].seconds))
     return tuple(events[at] for at in sorted(by_worth[:MAX_EVENTS]))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
 from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.outcomes import BYPASS, MISS
+from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
 from kernelcache.settings.folder import Folder, can_write, choose_folder
 from kernelcache.settings.settings import Settings
@@ -136,6 +136,7 @@ class _Reporter:
             counts.bypassed,
             counts.compile_seconds + sum(event.seconds for event in unfinished),
             counts.saved_seconds,
+            counts.retraced,
         )
         return self._blank._replace(
             seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
@@ -148,7 +149,7 @@ class _Reporter:
         )
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
-        if event.outcome == BYPASS:
+        if event.outcome in (BYPASS, RETRACED):
             return event._replace(reason=self._masks.of_free_text(" ".join(event.reason.split()), event.name))
         if event.outcome == MISS:
             reason = event.reason or reasons.get(event.id, _NOT_COMPARED)

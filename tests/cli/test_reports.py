@@ -77,6 +77,26 @@ def test_require_warm_lets_the_job_finish_and_lists_everything(job, cli):
     cli("run", "--require-warm", "--", "sh", "-c", "exit 7", status=7)
 
 
+def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mode(job, cli, monkeypatch):
+    late = "kc.Cache().claim(kc.Key({}), name='late', origin='mylib').retrace('a collective ran')"
+    printed = cli("run", "--require-warm", *job(late))
+    assert "retraced: late (mylib): a collective ran" in printed
+    assert "nothing went through" not in printed
+    monkeypatch.setenv("KERNELCACHE_STRICT", "1")
+    early = "from kernelcache.cache.client import client_of\nclient_of(None).retrace('early', 'mylib', 'a custom op')"
+    assert "0 hits, 0 misses, 1 retraced" in cli("run", "--require-warm", *job(early))
+    report = cli("report", "--json")
+    assert [report[name] for name in ("hits", "misses", "bypassed", "retraced")] == [0, 0, 0, 1]
+    assert [(each["name"], each["outcome"], each["reason"]) for each in report["events"]] == [
+        ("early", "retraced", "a custom op")
+    ]
+    assert "RETRACED" in cli("runs")
+    stats = cli("stats", "--by", "origin", "--json")
+    assert stats["retraced"] == stats["by_origin"][0]["retraced"] == 2
+    del report["retraced"]
+    assert RunReport.from_json(report).totals.retraced == 0
+
+
 @pytest.mark.slow
 def test_a_library_that_compiles_with_no_adapter_is_named(job, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_STRICT", "1")

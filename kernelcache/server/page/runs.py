@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelcache.entries.selection import NoSuchEntry, matches
 from kernelcache.errors import ArgumentError
-from kernelcache.events.outcomes import BYPASS, HIT, MISS
+from kernelcache.events.outcomes import OUTCOMES
 from kernelcache.events.report import ReportedEvent, RunReport, totals_by
 from kernelcache.server.page.hit_rate import history_of
 from kernelcache.server.page.query import Query, paged
@@ -22,12 +22,13 @@ _RUN_COLUMNS: dict[str, Column[RunReport]] = {
     "hits": Column("Hits", lambda run: run.totals.hits, is_number=True),
     "misses": Column("Misses", lambda run: run.totals.misses, is_number=True),
     "bypassed": Column("Bypassed", lambda run: run.totals.bypassed, is_number=True),
+    "retraced": Column("Retraced", lambda run: run.totals.retraced, is_number=True),
     "compile-time": Column("Compiling", lambda run: run.totals.compile_seconds, is_number=True),
     "age": Column("Started", lambda run: run.started, is_number=True),
 }
 _EVENT_COLUMNS: dict[str, Column[ReportedEvent]] = {
     "name": Column("Kernel", lambda event: event.title.casefold()),
-    "outcome": Column("Outcome", lambda event: ((MISS, BYPASS, HIT).index(event.outcome), event.tier)),
+    "outcome": Column("Outcome", lambda event: (OUTCOMES.index(event.outcome), event.tier)),
     "origin": Column("Origin", lambda event: event.origin),
     "target": Column("Target", lambda event: event.target),
     "rank": Column("Rank", lambda event: -1 if event.rank is None else event.rank, is_number=True),
