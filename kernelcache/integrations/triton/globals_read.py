@@ -76,6 +76,11 @@ def globals_of(kernel: Any, constants: Iterable[tuple[str, object]] = ()) -> Glo
         return Globals(unknown=f"its globals cannot be read ({error!r})")
 
 
+def written_out(value: object) -> str:
+    """Writes a value, with the source of each function in it and all that those read. Raises Unknowable."""
+    return _Search(None).run([("value", value)]).unhashed
+
+
 class _Reference(NamedTuple):
     """A name, with the attributes and the constant subscripts that follow it. A subscript is a tuple of one."""
 
@@ -109,9 +114,10 @@ class _Search:
 
     def run(self, constants: Iterable[tuple[str, object]]) -> Globals:
         """Searches the kernel and all that it reaches."""
-        self._follow(self._kernel, is_in_digest=True)
+        if self._kernel is not None:
+            self._follow(self._kernel, is_in_digest=True)
         for number, (name, value) in enumerate(constants):
-            if is_jit_function(value):
+            if is_jit_function(value) and self._kernel is not None:
                 self._follow(value, is_in_digest=True)
             elif not is_plain(value):
                 self._note(number, name, value)
