@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache import keeping, misses, verifying, walk
 from kernelcache.cache.claim import Claim, settle
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers, added_bundles
@@ -123,6 +123,7 @@ class Cache:
         role: str = KERNEL,
         accept: Callable[[Entry], bool] | None = None,
         lock: bool = True,
+        comparable: Callable[[Entry], Mapping[str, bytes] | None] | None = None,
     ) -> Claim:
         """Looks a key up. On a miss, others on this machine wait while the caller compiles and publishes.
 
@@ -133,16 +134,20 @@ class Cache:
         With `accept`, the key can have several entries. Each is offered to it until it returns True, and `publish`
         adds another. With `lock=False` nobody waits, which is needed where other ranks must join in the compile.
 
+        `run --verify` compares all files of a stored entry and a new build. `comparable` gives instead the parts of an
+        entry that every build repeats, by name, or None if its build is not repeatable.
+
         Raises CacheMissError for a kernel's miss in strict mode, and ArgumentError for a bad argument.
         """
-        if accept is not None and not callable(accept):
-            raise ArgumentError(f"accept= takes a function of an Entry, not {accept!r:.80}")
+        for option, function in (("accept", accept), ("comparable", comparable)):
+            if function is not None and not callable(function):
+                raise ArgumentError(f"{option}= takes a function of an Entry, not {function!r:.80}")
         # This checks them now, and not after a long compile.
         blank = Entry(
             _checked(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
         )
         request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock, in_version_1=False)
-        return settle(Claim(self._tiers, request))
+        return settle(Claim(self._tiers, request._replace(comparable=comparable) if comparable else request))
 
     def bypass(self, reason: str, *, name: str = "", origin: str = "") -> None:
         """Counts a compile that no key can cover, and logs why. Unlike a claim, it never raises in strict mode."""
@@ -155,6 +160,8 @@ class Cache:
         if entry is None:
             self._tiers.events.emit(request.event(MISS, reason="it was only looked up"))
             misses.log_miss(self._tiers, request)
+        elif verifying.is_under_way():
+            verifying.set_aside(self._tiers, request, entry, can_build=False)
         return entry
 
     def insert(self, entry: Entry) -> Entry:

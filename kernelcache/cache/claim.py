@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import threading
 from collections.abc import Mapping
 
-from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache import closed_origins, keeping, misses, verifying, walk
 from kernelcache.cache.open_miss import OpenMiss
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
@@ -29,6 +30,15 @@ from kernelcache.support.limits import cause_of
 Artifact = bytes | os.PathLike[str]
 
 
+class _Looking(threading.local):
+    """Whether this thread is within a request's own `look`."""
+
+    is_looking = False
+
+
+_thread = _Looking()
+
+
 class Claim:
     """One lookup, made by `Cache.claim`. On a hit, `entry` is what was found. On a miss it is None.
 
@@ -38,11 +48,13 @@ class Claim:
 
     entry: Entry | None = None
     _miss: OpenMiss | None = None
+    # Under `run --verify`, what would have hit.
+    _set_aside: verifying.SetAside | None = None
 
     def __init__(self, tiers: Tiers, request: Request) -> None:
         self._tiers = tiers
         self._request = request
-        self.entry = walk.find(tiers, request)
+        self._look()
 
     def __repr__(self) -> str:
         return f"Claim({self._request.title!r}, entry={self.entry!r})"
@@ -63,8 +75,17 @@ class Claim:
         if self.entry is not None and self._request.role != TUNING and not self._request.accept:
             return self.entry
         miss = self._miss or OpenMiss(self._tiers.events, self._request, None)
-        seconds = self._request.timer() if self._request.timer else miss.seconds()
+        seconds = self._request.timer() if self._request.timer else (self._set_aside or miss).seconds()
         entry = self._described(binary, files, seconds)
+        if not closed_origins.closed.isdisjoint((self._request.origin, entry.origin)):
+            self.bypass(closed_origins.REASON)
+            self.entry = keeping.detached(self._tiers, entry)
+            return self.entry
+        if self._set_aside:
+            self.entry = keeping.detached(self._tiers, entry)
+            self._set_aside.compare(self.entry)
+            self._tiers.remember(entry.key, self.entry)
+            return self.entry
         try:
             miss.report(MISS, seconds=seconds, entry=entry)
             replace = bool(self._request.rejected) or entry.role == TUNING
@@ -100,11 +121,28 @@ class Claim:
             raise ArgumentError("only a claim that has an entry can reject it")
         self._tiers.events.fault("load", f"entry {entry.id[:8]} ({entry.name}) is not used: {reason}.")
         self._request = self._request._replace(rejected=(*self._request.rejected, entry))
-        self.entry = walk.find(self._tiers, self._request)
+        self._look()
         settle(self)
 
+    def _look(self, *, remotely: bool = True) -> None:
+        """Sets `entry`. Under `run --verify`, what would hit is set aside instead."""
+        tiers, request = self._tiers, self._request
+        # What `Request.look` finds by claims of its own is this claim's to verify.
+        if not verifying.is_under_way() or _thread.is_looking:
+            self.entry = walk.find(tiers, request, remotely=remotely)
+            return
+        _thread.is_looking = request.look is not None
+        try:
+            found = walk.find(tiers, request, remotely=remotely)
+        finally:
+            _thread.is_looking = False
+        self._set_aside = verifying.set_aside(tiers, request, found) if found else None
+        self.entry = None if self._set_aside else found
+
     def _end_unshared(self, outcome: str, reason: str) -> None:
-        if self._miss:
+        if self._set_aside:
+            self._set_aside.give_up(f"its new build is not shared: {reason}")
+        elif self._miss:
             self._miss.report(outcome, reason=str(reason))
             self._miss.unlock(is_finished=True)
 
@@ -132,13 +170,21 @@ class Claim:
         return entry
 
 
+def would_hit(claim: Claim) -> bool:
+    """Whether a claim has an entry, or would have one but for `run --verify`, which has it compiled again."""
+    return claim.entry is not None or claim._set_aside is not None
+
+
 def settle(claim: Claim) -> Claim:
     """After a claim's first look has missed, waits for whoever is compiling, and looks again.
 
     The claim is then a hit, or a miss that the caller is to compile. In strict mode a miss raises CacheMissError.
     """
     tiers, request = claim._tiers, claim._request
-    if claim.entry is not None:
+    if would_hit(claim):
+        return claim
+    if request.origin in closed_origins.closed:
+        tiers.events.emit(request.event(BYPASS, reason=closed_origins.REASON))
         return claim
     if request.rejected:
         tiers.damage.insert(request.key.id, "it did not load")
@@ -151,8 +197,8 @@ def settle(claim: Claim) -> Claim:
         if lock:
             has_waited = lock.acquire(request.in_progress)
             # During a wait, another machine may have shared it too.
-            claim.entry = walk.find(tiers, request, remotely=has_waited)
-        if claim.entry is None:
+            claim._look(remotely=has_waited)
+        if not would_hit(claim):
             misses.log_miss(tiers, request)
             miss.start()
         else:

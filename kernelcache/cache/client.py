@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kernelcache.cache import keeping, misses, walk
+from kernelcache.cache import closed_origins, keeping, misses, open_miss, verifying, walk
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Claim, settle
 from kernelcache.cache.request import Request
@@ -40,12 +40,24 @@ class Client:
         self.folder = tiers.folder
         self.events = tiers.events
 
+    @property
+    def is_verifying(self) -> bool:
+        """Whether `run --verify` is under way, so that no shortcut may go round a claim."""
+        return verifying.is_under_way()
+
+    def is_closed(self, origin: str) -> bool:
+        """Whether an origin's adapter has failed in this process. It should then leave its library alone."""
+        return origin in closed_origins.closed
+
     def claim(self, request: Request) -> Claim:
         """Does what `Cache.claim` does."""
         return settle(self.begin(request))
 
     def begin(self, request: Request) -> Claim:
-        """Makes a claim's first look, which neither waits nor raises. A miss goes on with `finish`, or is dropped."""
+        """Makes a claim's first look, which neither waits nor raises. A miss goes on with `finish`, or is dropped.
+
+        Under `run --verify` a hit looks like a miss, and must be finished too. `would_hit` tells them apart.
+        """
         return Claim(self._tiers, request)
 
     def finish(self, claim: Claim, build: Callable[[], Entry]) -> Obtained:
@@ -67,7 +79,7 @@ class Client:
 
     def keep(self, entry: Entry, *, replace: bool = False) -> Entry:
         """Stores and shares an entry that no claim asked for. With `replace`, it takes the place of this machine's."""
-        if replace:
+        if replace and not self.is_closed(entry.origin):
             self._tiers.table.discard(entry.key)
         return keeping.keep(self._tiers, entry, replace=replace)
 
@@ -97,6 +109,12 @@ class Client:
         for remote in self._tiers.remotes:
             remote.close()
         return [remote.address for remote in self._tiers.remotes]
+
+
+def close_origin(origin: str) -> None:
+    """Ends all serving and publishing for an origin in this process. Its claims, open or later, count as bypassed."""
+    closed_origins.closed.add(origin)
+    open_miss.bypass_all_of(origin, closed_origins.REASON)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Puts a new entry in every tier that takes one."""
 
+from kernelcache.cache.closed_origins import closed
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import REBUILT, Entry, changed, is_streamed, size_of
 from kernelcache.entries.record import ENTRY_LIMIT, MAX_ENTRY_BYTES, Record, decode, encode
@@ -11,6 +12,8 @@ from kernelcache.support.units import format_size
 
 def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
     """Stores and shares an entry, and returns the one that the cache now holds. No fault of the cache raises."""
+    if entry.origin in closed:
+        return detached(tiers, entry)
     if damage := tiers.damage.get(entry.id):
         tiers.damage.discard(entry.id)
         entry = changed(entry, labels={**entry.labels, REBUILT: damage})
@@ -26,6 +29,12 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
         tiers.events.note_use(entry.id)
         return tiers.remember(entry.key, record.entry, len(record.data))
     return tiers.remember(entry.key, entry)
+
+
+def detached(tiers: Tiers, entry: Entry) -> Entry:
+    """Makes an entry that is not to be stored outlive the files that it was published from."""
+    record = _record_of(tiers, entry) if is_streamed(entry) else None
+    return record.entry if record else entry
 
 
 def is_too_large(entry: Entry) -> bool:

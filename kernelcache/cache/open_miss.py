@@ -11,7 +11,7 @@ from kernelcache.cache.request import Request
 from kernelcache.entries.entry import KERNEL, Entry
 from kernelcache.events import slow_compiles
 from kernelcache.events.event import Events, is_in_a_run
-from kernelcache.events.outcomes import MISS
+from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import forks
 from kernelcache.support.log import warn
@@ -77,10 +77,24 @@ class OpenMiss:
         self.unlock(is_finished=False)
         self.report(MISS, reason="its compile failed or was given up, so nothing was stored")
 
+    def bypass_if_of(self, origin: str, reason: str) -> None:
+        """Ends the miss as a bypass, if it is of this origin."""
+        if self._request.origin == origin:
+            self.report(BYPASS, reason=reason)
+            self.unlock(is_finished=False)
+
     def __del__(self) -> None:
         # At exit, the modules that this needs may be gone.
         with suppress(Exception):
             self.release()
+
+
+def bypass_all_of(origin: str, reason: str) -> None:
+    """Ends the open misses of an origin, so that nobody waits for what will never be published."""
+    # Another thread may add one meanwhile. Those that are left out end with their claims.
+    with suppress(RuntimeError):
+        for miss in list(_open):
+            miss.bypass_if_of(origin, reason)
 
 
 def _release_all() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from kernelcache.entries.entry import KERNEL, Entry, content_digest
+from kernelcache.entries.entry import KERNEL, Content, Entry, content_digest, contents_of
 from kernelcache.entries.key import Key
 from kernelcache.events.event import Event
 
@@ -42,6 +42,8 @@ class Request(NamedTuple):
     is_required: bool = True
     # Asked of an entry before it counts as a hit, for a key that rests on something that is slow to check.
     check: Callable[[Entry], bool] | None = None
+    # For `run --verify`: gives the parts of an entry that every build repeats, or None if its build is not repeatable.
+    comparable: Callable[[Entry], Mapping[str, Content] | None] = contents_of
 
     def has_rejected(self, entry: Entry) -> bool:
         """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""

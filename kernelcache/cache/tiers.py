@@ -49,6 +49,8 @@ class Tiers:
         self.damage: Table[str, str] = Table(TABLE_CAPACITY)
         # The ids and places of those that have been reported.
         self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
+        # The ids that `run --verify` has counted as hits. Such an entry stays out of the table, and may be read again.
+        self.verified: Table[str, bool] = Table(TABLE_CAPACITY)
         # The first tier that has been found to hold entries of format version 1.
         self.place_with_version_1 = ""
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None

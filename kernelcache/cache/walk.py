@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from kernelcache.cache import verifying
 from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, serves
+from kernelcache.cache.closed_origins import closed
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import NEEDS, Entry
@@ -23,20 +25,29 @@ else:
 
 def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
     """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
+    if request.origin in closed:
+        return None
     if request.look:
         return request.look()
-    if (entry := held_in_memory(tiers, request)) and (not request.check or request.check(entry)):
+    if (entry := held_in_memory(tiers, request)) and _may_be_served(entry, request):
         tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
         return entry
     for tier, record in stored(tiers, request, use=True, remotely=remotely):
         entry = record.entry
         name, origin = request.name or entry.name, request.origin or entry.origin
-        seconds = entry.compile_seconds
-        tiers.events.emit(Event(name, origin, HIT, tier.kind, seconds, "", request.role, entry.id, entry.target))
+        hit = Event(name, origin, HIT, tier.kind, entry.compile_seconds, "", request.role, entry.id, entry.target)
+        is_to_verify = verifying.is_under_way() and verifying.is_a_kernel(request, entry)
+        if not is_to_verify:
+            tiers.events.emit(hit)
+        elif not tiers.verified.get(entry.id):
+            tiers.verified.insert(entry.id, True)
+            tiers.events.emit(hit._replace(seconds=0.0))
         tiers.events.note_use(entry.id)
         if tiers.local and NEEDS in entry.labels:
             tiers.local.mark_used(entry.labels[NEEDS].split())
         recording.note(record)
+        if is_to_verify:
+            return entry
         # Another target's build must not be taken for this one's by a request that names it.
         has_own_key = request.accept or entry.key.target != request.key.target
         return tiers.remember(entry.key if has_own_key else request.key, record.entry, len(record.data))
@@ -45,7 +56,8 @@ def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | No
 
 def holds(tiers: Tiers, key: Key) -> bool:
     """Whether `find` would hit. It counts as neither a hit nor a miss."""
-    return bool(tiers.table.get(key) or next(stored(tiers, Request(key), use=False), None))
+    request, entry = Request(key), tiers.table.get(key)
+    return bool((entry and _may_be_served(entry, request)) or next(stored(tiers, request, use=False), None))
 
 
 def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) -> Iterator[tuple[Tier, Record]]:
@@ -70,10 +82,14 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
                     damage = damage or tiers.damage.get(entry_id)
                 if record and request.has_rejected(record.entry):
                     tier.reject(record.entry)
-                elif record and serves(record.entry, request) and (not request.check or request.check(record.entry)):
+                elif record and serves(record.entry, request) and _may_be_served(record.entry, request):
                     if is_to_keep and request.rejected:
                         record = fetching.take_in(tiers, record, replace=True)
                     yield source, record
     # What is built will have another id than a bad sibling, or than another target's or toolchain's build.
     if damage and not has_read_any:
         tiers.damage.insert(request.key.id, damage)
+
+
+def _may_be_served(entry: Entry, request: Request) -> bool:
+    return (request.origin or entry.origin) not in closed and (not request.check or request.check(entry))

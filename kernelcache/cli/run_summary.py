@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kernelcache.cli import layout
+from kernelcache.events.comparisons import DIFFERENT, NOT_COMPARED, Verification
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
 from kernelcache.support.imports import late
@@ -33,11 +34,13 @@ def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
     elif report.totals.is_empty:
         lines.append("nothing went through the cache")
     lines += _missed(report, None if in_full else _MISSES_SHOWN)
-    lines += [f"not cached: {line}" for line in _by_reason(report.with_outcome(BYPASS), in_full)]
-    lines += [f"retraced: {line}" for line in _by_reason(report.with_outcome(RETRACED), in_full)]
+    lines += [f"not cached: {line}" for line in _by_reason(_reasons_for(report, BYPASS), in_full)]
+    lines += [f"retraced: {line}" for line in _by_reason(_reasons_for(report, RETRACED), in_full)]
     lines += [f"not covered: {name}: {why}" for name, why in report.not_covered.items()]
     if report.events_left_out:
         lines.append(f"{counted(report.events_left_out, 'event')} past the limit are only in the total.")
+    if report.verify:
+        lines += _verified(report.verify, in_full)
     return [printable(line) for line in lines]
 
 
@@ -94,11 +97,28 @@ def _missed(report: RunReport, limit: int | None) -> list[str]:
     return lines
 
 
-def _by_reason(events: list[ReportedEvent], in_full: bool) -> list[str]:
-    """Writes a line for each reason, with the kernels that it held for."""
+def _verified(verify: Verification, in_full: bool) -> list[str]:
+    """Names the entries that were not compared, and each that differs with its diff. Ends with the counts."""
+    skipped = [(each.title, each.origin, each.detail) for each in verify.with_verdict(NOT_COMPARED)]
+    lines = [f"not compared: {line}" for line in _by_reason(skipped, in_full)]
+    for each in verify.with_verdict(DIFFERENT):
+        lines.append(f"differs: {each.title} ({', '.join(filter(None, (each.origin, each.id[:8])))})")
+        lines += [f"  {line}" for line in each.detail.split("\n") if line]
+    return [
+        *lines,
+        f"verified: {verify.same:,} same, {verify.different:,} different, {verify.not_compared:,} not compared",
+    ]
+
+
+def _reasons_for(report: RunReport, outcome: str) -> list[tuple[str, str, str]]:
+    return [(event.title, event.origin, event.reason) for event in report.with_outcome(outcome)]
+
+
+def _by_reason(kernels: list[tuple[str, str, str]], in_full: bool) -> list[str]:
+    """Writes a line for each reason, with the kernels that it held for. A kernel is its title, origin and reason."""
     names: dict[tuple[str, str], dict[str, None]] = {}
-    for event in events:
-        names.setdefault((event.origin, event.reason), {})[event.title] = None
+    for title, origin, reason in kernels:
+        names.setdefault((origin, reason), {})[title] = None
     lines = []
     for (origin, reason), all_names in list(names.items())[: None if in_full else _REASONS_SHOWN]:
         shown = list(all_names)[: None if in_full else _NAMES_SHOWN]

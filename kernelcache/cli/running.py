@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
@@ -49,20 +49,25 @@ def run_and_end(
     record: str | None = None,
     *,
     require_warm: bool = False,
+    verify: bool = False,
 ) -> NoReturn:
     """Runs a job, says what it compiled, and ends the process as the job ended."""
     try:
         finished, report, report_fault = run_job(
-            command, settings, job or job_name(command), record=bool(record), report_path=report_path
+            command, settings, job or job_name(command), record=bool(record), report_path=report_path, verify=verify
         )
     except CannotStart as error:
         _say([printable(str(error))])
         sys.exit(error.status)
     lines, total = summary_lines(report, in_full=require_warm), total_line(report)
-    failures = [report_fault, _why_not_warm(report) if require_warm else ""]
+    failures = [report_fault, _why_not_warm(report, finished.observed.journal.failed_adapters) if require_warm else ""]
+    if differences := report.verify.different if report.verify else 0:
+        failures.append(f"--verify fails: {counted(differences, 'entry')} would have hit, and a new build differs")
     lines += filter(None, failures)
     if finished.recording_fault:
         total += f", but {finished.recording_fault}"
+    elif record and differences:
+        total += ", but nothing was recorded, as entries differ"
     elif record:
         total += (
             f", {saving_recordings.save(record, finished.records, settings.signing_key, complete=finished.status == 0)}"
@@ -71,8 +76,10 @@ def run_and_end(
     _end(finished.status or int(any(failures) or bool(finished.recording_fault)))
 
 
-def _why_not_warm(report: RunReport) -> str:
+def _why_not_warm(report: RunReport, failed_adapters: Collection[str]) -> str:
     totals = report.totals
+    if failed_adapters:
+        return f"--require-warm fails, as the adapter for {', '.join(failed_adapters)} failed"
     if totals.misses or totals.bypassed:
         return f"--require-warm fails: {counted(totals.misses, 'miss')}, {totals.bypassed:,} bypassed"
     return "--require-warm fails, as the job asked the cache for nothing" if totals.is_empty else ""

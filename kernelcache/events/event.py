@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL
+from kernelcache.events.comparisons import Comparison
 from kernelcache.events.counters import RUN_VARIABLE, counters_for
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.settings.folder import Folder
@@ -86,6 +87,16 @@ class Events:
                 journal.note(journal.FOLDER, path=self._folder.path, private=self._folder.private)
             for path in bundles:
                 journal.note(journal.BUNDLE, path=path)
+
+    def note_comparison(self, comparison: Comparison) -> None:
+        """Tells `run --verify` its verdict on an entry."""
+        if is_in_a_run():
+            journal.note(journal.COMPARED, **comparison._asdict())
+
+    def note_failed_adapter(self, origin: str, why: str) -> None:
+        """Tells the run that it no longer sees all of an origin's compiles."""
+        if is_in_a_run():
+            journal.note(journal.FAILED, origin=origin, why=why)
 
     def fault(self, topic: Hashable, message: str) -> None:
         """Counts a fault that was worked around, and warns of the first on each topic."""

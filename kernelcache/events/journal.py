@@ -14,7 +14,9 @@ from kernelcache.support import forks
 FILE = "journal"
 # The kinds of line: an event, the start of a compile, an entry that was used, a store or a bundle that was searched.
 EVENT, STARTED, USED, FOLDER, BUNDLE = "event", "started", "used", "folder", "bundle"
-# A job may make new kernels without end, so its journal stops here. The counters go on.
+# And those that decide a run's status: a verdict of `run --verify`, and an adapter's fault.
+COMPARED, FAILED = "compared", "failed"
+# A job may make new kernels without end, so its journal stops here. The counters go on, as do those two.
 MAX_BYTES = 64 << 20
 _MAX_TEXT = 500
 _MAX_REMEMBERED = 100_000
@@ -44,7 +46,7 @@ def _write(runs: str, kind: str, fields: dict[str, object]) -> None:
     for folder in filter(None, runs.split(os.pathsep)):
         # One append is never mixed with another process's.
         with suppress(OSError), open(os.path.join(folder, FILE), "ab", buffering=0) as file:
-            if file.tell() < MAX_BYTES:
+            if file.tell() < MAX_BYTES or kind in (COMPARED, FAILED):
                 file.write(data)
 
 

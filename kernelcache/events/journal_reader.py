@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from kernelcache.events import journal
+from kernelcache.events.comparisons import Comparison
 from kernelcache.events.report import ReportedEvent
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
@@ -29,6 +30,10 @@ class JournalReader:
         # Where its misses were looked for.
         self.folders: dict[Folder, None] = {}
         self.bundles: dict[str, None] = {}
+        # The verdicts of `run --verify`, by their entries' ids.
+        self.comparisons: dict[str, Comparison] = {}
+        # The first fault of each adapter that has failed, by its origin.
+        self.failed_adapters: dict[str, str] = {}
         # By all of their fields but the seconds and the count.
         self._events: dict[ReportedEvent, ReportedEvent] = {}
         # Each with the time when its start was read.
@@ -78,8 +83,11 @@ class JournalReader:
             with open(os.path.join(self._folder, _LIBRARIES_FILE), encoding="utf-8", errors="replace") as file:
                 rows = [line.rstrip("\n").partition("\t") for line in file]
         except OSError:
-            return {}
-        return {name: why for name, _, why in sorted(rows) if why}
+            rows = []
+        failed = {
+            name: f"its adapter failed, and shared nothing more: {why}" for name, why in self.failed_adapters.items()
+        }
+        return {name: why for name, _, why in sorted(rows) if why} | failed
 
     def _take(self, line: dict[str, Any]) -> None:
         if line["kind"] == journal.USED:
@@ -88,6 +96,11 @@ class JournalReader:
             self.folders[Folder(line["path"], line["private"])] = None
         elif line["kind"] == journal.BUNDLE:
             self.bundles[line["path"]] = None
+        elif line["kind"] == journal.COMPARED:
+            new = Comparison._make(line[name] for name in Comparison._fields)
+            self.comparisons[new.id] = max(self.comparisons.get(new.id, new), new, key=lambda each: each.weight)
+        elif line["kind"] == journal.FAILED:
+            self.failed_adapters.setdefault(line["origin"], line["why"])
         else:
             event, which = ReportedEvent.from_json(line), (line["process"], line["compile"])
             if line["kind"] == journal.STARTED:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from kernelcache.events.comparisons import Comparison, Verification
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, OUTCOMES, RETRACED
 
 # Past this many, hits are left out first.
@@ -82,12 +83,15 @@ class RunReport(NamedTuple):
     not_covered: Mapping[str, str]
     events: tuple[ReportedEvent, ...] = ()
     events_left_out: int = 0
+    # None unless it was run with --verify.
+    verify: Verification | None = None
 
     def to_json(self, *, with_events: bool = True) -> dict[str, Any]:
         """Returns the report as JSON's types."""
         data = {name: getattr(self, name) for name in ("id", "job", "host", "started", "seconds", "status")}
         data |= self.totals._asdict() | {"errors": self.errors}
         data |= {"not_covered": list(self.not_covered), "not_covered_because": dict(self.not_covered)}
+        data["verify"] = self.verify and _verification_to_json(self.verify, with_events)
         if with_events:
             data |= {"events": [event._asdict() for event in self.events], "events_left_out": self.events_left_out}
         return data
@@ -110,6 +114,7 @@ class RunReport(NamedTuple):
                 not_covered={_text(name): _text(why) for name, why in data["not_covered_because"].items()},
                 events=tuple(map(ReportedEvent.from_json, data.get("events", ()))),
                 events_left_out=int(_number(data.get("events_left_out", 0))),
+                verify=_verification_in(data["verify"]) if data.get("verify") else None,
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"it is not a run report ({error!r})") from None
@@ -146,6 +151,18 @@ def within_the_limit(events: list[ReportedEvent]) -> tuple[ReportedEvent, ...]:
     """Returns at most MAX_EVENTS of the events, in their order. Hits are the first to be left out."""
     by_worth = sorted(range(len(events)), key=lambda at: (events[at].outcome == HIT, -events[at].seconds))
     return tuple(events[at] for at in sorted(by_worth[:MAX_EVENTS]))
+
+
+def _verification_to_json(verification: Verification, with_entries: bool) -> dict[str, Any]:
+    data = verification._asdict()
+    entries = data.pop("entries")
+    return data | ({"entries": [each._asdict() for each in entries]} if with_entries else {})
+
+
+def _verification_in(data: Mapping[str, Any]) -> Verification:
+    counts = (int(_number(data[name])) for name in ("same", "different", "not_compared"))
+    entries = (Comparison._make(_text(each[name]) for name in Comparison._fields) for each in data.get("entries", ()))
+    return Verification._make([*counts, tuple(entries)])
 
 
 def _text(value: object) -> str:

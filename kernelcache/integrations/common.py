@@ -2,20 +2,22 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
 
+from kernelcache.cache import closed_origins
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import Client, client_of
+from kernelcache.cache.client import Client, client_of, close_origin
 from kernelcache.cache.request import Request
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import Content, Entry, contents_of
 from kernelcache.entries.key import Key
 from kernelcache.errors import CacheMissError
 from kernelcache.integrations.registry import describe_fault, way_out
 
 T = TypeVar("T")
+_MAX_FAULT_CHARACTERS = 300
 
 
 class Uncacheable(Exception):
@@ -31,6 +33,7 @@ def load_or_compile(
     build: Callable[[], T],
     publish: Callable[[Claim, T], object],
     is_required: bool = True,
+    comparable: Callable[[Entry], Mapping[str, Content] | None] = contents_of,
 ) -> T:
     """Returns what `load` makes of a cached entry, or else what the library's own `build` returns.
 
@@ -38,8 +41,12 @@ def load_or_compile(
     the exceptions of `build` reach the caller, and a strict miss if the entry `is_required`.
     """
     client = client_of(None)
+    if client.is_closed(origin):
+        client.bypass(name, origin, closed_origins.REASON)
+        return build()
     try:
-        claim = client.claim(Request(key(), name, origin, in_version_1=False, is_required=is_required))
+        request = Request(key(), name, origin, in_version_1=False, is_required=is_required, comparable=comparable)
+        claim = client.claim(request)
         while claim.entry is not None:
             try:
                 return load(claim.entry)
@@ -64,11 +71,13 @@ def _reason_to_bypass(client: Client, origin: str, error: Exception) -> str:
     if isinstance(error, Uncacheable):
         return str(error)
     report_fault(client, origin, error)
-    return "the adapter failed"
+    return closed_origins.REASON
 
 
 def report_fault(client: Client, origin: str, error: Exception) -> None:
-    """Counts an exception in an adapter, after which the library's own code runs, and warns of the first."""
+    """Counts an exception in an adapter, and warns of the first. This process then shares nothing of that origin."""
+    close_origin(origin)
+    client.events.note_failed_adapter(origin, describe_fault(error)[:_MAX_FAULT_CHARACTERS])
     client.events.fault(
         ("adapter", origin),
         f"the adapter for {origin} failed, so {origin} goes on by itself: {describe_fault(error)}. {way_out(origin)}",

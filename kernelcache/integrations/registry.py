@@ -13,6 +13,7 @@ from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelcache.cache import closed_origins
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import warn_once
@@ -152,6 +153,8 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
         if adapter := BUILT_IN.get(name) or all_adapters().get(name):
             adapter.load()(library)
     except Exception as error:
+        # It may have patched a part of the library, or another of its modules.
+        closed_origins.closed.add(name)
         warn_once(name, f"{name} keeps its own cache: {describe_fault(error)}. {way_out(name)}")
         return name, f"its adapter does not work: {describe_fault(error)}"
     return name, ""

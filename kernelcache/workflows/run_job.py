@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
+from kernelcache.events.comparisons import NOT_COMPARED, VERIFY_VARIABLE, Comparison, verification_of
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
@@ -33,7 +34,7 @@ else:
     shared_runs = late("kernelcache.workflows.shared_runs")
 
 _UNFINISHED = "its compile had not finished"
-_NOT_COMPARED = "it has not been compared with earlier entries"
+_NOT_EXPLAINED = "it has not been compared with earlier entries"
 
 
 class Ran(NamedTuple):
@@ -45,14 +46,16 @@ class Ran(NamedTuple):
     report_fault: str
 
 
-def run_job(command: Sequence[str], settings: Settings, job: str, *, record: bool, report_path: str | None) -> Ran:
+def run_job(
+    command: Sequence[str], settings: Settings, job: str, *, record: bool, report_path: str | None, verify: bool = False
+) -> Ran:
     """Runs a command to its end. Raises CannotStart if it cannot be started.
 
     The report's file is also written as the job goes on, since a scheduler may kill this process together with it.
     """
     if settings.log is not None:
         log_to_stderr(settings.log)
-    reporter = _Reporter(command, job)
+    reporter = _Reporter(command, job, verify)
     folder = None if settings.disable else choose_folder(settings.directory)
 
     def write_so_far(observed: Observed | None) -> None:
@@ -79,6 +82,7 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
             command,
             settings.directory,
             record=record,
+            variables={VERIFY_VARIABLE: "1"} if verify else None,
             on_start=start_prefetch,
             on_news=write_so_far if report_path else None,
         )
@@ -109,11 +113,12 @@ def run_job(command: Sequence[str], settings: Settings, job: str, *, record: boo
 class _Reporter:
     """Makes the reports of one run."""
 
-    def __init__(self, command: Sequence[str], job: str) -> None:
+    def __init__(self, command: Sequence[str], job: str, verify: bool) -> None:
         self._blank = RunReport(
             os.urandom(8).hex(), encodable(job), encodable(os.uname().nodename), time.time(), 0.0, None, Totals(), 0, {}
         )
         self.started = self._blank.started
+        self._verify = verify
         self._masks = Masks(command)
         self._clock_started = time.monotonic()
         self._clock_stopped: float | None = None
@@ -146,13 +151,19 @@ class _Reporter:
             not_covered={name: self._masks.of_free_text(why, name) for name, why in observed.not_covered.items()},
             events=kept,
             events_left_out=len(events) - len(kept),
+            verify=verification_of(map(self._masked, journal.comparisons.values())) if self._verify else None,
         )
+
+    def _masked(self, comparison: Comparison) -> Comparison:
+        if comparison.verdict == NOT_COMPARED:
+            return comparison._replace(detail=self._masks.of_free_text(comparison.detail, comparison.name))
+        return comparison._replace(detail=self._masks.of_key_parts(comparison.detail))
 
     def _with_reason(self, event: ReportedEvent, reasons: dict[str, str]) -> ReportedEvent:
         if event.outcome in (BYPASS, RETRACED):
             return event._replace(reason=self._masks.of_free_text(" ".join(event.reason.split()), event.name))
         if event.outcome == MISS:
-            reason = event.reason or reasons.get(event.id, _NOT_COMPARED)
+            reason = event.reason or reasons.get(event.id, _NOT_EXPLAINED)
             return event._replace(reason=self._masks.of_key_parts(reason))
         return event
 

@@ -86,6 +86,15 @@ def test_an_adapter_that_raises_costs_one_warning(example, cli):
     assert "KERNELCACHE_ADAPTERS=-tinycc" in result.stderr
 
 
+def test_an_adapter_that_raises_after_it_has_patched_shares_nothing(example):
+    python(JOB)
+    wrapped = "\nwhole = install\ndef install(library):\n    whole(library)\n    raise RuntimeError('a later seam')"
+    example.write_text(example.read_text() + wrapped)
+    result = python(JOB)
+    assert result.stdout == "compiling\n42\n"
+    assert "0 hits, 0 misses, 1 bypassed" in result.stderr
+
+
 def test_an_adapter_can_be_turned_off_and_a_misspelt_one_is_named(example, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-tinycc,-tritn")
     result = python(JOB)

@@ -1,0 +1,8 @@
+"""The origins whose adapters have failed in this process. No cache serves or publishes for them any more.
+
+A forked child inherits the list, as it inherits whatever state the fault has left behind.
+"""
+
+REASON = "the adapter failed"
+
+closed: set[str] = set()
