@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from kernelcache.integrations.registry import NotRecognised
@@ -21,12 +22,15 @@ class Seam(NamedTuple):
 
 
 def wrap_all(library: str, *seams: Seam) -> None:
-    """Puts every wrapper in place. If one does not fit, it changes nothing and raises NotRecognised."""
+    """Puts every wrapper in place. It raises NotRecognised if one does not fit. If it raises, nothing changes."""
     for seam in seams:
         if not _fits(seam):
             raise NotRecognised(f"{seam.owner.__name__.rpartition('.')[2]}.{seam.name} of {library} is not recognised")
-    for seam in seams:
-        _wrap(seam)
+    # An owner may refuse, as a compiled class does.
+    with ExitStack() as undoing:
+        for seam in seams:
+            undoing.callback(_wrap(seam))
+        undoing.pop_all()
 
 
 def _fits(seam: Seam) -> bool:
@@ -47,7 +51,9 @@ def _function_of(seam: Seam) -> Any:
     return found.__func__ if isinstance(found, staticmethod | classmethod) else found
 
 
-def _wrap(seam: Seam) -> None:
+def _wrap(seam: Seam) -> Callable[[], None]:
+    """Puts a wrapper in place, and returns what takes it away again."""
+    is_inherited = seam.name not in vars(seam.owner)
     found, original = inspect.getattr_static(seam.owner, seam.name), _function_of(seam)
 
     @functools.wraps(original)
@@ -56,3 +62,4 @@ def _wrap(seam: Seam) -> None:
 
     is_described = isinstance(found, staticmethod | classmethod)
     setattr(seam.owner, seam.name, type(found)(replacement) if is_described else replacement)
+    return lambda: delattr(seam.owner, seam.name) if is_inherited else setattr(seam.owner, seam.name, found)

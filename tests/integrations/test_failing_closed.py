@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 import kernelcache as kc
+from kernelcache.integrations.registry import NotRecognised
+from kernelcache.integrations.seams import Seam, wrap_all
 from tests.artifacts import key
 from tests.processes import PRELUDE, finish, run, start
 
@@ -64,3 +68,21 @@ def test_a_job_whose_adapter_failed_does_not_pass_for_warm(folder, cli):
     printed = cli("run", "--require-warm", "--", sys.executable, "-c", PRELUDE + FAULT + "claim('a'), fail()", status=1)
     assert "1 hit, 0 misses, 1 error" in printed
     assert "its seam has moved" in cli("report", "--json")["not_covered_because"]["mylib"]
+
+
+@pytest.mark.parametrize(("last", "error"), [((dict, "moved"), NotRecognised), ((dict, "get"), TypeError)])
+def test_seams_are_patched_all_or_not_at_all(last, error):
+    class Base:
+        def inherited(self):
+            return "the library's"
+
+    class Library(Base):
+        @staticmethod
+        def own():
+            return "the library's"
+
+    seams = [(Library, "own"), (Library, "inherited"), last]
+    with pytest.raises(error):
+        wrap_all("mylib", *(Seam(*each, lambda original, *arguments: "ours") for each in seams))
+    assert Library().own() == Library().inherited() == "the library's"
+    assert "inherited" not in vars(Library)
