@@ -84,5 +84,6 @@ def is_a_kernel(request: Request, found: Entry) -> bool:
 
 
 def _note(tiers: Tiers, request: Request, stored: Entry, verdict: str, detail: str) -> None:
-    name, origin = request.name or stored.name, request.origin or stored.origin
+    # A request may know less of the name than the compile showed.
+    name, origin = stored.name or request.name, request.origin or stored.origin
     tiers.events.note_comparison(Comparison(name, origin, stored.id, verdict, detail))

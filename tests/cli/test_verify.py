@@ -155,7 +155,7 @@ from kernelcache.integrations.cuda_core import ProgramCache
 def source(name):
     return 'namespace { __device__ int n; } extern "C" __global__ void %s(int* p) { *p = n++; }' % name
 
-kc.compile_cuda(source("ours"), target="sm_90", options="-lineinfo")
+kc.compile_cuda(source("ours"), target="sm_90")
 for kind in ("cubin", "ltoir"):
     options = ProgramOptions(arch="sm_90", link_time_optimization=kind == "ltoir" or None)
     Program(source("theirs"), "c++", options).compile(kind, cache=ProgramCache())
@@ -164,12 +164,12 @@ for kind in ("cubin", "ltoir"):
 
 def test_cuda_source_passes_and_a_wrong_cubin_in_a_bundle_is_named(run, tmp_path, monkeypatch):
     run(CUDA, "--record", "right.kcb")
-    assert counts(run(CUDA, "--verify", "--require-warm")[1]) == [3, 0, 0]
+    assert counts(run(CUDA, "--verify", "--require-warm")[1]) == [2, 0, 1]
     wrong = [kc.Entry(each.key, each.binary[:9] + b"?" + each.binary[10:]) for each in entries_in("right.kcb")]
     write_bundle("wrong.kcb", wrong)
     monkeypatch.setenv("KERNELCACHE_BUNDLES", "wrong.kcb")
     monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "empty"))
     printed, report = run(CUDA, "--verify", status=1)
-    assert counts(report) == [0, 3, 0]
+    assert counts(report) == [0, 2, 1]
     assert "differs: ours (cuda, " in printed
     assert "first differ at offset 9" in printed

@@ -1,4 +1,5 @@
 import pytest
+from cuda.core import Program, ProgramOptions
 
 import kernelcache as kc
 from kernelcache.integrations.cuda_core import ProgramCache
@@ -87,3 +88,47 @@ def test_a_failed_compile_holds_nobody_up(folder):
 def test_turned_off_it_leaves_the_folder_alone(folder):
     assert run(JOB, env={"KERNELCACHE_ADAPTERS": "-cuda.core", "KERNELCACHE_STRICT": 1})[0][0]
     assert not folder.exists()
+
+
+def compiled(source, cache=None, **options):
+    return bytes(Program(source, "c++", ProgramOptions(arch="sm_90", **options)).compile("cubin", cache=cache).code)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        '#include "n.h"',
+        '#include "{folder}/n.h"',
+        "#include HEADER",
+        '#if __has_include("two")\n#define N 2\n#else\n#define N 1\n#endif',
+    ],
+)
+def test_a_program_that_reads_files_which_the_key_lacks_is_bypassed(folder, tmp_path, monkeypatch, counted, start):
+    monkeypatch.chdir(tmp_path)
+    source = start.format(folder=tmp_path) + "\n__global__ void k(int* p) { *p = N; }"
+    results = []
+    for number in (1, 2):
+        (tmp_path / "n.h").write_text(f"#define N {number}")
+        results.append(compiled(source, ProgramCache(kc.Cache(strict=True)), define_macro='HEADER="n.h"'))
+        assert results[-1] == compiled(source, define_macro='HEADER="n.h"')
+        (tmp_path / "two").touch()
+    assert results[0] != results[1]
+    assert (counted("bypassed"), len(kc.Cache())) == (2, 0)
+
+
+def test_the_clock_is_a_bypass_and_a_comment_is_not(folder, counted):
+    compiled("__device__ char built[] = WHEN;", ProgramCache(), define_macro="WHEN=__TIME__")
+    compiled('// #include "n.h"\n__global__ void k() {}', ProgramCache(), lineinfo=True, max_register_count=64)
+    assert (counted("bypassed"), counted("compiles")) == (1, 1)
+
+
+def test_nothing_is_shared_if_its_keys_cannot_be_watched(folder):
+    run(JOB)
+    unwatched = """
+    from cuda.core.utils import _program_cache as keys
+    from kernelcache.integrations.cuda_core import ProgramCache
+    ProgramCache()
+    keys.make_program_cache_key = keys.make_program_cache_key.__wrapped__"""
+    (_, hits, _), warnings = run(unwatched + JOB)
+    assert hits == 0
+    assert "not recognised" in warnings
