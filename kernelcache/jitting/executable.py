@@ -59,7 +59,7 @@ class Executable:
         ]
         first = self._layout(arrays, layouts.strides_of(arrays))
         self._plan, self._strides = first.plan, first.strides
-        kernels.obtain(self._plan.launches)
+        kernels.obtain(self._plan)
 
     def __repr__(self) -> str:
         return f"<Executable {self._kernels.name} for {self.target}, {self.launch_count} launches>"
@@ -229,7 +229,7 @@ class Executable:
             raise ArgumentError(f"{kernels.name} was compiled for {self.target}, which does not run on {device}")
         with kernels.timed("trace"):
             plan: Plan = make_plan(graph, layout.strides, shared) if shared else layout.plan
-        kernels.obtain(plan.launches)
+        kernels.obtain(plan)
         with device.current():
             constants = [uploaded(values, device) for values in graph.constants]
             runner = Runner(plan, kernels, device, len(graph.inputs), constants)

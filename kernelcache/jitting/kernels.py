@@ -1,8 +1,9 @@
 """The binaries of a plan's kernels: looked up or compiled, then loaded, and replaced if they do not load."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.loading import load_or_rebuild
@@ -13,13 +14,15 @@ from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import LINE, POSITION, Entry
 from kernelcache.jitting import remembered_plans
 from kernelcache.jitting.codegen.job import make_job
-from kernelcache.jitting.devices.device import Device, Launcher
+from kernelcache.jitting.devices.device import Device, IndexCheck, Launcher
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
+from kernelcache.jitting.planning.plan import Check, Launch, Plan, make_plan
 from kernelcache.jitting.tracing.nodes import Graph, Shape
 from kernelcache.support.table import Table
 from kernelcache.support.threads import side_by_side
+
+T = TypeVar("T")
 
 ORIGIN = "jit"
 
@@ -63,7 +66,12 @@ class Kernels:
         memo.remember(plan, [self._job(launch.kernel).key.parts["source"] for launch in plan.launches])
         return plan
 
-    def obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
+    def obtain(self, plan: Plan) -> None:
+        """Looks up or compiles each kernel that a plan needs on this target."""
+        carrier = plan.carrier_of_check if is_cuda(self.target) else None
+        self._obtain([*plan.launches, carrier] if carrier else plan.launches)
+
+    def _obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
         """Looks each kernel up, and compiles the missing ones side by side. Returns whether it compiled any."""
         requests: dict[Kernel, Request] = {}
         with self.timed("lookup"):
@@ -91,14 +99,27 @@ class Kernels:
         return compiled
 
     def launcher(self, launch: Launch, geometry: Geometry, device: Device) -> Launcher:
-        """Loads a launch's kernel on a device. One that the device refuses is built again."""
+        """Returns a function that runs a launch's kernel on a device."""
+        return self._load(launch, device, lambda module, name: device.launcher(module, name, launch.kernel, geometry))
 
-        def load(entry: Entry) -> Launcher:
+    def index_check(self, step: Check, plan: Plan, device: Device) -> IndexCheck:
+        """Returns a function that does one of a plan's checks on a device."""
+
+        def made(module: Any, symbol: str) -> IndexCheck:
+            return device.index_check(module, symbol, step.indices, step.size)
+
+        carrier = plan.carrier_of_check if is_cuda(self.target) else None
+        return self._load(carrier, device, made) if carrier else made(None, "")
+
+    def _load(self, launch: Launch, device: Device, use: Callable[[Any, str], T]) -> T:
+        """Loads a launch's kernel, and returns `use(module, symbol)`. One that the device refuses is built again."""
+
+        def load(entry: Entry) -> T:
             with self.timed("load"):
-                return device.launcher(device.load(entry), self._job(launch.kernel).symbol, launch.kernel, geometry)
+                return use(device.load(entry), self._job(launch.kernel).symbol)
 
         def another(rejected: tuple[Entry, ...]) -> Obtained:
-            compiled = self.obtain([launch], rejected)
+            compiled = self._obtain([launch], rejected)
             return Obtained(self.entries[launch.kernel], compiled)
 
         return load_or_rebuild(Obtained(self.entries[launch.kernel], False), load, another, self.client, device)

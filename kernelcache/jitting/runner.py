@@ -8,7 +8,6 @@ from kernelcache.jitting.planning.geometry import geometry_of
 from kernelcache.jitting.planning.memory import Buffer
 from kernelcache.jitting.planning.plan import Check, Launch, Matmul, Plan, PlanStep
 from kernelcache.jitting.planning.strided_matmul import without_matrix_copies
-from kernelcache.jitting.tracing.dtypes import INT64
 
 
 class Step(NamedTuple):
@@ -36,7 +35,7 @@ class Runner:
         self.steps: list[Step] = []
         last_use: dict[Buffer, Step] = {}
         for planned in without_matrix_copies(plan.steps) if device.multiplies_strided else plan.steps:
-            action = _action(planned, kernels, device)
+            action = _action(planned, plan, kernels, device)
             step = Step([], action, [buffer.index for buffer in planned.buffers], planned.numbers, [])
             self.steps.append(step)
             for buffer in planned.buffers:
@@ -65,10 +64,10 @@ class Runner:
             return [view(arrays[index]) if view else arrays[index] for index, view in self.outputs]
 
 
-def _action(step: PlanStep, kernels: Kernels, device: Device) -> Launcher | None:
+def _action(step: PlanStep, plan: Plan, kernels: Kernels, device: Device) -> Launcher | None:
     if isinstance(step, Launch):
         return _launch(step, kernels, device)
-    return _matmul(step, device) if isinstance(step, Matmul) else _check(step, device)
+    return _matmul(step, device) if isinstance(step, Matmul) else _check(step, plan, kernels, device)
 
 
 def _launch(launch: Launch, kernels: Kernels, device: Device) -> Launcher | None:
@@ -83,16 +82,15 @@ def _matmul(step: Matmul, device: Device) -> Launcher | None:
     return lambda buffers: device.matmul(left(buffers[0]), right(buffers[1]), buffers[2])
 
 
-def _check(step: Check, device: Device) -> Launcher | None:
-    as_numpy, view, size = device.as_numpy, device.view_of(step.indices), step.size
-    if as_numpy is None or 0 in step.indices.shape:
+def _check(step: Check, plan: Plan, kernels: Kernels, device: Device) -> Launcher | None:
+    if 0 in step.indices.shape:
         return None
+    find = kernels.index_check(step, plan, device)
 
     def check(buffers: tuple[Any, ...]) -> None:
-        # NumPy too takes every index as an int64, in which the largest unsigned ones are negative.
-        indices = as_numpy(view(buffers[0])).astype(INT64, copy=False)
-        if indices.min() < -size or indices.max() >= size:
-            first = indices[(indices < -size) | (indices >= size)][0]
-            raise IndexError(f"index {first} is out of bounds for axis {step.axis} with size {size}, at {step.line}")
+        if (index := find(buffers[0])) is not None:
+            raise IndexError(
+                f"index {index} is out of bounds for axis {step.axis} with size {step.size}, at {step.line}"
+            )
 
     return check

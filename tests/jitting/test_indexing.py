@@ -178,24 +178,6 @@ def test_other_bad_indices_raise_index_error_as_in_numpy(function):
             each(TABLE, IDS)
 
 
-def test_on_a_gpu_a_read_out_of_range_is_the_nearest_and_a_write_is_dropped(backend):
-    if backend.to_device is np.copy:
-        return
-
-    def touch(written, summed, table, ids):
-        written[ids] = table[ids]
-        np.add.at(summed, ids, table[0])
-        return table[ids]
-
-    ids = np.array([11, 2, -12, 2**63 - 1, -(2**63), 1000, -1])
-    written, summed = backend.put([TABLE * 0, TABLE * 0])
-    read = backend.get(kc.jit(touch)(written, summed, *backend.put([TABLE, ids])))
-    np.testing.assert_array_equal(read, TABLE[[10, 2, 0, 10, 0, 10, 10]])
-    touched = np.isin(np.arange(11), [2, 10])[:, None]
-    np.testing.assert_array_equal(backend.get(written), TABLE * touched)
-    np.testing.assert_array_equal(backend.get(summed), TABLE[0] * touched)
-
-
 def test_new_sizes_and_index_values_compile_nothing(folder, counted):
     def everything(table, ids):
         table[ids] = np.tril(table[ids], len(ids)).cumsum(1)

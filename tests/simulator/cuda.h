@@ -6,6 +6,7 @@ extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 unsigned long long sim_shuffle_xor(unsigned mask, unsigned long long bits, int distance);
+void sim_fail_assertion();
 double sim_ptx(const char* instruction, double operand);
 int sim_run(void (*thread)(void**), void** arguments, Index grid, unsigned threads);
 }
@@ -16,6 +17,7 @@ int sim_run(void (*thread)(void**), void** arguments, Index grid, unsigned threa
 #define __launch_bounds__(...)
 // Blocks run one after another, so one copy serves them all.
 #define __shared__ static
+#define assert(condition) ((condition) ? (void)0 : sim_fail_assertion())
 #define asm(...) out = sim_ptx(#__VA_ARGS__, in)
 
 inline float __int_as_float(int bits) {

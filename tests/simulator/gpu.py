@@ -28,6 +28,7 @@ POISON = 0xFF
 STRICT_ALIGNMENT = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 # Linking with libstdc++, which nothing here uses, would take twice as long as compiling a kernel.
 LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
+ASSERTION = 4
 FAILURES = {-1: "arguments do not fit the parameters", 1: "deadlock", 2: "bad shuffle", 3: "bad grid"}
 
 
@@ -216,6 +217,8 @@ class Module:
             pointers = (ctypes.c_void_p * len(values))(*[each.ctypes.data for each in values])
             sizes = (ctypes.c_int * len(values))(*[each.itemsize for each in values])
             status = self.library[f"launch_{symbol}"](pointers, sizes, len(values), *grid, *block)
+            if status == ASSERTION:
+                raise driver_error(710)
             assert status == 0, FAILURES[status]
             simulator.launches.append(
                 Launched(self.device, symbol, self.source, grid, arguments, simulator.streams.current)

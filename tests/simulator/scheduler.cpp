@@ -12,7 +12,7 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 constexpr unsigned kMaxThreads = 1024, kWarp = 32, kStackBytes = 64 * 1024;
-enum Status { kFine, kDeadlock, kBadShuffle, kBadGrid };
+enum Status { kFine, kDeadlock, kBadShuffle, kBadGrid, kAssertion };
 
 struct Barrier { unsigned arrived, generation; };
 struct Fiber {
@@ -105,6 +105,8 @@ unsigned long long sim_shuffle_xor(unsigned mask, unsigned long long bits, int d
   wait_at(warp_barriers[self / kWarp], kWarp);
   return bits;
 }
+
+void sim_fail_assertion() { status = kAssertion; }
 
 double sim_ptx(const char* instruction, double operand) {
   if (std::strstr(instruction, "\"cvt.f32.f16 ")) return half_value(operand);

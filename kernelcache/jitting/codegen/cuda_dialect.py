@@ -12,7 +12,7 @@ keeps what it has loaded or computed for its HELD elements in registers.
 
 from functools import lru_cache
 
-from kernelcache.jitting.codegen import cuda_library
+from kernelcache.jitting.codegen import cuda_check, cuda_library
 from kernelcache.jitting.codegen.dialect import Accumulator, Dialect, Pass, block, loop_nest, subscripted
 from kernelcache.jitting.codegen.passes import carried_words, schedule_of
 from kernelcache.jitting.codegen.scalars import STORED_TYPES
@@ -117,8 +117,8 @@ class _Cuda:
         return f"kc_body<{pack_width(kernel) if dense else 1}>"
 
     def caller(self, kernel: Kernel, symbol: str) -> list[str]:
-        """Returns no lines: the variants are launched directly."""
-        return []
+        """Returns the check of indices, if the kernel takes any from an array. The variants are launched directly."""
+        return [cuda_check.check_function(self.entry_point, symbol)] if kernel.indexes_by_array else []
 
     def element(self, kernel: Kernel, array: int, *, written: bool) -> str:
         """Returns an element of the thread's pack, or of the array itself if it does not vary along the last loop."""

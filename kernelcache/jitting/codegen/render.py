@@ -22,7 +22,8 @@ KC_INLINE double kc_corrected(double sum, double lost) {
   return lost - lost == 0 ? sum + lost : sum;
 }"""
 
-# A read outside an axis takes the nearest element, and a write there is dropped, so no index reaches other memory.
+# Indices are checked before a kernel runs. These keep it inside its arrays even if another thread changes them
+# meanwhile, and drop the writes that `_last_of_repeats` moves out of range.
 _INDEXING = """KC_INLINE int kc_inside(long long index, long long size) { return index >= -size && index < size; }
 KC_INLINE long long kc_nearest(long long index, long long size) {
   index = index < 0 ? index + size : index;

@@ -14,11 +14,12 @@ from kernelcache.compilers.cc.levels import host_runs, host_target
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import DeviceError, LoadError
 from kernelcache.jitting.codegen import c_call, c_python
-from kernelcache.jitting.devices.device import Launcher
+from kernelcache.jitting.devices.device import IndexCheck, Launcher
 from kernelcache.jitting.devices.views import replayed
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
-from kernelcache.jitting.tracing.dtypes import HostArray
+from kernelcache.jitting.planning.memory import View
+from kernelcache.jitting.tracing.dtypes import INT64, HostArray
 from kernelcache.support import forks
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
@@ -36,7 +37,6 @@ class Cpu:
 
     empty: Any = staticmethod(np.empty)
     view_of: Any = staticmethod(replayed)
-    as_numpy: Any = staticmethod(np.asarray)
     multiplies_strided = True
 
     def __init__(self) -> None:
@@ -95,6 +95,20 @@ class Cpu:
             raise LoadError(f"it has no function {symbol}") from error
         self.builtins = builtins
         return builtins.launcher(c_call.pack(kernel, geometry))
+
+    def index_check(self, module: Any, symbol: str, indices: View, size: int) -> IndexCheck:
+        """Returns a function that compares these indices with an axis of this size."""
+        view = replayed(indices)
+        return lambda buffer: first_outside(view(buffer), size)
+
+
+def first_outside(indices: HostArray, size: int) -> int | None:
+    """Returns the first index that is outside an axis of this size, or None."""
+    # NumPy too takes every index as an int64, in which the largest unsigned ones are negative.
+    indices = np.asarray(indices, INT64)
+    if indices.min() >= -size and indices.max() < size:
+        return None
+    return int(indices[(indices < -size) | (indices >= size)][0])
 
 
 def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:

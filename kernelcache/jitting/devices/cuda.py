@@ -11,12 +11,15 @@ import numpy as np
 
 from kernelcache.compilers.gpu import Gpu, current_gpu, import_cupy
 from kernelcache.errors import DeviceError
+from kernelcache.jitting.codegen.cuda_check import CHECK
 from kernelcache.jitting.codegen.cuda_dialect import THREADS
+from kernelcache.jitting.devices.cuda_indices import sweeps
 from kernelcache.jitting.devices.cuda_launch import can_be_dense, configure
-from kernelcache.jitting.devices.device import Launcher
+from kernelcache.jitting.devices.device import IndexCheck, Launcher
 from kernelcache.jitting.devices.views import replayed
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
+from kernelcache.jitting.planning.memory import View
 from kernelcache.jitting.tracing.dtypes import INT64, TYPES, DType, HostArray
 
 # CUDA's handles for the legacy default stream, and for the default stream of whichever thread uses it.
@@ -32,7 +35,6 @@ _MATMUL = "CuPy does not call cuBLAS", "capture with torch tensors, or leave the
 class Launching(ABC):
     """What a GPU does in the same way for every array library."""
 
-    as_numpy = None
     multiplies_strided = False
 
     @abstractmethod
@@ -49,6 +51,14 @@ class Launching(ABC):
     @abstractmethod
     def address(self, array: Any) -> int:
         """Returns the device address of an array's first element."""
+
+    @abstractmethod
+    def pinned_word(self) -> HostArray:
+        """Allocates one uninitialized int64 in pinned memory, which a kernel can write at the host's address."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Waits for the work that the current stream has."""
 
     @abstractmethod
     def is_capturing(self) -> bool:
@@ -90,6 +100,30 @@ class Launching(ABC):
                 function(grid, (THREADS,), (*map(np.uint64, addresses), *numbers, *integers, *last))
 
         return launch
+
+    def index_check(self, module: Any, symbol: str, indices: View, size: int) -> IndexCheck:
+        """Returns a function that compares these indices with an axis of this size, and waits for the answer.
+
+        No Python runs in a CUDA graph's replay, so there a bad index fails a device-side assertion, as in torch.
+        """
+        function, launches = self.function(module, symbol + CHECK), list(sweeps(indices, size))
+
+        def launch(buffer: Any, found: int) -> None:
+            for grid, offset, integers in launches:
+                function(grid, (THREADS,), (np.uint64(self.address(buffer) + offset), *integers, np.uint64(found)))
+
+        def check(buffer: Any) -> int | None:
+            if self.is_capturing():
+                self.keep_if_capturing(function, buffer)
+                launch(buffer, 0)
+                return None
+            found = self.pinned_word()
+            found[0] = 0
+            launch(buffer, found.ctypes.data)
+            self.wait()
+            return int(found[0]) or None
+
+        return check
 
 
 class CudaDevice(Gpu, Launching):
@@ -168,6 +202,14 @@ class CudaDevice(Gpu, Launching):
             raise DeviceError(
                 f"a matrix product needs cuBLAS ({error}); install kernelcache's cuda12 or cuda13 extra"
             ) from error
+
+    def pinned_word(self) -> HostArray:
+        """Allocates one uninitialized int64 from CuPy's pool of pinned memory."""
+        return np.ndarray((1,), INT64, self._cupy.cuda.alloc_pinned_memory(INT64.itemsize))
+
+    def wait(self) -> None:
+        """Waits for the work that CuPy's current stream on this GPU has."""
+        self._cupy.cuda.get_current_stream(self.index).synchronize()
 
     def is_capturing(self) -> bool:
         """Whether CuPy's current stream on this GPU is being captured."""

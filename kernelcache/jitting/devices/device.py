@@ -12,6 +12,8 @@ from kernelcache.jitting.tracing.dtypes import DType, HostArray
 
 # Starts a kernel, given the buffer of each of its arrays, and then its numbers as NumPy scalars.
 Launcher = Callable[[tuple[Any, ...]], None]
+# Given the buffer of some indices, returns one that is out of range, or None.
+IndexCheck = Callable[[Any], int | None]
 
 
 class Device(Protocol):
@@ -20,10 +22,6 @@ class Device(Protocol):
     @property
     def target(self) -> str:
         """The target to compile for, such as x86-64-v3 or sm_90."""
-
-    @property
-    def as_numpy(self) -> Callable[[Any], HostArray] | None:
-        """A function that gives an integer array's memory as a NumPy array, or None if the host cannot read it."""
 
     @property
     def multiplies_strided(self) -> bool:
@@ -64,3 +62,9 @@ class Device(Protocol):
 
     def launcher(self, module: Any, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
         """Returns a function that runs `symbol`, from a module that `load` returned, with this geometry."""
+
+    def index_check(self, module: Any, symbol: str, indices: View, size: int) -> IndexCheck:
+        """Returns a function that compares these indices with an axis of this size.
+
+        A GPU needs the module and symbol of a kernel that indexes by an array, and a CPU ignores them.
+        """

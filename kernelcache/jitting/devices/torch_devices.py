@@ -13,8 +13,8 @@ from kernelcache.compilers.gpu import runs_on
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, DeviceError
 from kernelcache.jitting.devices import cuda, cuda_driver
-from kernelcache.jitting.devices.cpu import CPU
-from kernelcache.jitting.devices.device import Launcher
+from kernelcache.jitting.devices.cpu import CPU, first_outside
+from kernelcache.jitting.devices.device import IndexCheck, Launcher
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.planning.memory import View, contiguous_strides
@@ -92,8 +92,6 @@ class _TorchDevice:
 class TorchCpu(_TorchDevice):
     """This machine's processor, with torch tensors."""
 
-    # Unlike `Tensor.numpy`, it leaves the tensor free to be resized.
-    as_numpy: Any = staticmethod(np.from_dlpack)
     multiplies_strided = True
 
     def __str__(self) -> str:
@@ -125,6 +123,12 @@ class TorchCpu(_TorchDevice):
         run, count = CPU.launcher(module, symbol, kernel, geometry), len(kernel.arrays)
         # A NumPy scalar holds its value just where an array holds its address, so the C takes either.
         return lambda objects: run((*[np.uintp(each.data_ptr()) for each in objects[:count]], *objects[count:]))
+
+    def index_check(self, module: Any, symbol: str, indices: View, size: int) -> IndexCheck:
+        """Returns a function that compares these indices with an axis of this size."""
+        view = self.view_of(indices)
+        # Unlike `Tensor.numpy`, DLPack leaves the tensor free to be resized.
+        return lambda buffer: first_outside(np.from_dlpack(view(buffer)), size)
 
 
 class TorchGpu(_TorchDevice, cuda.Launching):
@@ -207,6 +211,15 @@ class TorchGpu(_TorchDevice, cuda.Launching):
             context.launch(function, grid, block[0], current_stream(self.index), arguments)
 
         return launch
+
+    def pinned_word(self) -> HostArray:
+        """Allocates one uninitialized int64 from torch's pool of pinned memory."""
+        word: HostArray = self._torch.empty((1,), dtype=self._torch.int64, device="cpu", pin_memory=True).numpy()
+        return word
+
+    def wait(self) -> None:
+        """Waits for the work that torch's current stream has."""
+        self._torch.cuda.current_stream(self.index).synchronize()
 
     def is_capturing(self) -> bool:
         """Whether torch's current stream is being captured."""

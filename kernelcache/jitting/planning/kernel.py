@@ -86,6 +86,16 @@ class Kernel(NamedTuple):
         return dict(sorted([(value.operands[0], len(value.indices)) for value in self.values if value.op in INDEXING]))
 
     @property
+    def indexes_by_array(self) -> bool:
+        """Whether an index of a gather or a scatter comes from an array, and not from numbers and positions alone."""
+        from_array: list[bool] = []
+        for value in self.values:
+            if value.op in INDEXING and any(from_array[at] for at in value.indices):
+                return True
+            from_array.append(value.op in ("load", "gather") or any(from_array[at] for at in value.inputs))
+        return False
+
+    @property
     def scattered(self) -> int | None:
         """The array that it writes at indices, if any. A scatter is a kernel's last value."""
         last = self.values[-1]

@@ -59,7 +59,7 @@ class Matmul(NamedTuple):
 
 
 class Check(NamedTuple):
-    """A step that raises IndexError if an index is outside its axis. A GPU skips it, so that no call waits."""
+    """A step that raises IndexError if an index is outside its axis. On a GPU the call waits for it."""
 
     indices: View
     axis: int
@@ -77,6 +77,17 @@ class Check(NamedTuple):
 
 PlanStep = Launch | Matmul | Check
 
+# The smallest kernel that indexes by an array. It is loaded, and never run.
+_GATHER = Kernel(
+    rank=1,
+    reduced=0,
+    by_columns=False,
+    arrays=(Array("int64", ()), Array("int64", (0,)), Array("int64", (0,))),
+    numbers=(),
+    values=(Value("load", "int64", (1,)), Value("gather", "int64", (0, 0))),
+    stores=((2, 1),),
+)
+
 
 class Plan(NamedTuple):
     """The steps that carry out a graph, in order, and the views that are its results."""
@@ -91,6 +102,17 @@ class Plan(NamedTuple):
     def launches(self) -> list[Launch]:
         """The steps that run a kernel."""
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def carrier_of_check(self) -> Launch | None:
+        """The launch whose CUDA module has the function that checks indices, or None if the plan checks none.
+
+        NumPy also checks the indices of a gather whose result is not used, for which the plan has no launch.
+        """
+        if not any(isinstance(step, Check) for step in self.steps):
+            return None
+        indexing = (launch for launch in self.launches if launch.kernel.indexes_by_array)
+        return next(indexing, Launch(_GATHER, (0,), (), (), (), 0, ""))
 
     @property
     def computing_steps(self) -> list[Launch | Matmul]:
