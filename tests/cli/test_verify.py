@@ -153,7 +153,7 @@ from cuda.core import Program, ProgramOptions
 from kernelcache.integrations.cuda_core import ProgramCache
 
 def source(name):
-    return 'namespace { __device__ int n; } extern "C" __global__ void %s(int* p) { *p = n++; }' % name
+    return '__device__ int n; extern "C" __global__ void %s(int* p) { *p = n++; }' % name
 
 kc.compile_cuda(source("ours"), target="sm_90")
 for kind in ("cubin", "ltoir"):

@@ -10,7 +10,7 @@ from kernelcache.entries.entry import BINARY, Content, Entry, contents_of
 _ONE_OFF_NAME = re.compile(rb"_INTERNAL_|_GLOBAL__N_")
 _LINE_TABLE = re.compile(rb"\.debug_line|\n\s*\.file\s")
 _SOURCE_PATH = re.compile(rb"\0/[^\0]{1,4096}\.(?:cu|cuh|h|hpp|inl)\0|/include/")
-_CODE_OR_DATA = re.compile(r"\.text|\.nv\.constant\d+|\.nv\.global\.init")
+_CODE_OR_DATA = re.compile(r"(?:\.rela?)?(?:\.text|\.nv\.(?:constant\d+|global\.init|info|shared))")
 
 
 def repeatable_parts(entry: Entry) -> Mapping[str, Content] | None:
@@ -31,12 +31,13 @@ def repeatable_parts(entry: Entry) -> Mapping[str, Content] | None:
 
 
 def _code_and_data(cubin: bytes) -> dict[str, bytes]:
-    """Returns a cubin's sections that a GPU runs or reads. One with a one-off name goes by its position."""
+    """Returns a cubin's sections that a GPU runs or reads, or that say how to load those."""
     from elftools.elf.elffile import ELFFile
 
     sections: dict[str, bytes] = {}
     for section in ELFFile(io.BytesIO(cubin)).iter_sections():
         if kind := _CODE_OR_DATA.match(section.name):
+            # One with a one-off name goes by its position.
             is_one_off = _ONE_OFF_NAME.search(section.name.encode())
             sections[f"{kind[0]} {len(sections)}" if is_one_off else section.name] = section.data()
     return sections
