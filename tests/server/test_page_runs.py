@@ -8,6 +8,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.events import run_log
+from kernelcache.events.comparisons import Comparison, verification_of
 from kernelcache.server.page.hit_rate import format_rate
 from kernelcache.settings.folder import Folder
 from kernelcache.workflows import shared_runs
@@ -149,3 +150,16 @@ def test_the_chart_and_the_list_of_runs(page, service):
 def test_a_rate_is_100_percent_only_of_all_and_0_only_of_none():
     rates = [format_rate(hits, 100_000) for hits in (0, 1, 25_000, 99_999, 100_000)]
     assert rates == ["0%", "0.1%", "25%", "99.9%", "100%"]
+
+
+def test_a_run_shows_what_was_retraced_and_what_verify_found(page, service):
+    verify = verification_of([Comparison("gemm", "triton", "0" * 64, "different", "-<b>old\n+new")])
+    add_reports(service, report("checked", event("step", "retraced", 0.0, "a custom op"), verify=verify))
+    page.goto("/?view=runs")
+    assert page.inner_text("#run-list [data-label=retraced]") == "1"
+    assert "1 different" in page.inner_text("#run-list")
+    follow(page, "checked")
+    assert "0 bypassed, 1 retraced" in page.inner_text("#hit-rate")
+    assert "a custom op" in page.inner_text("#kernels")
+    assert "-<b>old\n+new" in page.inner_text("#verified pre")
+    assert fits_a_phone(page)
