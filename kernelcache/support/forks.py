@@ -16,12 +16,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from kernelcache.support.locks import Lock
+
 
 class _Gate:
     """Keeps forks out of `with gate():` blocks. Any number of threads can be inside, and a thread can nest it.
 
-    Each thread has a lock of its own, and a fork takes them all. Entering and leaving are then one call each into
-    C, so a KeyboardInterrupt cannot land halfway through either.
+    Each thread has a lock of its own, and a fork takes them all. Entering and leaving are then one step each, so a
+    KeyboardInterrupt cannot land halfway through either.
     """
 
     def __init__(self) -> None:
@@ -29,11 +31,13 @@ class _Gate:
         # Run before each fork, once no other thread is inside.
         self.when_empty: list[Callable[[], None]] = []
         os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._start)
+        # A signal that arrives during the fork interrupts the first hook after it.
+        os.register_at_fork(after_in_parent=self._reopen)
 
-    def __call__(self) -> "threading.RLock":
-        lock: threading.RLock | None = getattr(self._thread, "lock", None)
+    def __call__(self) -> Lock:
+        lock: Lock | None = getattr(self._thread, "lock", None)
         if lock is None:
-            lock = threading.RLock()
+            lock = Lock()
             with self._forking:
                 self._locks.add(lock)
             self._thread.lock = lock
@@ -41,25 +45,26 @@ class _Gate:
 
     def _start(self) -> None:
         self._thread = threading.local()
-        self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        self._locks: weakref.WeakSet[Lock] = weakref.WeakSet()
         # Held during a fork, so that no new thread can enter.
-        self._forking = threading.RLock()
+        self._forking = Lock()
 
     def _close(self) -> None:
-        self._thread.taken = taken = list["threading.RLock"]()
-        taken.append(self._forking)
+        taken: list[Lock] = []
+        self._thread.releases = map(Lock.release, taken)
+        taken += [self._forking]
         self._forking.acquire()
         for lock in list(self._locks):
-            taken.append(lock)
+            taken += [lock]
             lock.acquire()
         for action in self.when_empty:
             action()
 
     def _reopen(self) -> None:
-        for lock in reversed(self._thread.taken):
-            # Ctrl-C may have ended the wait for the last of them.
-            with suppress(RuntimeError):
-                lock.release()
+        # Ctrl-C may have ended the wait for the last of them.
+        with suppress(RuntimeError):
+            # One call into C frees them all, and a second call frees none.
+            list(getattr(self._thread, "releases", ()))
 
 
 # For work that takes milliseconds.

@@ -4,6 +4,8 @@ import logging
 import sys
 from collections.abc import Callable, Hashable
 
+from kernelcache.support import interrupts
+
 logger = logging.getLogger("kernelcache")
 _warned: dict[Hashable, object] = {}
 
@@ -17,7 +19,9 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     """Logs a warning."""
-    logger.warning("kernelcache: %s", printable(message))
+    # On Python 3.14, Ctrl-C can leave a handler's lock held.
+    with interrupts.put_off():
+        logger.warning("kernelcache: %s", printable(message))
 
 
 def warn_once(topic: Hashable, message: str) -> None:
@@ -30,7 +34,9 @@ def warn_once(topic: Hashable, message: str) -> None:
 def inform(message: Callable[[], str]) -> None:
     """Logs printable lines at the info level. `message` is called only if someone listens."""
     if logger.isEnabledFor(logging.INFO):
-        logger.info("kernelcache: %s", message())
+        lines = message()
+        with interrupts.put_off():
+            logger.info("kernelcache: %s", lines)
 
 
 def log_to_stderr(level: int) -> None:

@@ -1,42 +1,139 @@
-"""The threads that compile and run ahead of the caller."""
+"""The threads that compile, run and wait beside the caller."""
 
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
 
+from kernelcache.support import interrupts
+from kernelcache.support.locks import Condition, Flag, Lock
+
+P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
 _pools: dict[str, "Pool"] = {}
+_with_threads: set["Pool"] = set()
 # A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_with_threads.clear)
 os.register_at_fork(after_in_child=_pools.clear)
 _this_thread = threading.local()
 
 
-class Pool(ThreadPoolExecutor):
-    """A thread pool whose threads give up waiting for others' compiles once an error leaves its `with` block.
+class Pool(Executor):
+    """A thread pool that works on after an interrupt, where ThreadPoolExecutor can be left locked for ever.
 
-    Only the main thread gets a KeyboardInterrupt, and it would otherwise wait for them.
+    Its threads give up waiting for others' compiles once an error leaves its `with` block. Only the main thread gets
+    a KeyboardInterrupt, and it would otherwise wait for them.
     """
 
-    def __init__(self, size: int, name: str, inherited: Iterable[threading.Event] = ()) -> None:
-        self.interrupted = threading.Event()
-        events = (*inherited, self.interrupted)
-        super().__init__(size, f"kernelcache-{name}", setattr, (_this_thread, "interruptions", events))
+    def __init__(self, size: int, name: str, inherited: Iterable[Flag] = ()) -> None:
+        self.interrupted = Flag()
+        self._size, self._name = size, name
+        self._interruptions = (*inherited, self.interrupted)
+        self._lock = Lock()
+        self._threads: list[threading.Thread] = []
+        # None tells the threads to end.
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._unfinished: set[Future[Any]] = set()
+        self._is_shut_down = False
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             self.interrupted.set()
         self.shutdown(cancel_futures=True)
 
+    def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Queues a call. Raises RuntimeError after the pool or the program has ended, or if no thread can start."""
+        future: Future[R] = Future()
+        # An interrupt can leave a future's own lock held, which would stop the thread that comes to finish it.
+        future._condition = Condition()  # type: ignore[assignment]
+        self._unfinished.add(future)
+        if len(self._threads) < min(self._size, len(self._unfinished)):
+            interrupts.sheltered(self._add_thread)
+        with self._lock:
+            self._check_open()
+            self._tasks.put((future, partial(function, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Ends the threads once they have made the calls that are queued, or with `cancel_futures`, under way."""
+        with self._lock:
+            self._is_shut_down = True
+            self._tasks.put(None)
+        if cancel_futures:
+            for future in list(self._unfinished):
+                future.cancel()
+        if wait:
+            for thread in self._threads:
+                thread.join()
+            _with_threads.discard(self)
+
+    def _check_open(self) -> None:
+        if self._is_shut_down or _is_exiting():
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+    def _add_thread(self) -> None:
+        with self._lock:
+            _with_threads.add(self)
+            self._check_open()
+            if len(self._threads) < self._size:
+                name = f"kernelcache-{self._name}_{len(self._threads)}"
+                thread = threading.Thread(target=self._work, name=name, daemon=False)
+                thread.start()
+                self._threads.append(thread)
+
+    def _work(self) -> None:
+        _this_thread.interruptions = self._interruptions
+        while task := self._tasks.get():
+            self._make(*task)
+            # An idle thread must not keep the call's arrays alive.
+            del task
+        self._tasks.put(None)
+
+    def _make(self, future: Future[R], call: Callable[[], R]) -> None:
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            self._unfinished.discard(future)
+            # The error's traceback holds this frame, and the future holds the error.
+            del future, call
+
+
+def _finish_pools() -> None:
+    for pool in list(_with_threads):
+        pool.shutdown()
+
+
+# `atexit` would be too late: Python first waits for every thread.
+threading._register_atexit(_finish_pools)  # type: ignore[attr-defined]
+
+
+def _is_exiting() -> bool:
+    return getattr(threading, "_SHUTTING_DOWN", False)
+
+
+def in_background(work: Callable[[], None], name: str) -> bool:
+    """Runs `work` on a thread that cannot keep the process from ending. Returns whether one could start."""
+    try:
+        interrupts.sheltered(threading.Thread(target=work, name=f"kernelcache-{name}", daemon=True).start)
+    except RuntimeError:
+        # None can while the interpreter shuts down, or at the process's limit.
+        return False
+    return True
+
 
 def raise_if_interrupted() -> None:
     """Raises KeyboardInterrupt in a thread whose result is no longer wanted. A long wait calls it often."""
-    if any(event.is_set() for event in _interruptions()) or _only_holds_up_the_exit():
+    if any(flag.is_set() for flag in _interruptions()) or _only_holds_up_the_exit():
         raise KeyboardInterrupt
 
 
@@ -46,7 +143,7 @@ def _only_holds_up_the_exit() -> bool:
     At exit Python joins every pool's threads, even when Ctrl-C is what ended the program.
     """
     main = threading.main_thread()
-    if not getattr(threading, "_SHUTTING_DOWN", False) or threading.current_thread() is main:
+    if not _is_exiting() or threading.current_thread() is main:
         return False
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         return True
@@ -54,7 +151,7 @@ def _only_holds_up_the_exit() -> bool:
     return bool(_interruptions()) and all(each.name.startswith("kernelcache-") for each in working)
 
 
-def _interruptions() -> tuple[threading.Event, ...]:
+def _interruptions() -> tuple[Flag, ...]:
     return getattr(_this_thread, "interruptions", ())
 
 
@@ -91,6 +188,15 @@ def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             # No thread can start while the interpreter shuts down, or at the process's limit.
             return list(map(function, items))
         return [future.result() for future in futures]
+
+
+def as_finished(futures: Collection[Future[R]]) -> Iterator[Future[R]]:
+    """Yields each future once it is done, as `as_completed` does, which an interrupt can leave holding their locks."""
+    finished: SimpleQueue[Future[R]] = SimpleQueue()
+    for future in futures:
+        future.add_done_callback(finished.put)
+    for _ in futures:
+        yield finished.get()
 
 
 def in_order(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:

@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.lock_file import FINISHED, RELEASED, LockFile, note_of
+from kernelcache.support.locks import Flag
 from kernelcache.support.log import inform, printable, warn
-from kernelcache.support.threads import raise_if_interrupted
+from kernelcache.support.threads import in_background, raise_if_interrupted
 
 # A holder touches its lock file at this interval, so that a long compile can be told from a stopped one.
 HEARTBEAT_SECONDS = 0.5
@@ -41,7 +42,7 @@ class CompileLock:
         self._process = os.getpid()
         self._file: LockFile | None = None
         self._ending = ""
-        self._ended = threading.Event()
+        self._ended = Flag()
         # The entry whose lock this one's thread is waiting for.
         self._awaits = ""
         self._holders_gave_up = 0
@@ -63,9 +64,7 @@ class CompileLock:
         if self._file or in_progress:
             # A thread that outlives the program must not keep a library's objects alive.
             watched = weakref.ref(in_progress) if in_progress else None
-            # No thread can start while the interpreter shuts down, or at the process's limit.
-            with suppress(RuntimeError):
-                threading.Thread(target=self._beat, args=(watched,), name="kernelcache-lock", daemon=True).start()
+            in_background(lambda: self._beat(watched), "lock")
         return self._waiting_since is not None
 
     def release(self, *, is_finished: bool) -> None:
@@ -74,15 +73,18 @@ class CompileLock:
             return
         self._ending = FINISHED if is_finished else RELEASED
         try:
-            if file := self._file:
-                file.write_note(ending=self._ending)
-                file.remove()
-        finally:
-            if self._file:
-                self._file.close()
-            if _held.get((self._scope, self._entry_id)) is self:
-                del _held[self._scope, self._entry_id]
-            self._ended.set()
+            self._let_go()
+        except BaseException:
+            # An interrupt cut it short.
+            self._let_go()
+            raise
+
+    def _let_go(self) -> None:
+        if self._file:
+            self._file.end(self._ending)
+        if _held.get((self._scope, self._entry_id)) is self:
+            del _held[self._scope, self._entry_id]
+        self._ended.set()
 
     def _take_from_threads(self) -> bool:
         while (holder := _held.setdefault((self._scope, self._entry_id), self)) is not self:

@@ -4,7 +4,6 @@ import atexit
 import errno
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from kernelcache.storage.local.record_files import STORE_NAME
 from kernelcache.support import forks
 from kernelcache.support.imports import late
 from kernelcache.support.limits import descriptor_shortage
+from kernelcache.support.locks import Lock
 
 if TYPE_CHECKING:
     from kernelcache.storage.local import writer
@@ -57,7 +57,7 @@ class Connection:
         self._directory = os.path.dirname(self._path)
         self._database: Database | None = None
         self._access = _READ_WRITE
-        self._mutex = threading.RLock()
+        self._mutex = Lock()
         self._in_use = False
         # For reading and for writing: after one wait has run out, no other is begun until that works again.
         self._gave_up = {False: False, True: False}
@@ -105,11 +105,14 @@ class Connection:
     def close(self) -> None:
         """Closes the database until its next use. That folds its log into it, so that a copy of the folder is whole."""
         with forks.no_fork():
-            if self._mutex.acquire(timeout=BUSY_SECONDS):
-                try:
-                    if not self._in_use:
-                        self._close()
-                finally:
+            taken: list[bool] = []
+            try:
+                # Through `map`, no interrupt can land between taking the lock and noting that.
+                taken += map(self._mutex.acquire, [True], [BUSY_SECONDS])
+                if taken[0] and not self._in_use:
+                    self._close()
+            finally:
+                if taken == [True]:
                     self._mutex.release()
 
     def _exclusively(self, action: Callable[[], T]) -> T:

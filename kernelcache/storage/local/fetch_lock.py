@@ -1,14 +1,14 @@
 """One download for each entry and machine. The lock only saves requests: nothing is wrong without it."""
 
 import hashlib
-import threading
 import time
 from contextlib import suppress
 
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.compile_lock import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from kernelcache.storage.local.lock_file import RELEASED, LockFile
-from kernelcache.support.threads import raise_if_interrupted
+from kernelcache.support.locks import Flag
+from kernelcache.support.threads import in_background, raise_if_interrupted
 
 # What came of a fetch: the entry is on this machine, the remote lacks it, or the remote does not answer.
 FETCHED, MISSING, UNANSWERED = "fetched", "missing", "unanswered"
@@ -23,20 +23,20 @@ class FetchLock:
         self._folder = folder
         self._name = hashlib.sha256(f"{remote!a} {entry_id}".encode()).hexdigest()
         self._file: LockFile | None = None
-        self._ended = threading.Event()
+        self._ended = Flag()
         self.outcome = RELEASED
 
     def __enter__(self) -> "FetchLock":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Lets the waiters go on. A thread that can be interrupted calls it once more after its `with` block."""
         self._ended.set()
-        if file := self._file:
-            try:
-                file.write_note(ending=self.outcome)
-                file.remove()
-            finally:
-                file.close()
+        if self._file:
+            self._file.end(self.outcome)
 
     def take_if_free(self) -> bool:
         """Takes the lock, and returns whether it could without waiting."""
@@ -60,9 +60,7 @@ class FetchLock:
                 if self._file is None:
                     file.close()
             file.write_note()
-            # No thread can start while the interpreter shuts down, or at the process's limit.
-            with suppress(RuntimeError):
-                threading.Thread(target=self._beat, args=(file,), name="kernelcache-lock", daemon=True).start()
+            in_background(lambda: self._beat(file), "lock")
         return ""
 
     def _beat(self, file: LockFile) -> None:

@@ -83,6 +83,12 @@ class LockFile:
             with suppress(OSError):
                 os.unlink(self._path)
 
+    def end(self, ending: str) -> None:
+        """Tells the waiters how its holder ended, and frees the lock. A second call does nothing."""
+        self.write_note(ending=ending)
+        self.remove()
+        self.close()
+
     def close(self) -> None:
         """Closes the file, which frees its lock."""
         self._file.close()

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
+from kernelcache.support.threads import Pool
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
 SOCKET_TIMEOUT_SECONDS = 10.0
@@ -152,12 +152,9 @@ class Remote(ABC):
             for name in names:
                 request(name)
             return
-        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "kernelcache-remote")
-        try:
+        with Pool(_REQUESTS_AT_ONCE, "remote") as pool:
             for _ in pool.map(request, names):
                 pass
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def open_remote(address: Address, timeout: float) -> Remote:

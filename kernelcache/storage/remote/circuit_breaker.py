@@ -1,10 +1,10 @@
 """A job's hold on one remote: no call waits out a silence, and a remote that fails is left alone for a while."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from kernelcache.settings.address import Address
@@ -12,7 +12,8 @@ from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Refusal, Remote, RemoteFault, open_remote
 from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.progress import Progress
-from kernelcache.support import interrupts
+from kernelcache.support import interrupts, threads
+from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.units import format_size
 
 T = TypeVar("T")
@@ -38,31 +39,24 @@ class TooSlow(RemoteFault):
 
 def in_background(work: Callable[[], None]) -> bool:
     """Runs `work` on a thread that cannot keep the process from ending. Returns whether one could start."""
-    try:
-        # An interrupted start may or may not run `work`, and callers count on knowing.
-        with interrupts.put_off():
-            threading.Thread(target=work, name="kernelcache-remote", daemon=True).start()
-    except RuntimeError:
-        # None can while the interpreter shuts down, or at the process's limit.
-        return False
-    return True
+    return threads.in_background(work, "remote")
 
 
 def side_by_side(read: Callable[[T], None], items: list[T]) -> None:
     """Makes reads on several threads, none of which can hold up the end of the process. A fault ends its thread."""
-    left, finished = iter(items), threading.Semaphore(0)
+    left, finished = iter(items), SimpleQueue[None]()
 
     def work() -> None:
         with suppress(RemoteFault):
             for each in left:
                 read(each)
-        finished.release()
+        finished.put(None)
 
     readers = sum(in_background(work) for _ in range(min(len(items), _READERS) - 1))
     # This thread's share of the reads shows whoever waits for it that they are moving.
     work()
     for _ in range(readers + 1):
-        finished.acquire()
+        finished.get()
 
 
 class CircuitBreaker:
@@ -79,7 +73,7 @@ class CircuitBreaker:
         self.address = address
         self.timeout = timeout
         self._remote: Remote | None = None
-        self._opening = threading.Lock()
+        self._opening = Lock()
         # While it is tripped: why, until when, and whether the remote answers at all.
         self.trouble = ""
         self._retry_at = 0.0
@@ -93,7 +87,7 @@ class CircuitBreaker:
     def start_child(self) -> None:
         """Leaves the client to the parent, in a forked child."""
         _inherited.append(self._remote)
-        self._remote, self._probing, self._opening = None, False, threading.Lock()
+        self._remote, self._probing, self._opening = None, False, Lock()
 
     def remote(self) -> Remote:
         """Returns the client, which is made on first use."""
@@ -132,7 +126,7 @@ class CircuitBreaker:
 
         A thread is the one bound that holds for a hung mount, a name server and a trickling answer alike.
         """
-        remote, done, watch = self.remote(), threading.Event(), Progress()
+        remote, done, watch = self.remote(), Flag(), Progress()
         answers: list[T] = []
         errors: list[Exception] = []
 
@@ -188,16 +182,14 @@ class CircuitBreaker:
             self._back_offs = max(self._back_offs, outage.back_offs)
             self.is_old_news, self._is_only_slow, self.trouble = True, False, outage.trouble
         if self.trouble and not self._probing:
-            self._probing = True
-            if not in_background(self._probe):
-                self._probing = False
+            interrupts.sheltered(self._start_probing)
         return bool(self.trouble)
 
     def is_down(self) -> bool:
         """Whether even uploads must wait. A remote that is only slow still takes them."""
         return self.is_tripped() and not self._is_only_slow
 
-    def _wait(self, done: threading.Event, watch: Progress, timeout: float, at_most: float) -> None:
+    def _wait(self, done: Flag, watch: Progress, timeout: float, at_most: float) -> None:
         started, left = time.monotonic(), min(timeout, at_most)
         while not done.wait(left):
             lasted = time.monotonic() - started
@@ -230,6 +222,12 @@ class CircuitBreaker:
         self.is_old_news = False
         if self._note:
             self._note.end()
+
+    def _start_probing(self) -> None:
+        if not self._probing:
+            self._probing = True
+            if not in_background(self._probe):
+                self._probing = False
 
     def _probe(self) -> None:
         while self.trouble:

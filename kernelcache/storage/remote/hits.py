@@ -2,13 +2,13 @@
 
 import os
 import sys
-import threading
 import time
 from contextlib import suppress
 
 from kernelcache.errors import KernelCacheError
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.support.locks import Flag, Lock
 
 # Hits come in bursts, so they are gathered for this long, or until the process ends.
 GATHER_SECONDS = 30.0
@@ -29,16 +29,16 @@ class Hits:
 
     def reset(self) -> None:
         """Forgets them. A forked child leaves its parent's hits to the parent."""
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._untold: list[str] = []
-        self._hurry, self._told = threading.Event(), threading.Event()
+        self._hurry, self._told = Flag(), Flag()
         self._told.set()
 
     def add(self, entry_ids: list[str]) -> None:
         """Notes that entries have been used."""
         with self._lock:
             if not self._untold:
-                hurry, told = threading.Event(), threading.Event()
+                hurry, told = Flag(), Flag()
                 if not in_background(lambda: self._tell(hurry, told)):
                     return
                 self._hurry, self._told = hurry, told
@@ -54,7 +54,7 @@ class Hits:
         if not self._breaker.trouble:
             self._told.wait(job_lists.RETRY_SECONDS + _WAITED_TIMEOUTS * self._breaker.timeout)
 
-    def _tell(self, hurry: threading.Event, told: threading.Event) -> None:
+    def _tell(self, hurry: Flag, told: Flag) -> None:
         hurry.wait(GATHER_SECONDS)
         with self._lock:
             entry_ids, self._untold = self._untold, []

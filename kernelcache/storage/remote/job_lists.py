@@ -7,7 +7,6 @@ import itertools
 import os
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from kernelcache.entries.run_entries import is_job_list, list_key
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Remote
+from kernelcache.support.threads import Pool
 
 MAX_USES = 20_000
 # A list that is larger than any that is written here is not unpacked.
@@ -123,7 +123,7 @@ def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
 def read_all(remote: Remote, entry_ids: Iterable[str]) -> dict[str, Sequence[Use]]:
     """Reads the uses of each list among these ids. One that is damaged has none."""
     list_ids = [*filter(is_job_list, entry_ids)]
-    with ThreadPoolExecutor(_READERS, "kernelcache-remote") as pool:
+    with Pool(_READERS, "remote") as pool:
         lists = pool.map(lambda entry_id: _read(remote, entry_id), list_ids)
         return {entry_id: each.uses if each else () for entry_id, each in zip(list_ids, lists)}
 

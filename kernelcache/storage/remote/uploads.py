@@ -12,8 +12,10 @@ from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
 from kernelcache.storage.remote.progress import Progress
+from kernelcache.support import interrupts
 from kernelcache.support.blob import MAX_IN_MEMORY
 from kernelcache.support.limits import cause_of
+from kernelcache.support.locks import Condition
 from kernelcache.support.log import inform
 from kernelcache.support.units import counted, format_size
 
@@ -58,7 +60,7 @@ class Uploads:
 
     def reset(self) -> None:
         """Empties the queue. A forked child leaves its parent's uploads to the parent."""
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._waiting: deque[Upload] = deque()
         # By entry id.
         self._sending: dict[str, tuple[Upload, Progress]] = {}
@@ -80,11 +82,11 @@ class Uploads:
                 self._weight += upload.weight
             else:
                 self._dropped += 1
-            if needs_thread := fits and self._threads < _THREADS:
+            if lacks_thread := fits and self._threads < _THREADS and not self._start_thread():
                 self._threads += 1
         if not fits:
             upload.report(RemoteFault(f"too many uploads are waiting for the remote {self._breaker.address}"))
-        if needs_thread and not in_background(lambda: self._work(can_wait=True)):
+        if lacks_thread:
             self._work(can_wait=False)
         if _may_end_unannounced() and not self._breaker.is_tripped():
             started = time.monotonic()
@@ -134,6 +136,16 @@ class Uploads:
         with self._changed:
             self._is_probing = False
 
+    def _start_thread(self) -> bool:
+        """Starts and counts one more sender, and returns whether it could. The caller holds the lock."""
+        before = self._threads
+
+        def start() -> None:
+            self._threads += in_background(lambda: self._work(can_wait=True))
+
+        interrupts.sheltered(start)
+        return self._threads > before
+
     def _work(self, *, can_wait: bool) -> None:
         while taken := self._next(can_wait):
             upload, watch = taken
@@ -178,9 +190,8 @@ class Uploads:
                     self._waiting.remove(upload)
                     self._sending[upload.entry_id] = taken = upload, Progress()
                     # After an outage, one thread is left for all that has piled up.
-                    has_room = can_wait and self._waiting and self._threads < _THREADS
-                    if has_room and in_background(lambda: self._work(can_wait=True)):
-                        self._threads += 1
+                    if can_wait and self._waiting and self._threads < _THREADS:
+                        self._start_thread()
                     return taken
             time.sleep(_POLL_SECONDS)
 

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backends.bucket import checked_endpoint, options_of, variable
 from kernelcache.support.imports import import_now, late
+from kernelcache.support.locks import Lock
 
 if TYPE_CHECKING:
     import tempfile
@@ -36,7 +36,7 @@ class AwsSettings:
         self._timeout = timeout
         self._fixed = _given_credentials(address)
         self._found: Any = None
-        self._finding = threading.Lock()
+        self._finding = Lock()
         self.region = options.get("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
         endpoint = options.get("endpoint") or variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
         has_files = any(map(os.path.exists, _paths().values()))

@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection
@@ -26,6 +25,7 @@ from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.support import forks
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 from kernelcache.support.imports import late
+from kernelcache.support.locks import Lock
 from kernelcache.support.units import tidy
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class BucketRemote(Remote):
         super().__init__(address, socket_timeout)
         # obstore's clients by their purpose, each with the configuration that it was made with.
         self._stores: dict[str, tuple[dict[str, str], Any]] = {}
-        self._making_a_store = threading.Lock()
+        self._making_a_store = Lock()
 
     @abstractmethod
     def configuration(self) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import urlencode
@@ -16,6 +15,7 @@ from redis.retry import Retry
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.support import forks
+from kernelcache.support.locks import Lock
 
 Command = tuple[object, ...]
 # Commands in one round trip.
@@ -32,7 +32,7 @@ class RedisClient:
         # Once more at once, for a connection that the server closed while it was idle.
         pool = redis.ConnectionPool(retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **self._options)
         self._client: Any = redis.Redis(connection_pool=pool)
-        self._joining = threading.Lock()
+        self._joining = Lock()
         # Making a connection touches no network. The first one imports modules, and would on an upload's thread.
         with forks.no_fork():
             pool.connection_class(**pool.connection_kwargs)

@@ -1,0 +1,120 @@
+"""An interrupt at any moment leaves no lock held. Each test lets a timer raise in real code, many times over."""
+
+import pytest
+
+from tests.processes import PRELUDE, run
+
+INTERRUPTING = """
+import faulthandler, fcntl, glob, itertools, random, traceback
+# A hang ends with every thread's stack.
+faulthandler.dump_traceback_later(200, exit=True)
+# As a notebook does, this keeps each traceback, and so all that its frames hold.
+caught = []
+
+def interrupt(step, times, longest, after=lambda: None):
+    chance, armed = random.Random(0), []
+    def ring(*_):
+        if armed:
+            raise KeyboardInterrupt
+    signal.signal(signal.SIGALRM, ring)
+    # Python drops an interrupt that lands in a destructor or a fork's hook, so the timer repeats.
+    sys.unraisablehook = lambda _: None
+    for _ in range(times):
+        try:
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.00001, longest), 0.5)
+            while True:
+                step()
+        except KeyboardInterrupt as error:
+            del armed[:]
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            caught.append(error)
+        after()
+
+def elsewhere(step):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(step()))
+    thread.start(), thread.join()
+    return results[0]
+
+def locked_files():
+    found = []
+    for path in glob.glob(os.environ["KERNELCACHE_DIR"] + "/*/locks/*"):
+        with open(path) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                found.append(path)
+    return found
+"""
+
+
+def interrupted(code, first="", **options):
+    return run(code, prelude=first + PRELUDE + INTERRUPTING, **options)
+
+
+@pytest.mark.parametrize("body", ["pass", "with lock: pass", "lock.wait(0)", "lock.notify_all()"])
+def test_a_lock_is_free_after_its_block(body):
+    code = f"""
+    from kernelcache.support.locks import Condition
+    lock = Condition()
+    def step():
+        with lock:
+            {body}
+    interrupt(step, 1000, 0.0001)
+    print(json.dumps(elsewhere(lambda: lock.acquire(blocking=False))))
+    """
+    assert interrupted(code) == (True, "")
+
+
+def test_a_wait_for_a_lock_can_be_interrupted_and_leaves_it_to_its_holder():
+    code = """
+    from kernelcache.support.locks import Lock
+    lock, taken = Lock(), threading.Event()
+    threading.Thread(target=lambda: (lock.acquire(), taken.set(), time.sleep(1000)), daemon=True).start()
+    taken.wait()
+    interrupt(lock.__enter__, 3, 0.01)
+    print(json.dumps(lock.acquire(blocking=False)))
+    """
+    assert interrupted(code) == (False, "")
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["function.submit(x).result()", "list(function.stream([x, x, x]))", "function.compile_async(x).result()"],
+    ids=["submit", "stream", "compile_async"],
+)
+def test_calls_on_other_threads_go_on(step):
+    code = f"""
+    function, x = kc.jit(lambda x: x + 1), np.ones(2)
+    function(x)
+    interrupt(lambda: {step}, 1000, 0.0005)
+    function.compile_async(x).result()
+    print(json.dumps(elsewhere(lambda: function.submit(x).result().tolist())))
+    """
+    assert interrupted(code) == ([2, 2], "")
+
+
+def test_short_lived_pools_end():
+    code = """
+    from kernelcache.support import threads
+    threads.usable_cores = lambda: 2
+    interrupt(lambda: threads.side_by_side(abs, [1, 2]), 500, 0.002)
+    print(json.dumps(elsewhere(lambda: threads.side_by_side(abs, [-1, -2]))))
+    """
+    assert interrupted(code) == ([1, 2], "")
+
+
+def test_ctrl_c_during_a_fork_leaves_the_cache_open_to_other_threads(folder):
+    # The signal is pending when the first of our hooks begins.
+    first = (
+        "import _thread, concurrent.futures.thread, os\nos.register_at_fork(after_in_parent=_thread.interrupt_main)\n"
+    )
+    code = """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.unraisablehook = caught.append
+    kc.Cache().insert(entry("a"))
+    os.fork() or os._exit(0)
+    print(json.dumps([len(caught), elsewhere(lambda: key("a") in kc.Cache())]))
+    """
+    assert interrupted(code, first)[0] == [1, True]
