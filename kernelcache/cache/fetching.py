@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kernelcache.cache.candidates import read
 from kernelcache.cache.tiers import Tiers
@@ -9,6 +10,9 @@ from kernelcache.entries.record import Record
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.local.fetch_lock import FETCHED, MISSING, UNANSWERED, FetchLock
 from kernelcache.storage.tier import Tier
+
+if TYPE_CHECKING:
+    from kernelcache.storage.remote.tier import RemoteTier
 
 
 def fetch(tiers: Tiers, tier: Tier, entry_id: str, *, insist: bool) -> tuple[Tier, Record | None]:
@@ -18,32 +22,43 @@ def fetch(tiers: Tiers, tier: Tier, entry_id: str, *, insist: bool) -> tuple[Tie
         # No request will be made, so there is none to share.
         record = read(tiers, tier, entry_id, use=True, insist=insist)
         return tier, record and take_in(tiers, record)
-    with FetchLock(tiers.local.store.folder, remote.place, entry_id) as lock:
-        started = time.monotonic()
-        joined = lock.take_or_join()
-        # An entry moves from there to the store, so looking in this order cannot miss it.
-        record = tiers.prefetched(remote.place).get(entry_id)
-        if record is None:
-            with suppress(DamagedRecord):
-                if held := tiers.local.get(entry_id, use=True, insist=False):
-                    lock.outcome = FETCHED
-                    return tiers.local, held
-            if joined == MISSING and not insist:
-                return remote, None
-            if joined == UNANSWERED and not insist and time.monotonic() - started >= tiers.settings.remote_timeout / 2:
-                # Otherwise each rank would sit through a timeout for every other.
-                remote.give_up("it did not answer another process on this machine")
-                return remote, None
-            record = read(tiers, remote, entry_id, use=True, insist=insist)
-        if record:
-            lock.outcome = FETCHED
-            return remote, take_in(tiers, record)
-        if remote.trouble:
-            lock.outcome = UNANSWERED
-        # Each process must find a bad entry for itself, to know that its build is to replace it.
-        elif not tiers.damage.get(entry_id):
-            lock.outcome = MISSING
-        return remote, None
+    lock = FetchLock(tiers.local.store.folder, remote.place, entry_id)
+    try:
+        with lock:
+            return _fetch_or_join(tiers, tiers.local, remote, lock, entry_id, insist=insist)
+    finally:
+        # An interrupt can cut the first release short.
+        lock.release()
+
+
+def _fetch_or_join(
+    tiers: Tiers, local: Tier, remote: "RemoteTier", lock: FetchLock, entry_id: str, *, insist: bool
+) -> tuple[Tier, Record | None]:
+    started = time.monotonic()
+    joined = lock.take_or_join()
+    # An entry moves from there to the store, so looking in this order cannot miss it.
+    record = tiers.prefetched(remote.place).get(entry_id)
+    if record is None:
+        with suppress(DamagedRecord):
+            if held := local.get(entry_id, use=True, insist=False):
+                lock.outcome = FETCHED
+                return local, held
+        if joined == MISSING and not insist:
+            return remote, None
+        if joined == UNANSWERED and not insist and time.monotonic() - started >= tiers.settings.remote_timeout / 2:
+            # Otherwise each rank would sit through a timeout for every other.
+            remote.give_up("it did not answer another process on this machine")
+            return remote, None
+        record = read(tiers, remote, entry_id, use=True, insist=insist)
+    if record:
+        lock.outcome = FETCHED
+        return remote, take_in(tiers, record)
+    if remote.trouble:
+        lock.outcome = UNANSWERED
+    # Each process must find a bad entry for itself, to know that its build is to replace it.
+    elif not tiers.damage.get(entry_id):
+        lock.outcome = MISSING
+    return remote, None
 
 
 def take_in(tiers: Tiers, record: Record, *, replace: bool = False) -> Record:

@@ -105,6 +105,19 @@ def test_short_lived_pools_end():
     assert interrupted(code) == ([1, 2], "")
 
 
+def test_fetches_leave_no_entry_locked(folder, tmp_path):
+    (remote := tmp_path / "remote").mkdir()
+    code = """
+    cache, names = kc.Cache(), itertools.count()
+    def check():
+        assert not locked_files(), traceback.print_exception(caught[-1])
+    cache.get(key("first"))
+    interrupt(lambda: cache.get(key(next(names))), 1000, 0.002, check)
+    print(json.dumps(elsewhere(lambda: cache.get(key("last")))))
+    """
+    assert interrupted(code, env={"KERNELCACHE_REMOTE": remote}) == (None, "")
+
+
 def test_ctrl_c_during_a_fork_leaves_the_cache_open_to_other_threads(folder):
     # The signal is pending when the first of our hooks begins.
     first = (
