@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future
 from typing import Any
 
 from kernelcache.cache.cache import Cache
@@ -20,7 +20,7 @@ from kernelcache.storage.bundle import check_destination, real_path, write_bundl
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import store_in
 from kernelcache.storage.remote.backend import RemoteFault
-from kernelcache.support.threads import Pool, usable_cores
+from kernelcache.support.threads import Pool, as_finished, usable_cores
 from kernelcache.support.units import counted
 from kernelcache.workflows.prewarm_command import Used, used_by
 from kernelcache.workflows.prewarm_report import Report as Report
@@ -217,7 +217,7 @@ def _build(
             pool.submit(obtain, job, source): job.key
             for job, source in sorted(planned.values(), key=lambda pair: -pair[1].compile_seconds)
         }
-        for future in progress(as_completed(pending), len(pending)):
+        for future in progress(as_finished(pending), len(pending)):
             try:
                 entry, compiled = future.result()
             except KernelCacheError as error:
