@@ -116,7 +116,9 @@ def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, mo
 @pytest.mark.parametrize("handled", [True, False])
 def test_a_signal_reaches_the_command(folder, number, handled):
     action = "lambda *_: sys.exit(42)" if handled else "signal.SIG_DFL"
-    code = f"import signal, sys, time; signal.signal({int(number)}, {action}); print(flush=True); time.sleep(100)"
+    code = f"import signal, sys, time; signal.signal({int(number)}, {action}); print(flush=True)\n"
+    # Python 3.14 handles a signal that arrives during `print` only after the next call.
+    code += "for _ in range(1000): time.sleep(0.1)"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     # Whatever started the tests may have left the signal ignored.
     process = subprocess.Popen(
