@@ -13,14 +13,16 @@ from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.cache import closed_origins
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import warn_once
 
 if TYPE_CHECKING:
     from importlib import metadata
+
+    from kernelcache.cache import closed_origins
 else:
+    closed_origins = late("kernelcache.cache.closed_origins")
     metadata = late("importlib.metadata")
 
 ENTRY_POINT_GROUP = "kernelcache.adapters"
