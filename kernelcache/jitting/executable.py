@@ -22,10 +22,11 @@ from kernelcache.jitting.layouts import Layout
 from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
+from kernelcache.jitting.state.rule import WatchedTrace
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.spec import Spec
-from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
+from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult
 from kernelcache.jitting.tracing.trees import map_leaves
 from kernelcache.support.imports import late
 from kernelcache.support.table import Table
@@ -42,8 +43,8 @@ _LAYOUTS = 64
 class Executable:
     """Made by `fn.compile(...)`. Call it with any arrays of the shapes and dtypes that it was compiled for."""
 
-    def __init__(self, trace: Trace, call: Call, parameters: Parameters, kernels: Kernels) -> None:
-        self._trace = trace
+    def __init__(self, watched: WatchedTrace, call: Call, parameters: Parameters, kernels: Kernels) -> None:
+        self._trace, self._reads = watched
         self._signature = call.signature
         self._parameters = parameters
         self._kernels = kernels
@@ -55,7 +56,7 @@ class Executable:
         self._last_run_seconds: float | None = None
         arrays = [
             Spec(node.shape, node.dtype) if at in call.to_copy else array
-            for at, (array, node) in enumerate(zip(call.arrays, trace.graph.inputs))
+            for at, (array, node) in enumerate(zip(call.arrays, self._trace.graph.inputs))
         ]
         first = self._layout(arrays, layouts.strides_of(arrays))
         self._plan, self._strides = first.plan, first.strides
@@ -149,11 +150,24 @@ class Executable:
         if call.library.is_mutable:
             args, kwargs = map_leaves((args, kwargs), lambda leaf, _: leaf)
             return partial(self, *args, **kwargs)
-        return run
+
+        def bound() -> Any:
+            self._check_state()
+            return run()
+
+        return bound
+
+    def _check_state(self) -> None:
+        if cause := self._reads.changed():
+            raise ArgumentError(
+                f"{self._kernels.name} reads {cause}, which may have changed since it was compiled; compile it again, "
+                "pass that value as an argument, or call the jitted function itself"
+            )
 
     def _bind_checked(self, call: Call, shortcuts: Shortcuts | None) -> Callable[[], Any]:
         if call.signature != self._signature:
             raise ArgumentError(self._misfit(call.signature))
+        self._check_state()
         try:
             return self._bind(call, shortcuts)
         except TypesChanged:
@@ -181,7 +195,7 @@ class Executable:
         runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
         # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
         if shortcuts is not None and runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call):
-            shortcuts.add(call, self._trace, layout, runner, self._counters)
+            shortcuts.add(call, WatchedTrace(self._trace, self._reads), layout, runner, self._counters)
 
         def run() -> Any:
             started = time.perf_counter()

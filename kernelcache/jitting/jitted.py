@@ -17,13 +17,13 @@ from kernelcache.jitting.devices.choice import target_named
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.executable import Executable
 from kernelcache.jitting.kernels import Kernels
-from kernelcache.jitting.repeatable import trace_repeatably
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
+from kernelcache.jitting.state.rule import WatchedTrace, trace_watching_state
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.nodes import tracing
-from kernelcache.jitting.tracing.trace import Trace, trace
-from kernelcache.jitting.tracing.trees import Static, map_leaves
-from kernelcache.support import threads
+from kernelcache.jitting.tracing.trace import trace
+from kernelcache.jitting.tracing.trees import map_leaves, untraced_parts
+from kernelcache.support import log, threads
 from kernelcache.support.table import Table
 
 P = ParamSpec("P")
@@ -32,6 +32,8 @@ Names = str | Iterable[str]
 
 # Signatures kept for one function. Past this it is traced again, but not compiled again.
 SIGNATURES = 1024
+# How often what a function reads may change before a warning says what that costs.
+_QUIET_RETRACES = 20
 
 
 class Jitted(Generic[P, R]):
@@ -51,8 +53,9 @@ class Jitted(Generic[P, R]):
         self._options = cache, self._parameters.device, self._parameters.static
         self._has_static = bool(self._parameters.static)
         self._shortcuts = Shortcuts()
-        self._traces: Table[Hashable, Trace] = Table(SIGNATURES)
+        self._traces: Table[Hashable, WatchedTrace] = Table(SIGNATURES)
         self._executables: Table[Hashable, Executable] = Table(SIGNATURES)
+        self._retraces = 0
 
     def __repr__(self) -> str:
         return f"<jitted {self._name}>"
@@ -150,10 +153,10 @@ class Jitted(Generic[P, R]):
         variant: Hashable = call.signature
         while True:
             executable = self._executables.get((variant, target))
-            if executable is None:
-                executable = self._executables.insert(
-                    (variant, target), self._compile(call, target, stand_ins(None, target))
-                )
+            if executable is None or executable._reads.changed():
+                executable = self._compile(call, target, stand_ins(None, target))
+                self._executables.discard((variant, target))
+                self._executables.insert((variant, target), executable)
             try:
                 run: Callable[[], R] = executable._bind(call, self._shortcuts)
             except TypesChanged as changed:
@@ -168,27 +171,45 @@ class Jitted(Generic[P, R]):
         _refuse_while_tracing()
         call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
         resolved = (call.device or CPU).target if target is None else target_named(target, call.library)
-        return functools.partial(self._compile, call, resolved, stand_ins(target, resolved))
+        return functools.partial(self._compile, call, resolved, stand_ins(target, resolved), for_later=True)
 
-    def _compile(self, call: Call, target: str, other_targets: tuple[str, ...]) -> Executable:
+    def _compile(self, call: Call, target: str, other_targets: tuple[str, ...], for_later: bool = False) -> Executable:
         kernels = Kernels(self._name, target, other_targets, client_of(self._cache))
         with kernels.timed("trace"):
             traced = self._trace(call)
+            if for_later and traced.reads.changed():
+                # The first trace has set something up, and stood for the first call alone.
+                traced = self._trace(call)
         return Executable(traced, call, self._parameters, kernels)
 
-    def _trace(self, call: Call) -> Trace:
+    def _trace(self, call: Call) -> WatchedTrace:
         variant: Hashable = call.signature
         while (known := self._traces.get(variant)) is not None:
+            if cause := known.reads.changed():
+                self._traces.discard(variant)
+                self._note_retrace(cause)
+                break
             try:
-                known.graph.host.evaluate(call.numbers)
+                known.trace.graph.host.evaluate(call.numbers)
                 return known
             except TypesChanged as changed:
                 variant = (variant, changed.args)
         names = self._parameters.positional
-        named = [*zip(names, call.args), *call.kwargs.items()]
-        roots = {self._name: self._function} | {name: value.value for name, value in named if type(value) is Static}
+        roots = {self._name: self._function}
+        for name, value in [*zip(names, call.args), ("args", call.args[len(names) :]), *call.kwargs.items()]:
+            roots |= untraced_parts(value, name)
         once = functools.partial(trace, self._function, call.args, call.kwargs, names)
-        return self._traces.insert(variant, trace_repeatably(once, roots))
+        made = trace_watching_state(once, roots)
+        self._traces.insert(variant, made)
+        return made
+
+    def _note_retrace(self, cause: str) -> None:
+        self._retraces += 1
+        if self._retraces == _QUIET_RETRACES:
+            log.warn(
+                f"{self._name} has been traced again {_QUIET_RETRACES} times, which is slow, since it reads {cause}, "
+                "which keeps changing; pass that value as an argument"
+            )
 
 
 def _attribute_at(module: types.ModuleType | None, qualified_name: str) -> object:
@@ -228,8 +249,8 @@ def jit(function: Any = None, /, *, cache: Cache | None = None, device: str | No
     """Makes a NumPy-style function run as cached, fused kernels. Use it as `@jit` or `@jit(static=...)`.
 
     `static` names the arguments that the function may branch on: it is traced once for each of their
-    values. Globals and closure values are read when it is traced, and not again. With a `device` such as
-    "cuda:1" it runs there, and NumPy arguments are copied in.
+    values. It is also traced again when a global or anything else that it reads has changed. With a `device`
+    such as "cuda:1" it runs there, and NumPy arguments are copied in.
     """
     if function is None:
         return lambda function: Jitted(function, cache, device, static)

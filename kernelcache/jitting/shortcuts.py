@@ -17,9 +17,10 @@ from kernelcache.jitting import layouts
 from kernelcache.jitting.calls import Call
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.runner import Runner
+from kernelcache.jitting.state.rule import WatchedTrace
 from kernelcache.jitting.tracing import trees
 from kernelcache.jitting.tracing.libraries import library_of_array
-from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, Trace
+from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Tokens = Iterator[tuple[Any, ...]]
@@ -42,11 +43,13 @@ class Shortcuts:
         # Runs the first shortcut that fits these arranged arguments. Returns MISS, having run nothing, if none fits.
         self.run: Shortcut = _none_yet
 
-    def add(self, call: Call, trace: Trace, layout: layouts.Layout, runner: Runner, counters: Counters) -> None:
+    def add(
+        self, call: Call, watched: WatchedTrace, layout: layouts.Layout, runner: Runner, counters: Counters
+    ) -> None:
         """Generates and keeps a shortcut for a call that has passed the general path's checks."""
         _array_types.update(map(type, call.arrays))
         shape = call.args[0].shape if call.args and type(call.args[0]) in _array_types else None
-        shortcuts = (_Writer(call, trace, layout, runner).shortcut(counters), *(self._table.get(shape) or ()))
+        shortcuts = (_Writer(call, watched, layout, runner).shortcut(counters), *(self._table.get(shape) or ()))
         if len(self._table) >= _SHAPES and shape not in self._table:
             self._table = {}
         self._table[shape] = shortcuts[:_FOR_ONE_SHAPE]
@@ -83,8 +86,9 @@ def _static_key_of(value: Any) -> Hashable:
 class _Writer:
     """Generates one shortcut. In its source, bN is a buffer, hN a value of the host program and kN a constant."""
 
-    def __init__(self, call: Call, trace: Trace, layout: layouts.Layout, runner: Runner) -> None:
-        self.call, self.trace, self.layout, self.runner = call, trace, layout, runner
+    def __init__(self, call: Call, watched: WatchedTrace, layout: layouts.Layout, runner: Runner) -> None:
+        self.call, self.layout, self.runner = call, layout, runner
+        self.trace, self.reads = watched
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"MISS": MISS}
         # The name of each buffer and host value that has one so far.
@@ -95,6 +99,7 @@ class _Writer:
         """Writes and compiles the function, which checks the arguments, counts its hits and runs the plan."""
         self._check_arguments()
         self._check_arrays()
+        self._check_state()
         for slot, function, slots in self.trace.graph.host.steps:
             self.lines.append(f"h{slot} = {self._applied(function, slots)}")
             self._require(f"type(h{slot}) is {self._constant(type(self.trace.graph.host.examples[slot]))}")
@@ -192,6 +197,16 @@ class _Writer:
         if by_sorting:
             find = self._constant(partial(layouts.overlapping, extents=extents, written=written))
             self._require(f"{find}(list(map({address}, ({', '.join(names)},)))) == {self._constant(shared)}")
+
+    def _check_state(self) -> None:
+        """Writes the check that all is as the trace found it. A value that is equal but new takes the slower way."""
+        if conditions := self.reads.conditions(self._constant):
+            changed = f"{self._constant(self.reads.changed)}()"
+            self.lines += [
+                "try:",
+                f"    if not ({' and '.join(conditions)}) and {changed}: return MISS",
+                "except (LookupError, AttributeError, ValueError): return MISS",
+            ]
 
     def _run(self) -> list[str]:
         runner, buffers, lines = self.runner, self.buffers, []

@@ -293,7 +293,7 @@ def test_changing_a_static_objects_attribute_is_refused():
             self.t += 1
             p -= 1 / self.t
 
-    with pytest.raises(kc.TraceError, match="an item of `self`"):
+    with pytest.raises(kc.TraceError, match=r"`self\.t`"):
         Optimizer().step(X.copy())
 
 

@@ -47,6 +47,11 @@ class _StandIn(ModuleType):
         return real
 
 
+def real_numpy(value: Any) -> Any:
+    """Returns NumPy for its stand-in, and any other value as it is."""
+    return np if type(value) is _StandIn else value
+
+
 def with_traced_conversions(attempt: Callable[[], R]) -> R:
     """Returns `attempt()`, which is made again for each module in which a conversion of a traced value fails."""
     tried: list[dict[str, Any]] = []

@@ -16,6 +16,8 @@ from kernelcache.jitting.tracing.nodes import Graph, tracing
 from kernelcache.jitting.tracing.operands import Number
 from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, operand
 
+CHANGED_ARGUMENT = "the function replaced, added or removed an item of"
+
 
 class ArrayResult:
     """Stands for a returned array, by its position among the graph's outputs."""
@@ -66,19 +68,14 @@ def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
             for label, value in zip(labels, (*args, *kwargs.values()))
         ]
         kept: list[Any] = []
-        states = [_state(value, kept) for value in leaves]
+        contents = [_contents(value, kept) for value in leaves]
         given = [value.value if isinstance(value, trees.Static) else value for value in leaves]
         returned = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
-        for label, value, (contents, attributes) in zip(labels, leaves, states):
-            contents_now, attributes_now = _state(value, kept)
-            replaced = [name for name, held in attributes.items() if attributes_now.get(name) != held]
-            # An attribute may save a traced value for later in the call. A second trace shows whether that is all.
-            if contents != contents_now or not all(
-                traced_values_in(getattr(value.value, name, 0)) for name in replaced
-            ):
+        for label, value, before in zip(labels, leaves, contents):
+            if _contents(value, kept) != before:
                 raise TraceError(
-                    f"the function replaced, added or removed an item of `{label}`, which later calls would not "
-                    "do; update arrays in place (x[...] = y), or return the new value"
+                    f"{CHANGED_ARGUMENT} `{label}`, which later calls would not do; "
+                    "update arrays in place (x[...] = y), or return the new value"
                 )
         return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
     finally:
@@ -104,11 +101,11 @@ def constant(array: Any) -> Any:
     return frozen
 
 
-def traced_values_in(value: Any) -> list[Traced]:
-    """Returns the traced arrays and numbers in a value, which may be nested in tuples, lists and dicts."""
-    leaves: list[Any] = []
-    trees.map_leaves(value, lambda leaf, _: leaves.append(leaf))
-    return [leaf for leaf in leaves if issubclass(type(leaf), Traced)]
+def keep_constant(frozen: TracedArray) -> None:
+    """Moves a `constant` that a function has kept from an earlier trace into the one that is being made."""
+    graph = tracing.graph
+    if graph is not None and frozen.graph is not graph:
+        frozen.graph, frozen.node = graph, add_constant(graph, frozen.graph.constants[frozen.node.attr])
 
 
 def _argument(graph: Graph, value: Any, path: str) -> Any:
@@ -126,28 +123,17 @@ def _argument(graph: Graph, value: Any, path: str) -> Any:
     return TracedArray(graph, node)
 
 
-def _state(value: Any, kept: list[Any]) -> tuple[object, dict[str, object]]:
-    """Returns an argument's contents and attributes in a form that shows whether the function changed them.
+def _contents(value: Any, kept: list[Any]) -> object:
+    """Returns an argument's contents in a form that shows whether the function changed them.
 
     `kept` holds on to the objects, so that no id is reused.
     """
 
-    def identity(leaf: Any, _: str = "") -> int:
+    def identity(leaf: Any, _: str) -> int:
         kept.append(leaf)
         return id(leaf)
 
-    if not isinstance(value, trees.Static):
-        return trees.map_leaves(value, identity), {}
-    # Assigning over a class's default adds an attribute, so those count too. A cached property adds one rightly.
-    defaults = {name: each for name, each in vars(type(value.value)).items() if not hasattr(each, "__get__")}
-    attributes = defaults | dict(getattr(value.value, "__dict__", {}))
-    # An attribute that is only set to what it was, such as a saved shape, has not changed.
-    return trees.static_key(value.value), {
-        name: trees.map_leaves(each, lambda leaf, _: repr(leaf) if type(leaf) in (int, float) else identity(leaf))
-        if type(each) in (tuple, int, float)
-        else identity(each)
-        for name, each in attributes.items()
-    }
+    return trees.static_key(value.value) if isinstance(value, trees.Static) else trees.map_leaves(value, identity)
 
 
 def _result(graph: Graph, value: Any) -> Any:

@@ -103,6 +103,23 @@ def map_leaves(value: Any, function: Callable[[Any, str], Any], path: str = "") 
     return function(value, path)
 
 
+def untraced_parts(value: Any, path: str) -> dict[str, Any]:
+    """Returns by path the objects in an argument that the function gets as they are: static values, classes, keys."""
+    kind: Any = type(value)
+    if kind is Static or isinstance(value, type):
+        return {path: value.value if kind is Static else value}
+    parts = {}
+    if _is_sequence(value):
+        parts = {} if kind in (tuple, list) else {kind.__name__: kind}
+        for at, item in enumerate(value):
+            parts |= untraced_parts(item, f"{path}[{at}]")
+    elif kind is dict or kind is OrderedDict:
+        parts = {f"list({path})": tuple(value)}
+        for key, item in value.items():
+            parts |= untraced_parts(item, f"{path}[{key!r}]")
+    return parts
+
+
 def _is_sequence(value: Any) -> bool:
     kind = type(value)
     return kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make"))

@@ -1,0 +1,90 @@
+"""Traces a function, and refuses it if it changes anything that it reads outside itself."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kernelcache.errors import TraceError
+from kernelcache.jitting.state.plain import reads_if_plain
+from kernelcache.jitting.state.reads import Read, Reads
+from kernelcache.jitting.tracing import blame
+from kernelcache.jitting.tracing.trace import CHANGED_ARGUMENT, Trace
+from kernelcache.jitting.tracing.tracer import TracedArray
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.jitting.state import sources, watching
+else:
+    sources, watching = late("kernelcache.jitting.state.sources"), late("kernelcache.jitting.state.watching")
+
+_NAMED = 3
+
+
+class WatchedTrace(NamedTuple):
+    """A trace, and what must stay as it was for the trace to hold."""
+
+    trace: Trace
+    reads: Reads
+
+
+def trace_watching_state(trace: Callable[[], Trace], roots: dict[str, Any]) -> WatchedTrace:
+    """Returns `trace()` with what it read. Raises TraceError if the traced function has changed any of that.
+
+    `roots` names the function and the arguments that are not traced, from which its state is reached.
+    """
+    if (reads := reads_if_plain(roots.values())) is not None:
+        return WatchedTrace(trace(), Reads(reads, ""))
+    watch = watching.Watch(roots)
+    try:
+        with watch.active():
+            traced = trace()
+    except TraceError as error:
+        # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
+        if (refusal := _refusal(watch)) and CHANGED_ARGUMENT not in str(error):
+            raise refusal.with_traceback(error.__traceback__) from None
+        raise
+    if refusal := _refusal(watch):
+        raise refusal
+    guarded = [read for read in watch.outside.reads.values() if read.is_guarded]
+    return WatchedTrace(traced, Reads(guarded, next(iter(watch.taken), "")))
+
+
+def _refusal(watch: "watching.Watch") -> TraceError | None:
+    """Returns the error for a function that has changed what it read, and puts back what it can."""
+    changed = [read for read in watch.outside.reads.values() if read.has_changed() and not _is_set_up(read)]
+    for read in changed:
+        read.restore()
+    draws = [(f"`{read.name}`" if " " not in read.name else read.name, read.line) for read in changed if read.is_random]
+    if sources.ENTROPY in watch.taken:
+        draws.append(("the system", watch.taken[sources.ENTROPY]))
+    if draws:
+        return blame.located(
+            f"the function draws random numbers from {draws[0][0]}, which would be the same at every call; "
+            "make the random draws outside it, and pass them in as arguments",
+            draws[0][1] or blame.current_line(),
+        )
+    if changed:
+        names = ", ".join(list(dict.fromkeys(f"`{read.name}`" for read in changed))[:_NAMED])
+        return blame.located(
+            f"state is carried from call to call in {names}: the function reads and changes it, but its Python runs "
+            "only when it is traced; pass the state as an argument, and update it in place (x += y) or return its "
+            "new value. For a value that is computed once, use functools.cache or cached_property",
+            changed[0].line or blame.current_line(),
+        )
+    return None
+
+
+def _is_set_up(read: Read) -> bool:
+    """Whether a change only fills in a constant, a module or a package's cache.
+
+    The trace that made it serves one call, as what it read is no longer there. The next one finds all set up.
+    """
+    if not read.is_guarded or (added := read.additions()) is None:
+        return False
+    return read.is_a_packages or all(map(_is_lasting, added))
+
+
+def _is_lasting(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return bool(value) and all(map(_is_lasting, value))
+    return issubclass(type(value), ModuleType) or (type(value) is TracedArray and value.node.op == "constant")
