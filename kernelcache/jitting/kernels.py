@@ -59,7 +59,8 @@ class Kernels:
         if folder is None or remembered_plans.CODE_DIGEST is None:
             return make_plan(graph, strides)
         memo = remembered_plans.PlanMemo(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
-        if recalled := memo.recall():
+        # `run --verify` trusts no earlier work, and a remembered plan names the keys that are looked up.
+        if not self.client.is_verifying and (recalled := memo.recall()):
             self._source_digests |= recalled.source_digests
             return recalled.plan
         plan = make_plan(graph, strides)
