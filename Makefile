@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # .ci/run installs the S3 server there.
 export PATH := $(PATH):$(CURDIR)/.servers/bin
 
-.PHONY: demo test test-frameworks test-gpu lint bench bytecode clean
+.PHONY: demo test test-frameworks test-interpreter test-gpu lint bench bytecode clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
@@ -14,6 +14,10 @@ test: bytecode
 
 test-frameworks: bytecode $(VENV)/.frameworks
 	$(BIN)/pytest -q --tier frameworks -n auto --dist worksteal $(ARGS)
+
+# For another Python: make test-interpreter PYTHON=python3.14 VENV=.python-3.14/venv
+test-interpreter: bytecode $(VENV)/.frameworks
+	$(BIN)/pytest -q --interpreter -n auto --dist worksteal $(ARGS)
 
 # Tests are handed out one at a time, so that they start in order. Each process takes some of the GPU's memory.
 test-gpu: bytecode $(VENV)/.gpu
@@ -34,7 +38,7 @@ bench: | $(BIN)/pip
 	$(BIN)/python tools/bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) .python-*/ build dist
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -5,11 +5,14 @@ Each test is in exactly one tier:
 - `gpu`, if it has that marker;
 - else `frameworks`, if it is under tests/frameworks or is marked `install` or `slow`;
 - else `quick`.
+
+`--interpreter` selects across the last two: the tests whose outcome depends on Python's version.
 """
 
 import os
 import sys
 from collections import Counter
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,38 @@ SLOW = (
     "test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment",
     "test_s3_takes_the_standard_variables_and_profiles",
     "test_the_stress_tool_finds_nothing",
+)
+# What CI runs on the newest Python too: patterns for files under tests/, or for `file::test`.
+INTERPRETER = (
+    # Interrupts, forks, threads and imports.
+    "support/*",
+    "cache/test_claims.py",
+    "cache/test_long_lives.py",
+    "cache/test_races.py",
+    "cache/test_waiting.py",
+    "storage/remote/test_late_imports.py",
+    # The start-up hook, and signals.
+    "cli/test_run.py",
+    # What kc.jit reads from frames and bytecode, and its calls of Python's C API.
+    "jitting/test_ahead.py",
+    "jitting/test_hot_calls.py",
+    "jitting/test_outside*.py",
+    "jitting/test_pickling.py",
+    "jitting/test_state*.py",
+    "jitting/test_tracing.py",
+    # The adapters.
+    "integrations/test_*.py",
+    "frameworks/test_triton_details.py",
+    "frameworks/test_triton_globals.py",
+    "frameworks/test_triton_inputs.py",
+    "frameworks/test_triton_key.py",
+    "frameworks/test_triton_loaded.py",
+    "frameworks/test_triton_tuning.py",
+    "frameworks/test_jax.py",
+    "frameworks/test_warp.py",
+    # A test of torch.compile takes 20 seconds or more, so only those that describe Python code are here.
+    "frameworks/test_inductor_graphs.py::*custom_ops_backward*",
+    "frameworks/test_inductor_proofs.py::*compiler*",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
 GPU_ORDER = (
@@ -42,10 +77,17 @@ GPU_SWEEPS = ("jitting/test_ops.py", "jitting/test_random_graphs.py")
 
 def pytest_addoption(parser):
     parser.addoption("--tier", choices=("quick", "frameworks"), help="run only this tier; `-m gpu` selects the third")
+    parser.addoption("--interpreter", action="store_true", help="run only the tests that depend on Python's version")
 
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path == FRAMEWORKS and config.getoption("tier") == "quick":
+        return True
+    if (
+        config.getoption("interpreter")
+        and collection_path.match("test_*.py")
+        and not _interpreter_tests(collection_path)
+    ):
         return True
     return None
 
@@ -65,8 +107,9 @@ def pytest_itemcollected(item):
 
 def pytest_collection_modifyitems(config, items):
     if tier := config.getoption("tier"):
-        config.hook.pytest_deselected(items=[item for item in items if _tier_of(item) != tier])
-        items[:] = [item for item in items if _tier_of(item) == tier]
+        _keep(config, items, lambda item: _tier_of(item) == tier)
+    if config.getoption("interpreter"):
+        _keep(config, items, _depends_on_interpreter)
     if _only_gpu(config):
         items.sort(key=_gpu_rank)
 
@@ -107,6 +150,22 @@ class _OptionalModule(pytest.Module):
                 sys.modules.pop(self.nodeid.removesuffix(".py").replace("/", "."), None)
                 pytest.skip(f"{self.nodeid} needs {cause.name}")
             raise
+
+
+def _keep(config, items, is_wanted):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def _interpreter_tests(path):
+    """Returns patterns for the names of a file's tests that depend on the interpreter."""
+    name, parts = os.path.relpath(path, TESTS), [pattern.partition("::") for pattern in INTERPRETER]
+    return [test or "*" for file, _, test in parts if fnmatch(name, file)]
+
+
+def _depends_on_interpreter(item):
+    is_named = any(fnmatch(item.name, pattern) for pattern in _interpreter_tests(item.path))
+    return is_named and not item.get_closest_marker("gpu") and not item.get_closest_marker("install")
 
 
 def _forbid_skip_in_ci(report):

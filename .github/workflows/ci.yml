@@ -17,5 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # .ci/run gets its test servers and the newest Python from conda-forge.
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
