@@ -22,7 +22,7 @@ from kernelcache.jitting.layouts import Layout
 from kernelcache.jitting.planning.plan import Launch, Plan, make_plan
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
-from kernelcache.jitting.state.rule import WatchedTrace
+from kernelcache.jitting.state.rule import AliasesChanged, WatchedTrace
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.spec import Spec
@@ -44,7 +44,8 @@ class Executable:
     """Made by `fn.compile(...)`. Call it with any arrays of the shapes and dtypes that it was compiled for."""
 
     def __init__(self, watched: WatchedTrace, call: Call, parameters: Parameters, kernels: Kernels) -> None:
-        self._trace, self._reads = watched
+        self._watched = watched
+        self._trace, self._reads, _ = watched
         self._signature = call.signature
         self._parameters = parameters
         self._kernels = kernels
@@ -170,6 +171,11 @@ class Executable:
         self._check_state()
         try:
             return self._bind(call, shortcuts)
+        except AliasesChanged:
+            raise ArgumentError(
+                f"{self._kernels.name} asks whether two arguments are one array, and the answer has changed; "
+                "compile it again with these arrays"
+            ) from None
         except TypesChanged:
             raise ArgumentError(
                 f"with these numbers an expression in {self._kernels.name} changes type, as 2 ** -t does; "
@@ -180,7 +186,7 @@ class Executable:
         """Checks a call's arrays, and returns a function that runs it. A repeated call is added to `shortcuts`."""
         if call.has_specs:
             raise ArgumentError("a Spec or a meta tensor can be compiled for but not run on; pass real arrays")
-        values = self._trace.graph.host.evaluate(call.numbers)
+        values = self._watched.values_for(call)
         arrays, device = call.arrays, call.device or (current_device() if is_cuda(self.target) else CPU)
         if call.to_copy:
             return self._bind_with_copies(call, device)
@@ -195,7 +201,7 @@ class Executable:
         runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
         # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
         if shortcuts is not None and runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call):
-            shortcuts.add(call, WatchedTrace(self._trace, self._reads), layout, runner, self._counters)
+            shortcuts.add(call, self._watched, layout, runner, self._counters)
 
         def run() -> Any:
             started = time.perf_counter()
@@ -223,7 +229,9 @@ class Executable:
 
         def run() -> Any:
             with device.current():
-                arrays = [device.copy_in(each) if at in call.to_copy else each for at, each in enumerate(call.arrays)]
+                on_host = {id(call.arrays[at]): call.arrays[at] for at in call.to_copy}
+                copies = {identity: device.copy_in(each) for identity, each in on_host.items()}
+            arrays = [copies.get(id(each), each) for each in call.arrays]
             return self._bind(call._replace(arrays=arrays, to_copy=()))()
 
         return run

@@ -18,10 +18,10 @@ from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.executable import Executable
 from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
-from kernelcache.jitting.state.rule import WatchedTrace, trace_watching_state
+from kernelcache.jitting.state.rule import AliasesChanged, WatchedTrace, trace_watching_state
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.nodes import tracing
-from kernelcache.jitting.tracing.trace import trace
+from kernelcache.jitting.tracing.trace import Aliases, trace
 from kernelcache.jitting.tracing.trees import map_leaves, untraced_parts
 from kernelcache.support import log, threads
 from kernelcache.support.table import Table
@@ -183,25 +183,32 @@ class Jitted(Generic[P, R]):
         return Executable(traced, call, self._parameters, kernels)
 
     def _trace(self, call: Call) -> WatchedTrace:
+        """Returns a trace that holds for this call, which is made if there is none."""
         variant: Hashable = call.signature
-        while (known := self._traces.get(variant)) is not None:
-            if cause := known.reads.changed():
+        aliases: Aliases = ()
+        while True:
+            known = self._traces.get(variant)
+            if known is not None and (cause := known.reads.changed()):
                 self._traces.discard(variant)
                 self._note_retrace(cause)
-                break
+                known = None
+            if known is None:
+                known = self._new_trace(call, aliases)
+                self._traces.insert(variant, known)
             try:
-                known.trace.graph.host.evaluate(call.numbers)
+                known.values_for(call)
                 return known
             except TypesChanged as changed:
                 variant = (variant, changed.args)
+                aliases = changed.args[0] if isinstance(changed, AliasesChanged) else aliases
+
+    def _new_trace(self, call: Call, aliases: Aliases) -> WatchedTrace:
         names = self._parameters.positional
         roots = {self._name: self._function}
         for name, value in [*zip(names, call.args), ("args", call.args[len(names) :]), *call.kwargs.items()]:
             roots |= untraced_parts(value, name)
         once = functools.partial(trace, self._function, call.args, call.kwargs, names)
-        made = trace_watching_state(once, roots)
-        self._traces.insert(variant, made)
-        return made
+        return trace_watching_state(once, roots, aliases)
 
     def _note_retrace(self, cause: str) -> None:
         self._retraces += 1

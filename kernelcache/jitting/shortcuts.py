@@ -20,7 +20,7 @@ from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.state.rule import WatchedTrace
 from kernelcache.jitting.tracing import trees
 from kernelcache.jitting.tracing.libraries import library_of_array
-from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult
+from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, aliases_among
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Tokens = Iterator[tuple[Any, ...]]
@@ -88,7 +88,7 @@ class _Writer:
 
     def __init__(self, call: Call, watched: WatchedTrace, layout: layouts.Layout, runner: Runner) -> None:
         self.call, self.layout, self.runner = call, layout, runner
-        self.trace, self.reads = watched
+        self.trace, self.reads, self.aliases = watched
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"MISS": MISS}
         # The name of each buffer and host value that has one so far.
@@ -200,6 +200,9 @@ class _Writer:
 
     def _check_state(self) -> None:
         """Writes the check that all is as the trace found it. A value that is equal but new takes the slower way."""
+        if self.aliases is not None and len(self.call.arrays) > 1:
+            arrays = ", ".join(self.buffers.values())
+            self._require(f"{self._constant(aliases_among)}(({arrays})) == {self._constant(self.aliases)}")
         if conditions := self.reads.conditions(self._constant):
             changed = f"{self._constant(self.reads.changed)}()"
             self.lines += [

@@ -198,7 +198,9 @@ def changes(monkeypatch):
     def with_default(scale=2):
         return scale
 
+    setting, cached = [2], functools.lru_cache(lambda: setting[0])
     monkeypatch.setenv("SCALE_OF_A_TEST", "2")
+    yield lambda: cached(), lambda: (setting.insert(0, 3), cached.cache_clear(), cached())
     yield lambda: SCALE, lambda: monkeypatch.setattr(module, "SCALE", 3)
     yield lambda: helper(), lambda: monkeypatch.setattr(module, "helper", lambda: 3)
     yield lambda: cell, set_cell
@@ -285,6 +287,29 @@ def test_a_file_is_read_at_every_call_unless_it_is_frozen(tmp_path, traces):
         path.write_text(str(scale))
         assert (reading(np.ones(1))[0], frozen(np.ones(1))[0]) == (scale, 1)
     assert len(traces) == 5
+
+
+def test_an_array_that_is_passed_twice_is_one_object(backend):
+    def decay(params):
+        for each in {id(each): each for each in params}.values():
+            each *= 0.5
+
+    jitted, same = kc.jit(decay), kc.jit(lambda x, y: x * 2 if x is y else x)
+    for is_tied in (True, True, True, False, False, False, True):
+        one, other = backend.put([X, X])
+        other = one if is_tied else other
+        jitted([one, other])
+        np.testing.assert_array_equal(backend.get([one, other]), [X / 2, X / 2])
+        np.testing.assert_array_equal(backend.get(same(one, other)), X if is_tied else X / 2)
+    with pytest.raises(kc.ArgumentError, match="one array"):
+        same.compile(X, X.copy())(X, X)
+
+
+def test_comparing_the_type_of_a_stand_in_is_refused():
+    for function in (lambda x, n: x if type(x) is np.ndarray else -x, lambda x, n: x * (type(n) in (int, float))):
+        with pytest.raises(kc.TraceError, match="use isinstance"):
+            kc.jit(function)(X, 2)
+    np.testing.assert_array_equal(kc.jit(lambda x: x[0] if type(x) is list else x)(X), X)
 
 
 def test_an_installed_package_may_fill_its_caches(traces):

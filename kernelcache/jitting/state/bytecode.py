@@ -3,6 +3,7 @@
 import dis
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _KINDS = {
     "item": ("BINARY_SUBSCR", "[]"),
     "set item": ("STORE_SUBSCR",),
     "contains": ("CONTAINS_OP",),
+    "is": ("IS_OP",),
+    "compare": ("COMPARE_OP",),
     "extend": ("+=",),
     "call": ("CALL", "CALL_KW"),
     # After these, the depth of the stack no longer says where a value is.
@@ -35,18 +38,8 @@ _PAIRS = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", -1),
 }
 _WATCHED = frozenset(
-    {
-        "local",
-        "cell",
-        "global",
-        "attribute",
-        "inherited",
-        "imported",
-        "match",
-        "set attribute",
-        "set global",
-        "set cell",
-    }
+    {"local", "cell", "global", "attribute", "inherited", "imported", "match", "is"}
+    | {"set attribute", "set global", "set cell"}
 )
 
 
@@ -100,6 +93,13 @@ class Listing:
                 return kind, above
             above += effect
         return "shuffle", 0
+
+    def compared_with(self, at: int) -> list[Any]:
+        """Returns the names and constants that the value left here is compared with, if that is what takes it."""
+        if self.consumer(at)[0] not in ("is", "compare", "contains"):
+            return []
+        operands = takewhile(lambda each: each.kind not in ("is", "compare", "contains"), self.instructions[at + 1 :])
+        return [each.argument for each in operands]
 
     def arguments(self, at: int) -> Arguments | None:
         """Finds the arguments of the function that is loaded here. Returns None unless it is plainly called."""

@@ -32,12 +32,14 @@ from kernelcache.jitting.state.outside import (
 )
 from kernelcache.jitting.state.reads import ABSENT, Read
 from kernelcache.jitting.tracing import conversions
+from kernelcache.jitting.tracing.dtypes import TYPES
 from kernelcache.jitting.tracing.trace import constant
 from kernelcache.jitting.tracing.tracer import TracedArray, TracedNumber
 
 _WITHOUT_STATE = frozenset({TracedArray, TracedNumber, int, float, str, bool, type(None)})
 _KEY_TYPES = (int, str, bytes, float, bool)
 _LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
+_REAL_TYPES = frozenset({"ndarray", "int", "float", *TYPES})
 _SEEDING = frozenset({"seed", "manual_seed"})
 # Methods that are written in C, and read every attribute.
 _COPYING = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
@@ -45,7 +47,13 @@ _READING_ANY_ATTRIBUTE = (operator.attrgetter, operator.methodcaller, pickle.dum
 
 
 class Listener(Protocol):
-    """Hears of what a frame takes from no Python object."""
+    """Hears of what a frame takes from no Python object, and of what it asks about stand-ins."""
+
+    # Whether the code may have asked if two arrays are one object.
+    sees_identity: bool
+
+    def refuse(self, cause: str) -> None:
+        """Has the function refused once it returns."""
 
     def take(self, source: str) -> None:
         """Notes that one of the kinds of value in `sources` is read."""
@@ -89,6 +97,9 @@ class Frame:
             self._imported(at, name)
         elif kind == "match":
             outside.read_all_attributes()
+        elif kind == "is":
+            right = UNKNOWN if is_target else self._peek(at - 1)
+            self._listener.sees_identity |= right is UNKNOWN or type(right) is TracedArray
         elif kind == "set global":
             outside.overwrite(self._frame.f_globals, name)
         elif name in self._frame.f_code.co_freevars:
@@ -275,6 +286,11 @@ class Frame:
                 self._takers[end] = self._measured if function is len else self._printed
         elif any(function is each for each in _READING_ANY_ATTRIBUTE):
             self._outside.read_all_attributes()
+        elif function is id or function is operator.is_ or function is operator.is_not:
+            self._listener.sees_identity = True
+        elif function is type and self._is_watched and (call := arguments()) and len(call.ends) == 1:
+            if not _REAL_TYPES.isdisjoint(self._listing.compared_with(call.result)):
+                self._takers[call.ends[0]] = self._type_compared
         elif function is locals:
             for each in list(self._frame.f_locals.values()):
                 self._outside.read_whole(each)
@@ -330,6 +346,10 @@ class Frame:
             self._outside.read_length(value)
         elif type(value) is not tuple:
             self._outside.read_whole(value)
+
+    def _type_compared(self, value: Any) -> None:
+        if type(value) in (TracedArray, TracedNumber):
+            self._listener.refuse("type() of a traced value is that of its stand-in; use isinstance")
 
     def _printed(self, value: Any) -> None:
         if not issubclass(type(value), io.IOBase):

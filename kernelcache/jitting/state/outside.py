@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelcache.jitting.state import sources
+from kernelcache.jitting.state import caches, sources
 from kernelcache.jitting.state.authors import Author, author_of, author_of_class, is_watched, native_base
 from kernelcache.jitting.state.reads import (
     ABSENT,
@@ -57,7 +57,6 @@ _TRANSPARENT = (
     *(object, int, float, str, bytes, type, types.ModuleType, types.SimpleNamespace, threading.local),
     *(types.FunctionType, property, staticmethod, classmethod, weakref.ref, weakref.ProxyType),
 )
-_CACHED = type(functools.cache(len))
 # torch.nn.Module keeps some attributes in these.
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -81,8 +80,8 @@ class Outside:
         self._wholly_read: set[int] = set()
         self._cells: defaultdict[str, list[types.CellType]] = defaultdict(list)
         self._functions: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
-        # The code behind each functools cache, which runs once in the plain function too.
-        self.cached_code: set[types.CodeType] = set()
+        # Each functools cache, by the code behind it, which runs once in the plain function too.
+        self.caches: defaultdict[types.CodeType, list[Any]] = defaultdict(list)
         # The kc.constants of earlier traces that the function has kept.
         self.kept_constants: list[TracedArray] = []
         # Whether the arguments of a kc.constant are being computed.
@@ -326,8 +325,9 @@ class Outside:
             return [(each, name) for each in (value.func, *given)]
         if kind in (operator.attrgetter, operator.methodcaller):
             self.read_all_attributes()
-        if kind is _CACHED:
-            return self._read_cache(value, name)
+        if kind is caches.CACHED:
+            self._read_cache(value, name)
+            return []
         if kind is contextvars.ContextVar:
             self.note(id(value), lambda: Read(name, partial(value.get, ABSENT)))
             return [(value.get(None), name)]
@@ -346,20 +346,21 @@ class Outside:
             return []
         return [(owner, name)]
 
-    def _read_cache(self, cached: Any, name: str) -> list[tuple[Any, str]]:
-        """Returns the results that a functools cache holds, any of which a call may give."""
-        code, info = getattr(cached.__wrapped__, "__code__", None), cached.cache_info()
-        if code and info.maxsize != 0:
-            self.cached_code.add(code)
-        results = [each for each in gc.get_referents(cached) if each is not vars(cached)] if info.currsize else []
-        for table in [each for each in results if type(each) is dict and len(each) == info.currsize]:
-            if info.maxsize is None:
-                results = list(table.values())
-            elif type(next(iter(table.values()))).__name__ == "_lru_list_elem":
-                results = [each for each in results if each is not table]
-        for each in results:
+    def _read_cache(self, cached: Any, name: str) -> None:
+        """Reads the results that a functools cache holds, any of which a call may give."""
+        if (code := getattr(cached.__wrapped__, "__code__", None)) and cached.cache_info().maxsize != 0:
+            self.caches[code].append(cached)
+        for each in caches.results_in(cached):
             self.read_cached(each, f"{name}(...)")
-        return []
+
+    def reads_of_caches(self) -> list[Read]:
+        """Returns reads that change once a functools cache of the user's is cleared. Call it after the trace."""
+        found = [each for group in self.caches.values() for each in group]
+        return [
+            Read(f"{self.name_of(each)}(...)", caches.keeps_results(each))
+            for each in found
+            if is_watched(author_of(getattr(each.__wrapped__, "__globals__", {})))
+        ]
 
     def read_cached(self, result: Any, name: str) -> None:
         """Reads a cached function's result. Its arrays count as frozen, so that no call has to hash them."""

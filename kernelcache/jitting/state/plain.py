@@ -28,9 +28,17 @@ _ATTRIBUTES = frozenset(
     {"T", "mT", "dtype", "items", "keys", "values", "at", "reduce", "linalg", "norm", "constant"}
     | {"pi", "e", "inf", "nan", "newaxis", "abs", "ndarray"}
 )
-_REACHING_OUT = frozenset(
+_TO_WATCH = frozenset(
     dis.opmap[name]
-    for name in ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "LOAD_BUILD_CLASS")
+    for name in (
+        "IMPORT_NAME",
+        "STORE_GLOBAL",
+        "DELETE_GLOBAL",
+        "STORE_ATTR",
+        "DELETE_ATTR",
+        "LOAD_BUILD_CLASS",
+        "IS_OP",
+    )
 )
 _SETTING_CELLS = frozenset({dis.opmap["STORE_DEREF"], dis.opmap["DELETE_DEREF"]})
 
@@ -58,7 +66,7 @@ def reads_if_plain(roots: Iterable[Any]) -> list[Read] | None:
 def _reads_of(function: FunctionType) -> list[Read] | None:
     codes, scope = list(_with_inner(function.__code__)), function.__globals__
     operations = {operation for code in codes for operation in code.co_code[::2]}
-    if operations & _REACHING_OUT or (function.__closure__ and operations & _SETTING_CELLS) or vars(function):
+    if operations & _TO_WATCH or (function.__closure__ and operations & _SETTING_CELLS) or vars(function):
         return None
     fields = [field for field in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, field)]
     reads: list[Read] = [Field(f"{function.__name__}.{field}", function, field) for field in fields]

@@ -5,10 +5,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.errors import TraceError
+from kernelcache.jitting.calls import Call
 from kernelcache.jitting.state.plain import reads_if_plain
 from kernelcache.jitting.state.reads import Read, Reads
 from kernelcache.jitting.tracing import blame
-from kernelcache.jitting.tracing.trace import CHANGED_ARGUMENT, Trace
+from kernelcache.jitting.tracing.host import TypesChanged
+from kernelcache.jitting.tracing.trace import CHANGED_ARGUMENT, Aliases, Trace, aliases_among
 from kernelcache.jitting.tracing.tracer import TracedArray
 from kernelcache.support.imports import late
 
@@ -25,19 +27,31 @@ class WatchedTrace(NamedTuple):
 
     trace: Trace
     reads: Reads
+    # Which array arguments were one object, as `aliases_among` tells it, or None if the function cannot have noticed.
+    aliases: Aliases | None = None
+
+    def values_for(self, call: Call) -> list[Any]:
+        """Returns the host program's values for a call. Raises TypesChanged if that call needs another trace."""
+        if self.aliases is not None and (aliases := aliases_among(call.arrays)) != self.aliases:
+            raise AliasesChanged(aliases)
+        return self.trace.graph.host.evaluate(call.numbers)
 
 
-def trace_watching_state(trace: Callable[[], Trace], roots: dict[str, Any]) -> WatchedTrace:
-    """Returns `trace()` with what it read. Raises TraceError if the traced function has changed any of that.
+class AliasesChanged(TypesChanged):
+    """Raised when a function asks whether two arguments are one array, and would now get another answer."""
+
+
+def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any], aliases: Aliases) -> WatchedTrace:
+    """Returns `trace(aliases)` with what it read. Raises TraceError if the traced function has changed any of that.
 
     `roots` names the function and the arguments that are not traced, from which its state is reached.
     """
-    if (reads := reads_if_plain(roots.values())) is not None:
-        return WatchedTrace(trace(), Reads(reads, ""))
+    if not aliases and (reads := reads_if_plain(roots.values())) is not None:
+        return WatchedTrace(trace(aliases), Reads(reads, ""))
     watch = watching.Watch(roots)
     try:
         with watch.active():
-            traced = trace()
+            traced = trace(aliases)
     except TraceError as error:
         # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
         if (refusal := _refusal(watch)) and CHANGED_ARGUMENT not in str(error):
@@ -46,7 +60,8 @@ def trace_watching_state(trace: Callable[[], Trace], roots: dict[str, Any]) -> W
     if refusal := _refusal(watch):
         raise refusal
     guarded = [read for read in watch.outside.reads.values() if read.is_guarded]
-    return WatchedTrace(traced, Reads(guarded, next(iter(watch.taken), "")))
+    found = Reads([*guarded, *watch.outside.reads_of_caches()], next(iter(watch.taken), ""))
+    return WatchedTrace(traced, found, aliases if aliases or watch.sees_identity else None)
 
 
 def _refusal(watch: "watching.Watch") -> TraceError | None:
@@ -71,7 +86,7 @@ def _refusal(watch: "watching.Watch") -> TraceError | None:
             "new value. For a value that is computed once, use functools.cache or cached_property",
             changed[0].line or blame.current_line(),
         )
-    return None
+    return watch.refusal
 
 
 def _is_set_up(read: Read) -> bool:

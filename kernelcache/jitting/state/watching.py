@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from kernelcache.errors import TraceError
 from kernelcache.jitting.state import sources
 from kernelcache.jitting.state.authors import Author, author_of, is_watched
 from kernelcache.jitting.state.frames import Frame
 from kernelcache.jitting.state.outside import Outside
+from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.trace import constant, keep_constant
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -33,6 +35,8 @@ class Watch:
         self.outside = Outside(self._where)
         # Each of the kinds of value in `sources` that was read, with the user's line.
         self.taken: dict[str, str] = {}
+        self.sees_identity = False
+        self.refusal: TraceError | None = None
         self._authors: dict[int, Author] = {}
         # The frames that are being followed, with the innermost last.
         self._running: list[tuple[FrameType, Frame, Author]] = []
@@ -71,6 +75,10 @@ class Watch:
             self._has_unused_entropy = False
         elif source == sources.ENTROPY or not self.outside.is_freezing:
             self.taken.setdefault(source, self._where()[0])
+
+    def refuse(self, cause: str) -> None:
+        """Keeps the first error, which the function must not get a chance to catch."""
+        self.refusal = self.refusal or blame.located(cause, self._where()[0])
 
     def expect_unused_entropy(self) -> None:
         """Excuses one read of the system's random numbers, which NumPy's `RandomState` makes before it takes a seed."""
@@ -121,7 +129,7 @@ class Watch:
             _finish_instruction(self._running[-1][1])
         if author is Author.LIBRARY and code.co_qualname in _TORCH_ATTRIBUTES:
             return theirs
-        if author is Author.QUIET or code is _CACHED_PROPERTY or code in self.outside.cached_code or _is_aside(frame):
+        if author is Author.QUIET or code is _CACHED_PROPERTY or code in self.outside.caches or _is_aside(frame):
             return self._muting(frame, theirs)
         if code.co_qualname == "Random.seed" and frame.f_locals.get("a", 0) is None:
             self.take(sources.ENTROPY)
@@ -175,7 +183,7 @@ class Watch:
         if frame.f_code is _CACHED_PROPERTY:
             owner, descriptor = frame.f_locals["instance"], frame.f_locals["self"]
             self.outside.read_whole(self.outside.read_attribute(owner, descriptor.attrname))
-        elif frame.f_code in self.outside.cached_code:
+        elif frame.f_code in self.outside.caches:
             self.outside.read_cached(result, f"{frame.f_code.co_name}(...)")
         elif type(result) is type(sys):
             self.outside.hold(result, result.__name__)

@@ -11,10 +11,13 @@ from kernelcache.jitting.tracing import functions as functions  # Importing it f
 from kernelcache.jitting.tracing import operators as operators
 from kernelcache.jitting.tracing.constants import add_constant
 from kernelcache.jitting.tracing.dtypes import supported
-from kernelcache.jitting.tracing.libraries import library_of, subclass_advice
+from kernelcache.jitting.tracing.libraries import SPECS, library_of, subclass_advice
 from kernelcache.jitting.tracing.nodes import Graph, tracing
 from kernelcache.jitting.tracing.operands import Number
 from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber, operand
+
+# For each array argument, the position of the first that is the same object. Empty if all are distinct.
+Aliases = tuple[int, ...]
 
 CHANGED_ARGUMENT = "the function replaced, added or removed an item of"
 
@@ -46,27 +49,50 @@ class Trace(NamedTuple):
     results: Any
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Trace:
+def aliases_among(arrays: Sequence[Any]) -> Aliases:
+    """Returns which of a call's arrays are one object. A Spec that is given twice stands for two arrays."""
+    if len(set(map(id, arrays))) == len(arrays):
+        return ()
+    first: dict[int, int] = {}
+    found = [first.setdefault(id(each), at) if library_of(each) is not SPECS else at for at, each in enumerate(arrays)]
+    return () if found == list(range(len(found))) else tuple(found)
+
+
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    names: Sequence[str],
+    aliases: Aliases = (),
+) -> Trace:
     """Calls `function` on traced stand-ins for its arguments, and returns what it recorded.
 
     `names` labels the positional arguments. Raises TraceError if the function does what cannot be traced.
     """
     try:
-        return conversions.with_traced_conversions(lambda: _trace(function, args, kwargs, names))
+        return conversions.with_traced_conversions(lambda: _trace(function, args, kwargs, names, aliases))
     except Exception as error:
         if trace_error := blame.as_trace_error(error):
             raise trace_error.with_traceback(error.__traceback__) from None
         raise
 
 
-def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Trace:
+def _trace(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str], aliases: Aliases
+) -> Trace:
     graph = tracing.graph = Graph()
+    arrays: list[TracedArray] = []
+
+    def stand_in(leaf: Any, path: str) -> Any:
+        made = _argument(graph, leaf, path)
+        if type(made) is not TracedArray or not aliases:
+            return made
+        arrays.append(made)
+        return arrays[aliases[len(arrays) - 1]]
+
     try:
         labels = [*names[: len(args)], *(f"args[{at}]" for at in range(len(names), len(args))), *kwargs]
-        leaves = [
-            trees.map_leaves(value, lambda leaf, path: _argument(graph, leaf, path), label)
-            for label, value in zip(labels, (*args, *kwargs.values()))
-        ]
+        leaves = [trees.map_leaves(value, stand_in, label) for label, value in zip(labels, (*args, *kwargs.values()))]
         kept: list[Any] = []
         contents = [_contents(value, kept) for value in leaves]
         given = [value.value if isinstance(value, trees.Static) else value for value in leaves]
