@@ -12,6 +12,7 @@ import logging
 import os
 import random
 import re
+import signal
 import sys
 import time
 import types
@@ -317,6 +318,26 @@ def test_an_installed_package_may_fill_its_caches(traces):
     exec("def square(n):\n    if n not in known:\n        known[n] = n * n\n    return known[n]", package)
     jitted = kc.jit(lambda x: x * package["square"](3))
     assert ([jitted(np.ones(1))[0] for _ in range(5)], len(traces)) == ([9] * 5, 2)
+
+
+def test_a_signals_handler_is_no_part_of_the_function_and_its_error_gets_through():
+    def handler(*_):
+        layer.step += 1
+        if layer.step > 1:
+            raise TimeoutError
+
+    def signalled(x):
+        signal.raise_signal(signal.SIGUSR1)
+        return x
+
+    layer, earlier, tracer = Layer(), signal.signal(signal.SIGUSR1, handler), sys.gettrace()
+    try:
+        kc.jit(signalled)(X)
+        with pytest.raises(TimeoutError):
+            kc.jit(signalled)(X)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert (layer.step, sys.gettrace()) == (2, tracer)
 
 
 def test_a_debuggers_trace_function_still_sees_the_lines_and_is_left_in_place():

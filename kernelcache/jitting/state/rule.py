@@ -50,8 +50,7 @@ def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any
         return WatchedTrace(trace(aliases), Reads(reads, ""))
     watch = watching.Watch(roots)
     try:
-        with watch.active():
-            traced = trace(aliases)
+        traced = watch.run(lambda: trace(aliases))
     except TraceError as error:
         # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
         if (refusal := _refusal(watch)) and CHANGED_ARGUMENT not in str(error):

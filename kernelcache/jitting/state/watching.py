@@ -2,11 +2,14 @@
 
 import functools
 import gc
+import inspect
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelcache.errors import TraceError
 from kernelcache.jitting.state import sources
@@ -16,6 +19,7 @@ from kernelcache.jitting.state.outside import Outside
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.trace import constant, keep_constant
 
+T = TypeVar("T")
 Tracer = Callable[[FrameType, str, Any], Any]
 
 # Looked up once, since most calls in a trace are of this author.
@@ -46,9 +50,8 @@ class Watch:
         self._theirs: Any = None
         self._ours: Tracer = self._on_call
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Watches all that this thread runs in the block."""
+    def run(self, function: Callable[[], T]) -> T:
+        """Returns `function()`, and watches all that this thread runs meanwhile."""
         with self._guarded():
             for name, root in self._roots.items():
                 self.outside.hold(root, name)
@@ -58,14 +61,14 @@ class Watch:
         self._theirs = sys.gettrace()
         # Python 3.12 reports instructions only if some frame has asked for them before this.
         sys._getframe().f_trace_opcodes = True
-        sys.settrace(self._ours)
         try:
-            yield
+            sys.settrace(self._ours)
+            return function()
         finally:
-            if sys.gettrace() is self._ours:
+            # An interrupt in a trace function removes it, and a `breakpoint()` replaces it.
+            if (current := sys.gettrace()) is self._ours or current is None:
                 sys.settrace(self._theirs)
-            else:
-                # A `breakpoint()` has taken over.
+            if current is not self._ours:
                 self.taken.setdefault(_UNWATCHED, "")
             self._running.clear()
 
@@ -91,11 +94,17 @@ class Watch:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Keeps an error of the analysis from the function. Its trace then serves only the call that made it."""
         try:
             yield
         except Exception as error:
-            self.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """Keeps an error of the analysis from the function. Its trace then serves only the call that made it."""
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error
+        self.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         theirs: Tracer | None = None
@@ -154,7 +163,7 @@ class Watch:
                 if kept:
                     self._adopt_constants()
             except Exception as error:
-                self.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
+                self._give_up(error)
             if event == "return" and self._running and self._running[-1][1] is analysis:
                 self._running.pop()
             if theirs and event != "opcode":
@@ -210,6 +219,9 @@ def _is_aside(frame: FrameType) -> bool:
     if code.co_name == "__del__" or any(getattr(each, "__code__", None) is code for each in gc.callbacks):
         return True
     given = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = frame.f_locals.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        given += rest if type(rest) is tuple else ()
     if code.co_name in ("write", "flush") and given and (given[0] is sys.stdout or given[0] is sys.stderr):
         return True
     return any(each is frame.f_back for each in given)
