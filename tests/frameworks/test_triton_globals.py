@@ -54,7 +54,7 @@ def test_a_strict_miss_why_and_ls_name_the_global_and_a_recording_has_the_new_va
     assert fresh(remote=None, strict=True).job(ONE, VALUE=7, KERNELCACHE_BUNDLES=tmp_path / "r.kcb") == 7
 
 
-def test_tritons_folder_never_gives_another_values_build_and_has_the_latest_where_inductor_looks(fresh):
+def test_tritons_folder_never_gives_another_values_build_and_has_each_where_inductor_looks(fresh):
     code = """
     from triton.runtime.cache import FileCacheManager, _base32
     kernel = module_int[(1,)](X)

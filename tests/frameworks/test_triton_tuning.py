@@ -1,8 +1,10 @@
 """Autotuning results travel between nodes with no change to the program."""
 
+import shutil
+
 import pytest
 
-from tests.frameworks.triton_nodes import IMPORTS, TritonNode
+from tests.frameworks.triton_nodes import HERE, IMPORTS, TritonNode
 
 REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
 
@@ -78,6 +80,25 @@ def test_another_constexpr_is_tuned_anew_and_why_says_so(fresh, cli):
     node.job(tuning())
     assert node.job(tuning(gpu="fastest=64", launch="X, 32, VALUE=5")) == [2, 64]
     assert "tuned for  (none) -> VALUE: 5" in cli("why", "fill", *node.store)
+
+
+def test_tritons_own_file_of_results_is_not_used_for_another_constexpr(fresh):
+    node = fresh()
+    node.job(tuning(), TRITON_CACHE_AUTOTUNING=1, KERNELCACHE_ADAPTERS="none")
+    assert list(node.triton_folder.rglob("*.autotune.json"))
+    for value, fastest in ((5, 64), (6, 128)):
+        code = tuning(gpu=f"fastest={fastest}", launch=f"X, 32, VALUE={value}")
+        assert node.job(code, TRITON_CACHE_AUTOTUNING=1) == [2, fastest]
+
+
+def test_the_manager_alone_shares_the_result_of_the_call_that_imports_it(fresh):
+    def run_alone(fastest):
+        node = fresh()
+        node.script = node.command(tuning("cache_results=True", f"fastest={fastest}"))[-1]
+        node.environment["TRITON_CACHE_MANAGER"] = "kernelcache.integrations.triton:TritonCacheManager"
+        return node.run(cached=False)
+
+    assert [run_alone(128), run_alone(64)] == ["[2, 128]\n", "[0, 128]\n"]
 
 
 def test_a_winner_that_cannot_run_this_launch_is_not_used(fresh):
@@ -165,6 +186,24 @@ def test_with_several_ranks_a_benchmark_that_runs_the_users_code_is_never_skippe
     )
     """
     assert fresh(strict=True).job(group + code) == with_users_code
+
+
+def test_with_no_sign_of_ranks_only_a_benchmark_in_which_none_can_wait_is_skipped(fresh):
+    code = """
+    from triton_benchmarks import LOCAL, WAITING
+    fake_gpu.plug_in()
+    timed = []
+    for name, launch in (LOCAL | WAITING).items():
+        fake_gpu.timed.clear()
+        launch()
+        timed += [name] if fake_gpu.timed else []
+    print(json.dumps([timed, list(WAITING)]))
+    """
+    node = fresh()
+    shutil.copy(HERE / "triton_benchmarks.py", node.folder)
+    node.job(code)
+    timed, waiting = node.job(code)
+    assert timed == waiting
 
 
 @pytest.mark.gpu

@@ -86,12 +86,29 @@ def _content(path):
     return path.is_file() and path.suffix != ".so" and path.read_bytes()
 
 
-def test_what_tritons_own_folder_holds_is_used_and_never_shared(cli, tmp_path):
-    run(RUN_JOB, env={"TRITON_CACHE_MANAGER": None})
-    assert run(RUN_JOB, env={"KERNELCACHE_STRICT": 1})[0]["hit"]
-    assert cli("stats", "--json").items() >= {"entries": 0, "bypassed": 1, "misses": 0}.items()
-    cli("run", "--record", tmp_path / "r.kcb", "--", sys.executable, JOB)
-    assert [row["name"] for row in cli("ls", "--bundle", tmp_path / "r.kcb", "--json")] == ["double"]
+def test_what_tritons_own_folder_holds_is_built_again_once_and_shared(own_folder, cli, tmp_path):
+    right, _ = run(LAUNCHER + RUN_JOB, env={"TRITON_CACHE_MANAGER": None})
+    next(own_folder.glob("*/*.cubin")).write_bytes(b"another build")
+    variables = {"KERNELCACHE_REMOTE": tmp_path / "remote"}
+    assert [run(LAUNCHER + RUN_JOB, env=variables)[0] for _ in range(2)] == [right, right | {"hit": True}]
+    assert cli("stats", "--json").items() >= {"compiles": 2, "bypassed": 0}.items()
+    assert {row["name"] for row in cli("ls", "--remote", tmp_path / "remote", "--json")} == {"double", "launcher"}
+
+
+def test_a_node_with_no_c_compiler_keeps_the_library_in_tritons_folder(cli):
+    code = LAUNCHER + "print(json.dumps(launcher.__doc__))"
+    run(code, env={"TRITON_CACHE_MANAGER": None})
+    assert run(code, env={"CC": "absent"})[0] == "It loaded."
+    assert cli("stats", "--json").items() >= {"entries": 0, "bypassed": 1}.items()
+
+
+def test_a_library_with_a_header_of_its_own_sees_each_edit(tmp_path, cli):
+    code = LAUNCHER.replace("<Python.h>", '<Python.h>\n#include "text.h"').replace('"It loaded."', "TEXT")
+    code = code.replace('source, "launcher"', f'source, "launcher", include_dirs=[{str(tmp_path)!r}]')
+    for text in ("one", "two"):
+        (tmp_path / "text.h").write_text(f'#define TEXT "{text}"')
+        assert run(code + "print(json.dumps(launcher.__doc__))")[0] == text
+    assert cli("stats", "--json").items() >= {"entries": 0, "bypassed": 2}.items()
 
 
 def test_a_damaged_file_in_tritons_own_folder_is_written_again(own_folder):
@@ -145,17 +162,27 @@ def test_a_launcher_that_is_not_cached_is_built_in_strict_mode_and_named(cli):
     assert [row["name"] for row in cli("ls", "--json")] == ["launcher"]
 
 
-def test_autotuning_results_are_tuning_entries_that_strict_mode_does_not_ask_for(own_folder, cli):
+def test_another_programs_files_keep_tritons_folder_and_are_not_shared(cli):
     code = """
     from triton.runtime.cache import get_cache_manager
     manager = get_cache_manager("ab")
-    path = manager.get_file("k.autotune.json") or manager.put(sys.argv[1], "k.autotune.json", binary=False)
-    print(open(path).read())
+    print(open(manager.get_file("notes") or manager.put(sys.argv[1], "notes")).read())
     """
-    assert run(code, 1, env={"KERNELCACHE_STRICT": 1})[0] == 1
-    shutil.rmtree(own_folder)
-    assert run(code, 2)[0] == 1
-    assert [row["role"] for row in cli("ls", "--json")] == ["tuning"]
+    assert [run(code, text, env={"KERNELCACHE_STRICT": 1})[0] for text in (1, 2)] == [1, 1]
+    assert cli("ls", "--all", "--json") == []
+
+
+def test_after_a_fault_nothing_is_served_or_shared(cli):
+    run(RUN_JOB)
+    fault = """
+from kernelcache.integrations.triton import manager
+real, manager.compile_under_way = manager.compile_under_way, None
+"""
+    other = BROKEN.replace('{"BLOCK": 3}', '{"BLOCK": 4}')
+    result, warning = run(f"{fault}{other}manager.compile_under_way = real\n{other}{RUN_JOB}")
+    assert not result["hit"]
+    assert warning.count("\n") == 1
+    assert cli("stats", "--json").items() >= {"entries": 1, "bypassed": 3, "disk_hits": 0}.items()
 
 
 @pytest.mark.parametrize("switch", ["TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE"])

@@ -5,9 +5,11 @@ All of it runs only when the autotuner meets a new key. A launch that is tuned a
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import triton
@@ -16,7 +18,7 @@ from triton.runtime.autotuner import Autotuner
 from kernelcache.cache.client import client_of
 from kernelcache.compilers.targets import StandInUse
 from kernelcache.integrations import registry
-from kernelcache.integrations.triton import failed_configs, ranks, stand_in
+from kernelcache.integrations.triton import failed_configs, stand_in
 from kernelcache.integrations.triton.entries import ORIGIN
 from kernelcache.integrations.triton.switches import switch_in_use
 from kernelcache.integrations.triton.tuning import Tuning
@@ -86,27 +88,37 @@ def _remembering_failures(original: Callable[..., Any]) -> Callable[..., Any]:
 def _sharing(original: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(original)
     def check_disk_cache(self: Any, tuning_key: Any, configs: list[Any], bench_fn: Callable[[], None]) -> bool:
-        if stand_in.is_in_use():
-            _compile_each_config(self, bench_fn)
-            return False
-        if ranks.may_meet(self, configs):
-            if vars(self).get(_SETTING):
-                return original(self, tuning_key, configs, bench_fn)
-            bench_fn()
-            return False
-        tuning = Tuning(self, tuning_key, configs, bench_fn)
-        # Triton's own files cannot hold a config that has a hook.
-        if vars(self).get(_SETTING) and tuning_key and not any(config.pre_hook for config in configs):
-            is_hit = original(self, tuning_key, configs, bench_fn)
-        elif _may_share() and (vars(self).get(_SETTING) or _is_left_to_us(self)):
-            is_hit = tuning.recall_or_run()
-        else:
-            return original(self, tuning_key, configs, bench_fn)
-        if is_hit:
-            tuning.complete_the_recording()
-        return is_hit
+        return (
+            tune(self, tuning_key, configs, bench_fn)
+            if registry.is_on(ORIGIN)
+            else original(self, tuning_key, configs, bench_fn)
+        )
 
     return check_disk_cache
+
+
+def tune(tuner: Any, tuning_key: Any, configs: list[Any], benchmark: Callable[[], None]) -> bool:
+    """Gives an autotuner its result, and returns whether that came from the cache."""
+    if stand_in.is_in_use():
+        _compile_each_config(tuner, benchmark)
+    elif _may_share():
+        return Tuning(tuner, tuning_key, configs, benchmark).recall_or_run()
+    else:
+        benchmark()
+    return False
+
+
+def finish_call_in(frame: FrameType) -> str | None:
+    """Tunes for a call of Triton's own `check_disk_cache`, and returns the result in the format of Triton's file.
+
+    TRITON_CACHE_MANAGER can import this adapter from inside that call, too late to wrap it. Any other frame gives None.
+    """
+    is_installed = isinstance(vars(Autotuner).get(_SETTING), property)
+    if not is_installed or frame.f_code.co_qualname != "Autotuner.check_disk_cache":
+        return None
+    tuner, tuning_key, configs, benchmark = (frame.f_locals[name] for name in _SEAM["check_disk_cache"])
+    tune(tuner, tuning_key, configs, benchmark)
+    return json.dumps({"configs_timings": [(vars(config), times) for config, times in tuner.configs_timings.items()]})
 
 
 def _compile_each_config(tuner: Any, benchmark: Callable[[], None]) -> None:

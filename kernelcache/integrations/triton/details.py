@@ -34,16 +34,16 @@ class Compile(NamedTuple):
 
 
 def compile_under_way(frame: FrameType | None) -> Compile | None:
-    """Finds the call of `triton.compile` at or just above a frame. Raises NotRecognised if its variables are others."""
-    if not hasattr(triton, "knobs"):
-        # Before 3.4 a kernel's source has another form.
-        return None
+    """Finds the call of `triton.compile` at or just above a frame. Raises NotRecognised if its variables are others.
+
+    A wrapper would not do: TRITON_CACHE_MANAGER imports this adapter from inside the first such call.
+    """
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break
         if frame.f_code.co_name == "compile" and frame.f_globals.get("__name__") == "triton.compiler.compiler":
             variables = frame.f_locals
-            if not variables.keys() >= set(Compile._fields):
+            if not all(name in variables for name in Compile._fields):
                 raise NotRecognised(f"the compile function of Triton {triton.__version__} is not recognised")
             return Compile(*(variables[name] for name in Compile._fields))
         frame = frame.f_back
@@ -60,13 +60,18 @@ def details_of(call: Compile) -> dict[str, str]:
         constants = sorted(call.src.constants.items())
         details = function_details(function, [value for _, value in constants])
         details["signature"] = listed(_signature(call.src))
-        details["constexprs"] = listed((_argument(function, path), readable(value)) for path, value in constants)
+        details["constexprs"] = constexprs_of(call.src)
     return details | {
         "options": listed(_options(call)),
         "environment": listed(sorted(call.env_vars.items())),
         "target": target_name(call.target.backend, call.target.arch),
         "assembler": "".join(re.findall(r"\bV(\d+\.\d+\.\d+)", call.backend.hash())[:1]),
     }
+
+
+def constexprs_of(source: Any) -> str:
+    """Lists the constexpr arguments of a function's source."""
+    return listed((_argument(source.fn, path), readable(value)) for path, value in sorted(source.constants.items()))
 
 
 def function_details(function: Any, constants: Iterable[object] = ()) -> dict[str, str]:

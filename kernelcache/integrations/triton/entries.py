@@ -8,11 +8,10 @@ from typing import Any
 import triton
 
 from kernelcache.compilers.triton_recipe import NO_RECIPE
-from kernelcache.entries.entry import KERNEL, TUNING, Entry
+from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.triton.details import Compile, target_name
 from kernelcache.integrations.triton.globals_read import Globals
-from kernelcache.integrations.triton.gpu_model import gpu_model
 from kernelcache.integrations.triton.recipes import NotRepeatable, recipe_of
 
 ORIGIN = "triton"
@@ -22,24 +21,14 @@ _BINARY_SUFFIXES = (".cubin", ".hsaco")
 _BINARY_FILE = "binary file"
 
 
-def key_of(triton_key: str, filename: str, read: Globals | None = None) -> Key:
-    """Makes the key of a group or a lone file. Triton's digest covers the source, the options and the target."""
-    parts = {"triton key": triton_key, "file": filename}
-    if read:
-        parts |= read.parts()
-    if role_of(filename) == TUNING:
-        parts["gpu"] = gpu_model()
-    return Key(parts, toolchain=TOOLCHAIN)
+def key_of(triton_key: str, filename: str, left_out: Mapping[str, str] | None = None) -> Key:
+    """Makes the key of a group or a lone file, from Triton's digest and the parts that it leaves out."""
+    return Key({"triton key": triton_key, "file": filename, **(left_out or {})}, toolchain=TOOLCHAIN)
 
 
 def name_of(filename: str) -> str:
     """Returns the name of the kernel or the library that a file belongs to."""
     return filename.partition(".")[0]
-
-
-def role_of(filename: str) -> str:
-    """Tells autotuning results from what was compiled."""
-    return TUNING if filename.endswith(".autotune.json") else KERNEL
 
 
 def metadata_in(files: Mapping[str, bytes], filename: str) -> dict[str, Any]:
@@ -71,7 +60,6 @@ def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None, read:
         recipe=recipe,
         labels=labels,
         origin=ORIGIN,
-        role=role_of(filename),
     )
 
 

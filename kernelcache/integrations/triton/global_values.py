@@ -72,12 +72,22 @@ def is_plain(value: Any) -> bool:
     return is_tritons(home_of(value)) and not callable(value) and " at 0x" not in repr(value)
 
 
+def passes_for_another(value: Any) -> bool:
+    """Whether a plain constexpr argument prints as another value does, as "1" does. Triton hashes only that text."""
+    if type(value) is str:
+        is_word = value.isidentifier() or not value
+        return not is_word or value in ("True", "False", "None", "inf", "nan") or tl.dtype.is_dtype(value)
+    return type(value) not in _SCALARS and isinstance(value, numbers.Number)
+
+
 class Writer:
     """Writes values. `write_function` gives the text of each of the user's functions that is found in one."""
 
     def __init__(self, write_function: Callable[[Any], str]) -> None:
         self._write_function = write_function
         self._enclosing: list[int] = []
+        # The modules, functions and classes of Triton and of Python that have been written by their names alone.
+        self.named: list[Any] = []
 
     def text(self, value: Any) -> str:
         """Returns a value's text, or raises Unknowable."""
@@ -95,6 +105,7 @@ class Writer:
         if isinstance(value, types.ModuleType):
             if not is_trusted(value.__name__):
                 raise Unknowable(f"the whole module {value.__name__}")
+            self.named.append(value)
             return value.__name__
         if is_plain(value):
             return str(value) if isinstance(value, tl.dtype) else " ".join(repr(value).splitlines())
@@ -118,6 +129,7 @@ class Writer:
         if is_trusted(home) and not (home == "builtins" and name in IMPURE_BUILTINS):
             # One of the library's decorators may have wrapped the user's function.
             wrapped = getattr(value, "__wrapped__", None)
+            self.named += [] if wrapped else [value]
             return self.text(wrapped) if wrapped else f"{home}.{name}"
         if home.partition(".")[0] in sys.stdlib_module_names or isinstance(value, types.BuiltinFunctionType):
             raise Unknowable(f"what {home}.{name} gives")

@@ -29,6 +29,7 @@ from kernelcache.integrations.triton.global_values import (
     is_plain,
     is_tritons,
     is_trusted,
+    passes_for_another,
 )
 
 _HASHES_CONSTEXPRS = not triton.__version__.startswith("3.4.")
@@ -38,6 +39,8 @@ _LANGUAGES = ("triton", "triton.language", "triton.experimental.gluon", "triton.
 _MAX_PYTHON_FUNCTIONS = 100
 _MAX_VALUE_LENGTH = 200
 _MISSING = object()
+# By a function's digest and a name in it: the digest of the function that the name first stood for.
+_first_called: dict[tuple[str, str], str] = {}
 
 
 class Globals(NamedTuple):
@@ -47,6 +50,8 @@ class Globals(NamedTuple):
     unhashed: str = ""
     # Why a value cannot be known. The other fields are then empty.
     unknown: str = ""
+    # Whether it uses a builtin or a module under a name that another program, with the same digest, may bind otherwise.
+    relies_on_names: bool = False
 
     def details(self) -> dict[str, str]:
         """Returns the detail that shows those in Triton's digest, if there are any."""
@@ -74,6 +79,22 @@ def globals_of(kernel: Any, constants: Iterable[tuple[str, object]] = ()) -> Glo
     # The user's properties are run, and may raise anything.
     except Exception as error:
         return Globals(unknown=f"its globals cannot be read ({error!r})")
+
+
+class Reach(NamedTuple):
+    """All the code that a kernel can run."""
+
+    # The kernel, and the user's other functions.
+    functions: list[Any]
+    # The functions, classes and modules of Triton and of Python that those use.
+    library: list[Any]
+
+
+def reach_of(kernel: Any, constants: Iterable[tuple[str, object]]) -> Reach:
+    """Returns the code that a kernel can run, given its constexpr arguments by name. Raises Unknowable."""
+    search = _Search(kernel)
+    search.run(constants)
+    return search.reach()
 
 
 def written_out(value: object) -> str:
@@ -111,6 +132,8 @@ class _Search:
         self._hashed: set[tuple[str, str]] = set()
         # By the id of the scope, since two modules may use one name.
         self._unhashed: dict[tuple[int, str], str] = {}
+        self._library: list[Any] = []
+        self._relies_on_names = False
 
     def run(self, constants: Iterable[tuple[str, object]]) -> Globals:
         """Searches the kernel and all that it reaches."""
@@ -119,14 +142,19 @@ class _Search:
         for number, (name, value) in enumerate(constants):
             if is_jit_function(value) and self._kernel is not None:
                 self._follow(value, is_in_digest=True)
-            elif not is_plain(value):
+            elif not is_plain(value) or passes_for_another(value):
                 self._note(number, name, value)
         searched: set[int] = set()
         while pending := [each for key, each in self._functions.items() if key not in searched]:
             for function in pending:
                 searched.add(id(function))
                 self._search(function)
-        return Globals(listed(sorted(self._hashed)), listed((name, text) for (_, name), text in self._unhashed.items()))
+        unhashed = listed((name, text) for (_, name), text in self._unhashed.items())
+        return Globals(listed(sorted(self._hashed)), unhashed, relies_on_names=self._relies_on_names)
+
+    def reach(self) -> Reach:
+        """Returns the code that `run` has met."""
+        return Reach(list(self._functions.values()), [*self._library, *self._writer.named])
 
     def _follow(self, function: Any, *, is_in_digest: bool) -> None:
         function = getattr(function, "__func__", function)
@@ -134,12 +162,14 @@ class _Search:
             self._functions.setdefault(id(function), function)
             if is_in_digest:
                 self._in_digest.add(id(function))
+        else:
+            self._library.append(function)
 
     def _write_function(self, function: Any) -> str:
         self._follow(function, is_in_digest=False)
         if sum(not is_jit_function(each) for each in self._functions.values()) > _MAX_PYTHON_FUNCTIONS:
             raise Unknowable(f"what more than {_MAX_PYTHON_FUNCTIONS} Python functions give")
-        text = f"{_text_of(function)} {getattr(function, 'noinline', None)}"
+        text = f"{source_of(function)} {getattr(function, 'noinline', None)}"
         return f"{function.__name__} {digest(text.encode())}"
 
     def _note(self, scope: int, name: str, value: object) -> None:
@@ -153,7 +183,7 @@ class _Search:
 
     def _search(self, function: Any) -> None:
         python = function.fn if is_jit_function(function) else function
-        source = _parsed(_text_of(function))
+        source = _parsed(source_of(function))
         if module := next((each for each in source.imported if not is_trusted(each)), None):
             raise Unknowable(f"the module {module} by an import in {python.__name__}")
         closure = {}
@@ -176,17 +206,19 @@ class _Search:
     def _read_defaults(self, python: Any, source: _Source) -> None:
         """Notes the defaults that the source does not spell out, as it does `1` or `tl.float32`."""
         for name, default in source.computed_defaults:
-            if default and default.steps and _is_known_by_name(default.name, python.__globals__.get(default.name)):
-                continue
             value = inspect.signature(python, follow_wrapped=False).parameters[name].default
+            if default and default.steps and _is_known_by_name(default.name, python.__globals__.get(default.name)):
+                self._library.append(value)
+                continue
             self._note(id(python), f"{python.__name__}({name})", value)
 
     def _read(self, function: Any, scope: int, reference: _Reference, value: Any) -> None:
         """Follows a reference from the value of its name, and notes where it ends."""
         path = name = reference.name
         is_seen_by_triton = id(function) in self._in_digest
-        for step in reference.steps:
+        for number, step in enumerate(reference.steps):
             if isinstance(value, ModuleType) and is_trusted(value.__name__) and step != "knobs":
+                self._read_member(scope, path, value, reference.steps[number:])
                 break
             if isinstance(step, str):
                 if isinstance(value, tl.constexpr | tl.dtype) or is_jit_function(value) or value is _MISSING:
@@ -196,11 +228,31 @@ class _Search:
                 value, path, is_seen_by_triton = value.get(step[0], _MISSING), f"{path}[{step[0]!r}]", False
             else:
                 break
+        else:
+            self._library += [value] if isinstance(value, ModuleType) or _is_known_by_name(name, value) else []
         if is_seen_by_triton and is_jit_function(value) and not hasattr(value, "__self__"):
             self._follow(value, is_in_digest=True)
+            # Triton makes a digest only once, and the name may have been bound again since.
+            if _first_called.setdefault((function.cache_key, path), value.cache_key) != value.cache_key:
+                self._note(scope, path, value)
         elif is_seen_by_triton and path == reference.name and _has_hashed(function, name, value):
             self._hashed.add((name, readable(value)))
         elif not _is_known_by_name(name, value):
+            self._note(scope, path, value)
+        elif not isinstance(value, ModuleType) or value.__name__ not in _LANGUAGES:
+            self._relies_on_names = True
+
+    def _read_member(self, scope: int, path: str, value: Any, steps: Iterable[str | tuple[Any]]) -> None:
+        """Follows a reference into a trusted module, and notes a function that has been put in another's place."""
+        name = ""
+        for step in steps:
+            if not (isinstance(value, ModuleType) and isinstance(step, str)):
+                break
+            value, path, name = getattr(value, step, _MISSING), f"{path}.{step}", step
+        self._library.append(value)
+        if not (inspect.isfunction(value) or is_jit_function(value)):
+            return
+        if not is_trusted(home_of(inspect.unwrap(value))) or (value.__name__ != name and hasattr(tl, name)):
             self._note(scope, path, value)
 
 
@@ -241,7 +293,7 @@ def _globals_loaded_by(code: CodeType) -> set[str]:
     return names.union(*(_globals_loaded_by(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
-def _text_of(function: Any) -> str:
+def source_of(function: Any) -> str:
     """Returns a function's source. Triton compiles `src`, which a program may have replaced."""
     if is_jit_function(function):
         return str(function.src)

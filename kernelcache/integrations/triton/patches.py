@@ -93,8 +93,16 @@ def _values_in(namespaces: Iterable[Mapping[str, object]]) -> list[object]:
 
 def _foreign_among(owner: str, members: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     for name, value in list(members.items()):
-        if name not in _AROUND_IT and _is_foreign(value):
+        if name not in _AROUND_IT and (_is_foreign(value) or _is_in_anothers_place(name, value, members)):
             yield f"{owner}.{name}", value
+
+
+def _is_in_anothers_place(name: str, value: object, members: Mapping[str, object]) -> bool:
+    """Whether a function is there under its own name and under this one, as after `tl.exp = tl.exp2`."""
+    if not callable(value) or isinstance(value, type) or name.startswith("_"):
+        return False
+    own_name = getattr(value, "__name__", name)
+    return own_name != name and members.get(own_name) is value
 
 
 def _is_foreign(value: Any) -> bool:

@@ -48,6 +48,11 @@ def recipe_of(call: Compile, read: Globals) -> Recipe:
     return Recipe(RECIPE_KIND, RECIPE_VERSION, data)
 
 
+def is_inductors(source: Any) -> bool:
+    """Whether torch.compile generated the source that `triton.compile` is given."""
+    return hasattr(source, "fn") and (source.fn.fn.__module__ or "").startswith(_INDUCTORS_MODULES)
+
+
 def decode(value: Any, find_function: Callable[[str, str], object]) -> Any:
     """Reads one of a recipe's values. `find_function` takes a module's name and a function's."""
     if value is None or isinstance(value, bool | str):

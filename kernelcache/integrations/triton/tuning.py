@@ -1,7 +1,7 @@
 """One run of Triton's autotuner, as an entry: the timing of each config, by its place in the list.
 
-Triton's own format rebuilds configs from JSON, which fails for tuples, dtypes and hooks. It is only safe where the
-program has asked for it.
+Triton's own files of results are not used. Their key has neither the constexprs nor the model of GPU, and their format
+rebuilds configs from JSON, which fails for tuples, dtypes and hooks.
 """
 
 import inspect
@@ -21,12 +21,14 @@ from kernelcache.cache.request import Request
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key, digest
 from kernelcache.events import recording
-from kernelcache.integrations.common import report_fault
-from kernelcache.integrations.triton import failed_configs, installation
+from kernelcache.integrations.common import Uncacheable, report_fault
+from kernelcache.integrations.triton import failed_configs, installation, ranks
 from kernelcache.integrations.triton.details import function_details, listed, readable, target_name
 from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
 from kernelcache.integrations.triton.globals_read import globals_of
 from kernelcache.integrations.triton.gpu_model import gpu_model
+from kernelcache.integrations.triton.switches import compiler_conditions
+from kernelcache.support.log import inform
 
 
 class Tuning:
@@ -43,24 +45,28 @@ class Tuning:
         """Gives the autotuner its result, and returns whether that came from the cache."""
         claim, timings = None, None
         try:
-            if request := self._request():
-                claim = self._client.claim(request)
-                timings = claim.entry and self._usable_timings(claim.entry)
+            request = self._request()
+            claim = self._client.claim(request)
+            timings = claim.entry and self._usable_timings(claim.entry)
+        except Uncacheable as reason:
+            message = f"The tuning of {self._tuner.base_fn.__name__} is not shared: {reason}."
+            inform(lambda: message)
         except Exception as error:
             report_fault(self._client, ORIGIN, error)
         if timings:
             self._adopt(timings)
+            self._complete_the_recording()
             return True
         try:
             self._benchmark()
-            if claim and request:
+            if claim:
                 self._publish(claim, request)
         finally:
             if claim:
                 claim.release()
         return False
 
-    def complete_the_recording(self) -> None:
+    def _complete_the_recording(self) -> None:
         """After a hit, looks up the configs that lost. Another model of GPU will have to time them all."""
         if recording.is_under_way():
             for config in self._configs:
@@ -72,15 +78,15 @@ class Tuning:
         variables = inspect.getclosurevars(self._benchmark).nonlocals
         return variables["args"], variables["kwargs"]
 
-    def _request(self) -> Request | None:
-        """Returns None where the key would not be the same in another process, or not say what was timed."""
+    def _request(self) -> Request:
+        """Raises Uncacheable where no key can say what was timed, or where a rank could wait in the benchmark."""
         if self._launch()[1].get("warmup") or any(getattr(config, "ir_override", None) for config in self._configs):
-            return None
+            raise Uncacheable("it does not launch what its source says")
         function = self._tuner.fn
         while not isinstance(function, triton.JITFunction):
             # Checking a stored winner would make an inner autotuner time launches that do not run.
             if isinstance(function, triton.runtime.Autotuner):
-                return None
+                raise Uncacheable("it has another autotuner inside it")
             function = function.fn
         target = triton.runtime.driver.active.get_current_target()
         given = {**self._tuner.nargs, **self._launch()[1]}
@@ -89,7 +95,7 @@ class Tuning:
         names += [each.name for each in function.params if each.is_constexpr and each.name in given]
         names += sorted(given.keys() - {*function.arg_names, "grid", "warmup"})
         if any(hasattr(given[name], "data_ptr") for name in names):
-            return None
+            raise Uncacheable("a tensor is part of its key")
         arguments = [(name, readable(given[name])) for name in dict.fromkeys(names)]
         arguments += [(name, given[name].dtype) for name in function.arg_names if hasattr(given.get(name), "dtype")]
         parts = {
@@ -102,7 +108,10 @@ class Tuning:
         }
         read = globals_of(function)
         if read.unknown or any(" at 0x" in text for text in parts.values()):
-            return None
+            raise Uncacheable(read.unknown or "an object's address is part of its key")
+        ranks.check_none_can_wait(self._tuner, function, self._configs, given)
+        if others := sorted(compiler_conditions().items() - get_cache_invalidating_env_vars().items()):
+            parts["compiler"] = listed(others)
         key = Key(parts | read.parts(), target_name(target.backend, target.arch), TOOLCHAIN)
         details = function_details(function) | read.details()
         return Request(key, function.__name__, ORIGIN, details, TUNING, in_version_1=False)

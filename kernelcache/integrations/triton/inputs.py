@@ -1,0 +1,82 @@
+"""What decides a kernel's files and is not in Triton's digest of it."""
+
+import hashlib
+import os
+import sys
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelcache.entries.entry import Entry
+from kernelcache.entries.key import digest
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.triton.details import Compile, constexprs_of, listed
+from kernelcache.integrations.triton.globals_read import Globals, globals_of_source
+from kernelcache.integrations.triton.switches import PACKAGE, checked_options, conditions_beyond, content_of
+
+# The back ends whose variables and tools are known.
+BACKENDS = ("cuda", "hip")
+
+
+class Inputs(NamedTuple):
+    """The globals that a kernel reads, and the state of the compiler as lines of `name: value`."""
+
+    read: Globals = Globals()
+    compiler: str = ""
+
+    def parts(self) -> dict[str, str]:
+        """Returns the parts of the key beside Triton's digest. Most kernels have none."""
+        return self.read.parts() | ({"compiler": self.compiler} if self.compiler else {})
+
+
+def inputs_of(call: Compile) -> Inputs:
+    """Finds a compile's other inputs. Raises Uncacheable if one cannot be known."""
+    if getattr(call.options, "ir_override", None):
+        raise Uncacheable("its ir_override file is not in Triton's key")
+    checked_options(getattr(call.options, "ptx_options", None) or "")
+    compiler = conditions_beyond(call.env_vars) | _libraries(call.options)
+    if getattr(getattr(call.src, "language", None), "name", "") == "GLUON":
+        compiler["gluon"] = _gluon_files()
+    read = globals_of_source(call.src)
+    if read.unknown:
+        raise Uncacheable(read.unknown)
+    return Inputs(read, listed(compiler.items()))
+
+
+def is_proven(entry: Entry, call: Compile, inputs: Inputs) -> bool:
+    """Whether an entry is right for a compile, though an earlier kernelcache may have stored it.
+
+    Those gave a key with no other parts to some kernels that now have one. On Python 3.13 they read no globals at all,
+    and then stored no details.
+    """
+    if inputs.parts() or not hasattr(call.src, "fn"):
+        return True
+    # TRITON_STORE_BINARY_ONLY leaves the stages out.
+    if not any(name.endswith(".llir") for name in entry.files):
+        return False
+    if "constexprs" in entry.details:
+        return entry.details["constexprs"] == constexprs_of(call.src)
+    return not inputs.read.relies_on_names
+
+
+def _libraries(options: Any) -> dict[str, str]:
+    """Identifies each linked library whose present content Triton has not hashed. It reads a file only once."""
+    hash_of = getattr(sys.modules[type(options).__module__], "file_hash", None)
+    found = {}
+    for name, path in dict(options.extern_libs or ()).items():
+        content = content_of(path)
+        is_hashed = hash_of(path) == _sha256(path, content) if hash_of else os.path.realpath(path).startswith(PACKAGE)
+        if not is_hashed:
+            found[f"library {name}"] = content
+    return found
+
+
+@lru_cache(maxsize=64)
+def _sha256(path: str, content: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+@cache
+def _gluon_files() -> str:
+    """Hashes Gluon's front end, which Triton's digest of itself leaves out."""
+    return digest(b"".join(path.read_bytes() for path in sorted(Path(PACKAGE, "experimental/gluon").rglob("*.py"))))
