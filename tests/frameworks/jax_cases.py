@@ -69,12 +69,6 @@ executable_type.serialize = real
 np.testing.assert_allclose(run("unloadable"), np.sin(x), rtol=1e-6)
 run("unloadable")
 
-from kernelcache.integrations.jax import keys  # noqa: E402
-
-keys.key_of, real = lambda *_: 1 / 0, keys.key_of
-np.testing.assert_allclose(run("fault"), np.sin(x), rtol=1e-6)
-keys.key_of = real
-
 if sys.argv[1:] == ["with passes"]:
     from jax.extend import xla
 
@@ -83,3 +77,11 @@ if sys.argv[1:] == ["with passes"]:
     xla.register_hlo_module_transformation(lambda module, **_: passed.append(module), name="noting", platforms="cpu")
     run("passes")
     assert passed
+
+# Last, since the adapter shares nothing after it.
+from kernelcache.integrations.jax import keys  # noqa: E402
+
+keys.key_of, real = lambda *_: 1 / 0, keys.key_of
+np.testing.assert_allclose(run("fault"), np.sin(x), rtol=1e-6)
+keys.key_of = real
+run("fault")

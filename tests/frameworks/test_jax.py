@@ -1,5 +1,6 @@
 """The JAX adapter, on fresh nodes. XLA really compiles and runs, for the CPU."""
 
+import dataclasses
 import json
 import re
 import socket
@@ -13,6 +14,7 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.jax import serializing
 from kernelcache.support.blob import Blob
+from tests.artifacts import entries_in, write_bundle
 from tests.nodes import FreshNode, script
 from tests.processes import ROOT, require
 
@@ -85,6 +87,38 @@ def across(x):
 mine = np.asarray(jax.jit(local)(np.full(2, rank, np.float32)))
 whole = jax.make_array_from_process_local_data(NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")), mine)
 print("sum", jax.jit(across)(whole))
+"""
+PASS_JOB = """
+import sys, jax, numpy as np
+from jax.extend import xla
+passed = []
+# PASS
+import kernelcache
+kernelcache.install()
+jax.jit(lambda x: x + 1)(np.ones(2))
+print(any(b"add" in module for module in passed), kernelcache.stats().disk_hits)
+"""
+# LAPACK's Cholesky under a name of the program's own.
+SPLIT_JOB = """
+import sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import lapack
+jax.config.update("jax_num_cpu_devices", 2)
+lapack.prepare_lapack_call("potrf_ffi", np.float32)
+handlers = {name: handler for name, handler, _ in lapack.registrations()["cpu"]}
+jax.ffi.register_ffi_target("mine", handlers["lapack_spotrf_ffi"])
+jax.config.update("jax_use_shardy_partitioner", False)
+if sys.argv[1:]:
+    jax.ffi.register_ffi_target_as_batch_partitionable("mine")
+
+def factor(x):
+    call = jax.ffi.ffi_call("mine", [x, jax.ShapeDtypeStruct((2,), np.int32)])
+    with jax.experimental.xla_metadata.set_xla_metadata(num_batch_dims="1"):
+        return call(x, uplo=np.uint8(ord("L")))
+
+import jax.experimental.xla_metadata
+x = jax.device_put(np.ones((2, 1, 1), np.float32), NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")))
+print("all-gather" in jax.jit(factor).lower(x).compile().as_text())
 """
 CHANGED_SEAM = """
 import jax, numpy as np, kernelcache as kc
@@ -182,14 +216,12 @@ def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     assert (outcomes(warm)["wave"], outcomes(warm)["total"]) == (["hit", "hit"], ["hit"])
     assert {name for name in files if "callback" not in name} <= {path.name for path in own.iterdir()}
 
-    # JAX wrote that folder from our hits. It is asked first, and what it holds runs.
-    last = node("last", strict=True)
+    # JAX wrote that folder from our hits, and what it holds runs.
+    last = node("last")
     last.environment |= {"KERNELCACHE_REMOTE": "", "QUIET": "1"}
     # JAX cannot serialize again what it has loaded from its own folder.
     Path(last.script).write_text(Path(last.script).read_text().replace('seen["reloaded"] =', "#"))
-    output, report = last.run_reported()
-    assert json.loads(output).items() <= json.loads(without).items()
-    assert {event["reason"] for event in report["events"]} == {"JAX's own cache folder had it already"}
+    assert json.loads(last.run(cached=False)).items() <= json.loads(without).items()
 
 
 def test_a_hit_fills_jaxs_folder_by_its_first_compile_time_and_why_names_the_visible_devices(tmp_path):
@@ -223,6 +255,50 @@ def test_a_recording_holds_what_jax_has_in_its_own_folder(tmp_path):
     assert fresh.run("4") == "8.0\n"
 
 
+def test_a_node_whose_own_folder_is_warm_fills_a_remote(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB), remote=tmp_path / "remote")
+    node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
+    node.environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    node.run("4", cached=False)
+    node.run("4")
+    assert FreshNode(tmp_path / "fresh", node.script, remote=tmp_path / "remote", strict=True).run("4") == "8.0\n"
+
+
+def test_a_pass_that_was_registered_before_install_still_runs(tmp_path):
+    require(Path(find_spec("jax").origin).with_name("extend").joinpath("xla.py").exists(), "this JAX has no passes")
+    node = FreshNode(tmp_path / "node", script(tmp_path, PASS_JOB))
+    assert [node.run(cached=False) for _ in range(2)] == ["False 0\n", "False 1\n"]
+    registration = 'xla.register_hlo_module_transformation(passed.append, name="noting", platforms="cpu")'
+    Path(node.script).write_text(PASS_JOB.replace("# PASS", registration))
+    assert node.run(cached=False) == "True 0\n"
+
+
+def test_how_a_custom_call_is_partitioned_is_in_the_key(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, SPLIT_JOB))
+    assert [node.run("by batch"), node.run()] == ["False\n", "True\n"]
+
+
+def test_verify_passes_at_another_path_and_names_a_wrong_executable(tmp_path):
+    def verified(node, *arguments):
+        node.kernelcache("run", "--verify", "--report", tmp_path / "r.json", "--", node.python, node.script, *arguments)
+        return json.loads((tmp_path / "r.json").read_text())["verify"]
+
+    first, second = (FreshNode(tmp_path / name, EXAMPLE, remote=tmp_path / "remote") for name in ("a", "longer"))
+    first.run(*SMALL)
+    found = verified(second, *SMALL)
+    assert (found["same"] > 0, found["different"], found["not_compared"]) == (True, 0, 0)
+
+    node, stored = FreshNode(tmp_path / "tiny", script(tmp_path, TINY_JOB)), []
+    for factor in "32":
+        Path(node.script).write_text(TINY_JOB.replace("* 2", f"* {factor}"))
+        node.kernelcache("run", "--record", tmp_path / "r.kcb", "--", node.python, node.script, "4")
+        stored += entries_in(tmp_path / "r.kcb")
+    write_bundle(tmp_path / "wrong.kcb", [dataclasses.replace(stored[1], binary=stored[0].binary)])
+    node.environment |= {"KERNELCACHE_BUNDLES": str(tmp_path / "wrong.kcb"), "KERNELCACHE_DIR": str(tmp_path / "empty")}
+    with pytest.raises(AssertionError, match=r"(?s)differs: jit__lambda.*constant\(3\).*constant\(2\)"):
+        verified(node, "4")
+
+
 def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     node = FreshNode(tmp_path / "node", HERE / "jax_cases.py")
     has_passes = Path(find_spec("jax").origin).with_name("_src").joinpath("xla_transform.py").exists()
@@ -237,8 +313,8 @@ def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     assert found["inspect"] == ["the compiler calls back into Python for it"] * 2
     assert found["unloadable"] == ["miss", "miss"]
     assert node.stderr.count("does not load") == 1
-    assert found["fault"] == ["the adapter failed"]
-    assert node.stderr.count("ZeroDivisionError") == 1
+    assert found["fault"] == ["the adapter failed"] * 2
+    assert node.stderr.count("KERNELCACHE_ADAPTERS=-jax") == 1
     if has_passes:
         assert found["passes"] == ["miss", "a compiler pass that is written in Python has been registered"]
 

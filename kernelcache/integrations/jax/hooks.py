@@ -1,7 +1,7 @@
 """Sends JAX's compiles through the cache.
 
 The seam is the call that hands a module to XLA. It lies below JAX's own persistent cache, so a folder that the user
-gave JAX is asked first and filled as ever, and nothing that was found under JAX's weaker key is passed on as ours.
+gave JAX is filled as ever. JAX's key is weaker than ours, so that folder is read only for what we leave to JAX.
 """
 
 import functools
@@ -16,17 +16,16 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
-from kernelcache.events import recording
-from kernelcache.integrations.common import Uncacheable, load_or_compile
-from kernelcache.integrations.jax import keys, serializing
+from kernelcache.integrations.common import Uncacheable, faults_reported, load_or_compile
+from kernelcache.integrations.jax import comparing, keys, registrations, serializing
 from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all
 
 ORIGIN = "jax"
 # Those for which JAX itself trusts a serialized executable.
 _PLATFORMS = ("cpu", "gpu", "tpu", "neuron")
-# The registrations of compiler passes that are written in Python.
-_python_passes: list[str] = []
+# The module for which this thread may now look in JAX's own folder.
+_module: ContextVar[Any] = ContextVar("module", default=None)
 # How long this thread's latest executable first took to compile, if it was a hit.
 _seconds_saved = ContextVar("seconds_saved", default=0.0)
 
@@ -34,20 +33,21 @@ _seconds_saved = ContextVar("seconds_saved", default=0.0)
 def install(jax: ModuleType) -> None:
     """Wraps JAX's compile. Raises NotRecognised, and changes nothing, if this JAX is not as expected."""
     library = f"JAX {jax.__version__}"
-    compiler, binding = (importlib.import_module(f"jax._src.{name}") for name in ("compiler", "lib"))
+    compiler, binding, bridge = (
+        importlib.import_module(f"jax._src.{name}") for name in ("compiler", "lib", "xla_bridge")
+    )
     if missing := keys.missing_helpers() + serializing.missing_methods(binding._jax):
         raise NotRecognised(f"{missing[0]} of {library} is not recognised")
     wrap_all(
         library,
         Seam(compiler, "backend_compile_and_load", _compile),
+        Seam(compiler, "compile_or_get_cached", _noting_the_module),
         Seam(compiler, "_cache_read", _read_folder),
+        Seam(bridge, "_init_backend", _start_backend),
         Seam(compiler, "_cache_write", _write_folder),
     )
     serializing.install(binding._jax)
-    for name in ("register_xla_transform", "register_xla_transform_c_api"):
-        # Releases before 0.10.2 have no such passes.
-        if register := getattr(getattr(binding, "_xla", None), name, None):
-            setattr(binding._xla, name, functools.partial(_register_pass, name, register))
+    registrations.install(jax, binding)
 
 
 def _compile(
@@ -57,8 +57,12 @@ def _compile(
     _seconds_saved.set(0.0)
 
     def key() -> Key:
-        if reason := _why_left_to_jax(backend, executable_devices, options, host_callbacks):
+        if reason := _why_left_to_jax(backend, executable_devices, options):
             raise Uncacheable(reason)
+        if host_callbacks:
+            raise Uncacheable("it has host callbacks")
+        if registrations.has_python_passes():
+            raise Uncacheable("a compiler pass that is written in Python has been registered")
         return keys.key_of(name, backend, module, executable_devices, options)
 
     def load(entry: Entry) -> Any:
@@ -75,19 +79,58 @@ def _compile(
             raise Uncacheable(f"XLA cannot serialize it ({error})") from None
         claim.publish(Entry(key_once(), binary, details={"operations": _operations(module)}))
 
+    def comparable(entry: Entry) -> dict[str, bytes] | None:
+        # Elsewhere XLA chooses among kernels by timing them.
+        if backend.platform != "cpu":
+            return None
+        binary = serializing.binary_of(entry)
+        return comparing.parts_of(backend.deserialize_executable(binary, executable_devices, options), binary)
+
     key_once = functools.cache(key)
     build = functools.partial(original, backend, module, executable_devices, options, host_callbacks)
-    return load_or_compile(name, ORIGIN, key=key_once, load=load, build=build, publish=publish)
+    return load_or_compile(name, ORIGIN, key=key_once, load=load, build=build, publish=publish, comparable=comparable)
 
 
-def _read_folder(original: Callable[..., Any], module_name: str, cache_key: str, *rest: Any, **options: Any) -> Any:
-    """Looks in JAX's own cache folder, unless a bundle is being recorded, which would then lack what is found there."""
-    if recording.is_under_way():
+def _noting_the_module(original: Callable[..., Any], backend: Any, computation: Any, *rest: Any, **options: Any) -> Any:
+    token = _module.set(computation)
+    try:
+        return original(backend, computation, *rest, **options)
+    finally:
+        _module.reset(token)
+
+
+def _read_folder(
+    original: Callable[..., Any],
+    module_name: str,
+    cache_key: str,
+    compile_options: Any,
+    backend: Any,
+    executable_devices: Any,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Looks in JAX's own cache folder, but only for what kernelcache cannot hold."""
+    reason = ""
+    with faults_reported(ORIGIN):
+        reason = _why_folder_is_kept(backend, executable_devices, compile_options)
+    if not reason:
         return None, None
-    executable, seconds = original(module_name, cache_key, *rest, **options)
+    executable, seconds = original(
+        module_name, cache_key, compile_options, backend, executable_devices, *rest, **options
+    )
     if executable is not None:
-        client_of(None).bypass(module_name, ORIGIN, "JAX's own cache folder had it already")
+        client_of(None).bypass(module_name, ORIGIN, reason)
     return executable, seconds
+
+
+def _why_folder_is_kept(backend: Any, devices: Any, options: Any) -> str:
+    if client_of(None).folder is None:
+        return "KERNELCACHE_DISABLE is set, and JAX's own folder had it"
+    # With this setting the program has vouched for its partitioners.
+    is_vouched_for = importlib.import_module("jax").config.jax_remove_custom_partitioning_ptr_from_cache_key
+    if is_vouched_for and _module.get() is not None and keys.calls_python(keys.text_of(_module.get())):
+        return "the compiler calls back into Python for it"
+    return _why_left_to_jax(backend, devices, options)
 
 
 def _write_folder(
@@ -97,20 +140,21 @@ def _write_folder(
     return original(cache_key, max(compile_time_secs, _seconds_saved.get()), *rest, **options)
 
 
-def _register_pass(name: str, register: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    _python_passes.append(name)
-    return register(*arguments, **options)
+def _start_backend(original: Callable[..., Any], platform: str) -> Any:
+    with faults_reported(ORIGIN):
+        keys.note_start()
+    return original(platform)
 
 
-def _why_left_to_jax(backend: Any, devices: Any, options: Any, host_callbacks: Any) -> str:
+def _why_left_to_jax(backend: Any, devices: Any, options: Any) -> str:
+    """Says why a compile cannot be cached here at all, and so keeps JAX's own folder, or returns ""."""
     config = importlib.import_module("jax").config
     uses_profiles = config.jax_enable_pgle or config.jax_compilation_cache_expect_pgle
     reasons = {
         # The processes tune it together, so one that hit or waited would hang the others.
         "it is compiled across processes": len({device.process_index for device in devices}) > 1,
-        "it has host callbacks": host_callbacks,
         "it uses profile-guided optimization (PGLE)": uses_profiles or options.executable_build_options.fdo_profile,
-        "a compiler pass that is written in Python has been registered": _python_passes,
+        "XLA takes compiled kernels from its xla_gpu_kernel_cache_file": keys.uses_kernel_file(options),
         "jax_enable_compilation_cache is off": not config.jax_enable_compilation_cache,
         "jax_compilation_cache_check_contents asks for a new compile": getattr(
             config, "jax_compilation_cache_check_contents", False

@@ -4,8 +4,10 @@ import copy
 import inspect
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +19,7 @@ from jax._src import cache_key, lib
 from kernelcache.compilers.cc.levels import cpu_flags, host_target
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.jax import registrations
 
 # The functions of `cache_key` that are used, with their numbers of parameters. Another parameter may be another input.
 _HELPERS = {
@@ -32,13 +35,27 @@ _COMPILE_TIME_CALLBACKS = (b"CustomSPMDPartitioning", b"InspectSharding")
 _PLACES = ("xla_gpu_per_fusion_autotune_cache_dir", "xla_gpu_kernel_cache_file", "xla_gpu_cuda_data_dir")
 _NAMES_A_PATH = re.compile(r"_(file|filename|path|dir|from)(_|$)")
 _WRITES_FILES = re.compile(r"_dump_(\w+_)?to$|^xla_dump_hlo_as_")
-# XLA also reads these while it compiles for a GPU.
-_GPU_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TF_CUDNN_", "TF_DETERMINISTIC_OPS")
+# The variables of XLA and of the libraries that it asks while it compiles for a GPU, and those that are harmless.
+_GPU_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TF_", "XLA_", "CUBLAS", "CUDNN_")
+_HARMLESS_VARIABLES = re.compile(
+    r"XLA_(FLAGS|(PYTHON_)?CLIENT_\w+|DISTRIBUTED_\w+)|TF_(CPP_\w+|CONFIG|FORCE_\w+|GPU_\w+|GCS_\w+|\w*PROFIL\w+)"
+    r"|TF_(ENABLE_ONEDNN_OPTS|USE_LEGACY_KERAS|NUM_\w+)|\w+_(VERSION|PATH|HOME|ROOT|DIR|LIBRARY|LOG\w+)"
+)
 # Instruction sets of x86 and Arm. The kernel's other flags change with its version, the microcode and the hypervisor.
 _INSTRUCTIONS = re.compile(
     r"abm|adx|aes|amx|apx|avx|bmi|f16c|fma|gfni|movbe|pclmul|popcnt|sha|sse|ssse|tbm|vaes|vpclmul|xop"
     r"|asimd|atomics|bf16|crc32|fcma|flagm|fphp|fp8|frint|i8mm|i?lrcpc|sme(?!p)|sve"
 )
+# The flags and the GPU's variables when a back end first started. XLA reads some of them only then.
+_at_start: dict[str, str] = {}
+
+
+def note_start() -> None:
+    """Notes the settings with which a back end is about to start."""
+    with suppress(Uncacheable, OSError):
+        _at_start.setdefault("flags", _settings(_flags()))
+    with suppress(Uncacheable, OSError):
+        _at_start.setdefault("variables", _lines(**_gpu_variables()))
 
 
 def missing_helpers() -> list[str]:
@@ -53,10 +70,8 @@ def missing_helpers() -> list[str]:
 def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], options: Any) -> Key:
     """Makes the key of one compile. Raises Uncacheable."""
     devices = np.array(list(device_list), dtype=object)
-    # Up to 0.10 this is an enum, and later a flag.
-    keep_callbacks = cache_key.IgnoreCallbacks.NO if hasattr(cache_key, "IgnoreCallbacks") else False
-    computation = _hashed_by(cache_key._hash_computation, module, keep_callbacks)
-    if any(call in computation for call in _COMPILE_TIME_CALLBACKS):
+    computation = text_of(module)
+    if calls_python(computation):
         raise Uncacheable("the compiler calls back into Python for it")
     parts = {
         "function": name,
@@ -74,6 +89,10 @@ def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], opt
         # A part as well as the toolchain, since no other jaxlib can load it, whatever KERNELCACHE_TOOLCHAIN allows.
         "versions": _lines(jaxlib=lib.version_str, platform=" ".join(backend.platform_version.split())),
     }
+    if _at_start.get("flags", parts["flags"]) != parts["flags"]:
+        parts["flags at the start"] = _at_start["flags"]
+    if options.executable_build_options.num_partitions > 1 and (calls := registrations.partitioned_calls(module)):
+        parts["custom calls"] = calls
     if hook := cache_key.custom_hook():
         parts["custom hook"] = hook
     if backend.platform == "cpu":
@@ -82,9 +101,40 @@ def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], opt
         limits = {name: os.environ[name] for name in ("NPROC", "PJRT_NPROC") if name in os.environ}
         parts["cpu"] = f"{_lines(cores=cores, **limits)}\n{_cpu_features()}"
     elif backend.platform == "gpu":
-        variables = {name: os.environ[name] for name in sorted(os.environ) if name.startswith(_GPU_VARIABLES)}
-        parts["cuda"] = _lines(**_cuda_libraries(), **variables)
+        variables = _gpu_variables()
+        parts["cuda"] = _lines(
+            **_cuda_libraries(), **_other_toolkit(_option(options, "xla_gpu_cuda_data_dir")), **variables
+        )
+        if _at_start.get("variables", _lines(**variables)) != _lines(**variables):
+            parts["variables at the start"] = _at_start["variables"]
     return Key(parts, _target(backend.platform, devices[0]), f"jaxlib {lib.version_str}")
+
+
+def text_of(module: Any) -> bytes:
+    """Returns a module's bytecode, without what JAX leaves out of its own key."""
+    # Up to 0.10 this is an enum, and later a flag.
+    keep_callbacks = cache_key.IgnoreCallbacks.NO if hasattr(cache_key, "IgnoreCallbacks") else False
+    return _hashed_by(cache_key._hash_computation, module, keep_callbacks)
+
+
+def calls_python(computation: bytes) -> bool:
+    """Whether the compiler calls a Python function that a module names."""
+    return any(call in computation for call in _COMPILE_TIME_CALLBACKS)
+
+
+def uses_kernel_file(options: Any) -> bool:
+    """Whether XLA would take kernels from a file of its own, which says nothing of how they were built."""
+    return bool(_option(options, "xla_gpu_kernel_cache_file"))
+
+
+def _option(options: Any, name: str) -> str:
+    overrides = dict(options.env_option_overrides)
+    return str(overrides.get(name, getattr(options.executable_build_options.debug_options, name)))
+
+
+def _gpu_variables() -> dict[str, str]:
+    names = (name for name in sorted(os.environ) if name.startswith(_GPU_VARIABLES))
+    return {name: _content_of(name, os.environ[name]) for name in names if not _HARMLESS_VARIABLES.fullmatch(name)}
 
 
 def _hashed_by(function: Callable[..., object], *arguments: Any) -> bytes:
@@ -136,10 +186,14 @@ def _settings(settings: Iterable[tuple[str, object]]) -> str:
             raise Uncacheable(f"{name} asks for files that only a compile writes")
         if name in _PLACES or f"--{name}" in cache_key.xla_flags_to_exclude_from_cache_key:
             continue
-        if _NAMES_A_PATH.search(name) and isinstance(value, str):
+        if isinstance(value, str) and (_NAMES_A_PATH.search(name) or "/" in value or _is_a_file(value)):
             value = ",".join(_content_of(name, path) for path in value.split(","))
         lines.append(f"{name}: {value}")
     return "\n".join(lines)
+
+
+def _is_a_file(value: str) -> bool:
+    return not re.fullmatch(r"[\d.]*|true|false", value, re.IGNORECASE) and os.path.isfile(value)
 
 
 def _content_of(name: str, path: str) -> str:
@@ -178,6 +232,18 @@ def _cuda_libraries() -> dict[str, object]:
         found = {name: getattr(lib.cuda_versions, f"{name}_get_version")() for name in ("cublas", "cudnn")}
     if lib.cuda_path and (assembler := Path(lib.cuda_path, "bin/ptxas")).is_file():
         found["ptxas"] = _short(assembler.read_bytes())
+    return found
+
+
+@cache
+def _other_toolkit(folder: str) -> dict[str, object]:
+    """Identifies the assembler and the math library that XLA uses, where they are not those that came with JAX."""
+    found: dict[str, object] = {}
+    if folder and folder != lib.cuda_path:
+        files = (Path(folder, name) for name in ("bin/ptxas", "nvvm/libdevice/libdevice.10.bc"))
+        found = {f"{file.name} of the toolkit": _short(file.read_bytes()) for file in files if file.is_file()}
+    if "ptxas" not in _cuda_libraries() and (assembler := shutil.which("ptxas")):
+        found["ptxas on PATH"] = _short(Path(assembler).read_bytes())
     return found
 
 
