@@ -26,7 +26,7 @@ from kernelcache.compilers.nvrtc.toolchain import cupy_major
 from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, CompileError
-from kernelcache.integrations import registry
+from kernelcache.integrations import cupy_folder, registry
 from kernelcache.integrations.common import Uncacheable, report_fault, was_reached_by_version_1
 from kernelcache.support.log import warn_once
 
@@ -89,6 +89,7 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
     if not _is_recognised(cupy, original):
         raise registry.NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
+    cupy_folder.install(cupy)
     signature = inspect.signature(original)
     defaults = {name: each.default for name, each in signature.parameters.items()}
     in_version_1 = in_version_1 and _HEADER_SWITCHES.isdisjoint(signature.parameters)
@@ -110,7 +111,7 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
             reason, fault = "only CuPy can compile it", None
         except Exception as error:
             reason, fault = "the adapter failed", error
-        module = original(*args, **kwargs)
+        module = cupy_folder.compile_by_cupy(compiler, original, args, kwargs)
         # Only now is it known that the fault was not the caller's or the driver's.
         if fault:
             report_fault(client, ORIGIN, fault)

@@ -1,4 +1,6 @@
+import dataclasses
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -10,8 +12,9 @@ import pytest
 from cupy.cuda import compiler
 
 import kernelcache as kc
+from kernelcache.cache import closed_origins
 from kernelcache.compilers.nvrtc import installed
-from tests.artifacts import record_file
+from tests.artifacts import entries_in, record_file, write_bundle
 from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
 from tests.processes import ROOT, race, run
 from tests.storage.test_damage import with_binary
@@ -37,6 +40,8 @@ def own_path(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_compile_module_with_cache", compiler._compile_module_with_cache)
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
     monkeypatch.setattr(compiler, "_kernel_cache_backend", compiler._DiskKernelCacheBackend())
+    yield
+    closed_origins.closed.discard("cupy")
 
 
 @pytest.mark.parametrize(
@@ -130,6 +135,45 @@ def test_what_is_not_handled_reaches_cupy_untouched(monkeypatch, counted, argume
     assert (counted("bypassed"), counted("misses")) == (1, 0)
 
 
+@pytest.mark.parametrize("way", ["-I", "an absolute name"])
+def test_what_is_left_to_cupy_sees_an_edited_header(tmp_path, monkeypatch, counted, way):
+    kc.install_cupy()
+    monkeypatch.setattr(compiler, "_use_ptx", True)
+    cubins = []
+    for value in (1, 2):
+        header = write(tmp_path / "v.h", defines(value))
+        name, options = ("v.h", [f"-I{tmp_path}"]) if way == "-I" else (header, [])
+        cubins.append(compile_source(f'#include "{name}"\n{KERNEL}', options).cubin)
+    assert cubins[0] != cubins[1]
+    assert counted("bypassed") == 2
+
+
+def test_what_is_left_to_cupy_keeps_its_folder_if_it_reads_only_installed_headers(monkeypatch):
+    kc.install_cupy()
+    monkeypatch.setattr(compiler, "_use_ptx", True)
+    first = compile_source(UFUNC, headers=True)
+    monkeypatch.setattr(compiler, "_compile_using_nvrtc_no_warning", None)
+    assert compile_source(UFUNC, headers=True).cubin == first.cubin
+
+
+def test_verify_passes_and_names_a_wrong_cubin(tmp_path, monkeypatch, cli):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tools"), str(ROOT)]))
+    code = f"import cupy_modules as m; m.replace_the_gpu(); m.compile_source({UFUNC!r}, headers=True)"
+    job = "--", sys.executable, "-c", code
+    cli("run", "--record", tmp_path / "r.kcb", *job)
+    cli("run", "--verify", "--report", tmp_path / "r.json", *job)
+    assert json.loads((tmp_path / "r.json").read_text())["verify"].items() >= {"same": 1, "not_compared": 0}.items()
+    other = compile_source(UFUNC.replace("+", "*"), headers=True).cubin
+    entries = entries_in(tmp_path / "r.kcb")
+    wrong = [
+        dataclasses.replace(each, binary=other) if each.origin == "cupy" and each.role == "kernel" else each
+        for each in entries
+    ]
+    write_bundle(tmp_path / "wrong.kcb", wrong)
+    monkeypatch.setenv("KERNELCACHE_BUNDLES", str(tmp_path / "wrong.kcb"))
+    assert "differs: cupy_add__float32" in cli("run", "--dir", tmp_path / "empty", "--verify", *job, status=1)
+
+
 def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
     kc.install_cupy()
     good = compile_source(TEMPLATE, name_expressions=("scale<int>",))
@@ -217,8 +261,10 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
     code = """
     import ctypes
-    from kernelcache.compilers.nvrtc import toolchain
-    from kernelcache.compilers.nvrtc.installed import installed_trees
+    from kernelcache.cache import closed_origins
+from kernelcache.compilers.nvrtc import toolchain
+    from kernelcache.cache import closed_origins
+from kernelcache.compilers.nvrtc.installed import installed_trees
     # CuPy 13 finds NVRTC and the headers only in a toolkit.
     ctypes.CDLL(toolchain.find(None).path)
     os.environ["CUDA_PATH"] = os.path.dirname(next(installed_trees("cuda")).root)
@@ -228,7 +274,9 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     theirs = everything()
     assert kc.install_cupy()
     # With CuPy 13's headers a cubin holds the name of CuPy's temporary file, so only the code can be equal.
-    import io
+    import dataclasses
+import io
+import json
     from elftools.elf.elffile import ELFFile
     def code(module):
         sections = ELFFile(io.BytesIO(module.cubin + bytes(1))).iter_sections()
