@@ -79,9 +79,9 @@ if sys.argv[1:] == ["with passes"]:
     assert passed
 
 # Last, since the adapter shares nothing after it.
-from kernelcache.integrations.jax import keys  # noqa: E402
+from kernelcache.integrations.jax import hooks  # noqa: E402
 
-keys.key_of, real = lambda *_: 1 / 0, keys.key_of
+hooks._why_left_to_jax, real = lambda *_: 1 / 0, hooks._why_left_to_jax
 np.testing.assert_allclose(run("fault"), np.sin(x), rtol=1e-6)
-keys.key_of = real
+hooks._why_left_to_jax = real
 run("fault")

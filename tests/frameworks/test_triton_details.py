@@ -103,7 +103,7 @@ def test_a_strict_miss_names_the_constexpr_or_the_gpu(node, tmp_path):
     assert f"--target sm_80,sm_90 --from {tmp_path}/r.kcb --import MODULE" in elsewhere
 
 
-def test_if_compile_has_other_variables_the_kernel_is_cached_with_one_warning(node, cli):
+def test_if_compile_has_other_variables_nothing_is_shared_and_there_is_one_warning(node, cli):
     rename = """
 import inspect
 compiler = sys.modules["triton.compiler.compiler"]
@@ -115,5 +115,5 @@ triton.compiler.compile = compiler.compile
     warning, table, *_, summary = finished.stderr.splitlines()
     assert table.startswith("kernelcache: origin")
     assert "is not recognised" in warning
-    assert "2 misses" in summary
+    assert "0 misses, 2 bypassed" in summary
     assert len(cli("ls", *node.store, "--json")) == 2

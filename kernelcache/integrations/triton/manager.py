@@ -55,6 +55,7 @@ _SEAM = {
     "put": ["self", "data", "filename", "binary"],
     "put_group": ["self", "filename", "group"],
 }
+_TUNING_FILE = ".autotune.json"
 # The part that sets a kernel's key apart from that of an earlier kernelcache's entry which is not proven.
 _PROVEN = {"inputs": "all were read"}
 
@@ -146,14 +147,14 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             failed_configs.note_compile(self._request.key, is_finished=True)
             self._guarded(self._check_the_compile)
         self._guarded(lambda: self._end(filename, {name: self._written[name] for name in group}))
-        if self._bypass and not switch_in_use():
+        if self._bypass and not switch_in_use() and self._call and is_inductors(self._call.src):
             self._guarded(lambda: self._move_to_folder_of_content(group))
         return super().put_group(filename, group)
 
     def get_file(self, filename: str) -> str | None:
         """Returns the path of a file, such as a launcher, or None if Triton must make it."""
         caller = sys._getframe(1)
-        if not self._is_group and filename.endswith(".autotune.json"):
+        if not self._is_group and filename.endswith(_TUNING_FILE):
             self.cache_dir = folders.temporary()
             if result := autotuner.finish_call_in(caller):
                 super().put(result, filename)
@@ -165,7 +166,10 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         """Writes a file in Triton's folder, and publishes it if it is a library."""
         content = self._written[filename] = data if isinstance(data, bytes) else str(data).encode()
-        if not self._is_group:
+        if filename.endswith(_TUNING_FILE):
+            # Triton alone would take it up, though the timings may be the stand-in's.
+            self.cache_dir = folders.temporary()
+        elif not self._is_group:
             self._guarded(lambda: self._end(filename, {filename: content}))
         elif self._request and not self._bypass and (other := self._other_gpu()):
             self._bypass = f"its tl.target_info saw {other}, and not the target that it was compiled for"
