@@ -116,4 +116,4 @@ triton.compiler.compile = compiler.compile
     assert table.startswith("kernelcache: origin")
     assert "is not recognised" in warning
     assert "0 misses, 2 bypassed" in summary
-    assert len(cli("ls", *node.store, "--json")) == 2
+    assert cli("ls", *node.store, "--json") == []

@@ -12,7 +12,6 @@ import pytest
 from cupy.cuda import compiler
 
 import kernelcache as kc
-from kernelcache.cache import closed_origins
 from kernelcache.compilers.nvrtc import installed
 from tests.artifacts import entries_in, record_file, write_bundle
 from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
@@ -40,8 +39,6 @@ def own_path(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_compile_module_with_cache", compiler._compile_module_with_cache)
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
     monkeypatch.setattr(compiler, "_kernel_cache_backend", compiler._DiskKernelCacheBackend())
-    yield
-    closed_origins.closed.discard("cupy")
 
 
 @pytest.mark.parametrize(
@@ -261,9 +258,7 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
     code = """
     import ctypes
-    from kernelcache.cache import closed_origins
 from kernelcache.compilers.nvrtc import toolchain
-    from kernelcache.cache import closed_origins
 from kernelcache.compilers.nvrtc.installed import installed_trees
     # CuPy 13 finds NVRTC and the headers only in a toolkit.
     ctypes.CDLL(toolchain.find(None).path)
