@@ -16,6 +16,7 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
+from kernelcache.events import recording
 from kernelcache.integrations.common import Uncacheable, faults_reported, load_or_compile
 from kernelcache.integrations.jax import comparing, keys, registrations, serializing
 from kernelcache.integrations.registry import NotRecognised
@@ -124,7 +125,7 @@ def _read_folder(
 
 
 def _why_folder_is_kept(backend: Any, devices: Any, options: Any) -> str:
-    if client_of(None).folder is None:
+    if client_of(None).folder is None and not recording.is_under_way():
         return "KERNELCACHE_DISABLE is set, and JAX's own folder had it"
     # With this setting the program has vouched for its partitioners.
     is_vouched_for = importlib.import_module("jax").config.jax_remove_custom_partitioning_ptr_from_cache_key

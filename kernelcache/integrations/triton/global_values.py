@@ -173,6 +173,9 @@ def _members(kind: type) -> Iterator[tuple[str, object]]:
             continue
         for name, member in vars(base).items():
             function = getattr(member, "__func__", member)
+            # From Python 3.14 on, a class's annotations are a function.
+            if name.startswith("__annotate"):
+                continue
             if isinstance(function, types.FunctionType):
                 code = inspect.unwrap(function).__code__
                 is_generated = has_generated_methods and code.co_filename.startswith("<")

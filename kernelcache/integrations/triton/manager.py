@@ -22,6 +22,7 @@ from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import CacheMissError
+from kernelcache.events import recording
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import Uncacheable, report_fault, still_running, was_reached_by_version_1
 from kernelcache.integrations.triton import (
@@ -195,8 +196,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         if not would_hit(claim):
             if brought := next((each for each in (own, usual) if each and loaded.is_loaded(each)), None):
                 return brought
-            # A cache that is disabled keeps nothing from one process to the next.
-            if own and self._client.folder is None:
+            if own and self._keeps_nothing():
                 return own
             settle(claim)
         if claim.entry is not None:
@@ -205,6 +205,10 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         if self._request:
             failed_configs.note_compile(self._request.key, is_finished=False)
         return None
+
+    def _keeps_nothing(self) -> bool:
+        """Whether the cache is disabled, so that without Triton's folder every process would compile."""
+        return self._client.folder is None and not recording.is_under_way()
 
     def _own_group(self, filename: str) -> dict[str, str] | None:
         group: dict[str, str] | None = super().get_group(filename)
@@ -239,7 +243,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             raise
         self._request = self._request_for(filename, {}, caller)
         claim = self._client.begin(self._request)
-        if claim.entry is None and own and (self._client.folder is None or not libraries.can_be_built()):
+        if claim.entry is None and own and (self._keeps_nothing() or not libraries.can_be_built()):
             self._client.bypass(name, ORIGIN, "only Triton's own folder has it, and it cannot be built and kept here")
             return own
         if entry := settle(claim).entry:
