@@ -56,8 +56,7 @@ INTERPRETER = (
     "frameworks/test_triton_tuning.py",
     "frameworks/test_jax.py",
     "frameworks/test_warp.py",
-    # A test of torch.compile takes 20 seconds or more, so only those that describe Python code are here.
-    "frameworks/test_inductor_graphs.py::*custom_ops_backward*",
+    # A test of torch.compile takes half a minute or more, so only the one that describes foreign Python is here.
     "frameworks/test_inductor_proofs.py::*compiler*",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
