@@ -1,0 +1,134 @@
+"""What macros can make of a text, whichever definitions hold. It finds words that no file spells out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import NamedTuple
+
+CLOCKS = ("__DATE__", "__TIME__", "__TIMESTAMP__")
+HEADER_TESTS = ("__has_include", "__has_include_next", "__has_embed")
+# Literals are matched only so that nothing inside them is.
+_WORD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(\w+)""")
+# Neither the name after `defined` nor one that is written out for __has_include is expanded or pasted.
+_NOT_EXPANDED = re.compile(r"""\bdefined[\s(]+\w+|\b__has_include(?:_next)?\s*\(\s*(?:<[^<>(),]*>|"[^"]*")\s*\)""")
+
+
+class Macro(NamedTuple):
+    """One #define."""
+
+    name: str
+    # None unless it is like a function.
+    parameters: str | None
+    body: str
+
+    def words(self) -> set[str]:
+        """Returns the words that its body brings, which leaves out its parameters."""
+        return words_in(self.body) - words_in(self.parameters or "")
+
+
+class Reach(NamedTuple):
+    """All that can come of expanding some texts."""
+
+    words: set[str]
+    macros: list[Macro]
+    # Whether one of the macros pastes tokens together.
+    pastes: bool
+
+
+def words_in(text: str) -> set[str]:
+    """Returns the identifiers and numbers of a text that has no comments."""
+    return set(_WORD.findall(text)) - {""}
+
+
+def reach(texts: Iterable[str], macros: Iterable[Macro]) -> Reach:
+    """Follows texts through every definition of each macro that they name, or whose name can be pasted together."""
+    unused = defaultdict(list)
+    for macro in macros:
+        unused[macro.name].append(macro)
+    words, used, pastes = words_in("\n".join(texts)), list[Macro](), False
+    while names := words & unused.keys() or (_pasted_among(unused, words) if pastes else set()):
+        for macro in (macro for name in sorted(names) for macro in unused.pop(name)):
+            used.append(macro)
+            words |= macro.words()
+            pastes |= "##" in macro.body
+    return Reach(words, used, pastes)
+
+
+def is_pasted_from(word: str, pieces: Collection[str]) -> bool:
+    """Whether two or more pieces, one after the other, make a word."""
+    return can_spell(word, lambda piece: piece != word and piece in pieces)
+
+
+def can_spell(word: str, is_piece: Callable[[str], bool]) -> bool:
+    """Whether a word is a row of pieces."""
+    starts = [0]
+    for end in range(1, len(word) + 1):
+        for start in starts:
+            if is_piece(word[start:end]):
+                starts.append(end)
+                break
+    return starts[-1] == len(word)
+
+
+def pasted_test(conditions: Iterable[str], macros: Iterable[Macro], tests: Iterable[str] = HEADER_TESTS) -> str:
+    """Returns one of `tests`, the names of __has_include, that the conditions of an #if may paste together, or ""."""
+    reached = reach(
+        map(expanded_part, conditions), (Macro(name, its, expanded_part(body)) for name, its, body in macros)
+    )
+    return next((name for name in sorted(tests) if reached.pastes and is_pasted_from(name, reached.words)), "")
+
+
+def expanded_part(condition: str) -> str:
+    """Drops from a condition what no macro can get hold of."""
+    return _NOT_EXPANDED.sub(" ", condition) if "defined" in condition or "__has_" in condition else condition
+
+
+def pasted_builtin(builtins: tuple[str, ...], text: str) -> str:
+    """Returns one of the compiler's own macros, such as __DATE__, whose pieces are among a text's words, or "".
+
+    Most large programs have `_` and each single letter, so a telling piece, such as `__` or `TE__`, must be there too.
+    """
+    if not any(each.search(text) for each in _telling_pieces(builtins)):
+        return ""
+    words = words_in(text)
+    telling = {word for word in words - {"_", *builtins} if word.startswith("_") or word.endswith("_")}
+    likely = (name for name in builtins if any(word in name for word in telling))
+    return next((name for name in likely if is_pasted_from(name, words)), "")
+
+
+def leading_to(words: Iterable[str], macros: Iterable[Macro]) -> set[str]:
+    """Returns some words, and the name of each macro that expands to one of them, directly or through others."""
+    found, candidates = set(words), list(macros)
+    new = set(found)
+    while new:
+        hint = re.compile("|".join(map(re.escape, new)))
+        new = {each.name for each in candidates if hint.search(each.body) and each.words() & new} - found
+        found |= new
+    return found
+
+
+def _pasted_among(names: Iterable[str], pieces: set[str]) -> set[str]:
+    by_start, by_end = defaultdict[str, tuple[str, ...]](tuple), defaultdict[str, tuple[str, ...]](tuple)
+    for piece in pieces:
+        by_start[piece[0]] += (piece,)
+        by_end[piece[-1]] += (piece,)
+    likely = (name for name in names if name.endswith(by_end[name[-1]]) and name.startswith(by_start[name[0]]))
+    return {name for name in likely if is_pasted_from(name, pieces)}
+
+
+@cache
+def _telling_pieces(builtins: tuple[str, ...]) -> list[re.Pattern[str]]:
+    """Returns quick searches, of which one finds something in any text that has a telling piece."""
+    starts = {name[1:end] for name in builtins for end in range(2, len(name))}
+    starts |= {name[2:end] for name in builtins for end in range(3, len(name) + 1)}
+    ends = {
+        name[start:end]
+        for name in builtins
+        for end in (-2, -1)
+        for start in range(2, len(name) - 2)
+        if name.endswith("__")
+    }
+    # Each begins with a fixed character, which lets the search skip over everything else.
+    behind = "|".join(rf"(?<=\b{piece}_)" for piece in sorted(ends))
+    return [re.compile(rf"_(?<!\w_)(?:{'|'.join(sorted(starts))})\b"), re.compile(rf"_\b(?:{behind})")]
