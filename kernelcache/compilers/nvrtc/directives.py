@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from kernelcache.compilers.macros import Macro
 from kernelcache.compilers.nvrtc.text import without_comments
 
 _DIRECTIVE = re.compile(
@@ -22,15 +23,6 @@ class Include(NamedTuple):
 
     name: str
     quoted: bool
-
-
-class Macro(NamedTuple):
-    """One #define."""
-
-    name: str
-    # None unless it is like a function.
-    parameters: str | None
-    body: str
 
 
 class Directives(NamedTuple):
@@ -87,8 +79,13 @@ def directives_of(text: bytes) -> Directives:
 
 def directives_of_options(options: list[str]) -> Directives:
     """Reads the macros that options define."""
+    return directives_of(definitions_in(options))
+
+
+def definitions_in(options: list[str]) -> bytes:
+    """Writes the macros that options define as directives."""
     defined = filter(None, map(_DEFINE_OPTION.match, options))
-    return directives_of(os.fsencode("".join(f"#define {match[1]} {match[2]}\n" for match in defined)))
+    return os.fsencode("".join(f"#define {match[1]} {match[2]}\n" for match in defined))
 
 
 def include_of(spelled: str) -> Include:

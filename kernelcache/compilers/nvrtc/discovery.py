@@ -6,11 +6,12 @@ directives. For a computed include, each name that would have led to a file that
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import combinations_with_replacement
 from string import digits
 
+from kernelcache.compilers.computed_names import ComputedNames, TooManyNames
 from kernelcache.compilers.nvrtc import installed
 from kernelcache.compilers.nvrtc.directives import Directives, directives_of, directives_of_options
 from kernelcache.compilers.nvrtc.disk import Disk
@@ -39,12 +40,12 @@ def discover(source: Source, search: Search, listed: list[str] | None, cache_fol
     read = [path for path in listed if path not in made_up]
     # The list cannot show whether these were read too: it has the names from #line anyway, and never the source's.
     maybe_read = [path for path in (*made_up.intersection(listed), source.path) if path and disk.is_file(path)]
-    words = directives_of(source.text).words.union(
-        directives_of_options(search.options.others).words, *(directives_in(disk, path).words for path in read)
-    )
+    files = {None: directives_of(source.text)} | {path: directives_in(disk, path) for path in read}
+    words = directives_of_options(search.options.others).words.union(*(each.words for each in files.values()))
+    computed = _computed_names(search, files.values(), (search.beside(path) for path in files if files[path].computed))
     # An unlikely guess could tie the kernel to where its headers lie, so those are a last resort.
     for only_likely in (True, False):
-        guesses = _guesses([*read, *made_up.intersection(maybe_read)], words, only_likely)
+        guesses = sorted(computed | _guesses([*read, *made_up.intersection(maybe_read)], words, only_likely))
         replay = _FromList(source.text, Replay(search, cache_folder), [*read, *maybe_read], guesses).run()
         covered = {search.disk.inode(path) for path in replay.paths if path}
         if not (left := [path for path in read if search.disk.inode(path) not in covered]):
@@ -191,8 +192,11 @@ class _FromFolders(_Discovery):
     def _follow_guesses(self) -> bool:
         """Looks up the words of macros that name files which the folders' hashes leave out. Returns whether any do."""
         count, disk = len(self.replay.paths), self.search.disk
-        words = sorted({word for each in self.files.values() for word in each.words if not _is_usual(word)})
         includers = [number for number, each in self.files.items() if each.computed]
+        computed = _computed_names(self.search, self.files.values(), map(self.replay.folder_of, includers))
+        words = sorted(
+            word for word in computed.union(*(each.words for each in self.files.values())) if not _is_usual(word)
+        )
         for word in words:
             if word.strip("./") and _leaves_its_folder(word):
                 folders = [*self.search.options.include_dirs, *filter(None, map(self.replay.folder_of, includers))]
@@ -207,6 +211,18 @@ class _FromFolders(_Discovery):
         return len(self.replay.paths) > count
 
 
+def _computed_names(search: Search, files: Iterable[Directives], includers: Iterable[str | None]) -> set[str]:
+    """Returns each name of a file that the computed includes can make. `includers` are the folders of their files."""
+    files = [*files, directives_of_options(search.options.others)]
+    if not (includes := [text for each in files for text in each.computed]):
+        return set()
+    names = ComputedNames(includes, (macro for each in files for macro in each.macros))
+    try:
+        return names.of_files([*search.options.include_dirs, *filter(None, includers)])
+    except TooManyNames as error:
+        raise Unknowable(str(error)) from None
+
+
 def _is_usual(name: str) -> bool:
     """Whether a name can lead only to files that the hash of a folder covers."""
     is_hidden = any(part.startswith(".") for part in name.split("/"))
@@ -217,7 +233,7 @@ def _leaves_its_folder(name: str) -> bool:
     return os.path.isabs(name) or ".." in name.split("/")
 
 
-def _guesses(read: list[str], words: frozenset[str], only_likely: bool) -> list[str]:
+def _guesses(read: list[str], words: frozenset[str], only_likely: bool) -> set[str]:
     """Lists the names that a computed include may have had. A likely one has only folders that some macro spells."""
     tokens = {token for word in words for token in _TOKEN.findall(word)}
     spelled_folders = tuple(word.rstrip("/") + "/" for word in words if os.path.isabs(word) and word.strip("/"))
@@ -228,7 +244,7 @@ def _guesses(read: list[str], words: frozenset[str], only_likely: bool) -> list[
             guesses.add(path)
         for spelling in {path, os.path.normpath(path)}:
             guesses.update(_endings(spelling, can_spell))
-    return sorted(guesses)
+    return guesses
 
 
 def _endings(path: str, can_spell: Callable[[str], bool]) -> Iterator[str]:

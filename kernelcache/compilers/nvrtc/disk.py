@@ -76,6 +76,10 @@ class Disk:
                 self._listings[folder] = None
         return self._listings[folder]
 
+    def folders_seen(self) -> set[str]:
+        """Returns the folders that it has listed, or in which it has looked for a file."""
+        return {*self._listings, *map(os.path.dirname, self._statuses)}
+
     def may_hold(self, folder: str, name: str) -> bool:
         """Whether a name may lead anywhere from a folder. For many names it is quicker than `is_file`."""
         listing, first = self.listing(folder), name.partition("/")[0]

@@ -62,8 +62,8 @@ class _Survey(NamedTuple):
     files: dict[str, int]
     # A folder's stamp changes when a file in it is added, removed or renamed.
     folders: dict[str, int]
-    # The files that this process has found unchanged, or None if it made the survey itself.
-    confirmed: set[str] | None
+    # Whether this process made the survey itself, and has seen no change since.
+    is_fresh: bool
 
 
 _identities: dict[Tree, _Survey] = {}
@@ -99,11 +99,11 @@ def installed_trees(kind: str) -> Iterator[Tree]:
 def identity(tree: Tree, folder: Folder | None) -> str:
     """A digest of every file's name and content. Once per process, it checks that no file has changed."""
     known = _identities.get(tree)
-    if known is None or known.confirmed is not None:
+    if known is None or not known.is_fresh:
         folders: dict[str, Stamp] = {}
         files = _stamps(tree.root, folders)
         content = remembered(folder, (tree.root, _digest_of(files)), lambda: _content_digest(tree, files))
-        survey = _identities[tree] = _Survey(content, _hashed(files), _hashed(folders), None)
+        survey = _identities[tree] = _Survey(content, _hashed(files), _hashed(folders), True)
         if known and known.identity != content:
             wants.cache_clear()
         if folder and (known is None or known[:3] != survey[:3]):
@@ -129,11 +129,10 @@ def confirm(root: str, presumed: str, names: frozenset[str] | None, folder: Fold
     tree = tree_of(root)
     assert tree is not None
     known = _identities.get(tree)
-    if known and known.confirmed is not None and names is not None and known.identity == presumed:
-        unchecked = names - known.confirmed
-        if not unchecked or _are_unchanged(root, {name: known.files.get(name, 0) for name in unchecked}):
-            known.confirmed.update(unchecked)
+    if known and names is not None and known.identity == presumed:
+        if not names or _are_unchanged(root, {name: known.files.get(name, 0) for name in names}):
             return True
+        _identities[tree] = known._replace(is_fresh=False)
     return identity(tree, folder) == presumed
 
 
@@ -159,7 +158,7 @@ def _last_survey(tree: Tree, folder: Folder | None) -> _Survey | None:
         return None
     content, *tables = msgpack.unpackb(packed)
     files, folders = (dict(zip(os.fsdecode(names).split("\0"), hashes)) for names, hashes in tables)
-    return _Survey(content, files, folders, set()) if _are_unchanged(tree.root, folders) else None
+    return _Survey(content, files, folders, False) if _are_unchanged(tree.root, folders) else None
 
 
 def _are_unchanged(root: str, hashes: dict[str, int]) -> bool:

@@ -11,8 +11,9 @@ import msgpack
 
 from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.request import Request
+from kernelcache.compilers.folder_watch import FolderWatch
 from kernelcache.compilers.job import Built, key_for
-from kernelcache.compilers.nvrtc import layout, lookups, packs
+from kernelcache.compilers.nvrtc import held_paths, layout, lookups, packs
 from kernelcache.compilers.nvrtc.discovery import discover
 from kernelcache.compilers.nvrtc.disk import Disk, start_time
 from kernelcache.compilers.nvrtc.lookups import Kind, Replay, Search
@@ -45,13 +46,13 @@ class Compiled(NamedTuple):
 def key_of(source: Source, target: str, folder: Folder | None) -> Key:
     """Returns the key that all builds of a source share, whatever their headers."""
     parts = source_parts(source.text, source.options.others, source.name_expressions)
-    parts["headers"] = f"as read, with {len(source.options.pre_includes)} pre-included"
+    parts["headers"] = f"as read and asked for, with {len(source.options.pre_includes)} pre-included"
     return key_for(parts, target, find_toolchain(target, folder))
 
 
 def request_for(source: Source, wanted: Request, folder: Folder | None) -> Request:
     """Makes the request for the sibling whose headers are those that are here now. It takes the rest from `wanted`."""
-    search = Search(Disk(), source.options, source.folder)
+    search = Search(Disk(), source.options, source.path)
     found: dict[bytes, Mapping[str, str]] = {}
     details: dict[str, str] = {}
 
@@ -107,19 +108,21 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
     nvrtc = find_toolchain(key.target, folder)
     if not isinstance(nvrtc, Nvrtc):
         raise CompileError(f"{name} is not cached for {key.target}, and {nvrtc}")
-    before = Search(Disk(), source.options, source.folder)
+    before = Search(Disk(), source.options, source.path)
     # This also notes how the files are before the compile.
     reachable = _reachable(source, before)
-    started = start_time()
-    built, read = compile_and_list(nvrtc, key.target, compiler_of(source, key.target))
-    try:
-        after = Search(Disk(), source.options, source.folder)
-        replay = discover(source, after, read, folder)
-        probed = tuple(each.name for each in replay.lookups if each.kind == Kind.PROBE or read is None)
-        if changed := after.disk.changed_since(started, before.disk, probed):
-            raise Unknowable(f"{changed} changed during the compile")
-    except (Unknowable, OSError, ArgumentError) as error:
-        return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
+    with FolderWatch(before.disk.folders_seen()) as watch:
+        started = start_time()
+        built, read = compile_and_list(nvrtc, key.target, compiler_of(source, key.target))
+        try:
+            after = Search(Disk(), source.options, source.path)
+            replay = discover(source, after, read, folder)
+            held_paths.add_lookups(source, replay, built.binary)
+            probed = tuple(each.name for each in replay.lookups if each.kind == Kind.PROBE or read is None)
+            if changed := after.disk.changed_since(started, before.disk, probed) or watch.came_or_went(_asked(replay)):
+                raise Unknowable(f"{changed} changed during the compile")
+        except (Unknowable, OSError, ArgumentError) as error:
+            return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
     needed: list[Entry] = []
     if recipe is None and reachable:
         recipe, needed = _recipe(source, reachable, replay)
@@ -140,7 +143,7 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
 def packs_of(source: Source, entry: Entry, folder: Folder | None) -> list[Entry]:
     """Makes the packs of a hit again, from the files that are here."""
     try:
-        search = Search(Disk(), source.options, source.folder)
+        search = Search(Disk(), source.options, source.path)
         return _recipe(source, Reachable(source.text, search), _replayed(entry.files[LOOKUPS], search, folder))[1]
     except (Unknowable, OSError):
         return []
@@ -156,6 +159,12 @@ def not_cached(built: Built, target: str, nvrtc: Nvrtc, name: str) -> Entry:
     """Makes the entry that a bypass returns."""
     key = Key({"not cached": digest(built.binary)}, target, nvrtc.identity)
     return Entry(key, built.binary, name=name, lowered_names=built.lowered_names, log=built.log)
+
+
+def _asked(replay: Replay) -> list[str]:
+    """Lists the paths that __has_include may have tried."""
+    probes = (each for each in replay.lookups if each.kind == Kind.PROBE)
+    return [path for each in probes for path in replay.search.candidates(each.name, replay.folder_of(each.beside))]
 
 
 def _replayed(stored: bytes, search: Search, folder: Folder | None) -> Replay:
@@ -190,7 +199,7 @@ def _reachable(source: Source, search: Search) -> Reachable | None:
 
 def _may_be_unknowable(source: Source) -> bool:
     try:
-        files = Reachable(source.text, Search(Disk(), source.options, source.folder)).files
+        files = Reachable(source.text, Search(Disk(), source.options, source.path)).files
         find_probes(dict(enumerate(files)))
     except (Unknowable, OSError):
         return True

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgpack
 
+from kernelcache.compilers import file_macros
 from kernelcache.compilers.nvrtc import installed
 from kernelcache.compilers.nvrtc.disk import Disk, Inode
 from kernelcache.compilers.nvrtc.options import Options
@@ -41,6 +42,8 @@ class Kind(IntEnum):
     EVERY = 4
     # Hashes all the headers in the folder of a file, or with no file, in every include folder.
     FOLDER = 5
+    # Notes the path of a file, unless it is an installed one.
+    PATH = 6
 
 
 class Lookup(NamedTuple):
@@ -69,10 +72,11 @@ def decode(data: bytes) -> list[Lookup]:
 class Search:
     """Finds headers on a disk as NVRTC does."""
 
-    def __init__(self, disk: Disk, options: Options, source_folder: str | None) -> None:
+    def __init__(self, disk: Disk, options: Options, source_path: str | None) -> None:
         self.disk = disk
         self.options = options
-        self.source_folder = source_folder
+        self.source_path = source_path
+        self.source_folder = None if source_path is None else os.path.dirname(source_path) or "."
         self._found: dict[tuple[str | None, str], str | None] = {}
 
     def find(self, name: str, beside: str | None) -> str | None:
@@ -94,6 +98,11 @@ class Search:
     def find_unlikely(self, name: str, beside: str | None) -> str | None:
         """Does what `find` does, more quickly for a name that leads nowhere."""
         return self.find(name, beside) if self.may_find(name, beside) else None
+
+    def candidates(self, name: str, beside: str | None) -> list[str]:
+        """Lists each path at which a name may be looked for."""
+        folders = ["/"] if os.path.isabs(name) else filter(None, (beside, *self.options.include_dirs))
+        return [os.path.join(folder, name) for folder in folders]
 
     def may_find(self, name: str, beside: str | None) -> bool:
         """Rules out most names that `find` would not find, with no call to the system."""
@@ -158,6 +167,8 @@ class Replay:
             outcome = list(self._guesses_in(folder)) if folder else []
         elif kind == Kind.EVERY:
             outcome = [(place, self._add(path, name)) for place, path in self.search.matches(name)]
+        elif kind == Kind.PATH:
+            outcome = self._note_path(self.paths[beside] if beside else self.search.source_path)
         elif beside is None:
             outcome = [self._add_folder(each) for each in self.search.options.include_dirs]
             outcome = [each for each in outcome if each]
@@ -192,6 +203,12 @@ class Replay:
             else:
                 self.seen.append(path)
         return self._numbers_by_path[path]
+
+    def _note_path(self, path: str | None) -> bytes:
+        if path is None or file_macros.owner_of(os.path.dirname(path)) != file_macros.Owner.USER:
+            return b""
+        self._describe(f"path of {os.path.basename(path)}", encodable(path))
+        return os.fsencode(path)
 
     def _describe(self, label: str, text: str) -> None:
         label = encodable(label)

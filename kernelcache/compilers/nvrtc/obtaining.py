@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from kernelcache.cache.claim import would_hit
 from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
@@ -63,13 +64,15 @@ def _obtain_frozen(client: Client, source: Source, freeze: Callable[[], Snapshot
         request = wanted._replace(key=job.key, check=_check_for(frozen, client), sources=frozen.program.texts)
         claim = client.begin(request)
         # A miss cannot say which installed headers matter, so all are checked. If any has changed, so has the key.
-        if claim.entry or _is_current(frozen, None, client):
+        if would_hit(claim) or _is_current(frozen, None, client):
             break
-    if claim.entry is None and _may_be_listed(frozen):
-        other = client.begin(listed.request_for(source, wanted, client.folder)).entry
-        if other:
+    if not would_hit(claim) and _may_be_listed(frozen):
+        listed_claim = client.begin(listed.request_for(source, wanted, client.folder))
+        if other := listed_claim.entry:
             _record_packs(client, Obtained(other, False), lambda: listed.packs_of(source, other, client.folder))
             return Obtained(other, False)
+        if would_hit(listed_claim):
+            raise NeedsTheCompiler("it is to be verified as it was built")
     try:
         obtained = client.finish(claim, lambda: _build(client, frozen, job, wanted.name))
     except CompileError as error:

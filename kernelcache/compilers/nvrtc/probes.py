@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kernelcache.compilers.nvrtc.directives import HEADER_NAME, Directives, Include, Macro, include_of
+from kernelcache.compilers.macros import HEADER_TESTS, Macro, pasted_test
+from kernelcache.compilers.nvrtc.directives import HEADER_NAME, Directives, Include, include_of
 from kernelcache.compilers.nvrtc.snapshot import Unknowable
 
 _NEXT = "__has_include_next"
@@ -27,9 +28,14 @@ class Probes(NamedTuple):
 
 
 def find_probes(files: Mapping[int, Directives]) -> Probes:
-    """Lists what these files may ask. Raises Unknowable if a macro makes up the name of a header that is asked for."""
+    """Lists what these files may ask. Raises Unknowable if a macro makes up the question, or the header's name."""
     macros = [macro for each in files.values() for macro in each.macros]
-    use = _use_of(_askers(macros))
+    askers = _askers(macros)
+    if pasted := pasted_test(
+        (text for each in files.values() for text in each.conditions), macros, {*askers, *HEADER_TESTS}
+    ):
+        raise Unknowable(f"an #if may paste together {pasted}")
+    use = _use_of(askers)
     replaced = {macro.name for macro in macros if macro.parameters is None and macro.body != macro.name}
     asked, uses_next = [], False
     for asker, text, macro in _texts(files):

@@ -10,6 +10,9 @@ from kernelcache.entries.entry import BINARY, Content, Entry, contents_of
 _ONE_OFF_NAME = re.compile(rb"_INTERNAL_|_GLOBAL__N_")
 _LINE_TABLE = re.compile(rb"\.debug_line|\n\s*\.file\s")
 _SOURCE_PATH = re.compile(rb"\0/[^\0]{1,4096}\.(?:cu|cuh|h|hpp|inl)\0|/include/")
+_ONE_OFF_SYMBOL = re.compile(rb"\b\w*(?:_INTERNAL_|_GLOBAL__N_)\w*")
+# A string that starts with "/" and ends with ".h" or the like.
+_PATH_IN_PTX = re.compile(rb"\{47, [\d, ]*46, (?:104|99, 117)\b")
 _CODE_OR_DATA = re.compile(r"(?:\.rela?)?(?:\.text|\.nv\.(?:constant\d+|global\.init|info|shared))")
 
 
@@ -19,15 +22,23 @@ def repeatable_parts(entry: Entry) -> Mapping[str, Content] | None:
     Returns None where those cannot be told from the rest.
     """
     binary, files = entry.binary, dict(contents_of(entry))
-    if not any(each.search(binary) for each in (_ONE_OFF_NAME, _LINE_TABLE, _SOURCE_PATH)):
+    if not any(each.search(binary) for each in (_ONE_OFF_NAME, _LINE_TABLE, _SOURCE_PATH, _PATH_IN_PTX)):
         return files
     if not binary.startswith(b"\x7fELF"):
-        return None
+        return _of_ptx(binary, files)
     sections = _code_and_data(binary)
     if any(_SOURCE_PATH.search(b"\0" + data) or _ONE_OFF_NAME.search(data) for data in sections.values()):
         return None
     del files[BINARY]
     return files | sections
+
+
+def _of_ptx(text: bytes, files: dict[str, Content]) -> Mapping[str, Content] | None:
+    """Numbers the one-off names. PTX spells a string in numbers, so a path in its data is looked for as that."""
+    if not text.lstrip().startswith((b"//", b".version")) or _LINE_TABLE.search(text) or _PATH_IN_PTX.search(text):
+        return None
+    numbers: dict[bytes, bytes] = {}
+    return files | {BINARY: _ONE_OFF_SYMBOL.sub(lambda name: numbers.setdefault(name[0], b"$%d" % len(numbers)), text)}
 
 
 def _code_and_data(cubin: bytes) -> dict[str, bytes]:

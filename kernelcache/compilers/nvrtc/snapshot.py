@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.compilers.job import Built
-from kernelcache.compilers.nvrtc import installed
+from kernelcache.compilers.nvrtc import installed, pasting
+from kernelcache.compilers.nvrtc.directives import definitions_in
 from kernelcache.compilers.nvrtc.installed import Tree
 from kernelcache.compilers.nvrtc.options import Options
 from kernelcache.compilers.nvrtc.program import PRE_INCLUDE, USER, Program
@@ -135,6 +136,9 @@ class _Resolver:
             search = tuple(self._within(tree, place) for place, tree in self.search.items() if tree)
             self._alias_what_trees_would_find()
             self._read_pending()
+        texts = (source, definitions_in(self.options.others), *self.headers.values())
+        if pasting.pasted_in(texts) or pasting.may_ask_through_a_macro(texts):
+            raise Unknowable("a macro may hide a __has_include or the clock")
         trees = {name: installed.presumed_identity(tree, self.folder) for tree, name in self.tree_names.items()}
         program = Program(source, self.headers, self.links, search, trees, tuple(self.options.others), name_expressions)
         roots = {name: tree.root for tree, name in self.tree_names.items()}
