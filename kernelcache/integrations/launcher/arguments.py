@@ -72,6 +72,7 @@ def parse(words: list[str]) -> Command | None:
     passed = [
         each for item in every if item.name == "-Xcompiler" for each in _items(_host_arguments(item.value), False)
     ]
+    maps = [(item.name, item.value.partition("=")[0]) for item in (*every, *passed) if item.name in options.PREFIX_MAPS]
     left_out = ("", "-o", *_ABOUT_THE_DEPFILE)
     return Command(
         compiler,
@@ -80,10 +81,12 @@ def parse(words: list[str]) -> Command | None:
         output,
         dependencies,
         arguments=[word for item in items if item.name not in _ABOUT_THE_DEPFILE for word in item.words],
+        inputs=[word for item in items if item.name not in ("-o", *_ABOUT_THE_DEPFILE) for word in item.words],
         settings=[word for item in items if item.name not in (*left_out, *options.FORCED, "-t") for word in item.words],
         options=[line for item in every if item.name not in left_out for line in _key_lines(item)],
         forced=[item.value for item in every if item.name in options.FORCED],
-        mapped=[item.value.partition("=")[0] for item in (*every, *passed) if item.name in options.PREFIX_MAPS],
+        mapped=[old for _, old in maps],
+        mapped_in_macros=[old for name, old in maps if name != "-fdebug-prefix-map"],
         is_relocatable=any(item.name == "-dc" or item[:2] == ("-rdc", "true") for item in every),
         language=_language(items, is_nvcc),
     )

@@ -30,6 +30,8 @@ class Command(NamedTuple):
     dependencies: Dependencies | None
     # All the arguments in their order, but for those about the depfile.
     arguments: list[str]
+    # The same, without the output.
+    inputs: list[str]
     # Those that the compiler is asked about: no source, output or forced include is among them.
     settings: list[str]
     # One line for each option that can change the result, with no path in it.
@@ -38,6 +40,8 @@ class Command(NamedTuple):
     forced: list[str]
     # The start of a path that each -ffile-prefix-map and its like replaces.
     mapped: list[str]
+    # Those of them that are replaced in __FILE__ too.
+    mapped_in_macros: list[str]
     # Whether it makes relocatable device code.
     is_relocatable: bool
     # "c", "c++" or "cu".

@@ -20,9 +20,8 @@ from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
-from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
+from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, stamp_of, unpacked
 from kernelcache.integrations.launcher.places import Places
-from kernelcache.integrations.launcher.watch import Watch, stamp_of
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.imports import late
 from kernelcache.support.units import encodable
@@ -30,14 +29,17 @@ from kernelcache.support.units import encodable
 if TYPE_CHECKING:
     import tempfile
 
-    from kernelcache.integrations.launcher import directives, survey
+    from kernelcache.integrations.launcher import assembler, comparing, directives, held_paths, survey, watch
 else:
     tempfile = late("tempfile")
+    assembler = late("kernelcache.integrations.launcher.assembler")
+    comparing = late("kernelcache.integrations.launcher.comparing")
     directives = late("kernelcache.integrations.launcher.directives")
+    held_paths = late("kernelcache.integrations.launcher.held_paths")
     survey = late("kernelcache.integrations.launcher.survey")
+    watch = late("kernelcache.integrations.launcher.watch")
 
-_PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_MANIFEST_PARTS = {"manifest": "1"}
+_MANIFEST_PARTS = {"manifest": "2"}
 # The entry's file that says how the compiler's messages spelled each path.
 _SPELLINGS = "paths.json"
 # A source up to this size is stored with its object, so that a later miss can show the lines that have changed.
@@ -59,7 +61,8 @@ class Compile:
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
         self._toolchain = toolchain.probe(command, client.folder)
-        self._macros = os.fsencode("".join(f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros))
+        defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
+        self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
             directives.check_repeatable(directives.joined(source + b"\n" + self._macros), self._name)
         self._places = Places(command, self._toolchain)
@@ -74,6 +77,7 @@ class Compile:
             )
         }
         self._manifest: Manifest | None = None
+        self._found: Entry | None = None
 
     def run(self) -> None:
         """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
@@ -86,6 +90,7 @@ class Compile:
             sources=self._kept_source.values,
             in_version_1=False,
             look=self._look,
+            comparable=self._comparable,
         )
         with self._client.claim(request) as claim:
             if claim.entry is None:
@@ -95,7 +100,9 @@ class Compile:
 
     def _parts_of(self, source: bytes) -> dict[str, str]:
         command, places = self._command, self._places
-        variables = {name: os.environ[name].split(os.pathsep) for name in _PATH_VARIABLES if name in os.environ}
+        variables = {
+            name: os.environ[name].split(os.pathsep) for name in toolchain.PATH_VARIABLES if name in os.environ
+        }
         parts = {
             "file": self._name,
             "source": digest(source),
@@ -123,26 +130,40 @@ class Compile:
         """Looks among this command's manifests for one that `accept` takes."""
         return self._client.begin(Request(self._key(_MANIFEST_PARTS), self._name, ORIGIN, role=MEMO, accept=accept))
 
-    def _key_of_output(self, states: dict[str, str]) -> Key:
-        return self._key({"headers key": digest(os.fsencode("\0".join(map("\0".join, states.items()))))})
+    def _key_of_output(self, manifest: Manifest, states: dict[str, str]) -> Key:
+        parts = {"headers key": _digest_of(states)}
+        if manifest.tested:
+            parts["tested key"] = _digest_of({name: states[name] for name in manifest.tested})
+        if paths := self._states.paths(manifest.held):
+            parts["held paths key"] = _digest_of(paths)
+        return self._key(parts)
 
     def _look(self) -> Entry | None:
         """Tries each manifest of this command, the latest first."""
-        found: list[Entry] = []
 
         def leads_to_output(stored: Entry) -> bool:
             self._manifest = unpacked(stored.binary)
             states = self._states.of(self._manifest)
-            if entry := self._client.begin(Request(self._key_of_output(states), self._name, ORIGIN)).entry:
-                found.append(entry)
-            elif "headers" not in self._details:
+            key = self._key_of_output(self._manifest, states)
+            self._found = self._client.begin(Request(key, self._name, ORIGIN)).entry
+            if self._found is None and "headers" not in self._details:
                 # For the explanation of a miss.
-                self._details["headers"] = self._described(states)
-            return bool(found)
+                self._details.update(self._described(self._manifest, states))
+            return self._found is not None
 
         self._claim_manifest(leads_to_output)
         self._client.explain_by(self._key(_MANIFEST_PARTS), self._key({}))
-        return found[0] if found else None
+        return self._found
+
+    def _comparable(self, entry: Entry) -> dict[str, bytes] | None:
+        """Gives `run --verify` the parts of the entry that was found, or of the new build, without its messages."""
+        assert self._found is not None
+        folders = {
+            form(path) for path in ("", *self._places.folders.values()) for form in (os.path.abspath, os.path.realpath)
+        }
+        folders |= set(filter(os.path.isabs, self._places.folders.values()))
+        fresh = content_at(self._command.output) or b""
+        return comparing.parts_to_compare(self._found.binary, fresh, self._command.source, folders)(entry.binary)
 
     def _replay(self, entry: Entry) -> None:
         entry.write_to(self._command.output)
@@ -159,41 +180,66 @@ class Compile:
 
     def _compile(self, claim: Claim) -> None:
         command = self._command
-        with tempfile.TemporaryDirectory(prefix="kernelcache-cc-") as scratch:
+        written = [command.output, *(command.dependencies[:1] if command.dependencies else ())]
+        with (
+            tempfile.TemporaryDirectory(prefix="kernelcache-cc-") as scratch,
+            watch.Watch(self._places, self._source_stamp, written) as watching,
+        ):
             # Always -MD: -MMD would leave out the headers of -isystem.
             rules = os.path.join(scratch, "depfile")
-            watch = Watch(self._places, self._source_stamp)
+            assembling = assembler.Assembler(command, self._toolchain, scratch)
             status, stdout, stderr = _run(
-                [command.compiler, *command.arguments, "-MD", "-MF", rules, "-MT", depfile.TARGET]
+                [
+                    command.compiler,
+                    *command.arguments,
+                    *assembling.options(),
+                    "-MD",
+                    "-MF",
+                    rules,
+                    "-MT",
+                    depfile.TARGET,
+                ]
             )
             if status == 0:
                 listed = depfile.read(rules)
                 # With the system's headers, until the manifest has said which those are.
                 self._write_depfile(listed, None)
-        self.status = status
-        _print(stdout, stderr)
-        if status == 0:
+            self.status = status
+            _print(stdout, stderr)
+            if status != 0:
+                return
             try:
-                self._publish(claim, listed, watch, {"stdout": stdout, "stderr": stderr})
+                manifest = self._survey(listed, assembling)
+                states = States(self._places).of(manifest)
+                # After the files have been hashed, so that what was hashed is what was compiled.
+                watching.check(manifest, states)
             except Uncacheable as reason:
                 claim.bypass(str(reason))
+            else:
+                self._publish(claim, listed, manifest, states, {"stdout": stdout, "stderr": stderr})
 
-    def _publish(self, claim: Claim, listed: list[str], watch: Watch, messages: dict[str, bytes]) -> None:
-        command, places = self._command, self._places
-        manifest = survey.Survey(places, listed, self._macros, is_nvcc=command.is_nvcc).manifest()
+    def _survey(self, listed: list[str], assembling: "assembler.Assembler") -> Manifest:
+        """Works out all that decided the compile that has just ended. Raises Uncacheable."""
+        surveyed = survey.Survey(self._places, listed, self._macros, is_nvcc=self._command.is_nvcc)
+        manifest = surveyed.manifest()
         self._write_depfile(listed, manifest)
-        states = States(places).of(manifest)
-        # After the files have been hashed, so that what was hashed is what was compiled.
-        watch.check(manifest, states)
+        texts = held_paths.Texts(self._places, surveyed.texts(), self._macros)
+        texts.check_for_a_pasted_clock()
+        assembling.check(has_own_assembly=texts.has_own_assembly())
+        return manifest._replace(held=texts.held(self._command.output))
 
+    def _publish(
+        self, claim: Claim, listed: list[str], manifest: Manifest, states: dict[str, str], messages: dict[str, bytes]
+    ) -> None:
+        command = self._command
         files = {stream: text for stream, text in messages.items() if text}
         said = b"".join(files.values())
         if spellings := {path: name for path, name in zip(listed, manifest.listed) if os.fsencode(path) in said}:
             files[_SPELLINGS] = json.dumps(spellings).encode()
         output = NamedFile(command.output)
         contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files, **self._kept_source}
-        details = self._details | {"headers": self._described(states)}
-        entry = entry_of(self._key_of_output(states), contents, details=details, built_for=self._target())
+        details = self._details | self._described(manifest, states)
+        entry = entry_of(self._key_of_output(manifest, states), contents, details=details, built_for=self._target())
         # First, so that those who wait for this compile can find it.
         self._claim_manifest(lambda _: False).publish(manifest.packed())
         claim.publish(entry)
@@ -206,11 +252,11 @@ class Compile:
             source = self._command.source.removeprefix("./")
             depfile.write(wanted, [source, *(path for path in paths if path.removeprefix("./") != source)])
 
-    def _described(self, states: dict[str, str]) -> str:
-        """Lists the headers that are there, with enough of each digest to show a change."""
-        return _lines(
-            {name: state[:8] for name, state in sorted(states.items()) if state and name != self._places.source}
-        )
+    def _described(self, manifest: Manifest, states: dict[str, str]) -> dict[str, str]:
+        """Lists the headers that are there, with enough of each digest to show a change, and the paths in the key."""
+        headers = {name: state[:8] for name, state in sorted(states.items()) if state and name != self._places.source}
+        paths = self._states.paths(manifest.held)
+        return {"headers": _lines(headers)} | ({"held paths": encodable(_lines(paths))} if paths else {})
 
     def _target(self) -> str:
         """Returns the GPU that it is built for, if there is exactly one."""
@@ -238,6 +284,10 @@ def _print(stdout: bytes, stderr: bytes) -> None:
         if text and stream:
             stream.buffer.write(text)
             stream.flush()
+
+
+def _digest_of(texts: dict[str, str]) -> str:
+    return digest(os.fsencode("\0".join(map("\0".join, texts.items()))))
 
 
 def _lines(texts: dict[str, str]) -> str:

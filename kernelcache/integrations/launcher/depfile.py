@@ -15,9 +15,9 @@ def quoted(path: str) -> str:
 
 
 def read(path: str) -> list[str]:
-    """Lists the files that the rule for TARGET depends on, each once."""
+    """Lists the files that the one rule of a depfile depends on, each once."""
     with open(path, "rb") as file:
-        rule = os.fsdecode(file.read()).partition(":")[2].replace("\\\n", " ")
+        rule = re.split(r":\s", os.fsdecode(file.read()).replace("\\\n", " "), maxsplit=1)[-1]
     words = re.findall(r"(?:\\[ \t]|[^ \t\n])+", rule)
     return list(dict.fromkeys(re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words))
 

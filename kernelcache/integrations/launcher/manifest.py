@@ -11,6 +11,19 @@ from kernelcache.integrations.launcher.places import Places
 
 ABSENT = ""
 
+# A file's inode, size, modification time and change time, or nothing if it is not there.
+Stamp = tuple[int, ...]
+
+
+class Held(NamedTuple):
+    """The user's files whose paths an output may hold, by their names."""
+
+    # Those whose paths it has from __FILE__, and so after any prefix map.
+    mapped: list[str]
+    exact: list[str]
+    # The folders whose files would be here too, were they not installed ones.
+    installed: list[str]
+
 
 class Manifest(NamedTuple):
     """Lists of names, as `Places` gives them."""
@@ -23,6 +36,9 @@ class Manifest(NamedTuple):
     listed: list[str]
     # Those of them that are found only as system headers, which -MMD leaves out.
     system: list[str]
+    # Those of `sought` that __has_include may have asked for.
+    tested: list[str]
+    held: Held = Held([], [], [])
 
     def packed(self) -> bytes:
         """Returns the bytes that `unpacked` reads."""
@@ -32,7 +48,8 @@ class Manifest(NamedTuple):
 
 def unpacked(data: bytes) -> Manifest:
     """Reads a stored manifest."""
-    return Manifest(*msgpack.unpackb(data, unicode_errors="surrogateescape"))
+    read, sought, listed, system, tested, held = msgpack.unpackb(data, unicode_errors="surrogateescape")
+    return Manifest(read, sought, listed, system, tested, Held(*held))
 
 
 class States:
@@ -46,6 +63,12 @@ class States:
         """Returns a digest for each file that was read, and "file", "folder" or ABSENT for each that was sought."""
         kinds = {name: kind_at(self._places.path(name)) for name in manifest.sought}
         return kinds | {name: self.digest(name) for name in manifest.read}
+
+    def paths(self, held: Held) -> dict[str, str]:
+        """Returns this node's path for each file whose path would be in the output."""
+        places = self._places
+        paths = {name: places.in_output(name, is_mapped=name in held.mapped) for name in (*held.mapped, *held.exact)}
+        return paths | {folder: places.path(folder) for folder in held.installed if not places.is_installed(folder)}
 
     def digest(self, name: str) -> str:
         """Hashes a file, or returns ABSENT."""
@@ -66,6 +89,15 @@ def content_at(path: str) -> bytes | None:
         return os.read(descriptor, status.st_size + 1) if stat.S_ISREG(status.st_mode) else None
     finally:
         os.close(descriptor)
+
+
+def stamp_of(path: str) -> Stamp:
+    """Returns the facts about a file that any change alters."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def kind_at(path: str) -> str:

@@ -1,9 +1,16 @@
 """Places: names for files that are the same on every node, since a folder is named by its part in the command."""
 
 import os
+from typing import TYPE_CHECKING
 
 from kernelcache.integrations.launcher.command import Command
 from kernelcache.integrations.launcher.toolchain import Toolchain
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.compilers import file_macros
+else:
+    file_macros = late("kernelcache.compilers.file_macros")
 
 SOURCE = "[source]"
 
@@ -28,6 +35,9 @@ class Places:
         self._prefixes = {name: os.path.join(path, "") for name, path in self.folders.items()} | {"": "/"}
         self._resolved: dict[str, str] = {}
         self._system = {name for name, path in zip(self.search, toolchain.search) if path not in toolchain.user_folders}
+        self._built_in = {name for name in self.search if self.folders[name] not in toolchain.given_folders}
+        self.missing_folders = toolchain.missing_folders
+        self._command = command
 
     def path(self, name: str) -> str:
         """Returns where a named file would be."""
@@ -51,6 +61,30 @@ class Places:
     def is_system_header(self, name: str) -> bool:
         """Whether a name is in a folder of system headers."""
         return name.partition("/")[0] in self._system
+
+    def is_given(self, name: str) -> bool:
+        """Whether a name is in a folder that the command brings, and not in one of the compiler's own."""
+        return name.partition("/")[0] not in self._built_in
+
+    def owner_of(self, folder: str) -> "file_macros.Owner":
+        """Tells whose headers a named folder holds."""
+        owner = file_macros.owner_of(self.path(folder) or ".")
+        return file_macros.Owner.SYSTEM if owner == file_macros.Owner.USER and not self.is_given(folder) else owner
+
+    def is_installed(self, folder: str) -> bool:
+        """Whether a named folder is the system's or a package's."""
+        return self.owner_of(folder) != file_macros.Owner.USER
+
+    def in_output(self, name: str, *, is_mapped: bool) -> str:
+        """Returns all that decides what __FILE__ is in a named file. With `is_mapped`, prefix maps count."""
+        paths = [self._command.source if name == self.source else self.path(name)]
+        # gcc resolves the links in a system header's path, if that makes it shorter.
+        if self.is_system_header(name) and len(real := os.path.realpath(paths[0])) < len(paths[0]):
+            paths.append(real)
+        # Compilers differ in which of several maps they take.
+        maps = list(enumerate(self._command.mapped_in_macros if is_mapped else (), 1))
+        mapped = ([f"[map {at}]{path.removeprefix(old)}" for at, old in maps if path.startswith(old)] for path in paths)
+        return " ".join(" ".join(each) or path for each, path in zip(mapped, paths))
 
     def _real(self, folder: str) -> str:
         if folder not in self._resolved:

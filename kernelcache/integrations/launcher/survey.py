@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import product
 
+from kernelcache.compilers.computed_names import ComputedNames, TooManyNames
 from kernelcache.integrations.launcher import directives
 from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.integrations.launcher.directives import Name
@@ -59,14 +60,20 @@ class Survey:
                 self._add_unexplained(path, file)
         self._follow()
         if self._computing:
+            self._search_for_computed_names()
             self._search_as_if_computed()
-        self._add_tests()
+        tested = self._tested()
         if not self._is_nvcc:
             self._rule_out_precompiled_headers()
         own = {file for name, file in self._read.items() if not places.is_system_header(name)}
         listed = self._names_for_depfile(files)
         system = [name for name, file in zip(listed, files.values()) if file not in own]
-        return Manifest(sorted(self._read), sorted(self._sought - self._read.keys()), listed, system)
+        sought = (self._sought | tested) - self._read.keys()
+        return Manifest(sorted(self._read), sorted(sought), listed, system, sorted(tested & sought))
+
+    def texts(self) -> dict[str, bytes]:
+        """Returns the text of each file of the manifest that was read, by its name."""
+        return {name: self._texts[file] for name, file in self._read.items()}
 
     def _take_as_read(self, included: Name, beside: str | None) -> None:
         """Adds each file of this name, and those that it includes in quotes, whether or not the depfile has them."""
@@ -139,7 +146,10 @@ class Survey:
         return file in self._texts
 
     def _seek(self, name: str) -> None:
-        self._sought.add(self._absent_folder(name.rpartition("/")[0]) or name)
+        self._sought.add(self._standing_for(name))
+
+    def _standing_for(self, name: str) -> str:
+        return self._absent_folder(name.rpartition("/")[0]) or name
 
     def _find_absent_folder(self, folder: str) -> str:
         """Returns the first part of a folder's name that is not there, or "". That part stands for all its files."""
@@ -165,6 +175,20 @@ class Survey:
             self._add(self._shortest(name))
             self._search(Name(name.partition("/")[2], is_quoted=True), None)
 
+    def _search_for_computed_names(self) -> None:
+        """A macro may have named a file that was read by another name, which the depfile would then lack."""
+        found = list(map(directives.read, [*self._texts.values(), self._macros]))
+        names = ComputedNames(
+            (text for each in found for text in each.computed), (macro for each in found for macro in each.macros)
+        )
+        folders = (self._places.path(folder) or "." for folder in (*self._computing, *self._places.search))
+        try:
+            for beside, text in product(list(self._computing), names.of_files(folders)):
+                self._search(Name(text, is_quoted=True), beside)
+        except TooManyNames as error:
+            raise Uncacheable(str(error)) from None
+        self._follow()
+
     def _search_as_if_computed(self) -> None:
         """A macro may have named any file that was read, by its path from any folder that is searched."""
         count = 0
@@ -181,15 +205,13 @@ class Survey:
                 self._search(Name(path, is_quoted=True), None)
             self._follow()
 
-    def _add_tests(self) -> None:
-        """Notes every place where __has_include may look. A quoted name is tried beside each file that may test it."""
+    def _tested(self) -> set[str]:
+        """Lists every place where __has_include may look. A quoted name is tried beside each file that may test it."""
         names = directives.tested_names([*self._texts.values(), self._macros])
         folders = {posixpath.dirname(name) for name in self._read}
-        for tested in names:
-            for name in self._candidates(tested, None):
-                self._seek(name)
-            for beside in folders if tested.is_quoted else ():
-                self._seek(self._candidates(tested, beside)[0])
+        searched = [name for tested in names for name in self._candidates(tested, None)]
+        beside = [self._candidates(tested, folder)[0] for tested in names if tested.is_quoted for folder in folders]
+        return set(map(self._standing_for, searched + beside))
 
     def _rule_out_precompiled_headers(self) -> None:
         """One takes the place of a header that the source or the command includes, and the depfile names neither."""

@@ -24,6 +24,7 @@ _PROBE = "kernelcache_probe"
 _REMEMBERED_BYTES = 256 << 10
 # A file that is newer may change again with no change of its times.
 _SETTLED_SECONDS = 2
+PATH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _TIMEOUT_SECONDS = 120
 # Options of the programs behind a driver whose value, in the next argument, is a folder or a scratch file.
 _BEFORE_A_PATH = frozenset(
@@ -46,10 +47,19 @@ class Toolchain(NamedTuple):
     quoted_only: int
     # Those of `search` that do not hold system headers.
     user_folders: frozenset[str]
+    # Those of `search` that an option or a variable names. The others are the compiler's own.
+    given_folders: frozenset[str]
+    # Those that would be searched if they were there.
+    missing_folders: list[str]
     # The headers that are included before the source: by the command, by nvcc or by a wrapper script.
     forced: list[str]
     # Each macro that an option defines, as NAME or NAME=VALUE, by whichever way the option came.
     macros: list[str]
+    # The name of each macro that an option undefines.
+    undefined: list[str]
+    # The command that prints the host's code, preprocessed. It is empty if no code for the host is made.
+    preprocessor: list[str]
+    has_gnu_assembler: bool
 
 
 def probe(command: Command, folder: Folder | None) -> Toolchain:
@@ -69,8 +79,10 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
         numbers = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", " ".join(host))
         versions.append(f"nvcc {'.'.join(numbers)}")
         asked = [_located(host[0], path), *_without_files(host[1:]), "-c"]
+        preprocessor = _host_preprocessor(commands, command.source, path)
     else:
         asked = [command.compiler, *command.settings]
+        preprocessor = [command.compiler, *command.inputs, "-E", "-w"]
     if "-x" not in asked:
         # g++ compiles a .c file as C++.
         is_cxx = command.language == "c++" or "++" in os.path.basename(asked[0])
@@ -109,9 +121,31 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
         quoted + others,
         len(quoted),
         frozenset(quoted) | _user_folders(asked, others),
+        _given_folders([word for words in behind for word in words], quoted + others),
+        re.findall(r'^ignoring nonexistent directory "(.*)"$', report, re.MULTILINE),
         list(dict.fromkeys(forced)),
         list(dict.fromkeys(macros)),
+        [word.removeprefix("-U") for before, word in pairs if "-U" in (before, word[:2]) and word != "-U"],
+        preprocessor,
+        "GNU assembler version" in report,
     )
+
+
+def _host_preprocessor(commands: list[list[str]], source: str, path: str | None) -> list[str]:
+    """Picks from nvcc's commands the one that first reads the source for the host, and has it only preprocess."""
+    if not any("-c" in words for words in commands):
+        return []
+    for program, *words in commands:
+        is_for_device = "-E" in words and any(word.startswith("-D__CUDA_ARCH__=") for word in words)
+        if {"-E", "-c"} & set(words) and not is_for_device and any(word.startswith(_PROBE) for word in words):
+            kept = (word for before, word in pairwise(["", *words]) if "-o" not in (before, word))
+            return [
+                _located(program, path),
+                *(source if word.startswith(_PROBE) else word for word in kept),
+                "-E",
+                "-w",
+            ]
+    raise Uncacheable("it is not known how nvcc would compile the host's code")
 
 
 def _nvcc_plan(command: Command) -> tuple[list[list[str]], dict[str, str]]:
@@ -192,14 +226,22 @@ def _without_paths(words: list[str]) -> str:
 
 
 def _user_folders(words: list[str], search: list[str]) -> frozenset[str]:
-    def named(option: str) -> set[str]:
-        separate = [word for before, word in pairwise(words) if before == option]
-        joined = [word.removeprefix(option) for word in words if word.startswith(option) and word != option]
-        return set(map(os.path.normpath, separate + joined))
-
     variable = [os.path.normpath(path) for path in os.environ.get("CPATH", "").split(os.pathsep)]
-    own = (named("-I") | set(variable)) - named("-isystem")
+    own = (_named(words, "-I") | set(variable)) - _named(words, "-isystem")
     return frozenset(folder for folder in search if os.path.normpath(folder) in own)
+
+
+def _given_folders(words: list[str], search: list[str]) -> frozenset[str]:
+    given = {os.path.normpath(path) for name in PATH_VARIABLES for path in os.environ.get(name, "").split(os.pathsep)}
+    given = given.union(*(_named(words, option) for option in ("-I", "-isystem", "-iquote", "-idirafter")))
+    # gcc does not quote a path that has spaces.
+    return frozenset(folder for folder in search if os.path.normpath(folder) in given or " " in folder)
+
+
+def _named(words: list[str], option: str) -> set[str]:
+    separate = [word for before, word in pairwise(words) if before == option]
+    joined = [word.removeprefix(option) for word in words if word.startswith(option) and word != option]
+    return set(map(os.path.normpath, separate + joined))
 
 
 def _libraries_of(clang: str) -> list[str]:

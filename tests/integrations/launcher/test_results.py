@@ -106,12 +106,12 @@ def test_a_prefix_map_that_starts_to_match_recompiles_and_coloured_warnings_have
     assert "one/a.c" not in second.stderr
 
 
-def test_paths_can_be_kept_in_the_key(tmp_path):
-    files = {"a.c": "const char* f(void) { return __FILE__; }"}
+def test_the_paths_of_debug_information_can_be_kept_in_the_key(tmp_path):
+    files = {"a.c": "int f(void) { return 1; }"}
     first, second = (Project(tmp_path / name, files, KERNELCACHE_DIR=tmp_path / "cache") for name in ("one", "two"))
     for keeps, outcome, held in ((0, "hit", b"one/a.c"), (1, "miss", b"two/a.c")):
-        first.build("gcc", "-c", first.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps)
-        assert second.build("gcc", "-c", second.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps) == outcome
+        first.build("gcc", "-g", "-c", first.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps)
+        assert second.build("gcc", "-g", "-c", second.root / "a.c", KERNELCACHE_CC_KEEP_PATHS=keeps) == outcome
         assert held in second.read("a.o")
 
 
