@@ -10,6 +10,7 @@ from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers, keys
 from tests.nodes import FreshNode, script
 from tests.processes import require
+from tests.verdicts import verdicts_on
 
 HERE = Path(__file__).parent
 HEADER_JOB = """
@@ -17,12 +18,13 @@ import pathlib, sys, warp as wp
 folder = pathlib.Path(__file__).with_name("include")
 (folder / "deep").mkdir(parents=True, exist_ok=True)
 (folder / "mine.h").write_text('#include "deep/value.h"')
-(folder / "deep/value.h").write_text(f"#define VALUE {sys.argv[1]}")
+(folder / "deep/value.h").write_text(f"#define VALUE {sys.argv[1]}\\n")
 (folder / "unrelated.log").write_text(__file__)
 include = '#include <mine.h>'
 options = wp.ModuleBuildOptions(extra_cpu_include_dirs=[folder], extra_cpu_preamble=include)
 wp.set_module_options({"extra_build_options": options, "enable_backward": False, "optimization_level": 0})
 wp.config.use_precompiled_headers = False
+exec("".join(sys.argv[2:]))
 
 @wp.func_native("return VALUE;")
 def value() -> int: ...
@@ -134,10 +136,8 @@ def test_warps_own_example_compiles_nothing_on_a_fresh_node_and_is_as_without_us
     assert [(each["name"], each["origin"]) for each in warm["events"]] == [("warp.examples.core.example_wave", "warp")]
     assert lines(cold_output, "heights") == lines(warm_output, "heights") == lines(without, "heights")
     assert own_files(first) == own_files(second) == own_files(alone) != {}
-    # Warp's own folder is still asked first.
-    output, again = second.run_reported(device)
-    assert "(cached)" in output
-    assert [event["reason"] for event in again["events"]] == ["Warp's own cache folder had it already"]
+    assert counts(second.run_reported(device)[1]) == (1, 0, 0)
+    assert verdicts_on(second, device) == (0, [1, 0, 0])
 
 
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -154,6 +154,7 @@ def test_a_gpu_node_uses_the_cubin_of_a_prewarmed_aot_script(tmp_path, device, r
     output, report = fresh.run_reported(arch, device)
     assert counts(report) == (1, 0, 0)
     assert lines(output, "cubin") == lines(without, "cubin")
+    assert verdicts_on(fresh, arch, device) == (0, [1, 0, 0])
 
 
 def test_a_header_in_an_extra_folder_is_in_the_key_and_the_folders_path_is_not(tmp_path):
@@ -170,10 +171,53 @@ def test_a_header_in_an_extra_folder_is_in_the_key_and_the_folders_path_is_not(t
     assert run("edited", "42") == (0, 1, 0)
 
 
+def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(tmp_path):
+    job = script(tmp_path, HEADER_JOB)
+    node, fresh = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("node", "fresh"))
+    assert node.run("41", cached=False).endswith("\n41\n")
+    assert node.run("42").endswith("\n42\n")
+    output, report = fresh.run_reported("42")
+    assert (output.split()[-1], counts(report)) == ("42", (1, 0, 0))
+    # Nor for a module that is bypassed.
+    output, report = node.run_reported("(43 + 0 * sizeof __TIME__)")
+    assert (output.split()[-1], counts(report)) == ("43", (0, 0, 1))
+    # Root can write anywhere, so only the answer is replaced.
+    read_only = (
+        "import os; os.access = lambda path, mode, real=os.access: '.cache/warp' not in str(path) and real(path, mode)"
+    )
+    before = {path: path.read_bytes() for path in node.root.rglob("*.o")}
+    assert node.run("42", read_only).endswith("\n42\n")
+    assert {path: path.read_bytes() for path in node.root.rglob("*.o")} == before
+
+
+def test_a_module_never_gets_another_nodes_path(tmp_path):
+    job = script(tmp_path, HEADER_JOB)
+    for name in ("one", "the other"):
+        node = FreshNode(tmp_path / name, job, remote=tmp_path / "remote")
+        printed = node.run("length\nconst int length = sizeof __FILE__;")
+        assert int(printed.split()[-1]) == len(f"{node.root}/job/include/deep/value.h") + 1
+
+
+def test_verify_names_a_wrong_module_and_nothing_is_shared_after_a_fault(tmp_path):
+    job = script(tmp_path, HEADER_JOB)
+    first, second = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("first", "second"))
+    # As a compiler would that heeds something which no key covers.
+    odd = """import warp._src.context as c; wp.init(); real = c.runtime.llvm.wp_compile_cpp
+c.runtime.llvm.wp_compile_cpp = lambda source, *rest: real(source.replace(b"return VALUE", b"return 7"), *rest)"""
+    assert first.run("41", odd).endswith("\n7\n")
+    assert verdicts_on(second, "41") == (1, [0, 1, 0])
+    assert "differs: __main__ (warp" in second.stderr
+    fault = """import kernelcache.integrations.warp.keys as keys
+real, keys.cpu_key = keys.cpu_key, None
+from warp._src import build; wp.init()
+(folder / "empty.cpp").touch(); build.build_cpu(f"{folder}/empty.o", f"{folder}/empty.cpp"); keys.cpu_key = real"""
+    output, report = second.run_reported("41", fault)
+    assert (output.split()[-1], counts(report)) == ("41", (0, 0, 2))
+
+
 def test_a_header_that_is_edited_within_a_process_is_stored_as_edited_and_cache_kernels_is_obeyed(tmp_path):
     job, bundle = script(tmp_path, EDITING_JOB), tmp_path / "job.kcb"
     first, fresh = FreshNode(tmp_path / "first", job), FreshNode(tmp_path / "fresh", job, strict=True)
-    # A recording turns cache_kernels off too, which must not be taken for the user's wish.
     output = first.kernelcache("run", "--record", bundle, "--", first.python, first.script, "111111", "222222")
     assert lines(output, "returns") == ["returns 111111", "returns 222222"]
     fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
@@ -193,6 +237,10 @@ def test_the_libmathdx_code_of_a_tile_operation_and_ptx_are_prewarmed_too(tmp_pa
     assert counts(report) == (2, 0, 0)
     assert any(".lto " in line for line in lines(warm, "file"))
     assert lines(warm, "file") == lines(cold, "file")
+    # Neither is taken from Warp's folder, which now has both.
+    for path in (fresh.root / "home/.cache/warp").rglob("*.lto"):
+        path.write_bytes(b"stale")
+    assert verdicts_on(fresh) == (0, [2, 0, 0])
 
 
 def test_a_module_that_does_not_compile_raises_warps_own_exception(tmp_path):
@@ -232,11 +280,21 @@ class TestHeaders:
         with pytest.raises(Uncacheable, match=r"in mine\.h"):
             reach(b"#include <mine.h>")
 
+    def test_a_pasted_question_is_a_bypass(self, reach):
+        with pytest.raises(Uncacheable, match="__has_include"):
+            reach(b'#define CAT(a, b) a##b\n#if CAT(__has_, include)("opt.h")\n#endif')
+
     def test_an_edit_to_warps_own_is_noticed(self, tmp_path):
         (tmp_path / "vec.h").write_text("int a;")
         before = headers.digest_of_folder(str(tmp_path))
         (tmp_path / "vec.h").write_text("int ab;")
         assert headers.digest_of_folder(str(tmp_path)) != before
+
+
+def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(tmp_path):
+    (tmp_path / "module.cpp").write_text(r'asm(".INC" "BIN \"data\"");')
+    with pytest.raises(Uncacheable, match="assembler"):
+        keys.cpu_key({"extra_flags": "", "cpp_path": str(tmp_path / "module.cpp")})
 
 
 @pytest.mark.parametrize("flags", ["-include mine.h", "@more", "-DWHEN=__TIME__", f"-fsanitize-ignorelist={__file__}"])

@@ -1,24 +1,42 @@
 """Identifies the headers that a Warp module can read. Warp's compilers do not say which ones they opened."""
 
 import os
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from kernelcache.compilers.nvrtc.text import clean, scan
+from kernelcache.compilers.nvrtc import pasting
+from kernelcache.compilers.nvrtc.text import clean, scan, without_comments
 from kernelcache.entries.key import digest
 from kernelcache.errors import ArgumentError
 from kernelcache.integrations.common import Uncacheable
 
+# For each path at which a header of the user's is or could be: its inode and change time, or nothing if there is none.
+Stamps = dict[str, tuple[int, ...]]
 
-def reachable(source: bytes, beside: str, native: str, folders: list[str]) -> Iterator[str]:
-    """Yields `name: digest` for each of the user's headers that a source leads to, in any branch of an #if.
+
+class Reached(NamedTuple):
+    """The user's headers that a source leads to."""
+
+    # `name: digest` for each, and for each name that is absent. No line has a folder in it.
+    lines: list[str]
+    paths: list[str]
+    # The source, the options' macros, and the headers.
+    texts: list[bytes]
+
+
+def reachable(
+    source: bytes, beside: str, native: str, folders: list[str], defined: bytes = b"", stamps: Stamps | None = None
+) -> Reached:
+    """Follows a source's includes, in any branch of an #if, and fills `stamps`. `defined` has the options' macros.
 
     `beside` is where the source's quoted names are looked for first, and `native` holds Warp's own headers, which come
-    before `folders`. A name is matched in every folder, so the exact order of the search does not matter. No line has
-    a folder in it. Raises Uncacheable for a text whose includes cannot be known, or that reads the clock.
+    before `folders`. A name is matched in every folder, so the exact order of the search does not matter. Raises
+    Uncacheable for a text whose includes cannot be known, or that reads the clock.
     """
-    pending, seen = [("its source", source, beside, False)], set[tuple[str, str]]()
+    reached, stamps = Reached([], [], [source, defined]), {} if stamps is None else stamps
+    pending = [("its options", defined, beside, False), ("its source", source, beside, False)]
+    seen = set[tuple[str, str]]()
     while pending:
         label, text, here, is_warps = pending.pop()
         try:
@@ -32,7 +50,9 @@ def reachable(source: bytes, beside: str, native: str, folders: list[str]) -> It
             places = [here, native, *folders] if reference.quoted else [native, *folders]
             matches = _matches(name, places)
             if not matches and not is_warps:
-                yield f"{name}: absent"
+                reached.lines.append(f"{name}: absent")
+            if not is_warps:
+                stamps |= {path: _stamp(path) for path in (os.path.join(place, name) for place in places)}
             for real, path in matches.items():
                 is_native = real.startswith(native + os.sep)
                 # Warp's own are identified together, and can lead to the user's only by way of an extra folder.
@@ -42,10 +62,22 @@ def reachable(source: bytes, beside: str, native: str, folders: list[str]) -> It
                 if is_new or not is_native:
                     content = Path(path).read_bytes()
                 if not is_native:
-                    yield f"{name}: {digest(content).partition(':')[2]}"
+                    reached.lines.append(f"{name}: {digest(content).partition(':')[2]}")
+                    reached.paths.append(path)
+                    stamps.setdefault(path, _stamp(path))
+                if is_new and not is_native:
+                    reached.texts.append(content)
                 if is_new:
                     seen.add(place)
                     pending.append((name, content, os.path.dirname(path), is_native))
+    if pasted := pasting.pasted_in(tuple(clean(text, "a header") for text in reached.texts)):
+        raise Uncacheable(f"it may paste together {pasted}")
+    return reached
+
+
+def code_of(reached: Reached) -> str:
+    """Returns all of the user's code, without its comments."""
+    return "\n".join(os.fsdecode(without_comments(clean(text, "a header"))[0]) for text in reached.texts)
 
 
 def digest_of_folder(folder: str) -> str:
@@ -63,6 +95,14 @@ def digest_of_folder(folder: str) -> str:
 def _digest_of_files(folder: str, stamps: tuple[tuple[str, int, int, int], ...]) -> str:
     lines = [f"{name} {digest(Path(folder, name).read_bytes())}" for name, *_ in stamps]
     return digest(os.fsencode("\n".join(lines))).partition(":")[2]
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_ctime_ns
 
 
 def _matches(name: str, folders: list[str]) -> dict[str, str]:

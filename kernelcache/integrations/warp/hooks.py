@@ -1,39 +1,37 @@
 """Sends Warp's compiles through the cache: its CUDA and CPU modules, and the libmathdx code of its tile operations.
 
-The seams write one file into Warp's build folder, and Warp then moves it into its own cache folder as ever.
+The seams write one file into Warp's build folder. `own_folder` sees to it that Warp always gets as far as them.
 """
 
 import functools
 import importlib
 import inspect
 import json
+import os
 import re
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
-from kernelcache.entries.entry import Entry
+from kernelcache.compilers.folder_watch import FolderWatch
+from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
+from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
-from kernelcache.events import recording
 from kernelcache.integrations.common import Uncacheable, load_or_compile
 from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all
-from kernelcache.integrations.warp import keys
+from kernelcache.integrations.warp import comparing, keys, own_folder
+from kernelcache.integrations.warp.headers import Stamps
 
 ORIGIN = "warp"
 _LTO = ".lto"
 # Each state of Warp's own headers that this process has seen.
 _installations: set[str] = set()
-
-
-class _OffToRecord:
-    """A false value for `cache_kernels` that can be told from the user's False."""
-
-    def __bool__(self) -> bool:
-        return False
 
 
 def install(warp: ModuleType) -> None:
@@ -52,66 +50,70 @@ def install(warp: ModuleType) -> None:
         Seam(build, "build_cuda", _build_cuda),
         Seam(build, "build_cpu", _build_cpu),
         Seam(build, "_build_lto_base", _build_lto),
-        Seam(context.Module, "_compile", _compile_module),
+        Seam(build, "init_kernel_cache", own_folder.init_kernel_cache),
+        Seam(context.Module, "_compile", own_folder.compile_module),
     )
-    if recording.is_under_way() and warp.config.cache_kernels:
-        # A module that Warp finds in its own folder reaches no seam, so the bundle would lack it.
-        warp.config.cache_kernels = _OffToRecord()
-
-
-def _compile_module(original: Callable[..., Any], module: Any, /, *rest: Any, **options: Any) -> Any:
-    """Counts a module that Warp finds in its own folder, so that a run can say why nothing was stored or shared."""
-    was_built = original(module, *rest, **options)
-    if was_built is False:
-        client_of(None).bypass(module.name, ORIGIN, "Warp's own cache folder had it already")
-    return was_built
+    if getattr(context, "runtime", None) is not None:
+        own_folder.make_writable()
 
 
 def _build_cuda(
     original: Callable[..., Any], cu_path: Any, arch: Any, output_path: Any, *rest: Any, **options: Any
 ) -> Any:
     call = functools.partial(original, cu_path, arch, output_path, *rest, **options)
-    return _build_module(call, keys.cuda_key, cu_path, output_path)
+    return _build_module(call, keys.cuda_key, repeatable_parts, cu_path, output_path)
 
 
 def _build_cpu(original: Callable[..., Any], obj_path: Any, cpp_path: Any, *rest: Any, **options: Any) -> Any:
     call = functools.partial(original, obj_path, cpp_path, *rest, **options)
-    return _build_module(call, keys.cpu_key, cpp_path, obj_path)
+    return _build_module(call, keys.cpu_key, comparing.parts_of_object, cpp_path, obj_path)
 
 
 def _build_module(
-    call: "functools.partial[Any]", key_of: Callable[[dict[str, Any]], Key], source: str, output: str
+    call: "functools.partial[Any]",
+    key_of: Callable[[dict[str, Any], Stamps], Key],
+    comparable: Callable[[Entry], Mapping[str, Content] | None],
+    source: str,
+    output: str,
 ) -> Any:
     @functools.cache
     def first_key() -> Key:
-        if _user_turned_caching_off():
+        key = key_of(given.arguments, before)
+        if not _precompiled_headers_may_be_stale(key):
+            overrides.clear()
+        if not importlib.import_module("warp").config.cache_kernels:
             raise Uncacheable("wp.config.cache_kernels is off")
-        key = key_of(given.arguments)
-        if _precompiled_headers_may_be_stale(key) and given.arguments.get("use_precompiled_headers"):
-            overrides["use_precompiled_headers"] = False
         return key
 
     def build() -> Any:
-        return call.func(**given.arguments | overrides)
+        with FolderWatch(map(os.path.dirname, before)) as watch:
+            result = call.func(**given.arguments | overrides)
+            changed.append(watch.came_or_went(before))
+        return result
 
     def publish(claim: Claim, _: object) -> None:
-        if key_of(given.arguments) != first_key():
+        after: Stamps = {}
+        if key_of(given.arguments, after) != first_key() or after != before or any(changed):
             raise Uncacheable("a header changed during its compile")
         claim.publish(Path(output))
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
     given.apply_defaults()
-    overrides: dict[str, bool] = {}
+    # Until a key has shown that they are safe.
+    overrides = {name: False for name in given.arguments if name == "use_precompiled_headers"}
+    before: Stamps = {}
+    changed: list[str | None] = []
     # The file is named wp_MODULE_HASH.
     name = re.sub(r"^wp_|_[0-9a-f]{7}$", "", Path(source).stem)
     return load_or_compile(
-        name, ORIGIN, key=first_key, load=lambda entry: entry.write_to(output), build=build, publish=publish
+        name,
+        ORIGIN,
+        key=first_key,
+        load=lambda entry: entry.write_to(output),
+        build=build,
+        publish=publish,
+        comparable=comparable,
     )
-
-
-def _user_turned_caching_off() -> bool:
-    setting = importlib.import_module("warp").config.cache_kernels
-    return not setting and not isinstance(setting, _OffToRecord)
 
 
 def _precompiled_headers_may_be_stale(key: Key) -> bool:
@@ -124,7 +126,25 @@ def _build_lto(
     original: Callable[..., Any], lto_symbol: str, compile_func: Any, builder: Any, extra_files: Any = None
 ) -> Any:
     """Gets one matrix product, solver or FFT, as a success flag, the code, and a value for each extra file."""
+    if client_of(None).settings.disable:
+        return original(lto_symbol, compile_func, builder, extra_files)
     readers = dict(extra_files or {})
+
+    def run(write: Callable[[dict[str, str]], tuple[bool, dict[str, Any]]]) -> tuple[Any, ...]:
+        """Returns what `write` makes, whatever Warp's folder holds. Warp then gets its copy."""
+        with tempfile.TemporaryDirectory(prefix="kernelcache-warp-") as folder:
+            ours = {ending: f"{folder}/code{ending}" for ending in (_LTO, *readers)}
+            is_built, outputs = write(ours)
+            if not is_built:
+                return False, *(None for _ in ours)
+
+            def copy(theirs: dict[str, str]) -> tuple[bool, dict[str, Any]]:
+                for ending, path in ours.items():
+                    shutil.copyfile(path, theirs[ending])
+                return is_built, outputs
+
+            original(lto_symbol, copy, builder, extra_files)
+        return True, *(outputs[ending] for ending in ours)
 
     def load(entry: Entry) -> Any:
         def write_files(paths: dict[str, str]) -> tuple[bool, dict[str, Any]]:
@@ -133,7 +153,7 @@ def _build_lto(
                 entry.write_to(paths[ending], f"code{ending}")
             return True, {_LTO: entry.binary} | {ending: read(paths[ending]) for ending, read in readers.items()}
 
-        return original(lto_symbol, write_files, builder, extra_files)
+        return run(write_files)
 
     def publish(claim: Claim, result: tuple[Any, ...]) -> None:
         is_built, code, *extras = result
@@ -148,7 +168,7 @@ def _build_lto(
         ORIGIN,
         key=functools.partial(keys.lto_key, lto_symbol, compile_func),
         load=load,
-        build=functools.partial(original, lto_symbol, compile_func, builder, extra_files),
+        build=functools.partial(run, compile_func),
         publish=publish,
         # Warp tries variants that are bound to fail, and no bundle holds those.
         is_required=False,

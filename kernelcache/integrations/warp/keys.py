@@ -10,10 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kernelcache.compilers import file_macros, inline_assembly, macros
 from kernelcache.compilers.cc.levels import host_target
+from kernelcache.compilers.nvrtc.directives import definitions_in
 from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers
+from kernelcache.integrations.warp.headers import Stamps
 
 _IN_BOTH = {"optimization_level", "verify_fp", "fast_math", "fuse_fp", "use_precompiled_headers"}
 _CUDA_OPTIONS = _IN_BOTH | {"arch", "arch_suffix", "config", "lineinfo", "llvm_cuda"}
@@ -32,15 +35,18 @@ _INCLUDE_FLAG = re.compile(r"(?<!\S)-I\s*(\S+)")
 _UNKNOWN_INPUT = re.compile(r"^(@|-i|--include|-load|-dependency|-f(module|plugin|profile|time))|__DATE__|__TIME")
 
 
-def cuda_key(given: Mapping[str, Any]) -> Key:
-    """Makes the key for the arguments of `build_cuda`. Raises Uncacheable."""
+def cuda_key(given: Mapping[str, Any], stamps: Stamps | None = None) -> Key:
+    """Makes the key for the arguments of `build_cuda`, and fills `stamps`. Raises Uncacheable."""
     if given.get("compile_time_trace") or "WARP_DUMP_LTOIR" in os.environ:
         raise Uncacheable("compile_time_trace or WARP_DUMP_LTOIR asks for files that only a compile writes")
     output = os.path.splitext(given["output_path"])[1].lstrip(".")
     options = {name: given[name] for name in _CUDA_OPTIONS if name in given} | {"output": output}
     has_line_info = given["config"] == "debug" or bool(given.get("lineinfo"))
     # NVRTC is given the source's name without its folder, so what lies beside the source is the working directory.
-    parts = _module_parts(given["cu_path"], os.curdir, _include_folders(given), options, has_line_info)
+    path, folders = given["cu_path"], _include_folders(given)
+    beside = os.path.dirname(path) if given.get("llvm_cuda") else os.curdir
+    found = headers.reachable(Path(path).read_bytes(), beside, _native_folder(), folders, stamps=stamps)
+    parts = _module_parts(path, folders, found, options, has_line_info)
     if linked := [f"{kind}: {digest(code)}" for kind in ("ltoirs", "fatbins") for code in given.get(kind) or ()]:
         parts["linked"] = "\n".join(linked)
     # PTX serves later GPUs too, so `prewarm` is to carry it for any target.
@@ -48,8 +54,8 @@ def cuda_key(given: Mapping[str, Any]) -> Key:
     return Key(parts, target, _clang() if given.get("llvm_cuda") else _nvrtc())
 
 
-def cpu_key(given: Mapping[str, Any]) -> Key:
-    """Makes the key for the arguments of `build_cpu`. Raises Uncacheable."""
+def cpu_key(given: Mapping[str, Any], stamps: Stamps | None = None) -> Key:
+    """Makes the key for the arguments of `build_cpu`, and fills `stamps`. Raises Uncacheable."""
     folders = _INCLUDE_FLAG.findall(given["extra_flags"]) + _include_folders(given)
     flags = _INCLUDE_FLAG.sub("", given["extra_flags"]).split()
     for flag in flags:
@@ -57,7 +63,13 @@ def cpu_key(given: Mapping[str, Any]) -> Key:
             raise Uncacheable(f"cpu_compiler_flags has {flag}, whose input is not known")
     options = {name: given[name] for name in _CPU_OPTIONS if name in given} | {"flags": " ".join(flags)}
     source = given["cpp_path"]
-    parts = _module_parts(source, os.path.dirname(source), folders, options, given["mode"] == "debug")
+    text, beside, defined = Path(source).read_bytes(), os.path.dirname(source), _definitions_in(flags)
+    found = headers.reachable(text, beside, _native_folder(), folders, defined, stamps)
+    # Warp's clang cannot be asked what it read.
+    code = headers.code_of(found) if any(b"asm" in each for each in found.texts) else ""
+    if doubt := inline_assembly.doubt_in(code):
+        raise Uncacheable(f"it may have the assembler read a file, by {doubt}")
+    parts = _module_parts(source, folders, found, options, given["mode"] == "debug")
     if "-march=native" in flags:
         context = _context()
         parts["cpu"] = "\n".join([f"model: {context._get_host_cpu_name()}", *sorted(context._get_cpu_feature_set())])
@@ -74,21 +86,38 @@ def lto_key(symbol: str, build: Callable[..., Any]) -> Key:
 
 
 def _module_parts(
-    path: str, beside: str, folders: list[str], options: dict[str, Any], has_line_info: bool
+    path: str, folders: list[str], found: headers.Reached, options: dict[str, Any], has_line_info: bool
 ) -> dict[str, str]:
-    source = Path(path).read_bytes()
-    text = source.decode(errors="backslashreplace")
+    text = found.texts[0].decode(errors="backslashreplace")
     parts = {
         # In a raw string, what looks like a comment is data.
         "source": text if _RAW_STRING.search(text) else _PLACE.sub("", text),
         "options": _lines(options),
-        "headers": "\n".join(headers.reachable(source, beside, _native_folder(), folders)),
+        "headers": "\n".join(found.lines),
         "warp": _installation(),
     }
     if has_line_info:
         # A debugger or a profiler opens the files by the paths in the binary.
         parts["paths"] = "\n".join([os.path.basename(path), _native_folder(), *folders])
+    if _names_a_file(found):
+        # Only clang is told the source's folder, which is made for each build within the module's own.
+        above = os.path.dirname(os.path.dirname(path)) if path.endswith(".cpp") or options.get("llvm_cuda") else ""
+        parts["held paths"] = "\n".join([os.path.join(above, os.path.basename(path)), *found.paths])
     return parts
+
+
+def _names_a_file(found: headers.Reached) -> bool:
+    """Whether the user's code has __FILE__ or its like. `assert` is on only in debug mode, which has its paths."""
+    words = (*file_macros.MACROS, *file_macros.BUILTINS)
+    whole = os.fsdecode(b"\n".join(found.texts).replace(b"\\\n", b""))
+    if not any(word in whole for word in words) and not macros.pasted_builtin(words[:-1], whole):
+        return False
+    code = headers.code_of(found)
+    return not macros.words_in(code).isdisjoint(words) or bool(macros.pasted_builtin(words[:-1], code))
+
+
+def _definitions_in(flags: list[str]) -> bytes:
+    return definitions_in(re.sub(r"(?<!\S)-D ", "-D", " ".join(flags)).split())
 
 
 def _include_folders(given: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,70 @@
+"""Keeps Warp from using what its own folder holds. That goes by a hash which leaves out the headers.
+
+Warp builds each module, which the cache then serves, in an empty folder. The files are moved from there to where Warp
+loads them.
+"""
+
+import atexit
+import importlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from kernelcache.cache.client import client_of
+
+
+def compile_module(
+    original: Callable[..., Any], module: Any, /, device: Any = None, output_dir: Any = None, *rest: Any, **more: Any
+) -> Any:
+    """Wraps `Module._compile`."""
+    # This settles where its folder is.
+    importlib.import_module("warp").init()
+    folder = _config().kernel_cache_dir if output_dir is None else output_dir
+    # A read-only folder that the job has named holds what it compiled ahead of time.
+    if client_of(None).settings.disable or _is_read_only(folder):
+        return original(module, device, output_dir, *rest, **more)
+    empty = os.path.join(folder, f"wp_build_{os.urandom(4).hex()}")
+    try:
+        was_built = original(module, device, empty, *rest, **more)
+        names = os.listdir(empty)
+        if output_dir is None:
+            # The source is named as the module's folder is.
+            (stem,) = (stem for stem, ending in map(os.path.splitext, names) if ending in (".cpp", ".cu"))
+            os.makedirs(folder := os.path.join(folder, stem), exist_ok=True)
+        # The folder may hold other GPUs' binaries. Warp takes a module for whole once its metadata is there.
+        for name in sorted(names, key=lambda name: name.endswith(".meta")):
+            os.replace(os.path.join(empty, name), os.path.join(folder, name))
+    finally:
+        shutil.rmtree(empty, ignore_errors=True)
+    return was_built
+
+
+def init_kernel_cache(original: Callable[..., Any], *rest: Any, **more: Any) -> Any:
+    """Wraps the function that chooses Warp's folder."""
+    result = original(*rest, **more)
+    make_writable()
+    return result
+
+
+def make_writable() -> None:
+    """Gives Warp a temporary folder in place of a read-only one. Links to the old files serve `load_aot_module`."""
+    root = _config().kernel_cache_dir
+    if root and _is_read_only(root) and not client_of(None).settings.disable:
+        stand_in, process = tempfile.mkdtemp(prefix="kernelcache-warp-"), os.getpid()
+        atexit.register(lambda: shutil.rmtree(stand_in, ignore_errors=True) if os.getpid() == process else None)
+        for name in os.listdir(root):
+            if name.startswith("wp_") and os.path.isdir(os.path.join(root, name)):
+                os.makedirs(os.path.join(stand_in, name))
+                for file in os.listdir(os.path.join(root, name)):
+                    os.symlink(os.path.join(root, name, file), os.path.join(stand_in, name, file))
+        _config().kernel_cache_dir = stand_in
+
+
+def _is_read_only(folder: Any) -> bool:
+    return os.path.isdir(folder) and not os.access(folder, os.W_OK)
+
+
+def _config() -> Any:
+    return importlib.import_module("warp").config
