@@ -87,14 +87,20 @@ def expanded_part(condition: str) -> str:
 def pasted_builtin(builtins: tuple[str, ...], text: str) -> str:
     """Returns one of the compiler's own macros, such as __DATE__, whose pieces are among a text's words, or "".
 
-    Most large programs have `_` and each single letter, so a telling piece, such as `__` or `TE__`, must be there too.
+    Most large programs have `_` and each single letter. So a telling piece, such as `__` or `TE__`, must be there too,
+    and only one letter may stand alone.
     """
     if not any(each.search(text) for each in _telling_pieces(builtins)):
         return ""
     words = words_in(text)
     telling = {word for word in words - {"_", *builtins} if word.startswith("_") or word.endswith("_")}
     likely = (name for name in builtins if any(word in name for word in telling))
-    return next((name for name in likely if is_pasted_from(name, words)), "")
+    letters = {word for word in words if len(word) == 1 and word != "_"}
+    for name in likely:
+        longer = {word for word in words if word in name} - letters
+        if any(is_pasted_from(name, longer | letters.intersection(letter)) for letter in name):
+            return name
+    return ""
 
 
 def leading_to(words: Iterable[str], macros: Iterable[Macro]) -> set[str]:

@@ -60,6 +60,12 @@ def test_a_pasted_clock_is_bypassed(counted, start):
     assert (counted("bypassed"), len(kc.Cache())) == (1, 0)
 
 
+def test_a_template_librarys_single_letters_are_no_clock(counted):
+    write("v.h", "#define RESERVED(x) __##x##__\ntemplate <class D, class A, class T, class E> struct Tile;")
+    build(COMPUTED, "-I.")
+    assert counted("bypassed") == 0
+
+
 def test_a_header_that_hides_one_whose_name_has_many_pieces_is_seen():
     write("inc/abcde/v.h", f"#pragma once\n{defines(1)}"), write("first/unused.h", "")
     source = f"#include <v.h>\n#define P(p, q, r, s, t) <p##q##r##s##t/v.h>\n#include P(a, b, c, d, e)\n{KERNEL}"
