@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import zstandard
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from kernelcache.entries.entry import BINARY
 
@@ -20,7 +21,8 @@ _SCRATCH_NAME = re.compile(rb"(?<=tmpxft_)[0-9a-f]{8}_[0-9a-f]{8}")
 _MADE_UP_NAME = rb"_[0-9a-f]{8}_\d+_\w+|\.gnu\.lto_[\w.]+"
 _FILE_IN_PTX = re.compile(rb"^\s*\.file\s.*\n", re.MULTILINE)
 _ZSTD_FRAME = re.compile(re.escape(zstandard.FRAME_HEADER))
-_IS_LOADED = 0x2
+_LINE_INFORMATION = (b".nv_debug_line_sass", b"\t.file\t")
+_IS_LOADED, _IS_COMPRESSED = 0x2, 0x800
 
 Parts = dict[str, bytes]
 
@@ -33,10 +35,13 @@ def parts_to_compare(
     name = re.escape(os.fsencode(os.path.basename(source)))
     of_this_node = re.compile(rb'(?:%s)[^\0\n"]*|/?%s|%s' % (paths or b"(?!)", name, _MADE_UP_NAME))
     old, new = (set(of_this_node.findall(_opened(each))) for each in (stored, fresh))
-    if old == new:
+    # nvcc's line information has the time of each file.
+    dated = {mark for mark in _LINE_INFORMATION if mark in _opened(fresh)}
+    if _whole(stored) == _whole(fresh) or (old == new and not dated and not _has_a_compressed_section(fresh)):
         return _whole
+    ours, either = (new - old) | dated, (old ^ new) | dated
     if not fresh.startswith(b"\x7fELF"):
-        return _text if _text(stored) == _text(fresh) or not _has_any(_text(fresh)[BINARY], new - old) else _nothing
+        return _text if _text(stored) == _text(fresh) or not _has_any(_text(fresh)[BINARY], ours) else _nothing
     if b".gnu.lto_" in fresh:
         return _nothing
     if not stored.startswith(b"\x7fELF"):
@@ -44,7 +49,7 @@ def parts_to_compare(
     before, now = _loaded(stored), _loaded(fresh)
     changed = {name for name in before.keys() | now.keys() if before.get(name) != now.get(name)}
     # A string's length can be in the code too, so nothing else that differs proves anything.
-    is_excused = any(_has_any(each.get(name, b""), old ^ new) for name in changed for each in (before, now))
+    is_excused = any(_has_any(each.get(name, b""), either) for name in changed for each in (before, now))
     return _nothing if is_excused else _loaded
 
 
@@ -61,13 +66,21 @@ def _nothing(_: bytes) -> None:
 
 
 def _loaded(binary: bytes) -> Parts:
-    """Returns an ELF file's code and data, by section. One with a made-up name goes by its position."""
+    """Returns an ELF file's code and data, and what it links to. A section with a made-up name goes by its position."""
     parts: Parts = {}
     for section in ELFFile(io.BytesIO(binary)).iter_sections():
         if section["sh_flags"] & _IS_LOADED and section["sh_type"] != "SHT_NOBITS":
             is_named = section.name not in parts and not re.search(_MADE_UP_NAME, section.name.encode())
             parts[section.name if is_named else f"section {len(parts)}"] = section.data()
+        elif isinstance(section, SymbolTableSection):
+            names = (each.name.encode() for each in section.iter_symbols() if each["st_shndx"] == "SHN_UNDEF")
+            parts["undefined symbols"] = re.sub(_MADE_UP_NAME, b"", b"\n".join(names))
     return parts
+
+
+def _has_a_compressed_section(binary: bytes) -> bool:
+    sections = ELFFile(io.BytesIO(binary)).iter_sections() if binary.startswith(b"\x7fELF") else ()
+    return any(each["sh_flags"] & _IS_COMPRESSED for each in sections)
 
 
 def _has_any(data: bytes, marks: set[bytes]) -> bool:

@@ -210,7 +210,7 @@ HOST = "int f() { return VALUE; }\n"
 @pytest.mark.parametrize(
     ("name", "source", "options"),
     [
-        ("g++", HOST, ["-g"]),
+        ("g++", HOST, ["-g", "-gz"]),
         ("clang++", HOST, []),
         ("nvcc", KERNEL, ["-x", "cu"]),
         ("nvcc", f"namespace {{ {KERNEL} }} void* kept = (void*) k;", ["-x", "cu", "-ptx", "-lineinfo"]),
