@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from kernelcache.cache.client import client_of
@@ -22,9 +23,12 @@ def compile_module(
     # This settles where its folder is.
     importlib.import_module("warp").init()
     folder = _config().kernel_cache_dir if output_dir is None else output_dir
-    # A read-only folder that the job has named holds what it compiled ahead of time.
-    if client_of(None).settings.disable or _is_read_only(folder):
-        return original(module, device, output_dir, *rest, **more)
+    client = client_of(None)
+    if client.settings.disable or _is_read_only(folder):
+        # Only a folder that the job has named can be read-only. It holds what the job compiled ahead of time.
+        if (was_built := original(module, device, output_dir, *rest, **more)) is False and not client.settings.disable:
+            client.bypass(module.name, "warp", f"the read-only folder {folder} has it already")
+        return was_built
     empty = os.path.join(folder, f"wp_build_{os.urandom(4).hex()}")
     try:
         was_built = original(module, device, empty, *rest, **more)
@@ -51,11 +55,16 @@ def init_kernel_cache(original: Callable[..., Any], *rest: Any, **more: Any) -> 
 def make_writable() -> None:
     """Gives Warp a temporary folder in place of a read-only one. Links to the old files serve `load_aot_module`."""
     root = _config().kernel_cache_dir
-    if root and _is_read_only(root) and not client_of(None).settings.disable:
+    if not root or not os.path.isdir(root) or client_of(None).settings.disable:
+        return
+    # In a folder that several users share, a module's may be another's.
+    modules = [each.name for each in os.scandir(root) if each.name.startswith("wp_") and each.is_dir()]
+    if any(_is_read_only(os.path.join(root, name)) for name in ("", *modules)):
         stand_in, process = tempfile.mkdtemp(prefix="kernelcache-warp-"), os.getpid()
         atexit.register(lambda: shutil.rmtree(stand_in, ignore_errors=True) if os.getpid() == process else None)
-        for name in os.listdir(root):
-            if name.startswith("wp_") and os.path.isdir(os.path.join(root, name)):
+        for name in modules:
+            # Another process's build folder may go at any moment.
+            with suppress(OSError):
                 os.makedirs(os.path.join(stand_in, name))
                 for file in os.listdir(os.path.join(root, name)):
                     os.symlink(os.path.join(root, name, file), os.path.join(stand_in, name, file))
