@@ -70,6 +70,7 @@ BUILT_IN = {
             modules=(
                 "torch._inductor.codecache",
                 "torch._functorch._aot_autograd.autograd_cache",
+                "torch._inductor.compile_fx",
                 "torch._dynamo.convert_frame",
             ),
         ),

@@ -62,9 +62,8 @@ def plug_in(name):
     CachingAutotuner.bench = bench
 
 
-def compile_and_tune(function, *shapes):
-    """Compiles a function, and makes each kernel choose as at its first launch. Returns the choices."""
-
+def compile_for_the_gpu(function, *shapes):
+    """Compiles a function, and returns what Inductor has made of it."""
     compiled = []
 
     def backend(graph, inputs):
@@ -76,6 +75,13 @@ def compile_and_tune(function, *shapes):
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
         arguments = [torch.empty(shape, device="cuda") for shape in shapes]
     torch.compile(function, backend=backend)(*arguments)
+    return compiled
+
+
+def compile_and_tune(function, *shapes):
+    """Compiles a function, and makes each kernel choose as at its first launch. Returns the choices."""
+    compiled = compile_for_the_gpu(function, *shapes)
+    assert compiled
     loaded = (each for each in gc.get_objects() if type(each) is CachingAutotuner and each.launchers)
     kernels = {kernel.inductor_meta["kernel_name"]: kernel for kernel in loaded}
     for kernel in kernels.values():

@@ -49,10 +49,9 @@ def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first
     assert layout(alone.torch_files()) == layout(first.first_files)
     assert first.names() == [KERNEL, "scale (autograd)", "scale (forward)"]
 
-    # What that node built is of unknown origin.
+    # Nothing says how that node built them, so it builds them again, and can then share them.
     assert alone.report()["is_right"]
-    assert alone.names() == []
-    assert alone.stats()["bypassed"] == 3
+    assert alone.names() == first.names()
 
 
 @pytest.mark.parametrize("has_the_same_folder", [False, True])
@@ -104,6 +103,25 @@ def test_a_header_of_the_users_is_never_stale(tmp_path):
         node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
         assert node.report(tmp_path)["answer"] == answer
         assert node.stats()["bypassed"] == 1
+
+
+def test_an_edit_to_a_header_that_a_kernel_reaches_is_seen(tmp_path):
+    code = """
+    from torch._inductor.codecache import CppCodeCache
+    report(answer=CppCodeCache.load('#include <outer.h>\\nextern "C" int answer() { return ANSWER; }').answer())
+    """
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    for answer in (1, 2):
+        (tmp_path / "inner.h").write_text(f"#define ANSWER {answer}")
+        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        node.environment["CPATH"] = str(tmp_path)
+        assert node.report()["answer"] == answer
+
+
+def test_verify_builds_the_kernel_again_at_other_paths_and_finds_it_the_same(remote, tmp_path):
+    node = TorchNode(tmp_path / "a-node-with-a-longer-path", SCALE, remote=remote, is_vectorized=True)
+    node.kernelcache("run", "--verify", "--require-warm", "--", node.python, node.script)
+    assert "3 same, 0 different, 0 not compared" in node.stderr
 
 
 def test_max_autotunes_timings_are_shared(remote, tmp_path):

@@ -15,6 +15,7 @@ JOB = f"""
 import fake_torch_gpu
 {FUNCTION}
 fake_torch_gpu.plug_in(sys.argv[1])
+torch.cuda.get_device_properties().multi_processor_count = int(os.environ.get("MULTIPROCESSORS", 100))
 config.compile_threads = 1
 config.force_disable_caches = "disabled" in sys.argv
 choices = fake_torch_gpu.compile_and_tune(layer, (1024, 1024), (1024, 1024))
@@ -53,23 +54,24 @@ def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_
 def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tmp_path):
     node = node_of(tmp_path, "node")
     node.run("Model A", cached=False)
-    for path in node.torch_files():
-        if "triton" not in path.parts:
-            path.unlink()
+    node.environment["KERNELCACHE_ADAPTERS"] = "-triton"
     assert node.report("Model A")["fxgraph_cache_miss"] == 1
     assert "layer (forward)" not in node.names()
 
 
-def test_a_graph_is_neither_shared_with_overridden_kernels_nor_used_with_other_tools(tmp_path):
+def test_a_graph_is_neither_shared_with_overridden_kernels_nor_used_with_other_tools_or_a_smaller_gpu_of_the_same_name(
+    tmp_path,
+):
     overriding = node_of(tmp_path, "overriding")
     overriding.environment["TRITON_KERNEL_OVERRIDE"] = "1"
     overriding.run("Model A")
     assert "layer (forward)" not in overriding.names()
 
     node_of(tmp_path, "first").run("Model A")
-    other = node_of(tmp_path, "other")
-    other.environment["DISABLE_LLVM_OPT"] = "1"
-    assert "fxgraph_cache_hit" not in other.report("Model A")
+    for variable, value in (("DISABLE_LLVM_OPT", "1"), ("PTXAS_OPTIONS", "--opt-level=0"), ("MULTIPROCESSORS", "86")):
+        other = node_of(tmp_path, variable)
+        other.environment[variable] = value
+        assert (variable, other.report("Model A").get("fxgraph_cache_hit")) == (variable, None)
 
 
 def test_timings_of_a_node_where_every_choice_failed_are_not_shared(tmp_path):
@@ -102,6 +104,23 @@ def test_a_compile_worker_finds_tuning_results_without_asking_cuda(tmp_path):
     """
     node_of(tmp_path, "first", code).run("Model A", "save")
     assert node_of(tmp_path, "second", code).report("Model A")["found"]["XBLOCK"] == 256
+
+
+def test_the_launch_configuration_of_a_users_kernel_that_may_wait_is_never_reused(tmp_path):
+    code = """
+    import fake_torch_gpu
+    from torch._inductor.codecache import write
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+    fake_torch_gpu.plug_in("Model A")
+    found = []
+    for source in ("tl.store(x, 1)", "while tl.load(flag) == 0: pass"):
+        cache = AutotuneCache.create({"grid_type": "FixedGrid"}, write(source, "py")[1], "configs")
+        cache.save(fake_torch_gpu.fake_gpu.triton.Config({"BLOCK": 256}), 0)
+        found.append(bool(cache._read()))
+    report(found=found)
+    """
+    assert node_of(tmp_path, "node", code).report()["found"] == [True, False]
 
 
 def test_whether_to_pad_a_matrix_product_is_shared_for_one_model(tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
 from tests.frameworks.torch_nodes import TorchNode
 
 PRODUCT = """
@@ -99,12 +100,12 @@ def test_guarded_graphs_from_two_nodes_all_hit_in_any_order(tmp_path):
         TorchNode(tmp_path / rows, code, remote=tmp_path / "remote").run(rows)
     node = TorchNode(tmp_path / "fresh", code, remote=tmp_path / "remote", strict=True)
     assert node.report("60", "50", "60")["fxgraph_cache_hit"] == 3
-    graphs = json.loads(node.kernelcache("ls", "--json", "--name", "<lambda> (forward)"))
+    graphs = json.loads(node.kernelcache("ls", "--json", "--name", "<lambda> (autograd)"))
     assert len(graphs) == 2
     assert graphs[0]["id"][:32] == graphs[1]["id"][:32]
 
 
-def test_what_torchs_folder_or_mega_cache_held_is_used_and_not_published(tmp_path):
+def test_what_torchs_folder_held_is_built_again_and_shared_and_what_the_job_loads_is_used(tmp_path):
     code = (
         PRODUCT
         + """
@@ -117,13 +118,72 @@ report(result=result)
     )
     first, second = (TorchNode(tmp_path / name, code) for name in ("first", "second"))
     first.run(tmp_path / "mega", cached=False)
-    for node, *arguments in ((first,), (second, "load")):
-        assert node.report(tmp_path / "mega", *arguments).items() >= {"result": 256, "autograd_cache_hit": 1}.items()
-        assert node.names() == []
-        assert node.stats().items() >= {"bypassed": 3, "misses": 0}.items()
-    # A recording must be whole, so it compiles them again.
-    first.kernelcache("run", "--record", tmp_path / "job.kcb", "--", first.python, first.script, tmp_path / "mega")
-    assert first.names("--bundle", tmp_path / "job.kcb") == ENTRIES
+    assert second.report(tmp_path / "mega", "load").items() >= {"result": 256, "autograd_cache_hit": 1}.items()
+    assert second.names() == []
+    assert second.stats().items() >= {"bypassed": 1, "misses": 0}.items()
+    assert first.report(tmp_path / "mega").items() >= {"result": 256, "fxgraph_cache_miss": 2}.items()
+    assert first.names() == ENTRIES
+
+
+def test_an_artifact_that_the_job_loads_is_used_in_strict_mode(tmp_path):
+    code = """
+    from torch._inductor import CompiledArtifact, standalone_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, forms = torch.ones(4, 4), ("binary", "unpacked")
+    if sys.argv[2] == "save":
+        artifact = standalone_compile(make_fx(lambda x: (x @ x,))(x), [x], dynamic_shapes="from_example_inputs")
+        for form in forms:
+            artifact.save(path=f"{sys.argv[1]}.{form}", format=form)
+    else:
+        loaded = [CompiledArtifact.load(path=f"{sys.argv[1]}.{form}", format=form) for form in forms]
+        report(sums=[each(x)[0].sum().item() for each in loaded])
+    """
+    TorchNode(tmp_path / "first", code).run(tmp_path / "artifact", "save")
+    assert TorchNode(tmp_path / "second", code, strict=True).report(tmp_path / "artifact", "load")["sums"] == [64, 64]
+
+
+def test_verify_names_a_wrong_graph_and_one_without_a_proof_never_hits(tmp_path):
+    code = (
+        """
+if sys.argv[1:]:
+    # A fault that no proof can see, since the adapter is not told of it.
+    from kernelcache.integrations.inductor.proof import modules
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen as Wrapper
+    modules.foreign_code = lambda **_: []
+    Wrapper.write_prefix = lambda self, write=Wrapper.write_prefix: (write(self), self.header.writeline("wrong = 1"))
+"""
+        + STEP
+    )
+    node = TorchNode(tmp_path / "node", code)
+    node.run("wrongly")
+    with pytest.raises(AssertionError, match=r"(?s)differs: product \(forward\).*-wrong = 1.* 2 different"):
+        node.kernelcache("run", "--verify", "--", node.python, node.script)
+
+    # The same graphs, as version 0.3 stored them.
+    old, toolchain = kc.Cache(tmp_path / "old"), json.loads(node.kernelcache("ls", "--json"))[0]["toolchain"]
+    pickles = {path.parent.name: path for path in node.torch_files() if {"fxgraph", "aotautograd"} & set(path.parts)}
+    for key, path in pickles.items():
+        with old.claim(kc.Key({"torch key": key}, toolchain=toolchain), name="old", accept=lambda _: False) as claim:
+            claim.publish(path, files={"conditions.json": b'{"guards": ""}'})
+    later = TorchNode(tmp_path / "later", STEP)
+    later.environment["KERNELCACHE_DIR"] = str(tmp_path / "old")
+    assert later.report()["fxgraph_cache_miss"] == 2
+    assert later.names() == ["old"] * 3 + ENTRIES
+
+
+def test_a_backward_graph_does_not_bring_along_a_setting_that_changed_after_the_forward_pass(tmp_path):
+    code = """
+    w = torch.ones(8, 8, requires_grad=True)
+    result = torch.compile(lambda x, w: x @ w)(torch.ones(4, 8), w)
+    config.size_asserts = not sys.argv[1:]
+    result.backward(torch.ones(4, 8))
+    report()
+    """
+    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    first.run("1")
+    assert "a setting changed between" in first.stderr
+    assert second.report().items() >= {"fxgraph_cache_hit": 1, "fxgraph_cache_miss": 1}.items()
 
 
 def test_torchs_switches_turn_the_adapter_off_too(tmp_path):
@@ -157,7 +217,7 @@ def test_an_edit_to_a_custom_ops_backward_is_seen(tmp_path):
     first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
     assert first.report()["gradient"] == 1
     assert second.report("edited").items() >= {"gradient": 4, "fxgraph_cache_hit": 1}.items()
-    assert second.stats()["bypassed"] == 1
+    assert second.stats().items() >= {"retraced": 1, "bypassed": 0}.items()
 
 
 def test_an_edit_to_a_tensor_subclass_is_seen(tmp_path):
@@ -195,7 +255,7 @@ pickle.dumps = lambda it, *rest, **more: real(sys if hasattr(it, "source_code") 
     TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
     second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
     assert second.report()["result"] == 256
-    assert second.stats().items() >= {"bypassed": 2, "misses": 0}.items()
+    assert second.stats().items() >= {"retraced": 3, "misses": 0}.items()
 
 
 def test_a_graph_that_torch_cannot_load_is_compiled_again_and_replaced(tmp_path):

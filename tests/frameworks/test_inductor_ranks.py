@@ -19,7 +19,7 @@ dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_
 
 def together(tmp_path, *nodes):
     """Runs each node as one rank of a job, and returns their reports."""
-    store = tmp_path / f"store of {len(nodes)}"
+    store = tmp_path / f"store of {nodes[0].root.name}"
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda rank: nodes[rank].report(store, rank, len(nodes)), range(len(nodes))))
 
@@ -47,8 +47,36 @@ report(result=torch.compile(lambda x: x.sin().sum())(torch.zeros(8)).item())
         node.environment["KERNELCACHE_DIR"] = str(tmp_path / "cache")
     assert [report["result"] for report in together(tmp_path, *nodes)] == [0, 0]
     assert sum(log.read_text().count(".main.so") for log in builds) == 1
-    # Each rank has pickled the graph in its own way.
-    assert nodes[0].names().count("<lambda> (forward)") == 1
+    assert "<lambda> (forward)" not in nodes[0].names()
+
+
+def test_a_graph_whose_compile_was_a_collective_is_compiled_by_every_rank_every_time(tmp_path):
+    code = (
+        JOIN
+        + """
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+class Agree(CustomGraphPass):
+    def __call__(self, graph):
+        # No call here shows that it is a collective.
+        with torch.utils._python_dispatch._disable_current_modes():
+            ops = torch.ops._c10d_functional
+            ops.wait_tensor(ops.all_reduce(torch.full([1], 50.0), "sum", "0"))
+
+    def uuid(self):
+        return "agree"
+
+config.post_grad_custom_post_pass = Agree()
+torch.compile(lambda x: x @ x)(torch.eye(2))
+dist.all_reduce(count := torch.ones(1))
+report(ranks=count.item())
+"""
+    )
+    nodes = [TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("zero", "one")]
+    together(tmp_path, *nodes)
+    assert "a collective ran while it compiled" in nodes[0].stderr
+    warm = TorchNode(tmp_path / "warm", code, remote=tmp_path / "remote", strict=True)
+    assert [report["ranks"] for report in together(tmp_path, warm, TorchNode(tmp_path / "cold", code))] == [2, 2]
 
 
 def test_a_warm_rank_beside_a_cold_one_hits_unless_compiling_is_a_collective(tmp_path):
@@ -56,12 +84,12 @@ def test_a_warm_rank_beside_a_cold_one_hits_unless_compiling_is_a_collective(tmp
         JOIN
         + """
 def step(x):
-    return all_reduce(x @ x, "sum", dist.group.WORLD)
+    return x @ x
 
 def hits_of(**options):
     torch._dynamo.reset()
     counters.clear()
-    assert torch.compile(step, options=options)(torch.eye(4)).sum() == 4 * ranks
+    assert torch.compile(step, options=options)(torch.eye(4)).sum() == 4
     return counters["inductor"]["fxgraph_cache_hit"]
 
 alone = hits_of()
@@ -73,7 +101,6 @@ report(alone=alone, together=hits_of(reorder_for_compute_comm_overlap=True))
     )
     together(tmp_path, TorchNode(tmp_path / "earlier", code, remote=tmp_path / "remote"))
     warm, cold = TorchNode(tmp_path / "warm", code, remote=tmp_path / "remote"), TorchNode(tmp_path / "cold", code)
-    warm.environment["KERNELCACHE_LOG"] = "info"
     reports = together(tmp_path, warm, cold)
     assert [(report["alone"], report["together"]) for report in reports] == [(1, 0), (0, 0)]
     assert "the ranks compile together" in warm.stderr
@@ -83,7 +110,7 @@ def test_a_custom_op_that_the_ranks_may_autotune_together_makes_the_cache_step_a
     code = (
         JOIN
         + """
-from kernelcache.integrations.inductor.torch_state import collective_reason
+from kernelcache.integrations.inductor.proof.ranks import reason_to_compile_together
 try:
     from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
 except ImportError:
@@ -93,9 +120,9 @@ except ImportError:
 def total(x: torch.Tensor) -> torch.Tensor:
     return all_reduce(x, "sum", dist.group.WORLD)
 
-before = collective_reason()
+before = reason_to_compile_together()
 register_custom_op_autotuning(total, [CustomOpConfig()])
-report(reasons=[before, collective_reason()])
+report(reasons=[before, reason_to_compile_together()])
 """
     )
     reasons = together(tmp_path, *(TorchNode(tmp_path / name, code) for name in ("zero", "one")))[0]["reasons"]

@@ -5,21 +5,20 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernelcache.cache.claim import Claim, settle
+from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import Entry
-from kernelcache.events import recording
 from kernelcache.integrations.common import Uncacheable, faults_reported
-from kernelcache.integrations.inductor import cpp_key, describing, torch_state
+from kernelcache.integrations.inductor import cpp_comparing, cpp_key, describing, torch_state
 from kernelcache.integrations.inductor.torch_state import ORIGIN
 from kernelcache.support.imports import import_now
+from kernelcache.support.locks import Lock
 
 Original = Callable[..., Any]
 
@@ -28,7 +27,7 @@ _contexts: "weakref.WeakKeyDictionary[Any, tuple[str, contextvars.Context]]" = w
 # The libraries that this process has dealt with. Torch asks twice for each.
 _finished: set[str] = set()
 # Without it, each thread of the pool would preprocess the header to learn its name.
-_header_lock = threading.Lock()
+_header_lock = Lock()
 
 
 class _PutOffHeader(str):
@@ -71,7 +70,8 @@ def build_library(original: Original, lock_path: str, cpp_builders: Any) -> None
 def _obtain(name: str, builders: list[Any], target: str) -> None:
     claim = None
     with faults_reported(ORIGIN):
-        claim = _look_up(name, builders, target)
+        paths = cpp_comparing.Paths(builders)
+        claim = _look_up(name, builders, target, paths)
     if claim is None:
         if not os.path.exists(target):
             _build([builder for builder in builders if not os.path.exists(builder.get_target_file_path())])
@@ -80,25 +80,27 @@ def _obtain(name: str, builders: list[Any], target: str) -> None:
             # Even those whose output is there: nothing says how that was built.
             _build(builders)
             with faults_reported(ORIGIN):
-                claim.publish(Path(target))
+                claim.publish(Path(target), files=paths.files())
 
 
-def _look_up(name: str, builders: list[Any], target: str) -> Claim | None:
+def _look_up(name: str, builders: list[Any], target: str, paths: cpp_comparing.Paths) -> Claim | None:
     """Returns a hit whose library is in place, or a miss to build. None leaves it to torch."""
     client = client_of(None)
     try:
+        if client.is_closed(ORIGIN):
+            raise Uncacheable("the adapter failed")
         if torch_state.is_caching_disabled():
             raise Uncacheable("torch's caches are turned off")
         key = cpp_key.key_of(builders, client.folder)
     except Uncacheable as reason:
         client.bypass(name, ORIGIN, str(reason))
         return None
-    claim = client.begin(Request(key, name, ORIGIN, in_version_1=False))
-    # A recording must hold every kernel, so there torch's own copy does not do.
-    if claim.entry is None and os.path.exists(target) and not recording.is_under_way():
-        client.bypass(name, ORIGIN, "torch's own cache had it already")
-        return None
-    settle(claim)
+    request = Request(key, name, ORIGIN, in_version_1=False)
+    if client.is_verifying:
+        claim = client.claim(request._replace(check=paths.note, comparable=paths.comparable))
+        paths.build_as_stored()
+    else:
+        claim = client.claim(request)
     while claim.entry is not None and (problem := _unpack(claim.entry, target)):
         claim.reject(problem)
     return claim

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from kernelcache.compilers.cc import compiler, toolchain
-from kernelcache.entries.key import Key
+from kernelcache.entries.key import Key, digest
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.settings.folder import Folder
 
 # They change which headers and libraries the compiler finds, or how it compiles.
-_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
+_HEADER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+_VARIABLES = (*_HEADER_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
+_INCLUDE = re.compile(rb'#\s*include(?:_next)?\s*["<]([^">\n]+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 
 
@@ -35,7 +37,7 @@ def key_of(builders: list[Any], folder: Folder | None) -> Key:
     parts = {
         "source": source,
         "options": "\n".join(words),
-        # Stands for torch's headers.
+        "headers": _digest_of_headers(frozenset(_INCLUDE.findall(source.encode())), _header_folders()),
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "python": sysconfig.get_config_var("SOABI"),
         "environment": "\n".join(f"{name}={_portable(os.environ[name])}" for name in _VARIABLES if name in os.environ),
@@ -43,6 +45,43 @@ def key_of(builders: list[Any], folder: Folder | None) -> Key:
     if native := next((word for word in words if word.endswith("=native")), None):
         parts["cpu"] = _native_features(command, native)
     return Key(parts, toolchain=toolchain.identity_of(command, folder))
+
+
+def _header_folders() -> tuple[str, ...]:
+    """Lists where the headers are that the compiler's identity does not stand for."""
+    added = (
+        folder for name in _HEADER_VARIABLES if name in os.environ for folder in os.environ[name].split(os.pathsep)
+    )
+    return f"{_TORCH_FOLDER}/include", f"{_TORCH_FOLDER}/include/torch/csrc/api/include", *added
+
+
+@cache
+def _digest_of_headers(names: frozenset[bytes], folders: tuple[str, ...]) -> str:
+    """Hashes the headers of these names, and all that they may include, whatever the conditions around that."""
+    digests: dict[str, str] = {}
+    waiting = [(name, "") for name in sorted(names)]
+    tried = set(waiting)
+    while waiting:
+        name, beside = waiting.pop()
+        for folder in (beside, *folders) if beside else folders:
+            path = os.path.normpath(os.path.join(folder, os.fsdecode(name)))
+            if path not in digests and (header := _read_header(path)):
+                digests[path], included = header
+                new = [(each, os.path.dirname(path)) for each in included if (each, os.path.dirname(path)) not in tried]
+                tried.update(new)
+                waiting += new
+    return digest("".join(digests.values()).encode())
+
+
+@cache
+def _read_header(path: str) -> tuple[str, list[bytes]] | None:
+    """Returns a header's digest and the names that it includes, or None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read()
+    except OSError:
+        return None
+    return digest(text), _INCLUDE.findall(text)
 
 
 def _words_of(builder: Any, names: dict[str, str]) -> list[str]:

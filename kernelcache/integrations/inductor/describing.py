@@ -22,6 +22,7 @@ current_graph: ContextVar[str] = ContextVar("kernelcache_graph", default="")
 _LINE = r"\[(\w+)\] (\w+)(?:\[(.*?)\])?: (.*)"
 _TENSOR = r"dtype=torch\.(\w+), shape=(?:torch.Size\()?[(\[](.*?),?[)\]]+, stride=\((.*?),?\), device=device\((.*?)\)"
 _HEADINGS = {"gm": "graph", "example_inputs": "inputs", "inductor_config": "config", "autograd_config": "config"}
+_OF_THE_GRAPH = ("gm", "example_inputs", "fx_kwargs", "user_defined_triton_source", "var_to_hint_override")
 # Details travel with every copy of an entry. What is past this length stands as one digest.
 _MAX_DETAIL = 1 << 20
 # A graph's code is no further up the stack than this.
@@ -73,8 +74,8 @@ def cpp_kernel_name() -> str:
     return f"{kernel} in {graph}" if graph else kernel
 
 
-def details_of(lines: list[str]) -> dict[str, str]:
-    """Sorts torch's lines under the headings graph, inputs, config and settings."""
+def details_of(lines: list[str], facts: Mapping[str, str]) -> dict[str, str]:
+    """Sorts torch's lines under the headings graph, inputs, config and settings, and adds the facts of the proof."""
     found: dict[str, list[str]] = defaultdict(list)
     for line in lines:
         if parsed := re.fullmatch(_LINE, line, re.DOTALL):
@@ -82,7 +83,14 @@ def details_of(lines: list[str]) -> dict[str, str]:
             found[_HEADINGS.get(attribute, "settings")] += _readable(attribute, index, text, line_hash)
     # An explanation keeps this order, so the likeliest cause comes first.
     headings = (heading for heading in ("inputs", "config", "graph", "settings") if heading in found)
-    return {heading: _bounded("\n".join(found[heading])) for heading in headings}
+    details = {heading: "\n".join(found[heading]) for heading in headings} | dict(facts)
+    return {heading: _bounded(text) for heading, text in details.items()}
+
+
+def settings_in(lines: list[str]) -> dict[str, str]:
+    """Returns the hash of each of torch's lines that is about the process, and not about the graph."""
+    parsed = filter(None, (re.match(_LINE, line) for line in lines))
+    return {f"{each[2]}[{each[3]}]": each[1] for each in parsed if each[2] not in _OF_THE_GRAPH}
 
 
 def _is_decorator(code: CodeType) -> bool:

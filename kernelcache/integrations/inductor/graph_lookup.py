@@ -1,8 +1,8 @@
-"""GraphLookup: one question to FxGraphCache or AOTAutogradCache, from the lookup until torch saves its answer."""
+"""One question to FxGraphCache or AOTAutogradCache, from the lookup until torch saves its answer."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache.cache.claim import Claim, settle
@@ -10,49 +10,70 @@ from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.inductor import conditions, describing
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.inductor import comparing, conditions, describing, unshareable
+from kernelcache.integrations.inductor.proof.facts import Proof
 from kernelcache.integrations.inductor.torch_state import ORIGIN, TOOLCHAIN
-
-FORWARD, BACKWARD, AUTOGRAD = "forward", "backward", "autograd"
 
 
 class GraphLookup:
-    """Looks one of torch's keys up, and publishes what is compiled for it.
+    """Looks up one of torch's keys together with its proof, and publishes what is compiled for them.
 
     It takes no lock: ranks may meet in a collective while they compile, and one that waited would hang the others.
     """
 
-    def __init__(self, key: str, kind: str, lines: Callable[[], list[str]], *, is_by_key: bool = False) -> None:
-        self.key, self.kind = key, kind
+    # Whether AOTAutograd has traced the graph.
+    is_traced: bool
+
+    def __init__(self, key: str, kind: str, lines: Callable[[], list[str]], proof_id: str = "") -> None:
+        self.key = key
         self.name = f"{describing.traced_function()} ({kind})"
         # An AOTAutograd entry asks for its graphs by key. If one is missing, torch traces and asks again.
-        self.is_by_key = is_by_key
-        # Why the cache stays out of it.
-        self.bypass_reason = ""
-        # The stored pickles that would be wrong in this process. Torch's own folder may have copies of them.
-        self.unfit: set[bytes] = set()
-        self.claim: Claim | None = None
+        self.is_by_key = bool(proof_id)
+        self.proof: Proof | None = None
+        self.proof_id = proof_id
+        # Why it is left to the level below, or "".
+        self.doubt = ""
+        self.is_compiling = False
+        self.is_in_torchs_folder = False
+        # Whether the cache has it, by a hit or by now.
+        self.is_shared = False
+        self._claim: Claim | None = None
         self._lines = lines
         self._client = client_of(None)
         self._started = time.perf_counter(), time.thread_time()
         self._seconds: float | None = None
 
-    def look(self, evaluate_guards: Callable[[str, Any], object], sizes: Any) -> Claim:
-        """Makes the first look, among the siblings, for a graph that is right for these sizes."""
+    def prove(self, module: Any, inputs: Any) -> None:
+        """Gathers the facts that decide its compile, or notes which of them cannot be known."""
+        try:
+            self.proof = Proof(module, inputs, is_traced=self.is_traced)
+            self.proof_id = self.proof.id
+        except Uncacheable as reason:
+            self.doubt = str(reason)
+        self._started = time.perf_counter(), time.thread_time()
+
+    def look(self, evaluate_guards: Callable[[str, Any], object], sizes: Any) -> Claim | None:
+        """Makes the first look, among the siblings, for a graph that is right for these sizes. None if unproven."""
+        if self.doubt:
+            return None
+        unfit: dict[str, str] = {}
 
         def accept(entry: Entry) -> bool:
-            if not conditions.fits_this_process(entry):
-                self.unfit.add(entry.binary)
+            if differences := conditions.unmet_by_this_process(entry):
+                unfit.update(differences)
                 return False
             guards = conditions.guards_of(entry)
             return not guards or bool(evaluate_guards(guards, sizes))
 
         def details() -> dict[str, str]:
             symbolic = {"sizes": ", ".join(map(str, sizes))} if sizes else {}
-            return describing.details_of(self._lines()) | symbolic | conditions.for_details()
+            facts = self.proof.facts if self.proof else {}
+            return describing.details_of(self._lines(), facts) | symbolic | conditions.for_details() | unfit
 
+        self._sizes = [str(each) for each in sizes]
         self._details = describing.LazyDetails(details)
-        self._key = Key({"torch key": self.key}, toolchain=TOOLCHAIN)
+        self._key = Key({"torch key": self.key, "proof key": self.proof_id}, toolchain=TOOLCHAIN)
         request = Request(
             self._key,
             self.name,
@@ -63,24 +84,23 @@ class GraphLookup:
             in_version_1=False,
             sibling_of=conditions.sibling_of,
             timer=lambda: self._seconds or 0.0,
+            comparable=lambda entry: comparing.parts_of(entry, self._sizes),
         )
-        self.claim = self._client.begin(request)
-        return self.claim
+        self._claim = self._client.begin(request)
+        return self._claim
+
+    def hit(self, entry: Entry) -> None:
+        """Notes that torch has loaded an entry."""
+        self.is_shared = True
 
     def miss(self) -> None:
-        """Notes that torch is about to compile it. In strict mode that raises CacheMissError for a graph.
-
-        An AOTAutograd entry is saved only after a backward pass, which a job may never make. So it counts as a miss
-        only when it is saved.
-        """
-        # Tracing changes the module that they describe.
-        len(self._details)
-        if self.claim and self.kind != AUTOGRAD:
-            if self._client.settings.strict and (memo := self._client.begin(self._bypass_memo()).entry):
-                self.claim = None
-                self.bypass(memo.binary.decode())
-            else:
-                settle(self.claim)
+        """Notes that torch is about to compile it."""
+        self.is_compiling = True
+        if self.doubt:
+            self.step_down(self.doubt)
+        else:
+            # Tracing changes the module that they describe.
+            len(self._details)
 
     def stop_clock(self, *, with_waits: bool = False) -> None:
         """Ends the compile's time. Waits for C++ are left out, since each such kernel is an entry with its own time."""
@@ -88,27 +108,144 @@ class GraphLookup:
             wall, own = self._started
             self._seconds = time.perf_counter() - wall if with_waits else time.thread_time() - own
 
-    def publish(self, pickled: bytes, needs: dict[str, str]) -> None:
-        """Stores what torch has saved."""
-        if self.claim:
-            if self.kind == AUTOGRAD:
-                settle(self.claim)
-            files = {conditions.FILE: json.dumps(needs, indent=1).encode()}
-            self.claim.publish(Entry(self._key, pickled, files=files))
+    def step_down(self, reason: str) -> None:
+        """Counts it as retraced: it is compiled on every node, from parts that are cached."""
+        self.doubt = reason
+        self._client.retrace(self.name, ORIGIN, reason)
 
     def bypass(self, reason: str) -> None:
         """Counts it as compiled outside the cache."""
-        if self.claim and self.kind != AUTOGRAD:
-            self.claim.bypass(reason)
-        else:
-            self._client.bypass(self.name, ORIGIN, reason)
+        self._client.bypass(self.name, ORIGIN, reason)
 
-    def bypass_for_good(self, reason: str) -> None:
+    def _publish(
+        self, claim: Claim, pickled: bytes, needs: Mapping[str, object], compared: Mapping[str, bytes]
+    ) -> None:
+        files = {conditions.FILE: json.dumps(needs, indent=1).encode(), **compared}
+        claim.publish(Entry(self._key, pickled, files=files))
+        self.is_shared = True
+
+
+class FxLookup(GraphLookup):
+    """The lookup of a forward or a backward graph."""
+
+    is_traced = True
+
+    def __init__(self, key: str, lines: list[str], *, is_backward: bool, proof_id: str = "") -> None:
+        super().__init__(key, "backward" if is_backward else "forward", lines.copy, proof_id)
+        # Torch puts this very list into the AOTAutograd entry that has the graph.
+        self.lines = lines
+
+    def miss(self) -> None:
+        """Notes that torch is about to compile it. In strict mode that raises CacheMissError."""
+        if not self.doubt and self._client.settings.strict and (memo := self._client.begin(self._memo()).entry):
+            self.doubt = memo.binary.decode()
+        super().miss()
+        if self._claim and not self.doubt:
+            settle(self._claim)
+            self._timings = comparing.timings_so_far()
+
+    def finish(self, graph: Any, pickled: bytes | None) -> None:
+        """Publishes the CompiledFxGraph that torch has saved, unless its compile has shown that it must stay here."""
+        self.is_compiling = False
+        if self.doubt or not (self._claim and self.proof):
+            return
+        # Its Triton kernels travel inside it, so a hit spares their time too.
+        self.stop_clock(with_waits=bool(getattr(graph._triton_bundle, "kernel_artifacts", None)))
+        try:
+            if reason := self.proof.doubt_after_compile() or unshareable.of_code(graph):
+                self._never_share(self._claim, reason)
+            elif pickled is None:
+                self._never_share(self._claim, "torch could not save it")
+            else:
+                unshareable.check_kernels(graph)
+                compared = comparing.files_of_graph(graph, self._sizes, self._timings)
+                self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared)
+        except Uncacheable as reason:
+            self._claim.retrace(str(reason))
+
+    def _never_share(self, claim: Claim, reason: str) -> None:
         """Also notes that no node can share this graph, so that strict mode lets the others compile it."""
-        self._client.begin(self._bypass_memo()).publish(reason.encode(errors="replace"))
-        self.bypass(reason)
+        self._client.begin(self._memo()).publish(reason.encode(errors="replace"))
+        claim.retrace(reason)
 
-    def _bypass_memo(self) -> Request:
-        return Request(
-            Key({"torch key": self.key, "outcome": "bypassed"}, toolchain=TOOLCHAIN), self.name, ORIGIN, role=MEMO
-        )
+    def _memo(self) -> Request:
+        key = Key({**self._key.parts, "outcome": "retraced"}, toolchain=TOOLCHAIN)
+        return Request(key, self.name, ORIGIN, role=MEMO)
+
+
+class AutogradLookup(GraphLookup):
+    """The lookup of an AOTAutograd entry, which holds no code but names its graphs.
+
+    Torch saves one only after a backward pass, which a job may never make. So it counts as a miss only then.
+    """
+
+    is_traced = False
+
+    def __init__(self, key: str, lines: Callable[[], list[str]]) -> None:
+        super().__init__(key, "autograd", lines)
+        # The lookups that were made while it was traced.
+        self.graphs: list[FxLookup] = []
+        # After a hit, the proofs of the graphs that it names, by their keys.
+        self._proofs: Mapping[str, str] = {}
+        self._is_checked = False
+
+    def hit(self, entry: Entry) -> None:
+        """Notes that torch has loaded an entry, and is about to ask for its graphs."""
+        super().hit(entry)
+        self._proofs = conditions.graphs_of(entry)
+
+    def proof_of_graph(self, key: str) -> str:
+        """Returns the proof of a graph that the entry names, or "" if the entry did not come from the cache."""
+        return self._proofs.get(key, "")
+
+    def lose_graph(self) -> None:
+        """Notes that a graph of the entry is missing, so that torch traces it after all and saves another."""
+        self._proofs, self.is_compiling = {}, True
+        len(self._details)
+
+    def has_traced(self, entry: Any) -> bool:
+        """Whether an entry that torch saves is this lookup's. Another of the same key may have other facts."""
+        return any(each.lines is _lines_in(entry.compiled_fw) for each in self.graphs)
+
+    def end_tracing(self) -> bool:
+        """Checks what the compile has done, before the job goes on. Returns whether torch may still save it."""
+        if self.proof and not (self.doubt or self._is_checked):
+            self._is_checked = True
+            unshared = next((each for each in self.graphs if not each.is_shared), None)
+            if reason := self.proof.doubt_after_compile() or (unshared and _lacks(unshared)):
+                self.step_down(reason)
+        return bool(self.graphs)
+
+    def finish(self, entry: Any, pickled: bytes | None, recent: list[FxLookup]) -> None:
+        """Publishes the entry that torch has saved. `recent` has the lookup of a backward graph that was put off."""
+        self.end_tracing()
+        if self.doubt or not (self._claim and self.proof):
+            return
+        passes = [_lines_in(each) for each in (entry.compiled_fw, entry.compiled_bw) if each]
+        graphs = [next((each for each in (*self.graphs, *recent) if each.lines is lines), None) for lines in passes]
+        proven = [each for each in graphs if each and each.is_shared]
+        if pickled is None:
+            self.step_down("torch could not save it")
+        elif len(proven) < len(graphs):
+            self.step_down(_lacks(graphs[-1]))
+        elif not _are_under_the_same_settings(proven[0], proven[-1]):
+            self.step_down("a setting changed between its forward and its backward pass")
+        else:
+            proofs = {each.key: each.proof_id for each in proven}
+            needs = conditions.of_autograd(entry, proofs, self.proof.modules)
+            self._publish(settle(self._claim), pickled, needs, comparing.files_of_autograd(entry, proofs, self._sizes))
+
+
+def _lines_in(compiled_pass: Any) -> object:
+    return getattr(compiled_pass, "fx_graph_cache_info", (None, None))[1]
+
+
+def _lacks(graph: FxLookup | None) -> str:
+    return f"its graph {graph.name} is not shared" if graph else "one of its graphs is not shared"
+
+
+def _are_under_the_same_settings(forward: FxLookup, backward: FxLookup) -> bool:
+    """A hit loads both graphs at once, so it must not get a backward graph that shows what the first job did later."""
+    first, second = (describing.settings_in(each.lines) for each in (forward, backward))
+    is_the_same = all(first[name] == second[name] for name in first.keys() & second.keys())
+    return is_the_same and bool(forward.proof and backward.proof and forward.proof.has_state_of(backward.proof))

@@ -1,49 +1,67 @@
 """Puts the cache behind FxGraphCache and AOTAutogradCache. Each function here wraps one of theirs.
 
-A hit is written to torch's own folder, and torch loads it from there. The cache itself unpickles nothing.
+A hit is written to torch's own folder, and torch loads it from there. The cache itself unpickles nothing. What else
+that folder holds is hidden from torch, unless the job has loaded it: torch's key alone does not prove that it fits.
 """
 
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from kernelcache.cache.client import client_of
-from kernelcache.events import recording
 from kernelcache.integrations.common import faults_reported
-from kernelcache.integrations.inductor import conditions, describing, torch_state, unshareable
-from kernelcache.integrations.inductor.graph_lookup import AUTOGRAD, BACKWARD, FORWARD, GraphLookup
+from kernelcache.integrations.inductor import describing, loaded, torch_state
+from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
+from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ORIGIN
 
 Original = Callable[..., Any]
+# An AOTAutograd entry is saved just after its last graph, and has two.
+_RECENT_GRAPHS = 2
 
 
 class _ThreadState(threading.local):
     """What one wrapper tells another that torch calls further down."""
 
-    # The lookup that torch is about to make.
-    announced: GraphLookup | None = None
-    # Gives the lines of the AOTAutograd key that is being made.
-    autograd_lines: Callable[[], list[str]] | None = None
-    # The AOTAutograd miss that is being traced.
-    tracing: GraphLookup | None = None
-    # Which pickles in torch's folder it may load.
-    may_load: Callable[[bytes], bool] | None = None
-    # What torch has written during a save.
-    written: list[bytes] | None = None
+    def __init__(self) -> None:
+        # The lookup that torch is about to make.
+        self.announced: GraphLookup | None = None
+        # Gives the lines of the AOTAutograd key that is being made.
+        self.autograd_lines: Callable[[], list[str]] | None = None
+        # The AOTAutograd entry that was last looked up, which has hit or is being traced.
+        self.autograd: AutogradLookup | None = None
+        # The FX graphs that were last looked up. The last may be compiling.
+        self.graphs: deque[FxLookup] = deque(maxlen=_RECENT_GRAPHS)
+        # Which pickles in torch's folder it may load.
+        self.may_load: Callable[[bytes], bool] | None = None
+        # What torch has written during a save, and whether that is to reach its folder.
+        self.written: list[bytes] | None = None
+        self.is_to_keep = True
 
 
 _thread = _ThreadState()
-# The misses that torch has yet to save, by its key. A backward pass may save one on another thread.
-_unsaved: dict[str, GraphLookup] = {}
+# The AOTAutograd misses that torch has yet to save. It does so after the first backward pass, maybe on another thread.
+_unsaved: list[AutogradLookup] = []
 
 
 def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwargs: Any, *rest: Any, **more: Any) -> Any:
-    """Counts a graph that torch refuses to cache."""
+    """Announces the lookup of an FX graph, or counts one that torch refuses to cache."""
     result = original(gm, example_inputs, fx_kwargs, *rest, **more)
     with faults_reported(ORIGIN):
-        lookup = _start_graph("", fx_kwargs.get("is_backward", False), list)
-        if result[0] is None:
-            lookup.bypass(f"torch does not cache it: {result[1].get('cache_bypass_reason')}")
+        key, lines = result[0] or ("", [])
+        if _thread.autograd:
+            _thread.autograd.stop_clock()
+        lookup = _started(FxLookup(key, lines, is_backward=fx_kwargs.get("is_backward", False)))
+        if not key:
+            lookup.step_down(f"torch does not cache it: {result[1].get('cache_bypass_reason')}")
+        elif not _has_failed():
+            lookup.prove(gm, example_inputs)
+            _thread.announced = lookup
+            _thread.graphs.append(lookup)
+            if _thread.autograd:
+                _thread.autograd.graphs.append(lookup)
     return result
 
 
@@ -60,9 +78,12 @@ def load_graph(
     *rest: Any,
     **more: Any,
 ) -> Any:
-    """Announces the lookup of an FX graph."""
+    """Announces the lookup of a graph that an AOTAutograd entry names. No key is prepared for that."""
     with faults_reported(ORIGIN):
-        _thread.announced = _start_graph(key, is_backward, lambda: debug_lines, is_by_key=evaluate_guards is not None)
+        if evaluate_guards is not None:
+            _thread.announced = None
+            if _thread.autograd and (proof_id := _thread.autograd.proof_of_graph(key)):
+                _thread.announced = _started(FxLookup(key, debug_lines, is_backward=is_backward, proof_id=proof_id))
     return original(
         key, debug_lines, example_inputs, local, remote_cache, is_backward, constants, evaluate_guards, *rest, **more
     )
@@ -70,18 +91,19 @@ def load_graph(
 
 def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest: Any, **more: Any) -> Any:
     """Announces the lookup of an AOTAutograd entry, or counts one that torch refuses to cache."""
-    _thread.autograd_lines = None
+    _thread.autograd_lines = _thread.autograd = None
     try:
         result = original(module, inputs, *rest, **more)
     except Exception as refusal:
         with faults_reported(ORIGIN):
-            GraphLookup("", AUTOGRAD, list).bypass(f"torch does not cache it: {refusal}")
+            AutogradLookup("", list).step_down(f"torch does not cache it: {' '.join(str(refusal).split())}")
         raise
     with faults_reported(ORIGIN):
         key, lines = result
-        lookup = GraphLookup(key, AUTOGRAD, _thread.autograd_lines or lines.copy)
-        lookup.bypass_reason = unshareable.of_traced_module(module, inputs)
-        _thread.announced, _thread.autograd_lines = lookup, None
+        lookup, _thread.autograd_lines = AutogradLookup(key, _thread.autograd_lines or lines.copy), None
+        if not _has_failed():
+            lookup.prove(module, inputs)
+            _thread.announced = lookup
     return result
 
 
@@ -94,35 +116,23 @@ def note_autograd_lines(original: Original, pickler: Any, details: Any, *rest: A
 def find_entry(
     original: Original, cls: Any, key: str, local: bool, remote_cache: Any, evaluate_guards: Any, hints: Any
 ) -> Any:
-    """Looks in the cache, and then lets torch look in its own."""
+    """Looks in the cache, and then among what the job has loaded."""
 
-    def find_among(may_load: Callable[[bytes], bool] | None, remote: Any) -> Any:
+    def find_among(may_load: Callable[[bytes], bool] | None, *, in_folder: bool = local, remote: Any = None) -> Any:
         _thread.may_load = may_load
         try:
-            return original(cls, key, local, remote, evaluate_guards, hints)
+            return original(cls, key, in_folder, remote, evaluate_guards, hints)
         finally:
             _thread.may_load = None
 
     lookup, _thread.announced = _thread.announced, None
-    if lookup is None or lookup.key != key:
-        return find_among(None, remote_cache)
-    _unsaved.pop(key, None)
-    with faults_reported(ORIGIN):
-        if reason := lookup.bypass_reason or torch_state.collective_reason() or _switched_off(local):
-            lookup.bypass(reason)
-        else:
-            claim = lookup.look(evaluate_guards, hints)
-            while claim.entry is not None:
-                cls._write_to_local_cache(key, claim.entry.binary)
-                if (found := find_among(claim.entry.binary.__eq__, None))[0] is not None:
-                    return found
-                claim.reject("torch could not load it")
-            # A recording must hold every graph, so there torch's own copy does not do.
-            is_recording, unfit = recording.is_under_way(), lookup.unfit
-            found = find_among(lambda pickled: not is_recording and pickled not in unfit, remote_cache)
-            _after_own_lookup(lookup, is_found=found[0] is not None)
-            return found
-    return find_among(None, remote_cache)
+    if lookup is not None and lookup.key == key:
+        with faults_reported(ORIGIN):
+            if local:
+                return _find(lookup, cls, find_among, evaluate_guards, hints)
+            lookup.bypass("torch's local cache of graphs is turned off")
+    # The job names the key itself, as CompiledArtifact.load does, or the adapter has stepped aside.
+    return find_among(None if _has_failed() else loaded.test_for(key), remote=remote_cache)
 
 
 def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -132,71 +142,93 @@ def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[
 
 
 def write_entry(original: Original, key: str, content: bytes) -> None:
-    """Notes what torch writes during a save. What Mega-Cache writes is of unknown origin, and is not noted."""
-    original(key, content)
-    if _thread.written is not None:
+    """Notes what torch writes. Outside a save, that is what the job loads with Mega-Cache."""
+    if _thread.written is None:
+        loaded.note(key, content)
+    else:
         _thread.written.append(content)
+    if _thread.is_to_keep:
+        original(key, content)
 
 
 def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **more: Any) -> None:
     """Publishes the FX graph that torch saves."""
-    pickled = _written_by(lambda: original(key, compiled_graph, *rest, **more))
+    lookup = next((each for each in reversed(_thread.graphs) if each.key == key and each.is_compiling), None)
+    pickled = _written_by(lambda: original(key, compiled_graph, *rest, **more), lookup)
     with faults_reported(ORIGIN):
-        if lookup := _unsaved.pop(key, None):
-            # Its Triton kernels travel inside it, so a hit spares their time too.
-            lookup.stop_clock(with_waits=bool(getattr(compiled_graph._triton_bundle, "kernel_artifacts", None)))
-            if pickled is None:
-                lookup.bypass_for_good("torch could not save it")
-            elif reason := unshareable.of_code(compiled_graph):
-                lookup.bypass_for_good(reason)
-            elif reason := unshareable.of_kernels(compiled_graph):
-                lookup.bypass(reason)
-            else:
-                lookup.publish(pickled, conditions.of_graph(compiled_graph))
+        if lookup:
+            lookup.finish(compiled_graph, pickled)
 
 
 def save_autograd(original: Original, key: str, entry: Any, *rest: Any, **more: Any) -> None:
     """Publishes the AOTAutograd entry that torch saves."""
-    pickled = _written_by(lambda: original(key, entry, *rest, **more))
+    lookup = None
     with faults_reported(ORIGIN):
-        if lookup := _unsaved.pop(key, None):
-            if pickled is None:
-                lookup.bypass("torch could not save it")
-            else:
-                lookup.publish(pickled, conditions.of_autograd(entry))
+        lookup = next((each for each in list(_unsaved) if each.key == key and each.has_traced(entry)), None)
+    pickled = _written_by(lambda: original(key, entry, *rest, **more), lookup)
+    with faults_reported(ORIGIN):
+        if lookup:
+            _unsaved.remove(lookup)
+            lookup.finish(entry, pickled, list(_thread.graphs))
 
 
-def _start_graph(key: str, is_backward: bool, lines: Callable[[], list[str]], is_by_key: bool = False) -> GraphLookup:
-    if _thread.tracing and not is_by_key:
-        _thread.tracing.stop_clock()
-        _thread.tracing = None
-    lookup = GraphLookup(key, BACKWARD if is_backward else FORWARD, lines, is_by_key=is_by_key)
+def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: Any, hints: Any) -> Any:
+    lookup.is_in_torchs_folder = os.path.isdir(cls._get_tmp_dir_for_key(lookup.key))
+    claim = lookup.look(evaluate_guards, hints)
+    while claim and (entry := claim.entry) is not None:
+        _written_by(lambda: cls._write_to_local_cache(lookup.key, entry.binary), None)
+        if (found := find_among(entry.binary.__eq__))[0] is not None:
+            lookup.hit(entry)
+            _follow(lookup)
+            return found
+        claim.reject("torch could not load it")
+    may_load = None if lookup.is_by_key else loaded.test_for(lookup.key)
+    found = find_among(may_load, in_folder=may_load is not None)
+    if found[0] is not None:
+        client_of(None).bypass(lookup.name, ORIGIN, "the job has loaded it itself")
+    elif not lookup.is_by_key:
+        lookup.miss()
+        _follow(lookup)
+    elif _thread.autograd:
+        _thread.autograd.lose_graph()
+        _follow(_thread.autograd)
+    return found
+
+
+def _follow(lookup: GraphLookup) -> None:
+    """Keeps an AOTAutograd lookup at hand while its graphs are loaded or compiled."""
+    if not isinstance(lookup, AutogradLookup):
+        return
+
+    def at_end() -> None:
+        _thread.autograd = None
+        if lookup in _unsaved and not lookup.end_tracing():
+            _unsaved.remove(lookup)
+
+    if compile := compiles.current():
+        _thread.autograd = lookup
+        compile.at_end.append(at_end)
+        if lookup.is_compiling:
+            _unsaved.append(lookup)
+
+
+def _started(lookup: FxLookup) -> FxLookup:
     describing.current_graph.set(lookup.name)
     # That leaves the name for the compile workers, before they are given this graph's kernels.
     torch_state.gpu_model()
     return lookup
 
 
-def _switched_off(local: bool) -> str:
-    return "" if local else "torch's local cache of graphs is turned off"
+def _has_failed() -> bool:
+    return client_of(None).is_closed(ORIGIN)
 
 
-def _after_own_lookup(lookup: GraphLookup, *, is_found: bool) -> None:
-    if is_found:
-        # Nothing says how it was built, so it is used as torch would, and not shared.
-        client_of(None).bypass(lookup.name, ORIGIN, "torch's own cache had it already")
-    elif not lookup.is_by_key:
-        lookup.miss()
-        if lookup.claim:
-            _unsaved[lookup.key] = lookup
-        if lookup.kind == AUTOGRAD:
-            _thread.tracing = lookup
-
-
-def _written_by(save: Callable[[], None]) -> bytes | None:
+def _written_by(save: Callable[[], None], lookup: GraphLookup | None) -> bytes | None:
+    """Returns what torch writes. Of an unproven graph its folder keeps one copy, and not one for each run."""
     _thread.written = written = list[bytes]()
+    _thread.is_to_keep = not (lookup and lookup.doubt and lookup.is_in_torchs_folder)
     try:
         save()
     finally:
-        _thread.written = None
+        _thread.written, _thread.is_to_keep = None, True
     return written[-1] if written else None

@@ -9,6 +9,7 @@ import torch
 
 from kernelcache.cache.client import strict_misses_raised
 from kernelcache.integrations.inductor import cpp, graphs, probes, tuning
+from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
 from kernelcache.integrations.inductor.torch_state import TOOLCHAIN
 from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all
@@ -38,10 +39,14 @@ def _in_codecache(module: Any) -> list[Seam]:
         Seam(module.FxGraphCache, "load_with_key", graphs.load_graph),
         Seam(module.FxGraphCache, "_save_graph", graphs.save_graph),
         *_of_guarded_cache(module.FxGraphCache),
+        Seam(module.FxGraphCachePickler, "__init__", ranks.pickle_meshes_alike),
+        Seam(torch.library.Library, "impl", dispatcher.note_registration),
+        Seam(torch.library.Library, "fallback", dispatcher.note_registration),
         Seam(builder, "__init__", cpp.note_context),
         Seam(module, "_precompile_header", cpp.put_off_header),
         Seam(module, "_worker_compile_cpp", cpp.build_library),
         Seam(vector_isa, "check_build", probes.check_build),
+        Seam(best_configs, "create", tuning.note_kernel),
         Seam(best_configs, "_read", tuning.read_best_config),
         Seam(best_configs, "save", tuning.save_best_config),
         Seam(module.PersistentCache, "lookup", tuning.look_up_timings),
@@ -70,6 +75,10 @@ def _of_guarded_cache(cache: type) -> list[Seam]:
     ]
 
 
+def _in_compile_fx(module: Any) -> list[Seam]:
+    return [Seam(module, "compile_fx", compiles.compile_whole), Seam(module, "_compile_fx_inner", compiles.compile_one)]
+
+
 def _in_dynamo(module: Any) -> list[Seam]:
     return [Seam(module.CatchErrorsWrapper, "__call__", _compile_frame)]
 
@@ -80,4 +89,9 @@ def _compile_frame(original: Callable[..., Any], *arguments: Any, **options: Any
         return original(*arguments, **options)
 
 
-_SEAMS = {"codecache": _in_codecache, "autograd_cache": _in_autograd_cache, "convert_frame": _in_dynamo}
+_SEAMS = {
+    "codecache": _in_codecache,
+    "autograd_cache": _in_autograd_cache,
+    "compile_fx": _in_compile_fx,
+    "convert_frame": _in_dynamo,
+}

@@ -16,17 +16,6 @@ from kernelcache.support.imports import import_now
 ORIGIN = "inductor"
 TOOLCHAIN = f"torch {torch.__version__}"
 
-# With any of these on, ranks exchange data while they compile. One that hit would leave the others waiting.
-_COLLECTIVE_SWITCHES = (
-    "_inductor.config.reorder_for_compute_comm_overlap",
-    "_inductor.config.aten_distributed_optimizations.enable_overlap_scheduling",
-    "_inductor.config.aten_distributed_optimizations.spmd_check",
-    "_inductor.config.test_configs.aten_fx_overlap_scheduling",
-    "_inductor.config.distributed_max_autotune_gemm",
-    "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
-    "_functorch.config._sync_decision_cross_ranks",
-    "_functorch.config._broadcast_rank0_decision",
-)
 # How the CPU flags begin that Inductor's code generation can depend on.
 _VECTOR_FLAGS = ("avx", "amx", "fma", "f16c", "asimd", "sve", "sme", "bf16", "i8mm", "vx")
 
@@ -39,23 +28,6 @@ def setting(path: str) -> Any:
 def is_caching_disabled() -> bool:
     """Whether the user has turned all of torch's caches off."""
     return bool(setting("_inductor.config.force_disable_caches"))
-
-
-def collective_reason() -> str:
-    """Says why all ranks must compile together, or returns "" if each can compile alone."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
-        return ""
-    if switch := next(filter(setting, _COLLECTIVE_SWITCHES), None):
-        return f"with torch.{switch}, the ranks compile together"
-    # If such an op holds a collective, all ranks time it together.
-    return "the ranks may autotune a custom op together" if _has_autotuned_custom_op() else ""
-
-
-def _has_autotuned_custom_op() -> bool:
-    module = sys.modules.get("torch._inductor.kernel.custom_op")
-    lowerings = getattr(module, "user_lowerings", None) or getattr(module, "lowerings", {})
-    return any(module and getattr(each, "__globals__", None) is vars(module) for each in lowerings.values())
 
 
 @cache
@@ -79,9 +51,17 @@ def thread_count() -> str:
 
 
 def triton_build() -> str:
-    """Names what Triton's own key has and torch's lacks: ptxas, and the variables that change a kernel."""
-    variables = import_now("triton._C.libtriton").get_cache_invalidating_env_vars()
-    return f"{torch.utils._triton.triton_backend().hash()} {sorted(variables.items())}"
+    """Names what decides a Triton kernel and is not in torch's key: ptxas, its options and Triton's settings.
+
+    Raises Uncacheable if they cannot be known.
+    """
+    # Torch chooses its own tools at its first compile, which a warm process never gets to.
+    tasks = sys.modules["torch._inductor.runtime.compile_tasks"]
+    getattr(tasks, "_set_triton_libdevice_path", bool)()
+    if setting("_inductor.config.compile_threads") == 1:
+        getattr(tasks, "_set_triton_ptxas_path", bool)()
+    settings = import_now("kernelcache.integrations.triton.switches").compiler_conditions()
+    return "\n".join([torch.utils._triton.triton_backend().hash(), *map(": ".join, sorted(settings.items()))])
 
 
 def device_libraries() -> str:

@@ -1,13 +1,17 @@
 """Shares Inductor's autotuning results, for each model of GPU or CPU. Each function here wraps one of torch's.
 
-A node's own results come first. Only what is measured under the adapter is published.
+Only what is measured under the adapter is published. What torch's own folder holds is measured again, unless the job
+has loaded it: nothing says how it was taken, and a rank that skipped a benchmark might leave another in it.
 """
 
+import copy
 import json
 import math
 import os
 import platform
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,25 +22,38 @@ from kernelcache.cache.client import client_of
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key
-from kernelcache.events import recording
 from kernelcache.integrations.common import faults_reported
-from kernelcache.integrations.inductor import torch_state
+from kernelcache.integrations.inductor import loaded, torch_state
+from kernelcache.integrations.inductor.proof import ranks
 from kernelcache.integrations.inductor.torch_state import ORIGIN, TOOLCHAIN
 
 Original = Callable[..., Any]
+
+# Inductor's own kernels have other grids, or are templates, and reach no other rank.
+_GRIDS_OF_USERS_KERNELS = ("FixedGrid", "PrecomputedGrid")
+# The kernel's file has every function that it calls. To wait, it must read memory again and again, or leave Triton.
+_WAYS_TO_WAIT = re.compile(r"\bwhile\b|atomic_|volatile|cache_modifier|inline_asm|extern_|shmem|barrier")
+
+
+def note_kernel(original: Original, inductor_meta: Any, filename: str, *rest: Any, **more: Any) -> Any:
+    """Marks the results of a kernel that cannot wait for another rank. No others are shared."""
+    cache = original(inductor_meta, filename, *rest, **more)
+    with faults_reported(ORIGIN), suppress(OSError):
+        if cache is not None:
+            is_users = inductor_meta.get("grid_type") in _GRIDS_OF_USERS_KERNELS
+            cache.cannot_wait = not is_users or not _WAYS_TO_WAIT.search(Path(filename).read_text())
+    return cache
 
 
 def read_best_config(original: Original, self: Any) -> Any:
     """Returns the launch configuration that was fastest for a Triton kernel."""
     with faults_reported(ORIGIN):
         _move_into_own_folder(self)
-        if key := _best_config_key(self):
+        if _is_in_charge() and (key := _best_config_key(self)):
             files, path = self.local_cache
-            shared = _find(key)
-            if shared is not None and not os.path.exists(path):
+            if (shared := _find(key)) is not None:
                 files.put(path, shared)
-            elif shared is None and recording.is_under_way():
-                # A recording must hold every result, so there torch's own copy does not do.
+            elif not loaded.has_any():
                 return None
     return original(self)
 
@@ -45,7 +62,7 @@ def save_best_config(original: Original, self: Any, *rest: Any, **more: Any) -> 
     """Publishes the launch configuration that has just won."""
     original(self, *rest, **more)
     with faults_reported(ORIGIN):
-        if key := _best_config_key(self):
+        if getattr(self, "cannot_wait", False) and (key := _best_config_key(self)):
             files, path = self.local_cache
             _publish(key, "best launch configuration", files.get(path))
 
@@ -55,6 +72,9 @@ def look_up_timings(
 ) -> Any:
     """Returns the time of each of max-autotune's choices for an op. `benchmark` is None if none may be measured."""
     with faults_reported(ORIGIN):
+        if _is_in_charge():
+            self = copy.copy(self)
+            self.get_local_cache, self.update_local_cache = dict, bool
         if _is_shared() and torch_state.setting("_inductor.config.autotune_local_cache"):
             hints = [hint for hint in (*rest, *more.values()) if hint is not None]
             parts = {"op": op, "inputs": inputs, "precision": torch.get_float32_matmul_precision(), "hints": str(hints)}
@@ -64,11 +84,10 @@ def look_up_timings(
 
 def look_up_value(original: Original, self: Any, *keys: str) -> Any:
     """Returns a lone result, such as whether padding a matrix product pays."""
-    value = original(self, *keys)
     with faults_reported(ORIGIN):
-        if _is_shared() and (value is None or recording.is_under_way()):
-            return _find(_value_key(keys))
-    return value
+        if _is_in_charge():
+            return _find(_value_key(keys)) if _is_shared() else None
+    return original(self, *keys)
 
 
 def set_value(original: Original, self: Any, *keys: str, **more: Any) -> None:
@@ -111,7 +130,8 @@ def _best_config_key(cache: Any) -> Key | None:
     if not cache.local_cache or not torch_state.gpu_model():
         return None
     # The file's name is a hash of the kernel's source, which holds the device's properties but not its name.
-    return _key({"kernel": os.path.basename(cache.local_cache[1]), "configs": cache.configs_hash}, is_cpu=False)
+    parts = {"kernel": os.path.basename(cache.local_cache[1]), "configs": cache.configs_hash, "waits for": "no rank"}
+    return _key(parts, is_cpu=False)
 
 
 def _value_key(keys: tuple[str, ...]) -> Key:
@@ -123,8 +143,12 @@ def _key(parts: dict[str, str], *, is_cpu: bool) -> Key:
     return Key(parts | {"device": device}, toolchain=TOOLCHAIN)
 
 
+def _is_in_charge() -> bool:
+    return not (torch_state.is_caching_disabled() or client_of(None).is_closed(ORIGIN))
+
+
 def _is_shared() -> bool:
-    return not (torch_state.is_caching_disabled() or torch_state.collective_reason())
+    return _is_in_charge() and not ranks.reason_to_compile_together()
 
 
 def _find(key: Key) -> Any:

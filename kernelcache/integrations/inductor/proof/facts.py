@@ -1,0 +1,103 @@
+"""Proof: the facts that decide one graph's compile, gathered before the lookup and checked again after the compile."""
+
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kernelcache.entries.key import digest
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.inductor.proof import arguments, compiles, dispatcher, modules, nodes, process, ranks
+from kernelcache.integrations.inductor.proof.values import Values
+from kernelcache.integrations.inductor.torch_state import setting
+
+_ONLY_FOR_TRACING = re.compile("sdp|autocast")
+# What was known of a ShapeEnv's symbols at the first lookup of each level. The guards that are added after that are
+# the graphs' own, and are spelt one way after a compile and another after a hit.
+_symbols: "weakref.WeakKeyDictionary[Any, dict[bool, list[str]]]" = weakref.WeakKeyDictionary()
+
+
+class Proof:
+    """All that a compile depends on besides torch's key. Making one raises Uncacheable if something is not known.
+
+    `is_traced` says that it is for an FX graph, and not for an AOTAutograd entry.
+    """
+
+    def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool) -> None:
+        if reason := ranks.reason_to_compile_together():
+            raise Uncacheable(reason)
+        if not is_traced:
+            _check_can_skip_tracing(inputs)
+        compiles.look_again()
+        self._shape_env = shape_env = torch._inductor.codecache.FxGraphCache._get_shape_env()
+        known = _symbols.setdefault(shape_env, {}) if shape_env else {}
+        values = Values()
+        facts = {
+            "arguments": list(arguments.lines_of(inputs, values)),
+            "symbols": known.get(is_traced) or known.setdefault(is_traced, arguments.symbols_of(shape_env)),
+            "nodes": list(nodes.lines_of(getattr(module, "gm", module), values, is_traced=is_traced)),
+            "switches": process.switches(),
+            "patches": list(_foreign_code(values)),
+            "stages": list(_stages(values, is_traced=is_traced)),
+            "process": [*process.modes(values), *process.settings(values), *process.variables(), *process.versions()],
+        }
+        added = (item for item in modules.foreign_code(added=True) if values.may_call(item[0].rpartition(".")[2]))
+        facts["patches"] += [f"{place}: {values.text_of(code, f'the code in {place}')}" for place, code in added]
+        facts["device"] = list(process.devices(values.devices))
+        # Foreign code can ask for the rank, and write it into any graph.
+        facts["ranks"] = ranks.place() if values.is_distributed or values.has_foreign_code else []
+        # By heading, as a miss is explained.
+        self.facts = {heading: "\n".join(lines) for heading, lines in facts.items()}
+        self.id = digest(ascii(self.facts).encode())
+        self.modules = modules.digests()
+        self._state = [line for line in facts["switches"] if not _ONLY_FOR_TRACING.search(line)]
+        self._state += [*facts["patches"], *process.variables()]
+        self._inputs = [each for each in inputs if isinstance(each, torch.SymInt)]
+        self._guards_before = len(shape_env.guards) if shape_env else 0
+        self._collectives_before = ranks.collectives_so_far()
+
+    def has_state_of(self, other: "Proof") -> bool:
+        """Whether the compiler was the same for both, as far as it matters to a graph that has been traced."""
+        both = self.modules.keys() & other.modules.keys()
+        return self._state == other._state and all(self.modules[name] == other.modules[name] for name in both)
+
+    def doubt_after_compile(self) -> str:
+        """Says what the compile has done that a hit would not do, or returns "" if there is nothing."""
+        try:
+            if ranks.collectives_so_far() != self._collectives_before:
+                return "a collective ran while it compiled, so the ranks compile together"
+            if self._shape_env:
+                arguments.check_guards_are_kept(self._shape_env.guards[self._guards_before :], self._inputs)
+        except Uncacheable as reason:
+            return str(reason)
+        # The modules that the compile has imported count too, in case a reader has changed one.
+        compiles.look_again()
+        self.modules = modules.digests() | self.modules
+        return ""
+
+
+def _check_can_skip_tracing(inputs: Sequence[Any]) -> None:
+    if setting("_functorch.config.bundled_autograd_cache") or setting("_dynamo.config.caching_precompile"):
+        raise Uncacheable("bundled_autograd_cache is set")
+    if not (compile := compiles.current()) or compile.given is None:
+        raise Uncacheable("it is not compiled by Inductor's compile_fx")
+    for each in inputs:
+        arguments.check_class(each)
+
+
+def _foreign_code(values: Values) -> Iterator[str]:
+    dispatcher.check_kernels_are_torchs()
+    for place, code in (*modules.foreign_code(), *dispatcher.foreign_python_kernels()):
+        values.has_foreign_code = True
+        yield f"{place}: {values.text_of(code, f'the code in {place}')}"
+
+
+def _stages(values: Values, *, is_traced: bool) -> Iterator[str]:
+    """Yields what the job has passed to `compile_fx`. A traced graph has been through all of that but the lookup."""
+    compile = compiles.current()
+    for name, given in (compile.given or {}).items() if compile and not is_traced else ():
+        if isinstance(given, dict):
+            given = sorted(((str(op), code) for op, code in given.items()), key=lambda item: item[0])
+        yield f"{name}: {values.text_of(given, f'the {name} that compile_fx was given')}"
