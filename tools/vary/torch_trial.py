@@ -1,0 +1,130 @@
+"""One process of torch_settings.py: `torch_trial.py RESULTS WITHOUT store | as-started | try CHANGES`."""
+
+import json
+import os
+import re
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import kernelcache
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/frameworks"))
+kernelcache.install()
+
+import fake_torch_gpu  # noqa: E402
+import inductor_pairs  # noqa: E402
+import torch  # noqa: E402
+import torch_changes  # noqa: E402
+from torch.nn import functional  # noqa: E402
+
+from kernelcache.cache import verifying  # noqa: E402
+from kernelcache.events.comparisons import DIFFERENT, NOT_BUILT, SAME, VERIFY_VARIABLE  # noqa: E402
+from kernelcache.integrations.inductor.proof import facts  # noqa: E402
+
+PAIRS = {f"program {each.__name__}": each for group in inductor_pairs.GROUPS.values() for each in group}
+SECONDS_FOR_A_TRIAL = 300
+results, without, task, *given = sys.argv[1:]
+comparisons = {}
+
+
+def on_the_cpu():
+    def step(image, kernel, weight):
+        x = functional.conv2d(image, kernel)
+        x = functional.scaled_dot_product_attention(x, x, x)
+        return functional.linear(x, weight).softmax(-1)
+
+    inputs = [torch.ones(shape, requires_grad=True) for shape in ((2, 4, 8, 8), (4, 4, 1, 1), (8, 8))]
+    result = torch.compile(step, options={"pattern_matcher": True})(*inputs)
+    result.backward(torch.ones_like(result))
+
+
+def on_the_gpu():
+    fake_torch_gpu.compile_for_the_gpu(lambda x, w: ((x @ w).exp() + 1).sum(), (512, 512), (512, 512))
+
+
+def leave_out_of_proofs(pattern):
+    prove = facts.Proof.__init__
+
+    def prove_without(self, *arguments, **options):
+        prove(self, *arguments, **options)
+        lines = [line for text in self.facts.values() for line in text.splitlines() if not re.search(pattern, line)]
+        self.id = facts.digest(ascii(lines).encode())
+
+    facts.Proof.__init__ = prove_without
+
+
+def note_comparison(tiers, request, stored, verdict, detail):
+    if stored.origin == "inductor" and "proof key" in stored.key.parts:
+        comparisons[stored.id] = verdict, detail
+
+
+def verdict_of(*jobs, strict=True):
+    """Runs jobs as `run --verify` does. The first difference in any graph decides, and else the best outcome."""
+    os.environ |= {VERIFY_VARIABLE: "1", "KERNELCACHE_STRICT": str(strict)}
+    failure = ""
+    for job in jobs:
+        try:
+            job()
+        except kernelcache.CacheMissError:
+            pass
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"[:200]
+    found = dict(comparisons.values())
+    if DIFFERENT in found:
+        return "DIFFERENT", found[DIFFERENT]
+    if SAME in found:
+        return "same", ""
+    others = [detail for _, detail in comparisons.values() if detail != NOT_BUILT]
+    return ("refused", failure) if failure else ("not compared", others[0]) if others else ("missed", "")
+
+
+def write(*line):
+    with open(results, "a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def in_a_fork(function):
+    """Returns whether the function came to its end."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    status = 1
+    try:
+        signal.alarm(SECONDS_FOR_A_TRIAL)
+        function()
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def try_change(name, change):
+    if name in PAIRS:
+        in_a_fork(lambda: PAIRS[name](False))
+        write(name, *verdict_of(lambda: PAIRS[name](True), strict=False))
+    else:
+        change()
+        write(name, *verdict_of(on_the_cpu, on_the_gpu))
+
+
+warnings.simplefilter("ignore")
+verifying._note = note_comparison
+if without:
+    leave_out_of_proofs(without)
+fake_torch_gpu.plug_in("A card")
+if task == "store":
+    on_the_cpu()
+    on_the_gpu()
+    write(*torch_changes.all_changes(), *PAIRS)
+elif task == "as-started":
+    write("", *verdict_of(on_the_cpu, on_the_gpu))
+else:
+    # The forks then have the kernels in memory, and compile only the graphs again.
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        on_the_cpu()
+        on_the_gpu()
+    torch._dynamo.reset()
+    changes = torch_changes.all_changes()
+    for each in json.loads(given[0]):
+        if not in_a_fork(lambda each=each: try_change(each, changes.get(each, bool))):
+            write(each, "refused", "the process has ended")
