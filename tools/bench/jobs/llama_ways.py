@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 def new_model(**options):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
     return LlamaForCausalLM(LlamaConfig(vocab_size=256, **sizes, **options))
 
 
@@ -50,7 +50,7 @@ def one_rank(rank, way, store):
     model = new_model(use_cache=False)
     if way == "ddp":
         # Small buckets make Dynamo split the graph, as it does for a model of a real size.
-        model = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.25))
+        model = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
     else:
         from torch.distributed.fsdp import fully_shard
 

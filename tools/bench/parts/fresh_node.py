@@ -18,7 +18,10 @@ sys.path.insert(0, str(ROOT))
 from tests import servers  # noqa: E402
 from tests.nodes import FreshNode  # noqa: E402
 
-TORCH_JOBS = {"transformer": ROOT / "examples/train_torch.py", "llama": ROOT / "tools/bench/jobs/train_llama.py"}
+TORCH_JOBS = {
+    "transformer": [ROOT / "examples/train_torch.py"],
+    "llama": [ROOT / "tools/bench/jobs/train_llama.py", "--layers", "4"],
+}
 # Runs a script between Mega-Cache's two calls. Loading the artifacts is left off the clock.
 MEGA_CACHE = """
 import pathlib, runpy, sys, torch
@@ -35,8 +38,8 @@ TORCHS_REMOTE_CACHES = ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
 class TorchBench:
     """Times the first training step, also with PyTorch's own remote caches."""
 
-    def __init__(self, folder, script):
-        self.folder, self.script = Path(folder), script
+    def __init__(self, folder, script, *arguments):
+        self.folder, self.script, self.arguments = Path(folder), script, arguments
         self.losses = set()
         self.seconds = {}
 
@@ -45,7 +48,7 @@ class TorchBench:
 
     def step(self, row, node, *arguments, cached=False, command=None):
         """Runs the job, notes its first step's seconds under `row`, and checks that its losses are as ever."""
-        words = (*arguments, "--steps", "2")
+        words = (*arguments, *self.arguments, "--steps", "2")
         output = (
             node.kernelcache(*command, node.python, node.script, *words) if command else node.run(*words, cached=cached)
         )
@@ -160,8 +163,8 @@ def cpu_seconds():
     return usage.ru_utime + usage.ru_stime
 
 
-def bench_torch(folder, options, script):
-    bench = TorchBench(folder, script)
+def bench_torch(folder, options, job):
+    bench = TorchBench(folder, *job)
     bench.warm(options.rounds, *bench.cold(options.cold_rounds))
     if not options.no_peers:
         bench.peers()
@@ -209,7 +212,7 @@ def bench_compiles(folder, options, library, beside=()):
     rows.print(f"{library}'s own warm folder")
 
 
-JOBS = {name: partial(bench_torch, script=script) for name, script in TORCH_JOBS.items()}
+JOBS = {name: partial(bench_torch, job=job) for name, job in TORCH_JOBS.items()}
 JOBS |= {"jax": bench_jax, "warp": bench_warp, "triton": partial(bench_compiles, library="Triton")}
 JOBS["cupy"] = partial(bench_compiles, library="CuPy", beside=["tools/cupy_modules.py"])
 
