@@ -179,8 +179,12 @@ class Cache:
         `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
         CacheMissError instead.
         """
-        with settle(Claim(self._tiers, Request(_checked(key)))) as claim:
-            return claim.entry or claim.publish(build())
+        claim = Claim(self._tiers, Request(_checked(key)))
+        # Not `with`: an interrupt can land in a claim's `__enter__`, and skip its exit.
+        try:
+            return settle(claim).entry or claim.publish(build())
+        finally:
+            claim.release()
 
     def clear(self) -> None:
         """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""

@@ -62,8 +62,12 @@ class Client:
 
     def finish(self, claim: Claim, build: Callable[[], Entry]) -> Obtained:
         """Takes a claim from `begin` to its end, and calls `build` if nobody else has compiled it."""
-        with settle(claim):
+        # Not `with`: an interrupt can land in a claim's `__enter__`, and skip its exit.
+        try:
+            settle(claim)
             return Obtained(claim.entry, False) if claim.entry else Obtained(claim.publish(build()), True)
+        finally:
+            claim.release()
 
     def obtain(self, request: Request, build: Callable[[], Entry]) -> Obtained:
         """Does what `Cache.get_or_compile` does."""

@@ -2,10 +2,10 @@
 
 import itertools
 import os
-import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import KERNEL, Entry
@@ -14,7 +14,9 @@ from kernelcache.events.event import Events, is_in_a_run
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import forks
+from kernelcache.support.locks import Flag
 from kernelcache.support.log import warn
+from kernelcache.support.threads import in_background
 
 _open: "weakref.WeakSet[OpenMiss]" = weakref.WeakSet()
 _compile_numbers = itertools.count(1)
@@ -34,7 +36,7 @@ class OpenMiss:
         # From the start of the compile until it has been reported.
         self._started: float | None = None
         self._number = 0
-        self._announcement: threading.Timer | None = None
+        self._ended = Flag()
         _open.add(self)
 
     def start(self) -> None:
@@ -44,11 +46,8 @@ class OpenMiss:
         # A run announces it instead, as a build tool may hide this process's output.
         if request.role == KERNEL and not is_in_a_run():
             message = slow_compiles.announcement(request.title, request.origin)
-            self._announcement = threading.Timer(slow_compiles.ANNOUNCE_SECONDS, warn, [message])
-            self._announcement.name, self._announcement.daemon = "kernelcache-announce", True
-            # No thread can start while the interpreter shuts down, or at the process's limit.
-            with suppress(RuntimeError):
-                self._announcement.start()
+            # The thread must not keep this miss from being dropped.
+            in_background(partial(_announce, message, self._ended), "announce")
         self._started = time.perf_counter()
 
     def seconds(self) -> float:
@@ -57,11 +56,10 @@ class OpenMiss:
 
     def report(self, outcome: str, *, seconds: float = 0.0, reason: str = "", entry: Entry | None = None) -> None:
         """Emits the event, unless it has been emitted. A forked child leaves that to its parent."""
+        self._ended.set()
         if self._started is None or self._process != os.getpid():
             return
         self._started = None
-        if self._announcement:
-            self._announcement.cancel()
         event = self._request.event(outcome, seconds=seconds, reason=reason)
         if entry:
             event = event._replace(name=entry.name, origin=entry.origin, id=entry.id, target=entry.target)
@@ -95,6 +93,11 @@ def bypass_all_of(origin: str, reason: str) -> None:
     with suppress(RuntimeError):
         for miss in list(_open):
             miss.bypass_if_of(origin, reason)
+
+
+def _announce(message: str, ended: Flag) -> None:
+    if not ended.wait(slow_compiles.ANNOUNCE_SECONDS):
+        warn(message)
 
 
 def _release_all() -> None:

@@ -1,13 +1,13 @@
 """Counters, for this process and summed over all that use a folder."""
 
 import os
-import threading
 from typing import NamedTuple
 
 from kernelcache.entries.versions import VERSIONS
 from kernelcache.events.slots import SlotFile
 from kernelcache.settings.folder import Folder
 from kernelcache.support import forks
+from kernelcache.support.locks import Lock
 
 # A slot holds these in this order, so new ones go at the end.
 COUNTERS = {
@@ -94,7 +94,7 @@ class Counters:
 
 
 # Re-entrant, as a signal handler may count too.
-_mutex = threading.RLock()
+_mutex = Lock()
 _counters: dict[Folder | None, Counters] = {}
 _slot_files: dict[str, SlotFile] = {}
 # The files that were used last, in that order. A process that goes through many folders closes the others.

@@ -241,7 +241,9 @@ def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path
         import cuda.pathfinder
         cuda.pathfinder.find_nvidia_header_directory = lambda _: sys.argv[2]
     count = len(everything())
-    print(json.dumps([cupy.__file__, kc.stats().disk_hits / count, "libnvrtc" in open("/proc/self/maps").read()]))
+    # Where cuBLAS is installed, more of cupyx imports, and two of its modules come twice.
+    hits = kc.stats().disk_hits / (count - kc.stats().memory_hits)
+    print(json.dumps([cupy.__file__, hits, "libnvrtc" in open("/proc/self/maps").read()]))
     """
     cold, _ = run(CHILD + code, UFUNC, env={"PYTHONPATH": ROOT / "tools"})
     warm, _ = run(

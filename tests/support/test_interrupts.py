@@ -105,6 +105,25 @@ def test_short_lived_pools_end():
     assert interrupted(code) == ([1, 2], "")
 
 
+def test_misses_leave_no_entry_locked_and_uploads_go_on(folder, tmp_path):
+    (remote := tmp_path / "remote").mkdir()
+    code = """
+    from kernelcache.storage.local import compile_lock
+    cache, names = kc.Cache(), itertools.count()
+    def step():
+        name = next(names)
+        assert cache.get_or_compile(key(name), lambda: binary(name)).binary == binary(name)
+    def check():
+        assert not locked_files() and not compile_lock._held, traceback.print_exception(caught[-1])
+    step()
+    interrupt(step, 500, 0.005, check)
+    elsewhere(lambda: cache.get_or_compile(key("last"), lambda: b"last"))
+    """
+    assert interrupted(code, env={"KERNELCACHE_REMOTE": remote})[1] == ""
+    fresh = {"KERNELCACHE_REMOTE": remote, "KERNELCACHE_DIR": tmp_path / "fresh"}
+    assert run("print(json.dumps(key('last') in kc.Cache()))", env=fresh)[0]
+
+
 def test_fetches_leave_no_entry_locked(folder, tmp_path):
     (remote := tmp_path / "remote").mkdir()
     code = """

@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 else:
     tempfile = late("tempfile")
 
+# A Python that was built for an old glibc, as conda-forge's is, has no `os.memfd_create`.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -115,11 +119,13 @@ def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
     """Loads a library. The loader answers a known path with the earlier library, so each path spells its digest."""
     try:
         with forks.no_fork():
-            if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+            if not (hasattr(_LIBC, "memfd_create") and os.path.isdir("/proc/self/fd")):
                 with tempfile.NamedTemporaryFile(prefix=f"kernelcache-{digest:032x}-", suffix=".so") as file:
                     return _write_and_open(file, binary, file.name)
             # A file in memory needs no free disk, and no folder that allows execution.
-            with open(os.memfd_create("kernelcache"), "wb") as file:
+            if (descriptor := _LIBC.memfd_create(b"kernelcache", _MFD_CLOEXEC)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            with open(descriptor, "wb") as file:
                 detours = f"{digest:0128b}".replace("1", "./").replace("0", "/")
                 return _write_and_open(file, binary, f"/proc/self/fd/{detours}{file.fileno()}")
     except OSError as error:

@@ -7,7 +7,6 @@ and for every other use, so `dtype is np.float32` holds as before.
 
 import dis
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
@@ -22,12 +21,13 @@ from kernelcache.jitting.tracing.functions.creation import CONVERSIONS, holds_tr
 from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.tracer import call_function
 from kernelcache.support import forks
+from kernelcache.support.locks import Lock
 
 R = TypeVar("R")
 
 _SCALAR_TYPES = frozenset({*TYPES, "bool_", "int_", "intp", "single", "double", "half"})
 _CONVERTERS = _SCALAR_TYPES.union(CONVERSIONS)
-_rebinding = threading.Lock()
+_rebinding = Lock()
 
 
 class _StandIn(ModuleType):
