@@ -68,7 +68,7 @@ else:
 
 _imports.import_all_if_root()
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ArgumentError",

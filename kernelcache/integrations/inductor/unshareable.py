@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from kernelcache.cache.client import client_of
+from kernelcache.integrations import registry
 from kernelcache.integrations.common import Uncacheable
-from kernelcache.support.imports import import_now
 
 _STARTED = time.time()
 
@@ -24,16 +24,11 @@ def of_code(graph: Any) -> str:
 
 def check_kernels(graph: Any) -> None:
     """Raises Uncacheable if a Triton kernel that travels in a graph may not have been built as its key says."""
+    # Triton's adapter sees to that, where it is at work.
+    if registry.is_on("triton") and not client_of(None).is_closed("triton"):
+        return
     for kernel in getattr(graph._triton_bundle, "kernel_artifacts", ()):
-        for artifact in kernel.artifacts:
-            if artifact.filename.startswith("__grp__") and not _is_of_known_origin(kernel, artifact.filename):
-                raise Uncacheable("it holds a kernel that Triton's own folder had already")
-
-
-def _is_of_known_origin(kernel: Any, group_file: str) -> bool:
-    """Whether a Triton kernel was built while this job ran, or is in the cache."""
-    folder = sys.modules["torch._inductor.runtime.cache_dir_utils"].triton_cache_dir(kernel.device)
-    if os.path.getmtime(os.path.join(folder, kernel.kernel_hash, group_file)) >= _STARTED:
-        return True
-    triton_entries = import_now("kernelcache.integrations.triton.entries")
-    return client_of(None).holds(triton_entries.key_of(kernel.kernel_hash, group_file.removeprefix("__grp__")))
+        folder = sys.modules["torch._inductor.runtime.cache_dir_utils"].triton_cache_dir(kernel.device)
+        paths = (os.path.join(folder, kernel.kernel_hash, each.filename) for each in kernel.artifacts)
+        if min(map(os.path.getmtime, paths), default=_STARTED) < _STARTED:
+            raise Uncacheable("it holds a kernel that Triton's own folder had already")
