@@ -36,7 +36,7 @@ def lines_of(module: Any, values: Values, *, is_traced: bool) -> Iterator[str]:
     for path, part in module.named_modules():
         if isinstance(part, torch.fx.GraphModule):
             prefix = f"{path}." if path else ""
-            yield from _notes(f"{prefix}graph", part.meta, values)
+            yield from _notes(f"{prefix}graph", part.meta or {}, values)
             for number, node in enumerate(part.graph.nodes):
                 # A name may be that of the user's variable, which torch can leave out of its key.
                 yield from _lines_of_node(f"{prefix}node{number}", node, part, values, is_traced)
