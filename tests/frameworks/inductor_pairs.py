@@ -6,11 +6,13 @@ runs one side of every pair in a group, and prints the results. It knows nothing
 """
 
 import contextlib
+import enum
 import functools
 import json
 import math
 import os
 import sys
+import types
 from unittest import mock
 
 import torch
@@ -24,7 +26,7 @@ from torch._inductor.fx_passes import post_grad
 from torch.distributed._functional_collectives import all_gather_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -191,6 +193,40 @@ def python_that_tracing_runs(second):
     return [result.mean().item() for result in results]
 
 
+@pair("inputs")
+def graph_that_is_retained(second):
+    """The backward graph overwrites what was saved for it, unless the first pass retains that."""
+    sums = []
+    for has_autograd_entry in (True, False):
+        torch._dynamo.reset()
+        x = torch.ones(2, 2, requires_grad=True)
+        with torch._functorch.config.patch(enable_autograd_cache=has_autograd_entry):
+            result = run(lambda x: (x @ x).square() @ x, x)
+            for retains in (True, False) if second else (False,):
+                result.backward(torch.ones(2, 2), retain_graph=retains)
+        sums.append(x.grad.sum().item())
+    return sums
+
+
+@pair("inputs")
+def handlers_that_loss_parallel_installs(second):
+    with as_rank(0) as mesh, loss_parallel() if second else contextlib.nullcontext():
+        scores = DTensor.from_local(torch.zeros(1, 3), mesh, [Shard(1)])
+        return run(lambda x: x.log_softmax(1), scores).to_local().shape[1]
+
+
+@pair("inputs")
+def layout_that_a_custom_op_is_given(second):
+    @torch.library.custom_op("inductor::second_in_memory", mutates_args=())
+    def second_in_memory(x: torch.Tensor) -> torch.Tensor:
+        return x.as_strided((), (), 1).clone()
+
+    second_in_memory.register_fake(lambda x: x.new_empty(()))
+    if second:
+        lowering.make_fallback(second_in_memory._opoverload, lowering.require_contiguous, warn=False)
+    return run(lambda x: second_in_memory(x.t()), torch.tensor([[0.0, 1], [2, 3]])).item()
+
+
 @pair("compiler")
 def lowering_on_the_first_node(second):
     with contextlib.nullcontext() if second else lowering_of_sine(lambda x: lowering.lowerings[aten.add](x, 7.0)):
@@ -311,6 +347,91 @@ def kernel_in_python(second):
             aten.sin.default.py_impl(torch._C.DispatchKey.AutogradCPU)(lambda x: x + math.floor(3.5))
         result = sine_of_zero()
     aten.sin.default._dispatch_cache.clear()
+    return result
+
+
+def square_of_ones():
+    """Gives 2, unless the job has changed what a matrix product is. It needs no C++."""
+    return run(lambda x: x @ x, torch.ones(2, 2))[0, 0].item()
+
+
+@contextlib.contextmanager
+def product_as(function):
+    decomposition.fast_random_decomps.cache_clear()
+    with mock.patch.dict(decomposition.decompositions, {aten.mm.default: function}):
+        yield
+    decomposition.fast_random_decomps.cache_clear()
+
+
+class Scale(enum.Enum):
+    ONLY = 1
+
+    def value_now(self):
+        return GAIN
+
+
+@pair("compiler")
+def values_behind_a_module_an_enum_and_a_class_of_torchs(second):
+    global GAIN
+    GAIN, library, results = 2 + second, types.ModuleType("library"), []
+    library.__version__ = GAIN
+    for gain in (lambda: library.__version__, Scale.ONLY.value_now, lambda: CppOverrides.gain):
+        torch._dynamo.reset()
+        with (
+            mock.patch.object(CppOverrides, "gain", GAIN, create=True),
+            product_as(lambda x, y, gain=gain: torch.addmm(x, x, y, beta=0, alpha=gain())),
+        ):
+            results.append(square_of_ones())
+    return results
+
+
+@pair("compiler")
+def copy_of_the_decompositions_that_is_in_use(second):
+    if not second:
+        decomposition.select_decomp_table()[aten.mm.default] = lambda x, y: torch.addmm(x, x, y)
+    result = square_of_ones()
+    decomposition.fast_random_decomps.cache_clear()
+    return result
+
+
+@pair("compiler")
+def custom_op_that_a_decomposition_calls(second):
+    with torch.library._scoped_library("pairs", "FRAGMENT") as library:
+        library.define("product(Tensor x, Tensor y) -> Tensor")
+        library.impl("product", lambda x, y: torch.addmm(x, x, y, beta=1 + second), "CompositeImplicitAutograd")
+        with product_as(lambda x, y: torch.ops.pairs.product(x, y)):
+            return square_of_ones()
+
+
+class Marked(torch.nn.Module):
+    def forward(self, x):
+        return x @ x
+
+
+class Unmarked(Marked):
+    pass
+
+
+class OnlyInMarked(Replace):
+    def __call__(self, graph):
+        for node in graph.find_nodes(op="call_function", target=aten.mm.default):
+            if "Marked" in str(node.meta["nn_module_stack"]):
+                node.target, node.args = self.op, (node.args[0], *node.args)
+
+
+@pair("compiler")
+def pass_that_asks_where_a_node_came_from(second):
+    layer = Marked() if second else Unmarked()
+    with config.patch(post_grad_custom_post_pass=OnlyInMarked(aten.addmm.default)):
+        return run(lambda x: layer(x), torch.ones(2, 2))[0, 0].item()
+
+
+@pair("compiler")
+def default_of_torchs_function(second):
+    leaky_relu = torch.nn.functional.leaky_relu
+    usual, leaky_relu.__defaults__ = leaky_relu.__defaults__, (0.25 if second else 0.5, False)
+    result = run(lambda x: leaky_relu(x), -torch.ones(1)).item()
+    leaky_relu.__defaults__ = usual
     return result
 
 

@@ -182,8 +182,22 @@ def test_a_backward_graph_does_not_bring_along_a_setting_that_changed_after_the_
     """
     first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
     first.run("1")
-    assert "a setting changed between" in first.stderr
+    assert "size_asserts changed between" in first.stderr
     assert second.report().items() >= {"fxgraph_cache_hit": 1, "fxgraph_cache_miss": 1}.items()
+
+
+def test_what_dynamo_leaves_in_torchs_modules_is_no_patch(tmp_path):
+    code = """
+    layer = torch.nn.Linear(4, 4, bias=False)
+    # The break makes Dynamo compile Linear.forward as a frame of its own.
+    layer.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    torch.compile(lambda x: layer(x))(torch.ones(2, 4)).backward(torch.ones(2, 4))
+    report()
+    """
+    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
+    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
+    assert second.report()["autograd_cache_hit"] == 1
+    assert "Linear.forward (autograd)" in second.names()
 
 
 def test_torchs_switches_turn_the_adapter_off_too(tmp_path):

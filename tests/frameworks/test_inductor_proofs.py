@@ -24,6 +24,9 @@ RIGHT = {
         "default_of_a_custom_op": (1, 8),
         "shape_of_a_custom_ops_result": (8, 12),
         "python_that_tracing_runs": ([2, 2, 2], [4, 4, 4]),
+        "graph_that_is_retained": ([160, 160], [320, 320]),
+        "handlers_that_loss_parallel_installs": (6, 3),
+        "layout_that_a_custom_op_is_given": (1, 2),
     },
     "compiler": {
         "lowering_on_the_first_node": (7, 0),
@@ -39,12 +42,29 @@ RIGHT = {
         "table_that_a_back_end_passes": (0, 1),
         "kernel_in_the_dispatcher": (0, 3),
         "kernel_in_python": (0, 3),
+        "values_behind_a_module_an_enum_and_a_class_of_torchs": ([4, 4, 4], [6, 6, 6]),
+        "copy_of_the_decompositions_that_is_in_use": (3, 2),
+        "custom_op_that_a_decomposition_calls": (3, 4),
+        "pass_that_asks_where_a_node_came_from": (2, 3),
+        "default_of_torchs_function": (-0.5, -0.25),
     },
 }
 # A word of each reason for which the second program is retraced.
 RETRACED = {
-    "inputs": ["a float argument", "custom op pairs.shift", "custom op pairs.ones", "Python of power"],
-    "compiler": ["uses os", "aten::sin has a kernel that is not torch's", "torch does not cache it"],
+    "inputs": [
+        "a float argument",
+        "custom op pairs.shift",
+        "custom op pairs.ones",
+        "Python of power",
+        "_in_memory",
+    ],
+    "compiler": [
+        "uses os",
+        "aten::sin has a kernel that is not torch's",
+        "torch does not cache it",
+        "pairs.product",
+        "nn_module_stack",
+    ],
 }
 
 
@@ -64,4 +84,7 @@ def test_each_of_two_programs_with_one_key_gets_its_own_result_and_is_then_warm(
     events = json.loads((tmp_path / "report").read_text())["events"]
     reasons = [each["reason"] for each in events if each["outcome"] == "retraced"]
     assert all(any(word in reason for reason in reasons) for word in RETRACED[group]), reasons
-    assert all(any(word in reason for word in (*RETRACED[group], "is not shared")) for reason in reasons), reasons
+    assert all(
+        any(word in reason for word in (*RETRACED[group], "is not shared", "autograd_function_apply", "function power"))
+        for reason in reasons
+    ), reasons

@@ -90,7 +90,7 @@ def details_of(lines: list[str], facts: Mapping[str, str]) -> dict[str, str]:
 def settings_in(lines: list[str]) -> dict[str, str]:
     """Returns the hash of each of torch's lines that is about the process, and not about the graph."""
     parsed = filter(None, (re.match(_LINE, line) for line in lines))
-    return {f"{each[2]}[{each[3]}]": each[1] for each in parsed if each[2] not in _OF_THE_GRAPH}
+    return {".".join(filter(None, each.group(2, 3))): each[1] for each in parsed if each[2] not in _OF_THE_GRAPH}
 
 
 def _is_decorator(code: CodeType) -> bool:

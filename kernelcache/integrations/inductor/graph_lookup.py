@@ -24,6 +24,7 @@ class GraphLookup:
 
     # Whether AOTAutograd has traced the graph.
     is_traced: bool
+    is_backward = False
 
     def __init__(self, key: str, kind: str, lines: Callable[[], list[str]], proof_id: str = "") -> None:
         self.key = key
@@ -47,7 +48,7 @@ class GraphLookup:
     def prove(self, module: Any, inputs: Any) -> None:
         """Gathers the facts that decide its compile, or notes which of them cannot be known."""
         try:
-            self.proof = Proof(module, inputs, is_traced=self.is_traced)
+            self.proof = Proof(module, inputs, is_traced=self.is_traced, is_backward=self.is_backward)
             self.proof_id = self.proof.id
         except Uncacheable as reason:
             self.doubt = str(reason)
@@ -132,6 +133,7 @@ class FxLookup(GraphLookup):
 
     def __init__(self, key: str, lines: list[str], *, is_backward: bool, proof_id: str = "") -> None:
         super().__init__(key, "backward" if is_backward else "forward", lines.copy, proof_id)
+        self.is_backward = is_backward
         # Torch puts this very list into the AOTAutograd entry that has the graph.
         self.lines = lines
 
@@ -162,6 +164,11 @@ class FxLookup(GraphLookup):
                 self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared)
         except Uncacheable as reason:
             self._claim.retrace(str(reason))
+
+    def abandon(self) -> None:
+        """Ends a miss whose compile has failed."""
+        if self.is_compiling and self._claim:
+            self._claim.release()
 
     def _never_share(self, claim: Claim, reason: str) -> None:
         """Also notes that no node can share this graph, so that strict mode lets the others compile it."""
@@ -228,8 +235,8 @@ class AutogradLookup(GraphLookup):
             self.step_down("torch could not save it")
         elif len(proven) < len(graphs):
             self.step_down(_lacks(graphs[-1]))
-        elif not _are_under_the_same_settings(proven[0], proven[-1]):
-            self.step_down("a setting changed between its forward and its backward pass")
+        elif changed := _changes_between(proven[0], proven[-1]):
+            self.step_down(f"{changed[0]} changed between its forward and its backward pass")
         else:
             proofs = {each.key: each.proof_id for each in proven}
             needs = conditions.of_autograd(entry, proofs, self.proof.modules)
@@ -244,8 +251,8 @@ def _lacks(graph: FxLookup | None) -> str:
     return f"its graph {graph.name} is not shared" if graph else "one of its graphs is not shared"
 
 
-def _are_under_the_same_settings(forward: FxLookup, backward: FxLookup) -> bool:
-    """A hit loads both graphs at once, so it must not get a backward graph that shows what the first job did later."""
+def _changes_between(forward: FxLookup, backward: FxLookup) -> list[str]:
+    """Names the settings that differ. A hit loads both graphs at once, and must not bring the first job's along."""
     first, second = (describing.settings_in(each.lines) for each in (forward, backward))
-    is_the_same = all(first[name] == second[name] for name in first.keys() & second.keys())
-    return is_the_same and bool(forward.proof and backward.proof and forward.proof.has_state_of(backward.proof))
+    changed = sorted(name for name in first.keys() & second.keys() if first[name] != second[name])
+    return changed + (backward.proof.changes_since(forward.proof) if forward.proof and backward.proof else [])

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelcache.cache.client import client_of
 from kernelcache.integrations.common import faults_reported
-from kernelcache.integrations.inductor import describing, loaded, torch_state
+from kernelcache.integrations.inductor import describing, loaded, retaining, torch_state
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ORIGIN
@@ -60,6 +60,8 @@ def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwarg
             lookup.prove(gm, example_inputs)
             _thread.announced = lookup
             _thread.graphs.append(lookup)
+            if compile := compiles.current():
+                compile.at_end.append(lookup.abandon)
             if _thread.autograd:
                 _thread.autograd.graphs.append(lookup)
     return result
@@ -179,6 +181,8 @@ def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: 
         _written_by(lambda: cls._write_to_local_cache(lookup.key, entry.binary), None)
         if (found := find_among(entry.binary.__eq__))[0] is not None:
             lookup.hit(entry)
+            if isinstance(lookup, AutogradLookup):
+                retaining.allow_in(found[0])
             _follow(lookup)
             return found
         claim.reject("torch could not load it")

@@ -72,7 +72,7 @@ def _notes_on(name: str, tensor: Any, first_of: dict[object, str], values: Value
     if hasattr(tensor, "__tensor_flatten__"):
         yield type(tensor).__name__
         if mesh := getattr(tensor, "device_mesh", None):
-            yield f"{tensor.placements} in {values.text_of(mesh, name)}"
+            yield f"{[values.text_of(each, name) for each in tensor.placements]} in {values.text_of(mesh, name)}"
         return
     if tensor.layout != torch.strided:
         return

@@ -36,6 +36,7 @@ _CLASS_NOTES = re.compile(
     r"__(dict|weakref|doc|module|firstlineno|static_attributes|annotat\w+|orig_bases|parameters|slotnames)__"
     r"|__dataclass_\w+__|_abc_impl"
 )
+_MODULE_NOTES = re.compile(r"__(name|doc|package|loader|spec|path|file|cached|builtins)__")
 _CONTAINERS = (list, tuple, set, frozenset, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 _WITHOUT_EFFECT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
@@ -58,7 +59,7 @@ class Describer:
         # By id. The object is held, so that no other can take its id.
         self._done: dict[int, tuple[object, str]] = {}
         self._open: list[int] = []
-        # Every name that the code described so far uses.
+        # Every name and string that the code described so far uses.
         self.names: set[str] = set()
 
     def text_of(self, value: Any) -> str:
@@ -90,7 +91,12 @@ class Describer:
         if issubclass(kind, _WITHOUT_EFFECT + _DESCRIPTORS):
             return str(kind.__name__)
         if issubclass(kind, enum.Enum):
-            return f"{kind.__qualname__}.{value.name} = {self.text_of(value.value)}"
+            methods = [
+                {name: each for name, each in vars(base).items() if _is_a_method(each)}
+                for base in kind.__mro__
+                if not self._is_known(base, base.__module__)
+            ]
+            return self._hashed(f"{kind.__qualname__}.{value.name}", value.value, methods)
         return self._hashed(kind.__qualname__, *self._parts_of(value))
 
     def _parts_of(self, value: Any) -> tuple[object, ...]:
@@ -141,7 +147,7 @@ class Describer:
         if self._is_known(module, module.__name__):
             return module.__name__
         # Whoever is handed the module can read any name of it.
-        names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        names = {name: value for name, value in vars(module).items() if not _MODULE_NOTES.fullmatch(name)}
         return self._hashed(module.__name__, names)
 
     def _class(self, cls: type) -> str:
@@ -178,13 +184,13 @@ class Describer:
                 read[f"import {step.argval}"] = module or package
         yield from (item for item in read.items() if not item[0].startswith("import "))
         names = sorted({name for code in codes for name in code.co_names})
-        self.names.update(names)
+        self.names.update(names, (each for code in codes for each in code.co_consts if type(each) is str))
         for value in (*read.values(), *captured):
-            if issubclass(type(value), types.ModuleType):
+            if issubclass(type(value), types.ModuleType | type):
                 yield from self._attributes(value, names, seen=set())
 
     def _attributes(self, module: Any, names: list[str], seen: set[int]) -> Iterator[tuple[str, object]]:
-        """Yields those of a known module's names that hold a setting or a stranger, and not that module's own code."""
+        """Yields those names of a known module or class that hold a setting or a stranger, and not its own code."""
         self.text_of(module)
         if id(module) in seen or not self._is_own(module):
             return
@@ -195,7 +201,8 @@ class Describer:
             elif issubclass(type(value), (type, types.FunctionType, types.BuiltinFunctionType)) and self._is_own(value):
                 # That may refuse it. Its text is left out, as its module may not have been imported everywhere.
                 self.text_of(value)
-            else:
+                yield from self._attributes(value, names, seen) if issubclass(type(value), type) else ()
+            elif not (issubclass(type(module), type) and hasattr(type(value), "__get__")):
                 yield f"{module.__name__}.{name}", value
 
     def _names_in(self, module: Any, names: list[str]) -> Iterator[tuple[str, object]]:
@@ -243,6 +250,10 @@ def cell_content(cell: types.CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+def _is_a_method(value: object) -> bool:
+    return issubclass(type(value), types.FunctionType | property | staticmethod | classmethod)
 
 
 def _is_written_in_c(cls: type) -> bool:

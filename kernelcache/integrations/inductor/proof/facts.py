@@ -9,7 +9,16 @@ import torch
 
 from kernelcache.entries.key import digest
 from kernelcache.integrations.common import Uncacheable
-from kernelcache.integrations.inductor.proof import arguments, compiles, dispatcher, modules, nodes, process, ranks
+from kernelcache.integrations.inductor.proof import (
+    arguments,
+    compiles,
+    dispatcher,
+    modules,
+    nodes,
+    ownership,
+    process,
+    ranks,
+)
 from kernelcache.integrations.inductor.proof.values import Values
 from kernelcache.integrations.inductor.torch_state import setting
 
@@ -25,7 +34,7 @@ class Proof:
     `is_traced` says that it is for an FX graph, and not for an AOTAutograd entry.
     """
 
-    def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool) -> None:
+    def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool, is_backward: bool = False) -> None:
         if reason := ranks.reason_to_compile_together():
             raise Uncacheable(reason)
         if not is_traced:
@@ -33,18 +42,21 @@ class Proof:
         compiles.look_again()
         self._shape_env = shape_env = torch._inductor.codecache.FxGraphCache._get_shape_env()
         known = _symbols.setdefault(shape_env, {}) if shape_env else {}
-        values = Values()
+        values = Values(is_traced=is_traced)
         facts = {
             "arguments": list(arguments.lines_of(inputs, values)),
             "symbols": known.get(is_traced) or known.setdefault(is_traced, arguments.symbols_of(shape_env)),
-            "nodes": list(nodes.lines_of(getattr(module, "gm", module), values, is_traced=is_traced)),
             "switches": process.switches(),
-            "patches": list(_foreign_code(values)),
+            "patches": [*_foreign_code(values), *sorted(_stale_decompositions(values))],
             "stages": list(_stages(values, is_traced=is_traced)),
             "process": [*process.modes(values), *process.settings(values), *process.variables(), *process.versions()],
         }
-        added = (item for item in modules.foreign_code(added=True) if values.may_call(item[0].rpartition(".")[2]))
+        added = (item for item in modules.foreign_code(added=True) if values.is_named(item[0].rpartition(".")[2]))
         facts["patches"] += [f"{place}: {values.text_of(code, f'the code in {place}')}" for place, code in added]
+        facts["nodes"] = list(nodes.lines_of(getattr(module, "gm", module), values, is_traced=is_traced))
+        if is_backward:
+            # The graph may overwrite these. There are none if the first backward pass retains its graph.
+            facts["arguments"].append(f"donated: {torch._inductor.utils.get_donated_idxs() or []}")
         facts["device"] = list(process.devices(values.devices))
         # Foreign code can ask for the rank, and write it into any graph.
         facts["ranks"] = ranks.place() if values.is_distributed or values.has_foreign_code else []
@@ -58,10 +70,13 @@ class Proof:
         self._guards_before = len(shape_env.guards) if shape_env else 0
         self._collectives_before = ranks.collectives_so_far()
 
-    def has_state_of(self, other: "Proof") -> bool:
-        """Whether the compiler was the same for both, as far as it matters to a graph that has been traced."""
+    def changes_since(self, other: "Proof") -> list[str]:
+        """Names what has changed in the compiler, as far as it matters to a graph that has been traced."""
+        changed = {line.partition(": ")[0] for line in {*self._state} ^ {*other._state}}
         both = self.modules.keys() & other.modules.keys()
-        return self._state == other._state and all(self.modules[name] == other.modules[name] for name in both)
+        return sorted(
+            changed | {name for name in both if self.modules[name].rstrip("?") != other.modules[name].rstrip("?")}
+        )
 
     def doubt_after_compile(self) -> str:
         """Says what the compile has done that a hit would not do, or returns "" if there is nothing."""
@@ -92,6 +107,17 @@ def _foreign_code(values: Values) -> Iterator[str]:
     for place, code in (*modules.foreign_code(), *dispatcher.foreign_python_kernels()):
         values.has_foreign_code = True
         yield f"{place}: {values.text_of(code, f'the code in {place}')}"
+
+
+def _stale_decompositions(values: Values) -> Iterator[str]:
+    """Yields where the table that Inductor uses differs from the one that is registered. It copies that only once."""
+    module = torch._inductor.decomposition
+    registered, in_use = module.decompositions | module.extra_random_decomps, module.select_decomp_table()
+    for op in () if in_use is module.decompositions else registered.keys() | in_use.keys():
+        old, new = in_use.get(op), registered.get(op)
+        # What torch's later imports register is missing there too, in a cold process alone.
+        if old is not new and (old is not None or ownership.foreign_code_in(new) is not None):
+            yield f"the decomposition in use for {op}: {values.text_of(old, f'the decomposition of {op}')}"
 
 
 def _stages(values: Values, *, is_traced: bool) -> Iterator[str]:

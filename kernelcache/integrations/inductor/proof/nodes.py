@@ -12,11 +12,15 @@ from kernelcache.integrations.inductor.proof import arguments, ownership, ranks
 from kernelcache.integrations.inductor.proof.captured import PLAIN
 from kernelcache.integrations.inductor.proof.values import Values
 
-# What a node or a graph notes of where it came from, or of results that follow from its arguments.
+# What a node notes of where it came from. Torch's own code puts these only into comments and names.
+_ORIGIN_NOTES = (
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "fwd_source_fn_stack"),
+    *("from_node", "seq_nr", "torch_fn", "original_aten", "desc"),
+)
+# The others follow from the graph's text and its arguments, or count the process's earlier work.
 _HARMLESS_NOTES = frozenset(
     (
-        *("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "fwd_source_fn_stack"),
-        *("from_node", "seq_nr", "torch_fn", "original_aten", "creation_timestamp", "mutation_region_id", "desc"),
+        *(*_ORIGIN_NOTES, "creation_timestamp", "mutation_region_id"),
         *("val", "example_value", "tensor_meta", "tensor_dict", "grapharg", "eager_input_vals", "unbacked_bindings"),
         *("dynamo_flat_name_to_original_fqn", "dynamo_compile_id", "backend_id", "ac_graph_id", "partitioner_tag"),
         *("is_gradient_acc", "is_wrapped", "user_cache_hash", "_dynamo_source", "graph_signature"),
@@ -31,8 +35,11 @@ _KERNEL_SETTINGS = ("keys", "restore_value", "reset_to_zero")
 def lines_of(module: Any, values: Values, *, is_traced: bool) -> Iterator[str]:
     """Yields a line for each node that has more to it than its text.
 
-    `is_traced` says that AOTAutograd has traced the graph. Until then it may call Python that no key covers.
+    `is_traced` says that AOTAutograd has traced the graph. Until then it may call Python that no key covers. `values`
+    must have described the compiler's foreign code already.
     """
+    if note := next(filter(values.is_named, _ORIGIN_NOTES), None):
+        raise Uncacheable(f"foreign code in the compiler reads {note}, which torch's key leaves out")
     for path, part in module.named_modules():
         if isinstance(part, torch.fx.GraphModule):
             prefix = f"{path}." if path else ""
@@ -56,11 +63,7 @@ def _lines_of_node(name: str, node: Any, owner: Any, values: Values, is_traced: 
     called = [node.target] if node.op == "call_function" else []
     for each in (*called, *_leaves((node.args, node.kwargs))):
         if ownership.is_custom_op(each):
-            if not is_traced:
-                raise Uncacheable(
-                    f"torch's key does not cover the Python of the custom op {each}, such as its backward"
-                )
-            yield f"{name}: {values.text_of(each, f'the custom op {each}')} gives {[*map(_layout_of, results)]}"
+            yield f"{name}: {values.custom_op(each, has_results=True)} gives {[*map(_layout_of, results)]}"
         elif isinstance(each, ownership.OPS):
             values.is_distributed |= ranks.is_collective(each)
         elif callable(each) and not isinstance(each, torch.fx.Node):

@@ -16,7 +16,7 @@ OPS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 NAMESPACES = frozenset(
     (
         *("aten", "prim", "prims", "rngprims", "debugprims", "inductor", "inductor_prims", "higher_order"),
-        *("profiler", "streams", "export", "flex_lib", "torch_attn", "_native", "sparse"),
+        *("profiler", "streams", "export", "flex_lib", "torch_attn", "_native"),
         *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
         *("_dtensor", "device_mesh", "fsdp", "symm_mem"),
         *("mkl", "mkldnn", "onednn", "quantized", "_quantized", "quantized_decomposed"),
@@ -60,8 +60,21 @@ def is_custom_op(value: object) -> bool:
     if isinstance(value, torch._ops.HigherOrderOperator):
         return not is_torchs(type(value))
     overloads = getattr(value, "overloadpacket", value) if isinstance(value, OPS) else None
-    is_op = isinstance(overloads, torch._ops.OpOverloadPacket)
-    return is_op and overloads._qualified_op_name.partition("::")[0] not in NAMESPACES  # type: ignore[union-attr]
+    if not isinstance(overloads, torch._ops.OpOverloadPacket):
+        return False
+    name = overloads._qualified_op_name
+    # A job can define an op in one of torch's namespaces too.
+    is_own_namespace = name.partition("::")[0] in NAMESPACES
+    return not is_own_namespace or (not name.startswith("aten::") and foreign_code_in(fake_of(name)) is not None)
+
+
+def fake_of(name: str) -> Any:
+    """Returns the Python function that has been registered to give an op's fake results, or None."""
+    if defined := torch._library.custom_ops.OPDEFS.get(name):
+        return defined._abstract_fn or defined._init_fn
+    entry = torch._library.simple_registry.singleton._data.get(name)
+    kernel = entry and entry.fake_impl.kernel
+    return kernel.func if kernel else None
 
 
 def foreign_code_in(value: Any, seen: set[int] | None = None) -> Any:

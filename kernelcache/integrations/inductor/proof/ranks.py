@@ -46,6 +46,8 @@ def text_of(value: Any) -> str:
     if not torch.distributed.is_available():
         return ""
     if issubclass(type(value), torch.distributed.ProcessGroup):
+        if value not in _groups():
+            raise Uncacheable("it holds a process group that has been destroyed")
         return f"{value.group_name}: {_abridged(torch.distributed.get_process_group_ranks(value))}"
     if issubclass(type(value), torch.distributed.DeviceMesh):
         with torch.utils._python_dispatch._disable_current_modes():

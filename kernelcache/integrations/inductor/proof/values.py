@@ -9,14 +9,14 @@ import torch
 
 from kernelcache.entries.key import digest
 from kernelcache.integrations.common import Uncacheable
-from kernelcache.integrations.inductor.proof import modules, ownership, ranks
+from kernelcache.integrations.inductor.proof import modules, ownership, ranks, search
 from kernelcache.integrations.inductor.proof.captured import Describer
 
 _NAMED_BY_THEIR_TEXT = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.qscheme)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # What these of torch's functions return is not settled by their arguments.
 _READS_THE_OUTSIDE = re.compile(r"load|from_file|rand(n|int|perm)?(_like)?|(initial_)?seed|mem_get_info|memory_\w+")
-# Under these tags an op gets the strides that it was traced with, so its traced results are all that can come of it.
+# Under any other tag an op gets the strides that it was traced with, and so gives the results that it gave then.
 _OTHER_STRIDES = ("flexible_layout", "needs_contiguous_strides")
 _MAX_ELEMENTS = 1 << 20
 
@@ -24,7 +24,9 @@ _MAX_ELEMENTS = 1 << 20
 class Values:
     """Describes the values of one graph's compile, and notes what they depend on."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_traced: bool = True) -> None:
+        """`is_traced` says that AOTAutograd has done its part."""
+        self._is_traced = is_traced
         self._describer = Describer(ownership.is_torchs, self._special)
         self.has_foreign_code = False
         # Whether the graph has a collective, a DTensor or a mesh.
@@ -39,22 +41,28 @@ class Values:
         except Uncacheable as reason:
             raise Uncacheable(f"{place} cannot be described: {reason}") from None
 
-    def may_call(self, method: str) -> bool:
-        """Whether any code described so far has a name."""
-        return method in self._describer.names
+    def is_named(self, name: str) -> bool:
+        """Whether any code described so far has a name, as an attribute or as a string."""
+        return name in self._describer.names
 
     def _special(self, value: Any) -> str | None:
         kind = type(value)
         if issubclass(kind, _NAMED_BY_THEIR_TEXT + _SYMBOLS) or _is_sympys(kind):
             return str(value)
         if issubclass(kind, ownership.OPS):
-            return self._op(value)
+            return self._op_in_code(value)
+        if value is torch.ops:
+            # It has a namespace only once that has been asked for.
+            for namespace in {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}:
+                getattr(value, namespace)
+        if kind.__module__.endswith(("tensor.placement_types", "_C._distributed")) and ownership.is_torchs(kind):
+            return repr(value)
         if issubclass(kind, torch.Tensor):
             return _tensor(value)
         if text := ranks.text_of(value):
             self.is_distributed = True
             return text
-        if modules.is_torchs_table(value):
+        if search.is_torchs_table(value):
             return f"torch's {kind.__name__}"
         if value is getattr(sys.modules.get("torch._dynamo.utils"), "counters", None):
             return "torch's counters"
@@ -67,41 +75,43 @@ class Values:
         _refuse_ways_out(value)
         return None
 
-    def _op(self, op: Any) -> str:
-        """Names one of torch's ops. A custom one is described by all that Inductor can learn of it."""
-        if not ownership.is_custom_op(op):
-            self.is_distributed |= ranks.is_collective(op)
-            return str(op)
+    def custom_op(self, op: Any, *, has_results: bool) -> str:
+        """Describes a custom op by all that Inductor can learn of it.
+
+        `has_results` says that the caller describes its fake results, for the inputs that it is given.
+        """
+        if not self._is_traced:
+            raise Uncacheable(f"torch's key does not cover the Python of the custom op {op}, such as its backward")
         if isinstance(op, torch._ops.HigherOrderOperator):
             raise Uncacheable(f"it has the higher-order op {op.name()}, which is not torch's")
         packet = getattr(op, "overloadpacket", op)
         overloads = [getattr(packet, name) for name in packet.overloads()]
-        described = [f"{each._schema} {sorted(map(str, each.tags))}" for each in overloads]
-        entries = [(table, entry) for each in overloads for table, entry in _registered_for(each)]
+        entries = modules.registered_for(op)
         self.has_foreign_code |= bool(entries)
-        return f"{op} {digest(repr((described, self._describer.text_of(entries))).encode())[5:21]}"
+        if entries or not has_results or any(map(_takes_other_strides, overloads)):
+            entries += [("fake", _fake_of(each)) for each in overloads]
+        schemas = [f"{each._schema} {sorted(map(str, each.tags))}" for each in overloads]
+        return f"{op} {digest(repr((schemas, self.text_of(entries, f'the custom op {op}'))).encode())[5:21]}"
+
+    def _op_in_code(self, op: Any) -> str:
+        """Describes an op that some code can put into a graph."""
+        if ownership.is_custom_op(op):
+            return self.custom_op(op, has_results=False)
+        self.is_distributed |= ranks.is_collective(op)
+        return str(op)
 
 
-def _registered_for(op: Any) -> list[tuple[str, object]]:
-    """Lists what Inductor's tables have for a custom op, but for what Inductor itself adds at the op's first use."""
-    lowering = sys.modules["torch._inductor.lowering"]
-    tables = {
-        "lowering": lowering.lowerings,
-        "user's lowering": getattr(lowering, "user_lowerings", {}),
-        "decomposition": sys.modules["torch._inductor.decomposition"].decompositions,
-    }
-    found = [(name, table[op]) for name, table in tables.items() if op in table]
-    found = [(name, entry) for name, entry in found if not getattr(entry, "_is_fallback_handler", False)]
-    if ownership.foreign_code_in(constraint := lowering._maybe_layout_constraints.get(op)) is not None:
-        found.append(("layout constraint", constraint))
+def _takes_other_strides(op: Any) -> bool:
     default = torch._functorch.config.custom_op_default_layout_constraint
-    if default in _OTHER_STRIDES or any(tag.name in _OTHER_STRIDES for tag in op.tags):
-        fakes = torch._library.simple_registry.singleton.find(op._name).fake_impl
-        custom = torch._library.custom_ops.OPDEFS.get(op._name)
-        if not (fake := custom._abstract_fn if custom else fakes.kernel and fakes.kernel.func):
-            raise Uncacheable(f"{op} takes any strides, and its fake results come from native code")
-        found.append(("fake", fake))
-    return found
+    return default in _OTHER_STRIDES or any(tag.name in _OTHER_STRIDES for tag in op.tags)
+
+
+def _fake_of(op: Any) -> object:
+    """Returns what gives a custom op's fake results. Raises Uncacheable if tracing may run other code of it."""
+    fake = ownership.fake_of(op._name)
+    if fake is None or op.py_kernels or op._can_decompose():
+        raise Uncacheable(f"the code that traces the custom op {op} cannot be read")
+    return fake
 
 
 def _tensor(tensor: Any) -> str:
