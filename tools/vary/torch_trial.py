@@ -1,5 +1,6 @@
 """One process of torch_settings.py: `torch_trial.py RESULTS WITHOUT store | as-started | try CHANGES`."""
 
+import gc
 import json
 import os
 import re
@@ -42,6 +43,10 @@ def on_the_cpu():
 
 def on_the_gpu():
     fake_torch_gpu.compile_for_the_gpu(lambda x, w: ((x @ w).exp() + 1).sum(), (512, 512), (512, 512))
+
+
+def smallest():
+    torch.compile(lambda x: x @ x)(torch.ones(2, 2))
 
 
 def leave_out_of_proofs(pattern):
@@ -104,7 +109,11 @@ def try_change(name, change):
         write(name, *verdict_of(lambda: PAIRS[name](True), strict=False))
     else:
         change()
-        write(name, *verdict_of(on_the_cpu, on_the_gpu))
+        # A setting or a variable that is in this graph's key is in every graph's, so the others need not be traced.
+        if name.startswith(("setting", "variable")) and verdict_of(smallest)[0] == "missed" and not comparisons:
+            write(name, "missed", "")
+        else:
+            write(name, *verdict_of(on_the_cpu, on_the_gpu))
 
 
 warnings.simplefilter("ignore")
@@ -115,6 +124,7 @@ fake_torch_gpu.plug_in("A card")
 if task == "store":
     on_the_cpu()
     on_the_gpu()
+    smallest()
     write(*torch_changes.all_changes(), *PAIRS)
 elif task == "as-started":
     write("", *verdict_of(on_the_cpu, on_the_gpu))
@@ -123,8 +133,11 @@ else:
     with torch._inductor.config.patch(fx_graph_cache=False):
         on_the_cpu()
         on_the_gpu()
+    torch._inductor.codecache.torch_key()
     torch._dynamo.reset()
     changes = torch_changes.all_changes()
+    # A collection in a fork would copy the whole heap.
+    gc.freeze()
     for each in json.loads(given[0]):
         if not in_a_fork(lambda each=each: try_change(each, changes.get(each, bool))):
             write(each, "refused", "the process has ended")

@@ -30,7 +30,7 @@ _VARIABLE = re.compile(
 )
 # These say where files go, what is logged or how the job is run. So does any whose value is a path.
 _HARMLESS_VARIABLE = re.compile(
-    r".*(_DIR|_HOME|_PATH|_VERSION|_ALLOC_CONF|_CACHE|_JOB_\w+|_BUILD_\w+|_VERBOSE|_LOG|_LOGS|_LOG_?LEVEL|_LOGS?_\w+)"
+    r".*(_DIR|_HOME|_PATH|_VERSION|_ALLOC_CONF|(?<!AUTOTUNE_LOCAL)(?<!AUTOTUNE_REMOTE)_CACHE|_JOB_\w+|_BUILD_\w+|_VERBOSE|_LOG|_LOGS|_LOG_?LEVEL|_LOGS?_\w+)"
     r"|TORCH_(NCCL|GLOO|FR|DIST|DISTRIBUTED|SHOW|SYMM_?MEM|FORCE|CUDA_ARCH|COMPILE_STICKY|ALLOW_UNSAFE)\w*"
     r"|TORCH_(D?TRACE|WARM_POOL|CUSTOM_PYTHONPATH|DISABLE_ADDR2LINE|SYMBOLIZE_MODE|DEVICE_BACKEND_AUTOLOAD)"
     r"|PYTORCH_(TEST|TUNABLEOP|NVML|NO_CUDA_MEMORY|ENABLE_MPS|TRANSFORMERS|PRETRAINED|LIGHTNING)\w*"
@@ -40,11 +40,11 @@ _HARMLESS_VARIABLE = re.compile(
 _HARMLESS_SETTING = re.compile(
     r"(log|repro|skip|error_on|fail_on|extended_debug|report)_\w+|\w*(_limit|_limit_hit|_pgo|profile|profiler|_dir)"
     r"|verbose|suppress_errors|debug_dir_root|pt2_compile_id_prefix|run_gc_after_compile|job_id|pgo_extra_\w+"
-    r"|\w*(logging_functions|logger_methods|traceable_tensor_subclasses|_(allow|ignore)list)|_save_config_ignore"
+    r"|\w*(logging_functions|logger_methods|traceable_tensor_subclasses|_module_\w+list)|_save_config_ignore"
     r"|(enable|strict)_(remote_)?autograd_cache"
 )
-# Of Inductor's settings that hold code, these act only on a finished graph or on a log.
-_AFTER_THE_COMPILE = ("cudagraph_policy", "trace.")
+# Of the settings that Inductor leaves out of its key, these act only on a finished graph, a log or its workers.
+_HARMLESS_IN_INDUCTOR = re.compile(r"cudagraph_policy|trace\..*|.*_dir|compile_threads|worker_\w+|fx_graph_\w*cache")
 # They tell one card from another of the same model.
 _IDENTIFIERS = re.compile(r"_\w+|l?u?uid|pci_\w+|is_multi_gpu_board")
 
@@ -68,21 +68,18 @@ def modes(values: Values) -> Iterator[str]:
 
 
 def settings(values: Values) -> Iterator[str]:
-    """Yields the settings that are not at their defaults. Of Inductor's, torch's key has all but the code in them."""
+    """Yields the settings that are not at their defaults. Torch's key has most of Inductor's, but not code."""
     config_class = torch.utils._config_module.ConfigModule
     configs = {name: each for name, each in list(sys.modules.items()) if issubclass(type(each), config_class)}
     for module, config in sorted(item for item in configs.items() if item[0].startswith("torch.")):
-        is_in_the_key = module == "torch._inductor.config"
+        is_inductors = module == "torch._inductor.config"
+        harmless = _HARMLESS_IN_INDUCTOR if is_inductors else _HARMLESS_SETTING
         for name, entry in config._config.items():
-            if (
-                entry.hide
-                or entry.alias
-                or config._is_default(name)
-                or (value := getattr(config, name)) == entry.default
-            ):
+            if entry.hide or entry.alias or config._is_default(name) or harmless.fullmatch(name):
                 continue
-            is_covered = type(value) in PLAIN or name.startswith(_AFTER_THE_COMPILE)
-            if not (is_covered if is_in_the_key else _HARMLESS_SETTING.fullmatch(name)):
+            value = getattr(config, name)
+            is_in_the_key = is_inductors and not name.startswith(tuple(config._cache_config_ignore_prefix))
+            if value != entry.default and not (is_in_the_key and type(value) in PLAIN):
                 yield f"{module}.{name}: {values.text_of(value, f'{module}.{name}')}"
 
 
