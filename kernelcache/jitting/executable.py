@@ -137,7 +137,9 @@ class Executable:
         args, kwargs = self._parameters.arranged(args, kwargs)
         started = time.perf_counter()
         if (result := self._shortcuts.run(args, kwargs)) is MISS:
-            return self._bind_checked(self._parameters.read(args, kwargs), self._shortcuts)()
+            run = self._bind_checked(self._parameters.read(args, kwargs), self._shortcuts)
+            self._reads.write_again()
+            return run()
         self._last_run_seconds = time.perf_counter() - started
         return result
 
@@ -154,6 +156,7 @@ class Executable:
 
         def bound() -> Any:
             self._check_state()
+            self._reads.write_again()
             return run()
 
         return bound

@@ -162,6 +162,7 @@ class Jitted(Generic[P, R]):
             except TypesChanged as changed:
                 variant = (variant, changed.args)
             else:
+                executable._reads.write_again()
                 return run()
 
     def _compilation(

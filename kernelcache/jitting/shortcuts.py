@@ -204,7 +204,7 @@ class _Writer:
             arrays = ", ".join(self.buffers.values())
             self._require(f"{self._constant(aliases_among)}(({arrays})) == {self._constant(self.aliases)}")
         if conditions := self.reads.conditions(self._constant):
-            changed = f"{self._constant(self.reads.changed)}()"
+            changed = f"{self._constant(self.reads.needs_work)}()"
             self.lines += [
                 "try:",
                 f"    if not ({' and '.join(conditions)}) and {changed}: return MISS",

@@ -5,11 +5,15 @@ import contextlib
 import copy
 import dataclasses
 import datetime
+import decimal
 import enum
 import functools
 import io
+import locale
 import logging
+import operator
 import os
+import pprint
 import random
 import re
 import signal
@@ -17,6 +21,7 @@ import sys
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -74,8 +79,10 @@ class Layer:
         log.append(x.shape)
         self.log += [1]
         self.by_name["shapes"].append(x.shape)
-        self.masks[f"last {x.ndim}"] = x.shape
-        self.weights[0][0] = len(x)
+        self.masks["last"] = x.shape
+        self.weights[0][0] = 1
+        if (logger := logging.getLogger(__name__)).isEnabledFor(logging.WARNING):
+            logger.info("{:.1f} rows".format(len(x)))  # noqa: UP032
         print("traced", file=self.text)
         self.text.write("again")
         logging.getLogger(__name__).warning("shape %s", x.shape)
@@ -230,6 +237,140 @@ def test_a_change_between_calls_is_followed(monkeypatch, traces):
         before = [jitted(ones)[0] for _ in range(4)]
         change()
         assert (before, [jitted(ones)[0] for _ in range(4)], len(traces)) == ([2] * 4, [3] * 4, 2), read
+
+
+FORMAT, GETTER = "{0.inner.rate}", operator.attrgetter("inner.rate")
+UNNAMED_READS = {
+    "a kept attrgetter": lambda o: GETTER(o),
+    "a new attrgetter": lambda o: operator.attrgetter("inner.rate")(o),
+    "a methodcaller": lambda o: operator.methodcaller("__getattribute__", "rate")(o.inner),
+    "a format": lambda o: int("{0[0].inner.rate}".format([o])),  # noqa: UP030, UP032
+    "a format that is looked up": lambda o: int(sys.modules[__name__].FORMAT.format(o)),
+    "an unbound format": lambda o: int(str.format(FORMAT, o)),
+    "a bound format": lambda o, show=FORMAT.format: int(show(o)),
+    "a mapped getattr": lambda o: functools.reduce(getattr, ["inner", "rate"], o),
+    "getattr of a result": lambda o: getattr((lambda: o.inner)(), "rate"),  # noqa: B009
+    "a comparison": lambda o: 2 + (o != types.SimpleNamespace(inner=types.SimpleNamespace(rate=2))),
+    "a comparison in a list": lambda o: 2 + (types.SimpleNamespace(rate=3) in [o.inner]),
+    "a repr": lambda o: int(f"{o}"[-3]),
+    "a printer": lambda o: int(pprint.pformat(o)[-3]),
+}
+
+
+@pytest.mark.parametrize("way", UNNAMED_READS)
+def test_an_attribute_that_no_instruction_names_is_followed(way):
+    is_namespace = "comparison" in way or way in ("a repr", "a printer")
+    outer, inner = (types.SimpleNamespace() if is_namespace else Layer() for _ in range(2))
+    outer.inner, read = inner, UNNAMED_READS[way]
+    jitted = kc.jit(lambda x: x * read(outer))
+    for inner.rate in (2, 3, 2):
+        assert [jitted(np.ones(1))[0] for _ in range(3)] == [inner.rate] * 3
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda: logging.getLogger("levels").isEnabledFor(logging.INFO),
+        lambda: logging.getLogger("levels.child").getEffectiveLevel(),
+        lambda: logging.getLogger("levels").level,
+    ],
+)
+def test_a_loggers_level_is_followed_and_stays_hot(ask, traces):
+    jitted = kc.jit(lambda x: x * ask())
+    for level in (logging.DEBUG, logging.ERROR):
+        logging.getLogger("levels").setLevel(level)
+        assert [jitted(np.ones(1))[0] for _ in range(3)] == [ask()] * 3
+    assert len(traces) == 2
+
+
+def test_the_decimal_context_is_followed():
+    one = decimal.Decimal(1)
+    for jitted in kc.jit(lambda x: x * float(decimal.Decimal(1) / 3)), kc.jit(lambda x: x * float(one / 3)):
+        for digits, third in [(1, 0.3), (2, 0.33)]:
+            with decimal.localcontext(prec=digits):
+                assert [jitted(np.ones(1))[0] for _ in range(3)] == [third] * 3
+
+
+def test_a_running_thread_and_a_native_function_that_is_not_known_are_asked_at_every_call(traces):
+    options = Options()
+    with ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(lambda: 2)]
+        pending[0].result()
+        waiting = kc.jit(lambda x: x * pending[0].result())
+        assert [waiting(np.ones(1))[0] for _ in range(3)] == [2] * 3
+    collating = kc.jit(lambda x: x * options.scale * locale.strcoll("a", "a"))
+    assert ([collating(np.ones(1))[0] for _ in range(3)], len(traces)) == ([0] * 3, 6)
+
+
+def writers():
+    """Yields a function that stores a number, one that reads it, and whether storing it again needs no trace."""
+    module, layer, options, table, vector, cell = sys.modules[__name__], Layer(), Options(), {}, np.zeros(1), 0
+
+    def set_attribute(n):
+        layer.step = n
+
+    def set_field(n):
+        options.scale = n
+
+    def set_item(n):
+        table["n"] = n
+
+    def set_global(n):
+        global stored
+        stored = n
+
+    def set_cell(n):
+        nonlocal cell
+        cell = n
+
+    def set_element(n):
+        vector[0] = n
+
+    def set_of_a_result(n):
+        (lambda: layer)().step = n
+
+    yield set_attribute, lambda: layer.step, True
+    yield set_field, lambda: options.scale, True
+    yield set_item, lambda: table["n"], True
+    yield set_global, lambda: module.stored, True
+    yield set_cell, lambda: cell, True
+    yield set_element, lambda: vector[0], False
+    yield set_of_a_result, lambda: layer.step, False
+    yield lambda n: table.update(n=n), lambda: table["n"], False
+    yield lambda n: setattr(layer, "step", n), lambda: layer.step, False
+
+
+def test_what_a_function_sets_is_there_after_every_call(traces):
+    for write, read, stays_hot in writers():
+        write(0)
+        writer, reader = kc.jit(lambda x, write=write: (write(len(x)), x)[1]), kc.jit(lambda x, read=read: x * read())
+        traces.clear()
+        for size in (1, 1, 1, 2, 2, 2, 1, 2):
+            writer(np.ones(size))
+            assert read() == size, write
+        assert len(traces) == 2 or not stays_hot, write
+        write(7)
+        assert reader(np.ones(1))[0] == 7
+        writer(np.ones(2))
+        assert reader(np.ones(1))[0] == 2, write
+
+
+def test_an_executable_sets_it_too_and_a_new_list_is_made_anew():
+    def start(x):
+        layer.step, layer.stack = 1, [1]
+        return x
+
+    layer = Layer()
+    jitted = kc.jit(start)
+    executable = jitted.compile(X)
+    for call in (lambda: executable(X), executable.bind(X)) * 3:
+        layer.step = 0
+        call()
+        assert layer.step == 1
+    for _ in range(3):
+        jitted(X)
+        assert layer.stack == [1]
+        layer.stack.append(2)
 
 
 def test_plain_array_code_is_not_watched_and_follows_its_globals_and_closure(monkeypatch):

@@ -17,6 +17,7 @@ _KINDS = {
     "match": ("MATCH_CLASS",),
     "set local": ("STORE_FAST",),
     "set attribute": ("STORE_ATTR",),
+    "delete attribute": ("DELETE_ATTR",),
     "set global": ("STORE_GLOBAL",),
     "set cell": ("STORE_DEREF",),
     "constant": ("LOAD_CONST", "LOAD_SMALL_INT"),
@@ -39,7 +40,7 @@ _PAIRS = {
 }
 _WATCHED = frozenset(
     {"local", "cell", "global", "attribute", "inherited", "imported", "match", "is"}
-    | {"set attribute", "set global", "set cell"}
+    | {"set attribute", "delete attribute", "set global", "set cell", "call"}
 )
 
 
@@ -80,6 +81,12 @@ class Listing:
     def follower(self, at: int) -> Instruction:
         """Returns the instruction after this one."""
         return self.instructions[min(at + 1, len(self.instructions) - 1)]
+
+    def discards_result(self, offset: int) -> bool:
+        """Whether the call that a frame reports at this offset is a statement, whose result nothing uses."""
+        earlier = [each for each in self.watched if each <= offset]
+        at = self.watched[max(earlier)][-1] if earlier else 0
+        return self.instructions[at].kind == "call" and self.follower(at).kind == "POP_TOP"
 
     def consumer(self, at: int) -> tuple[str, int]:
         """Returns the kind of instruction that takes the value loaded here, and how many values lie above it then.

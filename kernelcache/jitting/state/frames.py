@@ -8,13 +8,11 @@ attribute cannot be told, as in `f().t`, the attribute is read of every object t
 import io
 import operator
 import os
-import pickle
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +22,7 @@ from kernelcache.jitting.state.authors import Author, author_of, is_watched
 from kernelcache.jitting.state.bytecode import Arguments, listing_of
 from kernelcache.jitting.state.outside import (
     PLAIN_CONTAINERS,
+    SETTERS,
     UNKNOWN,
     WRITERS,
     Outside,
@@ -43,7 +42,6 @@ _REAL_TYPES = frozenset({"ndarray", "int", "float", *TYPES})
 _SEEDING = frozenset({"seed", "manual_seed"})
 # Methods that are written in C, and read every attribute.
 _COPYING = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
-_READING_ANY_ATTRIBUTE = (operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.dump)
 
 
 class Listener(Protocol):
@@ -75,6 +73,8 @@ class Frame:
         self._known: dict[int, tuple[Any, int]] = {}
         # By the position of a load that ends an argument: what to do with its value, in place of reading all of it.
         self._takers: dict[int, Callable[[Any], None]] = {}
+        # By the position of a call: work that waits until its arguments are there.
+        self._before_calls: dict[int, Callable[[], None]] = {}
         # Work that waits until the current instruction has run.
         self.afterwards: Callable[[], None] | None = None
         # That work only guesses at the object of an attribute, and is needless if that proves to be a traced value.
@@ -93,6 +93,11 @@ class Frame:
                 self.afterwards = partial(outside.set_attribute, owner, name)
             else:
                 self._attribute(at, owner, name, start)
+        elif kind == "call":
+            if work := self._before_calls.pop(at, None):
+                work()
+        elif kind == "delete attribute":
+            outside.written_names.add(name)
         elif kind == "imported":
             self._imported(at, name)
         elif kind == "match":
@@ -101,7 +106,7 @@ class Frame:
             right = UNKNOWN if is_target else self._peek(at - 1)
             self._listener.sees_identity |= right is UNKNOWN or type(right) is TracedArray
         elif kind == "set global":
-            outside.overwrite(self._frame.f_globals, name)
+            self.afterwards = partial(outside.overwrite, self._frame.f_globals, name)
         elif name in self._frame.f_code.co_freevars:
             cells = outside.cells_of(name, self._frame.f_locals.get(name, ABSENT))
             if len(cells) == 1:
@@ -133,8 +138,8 @@ class Frame:
     def _attribute(self, at: int, owner: Any, name: str, start: int) -> None:
         if name == "__getattribute__":
             self._call_of_getattr(self._listing.arguments(at), may_be_bound=True)
-        elif name in ("format", "format_map") and self._formats_attributes(at - 1):
-            self._outside.read_all_attributes()
+        elif name in ("format", "format_map") and self._may_format_attributes(at, owner):
+            self._outside.read_unnamed_attributes()
         if owner is UNKNOWN:
             self._loaded(at, UNKNOWN, start)
             self.afterwards, self.is_guessing = partial(self._attribute_of_any, at, name), True
@@ -143,10 +148,13 @@ class Frame:
         else:
             self._loaded(at, None, start)
 
-    def _formats_attributes(self, at: int) -> bool:
-        """Whether this loads a format string with a field such as `{0.t}`."""
-        text = self._peek(at)
-        return type(text) is str and re.search(r"\{\w*\.", text) is not None
+    def _may_format_attributes(self, at: int, owner: Any) -> bool:
+        """Whether the owner of the `format` that is loaded here may be a string with a field such as `{0.t}`."""
+        if owner is UNKNOWN and not self._instructions[at].is_target:
+            owner = self._peek(at - 1)
+        if issubclass(type(owner), str):
+            return sources.formats_attributes(owner)
+        return owner is str or (owner is UNKNOWN and self._is_watched)
 
     def _attribute_of_any(self, at: int, name: str, *, if_absent: bool = False) -> None:
         for value in self._outside.read_attribute_of_any(name, if_absent=if_absent):
@@ -209,6 +217,7 @@ class Frame:
             outside.note((id(value), method), lambda: Read(label, partial(getattr, value, name)))
         elif type(value) is np.ndarray and self._listing.consumer(at) == ("set item", 1):
             outside.write_to(value)
+            outside.written_objects.append(value)
         elif type(value) is np.memmap and not value.flags.writeable:
             # It may be far too large to hash.
             self._listener.take(sources.FILE)
@@ -220,18 +229,27 @@ class Frame:
                 outside.read_whole(value)
         elif type(value) in PLAIN_CONTAINERS:
             self._use_container(at, value, start)
+        elif issubclass(type(value), SimpleNamespace) and self._only_names(at):
+            pass
         elif not (method in WRITERS and is_only_written(value)):
             outside.read_whole(value)
+
+    def _only_names(self, at: int) -> bool:
+        """Whether the object that is loaded here is only put in a variable, or has one plain attribute used."""
+        kind, name, _, _ = self._listing.follower(at)
+        return kind in ("set local", "set attribute") or (kind == "attribute" and not name.startswith("__"))
 
     def _use_container(self, at: int, container: Any, start: int) -> None:
         outside, next_kind = self._outside, self._listing.follower(at).kind
         is_dict = isinstance(container, dict)
         key, end = self._subscript(at, start)
         if self._only_writes(at, container):
-            outside.write_to(container)
             is_set = is_dict and self._listing.follower(at + 1).kind == "set item"
             if is_set and type(key := self._peek(at + 1)) in _KEY_TYPES:
                 self.afterwards = partial(outside.overwrite, container, key)
+            elif self._listing.consumer(at) == ("set item", 1) or self._listing.follower(at).argument in SETTERS:
+                outside.written_objects.append(container)
+            outside.write_to(container)
         elif key is UNKNOWN or not (is_dict or (type(container) is list and type(key) is int and end == at + 2)):
             outside.read_whole(container)
         elif is_dict and end == at + 2 and key not in container and self._only_writes(end, []):
@@ -284,8 +302,12 @@ class Frame:
         elif function is len or function is print:
             for end in call.ends if (call := arguments()) else ():
                 self._takers[end] = self._measured if function is len else self._printed
-        elif any(function is each for each in _READING_ANY_ATTRIBUTE):
-            self._outside.read_all_attributes()
+        elif function is setattr or function is delattr:
+            self._call_of_setattr(arguments())
+        elif sources.reads_unnamed_attributes(function):
+            self._outside.read_unnamed_attributes()
+        elif sources.is_of_decimal(function):
+            self._outside.read_decimal_context()
         elif function is id or function is operator.is_ or function is operator.is_not:
             self._listener.sees_identity = True
         elif function is type and self._is_watched and (call := arguments()) and len(call.ends) == 1:
@@ -320,7 +342,7 @@ class Frame:
         """Handles `getattr(owner, name)` and the like. A bound `__getattribute__` takes only the name."""
         outside = self._outside
         if not call or not call.ends:
-            outside.read_all_attributes()
+            outside.read_unnamed_attributes()
             return
         ends = call.ends if not may_be_bound or len(call.ends) > 1 else [call.ends[0] - 1, *call.ends]
         name = "__dict__" if len(ends) == 1 else self._peek(ends[1]) if ends[1] == ends[0] + 1 else UNKNOWN
@@ -334,12 +356,27 @@ class Frame:
                 self._attribute_of_any(call.result, name, if_absent=True)
             else:
                 self._result(call, self._read_attribute(owner, name))
-            outside.read_whole(owner)
+            if not issubclass(type(owner), SimpleNamespace):
+                outside.read_whole(owner)
 
         if ends is call.ends and self._instructions[ends[0]].kind in ("local", "cell", "global", "attribute"):
             self._takers[ends[0]] = take
         else:
-            take(UNKNOWN)
+            # The function may not have got hold of the owner until then.
+            self._before_calls[call.result] = partial(take, UNKNOWN)
+
+    def _call_of_setattr(self, call: Arguments | None) -> None:
+        """Handles `setattr(owner, name, value)` and `delattr`."""
+        if call and call.ends and self._is_own_local(call.ends[0]):
+            return
+        is_plain = call and len(call.ends) > 1 and call.ends[1] == call.ends[0] + 1
+        name = self._peek(call.ends[1]) if call and is_plain else UNKNOWN
+        self._outside.written_names.add(name if type(name) is str else UNKNOWN)
+
+    def _is_own_local(self, at: int) -> bool:
+        """Whether this loads a local variable that holds an object which the function has made."""
+        value = self._peek(at) if self._instructions[at].kind == "local" else UNKNOWN
+        return value is not UNKNOWN and value not in self._outside
 
     def _measured(self, value: Any) -> None:
         if value in self._outside and (type(value) in PLAIN_CONTAINERS or is_array(value)):

@@ -10,7 +10,6 @@ import contextvars
 import functools
 import gc
 import io
-import operator
 import re
 import sys
 import threading
@@ -46,6 +45,8 @@ CONTAINERS = (list, dict, set, deque)
 PLAIN_CONTAINERS = frozenset({*CONTAINERS, OrderedDict, defaultdict})
 # Methods that change a container or a stream, and tell nothing about it.
 WRITERS = frozenset({"append", "appendleft", "extend", "add", "update", "write", "writelines", "flush"})
+# Those that replace what is there, rather than add to a log.
+SETTERS = ("add", "update")
 
 _ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None), range, slice, type(...), object})
 _STATELESS = (
@@ -73,6 +74,14 @@ class Outside:
         self.reads: dict[Hashable, Read] = {}
         # The places that the function set before it read them. What it finds there is its own.
         self._overwritten: set[Hashable] = set()
+        # For each of those places, what makes a read of it.
+        self.written_places: dict[Hashable, Callable[[], Read]] = {}
+        # Attributes that it set on objects that cannot be told. UNKNOWN stands for any name.
+        self.written_names: set[Any] = set()
+        # Containers and arrays in which it set items that cannot be told.
+        self.written_objects: list[Any] = []
+        # Whether code in C may have read any attribute of any object.
+        self.has_unnamed_reads = False
         # Containers as they were before the function first wrote to them.
         self._originals: dict[int, Contents] = {}
         # The same for arrays, as hashes.
@@ -160,6 +169,8 @@ class Outside:
         """Notes that the function has set a dict's item or an object's field."""
         if (place := (id(owner), key)) not in self.reads:
             self._overwritten.add(place)
+            if make := _maker_of_read(owner, key):
+                self.written_places[place] = make
 
     def _value_at(self, place: Hashable, make: Callable[[], Read], now: Any) -> Any:
         """Reads a place that has the value `now`, and returns that."""
@@ -234,6 +245,8 @@ class Outside:
         if owner in self:
             own = {} if issubclass(type(owner), type) else _attributes_of(owner)
             self.overwrite(own if key in own else owner, key)
+        elif owner is UNKNOWN:
+            self.written_names.add(key)
 
     def read_attribute_of_any(self, key: str, *, if_absent: bool = False) -> list[Any]:
         """Reads an attribute of every held object, where it cannot be told which one the code has. Returns them."""
@@ -250,6 +263,37 @@ class Outside:
                 for key in [*names, "__dict__"]:
                     if key == "__dict__" or key[:2] != "__":
                         self.read_whole(self.read_attribute(each, key))
+
+    def read_unnamed_attributes(self) -> None:
+        """Notes that code in C reads attributes. Reading those of the held objects shows state that is carried."""
+        self.has_unnamed_reads = True
+        self.read_all_attributes()
+
+    def read_decimal_context(self) -> None:
+        """Reads the precision and the other settings of decimal arithmetic."""
+        self.note(sources.decimal_settings, partial(Read, "decimal.getcontext()", sources.decimal_settings))
+
+    def writes(self) -> list[Read]:
+        """Returns each place that the function set, with what it left there. Call it once, after the trace.
+
+        What cannot be set again is read as it is now, so that a change has the function traced again.
+        """
+        writes = [make() for make in self.written_places.values()]
+        for write in writes:
+            if write.found not in self:
+                self.hold(write.found, write.name)
+                self.read_all_attributes(write.found)
+                self.read_whole(write.found)
+        for each in self.written_objects:
+            name = self.name_of(each)
+            look = partial(Read, name, partial(array_digest, each)) if is_array(each) else partial(Contents, name, each)
+            self.note((id(each), UNKNOWN), look)
+        for key in self.written_names:
+            if key is UNKNOWN:
+                self.read_all_attributes()
+            else:
+                self.read_attribute_of_any(key, if_absent=True)
+        return writes
 
     def write_to(self, container: Any) -> None:
         """Notes that the function is about to change a container or an array without reading it."""
@@ -314,6 +358,10 @@ class Outside:
 
     def _read_native(self, value: Any, name: str) -> list[tuple[Any, str]]:
         kind: Any = type(value)
+        if sources.reads_unnamed_attributes(value):
+            self.read_unnamed_attributes()
+        if sources.is_of_decimal(value):
+            self.read_decimal_context()
         if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             return self._read_method(value, name)
         if issubclass(kind, partial):
@@ -323,8 +371,9 @@ class Outside:
             if value.keywords:
                 self.note(id(value.keywords), partial(Contents, f"{name}.keywords", value.keywords))
             return [(each, name) for each in (value.func, *given)]
-        if kind in (operator.attrgetter, operator.methodcaller):
-            self.read_all_attributes()
+        if issubclass(kind, types.SimpleNamespace):
+            # It is compared and printed by code in C.
+            return [(self.read_attribute(value, "__dict__"), name)]
         if kind is caches.CACHED:
             self._read_cache(value, name)
             return []
@@ -343,6 +392,7 @@ class Outside:
             self.hold(owner, name)
             if type(owner) in PLAIN_CONTAINERS:
                 self.write_to(owner)
+                self.written_objects += [owner] if method.__name__ in SETTERS else []
             return []
         return [(owner, name)]
 
@@ -409,6 +459,16 @@ def _attributes_of(value: Any) -> dict[str, Any]:
         if type(attributes := native_base(type(value)).__getattribute__(value, "__dict__")) is dict:  # type: ignore[call-arg]
             return attributes
     return _NO_ATTRIBUTES
+
+
+def _maker_of_read(owner: Any, key: Any) -> Callable[[], Read] | None:
+    """Returns what reads an item or a field that has been set, or None if a setter has taken the value instead."""
+    if issubclass(type(owner), dict):
+        return partial(Slot, str(key), owner, key) if dict.__contains__(owner, key) else None
+    if issubclass(type(owner), type):
+        return partial(ClassSlot, owner, key)
+    is_field = any(type(vars(each).get(key)) is types.MemberDescriptorType for each in type(owner).__mro__)
+    return partial(Field, key, owner, key) if is_field or type(owner) is types.CellType else None
 
 
 def _has_watched_attributes(value: Any) -> bool:

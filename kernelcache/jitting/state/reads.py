@@ -174,8 +174,9 @@ class Part(Read):
 class Reads:
     """All that one trace depends on outside the function's arguments."""
 
-    def __init__(self, reads: Iterable[Read], unrepeatable: str) -> None:
-        self._reads = list(reads)
+    def __init__(self, reads: Iterable[Read], unrepeatable: str, writes: Iterable[Read] = ()) -> None:
+        """`writes` are the places that the function set, each with the value that it left there."""
+        self._reads, self._writes = list(reads), list(writes)
         # What it read that cannot be compared, such as a clock, if anything. Such a trace serves one call.
         self.unrepeatable = unrepeatable
 
@@ -183,9 +184,19 @@ class Reads:
         """Names something that is not as the trace found it, or returns "" if the trace still holds."""
         return self.unrepeatable or next((f"`{read.name}`" for read in self._reads if read.has_changed()), "")
 
+    def needs_work(self) -> bool:
+        """Whether a call has to trace again, or to write again."""
+        return bool(self.changed()) or any(write.look() is not write.found for write in self._writes)
+
+    def write_again(self) -> None:
+        """Sets what the function set when it was traced, as running its Python again would."""
+        for write in self._writes:
+            if write.look() is not write.found:
+                write.restore()
+
     def conditions(self, constant: Namer) -> list[str]:
-        """Returns quick Python expressions that are all true only if the trace still holds. They may raise."""
-        return ["False"] if self.unrepeatable else [read.condition(constant) for read in self._reads]
+        """Returns quick Python expressions that are all true only if a call needs no work. They may raise."""
+        return ["False"] if self.unrepeatable else [each.condition(constant) for each in (*self._reads, *self._writes)]
 
 
 def is_same(one: Any, other: Any) -> bool:

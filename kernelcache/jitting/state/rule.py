@@ -58,8 +58,10 @@ def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any
         raise
     if refusal := _refusal(watch):
         raise refusal
+    writes = watch.writes()
+    taken = [*watch.taken, sources.UNNAMED if watch.outside.has_unnamed_reads else ""]
     guarded = [read for read in watch.outside.reads.values() if read.is_guarded]
-    found = Reads([*guarded, *watch.outside.reads_of_caches()], next(iter(watch.taken), ""))
+    found = Reads([*guarded, *watch.outside.reads_of_caches()], taken[0], writes)
     return WatchedTrace(traced, found, aliases if aliases or watch.sees_identity else None)
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import logging
 import signal
 import sys
 import traceback
@@ -13,9 +14,11 @@ from typing import Any, TypeVar
 
 from kernelcache.errors import TraceError
 from kernelcache.jitting.state import sources
-from kernelcache.jitting.state.authors import Author, author_of, is_watched
+from kernelcache.jitting.state.authors import Author, author_of, author_of_class, is_watched
+from kernelcache.jitting.state.bytecode import listing_of
 from kernelcache.jitting.state.frames import Frame
 from kernelcache.jitting.state.outside import Outside
+from kernelcache.jitting.state.reads import Read
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.trace import constant, keep_constant
 
@@ -28,6 +31,8 @@ _UNWATCHED = "what could not be watched"
 _CACHED_PROPERTY = functools.cached_property.__get__.__code__
 # `Outside` knows where these look, and following them would read every attribute.
 _TORCH_ATTRIBUTES = ("Module.__getattr__", "Module.__setattr__")
+# Methods of a logger that can be asked again at each call.
+_LOGGER_QUESTIONS = ("isEnabledFor", "getEffectiveLevel", "hasHandlers")
 
 
 class Watch:
@@ -71,6 +76,12 @@ class Watch:
             if current is not self._ours:
                 self.taken.setdefault(_UNWATCHED, "")
             self._running.clear()
+
+    def writes(self) -> list[Read]:
+        """Returns the places that the function has set. Call it once, after the trace."""
+        with self._guarded():
+            return self.outside.writes()
+        return []
 
     def take(self, source: str) -> None:
         """Notes that the function reads a clock, a file or the system's random numbers."""
@@ -142,6 +153,8 @@ class Watch:
             return self._muting(frame, theirs)
         if code.co_qualname == "Random.seed" and frame.f_locals.get("a", 0) is None:
             self.take(sources.ENTROPY)
+        if author is Author.LIBRARY and sources.waits_for_another_thread(frame):
+            self.take(sources.NATIVE)
         self._running.append((frame, Frame(frame, author, self.outside, self), author))
         self.outside.read_call(code)
         self._adopt_constants()
@@ -196,6 +209,22 @@ class Watch:
             self.outside.read_cached(result, f"{frame.f_code.co_name}(...)")
         elif type(result) is type(sys):
             self.outside.hold(result, result.__name__)
+        elif self._running and self._running[-1][0] is frame.f_back and author_of(frame.f_globals) is Author.QUIET:
+            self._returned_from_a_tool(frame, result)
+
+    def _returned_from_a_tool(self, frame: FrameType, result: Any) -> None:
+        """Accounts for what a function learns from a tool for logging or debugging, whose reads were not watched."""
+        (caller, _, author), code = self._running[-1], frame.f_code
+        if issubclass(type(result), logging.Logger):
+            self.outside.hold(result, "logger")
+        elif code.co_name in _LOGGER_QUESTIONS and frame.f_globals is vars(logging):
+            logger, *given = (frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+            ask = functools.partial(getattr(logger, code.co_name), *given)
+            self.outside.note((id(logger), code, *given), lambda: Read(f"logger.{code.co_name}()", ask))
+        elif result is not None and is_watched(author):
+            is_the_tools = author_of_class(type(result)) is Author.QUIET
+            if not is_the_tools and not listing_of(caller.f_code).discards_result(caller.f_lasti):
+                self.take(sources.TOOL)
 
     def _adopt_constants(self) -> None:
         while self.outside.kept_constants:
