@@ -3,13 +3,14 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import kernelcache as kc
 from kernelcache.compilers import inline_assembly
 from kernelcache.compilers.nvrtc import library, toolchain
-from tests.compilers.test_compile_cuda import KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
+from tests.compilers.test_compile_cuda import BASE, KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
 from tests.compilers.test_computed_includes import COMPUTED, either_way  # noqa: F401
 from tests.nodes import FreshNode, script
 from tests.verdicts import verdicts_on
@@ -82,6 +83,20 @@ def test_a_link_by_which_a_macro_reached_a_header_again_is_followed(either_way, 
         Path("inc/link").unlink(missing_ok=True), os.symlink(folder, "inc/link")
         assert value_of(build(source, "-Iinc")) == value
     assert (counted("compiles"), counted("bypassed")) == (2, 0)
+
+
+@pytest.mark.parametrize("twin", ["a/other.h", "b/one.h"])
+def test_a_twin_of_a_header_with_pragma_once_is_read_as_nvrtc_reads_it(either_way, twin):  # noqa: F811
+    source = f"constexpr int VALUE = {BASE}\n#include <a/one.h>\n#include <{twin}>\n;\n{KERNEL}"
+    for make in (os.symlink, shutil.copy, shutil.copy2, os.link, None):
+        shutil.rmtree("inc", ignore_errors=True)
+        write("inc/a/one.h", "#pragma once\n+ 1\n"), write("inc/a/other.h", "#pragma once\n+ 1\n")
+        if make:
+            os.mkdir("inc/b"), Path("inc", twin).unlink(missing_ok=True)
+            make(os.path.abspath("inc/a/one.h"), f"inc/{twin}")
+        else:
+            os.symlink("a", "inc/b")
+        assert value_of(build(source, "-Iinc")) == value_of(SimpleNamespace(binary=alone(source, "-Iinc")))
 
 
 def test_a_pasted_name_with_an_unusual_ending_is_in_the_key(either_way):  # noqa: F811

@@ -120,6 +120,7 @@ class _Resolver:
         self.links: dict[str, tuple[str, str]] = {}
         # For each of the user's files, by its real path: its name in the program, and the folder it was seen in.
         self.seen: dict[str, tuple[str, str]] = {}
+        self.hard_links: dict[tuple[int, int], str] = {}
         self.pending: list[tuple[str, str, str]] = []
         self.size = 0
 
@@ -182,6 +183,9 @@ class _Resolver:
             link = self._within(tree, os.path.join(place, os.path.basename(path)))
             self.links[linked := "[{}]/{}".format(*link)] = link
             return linked
+        if (status := os.stat(real)).st_nlink > 1 and b"once" in read_source(real):
+            # `#pragma once` takes hard links for one file.
+            real = self.hard_links.setdefault((status.st_dev, status.st_ino), real)
         if real not in self.seen:
             ours = USER + _relative(name)
             while ours in self.headers:

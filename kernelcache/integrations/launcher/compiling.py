@@ -136,6 +136,8 @@ class Compile:
             parts["tested key"] = _digest_of({name: states[name] for name in manifest.tested})
         if paths := self._states.paths(manifest.held):
             parts["held paths key"] = _digest_of(paths)
+        if twins := self._states.twins(manifest, states):
+            parts["twin headers key"] = _digest_of(twins)
         return self._key(parts)
 
     def _look(self) -> Entry | None:

@@ -70,6 +70,25 @@ class States:
         paths = {name: places.in_output(name, is_mapped=name in held.mapped) for name in (*held.mapped, *held.exact)}
         return paths | {folder: places.path(folder) for folder in held.installed if not places.is_installed(folder)}
 
+    def twins(self, manifest: Manifest, states: dict[str, str]) -> dict[str, str]:
+        """Says, for each header that has the text of another, which of them `#pragma once` may take it for.
+
+        clang goes by the inode, and gcc by the second in which the files were written. Installed headers are left out,
+        since an installer sets both as it likes.
+        """
+        by_digest: dict[str, list[str]] = {}
+        for name in manifest.read:
+            by_digest.setdefault(states[name], []).append(name)
+        twins = {}
+        for names in by_digest.values():
+            if len(names) > 1 and not all(self._places.is_installed(os.path.dirname(name)) for name in names):
+                paths = list(map(self._places.path, names))
+                if b"once" in (content_at(paths[0]) or b"").replace(b"\\\n", b""):
+                    files, times = zip(*map(_file_and_time, paths))
+                    for name, file, time in zip(names, files, times):
+                        twins[name] = f"{files.index(file)} {times.index(time)}"
+        return twins
+
     def digest(self, name: str) -> str:
         """Hashes a file, or returns ABSENT."""
         if name not in self._digests:
@@ -98,6 +117,14 @@ def stamp_of(path: str) -> Stamp:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _file_and_time(path: str) -> tuple[tuple[int, ...], int]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return (), 0
+    return (status.st_dev, status.st_ino), status.st_mtime_ns // 1_000_000_000
 
 
 def kind_at(path: str) -> str:

@@ -5,6 +5,7 @@ A depfile names only what was found. The rest comes from following the directive
 
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -21,6 +22,7 @@ from kernelcache.integrations.launcher.places import SOURCE, Places
 _MAX_NAME_LENGTH = 2048
 # The code that nvcc generates includes these, in a last pass that its depfile does not cover.
 _IN_NVCCS_OWN_CODE = ("crt/host_runtime.h", "fatbinary_section.h")
+_IMPORT = re.compile(rb'#[ \t]*import[ \t]*[<"]')
 # A file's identity: its device and its inode.
 _File = tuple[int, int]
 
@@ -35,7 +37,8 @@ class Survey:
         self._file = cache(lambda name: _identity(places.path(name)))
         self._absent_folder = cache(self._find_absent_folder)
         self._texts: dict[_File, bytes] = {}
-        self._by_base_name: dict[str, list[bytes]] = {}
+        # The texts that may have #pragma once, by the size of their files.
+        self._read_once: dict[int, list[bytes]] = {}
         self._read: dict[str, _File] = {}
         self._sought: set[str] = set()
         self._pending: list[str] = []
@@ -90,8 +93,11 @@ class Survey:
         if content is None or file is None:
             raise Uncacheable(f"the compiler names {path}, which is not a plain file")
         self._texts[file] = text = directives.joined(content)
-        self._by_base_name.setdefault(os.path.basename(path), []).append(text)
+        if b"once" in text:
+            self._read_once.setdefault(len(content), []).append(text)
         directives.check_repeatable(text, path)
+        if _IMPORT.search(text):
+            raise Uncacheable(f"{path} has #import, which skips the copies of any header")
         return file
 
     def _add(self, name: str) -> None:
@@ -138,10 +144,10 @@ class Survey:
     def _was_read(self, name: str) -> bool:
         if (file := self._file(name)) is None:
             return False
-        if file not in self._texts and (twins := self._by_base_name.get(posixpath.basename(name))):
-            # Under #pragma once, gcc skips a copy of a file that it has read, and does not list it.
+        if file not in self._texts and (twins := self._read_once.get(os.path.getsize(self._places.path(name)))):
+            # Under #pragma once, gcc skips a copy of a file that it has read, of any name, and does not list it.
             text = directives.joined(content_at(self._places.path(name)) or b"")
-            if text in twins and b"once" in text:
+            if text in twins:
                 self._texts[file] = text
         return file in self._texts
 

@@ -1,5 +1,6 @@
 """Inputs that no depfile lists: what the assembler reads, the paths of files, and files that are only asked for."""
 
+import os
 import sys
 
 import pytest
@@ -194,6 +195,30 @@ def test_a_link_by_which_a_macro_reached_a_header_again_is_followed(tmp_path):
         (project.root / "link").symlink_to(folder)
         assert project.build("gcc", "-c", "a.c") == "miss"
         assert text in project.read("a.o")
+
+
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+def test_a_twin_of_a_header_with_pragma_once_is_read_as_the_compiler_reads_it(tmp_path, name):
+    text, source = "#pragma once\n+ 1\n", 'int a = 0\n#include "one.h"\n#include "two.h"\n;'
+    project = Project(tmp_path / "project", {"a.c": source, "one.h": text})
+    one, two = project.root / "one.h", project.root / "two.h"
+    os.utime(one, (1000, 1000))
+    # A link, a copy with another time, a copy with the same time, and another text.
+    for content, time in [(None, 0), (text, 2000), (text, 1000), (text.replace("1", "2"), 1000), (None, 0)]:
+        two.unlink(missing_ok=True)
+        if content:
+            two.write_text(content), os.utime(two, (time, time))
+        else:
+            two.symlink_to(one)
+        outcome = project.build(compiler(name), "-c", "a.c")
+        project.run(compiler(name), "-c", "a.c", "-o", "alone.o")
+        assert code_and_data(project.root / "a.o") == code_and_data(project.root / "alone.o"), (content, time)
+    assert outcome == "hit"
+
+
+def test_an_import_is_bypassed(tmp_path):
+    project = Project(tmp_path / "project", {"a.c": '#import "a.h"', "a.h": "int a;"})
+    assert project.build("gcc", "-c", "a.c") == "bypass"
 
 
 def verified(project, *words, status=0, **variables):
