@@ -62,6 +62,26 @@ for step, value in enumerate(sys.argv[1:]):
     (ptx,) = (here / str(step)).glob("*.ptx")
     print("returns", *set(re.findall("111111|222222", ptx.read_text())))
 """
+CUTILE_JOB = """
+import pathlib, sys, warp as wp
+from warp._src import cutile
+here = pathlib.Path(__file__).parent
+(here / "value.h").write_text(f"__device__ inline int value() {{ return {sys.argv[1]}; }}")
+options = wp.ModuleBuildOptions(extra_cuda_include_dirs=[here], extra_cuda_preamble='#include "value.h"')
+wp.set_module_options({"extra_build_options": options})
+
+@wp.func_native("return value();")
+def read() -> int: ...
+
+@wp.func
+def exported() -> int:
+    return read()
+
+wp.init()
+source = cutile._codegen_warp_source(exported, 32) + 'extern "C" __device__ int entry() { return value(); }'
+path = cutile._compile_ltoir(source, "entry", "sm_90", cutile._ltoir_build_options(exported))
+print("code", hash(tuple(pathlib.Path(path).read_bytes())))
+"""
 TILE_JOB = """
 import hashlib, pathlib, warp as wp
 wp.set_module_options({"enable_backward": False, "block_dim": 32})
@@ -227,6 +247,13 @@ def test_a_header_that_is_edited_within_a_process_is_stored_as_edited_and_cache_
     assert report["events"][-1]["reason"] == "wp.config.cache_kernels is off"
 
 
+def test_a_function_for_cutile_follows_its_headers(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, CUTILE_JOB))
+    (first, _), (edited, _), (again, report) = (node.run_reported(value) for value in ("1", "2", "1"))
+    assert lines(first, "code") == lines(again, "code") != lines(edited, "code")
+    assert report["misses"] == 0
+
+
 def test_the_libmathdx_code_of_a_tile_operation_and_ptx_are_prewarmed_too(tmp_path):
     job, bundle = script(tmp_path, TILE_JOB), tmp_path / "job.kcb"
     builder, fresh = FreshNode(tmp_path / "builder", job), FreshNode(tmp_path / "fresh node", job, strict=True)
@@ -289,6 +316,18 @@ class TestHeaders:
         before = headers.digest_of_folder(str(tmp_path))
         (tmp_path / "vec.h").write_text("int ab;")
         assert headers.digest_of_folder(str(tmp_path)) != before
+
+
+def test_a_link_to_a_header_with_pragma_once_has_another_key_than_a_copy(tmp_path):
+    def described():
+        return headers.reachable(b'#include "one.h"\n#include "two.h"', str(tmp_path), "/native", []).lines
+
+    (tmp_path / "one.h").write_text("#pragma once\n+ 1")
+    (tmp_path / "two.h").symlink_to("one.h")
+    linked = described()
+    (tmp_path / "two.h").unlink()
+    (tmp_path / "two.h").write_text("#pragma once\n+ 1")
+    assert described() != linked
 
 
 def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(tmp_path):

@@ -37,6 +37,8 @@ def reachable(
     reached, stamps = Reached([], [], [source, defined]), {} if stamps is None else stamps
     pending = [("its options", defined, beside, False), ("its source", source, beside, False)]
     seen = set[tuple[str, str]]()
+    # For each text that may have #pragma once: the file at each path that has it.
+    twins: dict[bytes, dict[str, tuple[int, int]]] = {}
     while pending:
         label, text, here, is_warps = pending.pop()
         try:
@@ -65,11 +67,17 @@ def reachable(
                     reached.lines.append(f"{name}: {digest(content).partition(':')[2]}")
                     reached.paths.append(path)
                     stamps.setdefault(path, _stamp(path))
+                    if b"once" in content.replace(b"\\\n", b""):
+                        status = os.stat(path)
+                        twins.setdefault(content, {})[path] = status.st_dev, status.st_ino
                 if is_new and not is_native:
                     reached.texts.append(content)
                 if is_new:
                     seen.add(place)
                     pending.append((name, content, os.path.dirname(path), is_native))
+    for files in (list(each.values()) for each in twins.values() if len(each) > 1):
+        # A link to a header is skipped, and a copy of it is read.
+        reached.lines.append(f"twins: {[files.index(file) for file in files]}")
     if pasted := pasting.pasted_in(tuple(clean(text, "a header") for text in reached.texts)):
         raise Uncacheable(f"it may paste together {pasted}")
     return reached

@@ -5,6 +5,7 @@ The seams write one file into Warp's build folder. `own_folder` sees to it that 
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -45,6 +46,10 @@ def install(warp: ModuleType) -> None:
         # A new parameter may name a file, whose content would not be in the key.
         if hasattr(build, name) and not inspect.signature(getattr(build, name)).parameters.keys() <= known:
             raise NotRecognised(f"build.{name} of {library} is not recognised")
+    foreign = []
+    if importlib.util.find_spec("warp._src.cutile"):
+        cutile = importlib.import_module("warp._src.cutile")
+        foreign.append(Seam(cutile, "_codegen_warp_source", own_folder.source_of_foreign_function))
     wrap_all(
         library,
         Seam(build, "build_cuda", _build_cuda),
@@ -52,6 +57,7 @@ def install(warp: ModuleType) -> None:
         Seam(build, "_build_lto_base", _build_lto),
         Seam(build, "init_kernel_cache", own_folder.init_kernel_cache),
         Seam(context.Module, "_compile", own_folder.compile_module),
+        *foreign,
     )
     if getattr(context, "runtime", None) is not None:
         own_folder.make_writable()

@@ -85,6 +85,14 @@ def lto_key(symbol: str, build: Callable[..., Any]) -> Key:
     return Key({"symbol": symbol, "options": _lines(plain), "warp": _installation()}, "", toolchain)
 
 
+def digest_of_headers(source: str, module_options: Mapping[str, Any]) -> str:
+    """Identifies the headers that a CUDA source can reach, with Warp's own. Raises Uncacheable."""
+    folders = _include_folders({"extra_include_dirs": module_options.get("extra_cuda_include_dirs", ())})
+    found = headers.reachable(source.encode(), os.curdir, _native_folder(), folders)
+    held = found.paths if _names_a_file(found) else []
+    return digest(os.fsencode("\n".join([_installation(), *found.lines, *held]))).partition(":")[2]
+
+
 def _module_parts(
     path: str, folders: list[str], found: headers.Reached, options: dict[str, Any], has_line_info: bool
 ) -> dict[str, str]:

@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from kernelcache.cache.client import client_of
+from kernelcache.integrations.common import Uncacheable
+from kernelcache.integrations.warp import keys
 
 
 def compile_module(
@@ -43,6 +45,21 @@ def compile_module(
     finally:
         shutil.rmtree(empty, ignore_errors=True)
     return was_built
+
+
+def source_of_foreign_function(original: Callable[..., str], func: Any, *rest: Any, **more: Any) -> str:
+    """Wraps what generates a function's source for cuTile, and adds a comment that identifies its headers.
+
+    Warp's folder and cuTile's own cache both go by a hash of that source.
+    """
+    source = original(func, *rest, **more)
+    if client_of(None).settings.disable:
+        return source
+    try:
+        identity = keys.digest_of_headers(source, func.module.resolve_options(_config()))
+    except (Uncacheable, OSError):
+        identity = os.urandom(16).hex()
+    return f"{source}\n// headers {identity}\n"
 
 
 def init_kernel_cache(original: Callable[..., Any], *rest: Any, **more: Any) -> Any:
