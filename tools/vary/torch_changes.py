@@ -7,6 +7,7 @@ import re
 import sys
 import typing
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,6 +39,12 @@ def all_changes():
     for found in (switches(), settings(), variables(), properties()):
         changes |= {name: change for name, change in found if not LEFT_ALONE.search(name.split()[1].partition("=")[0])}
     return changes
+
+
+def for_a_while(change):
+    """Returns a context in which a setting or a variable is changed."""
+    *config, name, value = change.args
+    return config[0].patch(name, value) if config else mock.patch.dict(os.environ, {name: value})
 
 
 def switches():

@@ -26,6 +26,7 @@ from kernelcache.integrations.inductor.proof import facts  # noqa: E402
 
 PAIRS = {f"program {each.__name__}": each for group in inductor_pairs.GROUPS.values() for each in group}
 SECONDS_FOR_A_TRIAL = 300
+BATCH = 40
 results, without, task, *given = sys.argv[1:]
 comparisons = {}
 
@@ -109,11 +110,29 @@ def try_change(name, change):
         write(name, *verdict_of(lambda: PAIRS[name](True), strict=False))
     else:
         change()
-        # A setting or a variable that is in this graph's key is in every graph's, so the others need not be traced.
-        if name.startswith(("setting", "variable")) and verdict_of(smallest)[0] == "missed" and not comparisons:
+        write(name, *verdict_of(on_the_cpu, on_the_gpu))
+
+
+def smallest_misses():
+    torch._dynamo.reset()
+    try:
+        smallest()
+    except Exception as error:
+        return isinstance(error, kernelcache.CacheMissError)
+    return False
+
+
+def settle_by_the_smallest_graph(names, changes):
+    """A setting or a variable that is in this graph's key is in every graph's, so the others need not be traced."""
+    os.environ["KERNELCACHE_STRICT"] = "1"
+    missed = []
+    for name in names:
+        with torch_changes.for_a_while(changes[name]):
+            missed += [name] if smallest_misses() else []
+    # Otherwise a change has outlasted its turn, and each gets a fork of its own.
+    if not smallest_misses():
+        for name in missed:
             write(name, "missed", "")
-        else:
-            write(name, *verdict_of(on_the_cpu, on_the_gpu))
 
 
 warnings.simplefilter("ignore")
@@ -138,6 +157,12 @@ else:
     changes = torch_changes.all_changes()
     # A collection in a fork would copy the whole heap.
     gc.freeze()
-    for each in json.loads(given[0]):
+    names = json.loads(given[0])
+    undoable = [each for each in names if each.startswith(("setting", "variable"))]
+    for start in range(0, len(undoable), BATCH):
+        in_a_fork(lambda start=start: settle_by_the_smallest_graph(undoable[start : start + BATCH], changes))
+    Path(results).touch()
+    settled = {json.loads(line)[0] for line in Path(results).read_text().splitlines()}
+    for each in (name for name in names if name not in settled):
         if not in_a_fork(lambda each=each: try_change(each, changes.get(each, bool))):
             write(each, "refused", "the process has ended")

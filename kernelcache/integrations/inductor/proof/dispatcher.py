@@ -35,7 +35,9 @@ def note_registration(original: Callable[..., Any], self: Any, *rest: Any, **mor
 
 def check_kernels_are_torchs() -> None:
     """Raises Uncacheable if the dispatcher has a foreign kernel for one of torch's ops. It does not say which code."""
-    extensions = sum(str(vars(each).get("__file__")).endswith(".so") for each in _modules())
+    files = [str(vars(each).get("__file__")) for each in _modules()]
+    # Inductor's own kernels register nothing.
+    extensions = sum(file.endswith(".so") and not file.endswith(".main.so") for file in files)
     stamp = extensions, len(torch.ops.loaded_libraries)
     # A kernel that was found may have been taken away since.
     if stamp != _LastLook.stamp or _LastLook.reason:

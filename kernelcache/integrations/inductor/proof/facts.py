@@ -37,9 +37,11 @@ class Proof:
     def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool, is_backward: bool = False) -> None:
         if reason := ranks.reason_to_compile_together():
             raise Uncacheable(reason)
-        if not is_traced:
+        if is_traced:
+            compiles.look_again()
+        else:
+            # Its compile has only just begun, with a look at torch's modules.
             _check_can_skip_tracing(inputs)
-        compiles.look_again()
         self._shape_env = shape_env = torch._inductor.codecache.FxGraphCache._get_shape_env()
         known = _symbols.setdefault(shape_env, {}) if shape_env else {}
         values = Values(is_traced=is_traced)

@@ -27,7 +27,10 @@ _RECORDS = frozenset(
         *("DeviceMesh", "Library", "CustomOpDef", "Interpreter", "SubprocPool", "_ConfigEntry"),
     )
 )
-_NOTES = frozenset(("__builtins__", "__spec__", "__loader__", "__annotations__", "__dataclass_fields__", "__all__"))
+# `counters` changes with every compile, and would have its module searched again each time.
+_NOTES = frozenset(
+    ("__builtins__", "__spec__", "__loader__", "__annotations__", "__dataclass_fields__", "__all__", "counters")
+)
 _CODE = (
     *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, staticmethod, classmethod, property),
     *(functools.partial, functools.partialmethod, type(functools.cache(abs)), *OPS),
