@@ -57,7 +57,7 @@ def try_all(folder, options, changes):
     with ThreadPoolExecutor(options.jobs) as pool:
         shares = pool.map(in_forks, [changes[start :: options.jobs] for start in range(options.jobs)])
         verdicts = {change: rest for share in shares for change, *rest in share}
-        again = [each for each in changes if each.startswith("variable ") and verdicts[each][0] == "same"]
+        again = [each for each in changes if each not in verdicts]
         return verdicts | dict(pool.map(in_a_new_process, again))
 
 

@@ -135,34 +135,43 @@ def settle_by_the_smallest_graph(names, changes):
             write(name, "missed", "")
 
 
-warnings.simplefilter("ignore")
-verifying._note = note_comparison
-if without:
-    leave_out_of_proofs(without)
-fake_torch_gpu.plug_in("A card")
-if task == "store":
-    on_the_cpu()
-    on_the_gpu()
-    smallest()
-    write(*torch_changes.all_changes(), *PAIRS)
-elif task == "as-started":
-    write("", *verdict_of(on_the_cpu, on_the_gpu))
-else:
-    # The forks then have the kernels in memory, and compile only the graphs again.
-    with torch._inductor.config.patch(fx_graph_cache=False):
+def main():
+    warnings.simplefilter("ignore")
+    verifying._note = note_comparison
+    # Kernels are keyed on their source, which the graphs have, so they may hit.
+    verifying.is_a_kernel = lambda request, found: "proof key" in found.key.parts
+    if without:
+        leave_out_of_proofs(without)
+    fake_torch_gpu.plug_in("A card")
+    if task == "store":
         on_the_cpu()
         on_the_gpu()
-    torch._inductor.codecache.torch_key()
-    torch._dynamo.reset()
-    changes = torch_changes.all_changes()
-    # A collection in a fork would copy the whole heap.
-    gc.freeze()
-    names = json.loads(given[0])
-    undoable = [each for each in names if each.startswith(("setting", "variable"))]
-    for start in range(0, len(undoable), BATCH):
-        in_a_fork(lambda start=start: settle_by_the_smallest_graph(undoable[start : start + BATCH], changes))
-    Path(results).touch()
-    settled = {json.loads(line)[0] for line in Path(results).read_text().splitlines()}
-    for each in (name for name in names if name not in settled):
-        if not in_a_fork(lambda each=each: try_change(each, changes.get(each, bool))):
-            write(each, "refused", "the process has ended")
+        smallest()
+        write(*torch_changes.all_changes(), *PAIRS)
+    elif task == "as-started":
+        write("", *verdict_of(on_the_cpu, on_the_gpu))
+    else:
+        # The forks then have the kernels in memory, and compile only the graphs again.
+        with torch._inductor.config.patch(fx_graph_cache=False):
+            on_the_cpu()
+            on_the_gpu()
+        torch._inductor.codecache.torch_key()
+        torch._dynamo.reset()
+        changes = torch_changes.all_changes()
+        # A collection in a fork would copy the whole heap.
+        gc.freeze()
+        names = json.loads(given[0])
+        undoable = [each for each in names if each.startswith(("setting", "variable"))]
+        for start in range(0, len(undoable), BATCH):
+            in_a_fork(lambda start=start: settle_by_the_smallest_graph(undoable[start : start + BATCH], changes))
+        Path(results).touch()
+        settled = {json.loads(line)[0] for line in Path(results).read_text().splitlines()}
+        # A variable gets a new process instead.
+        for each in (name for name in names if name not in settled and not name.startswith("variable")):
+            if not in_a_fork(lambda each=each: try_change(each, changes.get(each, bool))):
+                write(each, "refused", "the process has ended")
+
+
+# Some settings make torch spawn a process, which imports this file again.
+if __name__ == "__main__":
+    main()
