@@ -260,8 +260,8 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
     code = """
     import ctypes
-from kernelcache.compilers.nvrtc import toolchain
-from kernelcache.compilers.nvrtc.installed import installed_trees
+    from kernelcache.compilers.nvrtc import toolchain
+    from kernelcache.compilers.nvrtc.installed import installed_trees
     # CuPy 13 finds NVRTC and the headers only in a toolkit.
     ctypes.CDLL(toolchain.find(None).path)
     os.environ["CUDA_PATH"] = os.path.dirname(next(installed_trees("cuda")).root)
@@ -271,9 +271,7 @@ from kernelcache.compilers.nvrtc.installed import installed_trees
     theirs = everything()
     assert kc.install_cupy()
     # With CuPy 13's headers a cubin holds the name of CuPy's temporary file, so only the code can be equal.
-    import dataclasses
-import io
-import json
+    import io
     from elftools.elf.elffile import ELFFile
     def code(module):
         sections = ELFFile(io.BytesIO(module.cubin + bytes(1))).iter_sections()
