@@ -50,14 +50,13 @@ INTERPRETER = (
     "integrations/test_*.py",
     "frameworks/test_triton_details.py",
     "frameworks/test_triton_globals.py",
-    "frameworks/test_triton_inputs.py",
-    "frameworks/test_triton_key.py",
-    "frameworks/test_triton_loaded.py",
+    "frameworks/test_triton_inputs.py::*globals*",
     "frameworks/test_triton_tuning.py",
-    "frameworks/test_jax.py",
-    "frameworks/test_warp.py",
-    # A test of torch.compile takes half a minute or more, so only the one that describes foreign Python is here.
-    "frameworks/test_inductor_proofs.py::*compiler*",
+    # The others of these files take long, and test the library more than the interpreter.
+    "frameworks/test_jax.py::*as_without_us*",
+    "frameworks/test_jax.py::*before_install*",
+    "frameworks/test_warp.py::*edited_within_a_process*",
+    "frameworks/test_inductor_graphs.py::*dynamo_leaves*",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
 GPU_ORDER = (

@@ -9,6 +9,9 @@ from tests.nodes import FreshNode
 from tests.processes import require
 
 PRELUDE = """
+import gc
+# Collections take a good part of torch's import, and these jobs are short.
+gc.disable()
 import json, os, sys, torch
 import torch._inductor.config as config
 from torch._dynamo.utils import counters
