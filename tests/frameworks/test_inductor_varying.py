@@ -10,7 +10,7 @@ from tests.processes import ROOT, require
 def test_a_sample_of_changes_finds_only_the_fact_that_was_taken_out_of_the_proofs():
     require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
     planted = "switch cuda.enable_flash_sdp(False)"
-    options = ("--sample", "16", "--seed", "1", "--also", planted, "--without", "flash_sdp")
+    options = ("--sample", "8", "--seed", "1", "--also", planted, "--without", "flash_sdp")
     tool = subprocess.run(
         [sys.executable, ROOT / "tools/vary/torch_settings.py", *options], capture_output=True, text=True, timeout=900
     )

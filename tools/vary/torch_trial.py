@@ -64,13 +64,15 @@ def leave_out_of_proofs(pattern):
 def note_comparison(tiers, request, stored, verdict, detail):
     if stored.origin == "inductor" and "proof key" in stored.key.parts:
         comparisons[stored.id] = verdict, detail
+        # An entry that would hit can be compared only if its graphs may be compiled, whatever they have become.
+        os.environ["KERNELCACHE_STRICT"] = "False"
 
 
 def verdict_of(*jobs, strict=True):
     """Runs jobs as `run --verify` does. The first difference in any graph decides, and else the best outcome."""
-    os.environ |= {VERIFY_VARIABLE: "1", "KERNELCACHE_STRICT": str(strict)}
     failure = ""
     for job in jobs:
+        os.environ |= {VERIFY_VARIABLE: "1", "KERNELCACHE_STRICT": str(strict)}
         try:
             job()
         except kernelcache.CacheMissError:
