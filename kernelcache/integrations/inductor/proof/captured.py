@@ -22,6 +22,7 @@ from kernelcache.entries.key import digest
 from kernelcache.integrations.common import Uncacheable
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis), type(NotImplemented))
+CACHED_FUNCTION = type(functools.cache(abs))
 # Of the standard library, these give results that follow from their arguments, or only write messages.
 _PURE_MODULES = frozenset(
     (
@@ -106,7 +107,7 @@ class Describer:
             return getattr(value, "__func__", value.__name__), value.__self__
         if kind in _METHODS_IN_C:
             return value.__objclass__, value.__name__
-        if kind in (staticmethod, classmethod) or kind is _CACHED_FUNCTION:
+        if kind in (staticmethod, classmethod) or kind is CACHED_FUNCTION:
             return (value.__wrapped__,)
         if kind is property:
             return value.fget, value.fset, value.fdel
@@ -239,9 +240,6 @@ class Describer:
     def _hashed(self, name: str, *parts: object) -> str:
         texts = "\0".join(map(self.text_of, parts))
         return f"{name} {digest(texts.encode(errors='backslashreplace'))[5:21]}"
-
-
-_CACHED_FUNCTION = type(functools.cache(abs))
 
 
 def cell_content(cell: types.CellType) -> object:

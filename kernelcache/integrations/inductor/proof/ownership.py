@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations.inductor.proof.captured import PLAIN, cell_content
+from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, PLAIN, cell_content
 
 OPS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 # Ops in these namespaces are torch's own, so its key covers their Python.
@@ -30,11 +30,8 @@ _IMPORTED_BY_TORCH = (
     *("tabulate", "tqdm", "yaml", "dill", "packaging", "pynvml", "psutil", "redis", "pybind11_builtins"),
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_CACHED_FUNCTION = type(functools.cache(abs))
 _PARTIALS = (functools.partial, functools.partialmethod)
-_WRAPPERS = frozenset(
-    (staticmethod, classmethod, _CACHED_FUNCTION, types.MethodType, property, tuple, list, *_PARTIALS)
-)
+_WRAPPERS = frozenset((staticmethod, classmethod, CACHED_FUNCTION, types.MethodType, property, tuple, list, *_PARTIALS))
 # The files whose functions have proved not to be foreign.
 _own_files: set[str] = set()
 # By id, since a metaclass can change how its classes compare. Holding the class keeps the id its own.
@@ -116,7 +113,7 @@ def wrapped_by(value: Any) -> Iterator[object]:
         yield from map(cell_content, value.__closure__ or ())
         if _is_written_by_inductor(value):
             yield value.__globals__.get("fn")
-    elif kind in (staticmethod, classmethod, _CACHED_FUNCTION):
+    elif kind in (staticmethod, classmethod, CACHED_FUNCTION):
         yield value.__wrapped__
     elif kind is types.MethodType:
         yield from (value.__func__, value.__self__)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from kernelcache.integrations.inductor.proof import ownership
-from kernelcache.integrations.inductor.proof.captured import PLAIN, cell_content
+from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, PLAIN, cell_content
 from kernelcache.integrations.inductor.proof.ownership import OPS
 
 # Objects of these classes are records of earlier work, or its machinery, and not a part of the compiler.
@@ -33,7 +33,7 @@ _NOTES = frozenset(
 )
 _CODE = (
     *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, staticmethod, classmethod, property),
-    *(functools.partial, functools.partialmethod, type(functools.cache(abs)), *OPS),
+    *(functools.partial, functools.partialmethod, CACHED_FUNCTION, *OPS),
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
 _GIVEN_TO_A_FACTORY = frozenset(
