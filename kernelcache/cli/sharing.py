@@ -1,6 +1,8 @@
 """push, pull, serve and keygen."""
 
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -97,9 +99,9 @@ def report_copies(result: Copied, did: Callable[[str], str]) -> None:
 
 
 @click.command()
-@click.option("--host", type=TEXT, default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
+@click.option("--host", type=TEXT, default="127.0.0.1", show_default=True, help="0.0.0.0 serves other machines.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 picks a free one.")
-@click.option("--token", help="Allows everything. KERNELCACHE_SERVE_TOKEN keeps it out of `ps`.")
+@click.option("--token", help="Allows everything. KERNELCACHE_SERVE_TOKEN keeps it out of `ps`. [default: its own]")
 @click.option("--read-token", help="Allows lookups, the page and the metrics. Also KERNELCACHE_SERVE_READ_TOKEN.")
 @click.option(
     "--max-upload",
@@ -119,7 +121,10 @@ def serve(
     tls_cert: str | None,
     tls_key: str | None,
 ) -> None:
-    """Serve the store as a remote, with a page and metrics."""
+    """Serve the store as a remote, with a page and metrics.
+
+    Every client needs a token. If none is set, the service makes one, keeps it, and says how to use it.
+    """
     settings, store = open_cache()
     if store.folder.network:
         raise ArgumentError(f"{store.folder.moved_because}; name a folder on a local disk with --dir")
@@ -127,13 +132,33 @@ def serve(
         from kernelcache.server.access import Tokens
         from kernelcache.server.app import make_app
         from kernelcache.server.listening import listen
+        from kernelcache.server.own_token import own_token
     except ImportError as error:
         raise click.ClickException(f"serve needs `pip install 'kernelcache[serve]'` ({error})") from None
     tokens = Tokens(_token(token, "TOKEN"), _token(read_token, "READ_TOKEN"))
     if tokens.write and tokens.write == tokens.read:
         raise ArgumentError("the read-only token must differ from the token")
-    app = make_app(store, settings, tokens, max_upload)
-    listen(app, host, port, any(tokens), tls_cert, tls_key, lambda url: output.line(f"Serving {store.place} at {url}"))
+    kept_in = None
+    if not any(tokens):
+        made, kept_in = own_token(store.folder)
+        tokens = Tokens(made, None)
+
+    def announce(url: str) -> None:
+        output.line(f"Serving {store.place} at {url}")
+        if kept_in:
+            _say_how_to_use(url, made, kept_in)
+
+    listen(make_app(store, settings, tokens, max_upload), host, port, tls_cert, tls_key, announce)
+
+
+def _say_how_to_use(url: str, token: Secret, path: str) -> None:
+    # Other users can often read a log, so only a terminal is shown the token itself.
+    shown = token.value.decode() if sys.stdout.isatty() else None
+    url = re.sub(r"//(0\.0\.0\.0|\[::\]|):", f"//{os.uname().nodename}:", url)
+    value = shlex.quote(shown) if shown else f'"$(cat {shlex.quote(path)})"'
+    output.line(f"No token was set, so it uses its own, which it keeps in {path}")
+    output.line(f"  In a job:      export KERNELCACHE_REMOTE={shlex.quote(url)} KERNELCACHE_REMOTE_TOKEN={value}")
+    output.line(f"  In a browser:  open {url} and give any user name, with {shown or 'the token'} as the password")
 
 
 @click.command()

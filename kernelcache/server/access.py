@@ -2,7 +2,6 @@
 
 import base64
 import hmac
-import ipaddress
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -22,26 +21,12 @@ class Tokens(NamedTuple):
 
     def check(self, headers: Headers, *, only_reads: bool) -> None:
         """Raises HTTPException unless the request is allowed."""
-        if not any(self):
-            # A web page can point a name of its own at 127.0.0.1, but the browser then sends that name.
-            host = headers.get("host", "localhost")
-            if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
-                raise HTTPException(403, "without a token, the service answers only to localhost")
-            return
         given = _token_in(headers.get("authorization", ""))
         writes, reads = (token is not None and hmac.compare_digest(token.value, given) for token in self)
         if not (writes or reads):
             raise HTTPException(401, "the token is missing or wrong; see KERNELCACHE_REMOTE_TOKEN", _CHALLENGE)
         if not writes and not only_reads:
             raise HTTPException(403, "this token is read-only")
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a host name or an address can only mean this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().rstrip(".") == "localhost"
 
 
 def _token_in(authorization: str) -> bytes:

@@ -9,7 +9,6 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kernelcache.errors import ArgumentError, KernelCacheError
-from kernelcache.server.access import is_loopback
 
 _SHUTDOWN_SECONDS = 5
 # A job looks its kernels up in bursts, with compiles between them.
@@ -20,18 +19,12 @@ def listen(
     app: ASGIApp,
     host: str,
     port: int,
-    has_token: bool,
     certificate: str | None,
     private_key: str | None,
     announce: Callable[[str], None],
 ) -> None:
     """Serves `app` until a signal ends it. `announce` gets its URL once it is bound."""
     host = host.strip("[]")
-    if not has_token and not is_loopback(host):
-        raise ArgumentError(
-            f"{host or 'an empty host'} is not a loopback address, and whoever can write to the service can make its "
-            "readers run code; set KERNELCACHE_SERVE_TOKEN"
-        )
     if private_key and not certificate:
         raise ArgumentError("--tls-key needs --tls-cert")
     config = uvicorn.Config(

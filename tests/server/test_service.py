@@ -1,8 +1,12 @@
 import base64
 import json
+import os
+import re
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -100,19 +104,64 @@ def test_a_ruined_database_is_replaced(tmp_path):
         assert service.request("PUT", PATH, packed(entry("a")))[0] == 201
 
 
-def test_without_a_token_it_stays_on_this_machine(tmp_path, folder, cli):
-    for host in ("0.0.0.0", "::", "", "example.invalid"):
-        assert "KERNELCACHE_SERVE_TOKEN" in cli("serve", "--host", host, status=2)
+def test_bad_options_are_refused(tmp_path, folder, cli):
     assert "is empty" in cli("serve", "--token", " ", status=2)
     assert "must differ" in cli("serve", "--token", "a", "--read-token", "a", status=2)
     assert "No such file" in cli("serve", "--tls-cert", tmp_path / "none.pem", status=2)
-    with Service(tmp_path / "server", token="") as service:
-        assert connect(service.url).put(key("a").id, packed(entry("a")))
-        assert service.request("GET", "/", headers={"Host": "example.invalid"})[0] == 403
-        assert "already in use" in cli("serve", "--port", service.port, status=1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in cli("serve", "--port", taken.getsockname()[1], status=1)
+
+
+def test_with_no_token_set_it_makes_one_keeps_it_and_says_how_to_use_it(tmp_path, node):
+    (store := tmp_path / "a team's server/store").mkdir(parents=True)
+    store.chmod(0o2775)
+    with Service(store.parent, token="") as service:
+        assert service.request("GET", "/healthz", token=None)[0] == 200
+        (path,) = store.glob("*/service-*/token")
+        token = path.read_text().strip()
+        assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        assert len(token) >= 32
+        assert token not in service.log()
+        assert "password" in service.log()
+        script = re.search("export .*", service.log())[0] + '; echo "$KERNELCACHE_REMOTE $KERNELCACHE_REMOTE_TOKEN"'
+        assert subprocess.check_output(["sh", "-c", script], text=True).split() == [service.base, token]
+
+        assert service.request("PUT", PATH, packed(entry("a")), token)[0] == 201
+        for method, route in (("DELETE", PATH), ("PUT", PATH), ("GET", PATH), ("GET", "/"), ("GET", "/metrics")):
+            assert service.request(method, route, token=None)[0] == 401
+            assert service.request(method, route, None, None, basic(":"))[0] == 401
+        assert service.request("GET", "/", None, None, basic(f"anyone:{token}"))[0] == 200
         service.process.send_signal(signal.SIGINT)
         assert service.process.wait() == 0
-        assert service.log().count("\n") == 1
+        service.recover()
+        assert node(service.base, remote_token=token).get(key("a"))
+
+
+def test_a_terminal_is_shown_the_token_itself(folder):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "kernelcache", "serve", "--port", "0"]
+    with open(ours) as terminal, subprocess.Popen(command, stdout=theirs) as process:
+        os.close(theirs)
+        try:
+            printed = next(line for line in terminal if "KERNELCACHE_REMOTE_TOKEN" in line)
+        finally:
+            process.kill()
+    assert "=" + next(folder.glob("*/service-*/token")).read_text().strip() in printed
+
+
+@pytest.mark.parametrize("cause", ["open to other users", "another user", "link", "empty"])
+def test_a_kept_token_that_others_could_know_is_refused(folder, cli, tmp_path, monkeypatch, cause):
+    if cause == "another user" and os.geteuid() != 0:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    (private := folder / f"kc-v2/service-{os.geteuid()}").mkdir(0o700, parents=True)
+    (private / "token").write_text("\n" if cause == "empty" else "known")
+    if cause == "open to other users":
+        private.chmod(0o755)
+    elif cause == "link":
+        private.symlink_to(private.rename(tmp_path / "elsewhere"))
+    elif cause == "another user" and os.geteuid() == 0:
+        os.chown(private, 12345, -1)
+    assert cause in cli("serve", "--port", 0, status=1)
 
 
 def test_https_checks_the_certificate(tmp_path, certificate, monkeypatch):

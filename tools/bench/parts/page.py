@@ -1,8 +1,10 @@
 """How long the service's page takes on a large store, beside a plain listing of that store."""
 
 import argparse
+import os
 import random
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from kernelcache.events.report import ReportedEvent, RunReport, Totals
 from kernelcache.workflows import shared_runs
 
 ROUNDS = 5
+TOKEN = secrets.token_hex()
 EVENTS_IN_A_RUN = 100
 VIEWS = {
     "overview": "/",
@@ -59,15 +62,17 @@ def fill(folder, entry_count, run_count):
 
 
 def seconds_for(url):
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
     started = time.perf_counter()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
         answer.read()
     return time.perf_counter() - started
 
 
 def measure(folder):
     command = [sys.executable, "-m", "kernelcache", "serve", "--dir", folder, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as service:
+    env = os.environ | {"KERNELCACHE_SERVE_TOKEN": TOKEN}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as service:
         try:
             base = re.search(r"http://\S+", service.stdout.readline())[0]
             seconds_for(f"{base}/healthz")
