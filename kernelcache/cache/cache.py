@@ -72,7 +72,11 @@ class Cache:
         if settings.log is not None:
             log_to_stderr(settings.log)
         for problem in settings.problems:
-            warn_once(problem, f"{problem}. Using the default.")
+            if problem == settings.config_fault:
+                stop = "" if problem.endswith("?") else "."
+                warn_once(problem, f"{problem}{stop} Going on without it, and without remotes and bundles.")
+            else:
+                warn_once(problem, f"{problem}. Using the default.")
         # `kernelcache run` has said these once for all of its processes.
         if RUN_VARIABLE not in os.environ:
             for notice in all_notices(settings):

@@ -68,6 +68,8 @@ def _searched(tiers: Tiers) -> list[str]:
         return ["memory alone, as KERNELCACHE_DISABLE is set"]
     places = [f"not a remote, as {tier.trouble}" if tier.trouble else tier.place for tier in tiers.all()]
     unread = [f"not {path}, which cannot be read" for path in tiers.settings.bundles if path not in places]
+    if tiers.settings.config_fault:
+        unread.append(f"no remote or bundle, as {tiers.settings.config_fault}")
     return ["memory", *places, *unread]
 
 

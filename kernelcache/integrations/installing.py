@@ -34,7 +34,7 @@ def add_hook_to(environment: MutableMapping[str, str]) -> list[str]:
     names = [name for adapter in adapters.values() if not adapter.by_hand for name in adapter.awaited]
     environment[hook.WATCHED_VARIABLE] = ",".join(names)
     # A child, such as a compiler in a build folder, may have another working directory.
-    if (config := find_config()) and not config.fault:
+    if (config := find_config()) and not config.is_foreign:
         environment[CONFIG_VARIABLE if config.is_named else FOUND_VARIABLE] = config.path
     if registry.is_on("cc"):
         wiring.add_to(environment)

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.errors import ArgumentError
@@ -23,8 +25,13 @@ CONFIG_VARIABLE = "KERNELCACHE_CONFIG"
 FOUND_VARIABLE = "_KERNELCACHE_FOUND_CONFIG"
 _OWN_NAME, _PROJECT_NAME = "kernelcache.toml", "pyproject.toml"
 _MAX_BYTES = 1 << 20
+# The parser takes a kilobyte for each table, and memory by the square of a dotted key's length.
+_MAX_MARKS, _MAX_KEY_PARTS = 50_000, 32
+_LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}"""
 # Most pyproject.toml files have nothing for us, and are then not parsed: importing the parser would slow every start.
-_OUR_TABLE = re.compile(rb"""^[^#=\n]*tool["' \t]*\.["' \t]*kernelcache\b(?!-)|^\[tool\]""", re.MULTILINE)
+_OUR_TABLE = rb"""(?m)^[^#=\n]*tool["' \t]*\.["' \t]*kernelcache\b(?!-)|^[^#\w\n]*tool["' \t]*[\]=]"""
+# A job may start in a data set's folder, which must not be listed whole.
+_NAMES_LISTED = 2000
 
 
 class ConfigFile(NamedTuple):
@@ -33,12 +40,13 @@ class ConfigFile(NamedTuple):
     path: str
     # Whether KERNELCACHE_CONFIG names it. Otherwise it was found from the working directory.
     is_named: bool
-    values: Mapping[str, Any] = {}
+    # Its keys as they are spelt, with their values. Two may be spellings of one.
+    values: Sequence[tuple[str, Any]] = ()
     # Why none of it is used, or "".
     fault: str = ""
     # Whether that is because another user owns it.
     is_foreign: bool = False
-    # Of a file that cannot be used: whether it seems to ask for signatures, which must then not go unchecked.
+    # Of another user's file: whether it seems to ask for signatures, which must then not go unchecked.
     mentions_keys: bool = False
 
 
@@ -69,37 +77,79 @@ def find_config() -> ConfigFile | None:
     if found:
         return _read(found, is_named=False)
     while folder:
-        for name in (_OWN_NAME, _PROJECT_NAME):
-            path = os.path.join(folder, name)
-            if os.access(path, os.F_OK) and (config := _read(path, is_named=False)):
-                return config
+        if config := _config_in(folder):
+            return config
         folder = "" if folder == os.sep else os.path.dirname(folder)
     return None
 
 
+def _config_in(folder: str) -> ConfigFile | None:
+    for names in _spellings_in(folder):
+        paths = (os.path.join(folder, name) for name in names)
+        found = [config for path in paths if os.access(path, os.F_OK) and (config := _read(path, is_named=False))]
+        found = [config for config in found if not config.is_foreign] or found[:1]
+        if len(found) > 1:
+            return found[0]._replace(values=(), fault=f"{found[1].path} differs only in letter case; keep one of them")
+        if found:
+            return found[0]
+    return None
+
+
+def _spellings_in(folder: str) -> Iterator[list[str]]:
+    """Yields a folder's names for a file of our own, in any letter case, and then those for a pyproject.toml."""
+    listed = None
+    with suppress(OSError), os.scandir(folder) as entries:
+        listed = [entry.name for entry in islice(entries, _NAMES_LISTED)]
+    for name, in_camel_case in ((_OWN_NAME, "KernelCache"), (_PROJECT_NAME, "PyProject")):
+        if listed is not None and len(listed) < _NAMES_LISTED:
+            yield sorted(each for each in listed if each.lower() == name)
+            continue
+        stems = (in_camel_case.lower(), in_camel_case, in_camel_case.capitalize(), in_camel_case.upper())
+        usual = (f"{stem}.{ending}" for stem in stems for ending in ("toml", "TOML", "Toml"))
+        yield list(islice((each for each in usual if os.access(os.path.join(folder, each), os.F_OK)), 1))
+
+
 def _read(path: str, *, is_named: bool) -> ConfigFile | None:
     """Returns None for a pyproject.toml that has nothing for us."""
-    config, is_shared = ConfigFile(path, is_named), os.path.basename(path) == _PROJECT_NAME
+    config, is_shared = ConfigFile(path, is_named), os.path.basename(path).lower() == _PROJECT_NAME
     try:
         data, owners = _contents_and_owners(path)
     except OSError as error:
         return None if is_shared and not is_named else config._replace(fault=cause_of(error))
-    if is_shared and not _OUR_TABLE.search(data):
+    # Without its NULs, a file in UTF-16 can be searched too.
+    letters = data.replace(b"\0", b"").lower()
+    if is_shared and not (b"kernelcache" in letters and re.search(_OUR_TABLE, letters)):
         return None
     try:
-        document = _parsed.get(data) or _parsed.insert(data, tomllib.loads(data.decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        config = config._replace(fault="it is not UTF-8 text")
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        config = config._replace(fault=f"it is not valid TOML: {error}")
-    else:
-        if (values := _our_table(document, is_shared)) is None:
+        if (values := _our_values(_parsed.get(data) or _parsed.insert(data, _parse(data)), is_shared)) is None:
             return None
         config = config._replace(values=values)
+    except ArgumentError as error:
+        config = config._replace(fault=str(error))
     if strangers := owners - {0, os.geteuid()}:
         fault = f"it belongs to uid {min(strangers)}, which is neither this user nor root"
-        config = config._replace(values={}, fault=fault, is_foreign=True)
-    return config._replace(mentions_keys=bool(config.fault) and b"trusted" in data.replace(b"\0", b"").lower())
+        return config._replace(values=(), fault=fault, is_foreign=True, mentions_keys=b"trusted" in letters)
+    return config
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    """Reads TOML, or raises ArgumentError."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ArgumentError("it is not UTF-8 text") from None
+    if text.count(".") >= _MAX_KEY_PARTS and re.search(_LONG_KEY, text):
+        raise ArgumentError(f"a dotted key in it is nested past the limit of {_MAX_KEY_PARTS} parts")
+    if sum(map(text.count, ".[{")) > _MAX_MARKS:
+        raise ArgumentError(f"it is over the limit of {_MAX_MARKS:,} dots and brackets")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ArgumentError(f"it is not valid TOML: {str(error)[-200:]}") from None
+    except RecursionError:
+        raise ArgumentError("a value in it is nested too deeply") from None
+    except ValueError:
+        raise ArgumentError("a number in it has too many digits") from None
 
 
 def _contents_and_owners(path: str) -> tuple[bytes, set[int]]:
@@ -111,15 +161,24 @@ def _contents_and_owners(path: str) -> tuple[bytes, set[int]]:
         return file.read(), {status.st_uid, os.lstat(path).st_uid}
 
 
-def _our_table(document: dict[str, Any], is_shared: bool) -> dict[str, Any] | None:
+def _our_values(document: dict[str, Any], is_shared: bool) -> list[tuple[str, Any]] | None:
     """A file of our own may have its keys at the top, or under the heading that they have in a pyproject.toml."""
-    tools = document.get("tool")
-    table = tools.get("kernelcache") if isinstance(tools, dict) else None
+    tables, others = [], []
+    for key, value in document.items():
+        if _is(key, "tool") and isinstance(value, dict):
+            tables += [table for name, table in value.items() if _is(name, "kernelcache")]
+            others += [(f"{key}.{name}", table) for name, table in value.items() if not _is(name, "kernelcache")]
+        elif _is(key, "kernelcache") and not is_shared:
+            tables.append(value)
+        else:
+            others.append((key, value))
+    if not all(isinstance(table, dict) for table in tables):
+        raise ArgumentError("its kernelcache is not a table; write [tool.kernelcache]")
+    values = [pair for table in tables for pair in table.items()]
     if is_shared:
-        return table if isinstance(table, dict) else None
-    values = dict(document)
-    for heading, nested in (("tool", table), ("kernelcache", document.get("kernelcache"))):
-        if isinstance(nested, dict):
-            del values[heading]
-            values |= nested
-    return values
+        return values if tables else None
+    return others + values
+
+
+def _is(key: str, name: str) -> bool:
+    return key.strip().lower() == name

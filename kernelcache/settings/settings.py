@@ -107,12 +107,18 @@ class Settings(NamedTuple):
     notices: tuple[str, ...] = ()
     # The path of the config file that was read.
     config_file: str | None = None
+    # Why the config file is refused, which is also among the problems. It may have asked for signatures, so no remote
+    # and no bundle is used then, whoever names it.
+    config_fault: str = ""
 
 
 # Variables that are read, and are not settings of a cache.
 _OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
 _SECRETS = ("remote_token", "signing_key", "private_key")
 _KEYS = ("private_key", "trusted_keys")
+_FAULTS_NAMED = 5
+# Of one value in a config file.
+_MAX_CHARACTERS = 4096
 # Of a URL: the options that hold a secret, or name a file of them. A list of authorities is no secret.
 _SECRET_OPTION = r"(?!ssl_ca_).*(?:pass|token|secret|user|key|cred|sas|sig|file|cert(?!_reqs)|service_account)"
 
@@ -125,7 +131,17 @@ def environment() -> tuple[str, ...]:
 def read_settings(**arguments: object) -> Settings:
     """Reads every setting. A bad argument raises ArgumentError; any other bad value is listed under `problems`."""
     config, problems, notices = find_config(), list[str](), list[str]()
-    in_file = _values_in(config, problems, notices) if config else {}
+    in_file, config_fault = {}, ""
+    try:
+        in_file = _values_in(config) if config else {}
+    except ArgumentError as error:
+        assert config
+        message = f"the config file {config.path} is refused: {error}"
+        if config.is_foreign and not config.is_named:
+            # A stranger's file in a folder above must not be able to stop a job.
+            notices.append(f"{message}. {CONFIG_VARIABLE}=none silences this.")
+        else:
+            problems.append(config_fault := message)
     has_bad_key = bool(config and config.mentions_keys)
     chosen: dict[str, Any] = {}
     origins = {}
@@ -144,20 +160,26 @@ def read_settings(**arguments: object) -> Settings:
             except ArgumentError as error:
                 problems.append(f"{setting.variable}: {error}")
                 has_bad_key = has_bad_key or name in _KEYS
-        if config and name in in_file:
-            try:
-                chosen[name], origins[name] = _from_file(name, in_file[name], config.path), "file"
-            except ArgumentError as error:
-                problems.append(f"{config.path}: {name}: {error}")
-                has_bad_key = has_bad_key or name in _KEYS
+        if name in in_file:
+            chosen[name], origins[name] = in_file[name], "file"
+    if config_fault:
+        chosen |= {"remote": None, "bundles": ()}
+        origins |= {"remote": "default", "bundles": "default"}
     if config and not config.is_named and origins["remote"] == "file" and chosen["remote"]:
         notices += _withhold_credentials(chosen, origins, config.path)
     chosen["bundles"] = tuple(path for given in chosen["bundles"] for path in _bundles_in_setting(given, notices))
     keys = Keys(chosen["signing_key"], chosen["private_key"], chosen["trusted_keys"])
     # A mistyped key must not turn the checks off.
     chosen["signing_key"] = keys if any(keys) or has_bad_key else None
-    path = config.path if config and not config.fault else None
-    return Settings(**chosen, origins=origins, problems=tuple(problems), notices=tuple(notices), config_file=path)
+    path = config.path if config and not (config.fault or config_fault) else None
+    return Settings(
+        **chosen,
+        origins=origins,
+        problems=tuple(problems),
+        notices=tuple(notices),
+        config_file=path,
+        config_fault=config_fault,
+    )
 
 
 def all_notices(settings: Settings) -> list[str]:
@@ -193,32 +215,41 @@ def _as_typed(setting: Setting, text: str) -> str:
     return text if setting.parse is units.parse_secret else units.tidy(text)
 
 
-def _values_in(config: ConfigFile, problems: list[str], notices: list[str]) -> dict[str, object]:
-    """Returns a file's values by the names of their settings, and notes what it cannot have."""
+def _values_in(config: ConfigFile) -> dict[str, object]:
+    """Returns all of a file's values, parsed, by the names of their settings. Any fault raises ArgumentError."""
     if config.fault:
-        message = f"the config file {config.path} is refused: {config.fault}"
-        if config.is_foreign and not config.is_named:
-            # A stranger's file in a folder above must not be able to stop a job.
-            notices.append(f"{message}. {CONFIG_VARIABLE}=none silences this.")
-        else:
-            problems.append(message)
-    values = {}
-    for key, value in config.values.items():
+        raise ArgumentError(config.fault)
+    values: dict[str, object] = {}
+    faults = []
+    for key, value in config.values:
         name = re.sub(r"[\s-]", "_", key.strip().lower())
-        if name in _SECRETS:
-            problems.append(f"{config.path}: {name}: a config file holds no secrets; set {SETTINGS[name].variable}")
-        elif name in SETTINGS:
-            values[name] = value
+        if name in _SECRETS or name not in SETTINGS:
+            faults.append(f"{key[:100]} is not a key; {_advice_on(name)}")
+        elif name in values:
+            faults.append(f"{name} is set twice")
         else:
-            spellings = {each.variable.removeprefix("KERNELCACHE_").lower(): its for its, each in SETTINGS.items()}
-            meant = spelling.closest(name.removeprefix("kernelcache_"), spellings | {its: its for its in SETTINGS})
-            if meant in _SECRETS:
-                advice = f"a config file holds no secrets; set {SETTINGS[meant].variable}."
-            else:
-                keys = ", ".join(each for each in SETTINGS if each not in _SECRETS)
-                advice = f"did you mean {meant}?" if meant else f"the keys are {keys}."
-            notices.append(f"{config.path}: {key[:100]} is not a key, and is ignored; {advice}")
+            try:
+                values[name] = _from_file(name, value, config.path)
+            except ArgumentError as error:
+                faults.append(f"{name}: {error}")
+        if len(faults) == _FAULTS_NAMED:
+            break
+    if faults:
+        raise ArgumentError("; ".join(faults))
     return values
+
+
+def _advice_on(unknown: str) -> str:
+    """Names the key that is nearest to one that a config file cannot have."""
+    spellings = {setting.variable.removeprefix("KERNELCACHE_").lower(): name for name, setting in SETTINGS.items()}
+    spellings |= {name: name for name in SETTINGS}
+    word = unknown.removeprefix("kernelcache_")
+    if (meant := spelling.closest(word, spellings)) in _SECRETS:
+        return f"a config file holds no secrets; set {SETTINGS[meant].variable}"
+    if meant:
+        return f"did you mean {meant}?"
+    keys = {each: name for each, name in spellings.items() if name not in _SECRETS}
+    return f"the nearest is {spelling.closest(word, keys, likeness=0)}, of {', '.join(dict.fromkeys(keys.values()))}"
 
 
 def _from_file(name: str, value: object, path: str) -> object:
@@ -231,13 +262,12 @@ def _from_file(name: str, value: object, path: str) -> object:
             raise ArgumentError(f"a variable is not expanded here; set {SETTINGS[name].variable} instead")
         return os.path.join(os.path.dirname(path), os.path.expanduser(text))
 
-    is_list = isinstance(value, list) and name in ("bundles", "adapters", "trusted_keys")
-    if not all(isinstance(each, str | int | float) for each in (value if is_list else [value])):  # type: ignore[attr-defined]
-        raise ArgumentError("it must be text, a number, true or false")
+    for each in value if isinstance(value, list) and name in ("bundles", "adapters", "trusted_keys") else [value]:
+        _check_plain(each)
     if name == "directory" or (name == "remote" and not re.match(r"(?i)[^/]*[:@]|\s*(none|off)\s*$", str(value))):
         value = anchored(value)
     elif name == "bundles":
-        listed = value if isinstance(value, list) else str(value).split(os.pathsep)
+        listed = value.split(os.pathsep) if isinstance(value, str) else value if isinstance(value, list) else [value]
         value = [anchored(each) for each in listed if units.tidy(each)]
     elif name == "adapters" and isinstance(value, list):
         value = ",".join(map(str, value)) or "none"
@@ -247,6 +277,17 @@ def _from_file(name: str, value: object, path: str) -> object:
         if parsed.user or parsed.password or has_secret_option:
             raise ArgumentError("a config file holds no secrets, and names no file of them; set KERNELCACHE_REMOTE")
     return parsed
+
+
+def _check_plain(value: object) -> None:
+    if not isinstance(value, str | int | float):
+        raise ArgumentError("it must be text, a number, true or false")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ArgumentError("the number has too many digits")
+    if isinstance(value, str) and len(value) > _MAX_CHARACTERS:
+        raise ArgumentError(f"it is over the limit of {_MAX_CHARACTERS:,} characters")
+    if isinstance(value, str) and "\0" in value:
+        raise ArgumentError("it holds a NUL character")
 
 
 def _bundles_in_setting(path: str, notices: list[str]) -> list[str]:

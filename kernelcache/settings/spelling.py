@@ -17,9 +17,9 @@ _PREFIX = "KERNELCACHE_"
 _LIKENESS = 0.75
 
 
-def closest(word: str, meanings: Mapping[str, str]) -> str | None:
+def closest(word: str, meanings: Mapping[str, str], likeness: float = _LIKENESS) -> str | None:
     """Returns the meaning of the spelling that is most like `word`, if any is like it."""
-    found = difflib.get_close_matches(word[:100], meanings, 1, _LIKENESS)
+    found = difflib.get_close_matches(word[:100], meanings, 1, likeness)
     return meanings[found[0]] if found else None
 
 

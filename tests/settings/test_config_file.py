@@ -5,6 +5,8 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.settings.settings import read_settings
+from tests import processes
+from tests.artifacts import entry, key, write_bundle
 
 CLEAN = '# Für alle\ndirectory = "kernels"\nmax_size = "2GB"\nstrict = true\nbundles = ["ci/a.kcb"]\n'
 
@@ -31,6 +33,11 @@ def project(tmp_path, monkeypatch):
         ("kernelcache.toml", f"[tool.kernelcache]\n{CLEAN}".encode()),
         ("pyproject.toml", f"[project]\nname = 'x'\n[tool.kernelcache]\n{CLEAN}".encode()),
         ("pyproject.toml", f"[ tool.kernelcache ]\r\n{CLEAN}".encode("utf-8-sig")),
+        ("pyproject.toml", f"[tool.KernelCache]\n{CLEAN}".encode()),
+        ("PyProject.TOML", f"[tool.ruff]\n[TOOL.'KERNELCACHE']\n{CLEAN}".encode()),
+        ("pyproject.toml", ("[ Tool ]\n" + CLEAN.strip().replace("\n", "\nKernelcache.")).encode("utf-8-sig")),
+        ("kernelcache.TOML", CLEAN.encode()),
+        ("KERNELcache.Toml", f"[KernelCache]\n{CLEAN}".encode()),
     ],
 )
 def test_the_nearest_file_is_read_as_people_save_it_and_its_paths_are_its_own(project, name, data):
@@ -87,6 +94,10 @@ def test_the_file_holds_for_a_child_that_changes_directory(project, cli, monkeyp
         ("remote = 'redis://:hunter2@127.0.0.1:1'", "holds no secrets"),
         ("remote = 'rediss://127.0.0.1:1?ssl_keyfile=hunter2'", "names no file of them"),
         ("#" * (1 << 20) + "\n", "over the limit"),
+        ("strict = false\n[tool.kernelcache]\nStrict = true", "strict is set twice"),
+        ("[[tool.kernelcache]]", "not a table"),
+        ("[tool.kernelcach]\nstrict = true", "tool.kernelcach is not a key"),
+        ("bundles = true", "not a path"),
     ],
     ids=lambda text: text[:30],
 )
@@ -99,11 +110,58 @@ def test_a_bad_file_stops_the_command_line_and_costs_a_job_a_warning(project, cl
 
 
 @pytest.mark.parametrize(
-    ("key", "meant"), [("stritc", "strict"), ("dir", "directory"), ("KERNELCACHE_BUNDLE", "bundles")]
+    ("typed", "meant"),
+    [
+        ("stritc", "did you mean strict?"),
+        ("dir", "did you mean directory?"),
+        ("KERNELCACHE_BUNDLE", "did you mean bundles?"),
+        ("trusted_key", "did you mean trusted_keys?"),
+        ("trust", "the nearest is trusted_keys"),
+    ],
 )
-def test_an_unknown_key_gets_a_suggestion(project, cli, key, meant):
-    (project / "kernelcache.toml").write_text(f"{key} = 1")
-    assert f"{key} is not a key, and is ignored; did you mean {meant}?" in cli("ls")
+def test_a_command_refuses_an_unknown_key_and_names_the_nearest(project, cli, typed, meant):
+    (project / "kernelcache.toml").write_text(f"{typed} = 1")
+    for command in (["ls"], ["push", project / "shared"], ["run", "--", "touch", project / "ran"]):
+        assert f"{typed} is not a key; {meant}" in cli(*command, status=2)
+    assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize("fault", ["trusted_key = 'x'", "trusted_keys = 'x'", "max_wait = 'soon'", "trusted_keys ="])
+def test_a_job_takes_nothing_from_a_faulty_file_and_uses_no_remote_or_bundle(project, cli, caplog, monkeypatch, fault):
+    kc.Cache(project / "other").insert(entry("shared"))
+    cli("push", project / "shared", "--dir", project / "other")
+    write_bundle(project / "a.kcb", [entry("bundled")])
+    monkeypatch.setenv("KERNELCACHE_MAX_WAIT", "5")
+    monkeypatch.setenv("KERNELCACHE_BUNDLES", str(project / "a.kcb"))
+    (path := project / "kernelcache.toml").write_text(f"directory = 'kernels'\nremote = 'shared'\n{fault}")
+    for cache in (kc.Cache(), kc.Cache(remote=project / "shared", bundles=[project / "a.kcb"])):
+        assert cache.get(key("shared")) is cache.get(key("bundled")) is None
+        assert cache.get_or_compile(key("own"), lambda: b"built").binary == b"built"
+    assert len(caplog.records) == 1
+    assert "without remotes and bundles" in caplog.text
+    assert not (project / "kernels").exists()
+    path.write_text("remote = 'shared'\nremote_timeout = 30")
+    assert all(key(name) in kc.Cache() for name in ("own", "shared", "bundled"))
+
+
+def test_a_refused_file_holds_for_a_child_that_changes_directory(project, monkeypatch):
+    write_bundle(project / "a.kcb", [entry("bundled")])
+    monkeypatch.setenv("KERNELCACHE_BUNDLES", str(project / "a.kcb"))
+    (project / "kernelcache.toml").write_text("trusted_keys =")
+    assert processes.run("kc.install(); os.chdir('/'); print(int(key('bundled') in kc.Cache()))")[0] == 0
+
+
+def test_two_files_that_differ_in_letter_case_are_refused(project, cli):
+    for name in ("kernelcache.toml", "Kernelcache.toml"):
+        (project / name).write_text("")
+    assert "letter case" in cli("ls", status=2)
+
+
+def test_the_usual_spellings_are_found_in_a_folder_that_is_too_large_to_list(project):
+    for number in range(2500):
+        (project / str(number)).touch()
+    (project / "kernelcache.TOML").write_text("max_size = 1000")
+    assert read_settings().max_size == 1000
 
 
 def test_another_users_file_is_refused(project, monkeypatch):
