@@ -67,7 +67,8 @@ def _digest_of_headers(names: frozenset[bytes], folders: tuple[str, ...]) -> str
             path = os.path.normpath(os.path.join(folder, os.fsdecode(name)))
             if path not in digests and (header := _read_header(path)):
                 digests[path], included = header
-                new = [(each, os.path.dirname(path)) for each in included if (each, os.path.dirname(path)) not in tried]
+                place = os.path.dirname(path)
+                new = [(each, place) for each in included if (each, place) not in tried]
                 tried.update(new)
                 waiting += new
     return digest("".join(digests.values()).encode())

@@ -1,5 +1,6 @@
 """Looks for kernels that the job has given to torch's own ops. Tracing and constant folding run them."""
 
+import functools
 import os
 import re
 import sys
@@ -12,8 +13,9 @@ from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.inductor.proof import ownership
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-# A registration from outside torch's sources in C++.
-_NOT_IN_TORCHS_BUILD = re.compile(r"registered at (?![^\n:]*(?:aten/src/ATen|torch/csrc|third_party)/)([^\n:]*):")
+_REGISTERED_AT = re.compile(r"registered at ([^\n:]*):")
+# Torch's sources in C++.
+_IN_TORCHS_BUILD = re.compile("(aten/src/ATen|torch/csrc|third_party)/")
 # The public functions that register a kernel give these files as its origin, whoever has called them.
 _ON_ANYONES_BEHALF = (f"{_TORCH_FOLDER}library.py", f"{_TORCH_FOLDER}_library{os.sep}")
 
@@ -49,11 +51,12 @@ def check_kernels_are_torchs() -> None:
 def foreign_python_kernels() -> list[tuple[str, object]]:
     """Lists the foreign functions that `py_impl` has given to torch's ops, each with its place."""
     found = []
+    cleared: dict[int, object] = {}
     for op in _own_ops():
         for table in (op.py_kernels, op.python_key_table, op.functorch_table):
-            if table:
-                foreign = (item for item in table.items() if ownership.foreign_code_in(item[1]) is not None)
-                found += [(f"{op} for {getattr(key, '__name__', key)}", kernel) for key, kernel in foreign]
+            for key, kernel in table.items():
+                if ownership.foreign_code_in(kernel, cleared) is not None:
+                    found.append((f"{op} for {getattr(key, '__name__', key)}", kernel))
     return sorted(found, key=lambda each: each[0])
 
 
@@ -63,11 +66,17 @@ def _foreign_kernels() -> Iterator[str]:
     # An op's whole table has the fallbacks, which serve every op.
     dumps.append(("aten::alias", torch._C._dispatch_dump_table("aten::alias")))
     for name, dump in dumps:
-        for file in _NOT_IN_TORCHS_BUILD.findall(dump):
-            is_unnamed = file == os.devnull
-            is_torchs = is_unnamed or file.startswith(_TORCH_FOLDER)
-            if not is_torchs or (name.startswith("aten::") and file.startswith(_ON_ANYONES_BEHALF)):
+        for file in _REGISTERED_AT.findall(dump):
+            if _is_foreign(file, name.startswith("aten::")):
                 yield f"{name} has a kernel that is not torch's, registered in {os.path.basename(file)}"
+
+
+@functools.cache
+def _is_foreign(file: str, is_for_aten: bool) -> bool:
+    """Whether a kernel that was registered in a file may be anyone's but torch's."""
+    if file == os.devnull or _IN_TORCHS_BUILD.search(file):
+        return False
+    return not file.startswith(_TORCH_FOLDER) or (is_for_aten and file.startswith(_ON_ANYONES_BEHALF))
 
 
 def _own_ops() -> Iterator[Any]:

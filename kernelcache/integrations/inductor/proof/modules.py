@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelcache.entries.key import digest
+from kernelcache.integrations.inductor.proof.answers import Answers
 from kernelcache.integrations.inductor.proof.search import FOR_A_CUSTOM_OP, Search, place_of
 from kernelcache.support.locks import Lock
 
@@ -33,23 +34,23 @@ _WITH_TABLES = ("torch._decomp", "torch._inductor.decomposition", "torch._induct
 class _Module:
     """What was last found in one module, and how the job has changed that."""
 
-    def __init__(self, module: types.ModuleType, *, is_loaded_by_torch: bool) -> None:
+    def __init__(self, module: types.ModuleType, answers: Answers, *, is_loaded_by_torch: bool) -> None:
         self.name, self._module = module.__name__, module
         self.is_compiler = is_of_the_compiler(self.name)
         # If so, and nothing has been changed since, a process that has not imported it has it the same.
         self.is_as_it_comes = is_loaded_by_torch
-        self.found = Search(module, is_deep=self.is_compiler)
+        self.found = Search(module, answers, is_deep=self.is_compiler)
         # Torch's own code, as it would be if no compile had added to it. A cold process must match a warm one.
         self.own = dict(self.found.own)
         self.digest = self._digest()
 
-    def refresh(self, *, by_torch: bool) -> None:
+    def refresh(self, answers: Answers, *, by_torch: bool) -> None:
         """Searches the module again, if anything in it has been replaced."""
         if self.found.is_current():
             return
         before = self.found.own
         self.found.release()
-        self.found = Search(self._module, is_deep=self.is_compiler)
+        self.found = Search(self._module, answers, is_deep=self.is_compiler)
         changed = {place for place, _ in before.items() ^ self.found.own.items() if place in self.own or not by_torch}
         for place in changed:
             self.own[place] = self.found.own.get(place, "" if place in self.own else "removed")
@@ -69,14 +70,16 @@ _modules: dict[str, _Module | None] = {}
 
 def refresh(*, by_torch: bool) -> None:
     """Takes note of all changes since the last call. `by_torch` says that a compile was under way meanwhile."""
+    answers = Answers()
     with _lock:
+        known = list(_searched())
         for name in (*_WITH_TABLES, *sys.modules):
             if name not in _modules and (module := sys.modules.get(name)):
                 is_searched = (name == "torch" or name.startswith("torch.")) and not _NO_PART_IN_A_COMPILE.match(name)
                 is_searched = is_searched and issubclass(type(module), types.ModuleType) and module.__name__ == name
-                _modules[name] = _Module(module, is_loaded_by_torch=by_torch) if is_searched else None
-        for each in _searched():
-            each.refresh(by_torch=by_torch)
+                _modules[name] = _Module(module, answers, is_loaded_by_torch=by_torch) if is_searched else None
+        for each in known:
+            each.refresh(answers, by_torch=by_torch)
 
 
 def foreign_code(*, added: bool = False) -> list[tuple[str, object]]:

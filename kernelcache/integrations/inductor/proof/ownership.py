@@ -4,12 +4,12 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, PLAIN, cell_content
+from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, cell_content
 
 OPS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 # Ops in these namespaces are torch's own, so its key covers their Python.
@@ -31,7 +31,9 @@ _IMPORTED_BY_TORCH = (
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PARTIALS = (functools.partial, functools.partialmethod)
-_WRAPPERS = frozenset((staticmethod, classmethod, CACHED_FUNCTION, types.MethodType, property, tuple, list, *_PARTIALS))
+_WRAPPERS = frozenset(
+    map(id, (staticmethod, classmethod, CACHED_FUNCTION, types.MethodType, property, tuple, list, *_PARTIALS))
+)
 # The files whose functions have proved not to be foreign.
 _own_files: set[str] = set()
 # By id, since a metaclass can change how its classes compare. Holding the class keeps the id its own.
@@ -74,29 +76,43 @@ def fake_of(name: str) -> Any:
     return kernel.func if kernel else None
 
 
-def foreign_code_in(value: Any, seen: set[int] | None = None) -> Any:
-    """Returns the foreign function, class or object that a value is, wraps or lists. Returns None if there is none."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        # The quick way, for tens of thousands of torch's functions.
-        if value.__code__.co_filename not in _own_files and is_foreign(value):
-            return value
-        if value.__closure__ is None and value.__code__.co_filename != "<string>":
-            return None
-    elif kind is types.BuiltinFunctionType:
-        return value if is_foreign(value) else None
-    elif issubclass(kind, type):
-        return value if is_foreign_class(value) else None
-    elif kind not in _WRAPPERS:
-        return value if is_foreign_class(kind) and not issubclass(kind, types.ModuleType | torch.Tensor) else None
-    seen = set() if seen is None else seen
-    if id(value) in seen:
-        return None
-    seen.add(id(value))
-    for part in wrapped_by(value):
-        if type(part) not in PLAIN and (found := foreign_code_in(part, seen)) is not None:
-            return found
+def foreign_code_in(value: Any, cleared: dict[int, object] | None = None) -> Any:
+    """Returns the foreign function, class or object that a value is, wraps or lists. Returns None if there is none.
+
+    `cleared` gathers, by id, the values that have none. Calls that share it look at each of those only once.
+    """
+    cleared = {} if cleared is None else cleared
+    seen, waiting = {}, [value]
+    while waiting:
+        each = waiting.pop()
+        if id(each) in cleared or id(each) in seen:
+            continue
+        seen[id(each)], kind = each, type(each)
+        if kind is types.FunctionType:
+            # The set is the quick way, for tens of thousands of torch's functions.
+            if (file := each.__code__.co_filename) not in _own_files and is_foreign(each):
+                return each
+            if each.__closure__:
+                waiting += map(cell_content, each.__closure__)
+            if file == "<string>" and _is_written_by_inductor(each):
+                waiting.append(each.__globals__.get("fn"))
+        elif id(kind) in _WRAPPERS:
+            waiting += _wrapped_by(each)
+        elif kind is types.BuiltinFunctionType:
+            if is_foreign(each):
+                return each
+        elif issubclass(kind, type):
+            if is_foreign_class(each):
+                return each
+        elif is_foreign_class(kind) and not issubclass(kind, types.ModuleType | torch.Tensor):
+            return each
+    cleared |= seen
     return None
+
+
+def is_plainly_own(function: types.FunctionType) -> bool:
+    """Whether a function is from a file that is known to be torch's, and wraps nothing. False may mean either."""
+    return function.__closure__ is None and function.__code__.co_filename in _own_files
 
 
 def is_foreign_class(cls: type) -> bool:
@@ -106,23 +122,18 @@ def is_foreign_class(cls: type) -> bool:
     return _classes[id(cls)][0]
 
 
-def wrapped_by(value: Any) -> Iterator[object]:
-    """Yields what a decorator, a partial, a method or a short list of them holds."""
+def _wrapped_by(value: Any) -> Iterable[object]:
+    """Lists what a decorator, a partial, a method or a short list of them holds."""
     kind = type(value)
-    if kind is types.FunctionType:
-        yield from map(cell_content, value.__closure__ or ())
-        if _is_written_by_inductor(value):
-            yield value.__globals__.get("fn")
-    elif kind in (staticmethod, classmethod, CACHED_FUNCTION):
-        yield value.__wrapped__
-    elif kind is types.MethodType:
-        yield from (value.__func__, value.__self__)
-    elif kind is property:
-        yield from (value.fget, value.fset)
-    elif kind in _PARTIALS:
-        yield from (value.func, *value.args, *value.keywords.values())
-    elif kind in (tuple, list):
-        yield from value
+    if kind in (staticmethod, classmethod, CACHED_FUNCTION):
+        return (value.__wrapped__,)
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if kind is property:
+        return value.fget, value.fset
+    if kind in _PARTIALS:
+        return value.func, *value.args, *value.keywords.values()
+    return list(value)
 
 
 def name_of(code: Any) -> str:

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from kernelcache.integrations.inductor.proof import ownership
-from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, PLAIN, cell_content
+from kernelcache.integrations.inductor.proof.answers import Answers
+from kernelcache.integrations.inductor.proof.captured import CACHED_FUNCTION, PLAIN
 from kernelcache.integrations.inductor.proof.ownership import OPS
 
 # Objects of these classes are records of earlier work, or its machinery, and not a part of the compiler.
@@ -36,16 +37,12 @@ _CODE = (
     *(functools.partial, functools.partialmethod, CACHED_FUNCTION, *OPS),
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
-_GIVEN_TO_A_FACTORY = frozenset(
-    (str, types.FunctionType, types.BuiltinFunctionType, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-)
 # Dynamo leaves these in the module of a function that it has compiled, for its own bytecode.
-_DYNAMOS_GLOBAL = re.compile(r"__.*|.*_\d+_c(\d+|None).*")
+_DYNAMOS_GLOBAL = re.compile(r"__|.*_\d+_c(\d|None)")
 FOR_A_CUSTOM_OP = "for "
 _CODE_OF, _DEFAULTS_OF = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 _HOLDERS_OF_CODE = ("PatternMatcherPass", "Virtualized", "_V", "OpsWrapper")
 _MAX_DEPTH = 7
-_MAX_WRAPPERS = 6
 
 
 class _Sort(enum.Enum):
@@ -68,8 +65,9 @@ _finders: dict[int, tuple[str, object]] = {}
 class Search:
     """What a module holds. Unless it `is_deep`, only its names and its tables of ops are searched."""
 
-    def __init__(self, module: types.ModuleType, *, is_deep: bool) -> None:
+    def __init__(self, module: types.ModuleType, answers: Answers, *, is_deep: bool) -> None:
         self._module, self._name, self._is_deep = module, module.__name__, is_deep
+        self._answers = answers
         # Foreign code, with its place.
         self.foreign: list[tuple[str, object]] = []
         # The places of those among it that are new methods, which torch knows nothing of.
@@ -83,10 +81,12 @@ class Search:
         self._functions: list[object] = []
         self._visited: set[int] = set()
         self._search_names(vars(module), self._name, 0)
+        del self._answers
         held = self._held()
         self._held_ids = list(map(id, held))
         # That keeps their ids from being used again.
-        self._held_code = [each for each in held if type(each) in (types.FunctionType, types.CodeType)]
+        self._held_code = [each for each in held if type(each) is types.FunctionType]
+        self._held_code += map(_CODE_OF, self._functions)
 
     def is_current(self) -> bool:
         """Whether every object that was looked into still holds the same."""
@@ -105,24 +105,35 @@ class Search:
     def _search_names(self, names: dict[str, Any], owner: str, depth: int) -> None:
         """Searches the names of a module, or of one of its classes."""
         self._holders.append(names)
+        is_deep = self._is_deep
         for name, value in list(names.items()):
+            # The quick way past three in four of the 100,000 names in torch.
+            if (kind := type(value)) is types.FunctionType:
+                if not is_deep and ownership.is_plainly_own(value):
+                    continue
+            elif kind is types.MethodDescriptorType:
+                if not is_deep or value.__name__ == name:
+                    continue
+            elif kind is str or value is None:
+                continue
             sort = _sort_of(value)
-            if depth == 0 and sort is not _Sort.INERT and name[-1:] != "_" and _DYNAMOS_GLOBAL.fullmatch(name):
+            if depth == 0 and sort is not _Sort.INERT and name[-1:] != "_" and _DYNAMOS_GLOBAL.match(name):
                 continue
             if sort is _Sort.CODE:
                 self._search_code(value, owner, name, depth)
             elif sort is not _Sort.INERT and name not in _NOTES:
                 self._search(value, f"{owner}.{name}", depth)
-            if self._is_deep and name.isupper() and (numbers := _numbers_in(value)):
+            if is_deep and name.isupper() and (numbers := _numbers_in(value)):
                 self.own[f"{owner}.{name}"] = numbers
 
     def _search_code(self, code: Any, owner: str, name: str, depth: int) -> None:
         function = code.__func__ if type(code) in (staticmethod, classmethod) else code
         if self._is_deep and type(function) is types.FunctionType and function.__globals__ is vars(self._module):
             self._functions.append(function)
-            if numbers := [each for each in function.__defaults__ or () if type(each) in (bool, int, float)]:
+            defaults = function.__defaults__
+            if defaults and (numbers := [each for each in defaults if type(each) in (bool, int, float)]):
                 self.own[f"the defaults of {owner}.{name}"] = repr(numbers)
-        if ownership.foreign_code_in(code) is not None:
+        if self._is_foreign(code):
             self.foreign.append((f"{owner}.{name}", code))
         elif isinstance(code, type) and code.__module__ == self._name and self._is_first_to_find(code):
             first = len(self.foreign)
@@ -131,11 +142,17 @@ class Search:
                 self.added |= {place for place, _ in self.foreign[first:] if self._is_added(code, place)}
         # Code that goes by its own name does what that name says.
         elif self._is_deep and getattr(code, "__name__", name) != name:
-            self.own[f"{owner}.{name}"] = name_of_own(code)
+            self.own[f"{owner}.{name}"] = self._answers.name_of_own(code)
+
+    def _is_foreign(self, code: object) -> bool:
+        cleared = self._answers.cleared
+        if id(code) in cleared or (type(code) is types.FunctionType and ownership.is_plainly_own(code)):
+            return False
+        return ownership.foreign_code_in(code, cleared) is not None
 
     def _search(self, value: Any, place: str, depth: int) -> None:
         sort = _sort_of(value)
-        if sort is _Sort.FOREIGN or (sort is _Sort.CODE and ownership.foreign_code_in(value) is not None):
+        if sort is _Sort.FOREIGN or (sort is _Sort.CODE and self._is_foreign(value)):
             self.foreign.append((place, value))
         elif depth > _MAX_DEPTH or sort in (_Sort.INERT, _Sort.CODE):
             return
@@ -152,11 +169,11 @@ class Search:
                 if type(value) not in PLAIN:
                     self._search(value, f"{place}[{key}]" if type(key) is str else place, depth)
                 continue
-            first, is_custom = len(self.foreign), ownership.is_custom_op(key)
-            at = f"{place_of(key)} {place}" if is_custom else f"{place}[{key}]"
+            first, (op, is_custom, _) = len(self.foreign), self._answers.about_op(key)
+            at = f"{place_of(key)} {place}" if is_custom else f"{place}[{op}]"
             self._search(value, at, depth)
             if self._is_deep and len(self.foreign) == first:
-                self.own[at] = name_of_own(value)
+                self.own[at] = self._answers.name_of_own(value)
             if is_custom:
                 self.foreign_for_ops += self.foreign[first:]
                 del self.foreign[first:]
@@ -172,10 +189,11 @@ class Search:
             for name, attribute in list(names.items()):
                 self._search(attribute, f"{place}.{name}", depth)
         # Such as a pattern with its handler. One means nothing without the other.
-        elif ownership.foreign_code_in(list(names.values())) is not None:
+        elif self._is_foreign(list(names.values())):
             self.foreign.append((place, value))
         elif "pattern" in names:
-            self.own[f"{place}: {name_of_own(names.get('handler'))} {names.get('pattern_name')}"] = "registered"
+            handler = self._answers.name_of_own(names.get("handler"))
+            self.own[f"{place}: {handler} {names.get('pattern_name')}"] = "registered"
 
     def _is_added(self, cls: type, place: str) -> bool:
         """Whether a class has been given a name that it had not, and that its module does not use."""
@@ -227,22 +245,6 @@ def _sort_of_type(kind: type) -> _Sort:
 
 def _is_torchs(kind: type) -> bool:
     return kind.__module__.startswith("torch.") or kind is torch.Tensor
-
-
-def name_of_own(code: Any, depth: int = 0) -> str:
-    """Names one of torch's functions by its definition. One that a factory has made is named by what it was given."""
-    kind = type(code)
-    if kind is types.FunctionType:
-        cells = code.__closure__ if code.__closure__ and depth < _MAX_WRAPPERS else ()
-        given = (each for each in map(cell_content, cells) if type(each) in _GIVEN_TO_A_FACTORY)
-        inner = "".join([f" ({name_of_own(each, depth + 1)})" for each in given])
-        return f"{code.__code__.co_qualname} {code.__code__.co_firstlineno}{inner}"
-    if kind in (staticmethod, classmethod):
-        return name_of_own(code.__func__, depth)
-    if kind is functools.partial:
-        parts = (code.func, *code.args, *code.keywords.values())
-        return " ".join([*(name_of_own(each, depth + 1) for each in parts), *code.keywords])
-    return str(code) if kind in PLAIN or issubclass(kind, OPS) else ownership.name_of(code)
 
 
 def _is_keyed_by_ops(table: Any) -> bool:
