@@ -6,12 +6,13 @@ from typing import Any
 import msgpack
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.envelope import MAGIC, MALFORMED
+from kernelcache.entries.envelope import MAGIC, MALFORMED, open_envelope
 from kernelcache.entries.index_row import origin_in_version_1
 from kernelcache.entries.key import Key
-from kernelcache.entries.record import MAX_HEADER_BYTES
+from kernelcache.entries.record import MAX_HEADER_BYTES, read_header
 from kernelcache.entries.versions import VERSIONS
 from kernelcache.errors import DamagedRecord
+from kernelcache.support.blob import Blob
 
 # Most headers fit, so that one read describes an entry.
 _FIRST_READ_BYTES = 4096
@@ -40,13 +41,36 @@ def read_description(read: Callable[[int, int], bytes], entry_id: str) -> Entry:
     return entry
 
 
-def _read_fields(cursor: "_Cursor") -> tuple[int, dict[str, Any]]:
-    """Returns a record's format version, and its header's fields as far as `key` and `meta`."""
+def read_length(read: Callable[[int, int], bytes]) -> int:
+    """Returns how long a record says that it is, from `read(start, stop)` of it, or raises DamagedRecord."""
+    try:
+        cursor = _Cursor(read)
+        version, header_bytes = _read_envelope(cursor)
+        if header_bytes > MAX_HEADER_BYTES[version]:
+            raise ValueError("its header is over the limit")
+        length = cursor.position + header_bytes
+        if version > 1:
+            head = Blob(read(0, length))
+            length += sum(stored for _, _, stored in read_header(head, open_envelope(head))["files"])
+        if type(length) is not int:
+            raise ValueError("its list of files is wrong")
+    except (*MALFORMED, IndexError) as error:
+        raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+    return length
+
+
+def _read_envelope(cursor: "_Cursor") -> tuple[int, int]:
+    """Steps to a record's header, and returns the format version and the header's length."""
     cursor.take(msgpack.Unpacker.read_array_header)
     magic, version, _checksum, _signature = (cursor.take() for _ in range(4))
     if magic != MAGIC or version not in VERSIONS:
         raise ValueError("it is no record of a known format version")
-    header_bytes = cursor.bin_length()
+    return version, cursor.bin_length()
+
+
+def _read_fields(cursor: "_Cursor") -> tuple[int, dict[str, Any]]:
+    """Returns a record's format version, and its header's fields as far as `key` and `meta`."""
+    version, header_bytes = _read_envelope(cursor)
     if version > 1:
         cursor.expect(header_bytes)
     fields: dict[str, Any] = {}
@@ -69,7 +93,7 @@ class _Cursor:
 
     def __init__(self, read: Callable[[int, int], bytes]) -> None:
         self._read = read
-        self._position = 0
+        self.position = 0
         self._ahead = b""
 
     def take(self, unpack: Callable[[Any], Any] = msgpack.Unpacker.unpack) -> Any:
@@ -101,13 +125,13 @@ class _Cursor:
 
     def skip(self, count: int) -> None:
         """Steps over bytes without reading them."""
-        self._position += count
+        self.position += count
         self._ahead = self._ahead[count:]
 
     def _read_on(self, count: int) -> None:
         if len(self._ahead) + count > _MAX_BYTES:
             raise ValueError("its header is over the limit")
-        start = self._position + len(self._ahead)
+        start = self.position + len(self._ahead)
         if not (more := self._read(start, start + count)):
             raise ValueError("it ends too early")
         self._ahead += more

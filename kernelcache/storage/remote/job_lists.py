@@ -23,12 +23,14 @@ from kernelcache.storage.remote.backend import Remote
 from kernelcache.support.threads import Pool
 
 MAX_USES = 20_000
-# A list that is larger than any that is written here is not unpacked.
+# A list that is larger than any that is written here is neither fetched nor unpacked.
 _MAX_BYTES = 64 * MAX_USES
 _FORGET_AFTER_SECONDS = 366 * 86_400
 # The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
 _RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
 _READERS = 16
+# Kinds of machine whose lists are read for one job.
+_MAX_LISTS = 64
 # The least pause before a list is read back, and for how long a writer whose uses were overwritten tries again.
 _PAUSE_SECONDS, RETRY_SECONDS = 0.04, 2.0
 
@@ -60,8 +62,8 @@ def read_list(remote: Remote, job: str, machine: str) -> JobList | None:
 
 def read_lists(remote: Remote, job: str) -> list[JobList]:
     """Reads a job's lists for every kind of machine, the latest first."""
-    ids = remote.entries(list_key(job, "any").id[:SIBLING_PREFIX])
-    lists = [_read(remote, entry_id) for entry_id in ids]
+    listed = remote.entries(list_key(job, "any").id[:SIBLING_PREFIX]).values()
+    lists = [_read(remote, each.id) for each in sorted(listed, key=lambda each: -each.time)[:_MAX_LISTS]]
     return sorted(filter(None, lists), key=lambda each: -each.written)
 
 
@@ -129,7 +131,7 @@ def read_all(remote: Remote, entry_ids: Iterable[str]) -> dict[str, Sequence[Use
 
 
 def _read(remote: Remote, entry_id: str) -> JobList | None:
-    with suppress(DamagedRecord, *MALFORMED):
+    with suppress(DamagedRecord, *MALFORMED), progress.at_most(_MAX_BYTES):
         if (data := remote.get(entry_id, use=False)) is not None:
             entry, now = decode(data, entry_id).entry, time.time()
             if size_of(entry) <= _MAX_BYTES:

@@ -1,17 +1,24 @@
-"""Tells a transfer that is slow from one that has stopped.
+"""Tells a transfer that is slow from one that has stopped, or that has had all the time that its size justifies.
 
-A back end calls `moved` whenever bytes come or go. Whoever waits for that thread reads its Progress.
+A back end calls `expect` once it knows a size, and `moved` whenever bytes come or go. Whoever waits for that thread
+reads its Progress.
 """
 
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
+from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Chunk
+from kernelcache.support.units import format_size
 
 # Bytes are sent, and read from a mount, in pieces of this size, so that a narrow link shows progress too.
 PIECE_BYTES = 64 << 10
+# In timeouts: what any call may last, the most that `allow` adds to that, and the most that a declared size adds.
+GRACE_TIMEOUTS, _MAX_ALLOWED_TIMEOUTS, _MAX_EARNED_TIMEOUTS = 5, 15, 600
+# So many declared bytes earn a call one more timeout.
+_BYTES_A_TIMEOUT = 10_000
 
 _this_thread = threading.local()
 
@@ -21,66 +28,147 @@ class Abandoned(OSError):
 
 
 class Progress:
-    """How much one call to a remote has moved, and when it last did."""
+    """How much one call to a remote has moved, of how much, and when it last did."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        # All the time for which it has been allowed to move few bytes or none.
+        self.expected_bytes = 0
+        # All the time for which its silence was this side's own doing.
         self.extra_seconds = 0.0
         # Why it is being held up, if the back end knows.
         self.hindrance = ""
         self.is_abandoned = False
+        self._allowed_seconds = 0.0
         self._quiet_from = time.monotonic()
 
     def note(self, size: int = 0, extra_seconds: float = 0.0) -> None:
         """Notes a sign of life. Silence counts only after `extra_seconds`, or after the next sign."""
+        self.check()
+        now = time.monotonic()
+        self.bytes += size
+        # What is left of the last extra time is not saved up.
+        self.extra_seconds += extra_seconds - max(self._quiet_from - now, 0.0)
+        self._quiet_from = now + extra_seconds
+
+    def expect(self, size: int) -> None:
+        """Notes that so many more bytes have been declared."""
+        self.expected_bytes += size
+
+    def allow(self, seconds: float) -> None:
+        """Notes a reason, other than a size, to last so much longer."""
+        self._allowed_seconds += seconds
+
+    def check(self) -> None:
+        """Raises OSError if the call is to end."""
         if self.is_abandoned:
             raise Abandoned
-        self.bytes += size
-        self.extra_seconds += extra_seconds
-        self._quiet_from = time.monotonic() + extra_seconds
 
     def silence(self) -> float:
         """Returns the seconds since the last sign of life. They are negative during extra time."""
         return time.monotonic() - self._quiet_from
 
+    def seconds_justified(self, timeout: float) -> float:
+        """Returns how long the call may have lasted by now.
+
+        The time for a declared size is earned as its bytes arrive. So a call that would overrun it ends early.
+        """
+        arrived = min(self.bytes / self.expected_bytes, 1.0) if self.expected_bytes else 0.0
+        earned = arrived * min(self.expected_bytes / _BYTES_A_TIMEOUT, _MAX_EARNED_TIMEOUTS)
+        allowed = min(self._allowed_seconds, _MAX_ALLOWED_TIMEOUTS * timeout)
+        # A timeout under a second asks for a near remote, not for a wider link.
+        return GRACE_TIMEOUTS * timeout + earned * max(timeout, 1.0) + allowed + self.extra_seconds
+
+    def shortfall(self, seconds: float) -> str:
+        """Says what a remote did with a call that has lasted longer than is justified."""
+        if self.bytes < self.expected_bytes:
+            return f"sent only {format_size(self.bytes)} of {format_size(self.expected_bytes)} in {seconds:.1f} s"
+        return f"had not ended an answer of no declared size after {seconds:.1f} s"
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Takes the reports of this thread."""
-        _this_thread.progress = self
+        """Takes the reports of this thread, beside any who take them already."""
+        others = _watchers()
+        _this_thread.watchers = (*others, self)
         try:
             yield
         finally:
-            _this_thread.progress = None
+            _this_thread.watchers = others
+
+
+class _Deadline(Progress):
+    def __init__(self, timeout: float) -> None:
+        super().__init__()
+        self._timeout, self._started = timeout, time.monotonic()
+
+    def check(self) -> None:
+        if (lasted := time.monotonic() - self._started) > self.seconds_justified(self._timeout):
+            raise OSError(f"it {self.shortfall(lasted)} (KERNELCACHE_REMOTE_TIMEOUT)")
+
+
+class _SizeLimit(Progress):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def expect(self, size: int) -> None:
+        super().expect(size)
+        if self.expected_bytes > self._limit:
+            raise DamagedRecord(f"it is over the limit of {format_size(self._limit)}")
+
+
+def bounded(timeout: float) -> AbstractContextManager[None]:
+    """Has a request end itself once it has lasted longer than is justified. Nobody watches a command's requests."""
+    return _Deadline(timeout).watching()
+
+
+def at_most(size: int) -> AbstractContextManager[None]:
+    """Has a download raise DamagedRecord as soon as it declares more bytes than this."""
+    return _SizeLimit(size).watching()
 
 
 def moved(size: int = 0, *, extra_seconds: float = 0.0) -> None:
     """Reports a sign of life to whoever waits for this thread. Raises Abandoned if they have given up."""
-    if progress := getattr(_this_thread, "progress", None):
-        progress.note(size, extra_seconds)
+    for watcher in _watchers():
+        watcher.note(size, extra_seconds)
+
+
+def expect(size: int) -> None:
+    """Declares that so many more bytes are to come or go. No others earn a call any time."""
+    for watcher in _watchers():
+        watcher.expect(size)
 
 
 def allow(seconds: float) -> None:
-    """Lets this thread's transfer be a trickle for so much longer. Silence still ends it."""
-    if progress := getattr(_this_thread, "progress", None):
-        progress.extra_seconds += seconds
+    """Lets this thread's call last so much longer, within a bound. Silence still ends it."""
+    for watcher in _watchers():
+        watcher.allow(seconds)
+
+
+def check() -> None:
+    """Raises OSError if this thread's call is to end. It is no sign of life."""
+    for watcher in _watchers():
+        watcher.check()
 
 
 def held_up(cause: str) -> None:
     """Says why this thread makes no progress, for the message of whoever gives up on it."""
-    if progress := getattr(_this_thread, "progress", None):
-        progress.hindrance = cause
-        if progress.is_abandoned:
-            raise Abandoned
+    for watcher in _watchers():
+        watcher.hindrance = cause
+    check()
 
 
 def watched(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """Passes chunks on, and reports each to whoever waits for the calling thread. Any thread may read them."""
-    progress = getattr(_this_thread, "progress", None) or Progress()
+    watchers = _watchers()
 
     def passing() -> Iterator[Chunk]:
         for chunk in chunks:
-            progress.note(len(chunk))
+            for watcher in watchers:
+                watcher.note(len(chunk))
             yield chunk
 
     return passing()
+
+
+def _watchers() -> tuple[Progress, ...]:
+    return getattr(_this_thread, "watchers", ())

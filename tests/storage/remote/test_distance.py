@@ -6,7 +6,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.settings.address import parse_address
-from kernelcache.storage.remote import circuit_breaker, uploads
+from kernelcache.storage.remote import progress, uploads
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow
 from tests import servers
 from tests.artifacts import entry, key, noise, packed
@@ -73,7 +73,7 @@ def test_a_transfer_that_stops_halfway_is_given_up(url, proxy, node, caplog):
 
 @pytest.mark.parametrize("kind", ["redis"])
 def test_a_trickle_is_no_progress(url, proxy, node, caplog, monkeypatch):
-    monkeypatch.setattr(circuit_breaker, "_TRICKLE_TIMEOUTS", 0.1)
+    monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.1)
     connect(url).put(key("a").id, packed(entry("a", 100_000)))
     proxy.bandwidth = 1000
     assert node(proxy.url(url), remote_timeout=TIMEOUT).get(key("a")) is None

@@ -14,14 +14,14 @@ from urllib.parse import unquote
 
 from obstore import exceptions
 
-from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
-from kernelcache.errors import ArgumentError, DamagedRecord
+from kernelcache.errors import ArgumentError
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import root_name
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
+from kernelcache.storage.remote.downloads import receive
 from kernelcache.support import forks
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 from kernelcache.support.imports import late
@@ -43,8 +43,8 @@ _NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 # obstore counts the time to send a request as silence, so one with more bytes than this gets more time.
 _QUICKLY_SENT_BYTES, _SENDING_TIMEOUTS = 256 << 10, 12
 _PARTS_AT_ONCE = 4
-# About what one object takes in a listing.
-_LISTED_BYTES = 300
+# A listing declares no size. It is allowed a second for each page of this many objects.
+_LISTED_A_SECOND = 1000
 # Not the job's own generator, which it may have seeded.
 _chance = random.SystemRandom()
 
@@ -84,9 +84,8 @@ class BucketRemote(Remote):
         def download(name: str) -> Blob | None:
             if (found := self._open(name)) is None:
                 return None
-            if found.meta["size"] > MAX_RECORD_BYTES:
-                raise DamagedRecord("it is larger than any record")
-            return Blob.collect(progress.watched(map(bytes, found.stream(1))), MAX_RECORD_BYTES, scratch)
+            with progress.bounded(self.socket_timeout):
+                return receive(progress.watched(map(bytes, found.stream(1))), found.meta["size"], scratch)
 
         for version in VERSIONS:
             if (data := self.retrying(partial(download, object_name(entry_id, version)))) is not None:
@@ -104,7 +103,11 @@ class BucketRemote(Remote):
                 if status_of(error) == 416 or "Wanted range starting" in str(error):
                     return b""
                 raise
-            return b"" if found is None else b"".join(progress.watched(map(bytes, found.stream(1))))
+            if found is None:
+                return b""
+            with progress.bounded(self.socket_timeout):
+                progress.expect(stop - start)
+                return Blob.collect(progress.watched(map(bytes, found.stream(1))), stop - start).read()
 
         return self.retrying(download)
 
@@ -213,7 +216,8 @@ class BucketRemote(Remote):
     def _list(self, prefix: str, version: int) -> Collection[Listed]:
         listed, root = [], _root(version)
         for batch in self.store().list(root + prefix[:2]):
-            progress.moved(len(batch) * _LISTED_BYTES)
+            progress.moved()
+            progress.allow(len(batch) / _LISTED_A_SECOND)
             for found in batch:
                 if (entry_id := id_of(found["path"].removeprefix(root))) and entry_id.startswith(prefix):
                     listed.append(Listed(entry_id, found["size"], found["last_modified"].timestamp(), version))
@@ -235,6 +239,7 @@ class BucketRemote(Remote):
         """Streams a large record. Such an upload has no condition, so of two racing writers the later one wins."""
         if not replace and self._exists(name):
             return False
+        progress.expect(len(data))
         chunks = map(bytes, progress.watched(data.chunks()))
         try:
             self.store("long uploads").put(name, chunks, use_multipart=True, max_concurrency=_PARTS_AT_ONCE)

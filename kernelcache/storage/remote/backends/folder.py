@@ -17,6 +17,7 @@ from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
+from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import Blob, Scratch, TooLarge
 from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 
@@ -24,6 +25,8 @@ from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 _PASSING = (errno.ESTALE, errno.EBUSY, errno.ENOENT)
 _REFUSED = (*_PASSING, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TRIES = 3
+# A listing declares no size. It is allowed a second for this many files.
+_LISTED_A_SECOND = 100
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _DRAFT = re.compile(r"[0-9a-f]{2}/\.draft-[0-9a-f]{16}")
 
@@ -42,8 +45,8 @@ class FolderRemote(Remote):
             self._folder.check_owner()
             for root in self._roots.values():
                 with _passing():
-                    chunks = _open_record(f"{root}/{name_of(entry_id)}").chunks(progress.PIECE_BYTES)
-                    return Blob.collect(progress.watched(chunks), MAX_RECORD_BYTES, scratch)
+                    record = _open_record(f"{root}/{name_of(entry_id)}")
+                    return receive(progress.watched(record.chunks(progress.PIECE_BYTES)), len(record), scratch)
         return None
 
     def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
@@ -70,9 +73,15 @@ class FolderRemote(Remote):
                     if (entry_id := id_of(name)) and entry_id.startswith(prefix):
                         with _passing():
                             status = os.lstat(f"{root}/{name}")
-                            progress.moved(len(name))
+                            progress.moved()
+                            progress.allow(1 / _LISTED_A_SECOND)
                             listed.append(Listed(entry_id, status.st_size, status.st_mtime, version))
         return listed
+
+    def holds_version_1(self) -> bool:
+        """Whether it has any record of format version 1. The others are not listed."""
+        with self.faults():
+            return any(map(id_of, self._names(self._roots[1], "")))
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version."""
@@ -104,6 +113,7 @@ class FolderRemote(Remote):
             if stat.S_ISDIR(mode):
                 remove_tree(path)
         draft = f"{self._folder.of_version(version).make(SHARED, entry_id[:2])}/.draft-{os.urandom(8).hex()}"
+        progress.expect(len(data))
         try:
             with io.BufferedWriter(self._folder.open(draft)) as file:
                 file.writelines(progress.watched(data.chunks()))

@@ -1,13 +1,13 @@
 """The client of `kernelcache serve`. It follows no redirect, so a token goes to one host only."""
 
-import base64
+import itertools
 import json
 import os
 import re
-import ssl
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgpack
@@ -15,13 +15,13 @@ import urllib3
 from urllib3 import exceptions
 
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.record import MAX_RECORD_BYTES, Record, encode_for_version_1
+from kernelcache.entries.record import Record, encode_for_version_1
 from kernelcache.entries.signing import Keys
 from kernelcache.entries.versions import FORMAT_VERSION
-from kernelcache.errors import ArgumentError
-from kernelcache.settings.address import Address, parse_address
+from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import MAX_CONNECTIONS, Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.routes import (
     MARK,
@@ -32,19 +32,22 @@ from kernelcache.storage.remote.backends.routes import (
     USED,
     entries_route,
 )
-from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch
-from kernelcache.support.imports import late
-
-if TYPE_CHECKING:
-    from urllib import request as urllib_request
-else:
-    urllib_request = late("urllib.request")
+from kernelcache.storage.remote.downloads import receive
+from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
 
 _UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
 # The service answers an upload once it has checked and stored it, at no less than this rate.
 _STORED_BYTES_A_SECOND = 2_000_000
 # Past these, one whole listing is quicker than searches, or a search does not fit in a URL.
 _MAX_SEARCHES, _MAX_SEARCH_TEXT = 8, 600
+# Of an answer that is neither a record nor a listing, only so much is read.
+_MAX_TEXT_BYTES = 1000
+_MAX_LISTING_BYTES = 1 << 30
+# The service pads with ten bytes a second, for half an hour at most.
+_MAX_PADDING_BYTES = 20_000
+
+# Takes in what was asked for: its chunks, and their size if that is declared.
+_Reader = Callable[[Iterator[Chunk], int | None], Blob]
 
 
 class _OlderService(Refusal):
@@ -63,13 +66,12 @@ class HttpRemote(Remote):
         self._url = f"{address.scheme}://{address.host}{quote(address.path, '/%')}"
         self._headers = _authorization(address)
         with self.faults():
-            self._pool = _pool(address, options.get("proxy", ""))
+            self._pool = pool_for(address, options.get("proxy", ""))
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked."""
-        status, data = self._request(
-            "GET", f"/{entry_id}{'' if use else '?use=0'}", (200, 404), headers={PADDING: "1"}, scratch=scratch
-        )
+        path, read = f"/{entry_id}{'' if use else '?use=0'}", partial(_record, scratch=scratch)
+        status, data = self._request("GET", path, (200, 404), headers={PADDING: "1"}, read=read)
         if status == 404 and _text(data) != NO_SUCH_ENTRY:
             raise self.fault(Refusal, "the service has no such path")
         # Padding with nothing after it is a miss.
@@ -77,8 +79,8 @@ class HttpRemote(Remote):
 
     def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
         """Returns some bytes of a record. The service picks the version, and one of 0.2 sends all of it."""
-        wanted = {"Range": f"bytes={start}-{stop - 1}"}
-        status, data = self._request("GET", f"/{entry_id}?use=0", (200, 206, 404, 416), headers=wanted)
+        wanted, read = {"Range": f"bytes={start}-{stop - 1}"}, partial(_first_bytes, stop)
+        status, data = self._request("GET", f"/{entry_id}?use=0", (200, 206, 404, 416), headers=wanted, read=read)
         return {200: data.part(start, stop), 206: data}.get(status, Blob()).read()
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
@@ -139,7 +141,7 @@ class HttpRemote(Remote):
         return RemoteFault, whose + super().cause(error)[1]
 
     def _listing(self, **query: str) -> Sequence[Listed]:
-        _, data = self._request("GET", f"?{urlencode(query, errors='backslashreplace')}", (200,))
+        _, data = self._request("GET", f"?{urlencode(query, errors='backslashreplace')}", (200,), read=_whole_listing)
         with self.faults():
             return [
                 Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
@@ -150,7 +152,7 @@ class HttpRemote(Remote):
     def _request(self, method: str, rest: str, expected: tuple[int, ...], **options: Any) -> tuple[int, Blob]:
         version = self._service_version
         url = self._url + entries_route(version) + rest
-        with self.faults():
+        with self.faults(), progress.bounded(self.socket_timeout):
             try:
                 response, data = self._exchange(method, url, **options)
             except exceptions.ProtocolError as error:
@@ -174,8 +176,14 @@ class HttpRemote(Remote):
         return response.status, data
 
     def _exchange(
-        self, method: str, url: str, body: Blob | None = None, headers: Mapping[str, str] = {}, scratch: Scratch = None
+        self,
+        method: str,
+        url: str,
+        body: Blob | None = None,
+        headers: Mapping[str, str] = {},
+        read: _Reader | None = None,
     ) -> tuple[urllib3.BaseHTTPResponse, Blob]:
+        progress.expect(len(body or ()))
         sent = {} if body is None else {"Content-Length": str(len(body))}
         storing_seconds = len(body or ()) / _STORED_BYTES_A_SECOND
         response = self._pool.urlopen(
@@ -190,50 +198,63 @@ class HttpRemote(Remote):
         )
         try:
             progress.moved()
-            if int(response.headers.get("content-length", 0)) > MAX_RECORD_BYTES:
-                raise OSError("its answer is larger than any record")
-            return response, Blob.collect(_content(response), MAX_RECORD_BYTES, scratch)
-        except BaseException:
-            response.close()
-            raise
+            if read and response.status in (200, 206) and MARK in response.headers:
+                return response, read(_content(response), _declared_size(response))
+            # These bytes are no sign of life, so a message that drips is silence.
+            return response, Blob(response.read(_MAX_TEXT_BYTES))
         finally:
+            # The connection of an answer that was read to its end is back in the pool by now, and stays open.
+            response.close()
             response.release_conn()
+
+
+def _declared_size(response: urllib3.BaseHTTPResponse) -> int | None:
+    """Returns the length of an answer's content, or None if its headers do not give that."""
+    is_other_length = PADDING in response.headers or "content-encoding" in response.headers
+    return None if is_other_length else response.length_remaining
 
 
 def _content(response: urllib3.BaseHTTPResponse) -> Iterator[Chunk]:
     """Yields an answer's bytes as they come, without the padding before them."""
-    is_padding = PADDING in response.headers
+    is_padding, padding_bytes = PADDING in response.headers, 0
     # Padding is slow on purpose, for at most as many seconds as the header says.
-    progress.allow(float(response.headers.get(PADDING, 0)))
-    while chunk := response.read1(CHUNK_BYTES):
+    if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get(PADDING, "")):
+        progress.allow(int(seconds))
+    while arrived := response.read1(CHUNK_BYTES):
+        chunk = arrived.lstrip(PAD) if is_padding else arrived
         progress.moved(len(chunk))
-        if is_padding:
-            chunk = chunk.lstrip(PAD)
-            is_padding = not chunk
-        yield chunk
+        if (padding_bytes := padding_bytes + len(arrived) - len(chunk)) > _MAX_PADDING_BYTES:
+            raise OSError("its answer has more padding than the service ever sends")
+        if chunk:
+            is_padding = False
+            yield chunk
 
 
-def _pool(address: Address, proxy_url: str) -> urllib3.PoolManager:
-    """Makes the pool of connections. They go through a proxy only if the URL names one, or says `env`."""
-    options: dict[str, Any] = {"maxsize": MAX_CONNECTIONS}
-    if address.scheme == "https":
-        # One for all connections, since loading the certificates takes longer than a lookup.
-        options["ssl_context"] = ssl.create_default_context()
-    if proxy_url.lower() == "env":
-        is_exempt = urllib_request.proxy_bypass(address.host)
-        proxy_url = "" if is_exempt else urllib_request.getproxies().get(address.scheme, "")
-    if not proxy_url:
-        return urllib3.PoolManager(**options)
-    with suppress(ArgumentError):
-        proxy = parse_address(proxy_url if "://" in proxy_url else f"http://{proxy_url}")
-        if proxy.scheme in ("http", "https"):
-            login = {"Proxy-Authorization": _basic(proxy)} if proxy.user or proxy.password else {}
-            return urllib3.ProxyManager(str(proxy), proxy_headers=login, **options)
-    raise ValueError("its proxy must be an http:// or https:// URL, or env")
+def _record(chunks: Iterator[Chunk], size: int | None, scratch: Scratch) -> Blob:
+    if size is not None:
+        return receive(chunks, size, scratch)
+    first = next(chunks, None)
+    return Blob() if first is None else receive(itertools.chain([first], chunks), None, scratch)
+
+
+def _first_bytes(count: int, chunks: Iterator[Chunk], size: int | None) -> Blob:
+    """Reads until the answer ends, or has given more than `count` bytes."""
+    progress.expect(min(size or 0, count))
+    taken = bytearray()
+    while len(taken) <= count and (chunk := next(chunks, None)):
+        taken += chunk
+    return Blob(bytes(taken[:count]))
+
+
+def _whole_listing(chunks: Iterator[Chunk], size: int | None) -> Blob:
+    if size and size > _MAX_LISTING_BYTES:
+        raise TooLarge(_MAX_LISTING_BYTES)
+    progress.expect(size or 0)
+    return Blob.collect(chunks, _MAX_LISTING_BYTES)
 
 
 def _text(answer: Blob) -> str:
-    return answer.part(0, 1000).read().decode(errors="replace").strip()
+    return answer.read().decode(errors="replace").strip()
 
 
 def _authorization(address: Address) -> dict[str, str]:
@@ -244,12 +265,7 @@ def _authorization(address: Address) -> dict[str, str]:
         return {}
     if address.user is None and re.fullmatch(rb"[!-~]+", address.password.value):
         return {"Authorization": f"Bearer {address.password.value.decode()}"}
-    return {"Authorization": _basic(address)}
-
-
-def _basic(address: Address) -> str:
-    pair = (secret.value if secret else b"" for secret in (address.user, address.password))
-    return "Basic " + base64.b64encode(b":".join(pair)).decode()
+    return {"Authorization": basic_login(address)}
 
 
 connect = HttpRemote

@@ -12,12 +12,10 @@ from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.redis_client import RedisClient
+from kernelcache.storage.remote.backends.redis_client import MAX_VALUE_BYTES, RedisClient
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 
 _TIME = ":time"
-# Redis's own limit on a value.
-_MAX_VALUE_BYTES = 512 << 20
 # Redis has no command for a part of a hash's value.
 _PART_SCRIPT = "return string.sub(redis.call('HGET', KEYS[1], ARGV[1]) or '', ARGV[2] + 1, ARGV[3])"
 
@@ -48,7 +46,7 @@ class RedisRemote(Remote):
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
         """Stores a record, and returns whether it did."""
-        if len(data) > _MAX_VALUE_BYTES:
+        if len(data) > MAX_VALUE_BYTES:
             raise self.fault(Refusal, "Redis takes no entry over 512 MiB")
         key, field = _place(entry_id, version)
         with self.faults():

@@ -15,6 +15,7 @@ from redis.retry import Retry
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.support import forks
+from kernelcache.support.blob import TooLarge
 from kernelcache.support.locks import Lock
 
 Command = tuple[object, ...]
@@ -22,6 +23,13 @@ Command = tuple[object, ...]
 _BATCH = 500
 # redis-py fails a call that finds its pool full. Callers' threads bound the connections instead.
 _NO_LIMIT = 1 << 30
+# Redis's own limit on a value.
+MAX_VALUE_BYTES = 512 << 20
+# Of a reply, apart from its values. The longest is the list of a hash's fields.
+_MAX_UNDECLARED_BYTES = 64 << 20
+# What comes before a value, or stands for a missing one.
+_LENGTH = re.compile(rb"\$(-1|[0-9]{1,20})\r\n")
+_MAX_LENGTH_BYTES = 23
 
 
 class RedisClient:
@@ -29,6 +37,7 @@ class RedisClient:
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         self._options = _options(address, socket_timeout)
+        self._timeout = socket_timeout
         # Once more at once, for a connection that the server closed while it was idle.
         pool = redis.ConnectionPool(retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)), **self._options)
         self._client: Any = redis.Redis(connection_pool=pool)
@@ -43,7 +52,7 @@ class RedisClient:
         client = self._client
         try:
             batches = (commands[start : start + _BATCH] for start in range(0, len(commands), _BATCH))
-            return [result for batch in batches for result in _run(client, batch)]
+            return [result for batch in batches for result in _run(client, batch, self._timeout)]
         except (MovedError, ClusterDownError):
             if isinstance(client, redis.RedisCluster):
                 raise
@@ -52,11 +61,12 @@ class RedisClient:
 
     def evaluate(self, script: str, key: str, *arguments: object) -> Any:
         """Runs a Lua script on one key."""
-        try:
-            return self._client.eval(script, 1, key, *arguments)
-        except MovedError:
-            self._join_cluster()
-            return self._client.eval(script, 1, key, *arguments)
+        with progress.bounded(self._timeout):
+            try:
+                return self._client.eval(script, 1, key, *arguments)
+            except MovedError:
+                self._join_cluster()
+                return self._client.eval(script, 1, key, *arguments)
 
     def hashes(self, pattern: str) -> Iterator[bytes]:
         """Yields the names of the hashes that match, from every node."""
@@ -78,11 +88,12 @@ class RedisClient:
                 self._client = redis.RedisCluster(retry=Retry(NoBackoff(), 1), require_full_coverage=False, **options)
 
 
-def _run(client: Any, commands: list[Command]) -> list[Any]:
+def _run(client: Any, commands: list[Command], timeout: float) -> list[Any]:
     batch = client.pipeline(transaction=False)
     for command in commands:
         batch.execute_command(*command)
-    results: list[Any] = batch.execute(raise_on_error=False)
+    with progress.bounded(timeout):
+        results: list[Any] = batch.execute(raise_on_error=False)
     # The client's own error would quote the whole command.
     for result in results:
         if isinstance(result, Exception):
@@ -112,11 +123,37 @@ def _options(address: Address, socket_timeout: float) -> dict[str, Any]:
     return options | {"connection_class": _TlsConnection if "connection_class" in from_url else _Connection}
 
 
+class _Replies:
+    """Follows the replies to one request, and reports the lengths that their values declare."""
+
+    def __init__(self) -> None:
+        # The bytes of a value that are still to come, and else the start of whatever follows the last value.
+        self._left, self._next = 0, b""
+        self._undeclared = 0
+
+    def add(self, data: bytes | memoryview) -> None:
+        """Takes the next bytes. Raises OSError for more than any reply has."""
+        progress.moved(len(data))
+        rest, self._left = self._next + data[self._left :], max(self._left - len(data), 0)
+        position = 0
+        while match := _LENGTH.match(rest, position):
+            if (size := int(match[1])) > MAX_VALUE_BYTES:
+                raise TooLarge(MAX_VALUE_BYTES)
+            progress.expect(max(size, 0))
+            position = match.end() + (size + 2 if size >= 0 else 0)
+        self._left += max(position - len(rest), 0)
+        self._next = rest[position : position + _MAX_LENGTH_BYTES]
+        self._undeclared += max(len(rest) - position, 0)
+        if self._undeclared > _MAX_UNDECLARED_BYTES:
+            raise TooLarge(_MAX_UNDECLARED_BYTES)
+
+
 class _WatchedSocket:
     """A socket that reports the bytes that pass, and whose timeout is for each piece of a long value."""
 
     def __init__(self, socket: Any) -> None:
         self._socket = socket
+        self._replies = _Replies()
         progress.moved()
 
     def __getattr__(self, name: str) -> Any:
@@ -125,21 +162,22 @@ class _WatchedSocket:
     def recv(self, *arguments: int) -> bytes:
         """Receives bytes."""
         data: bytes = self._socket.recv(*arguments)
-        progress.moved(len(data))
+        self._replies.add(data)
         return data
 
-    def recv_into(self, *arguments: object) -> int:
+    def recv_into(self, buffer: bytearray, *arguments: object) -> int:
         """Receives bytes into a buffer, as hiredis does."""
-        count: int = self._socket.recv_into(*arguments)
-        progress.moved(count)
+        count: int = self._socket.recv_into(buffer, *arguments)
+        self._replies.add(memoryview(buffer)[:count])
         return count
 
     def sendall(self, data: bytes | memoryview) -> None:
         """Sends bytes. That the system took the first piece says nothing of the server."""
-        view = memoryview(data)
+        view, self._replies = memoryview(data), _Replies()
         for start in range(0, len(view), progress.PIECE_BYTES):
             self._socket.sendall(view[start : start + progress.PIECE_BYTES])
             if start:
+                progress.expect(progress.PIECE_BYTES)
                 progress.moved(progress.PIECE_BYTES)
 
 
