@@ -18,8 +18,9 @@ fake_torch_gpu.plug_in(sys.argv[1])
 torch.cuda.get_device_properties().multi_processor_count = int(os.environ.get("MULTIPROCESSORS", 100))
 config.compile_threads = 1
 config.force_disable_caches = "disabled" in sys.argv
-choices = fake_torch_gpu.compile_and_tune(layer, (1024, 1024), (1024, 1024))
-report(choices=choices, timed=len(fake_torch_gpu.timed))
+compile = fake_torch_gpu.compile_for_the_gpu if "untuned" in sys.argv else fake_torch_gpu.compile_and_tune
+choices = compile(layer, (1024, 1024), (1024, 1024))
+report(choices=str(choices), timed=len(fake_torch_gpu.timed))
 """
 NOTHING_BUILT = {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}
 
@@ -49,6 +50,17 @@ def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_
     disabled = node_of(tmp_path, "disabled")
     assert disabled.report("Model A", "disabled")["timed"] == cold["timed"]
     assert disabled.names() == []
+
+
+def test_a_graph_that_is_tuned_after_its_hit_writes_nothing_to_the_first_nodes_folder(tmp_path):
+    first = node_of(tmp_path, "first")
+    first.run("Model A", "untuned")
+    before = first.torch_files()
+    second = node_of(tmp_path, "second")
+    warm = second.report("Model A")
+    assert (warm["fxgraph_cache_hit"], warm["timed"] > 1) == (1, True)
+    assert first.torch_files() == before
+    assert any(path.suffix == ".best_config" for path in second.torch_files())
 
 
 def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tmp_path):
@@ -100,10 +112,18 @@ def test_a_compile_worker_finds_tuning_results_without_asking_cuda(tmp_path):
     if "save" in sys.argv:
         cache.save(fake_torch_gpu.fake_gpu.triton.Config({"XBLOCK": 256}), 0)
     else:
-        report(found=AsyncCompile.process_pool().submit(AutotuneCache._read, cache).result())
+        found = AsyncCompile.process_pool().submit(AutotuneCache._read, cache).result()
+        # Under these, the winner may need more registers or shared memory than there are.
+        others = []
+        for name, value in (("PTXAS_OPTIONS", "--opt-level=0"), ("DISABLE_MMA_V3", "1")):
+            os.environ[name] = value
+            others.append(cache._read())
+            del os.environ[name]
+        report(found=found, others=others)
     """
     node_of(tmp_path, "first", code).run("Model A", "save")
-    assert node_of(tmp_path, "second", code).report("Model A")["found"]["XBLOCK"] == 256
+    second = node_of(tmp_path, "second", code).report("Model A")
+    assert (second["found"]["XBLOCK"], second["others"]) == (256, [None, None])
 
 
 def test_the_launch_configuration_of_a_users_kernel_that_may_wait_is_never_reused(tmp_path):

@@ -125,7 +125,7 @@ report(result=result)
     assert first.names() == ENTRIES
 
 
-def test_an_artifact_that_the_job_loads_is_used_in_strict_mode(tmp_path):
+def test_an_artifact_that_the_job_loads_is_used_in_strict_mode_and_in_a_recording(tmp_path):
     code = """
     from torch._inductor import CompiledArtifact, standalone_compile
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -140,7 +140,9 @@ def test_an_artifact_that_the_job_loads_is_used_in_strict_mode(tmp_path):
         report(sums=[each(x)[0].sum().item() for each in loaded])
     """
     TorchNode(tmp_path / "first", code).run(tmp_path / "artifact", "save")
-    assert TorchNode(tmp_path / "second", code, strict=True).report(tmp_path / "artifact", "load")["sums"] == [64, 64]
+    node = TorchNode(tmp_path / "second", code, strict=True)
+    job = (node.python, node.script, tmp_path / "artifact", "load")
+    assert json.loads(node.kernelcache("run", "--record", tmp_path / "job.kcb", "--", *job))["sums"] == [64, 64]
 
 
 def test_verify_names_a_wrong_graph_and_one_without_a_proof_never_hits(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcache.cache.client import strict_misses_raised
-from kernelcache.integrations.inductor import cpp, graphs, probes, tuning
+from kernelcache.integrations.inductor import cpp, first_node, graphs, probes, tuning
 from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
 from kernelcache.integrations.inductor.torch_state import TOOLCHAIN
 from kernelcache.integrations.registry import NotRecognised
@@ -46,6 +46,7 @@ def _in_codecache(module: Any) -> list[Seam]:
         Seam(module, "_precompile_header", cpp.put_off_header),
         Seam(module, "_worker_compile_cpp", cpp.build_library),
         Seam(vector_isa, "check_build", probes.check_build),
+        Seam(module.TritonBundler, "load_autotuners", first_node.load_kernels),
         Seam(best_configs, "create", tuning.note_kernel),
         Seam(best_configs, "_read", tuning.read_best_config),
         Seam(best_configs, "save", tuning.save_best_config),

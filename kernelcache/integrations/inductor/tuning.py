@@ -10,6 +10,7 @@ import math
 import os
 import platform
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -48,7 +49,6 @@ def note_kernel(original: Original, inductor_meta: Any, filename: str, *rest: An
 def read_best_config(original: Original, self: Any) -> Any:
     """Returns the launch configuration that was fastest for a Triton kernel."""
     with faults_reported(ORIGIN):
-        _move_into_own_folder(self)
         if _is_in_charge() and (key := _best_config_key(self)):
             files, path = self.local_cache
             if (shared := _find(key)) is not None:
@@ -117,15 +117,6 @@ def _with_shared_timings(key: Key, choices: Any, benchmark: Any) -> Any:
     return benchmark and measure
 
 
-def _move_into_own_folder(cache: Any) -> None:
-    """A kernel from another node's graph names that node's folder, which may be closed to this user."""
-    if cache.local_cache:
-        files, path = cache.local_cache
-        if not os.access(os.path.dirname(path), os.W_OK):
-            folder = torch._inductor.runtime.cache_dir_utils.cache_dir()
-            cache.local_cache = files, os.path.join(folder, *Path(path).parts[-2:])
-
-
 def _best_config_key(cache: Any) -> Key | None:
     if not cache.local_cache or not torch_state.gpu_model():
         return None
@@ -140,7 +131,18 @@ def _value_key(keys: tuple[str, ...]) -> Key:
 
 def _key(parts: dict[str, str], *, is_cpu: bool) -> Key:
     device = f"{_cpu_model()}, {torch.get_num_threads()} threads" if is_cpu else torch_state.gpu_model()
+    if not is_cpu and (variables := _triton_variables()):
+        parts = parts | {"environment": variables}
     return Key(parts | {"device": device}, toolchain=TOOLCHAIN)
+
+
+def _triton_variables() -> str:
+    """Lists those that change a kernel's registers and shared memory. Under others, a winner may not launch at all."""
+    library = sys.modules.get("triton._C.libtriton")
+    variables = dict(library.get_cache_invalidating_env_vars()) if library else {}
+    variables["PTXAS_OPTIONS"] = os.environ.get("PTXAS_OPTIONS")
+    # Torch sets some paths only where it compiles.
+    return "\n".join(sorted(f"{name}={value}" for name, value in variables.items() if value and "/" not in value))
 
 
 def _is_in_charge() -> bool:

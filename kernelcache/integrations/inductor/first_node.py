@@ -1,0 +1,30 @@
+"""Takes the first node's paths out of a graph that is being loaded."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelcache.integrations.common import faults_reported
+from kernelcache.integrations.inductor.torch_state import ORIGIN
+
+
+def load_kernels(original: Callable[..., Any], cls: Any, static_autotuners: Any) -> Any:
+    """Wraps the loading of a graph's Triton kernels. Each names its source file, and the file for its tuning result.
+
+    Those are in the Inductor folder of the node that compiled them, which may be another user's here, or not writable.
+    """
+    with faults_reported(ORIGIN):
+        for kernel in (each.kernel for each in static_autotuners or ()):
+            kernel.filename = kernel.filename and _in_own_folder(kernel.filename)
+            results = getattr(kernel.save_cache_hook, "__self__", None)
+            if results and results.local_cache:
+                files, path = results.local_cache
+                results.local_cache = files, _in_own_folder(path)
+    return original(cls, static_autotuners)
+
+
+def _in_own_folder(path: str) -> str:
+    return os.path.join(torch._inductor.runtime.cache_dir_utils.cache_dir(), *Path(path).parts[-2:])
