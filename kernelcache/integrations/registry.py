@@ -79,7 +79,7 @@ BUILT_IN = {
         Adapter(
             "cc",
             "kernelcache.integrations.launcher.wiring:install",
-            modules=("torch.utils.cpp_extension", "flashinfer.jit.core", "cupy.cuda.compiler"),
+            modules=("torch.utils.cpp_extension", "flashinfer.jit.core", "deep_gemm", "cupy.cuda.compiler"),
         ),
     )
 }

@@ -83,6 +83,23 @@ def test_the_commands_of_deepgemm_and_flashinfer_hit_on_a_fresh_node(tmp_path):
     show = ("sh", "-c", 'echo "$DG_JIT_NVCC_COMPILER,$FLASHINFER_NVCC_LAUNCHER"')
     assert project.run(*RUN, *show, DG_JIT_NVCC_COMPILER="own", FLASHINFER_NVCC_LAUNCHER="ccache") == "own,ccache\n"
     assert project.run(*RUN, *show, KERNELCACHE_ADAPTERS="-cc") == ",\n"
+    assert project.run(*RUN, *show, DJ_JIT_NVCC_COMPILER="own").startswith(",")
+    assert project.run(*RUN, "sh", "-c", "DJ_JIT_NVCC_COMPILER=echo $DG_JIT_NVCC_COMPILER own") == "own\n"
+
+
+def test_no_compiler_variable_is_set_until_there_is_a_compiler(tmp_path):
+    code = """
+import os, sys
+print(os.environ.get("DG_JIT_NVCC_COMPILER"), os.environ.get("FLASHINFER_NVCC_LAUNCHER"))
+os.environ["CUDA_HOME"] = sys.argv[1]
+import deep_gemm
+print(os.path.basename(os.environ["DG_JIT_NVCC_COMPILER"]))
+"""
+    toolkit = Path(compiler("nvcc")).parent.parent
+    project = Project(tmp_path / "node", {"job.py": code, "deep_gemm.py": ""}, CUDA_HOME=tmp_path)
+    job = (*RUN, sys.executable, "job.py", toolkit)
+    assert project.run(*job) == "None None\ndeep_gemm_nvcc\n"
+    assert project.run(*RUN, "env", f"CUDA_HOME={tmp_path}", *job, CUDA_HOME=toolkit).startswith("None ")
 
 
 def test_cupys_nvcc_back_end_hits_with_the_environment_at_another_path(tmp_path):

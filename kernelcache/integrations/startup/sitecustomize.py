@@ -16,7 +16,7 @@ WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
 # For a child that was given PYTHONPATH and no other variable.
 _BUILT_IN = (
     "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame,"
-    "torch.utils.cpp_extension,flashinfer.jit.core,cupy.cuda.compiler,jax,warp"
+    "torch._inductor.compile_fx,torch.utils.cpp_extension,flashinfer.jit.core,deep_gemm,cupy.cuda.compiler,jax,warp"
 )
 # Libraries that compile and have no adapter here. A run's report names those that its job imported.
 # It names cuda.core only if the program did not ask for that adapter.
