@@ -1,4 +1,4 @@
-"""A folder that many machines mount: one immutable file for each entry, published by rename, with no lock."""
+"""A folder that many machines mount: one file for each entry, published by rename if it can be, with no lock."""
 
 import errno
 import io
@@ -6,8 +6,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 
 from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
@@ -16,19 +16,28 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backends import folder_files
+from kernelcache.storage.remote.backends.folder_files import (
+    FIRST_SUCCESSOR,
+    PASSING,
+    UNSUPPORTED,
+    names_in,
+    passing,
+    series_of,
+)
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.storage.remote.downloads import receive
+from kernelcache.storage.remote.headers import read_length
 from kernelcache.support.blob import Blob, Scratch, TooLarge
 from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
 
-# What a network file system says when another machine has just replaced or removed something.
-_PASSING = (errno.ESTALE, errno.EBUSY, errno.ENOENT)
-_REFUSED = (*_PASSING, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REFUSED = (*PASSING, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TRIES = 3
 # A listing declares no size. It is allowed a second for this many files.
 _LISTED_A_SECOND = 100
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _DRAFT = re.compile(r"[0-9a-f]{2}/\.draft-[0-9a-f]{16}")
+_RENAME_TEST = ".rename-test"
 
 
 class FolderRemote(Remote):
@@ -38,64 +47,56 @@ class FolderRemote(Remote):
         super().__init__(address, socket_timeout)
         self._folder = Folder(address.path, address.private)
         self._roots = {version: os.path.join(self._folder.of_version(version).root, SHARED) for version in VERSIONS}
+        self._can_rename: bool | None = None
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a copy of a record, so that a mount that hangs later cannot hold up its reader."""
         with self.faults():
             self._folder.check_owner()
             for root in self._roots.values():
-                with _passing():
-                    record = _open_record(f"{root}/{name_of(entry_id)}")
-                    return receive(progress.watched(record.chunks(progress.PIECE_BYTES)), len(record), scratch)
+                with passing():
+                    return _copy_of(series_of(f"{root}/{name_of(entry_id)}")[-1], scratch)
         return None
 
     def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
         """Returns some bytes of a record."""
-        with self.faults(), _passing():
+        with self.faults(), passing():
             self._folder.check_owner()
-            return _open_record(f"{self._roots[version]}/{name_of(entry_id)}").part(start, stop).read()
+            path = series_of(f"{self._roots[version]}/{name_of(entry_id)}")[-1]
+            return _open_record(path).part(start, stop).read()
         return b""
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
         """Stores a record. If two writers both find its name free, one whole file replaces the other."""
         with self.faults():
             for _ in range(_TRIES - 1):
-                with _passing():
+                with passing():
                     return self._publish(entry_id, data, version, replace)
             return self._publish(entry_id, data, version, replace)
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
-        listed = []
         with self.faults():
-            for version, root in self._roots.items():
-                for name in self._names(root, prefix[:2]):
-                    if (entry_id := id_of(name)) and entry_id.startswith(prefix):
-                        with _passing():
-                            status = os.lstat(f"{root}/{name}")
-                            progress.moved()
-                            progress.allow(1 / _LISTED_A_SECOND)
-                            listed.append(Listed(entry_id, status.st_size, status.st_mtime, version))
-        return listed
+            return [each for version in VERSIONS for each in self._list(prefix, version)]
 
     def holds_version_1(self) -> bool:
         """Whether it has any record of format version 1. The others are not listed."""
         with self.faults():
-            return any(map(id_of, self._names(self._roots[1], "")))
+            return any(map(id_of, self._names(self._roots[1])))
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version."""
         with self.faults():
             for root in self._roots.values():
                 for entry_id in entry_ids:
-                    with _passing():
-                        os.unlink(f"{root}/{name_of(entry_id)}")
+                    for path in reversed(series_of(f"{root}/{name_of(entry_id)}")):
+                        self._unlink(path)
 
     def sweep(self) -> None:
         """Deletes the drafts of killed writers."""
         with self.faults():
             for root in self._roots.values():
-                for name in filter(_DRAFT.fullmatch, self._names(root, "")):
+                for name in filter(_DRAFT.fullmatch, self._names(root)):
                     with suppress(OSError):
                         if os.lstat(f"{root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
                             os.unlink(f"{root}/{name}")
@@ -104,33 +105,92 @@ class FolderRemote(Remote):
         """Tells a folder that is closed or full from one that is gone."""
         return Refusal if getattr(error, "errno", None) in _REFUSED else RemoteFault, super().cause(error)[1]
 
+    def _list(self, prefix: str, version: int) -> Iterator[Listed]:
+        root = self._roots[version]
+        for shard in self._shards(root, prefix[:2]):
+            names = set(names_in(f"{root}/{shard}"))
+            for entry_id in {id_of(f"{shard}/{name.removesuffix(FIRST_SUCCESSOR)}") for name in names}:
+                if entry_id and entry_id.startswith(prefix):
+                    with passing():
+                        status = os.lstat(series_of(f"{root}/{name_of(entry_id)}", names)[-1])
+                        progress.moved()
+                        progress.allow(1 / _LISTED_A_SECOND)
+                        yield Listed(entry_id, status.st_size, status.st_mtime, version)
+
+    def _unlink(self, path: str) -> None:
+        try:
+            with passing():
+                os.unlink(path)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            hint = "Mountpoint for S3 removes files only with --allow-delete"
+            raise self.fault(Refusal, f"{error.strerror} ({hint})") from None
+
     def _publish(self, entry_id: str, data: Blob, version: int, replace: bool) -> bool:
-        path = f"{self._roots[version]}/{name_of(entry_id)}"
+        series = series_of(f"{self._roots[version]}/{name_of(entry_id)}")
+        latest, mode = series[-1], 0
         with suppress(FileNotFoundError):
-            mode = os.lstat(path).st_mode
-            if not replace:
-                return False
-            if stat.S_ISDIR(mode):
-                remove_tree(path)
-        draft = f"{self._folder.of_version(version).make(SHARED, entry_id[:2])}/.draft-{os.urandom(8).hex()}"
+            mode = os.lstat(latest).st_mode
+        if mode and not replace and _is_whole(latest):
+            return False
+        shard = self._folder.of_version(version).make(SHARED, entry_id[:2])
+        if self._can_rename is None:
+            self._can_rename = self._test_rename(shard)
+        # Only where files are written in place can a part of a record be a killed writer's.
+        if mode and not replace and self._can_rename:
+            return False
+        if stat.S_ISDIR(mode):
+            remove_tree(latest)
         progress.expect(len(data))
+        if not (self._can_rename and self._write_and_rename(_draft_in(shard), latest, data)):
+            folder_files.write_in_place(self._folder, series, data, is_whole=replace and _is_whole(latest))
+        return True
+
+    def _test_rename(self, shard: str) -> bool:
+        """Renames a file of a fixed name. Where nothing can be removed either, each writer would leave its draft."""
+        test, draft = f"{os.path.dirname(shard)}/{_RENAME_TEST}", _draft_in(shard)
+        with suppress(OSError), self._folder.open(test) as file:
+            # Mountpoint uploads an empty file only some time after it is closed, and removes none before.
+            file.write(b"\n")
+        try:
+            os.rename(test, draft)
+        except OSError as error:
+            return error.errno not in UNSUPPORTED
+        finally:
+            for path in (test, draft):
+                with suppress(OSError):
+                    os.unlink(path)
+        return True
+
+    def _write_and_rename(self, draft: str, path: str, data: Blob) -> bool:
+        """Returns False if this rename is not supported. Some mounts rename only to a free name."""
         try:
             with io.BufferedWriter(self._folder.open(draft)) as file:
                 file.writelines(progress.watched(data.chunks()))
-            os.rename(draft, path)
+            with folder_files.suppress_errors(*UNSUPPORTED, errno.EEXIST):
+                os.rename(draft, path)
+                return True
         except BaseException:
             with suppress(OSError):
                 os.unlink(draft)
             raise
-        return True
+        with suppress(OSError):
+            os.unlink(draft)
+        self._can_rename = False
+        return False
 
-    def _names(self, root: str, shard: str) -> Iterator[str]:
+    def _shards(self, root: str, shard: str) -> Iterable[str]:
         self._folder.check_owner()
-        for each in [shard] if shard else filter(_SHARD.fullmatch, _names_in(root)):
-            yield from (f"{each}/{name}" for name in _names_in(f"{root}/{each}"))
+        return [shard] if shard else filter(_SHARD.fullmatch, names_in(root))
+
+    def _names(self, root: str) -> Iterator[str]:
+        for shard in self._shards(root, ""):
+            yield from (f"{shard}/{name}" for name in names_in(f"{root}/{shard}"))
 
 
 def _open_record(path: str) -> Blob:
+    """Opens a record's file, and reads none of it yet."""
     try:
         if len(record := Blob.in_file(open_plain_file(path))) > MAX_RECORD_BYTES:
             raise TooLarge(MAX_RECORD_BYTES)
@@ -139,22 +199,32 @@ def _open_record(path: str) -> Blob:
         # If the file can be seen, the fault is its own and not the folder's.
         if error.errno in (None, errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path):
             raise DamagedRecord(f"its file cannot be read ({error.strerror or error})") from None
+        if error.errno == errno.EPERM and os.path.lexists(path):
+            raise OSError(errno.EBUSY, "Mountpoint opens no file that is being written") from None
         raise
 
 
-def _names_in(path: str) -> list[str]:
-    with _passing():
-        return os.listdir(path)
-    return []
-
-
-@contextmanager
-def _passing() -> Iterator[None]:
+def _copy_of(path: str, scratch: Scratch) -> Blob | None:
+    """Returns a copy of a record, or None if it was overwritten while it was being read."""
+    record = _open_record(path)
     try:
-        yield
-    except OSError as error:
-        if error.errno not in _PASSING:
+        return receive(progress.watched(record.chunks(progress.PIECE_BYTES)), len(record), scratch)
+    except OSError:
+        if os.lstat(path).st_size == len(record):
             raise
+        return None
+
+
+def _is_whole(path: str) -> bool:
+    """Whether a file is as long as the record in it says."""
+    with suppress(OSError, DamagedRecord):
+        record = _open_record(path)
+        return read_length(lambda start, stop: record.part(start, stop).read()) == len(record)
+    return False
+
+
+def _draft_in(shard: str) -> str:
+    return f"{shard}/.draft-{os.urandom(8).hex()}"
 
 
 connect = FolderRemote
