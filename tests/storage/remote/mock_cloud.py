@@ -1,7 +1,8 @@
-"""A bucket and AWS's credential services in one small server, for answers that no emulator gives on demand."""
+"""A bucket and the clouds' credential services in one small server, for answers that no emulator gives on demand."""
 
 import json
 import re
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,17 +26,26 @@ class Request(NamedTuple):
 
 
 class MockCloud(ThreadingHTTPServer):
-    """`errors` holds the (status, code) of the next answers about the bucket. It has no bulk delete."""
+    """`errors` holds the (status, code) of the next answers about the bucket. It has no bulk delete.
+
+    With a `domain`, it takes the bucket only in the host's name, as CoreWeave does. It is then the HTTP proxy
+    too, so that no name is looked up.
+    """
 
     daemon_threads = True
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.endpoint = f"http{'s' * bool(certificate)}://127.0.0.1:{self.server_port}"
         self.url = f"s3://DUMMYKEYID:{SECRET}@{BUCKET}?endpoint={self.endpoint}"
         self.objects, self.errors, self.requests = {}, [], []
         self.region, self.wrong_region_status = "us-east-1", 301
         self.seconds_valid, self.keys_issued = 3600, 0
+        self.domain, self.exchanges = "", []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -48,8 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle_any(self):
         self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        is_for_bucket = self.path.startswith(f"/{BUCKET}")
-        status, body, headers = self.about_bucket() if is_for_bucket else (200, self.credentials(), {})
+        status, body, headers = self.answer()
         body = body.encode() if isinstance(body, str) else body
         self.send_response(status)
         for name, value in {"content-length": len(body), "etag": '"1"', "last-modified": _DATE, **headers}.items():
@@ -61,6 +70,27 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+    def answer(self):
+        if self.server.domain:
+            if self.headers["host"] != f"{BUCKET}.{self.server.domain}":
+                return *_error(400, "PathStyleRequestNotAllowed"), {}
+            self.path = f"/{BUCKET}" + urlsplit(self.path)._replace(scheme="", netloc="").geturl()
+        if self.path.startswith("/google/"):
+            status, fields = self.google_token()
+            return status, json.dumps(fields), {}
+        return self.about_bucket() if self.path.startswith(f"/{BUCKET}") else (200, self.credentials(), {})
+
+    def google_token(self):
+        """Exchanges a workload's token as AIP-4117 says, renews a person's, or impersonates a service account."""
+        cloud = self.server
+        if self.path.endswith(":generateAccessToken"):
+            token = self.headers["authorization"].replace("Bearer ", "impersonated-by-")
+            return 200, {"accessToken": token, "expireTime": "2999-01-01T00:00:00Z"}
+        cloud.exchanges.append(form := {name: value for name, (value,) in parse_qs(self.body.decode()).items()})
+        if form.get("subject_token", "").strip() == "expired":
+            return 400, {"error": "invalid_grant", "error_description": "The ID token has expired"}
+        return 200, {"access_token": f"federated{len(cloud.exchanges)}", "expires_in": cloud.seconds_valid}
 
     def about_bucket(self):
         cloud, url = self.server, urlsplit(self.path)

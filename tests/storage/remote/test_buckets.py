@@ -11,7 +11,7 @@ from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends import bucket
 from tests.artifacts import entry, key
 from tests.processes import NOT_ROOT, PRELUDE, run
-from tests.servers import BUCKET, SECRET, Azurite, connect
+from tests.servers import AWS, BUCKET, SECRET, Azurite, connect
 from tests.storage.remote.mock_cloud import MockCloud
 
 A, B = key("a").id, key("b").id
@@ -165,6 +165,134 @@ def test_a_broken_settings_file_is_named_and_not_quoted(cloud, tmp_path):
 def test_with_keys_at_hand_botocore_is_not_imported(cloud, folder):
     code = "kc.Cache().get(key('a')); print(json.dumps(['obstore' in sys.modules, 'botocore' in sys.modules]))"
     assert run(code, env={"KERNELCACHE_REMOTE": cloud.url}, prelude=NOT_ROOT + PRELUDE) == ([True, False], "")
+
+
+DOMAIN = "objects.localhost"
+VIRTUAL = "s3 =\n    addressing_style = virtual\n"
+
+
+@pytest.fixture
+def virtual_hosts(cloud, monkeypatch):
+    cloud.domain = DOMAIN
+    for name in ("AWS_ENDPOINT_URL", "NO_PROXY", "no_proxy", "ALL_PROXY", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy"):
+        monkeypatch.setenv(name, cloud.endpoint)
+    for name, value in AWS.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.parametrize(
+    "config, query",
+    [
+        (f"[default]\nendpoint_url = http://{DOMAIN}\n{VIRTUAL}", ""),
+        (f"\ufeff[default]\r\nendpoint_url=http://{DOMAIN}/\r\nS3 =\r\n\tAddressing_Style= Virtual \r\n", ""),
+        (f"[default]\nservices = cw\n{VIRTUAL}[services cw]\ns3 =\n  endpoint_url = http://{DOMAIN}\n", ""),
+        (f"[default]\nservices = cw\n[services cw]\n{VIRTUAL}    endpoint_url = http://{DOMAIN}\n", ""),
+        (f"[default]\n{VIRTUAL}", f"?endpoint=http://{DOMAIN}"),
+        ("", f"?endpoint=http://{DOMAIN}&addressing_style=virtual"),
+    ],
+)
+def test_the_bucket_goes_in_the_hosts_name_if_the_profile_says_so(cloud, virtual_hosts, tmp_path, config, query):
+    (tmp_path / "aws-config").write_bytes(config.encode())
+    remote = connect(f"s3://{BUCKET}/team{query}")
+    assert remote.put(A, b"a")
+    assert list(cloud.objects) == [f"team/kc-v2/shared/{A[:2]}/{A}.kce"]
+    assert (remote.get(A), remote.get(B), [each.id for each in remote.list()]) == (b"a", None, [A])
+    remote.remove([A])
+    assert not cloud.objects
+
+
+def test_a_virtual_host_is_followed_to_its_region(cloud, virtual_hosts):
+    cloud.region = "US-EAST-04A"
+    assert connect(f"s3://{BUCKET}?endpoint=http://{DOMAIN}&addressing_style=virtual").put(A, b"a")
+
+
+@pytest.mark.parametrize("style", ["path", "auto", "virtaul"])
+def test_a_style_that_the_store_does_not_take_or_that_is_mistyped_is_named(virtual_hosts, tmp_path, style):
+    (tmp_path / "aws-config").write_text(f"[default]\n{VIRTUAL}")
+    with pytest.raises(RemoteFault, match="addressing_style"):
+        connect(f"s3://{BUCKET}?endpoint=http://{DOMAIN}&addressing_style={style}").get(A)
+
+
+def test_an_address_has_no_virtual_hosts(cloud, tmp_path):
+    (tmp_path / "aws-config").write_text(f"[default]\n{VIRTUAL}")
+    assert connect(cloud.url).put(A, b"a")
+
+
+@pytest.fixture
+def federated(cloud, tmp_path, monkeypatch):
+    """Writes an external account's file, as `gcloud iam workload-identity-pools create-cred-config` does."""
+    (tmp_path / "oidc").write_text("from-the-cluster")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+
+    def write(**changes):
+        account = {
+            "type": "external_account",
+            "audience": "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/gpus/providers/k8s",
+            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+            "token_url": f"{cloud.endpoint}/google/token",
+            "credential_source": {"file": str(tmp_path / "oidc")},
+        }
+        (tmp_path / "account.json").write_text(json.dumps(account | changes), encoding="utf-8-sig")
+        return f"gs://{BUCKET}/team?endpoint={cloud.endpoint}"
+
+    return write
+
+
+def tokens_sent(cloud):
+    return [each.headers["authorization"].removeprefix("Bearer ") for each in cloud.requests]
+
+
+def test_jobs_share_an_entry_through_gs_with_an_external_account(cloud, federated, folder, tmp_path):
+    code = "kc.Cache().get_or_compile(key('a'), bytes); print(kc.stats().remote_hits)"
+    for hits in (0, 1):
+        env = {"KERNELCACHE_REMOTE": federated(), "KERNELCACHE_DIR": tmp_path / f"node{hits}"}
+        assert run(code, env=env) == (hits, "")
+    assert set(tokens_sent(cloud)) == {"federated1", "federated2"}
+    assert cloud.exchanges[0]["grant_type"] == "urn:ietf:params:oauth:grant-type:token-exchange"
+    assert cloud.exchanges[0]["subject_token"] == "from-the-cluster"
+
+
+def test_a_token_that_expires_is_renewed_from_the_workloads_latest_one(cloud, federated, tmp_path):
+    cloud.seconds_valid = 10
+    remote = connect(federated())
+    remote.put(A, b"a")
+    (tmp_path / "oidc").write_text("rotated")
+    assert remote.get(A) == b"a"
+    assert tokens_sent(cloud) == ["federated1", "federated2"]
+    assert cloud.exchanges[-1]["subject_token"] == "rotated"
+
+
+def test_an_external_account_may_impersonate_a_service_account(cloud, federated, certificate, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate[0]))
+    with MockCloud(certificate) as iam:
+        account = f"{iam.endpoint}/google/serviceAccounts/ci@example.iam.gserviceaccount.com:generateAccessToken"
+        assert connect(federated(service_account_impersonation_url=account)).put(A, b"a")
+    assert tokens_sent(cloud) == ["impersonated-by-federated1"]
+
+
+def test_an_external_account_may_be_a_persons_in_gclouds_file(cloud, federated, tmp_path, monkeypatch):
+    url = federated(type="external_account_authorized_user", refresh_token="r", client_id="i", client_secret="s")
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    (tmp_path / "account.json").rename(tmp_path / "application_default_credentials.json")
+    assert connect(url).put(A, b"a")
+    assert tokens_sent(cloud) == ["federated1"]
+
+
+def test_an_external_account_that_fails_names_its_cause(federated, tmp_path, monkeypatch):
+    def fault(url):
+        with pytest.raises(RemoteFault) as caught:
+            connect(url).get(A)
+        return str(caught.value)
+
+    assert "no valid external account" in fault(federated(credential_source=None))
+    assert "not found" in fault(federated(credential_source={"file": str(tmp_path / "missing")}))
+    (tmp_path / "oidc").write_text("expired")
+    assert "invalid_grant" in fault(federated())
+    monkeypatch.setitem(sys.modules, "google.auth.transport.requests", None)
+    assert "kernelcache[gcs]" in fault(federated())
 
 
 def test_gs_speaks_googles_protocol_to_its_endpoint(cloud, monkeypatch):

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. obstore finds the credentials."""
+"""Google Cloud Storage. obstore finds the credentials, but for those of an external account."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,7 @@ from obstore.store import GCSStore
 
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote.backends.bucket import BucketRemote, checked_endpoint, connect_to, options_of, variable
+from kernelcache.storage.remote.backends.google_accounts import external_account
 
 
 class GcsRemote(BucketRemote):
@@ -19,10 +20,12 @@ class GcsRemote(BucketRemote):
                 raise ValueError("its URL takes no credentials; set GOOGLE_APPLICATION_CREDENTIALS")
             endpoint = options_of(address, "endpoint").get("endpoint") or variable("GOOGLE_BASE_URL")
             self._endpoint = checked_endpoint(endpoint)
+            self._account = external_account(socket_timeout)
 
     def configuration(self) -> dict[str, str]:
-        """Returns what obstore does not read from the environment itself."""
-        return {"base_url": self._endpoint} if self._endpoint else {}
+        """Returns what obstore does not read from the environment itself, with a token that is good now."""
+        given = {"base_url": self._endpoint, "bearer_token": self._account.token() if self._account else ""}
+        return {name: text for name, text in given.items() if text}
 
     def make_store(self, configuration: Any, **options: Any) -> Any:
         """Makes obstore's client."""

@@ -40,6 +40,7 @@ class S3Remote(BucketRemote):
         endpoint = self._aws.endpoint
         # obstore would let AWS_ENDPOINT_URL_S3 win over the endpoint that it is given.
         place = {"region": self._region, "endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+        place["virtual_hosted_style_request"] = "true" if self._aws.is_virtual else ""
         return {name: text for name, text in (place | self._aws.credentials()).items() if text}
 
     def make_store(self, configuration: Any, **options: Any) -> Any:
@@ -77,14 +78,17 @@ class S3Remote(BucketRemote):
         """Names the way out for a bucket whose region could not be learnt."""
         if _is_redirect(error):
             return Refusal, "the bucket is in another region; set AWS_REGION"
+        if code_of(error) == "PathStyleRequestNotAllowed":
+            return Refusal, "it takes no bucket in the path; set addressing_style to virtual in the AWS profile"
         return super().cause(error)
 
     def _ask_for_region(self) -> str:
         """Reads the header that S3 puts on any answer about a bucket, even a refusal. obstore does not pass it on."""
         endpoint = self._aws.endpoint or f"https://s3.{self._region or 'us-east-1'}.amazonaws.com"
-        question = urllib_request.Request(f"{endpoint.rstrip('/')}/{self.address.host}", method="HEAD")
+        path = "" if self._aws.is_virtual and self._aws.endpoint else self.address.host
+        question = urllib_request.Request(f"{endpoint.rstrip('/')}/{path}", method="HEAD")
         try:
-            answer = urllib_request.urlopen(question, timeout=self.socket_timeout)
+            answer = urllib_request.build_opener().open(question, timeout=self.socket_timeout)
         except urllib_error.HTTPError as refusal:
             answer = refusal
         with answer:
