@@ -1,5 +1,7 @@
 """Puts a new entry in every tier that takes one."""
 
+from contextlib import ExitStack
+
 from kernelcache.cache.closed_origins import closed
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import REBUILT, Entry, changed, is_streamed, size_of
@@ -23,8 +25,9 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
             recording.note_gap()
             # Its files are still the caller's, who may change them.
             return entry if is_streamed(entry) else tiers.remember(entry.key, entry)
-        for tier in tiers.all():
-            record = tier.put(record, replace=replace)
+        record = _store(tiers, record, replace=replace)
+        for remote in tiers.remotes:
+            remote.put(record, replace=replace)
         recording.note(record)
         tiers.events.note_use(entry.id)
         return tiers.remember(entry.key, record.entry, len(record.data))
@@ -40,6 +43,24 @@ def detached(tiers: Tiers, entry: Entry) -> Entry:
 def is_too_large(entry: Entry) -> bool:
     """Whether an entry is past the limit. It reads no file."""
     return size_of(entry) > MAX_ENTRY_BYTES
+
+
+def _store(tiers: Tiers, record: Record, *, replace: bool) -> Record:
+    """Puts a record in the store, and returns the one that is then there.
+
+    Its debts come first. An entry that was stored without them would hit from then on, and never be uploaded.
+    """
+    if tiers.local is None:
+        return record
+    tiers.send_owed()
+    with ExitStack() as stack:
+        debts = [stack.enter_context(remote.owing(record)) for remote in tiers.remotes]
+        kept = tiers.local.put(record, replace=replace)
+        for remote, debt in zip(tiers.remotes, debts):
+            if debt and not debt.is_for(kept):
+                stack.enter_context(remote.owing(kept))
+                debt.end()
+    return kept
 
 
 def _record_of(tiers: Tiers, entry: Entry) -> Record | None:

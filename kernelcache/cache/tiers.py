@@ -1,12 +1,13 @@
 """Tiers: the places that one cache looks in, each opened when a lookup first gets as far."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.key import Key
 from kernelcache.errors import BundleError
-from kernelcache.events.event import Events
+from kernelcache.events.event import Event, Events
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.tier import LocalTier
@@ -17,10 +18,12 @@ from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
     from kernelcache.storage import bundle as bundle_files
+    from kernelcache.storage.local import debts
     from kernelcache.storage.local import prefetched as prefetched_files
     from kernelcache.storage.remote import tier as remote_tier
 else:
     bundle_files = late("kernelcache.storage.bundle")
+    debts = late("kernelcache.storage.local.debts")
     prefetched_files = late("kernelcache.storage.local.prefetched")
     remote_tier = late("kernelcache.storage.remote.tier")
 
@@ -51,11 +54,15 @@ class Tiers:
         self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
         # The ids that `run --verify` has counted as hits. Such an entry stays out of the table, and may be read again.
         self.verified: Table[str, bool] = Table(TABLE_CAPACITY)
+        # The hits that have been counted, by their entries' ids and times, in case a loader rejects one.
+        self.hits: Table[tuple[str, float], Event] = Table(TABLE_CAPACITY)
+        self.last_hit_in_memory: Entry | None = None
         # The first tier that has been found to hold entries of format version 1.
         self.place_with_version_1 = ""
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
         self._own_bundles: list[bundle_files.Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None
+        self._has_sent_owed = False
 
     def remember(self, key: Key, entry: Entry, record_bytes: int = 0) -> Entry:
         """Puts an entry in the table, and returns the one that the table holds. Its recipe is in `record_bytes`."""
@@ -66,6 +73,18 @@ class Tiers:
         if from_id != to_id and (damage := self.damage.get(from_id)):
             self.damage.discard(from_id)
             self.damage.insert(to_id, damage)
+
+    def send_owed(self) -> None:
+        """Begins to send the uploads that earlier processes left owed. It does that once until `close`."""
+        if not self._has_sent_owed and self.folder and (self.folder.network or self.settings.remote):
+            self._has_sent_owed = True
+            # The import fails where no file can be opened.
+            with suppress(OSError):
+                due = [ledger.path for ledger in debts.ledgers_of(self.folder, self.settings) if ledger.is_due()]
+                for remote in self.remotes if due else ():
+                    if remote.sender.ledger.path in due:
+                        self.events.note_debt(remote.sender.ledger.path)
+                        remote.sender.send_owed()
 
     def groups(self, *, remotely: bool = True) -> Iterator[Iterable[Tier]]:
         """Yields the tiers that count as equally near: those on this machine, and then each remote alone.
@@ -91,7 +110,7 @@ class Tiers:
     @property
     def bundles(self) -> "list[bundle_files.Bundle]":
         """Those of the settings that can be read, and those of `add_bundle`."""
-        if self.settings.disable:
+        if self.settings.disable or self.settings.config_fault:
             return []
         if self._own_bundles is None:
             self._own_bundles = list(self._open_bundles())
@@ -102,7 +121,7 @@ class Tiers:
     def remotes(self) -> list["remote_tier.RemoteTier"]:
         """The cache folder if it is on a network file system, and the remote of the settings."""
         if self._remotes is None:
-            if self.folder is None or not (self.folder.network or self.settings.remote):
+            if self.folder is None or self.settings.config_fault or not (self.folder.network or self.settings.remote):
                 return []
             try:
                 remote_tiers = remote_tier.remote_tiers
@@ -118,6 +137,8 @@ class Tiers:
         for tier in filter(None, opened):
             tier.close()
         self._own_bundles = None
+        self._has_sent_owed = False
+        self.last_hit_in_memory = None
         self.table.clear()
         self.events.counters.close()
 

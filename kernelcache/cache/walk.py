@@ -8,7 +8,7 @@ from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, se
 from kernelcache.cache.closed_origins import closed
 from kernelcache.cache.request import Request
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import NEEDS, Entry
+from kernelcache.entries.entry import KERNEL, NEEDS, Entry
 from kernelcache.entries.key import Key
 from kernelcache.entries.record import Record
 from kernelcache.events import recording
@@ -25,33 +25,20 @@ else:
 
 def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
     """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
+    for rejected in request.rejected:
+        _take_back_hit(tiers, rejected)
     if request.origin in closed:
         return None
     if request.look:
         return request.look()
     if (entry := held_in_memory(tiers, request)) and _may_be_served(entry, request):
         tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
+        tiers.last_hit_in_memory = entry if request.role == KERNEL else None
         return entry
-    for tier, record in stored(tiers, request, use=True, remotely=remotely):
-        entry = record.entry
-        name, origin = request.name or entry.name, request.origin or entry.origin
-        hit = Event(name, origin, HIT, tier.kind, entry.compile_seconds, "", request.role, entry.id, entry.target)
-        is_to_verify = verifying.is_under_way() and verifying.is_a_kernel(request, entry)
-        if not is_to_verify:
-            tiers.events.emit(hit)
-        elif not tiers.verified.get(entry.id):
-            tiers.verified.insert(entry.id, True)
-            tiers.events.emit(hit._replace(seconds=0.0))
-        tiers.events.note_use(entry.id)
-        if tiers.local and NEEDS in entry.labels:
-            tiers.local.mark_used(entry.labels[NEEDS].split())
-        recording.note(record)
-        if is_to_verify:
-            return entry
-        # Another target's build must not be taken for this one's by a request that names it.
-        has_own_key = request.accept or entry.key.target != request.key.target
-        return tiers.remember(entry.key if has_own_key else request.key, record.entry, len(record.data))
-    return None
+    entry = _find_stored(tiers, request, remotely=remotely)
+    # Only now, so that a remote that the lookup has found down gets no more requests.
+    tiers.send_owed()
+    return entry
 
 
 def holds(tiers: Tiers, key: Key) -> bool:
@@ -89,6 +76,41 @@ def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) 
     # What is built will have another id than a bad sibling, or than another target's or toolchain's build.
     if damage and not has_read_any:
         tiers.damage.insert(request.key.id, damage)
+
+
+def _find_stored(tiers: Tiers, request: Request, *, remotely: bool) -> Entry | None:
+    for tier, record in stored(tiers, request, use=True, remotely=remotely):
+        entry = record.entry
+        name, origin = request.name or entry.name, request.origin or entry.origin
+        hit = Event(name, origin, HIT, tier.kind, entry.compile_seconds, "", request.role, entry.id, entry.target)
+        is_to_verify = verifying.is_under_way() and verifying.is_a_kernel(request, entry)
+        if not is_to_verify:
+            tiers.events.emit(hit)
+            tiers.hits.discard((entry.id, entry.created))
+            tiers.hits.insert((entry.id, entry.created), hit)
+        elif not tiers.verified.get(entry.id):
+            tiers.verified.insert(entry.id, True)
+            tiers.events.emit(hit._replace(seconds=0.0))
+        tiers.events.note_use(entry.id)
+        if tiers.local and NEEDS in entry.labels:
+            tiers.local.mark_used(entry.labels[NEEDS].split())
+        recording.note(record)
+        if is_to_verify:
+            return entry
+        # Another target's build must not be taken for this one's by a request that names it.
+        has_own_key = request.accept or entry.key.target != request.key.target
+        return tiers.remember(entry.key if has_own_key else request.key, record.entry, len(record.data))
+    return None
+
+
+def _take_back_hit(tiers: Tiers, entry: Entry) -> None:
+    """Uncounts the hit of an entry that did not load. A second call does nothing."""
+    if entry is tiers.last_hit_in_memory:
+        tiers.last_hit_in_memory = None
+        tiers.events.counters.memory_hits -= 1
+    if hit := tiers.hits.get((entry.id, entry.created)):
+        tiers.hits.discard((entry.id, entry.created))
+        tiers.events.take_back(hit)
 
 
 def _may_be_served(entry: Entry, request: Request) -> bool:

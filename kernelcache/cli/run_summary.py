@@ -37,6 +37,10 @@ def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
     lines += [f"not cached: {line}" for line in _by_reason(_reasons_for(report, BYPASS), in_full)]
     lines += [f"retraced: {line}" for line in _by_reason(_reasons_for(report, RETRACED), in_full)]
     lines += [f"not covered: {name}: {why}" for name, why in report.not_covered.items()]
+    if report.owed:
+        lines.append(
+            f"{counted(report.owed, 'upload')} still owed to the remote; the next job on this node tries again"
+        )
     if report.events_left_out:
         lines.append(f"{counted(report.events_left_out, 'event')} past the limit are only in the total.")
     if report.verify:

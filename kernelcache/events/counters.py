@@ -140,7 +140,8 @@ def _keep_open(file: SlotFile) -> None:
 
 
 def _summed(slots: list[list[float]]) -> Stats:
-    sums = {name: sum(slot[index] for slot in slots) for index, name in enumerate(COUNTERS)}
+    # A hit can be taken back after the counters were zeroed, and its seconds can leave a rounding error.
+    sums = {name: max(sum(slot[index] for slot in slots), 0) for index, name in enumerate(COUNTERS)}
     return Stats._make(float(total) if name.endswith("seconds") else int(total) for name, total in sums.items())
 
 

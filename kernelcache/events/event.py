@@ -70,6 +70,13 @@ class Events:
         if is_in_a_run():
             journal.note(journal.EVENT, **event._asdict(), compile=compile_number)
 
+    def take_back(self, hit: Event) -> None:
+        """Undoes `emit` for a hit outside memory whose entry did not load, and so saved nothing."""
+        if hit.role == KERNEL:
+            self.counters.add(**{f"{hit.tier}_hits": -1}, saved_seconds=-hit.seconds)
+            if is_in_a_run():
+                journal.take_back(**hit._asdict(), compile=0)
+
     def note_start(self, event: Event, compile_number: int) -> None:
         """Tells the run that a compile begins. Its event will have the same number."""
         if event.role == KERNEL and is_in_a_run():
@@ -87,6 +94,11 @@ class Events:
                 journal.note(journal.FOLDER, path=self._folder.path, private=self._folder.private)
             for path in bundles:
                 journal.note(journal.BUNDLE, path=path)
+
+    def note_debt(self, ledger: str) -> None:
+        """Tells the run where uploads are owed, since a job may name a folder or a remote in its own code."""
+        if is_in_a_run():
+            journal.note(journal.LEDGER, path=ledger)
 
     def note_comparison(self, comparison: Comparison) -> None:
         """Tells `run --verify` its verdict on an entry."""

@@ -14,6 +14,8 @@ from kernelcache.support import forks
 FILE = "journal"
 # The kinds of line: an event, the start of a compile, an entry that was used, a store or a bundle that was searched.
 EVENT, STARTED, USED, FOLDER, BUNDLE = "event", "started", "used", "folder", "bundle"
+# A folder in which uploads are noted as owed, and an event that no longer counts.
+LEDGER, TAKEN_BACK = "ledger", "taken back"
 # And those that decide a run's status: a verdict of `run --verify`, and an adapter's fault.
 COMPARED, FAILED = "compared", "failed"
 # A job may make new kernels without end, so its journal stops here. The counters go on, as do those two.
@@ -38,8 +40,18 @@ def note(kind: str, **fields: object) -> None:
     _write(line[0], kind, fields)
 
 
+def take_back(**fields: object) -> None:
+    """Undoes one `note` of an event."""
+    line = os.environ.get(RUN_VARIABLE, ""), EVENT, tuple(fields.items())
+    if _repeats[line]:
+        _repeats[line] -= 1
+    else:
+        del _repeats[line]
+        _write(line[0], TAKEN_BACK, fields)
+
+
 def _write(runs: str, kind: str, fields: dict[str, object]) -> None:
-    if kind in (EVENT, STARTED):
+    if kind in (EVENT, STARTED, TAKEN_BACK):
         fields = {name: value[:_MAX_TEXT] if isinstance(value, str) else value for name, value in fields.items()}
         fields |= {"rank": _rank(), "process": os.getpid()}
     data = f"{json.dumps({'kind': kind} | fields)}\n".encode()

@@ -30,6 +30,8 @@ class JournalReader:
         # Where its misses were looked for.
         self.folders: dict[Folder, None] = {}
         self.bundles: dict[str, None] = {}
+        # The folders in which it has noted uploads as owed.
+        self.ledgers: set[str] = set()
         # The verdicts of `run --verify`, by their entries' ids.
         self.comparisons: dict[str, Comparison] = {}
         # The first fault of each adapter that has failed, by its origin.
@@ -96,6 +98,8 @@ class JournalReader:
             self.folders[Folder(line["path"], line["private"])] = None
         elif line["kind"] == journal.BUNDLE:
             self.bundles[line["path"]] = None
+        elif line["kind"] == journal.LEDGER:
+            self.ledgers.add(line["path"])
         elif line["kind"] == journal.COMPARED:
             new = Comparison._make(line[name] for name in Comparison._fields)
             self.comparisons[new.id] = max(self.comparisons.get(new.id, new), new, key=lambda each: each.weight)
@@ -109,9 +113,12 @@ class JournalReader:
             self._compiling.pop(which, None)
             blank = event._replace(seconds=0.0, times=0)
             earlier = self._events.get(blank, blank)
+            times = -event.times if line["kind"] == journal.TAKEN_BACK else event.times
             self._events[blank] = event._replace(
-                seconds=earlier.seconds + event.seconds * event.times, times=earlier.times + event.times
+                seconds=max(earlier.seconds + event.seconds * times, 0.0), times=earlier.times + times
             )
+            if self._events[blank].times <= 0:
+                del self._events[blank]
 
 
 def _is_alive(process: int) -> bool:

@@ -85,11 +85,13 @@ class RunReport(NamedTuple):
     events_left_out: int = 0
     # None unless it was run with --verify.
     verify: Verification | None = None
+    # The uploads that the node still owed to the job's remotes when the run ended.
+    owed: int = 0
 
     def to_json(self, *, with_events: bool = True) -> dict[str, Any]:
         """Returns the report as JSON's types."""
         data = {name: getattr(self, name) for name in ("id", "job", "host", "started", "seconds", "status")}
-        data |= self.totals._asdict() | {"errors": self.errors}
+        data |= self.totals._asdict() | {"errors": self.errors, "owed": self.owed}
         data |= {"not_covered": list(self.not_covered), "not_covered_because": dict(self.not_covered)}
         data["verify"] = self.verify and _verification_to_json(self.verify, with_events)
         if with_events:
@@ -115,6 +117,7 @@ class RunReport(NamedTuple):
                 events=tuple(map(ReportedEvent.from_json, data.get("events", ()))),
                 events_left_out=int(_number(data.get("events_left_out", 0))),
                 verify=_verification_in(data["verify"]) if data.get("verify") else None,
+                owed=int(_number(data.get("owed", 0))),
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"it is not a run report ({error!r})") from None

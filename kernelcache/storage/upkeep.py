@@ -12,7 +12,7 @@ from kernelcache.errors import BundleError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.folder import LIBRARY_FILES, remove_tree
 from kernelcache.storage.bundle import Bundle
-from kernelcache.storage.local import lock_file, memo_files
+from kernelcache.storage.local import debts, lock_file, memo_files
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import format_size
@@ -65,6 +65,7 @@ def sweep(store: Store) -> int:
     """Deletes what killed processes left behind, and returns how many files or rows that was."""
     for partition in store.partitions.values():
         lock_file.sweep(partition.folder)
+    debts.sweep(store)
     return store.sweep(delete=True)
 
 

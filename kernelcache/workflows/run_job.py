@@ -24,12 +24,14 @@ from kernelcache.workflows.command import CannotStart, Finished, Observed, run_c
 from kernelcache.workflows.secrets import Masks
 
 if TYPE_CHECKING:
-    from kernelcache.storage.local import store
+    from kernelcache.storage.local import debts, store
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-    from kernelcache.workflows import miss_reasons, prefetch, shared_runs
+    from kernelcache.workflows import miss_reasons, owed_uploads, prefetch, shared_runs
 else:
+    debts = late("kernelcache.storage.local.debts")
     store = late("kernelcache.storage.local.store")
     miss_reasons = late("kernelcache.workflows.miss_reasons")
+    owed_uploads = late("kernelcache.workflows.owed_uploads")
     prefetch = late("kernelcache.workflows.prefetch")
     shared_runs = late("kernelcache.workflows.shared_runs")
 
@@ -58,9 +60,9 @@ def run_job(
     reporter = _Reporter(command, job, verify)
     folder = None if settings.disable else choose_folder(settings.directory)
 
-    def write_so_far(observed: Observed | None) -> None:
+    def write_so_far(observed: Observed | None, status: int | None = None) -> None:
         if report_path and not _is_a_stream(report_path):
-            _write(report_path, reporter.report(observed, None, {}))
+            _write(report_path, reporter.report(observed, status, {}))
 
     breakers: list[CircuitBreaker] = []
     ahead: prefetch.Prefetch | None = None
@@ -94,6 +96,11 @@ def run_job(
     reporter.stop_clock()
     if ahead:
         ahead.stop()
+    ledgers = [ledger.path for ledger in debts.ledgers_of(folder, settings)] if folder and breakers else []
+    if folder and any(debts.count_in(path) for path in ledgers):
+        # A scheduler that has just ended the job may not wait for this.
+        write_so_far(observed, finished.status)
+        owed_uploads.send(folder, settings, breakers)
     used_before = ahead.used_before if ahead else []
     compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
     reasons = (
@@ -101,7 +108,8 @@ def run_job(
         if compiled
         else {}
     )
-    report = reporter.report(observed, finished.status, reasons)
+    owed = sum(debts.count_in(path) for path in {*ledgers, *observed.journal.ledgers})
+    report = reporter.report(observed, finished.status, reasons)._replace(owed=owed)
     report_fault = _write(report_path, report) if report_path else ""
     if folder:
         _keep(report, folder, breakers, settings)

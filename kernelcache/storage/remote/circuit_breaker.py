@@ -14,15 +14,12 @@ from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.progress import Progress
 from kernelcache.support import interrupts, threads
 from kernelcache.support.locks import Flag, Lock
-from kernelcache.support.units import format_size
 
 T = TypeVar("T")
 
 # The first back-off. Each later one is twice as long.
 BACK_OFF_SECONDS = 30.0
 _MAX_BACK_OFF_SECONDS = 300.0
-# A call that has lasted this many timeouts goes on only at this rate or more. A trickle would hold the job for ever.
-_TRICKLE_TIMEOUTS, _MIN_BYTES_A_SECOND = 5, 10_000
 # So much of each wait, as a share of the timeout, is never held against the remote.
 _PROMPT_SHARE = 0.1
 # In timeouts: how far waits may outrun compile times before the remote is dropped, and how much credit it can save up.
@@ -175,6 +172,11 @@ class CircuitBreaker:
         self.is_tripped()
         return fault
 
+    def recover(self) -> None:
+        """Lets calls through again, as the remote has answered."""
+        self._note_answer()
+        self.trouble, self._seconds_lost = "", 0.0
+
     def is_tripped(self) -> bool:
         """Whether the remote is being left alone. A probe in the background ends that, so no job waits for it."""
         if not self.trouble and self._note and (outage := self._note.read()).seconds_left:
@@ -193,13 +195,13 @@ class CircuitBreaker:
         started, left = time.monotonic(), min(timeout, at_most)
         while not done.wait(left):
             lasted = time.monotonic() - started
-            allowed = _TRICKLE_TIMEOUTS * timeout + watch.extra_seconds + watch.bytes / _MIN_BYTES_A_SECOND
+            allowed = watch.seconds_justified(timeout)
             until_silent = timeout - watch.silence()
             # Extra time ends at the next sign of life, so no wait here is longer than the timeout.
             if (left := min(timeout, until_silent, allowed - lasted, at_most - lasted)) > 0:
                 continue
             if until_silent > 0:
-                what = f"sent only {format_size(watch.bytes)} in {lasted:.1f} s"
+                what = watch.shortfall(lasted)
             else:
                 what = f"{'fell silent for' if watch.bytes else 'did not answer in'} {timeout:g} s"
             hindrance = f", after {watch.hindrance}" if watch.hindrance else ""
@@ -240,8 +242,7 @@ class CircuitBreaker:
                 self._remote = None
                 self._back_off()
             else:
-                self._note_answer()
-                self.trouble, self._seconds_lost = "", 0.0
+                self.recover()
         self._probing = False
 
 

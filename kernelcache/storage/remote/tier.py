@@ -1,31 +1,29 @@
 """The remote tier of a cache: checked lookups, and signed uploads."""
 
 import os
-import re
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import MEMO, NEEDS, TUNING, Entry, content_digest, supersedes
+from kernelcache.entries.entry import MEMO, NEEDS, TUNING, Entry, content_digest
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.selection import least_recently_used
-from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import REMOTE, Events
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.local.debts import Debt, may_upload
+from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, side_by_side
 from kernelcache.storage.remote.hits import Hits
 from kernelcache.storage.remote.outages import OutageNote
-from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
+from kernelcache.storage.remote.sender import Sender
+from kernelcache.storage.remote.uploads import Unsent, Uploads
 from kernelcache.support import forks
-from kernelcache.support.blob import Scratch
 from kernelcache.support.table import Table
 
 T = TypeVar("T")
@@ -35,9 +33,6 @@ _REMEMBERED_IDS = 4096
 _COMPARED = 50
 # The longest that explaining a miss waits, in timeouts.
 _EXPLAINING_TIMEOUTS = 3
-# A folder that the cache looks after is trimmed one shard at a time, so that no upload takes long. Each is
-# measured about this often while uploads add up to its share of the limit.
-_SHARDS, _TRIMS = 256, 20
 _BAD_RECORD = "damaged"
 
 # By address and timeout, so that all caches in a process pay for a dead remote once.
@@ -49,7 +44,7 @@ class RemoteTier:
 
     kind = REMOTE
 
-    def __init__(self, address: Address, settings: Settings, events: Events, scratch: Scratch, *, is_own: bool) -> None:
+    def __init__(self, address: Address, settings: Settings, events: Events, folder: Folder, *, is_own: bool) -> None:
         """`is_own` is for KERNELCACHE_DIR on a network file system, which the cache trims and clears."""
         self.address = address
         self.place = str(address)
@@ -57,10 +52,11 @@ class RemoteTier:
         self._is_service = BACK_ENDS[address.scheme] == "http"
         self._settings = settings
         self._events = events
-        self._scratch = scratch
+        self._scratch = folder.scratch
         breaker = CircuitBreaker(address, settings.remote_timeout, OutageNote(self.place, settings.remote_timeout))
         connection = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker), Hits(breaker)))
         self._breaker, self._uploads, self._hits = connection
+        self.sender = Sender(folder, self._breaker, self._uploads, settings, events, self._report)
         # Ids that are there or on their way.
         self._shared: Table[str, bool] = Table(_REMEMBERED_IDS)
         # Ids that hold something bad: _BAD_RECORD, or the digest of files that did not load.
@@ -119,27 +115,24 @@ class RemoteTier:
                 return self._breaker.in_time(lambda remote: remote.holds_version_1(), timeout)
         return False
 
+    @contextmanager
+    def owing(self, record: Record) -> Iterator[Debt | None]:
+        """Notes that a record is owed, if `put` would upload it. The block stores the record."""
+        if debt := self._debt_for(record):
+            self._events.note_debt(self.sender.ledger.path)
+            with self.sender.ledger.noting(debt):
+                yield debt
+        else:
+            yield None
+
     def put(self, record: Record, *, replace: bool) -> Record:
         """Queues an upload. Other machines may rely on what is there, so it replaces only bad or tuning entries."""
         entry = record.entry
         self._weigh(entry)
-        if self._settings.remote_read_only or only_trusts(self._settings.signing_key):
-            return record
-        if self._shared.get(entry.id) and entry.role != TUNING:
-            return record
-        self._shared.insert(entry.id, True)
-        bad = self._bad.get(entry.id)
-        self._bad.discard(entry.id)
-        replace = (replace and entry.role == TUNING) or (bad is not None and bad != content_digest(entry))
-
-        def send(remote: Remote) -> None:
-            is_later = entry.role == TUNING and not replace and self._supersedes_what_is_in(remote, entry)
-            if remote.upload(record, self._settings.signing_key, replace=replace or is_later):
-                self._events.counters.add(uploads=1)
-                if self._is_own:
-                    self._trim(remote, entry.id, len(record.data))
-
-        self._uploads.add(Upload(send, len(record.data), self._report_upload, entry.id))
+        if debt := self._debt_for(record):
+            self._shared.insert(entry.id, True)
+            self._bad.discard(entry.id)
+            self.sender.send(record, debt, replace=debt.is_repair or (replace and entry.role == TUNING))
         return record
 
     def reject(self, entry: Entry) -> None:
@@ -166,6 +159,14 @@ class RemoteTier:
         """Waits, within a bound, for the uploads."""
         _wait_for(self._uploads, self._hits)
 
+    def _debt_for(self, record: Record) -> Debt | None:
+        """Names the debt of a record that is to be uploaded."""
+        entry = record.entry
+        if not may_upload(self._settings) or (self._shared.get(entry.id) and entry.role != TUNING):
+            return None
+        bad = self._bad.get(entry.id)
+        return self.sender.ledger.debt_for(record, is_repair=bad is not None and bad != content_digest(entry))
+
     def _note_hit(self, entry: Entry) -> None:
         """Has a hit count as a use, where neither the service nor `kernelcache run` sees to that."""
         if not (self._settings.remote_read_only or os.environ.get(RUN_VARIABLE) or self._is_service):
@@ -182,12 +183,6 @@ class RemoteTier:
                 return self._breaker.in_time(action, at_most=_EXPLAINING_TIMEOUTS * self._breaker.timeout)
         return None
 
-    def _supersedes_what_is_in(self, remote: Remote, entry: Entry) -> bool:
-        with suppress(DamagedRecord):
-            if (data := remote.get(entry.id, use=False)) is not None:
-                return supersedes(entry, decode(data, entry.id, self._settings.signing_key).entry)
-        return False
-
     def _ask(self, action: Callable[[Remote], T], otherwise: T, insist: bool) -> T:
         try:
             return self._breaker.ask(action, otherwise, insist=insist)
@@ -203,37 +198,17 @@ class RemoteTier:
             # Neither of these may hide the warning that it is dead, or be hidden by that.
             (self.place, type(fault).__name__) if isinstance(fault, TooSlow | Unsent) else self.place,
             f"{fault}. Going on without it for now; see KERNELCACHE_{'DIR' if self._is_own else 'REMOTE'}. "
-            "`kernelcache push` sends what it lacks.",
+            "What it is owed is sent later, or by `kernelcache push`.",
         )
-
-    def _report_upload(self, fault: RemoteFault) -> None:
-        if not isinstance(fault, Refusal):
-            return self._report(fault)
-        message = f"an upload failed, as {fault}."
-        if re.search("(?i)read.?only|denied|permi|forbidden", str(fault)):
-            message += " If it is meant for reading only, set KERNELCACHE_REMOTE_READ_ONLY=1."
-        self._events.fault(f"upload to {self.place}", message)
-
-    def _trim(self, remote: Remote, added: str, size: int) -> None:
-        """Trims one shard to its share of the limit. It runs on some uploads only, as no process knows the total."""
-        share = self._settings.max_size // _SHARDS + 1
-        if int.from_bytes(os.urandom(8)) % share < size * _TRIMS:
-            rows = [remote.row(listed, fetch=False) for listed in remote.list(added[:2]) if listed.id != added]
-            if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
-                remote.remove([row.id for row in oldest])
-                self._events.counters.add(evictions=len(oldest))
 
 
 def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[RemoteTier]:
     """Makes a cache's remote tiers: its folder if that is on a network file system, and the remote of its settings."""
     network = folder.network
-    tiers = [RemoteTier(network, settings, events, folder.scratch, is_own=True)] if network else []
+    tiers = [RemoteTier(network, settings, events, folder, is_own=True)] if network else []
     if settings.remote and str(settings.remote) != str(network):
-        tiers.append(
-            RemoteTier(
-                settings.remote.with_token(settings.remote_token), settings, events, folder.scratch, is_own=False
-            )
-        )
+        address = settings.remote.with_token(settings.remote_token)
+        tiers.append(RemoteTier(address, settings, events, folder, is_own=False))
     return tiers
 
 

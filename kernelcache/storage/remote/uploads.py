@@ -4,14 +4,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from kernelcache.errors import DamagedRecord
-from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
-from kernelcache.storage.remote.progress import Progress
+from kernelcache.storage.remote.progress import GRACE_TIMEOUTS, Progress
 from kernelcache.support import interrupts
 from kernelcache.support.blob import MAX_IN_MEMORY
 from kernelcache.support.limits import cause_of
@@ -27,6 +27,7 @@ MAX_WAITING_BYTES = 256_000_000
 _BYTES_FOR_A_FILE = 2_000_000
 # The longest wait at exit, in timeouts, while uploads still move. One timeout of silence ends it too.
 EXIT_TIMEOUTS = 60
+_SLOWEST_BYTES_A_SECOND = 10_000
 # Buffers on the way can hide the progress of this many bytes for longer than a timeout.
 _HIDDEN_BYTES = 100_000
 _POLL_SECONDS = 0.5
@@ -39,15 +40,21 @@ class Unsent(RemoteFault):
 class Upload(NamedTuple):
     """One record to send, and whom to tell if that fails."""
 
-    send: Callable[[Remote], None]
+    send: Callable[[], None]
     size: int
     report: Callable[[RemoteFault], None]
     entry_id: str
     is_retry: bool = False
+    # If not, `send` reads the record from the store.
+    holds_record: bool = True
+    # Called if it is still moving when the wait for it ends.
+    if_overdue: Callable[[], None] | None = None
 
     @property
     def weight(self) -> int:
         """What it counts for against MAX_WAITING_BYTES."""
+        if not self.holds_record:
+            return 0
         return self.size if self.size <= MAX_IN_MEMORY else _BYTES_FOR_A_FILE
 
 
@@ -66,32 +73,37 @@ class Uploads:
         self._sending: dict[str, tuple[Upload, Progress]] = {}
         self._threads = 0
         self._weight = 0
-        # How many were given up and not yet counted in a warning, and whom to tell.
+        # How many failed twice and are not yet counted in a warning, and whom to tell.
         self._dropped = 0
         self._report: Callable[[RemoteFault], None] = lambda _: None
         # Notes each finished upload, and each answer to a probe.
         self._answers = Progress()
         self._is_probing = False
 
-    def add(self, upload: Upload) -> None:
-        """Queues an upload, or reports that too much is waiting already."""
-        with self._changed:
-            self._report = upload.report
-            if fits := self._weight + upload.weight <= MAX_WAITING_BYTES:
-                self._waiting.append(upload)
-                self._weight += upload.weight
-            else:
-                self._dropped += 1
-            if lacks_thread := fits and self._threads < _THREADS and not self._start_thread():
-                self._threads += 1
-        if not fits:
-            upload.report(RemoteFault(f"too many uploads are waiting for the remote {self._breaker.address}"))
-        if lacks_thread:
-            self._work(can_wait=False)
+    def add(self, upload: Upload) -> bool:
+        """Queues an upload, or returns False if too much is waiting in memory already."""
+        if not self.add_all([upload]):
+            return False
         if _may_end_unannounced() and not self._breaker.is_tripped():
             started = time.monotonic()
             self.wait()
             self._breaker.note_wait(time.monotonic() - started)
+        return True
+
+    def add_all(self, uploads: Sequence[Upload]) -> bool:
+        """Does what `add` does, for all or none, and never waits for another thread to send them."""
+        weight = sum(upload.weight for upload in uploads)
+        with self._changed:
+            if not uploads or self._weight + weight > MAX_WAITING_BYTES:
+                return not uploads
+            self._report = uploads[-1].report
+            self._waiting += uploads
+            self._weight += weight
+            if lacks_thread := self._threads < _THREADS and not self._start_thread():
+                self._threads += 1
+        if lacks_thread:
+            self._work(can_wait=False)
+        return True
 
     def wait(self) -> None:
         """Waits for the uploads while they move, within a bound, and reports how many are left."""
@@ -112,7 +124,11 @@ class Uploads:
     def _wait_while_moving(self) -> str:
         """Returns why it gave up, or "" if the queue is empty or the remote is known to be down."""
         timeout = self._breaker.timeout
-        deadline = time.monotonic() + EXIT_TIMEOUTS * timeout
+        uploads = [*self._waiting, *(upload for upload, _ in self._sending.values())]
+        # A remote whose answers drip gets no more time than the uploads' sizes justify.
+        justified = sum(max(upload.size / _SLOWEST_BYTES_A_SECOND, 1) for upload in uploads) * max(timeout, 1)
+        allowed = min(EXIT_TIMEOUTS * timeout, GRACE_TIMEOUTS * timeout + justified)
+        deadline = time.monotonic() + allowed
         self._answers.note()
         while (self._sending or self._waiting) and not self._breaker.is_down():
             sending = self._sending.values()
@@ -121,8 +137,11 @@ class Uploads:
             if silence >= timeout:
                 return f"it was silent for {timeout:g} s"
             if time.monotonic() >= deadline:
+                for upload, _ in sending:
+                    if upload.if_overdue:
+                        upload.if_overdue()
                 total = in_flight + sum(upload.size for upload in self._waiting)
-                return f"the wait for these {format_size(total)} ends after {EXIT_TIMEOUTS * timeout:g} s"
+                return f"the wait for these {format_size(total)} ends after {allowed:.3g} s"
             if silence > timeout / 8 and in_flight > _HIDDEN_BYTES and not self._is_probing:
                 self._is_probing = in_background(self._probe)
             self._changed.wait(min(timeout / 8, timeout - silence))
@@ -152,7 +171,7 @@ class Uploads:
             failed = False
             try:
                 with watch.watching():
-                    upload.send(self._breaker.remote())
+                    upload.send()
             except Refusal as refusal:
                 upload.report(refusal)
             except RemoteFault as fault:

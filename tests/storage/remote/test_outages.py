@@ -125,10 +125,11 @@ def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monke
     for name in range(20):
         cache.insert(entry(name, 10_000))
     assert connect(tmp_path / "nfs").list() == []
+    assert 0 < cache._tiers.remotes[0]._uploads._weight <= 100_000
     go.set()
     uploaded()
-    assert len(connect(tmp_path / "nfs").list()) == 9
-    assert "kernelcache push" in caplog.text
+    assert len(connect(tmp_path / "nfs").list()) == 20
+    assert caplog.text == ""
     assert len(cache) == 20
 
 

@@ -1,0 +1,170 @@
+"""Sends one cache's records to one remote: those that it compiles, and those that earlier processes left owed."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from kernelcache.entries.entry import TUNING, Entry, supersedes
+from kernelcache.entries.record import Record, decode
+from kernelcache.entries.selection import least_recently_used
+from kernelcache.errors import DamagedRecord, UnreadableRecord
+from kernelcache.events.event import Events
+from kernelcache.settings.folder import Folder
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.local import debts
+from kernelcache.storage.local.connection import StoreFault
+from kernelcache.storage.local.debts import Debt
+from kernelcache.storage.local.store import store_in
+from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
+from kernelcache.support.log import warn_once
+
+# A folder that the cache looks after is trimmed one shard at a time, so that no upload takes long. Each is
+# measured about this often while uploads add up to its share of the limit.
+_SHARDS, _TRIMS = 256, 20
+# One new debt in this many clears out those whose entries are gone, so the store's limit bounds them too.
+_SWEEP_EVERY = 256
+
+
+class Sender:
+    """Queues uploads, and ends the debt of each that arrives. No method raises."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        breaker: CircuitBreaker,
+        uploads: Uploads,
+        settings: Settings,
+        events: Events,
+        report: Callable[[RemoteFault], None],
+    ) -> None:
+        """`report` takes the faults that are not refusals."""
+        self.ledger = debts.ledger_for(folder, breaker.address, settings)
+        self._store = store_in(folder, user=self)
+        self._is_own = breaker.address == folder.network
+        self._breaker = breaker
+        self._uploads = uploads
+        self._settings = settings
+        self._events = events
+        self._report = report
+        self._has_had_setback = False
+
+    def send(self, record: Record, debt: Debt, *, replace: bool) -> None:
+        """Queues a record. If too much is in memory already, it waits in the store instead."""
+
+        def send() -> None:
+            # Even if another process is at it, since that one may end first.
+            with debt.taken(), self._counting_refusals(debt):
+                self._upload(record, debt, replace=replace)
+
+        if not self._uploads.add(Upload(send, debt.size, self._report_upload, debt.entry_id)):
+            self._uploads.add(self._from_the_store(debt, self._report_upload))
+        if int.from_bytes(os.urandom(4)) % _SWEEP_EVERY == 0:
+            with suppress(StoreFault):
+                debts.sweep(self._store)
+
+    def send_owed(self, leaving_out: Collection[Debt] = ()) -> list[Debt]:
+        """Queues the debts that no other process is sending, and returns them."""
+        report, free = partial(self._report_old_upload, time.monotonic()), []
+        for debt in self.ledger.debts():
+            with debt.taken() as is_free:
+                if is_free and debt not in leaving_out:
+                    free.append(debt)
+        self._uploads.add_all([self._from_the_store(debt, report) for debt in free])
+        return free
+
+    def _from_the_store(self, debt: Debt, report: Callable[[RemoteFault], None]) -> Upload:
+        def send() -> None:
+            with debt.taken() as is_ours:
+                if is_ours and (record := self._stored(debt)):
+                    with self._counting_refusals(debt), self._blaming_the_upload():
+                        self._upload(record, debt, replace=debt.is_repair)
+
+        too_slow = partial(self._note_failure, debt, f"the remote {self._breaker.address} takes too long over it")
+        return Upload(send, debt.size, report, debt.entry_id, holds_record=False, if_overdue=too_slow)
+
+    @contextmanager
+    def _blaming_the_upload(self) -> Iterator[None]:
+        """Takes a fault for a refusal if the remote still answers, as when a proxy cuts off what it finds too large.
+
+        Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
+        """
+        try:
+            yield
+        except Refusal:
+            raise
+        except RemoteFault as fault:
+            with suppress(Refusal):
+                self._breaker.remote().probe()
+            raise Refusal(str(fault)) from None
+
+    @contextmanager
+    def _counting_refusals(self, debt: Debt) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self._note_failure(debt, str(refusal))
+            raise
+
+    def _note_failure(self, debt: Debt, cause: str) -> None:
+        if debt.note_refusal():
+            given_up = f"an upload is given up after {debts.MAX_REFUSALS} tries, as {cause}"
+            warn_once(self.ledger.path, f"{given_up}. `kernelcache push` can still send it.")
+
+    def _stored(self, debt: Debt) -> Record | None:
+        """Reads the record that is owed. If the store no longer has it, the debt ends."""
+        try:
+            if (record := self._store.get(debt.entry_id)) and debt.is_for(record):
+                return record
+        except (StoreFault, UnreadableRecord):
+            return None
+        except DamagedRecord:
+            pass
+        debt.end()
+        return None
+
+    def _upload(self, record: Record, debt: Debt, *, replace: bool) -> None:
+        remote, entry = self._breaker.remote(), record.entry
+        is_later = entry.role == TUNING and not replace and self._supersedes_what_is_in(remote, entry)
+        is_new = remote.upload(record, self._settings.signing_key, replace=replace or is_later)
+        debt.end()
+        self.ledger.note_success()
+        if is_new:
+            self._events.counters.add(uploads=1)
+            if self._is_own:
+                self._trim(remote, entry.id, len(record.data))
+
+    def _supersedes_what_is_in(self, remote: Remote, entry: Entry) -> bool:
+        with suppress(DamagedRecord):
+            if (data := remote.get(entry.id, use=False)) is not None:
+                return supersedes(entry, decode(data, entry.id, self._settings.signing_key).entry)
+        return False
+
+    def _report_upload(self, fault: RemoteFault) -> None:
+        if not isinstance(fault, Refusal):
+            return self._report(fault)
+        message = f"an upload failed, as {fault}."
+        if re.search("(?i)read.?only|denied|permi|forbidden", str(fault)):
+            message += " If it is meant for reading only, set KERNELCACHE_REMOTE_READ_ONLY=1."
+        self._events.fault(f"upload to {self._breaker.address}", message)
+
+    def _report_old_upload(self, queued: float, fault: RemoteFault) -> None:
+        # A remote that fails at once, as a closed port does, costs little, and so is tried by every job.
+        is_costly = isinstance(fault, Refusal | Unsent) or time.monotonic() - queued >= self._breaker.timeout
+        if is_costly and not self._has_had_setback:
+            self._has_had_setback = True
+            self.ledger.note_setback()
+        self._report_upload(fault)
+
+    def _trim(self, remote: Remote, added: str, size: int) -> None:
+        """Trims one shard to its share of the limit. It runs on some uploads only, as no process knows the total."""
+        share = self._settings.max_size // _SHARDS + 1
+        if int.from_bytes(os.urandom(8)) % share < size * _TRIMS:
+            rows = [remote.row(listed, fetch=False) for listed in remote.list(added[:2]) if listed.id != added]
+            if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
+                remote.remove([row.id for row in oldest])
+                self._events.counters.add(evictions=len(oldest))
