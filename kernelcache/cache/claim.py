@@ -4,6 +4,8 @@ import dataclasses
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
 from kernelcache.cache import closed_origins, keeping, misses, verifying, walk
 from kernelcache.cache.open_miss import OpenMiss
@@ -23,6 +25,7 @@ from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
+from kernelcache.support import blocks
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.limits import cause_of
 
@@ -59,11 +62,15 @@ class Claim:
     def __repr__(self) -> str:
         return f"Claim({self._request.title!r}, entry={self.entry!r})"
 
-    def __enter__(self) -> "Claim":
-        return self
+    if TYPE_CHECKING:
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+        def __enter__(self) -> "Claim": ...
+
+        def __exit__(self, *_: object) -> None: ...
+
+    else:
+        # A traceback keeps a claim alive, so an interrupt that skipped its exit would leave it locked.
+        __enter__, __exit__ = blocks.ENTER, blocks.exit_in("_exit")
 
     def publish(self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None) -> Entry:
         """Stores and shares what was compiled, and ends the claim. Returns the entry, which is also `self.entry`.
@@ -123,6 +130,20 @@ class Claim:
         self._request = self._request._replace(rejected=(*self._request.rejected, entry))
         self._look()
         settle(self)
+
+    def _exit(self, *_: object) -> None:
+        """Ends a block that began with a hit. `_open_miss` replaces it."""
+        self.release()
+
+    def _open_miss(self, lock: CompileLock | None) -> OpenMiss:
+        miss = OpenMiss(self._tiers.events, self._request, lock)
+        if self._miss is None:
+            # A block that is under way has its exit already, which must also end a miss that follows a rejection.
+            self._misses: list[OpenMiss] = []
+            self._exit = blocks.sure_exit(partial(_release, self._misses))  # type: ignore[method-assign]
+        self._misses[:] = [miss]
+        self._miss = miss
+        return miss
 
     def _look(self, *, remotely: bool = True) -> None:
         """Sets `entry`. Under `run --verify`, what would hit is set aside instead."""
@@ -192,7 +213,7 @@ def settle(claim: Claim) -> Claim:
     lock = None
     if request.lock and request.role == KERNEL:
         lock = CompileLock(tiers.folder or tiers, request.key.id, request.title, tiers.settings.max_wait)
-    claim._miss = miss = OpenMiss(tiers.events, request, lock)
+    miss = claim._open_miss(lock)
     try:
         if lock:
             has_waited = lock.acquire(request.in_progress)
@@ -207,6 +228,11 @@ def settle(claim: Claim) -> Claim:
         claim.release()
         raise
     return claim
+
+
+def _release(misses: list[OpenMiss]) -> None:
+    for miss in misses:
+        miss.release()
 
 
 def _entry_with(key: Key, binary: object, files: object) -> Entry:

@@ -124,6 +124,41 @@ def test_misses_leave_no_entry_locked_and_uploads_go_on(folder, tmp_path):
     assert run("print(json.dumps(key('last') in kc.Cache()))", env=fresh)[0]
 
 
+@pytest.mark.parametrize("body", ["pass", "raise LookupError"])
+def test_the_entry_and_exit_of_a_claims_block_leave_no_entry_locked(folder, body):
+    # The moments are too short for a timer, so each call of one of our functions is interrupted in turn.
+    code = f"""
+    from kernelcache.storage.local import compile_lock
+    cache = kc.Cache()
+    def step(left):
+        def count(frame, event, _):
+            nonlocal left
+            # A generator that is closed gets no interrupt before it is in its `try`.
+            if event == "call" and "kernelcache" in frame.f_code.co_filename and not frame.f_code.co_flags & 0x20:
+                if (left := left - 1) < 0:
+                    raise KeyboardInterrupt
+        sys.setprofile(count)
+        try:
+            with cache.claim(key("a")) as claim:
+                {body}
+        except LookupError:
+            pass
+        finally:
+            sys.setprofile(None)
+        return claim
+    step(10**9)
+    for calls in itertools.count():
+        try:
+            step(calls)
+            break
+        except KeyboardInterrupt as error:
+            caught.append(error)
+        assert not locked_files() and not compile_lock._held, traceback.print_exception(caught[-1])
+    print(json.dumps(len(caught) > 20))
+    """
+    assert interrupted(code)[0]
+
+
 def test_fetches_leave_no_entry_locked(folder, tmp_path):
     (remote := tmp_path / "remote").mkdir()
     code = """
