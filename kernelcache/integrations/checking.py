@@ -6,12 +6,12 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from kernelcache.integrations import registry
 from kernelcache.integrations.registry import Adapter
 from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
+from kernelcache.support.threads import Pool
 
 _TIMEOUT_SECONDS = 120
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import try_here; try_here(*sys.argv[1:3])"
@@ -28,7 +28,7 @@ class Checked(NamedTuple):
 
 def check_adapters(adapters: dict[str, Adapter]) -> dict[str, Checked]:
     """Tries each adapter on the library that is installed."""
-    with ThreadPoolExecutor(len(adapters)) as pool:
+    with Pool(len(adapters), "check") as pool:
         return dict(zip(adapters, pool.map(_check, adapters.values())))
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kernelcache.entries.entry import MEMO, Entry
@@ -18,6 +17,7 @@ from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.support.threads import Pool
 
 MAX_RUNS = 5000
 MAX_BYTES = 200_000_000
@@ -73,7 +73,7 @@ def summaries(remote: Remote, job: str | None, limit: int) -> list[RunReport]:
     """Lists the latest runs, or those of one job, without their events."""
     prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
     latest = sorted(remote.list(prefix), key=lambda each: -each.time)[:limit]
-    with ThreadPoolExecutor(_READERS, "kernelcache-remote") as pool:
+    with Pool(_READERS, "remote") as pool:
         found = [report for row in pool.map(remote.row, latest) if (report := summary_in(row))]
     return sorted(found, key=lambda report: -report.started)
 
