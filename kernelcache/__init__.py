@@ -1,5 +1,20 @@
 """A persistent cache of compiled GPU kernels. The names below are the whole public surface."""
 
+# ruff: noqa: E402
+
+# `signal` takes milliseconds to import.
+import _signal  # type: ignore[import-not-found]
+
+# In our own commands, Ctrl-C during the imports ends the process with no traceback. It waits until that is settled.
+_mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT])
+try:
+    from kernelcache.support.program import is_our_command as _is_our_command
+
+    if _is_our_command() and _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+finally:
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _mask)
+
 import typing as _typing
 
 from kernelcache.errors import (
@@ -15,7 +30,7 @@ from kernelcache.errors import (
 from kernelcache.support import imports as _imports
 
 # Our own commands import only what they use, since a job or a build waits for them.
-if not _imports.is_our_command():
+if not _is_our_command():
     from kernelcache.cache.cache import Cache, add_bundle
     from kernelcache.cache.claim import Claim
     from kernelcache.entries.entry import Entry, Recipe

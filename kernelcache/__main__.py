@@ -10,8 +10,9 @@ def main() -> None:
 
         run_if_settings_are_sound(sys.argv[3:])
     from kernelcache.cli import main as parsing
+    from kernelcache.support import interrupts
 
-    parsing.main(prog_name="kernelcache")
+    interrupts.quietly(lambda: parsing.main(prog_name="kernelcache"))
 
 
 if __name__ == "__main__":

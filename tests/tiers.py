@@ -39,6 +39,7 @@ INTERPRETER = (
     "storage/remote/test_late_imports.py",
     # The start-up hook, and signals.
     "cli/test_run.py",
+    "cli/test_run_signals.py",
     # What kc.jit reads from frames and bytecode, and its calls of Python's C API.
     "jitting/test_ahead.py",
     "jitting/test_hot_calls.py",

@@ -1,7 +1,6 @@
 """The `kernelcache` command. Exit status: 0 fine, 1 the job failed or found damage, 2 wrong usage."""
 
 import errno
-import importlib
 import os
 import re
 import signal
@@ -18,6 +17,7 @@ from kernelcache import __version__
 from kernelcache.cli.options import directory_option, warn_of_repeat
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.storage.local.connection import DamagedStore
+from kernelcache.support.imports import import_now
 from kernelcache.support.log import printable
 
 # Each command's module, under the headings of --help. Only the one that is run is imported.
@@ -55,7 +55,7 @@ class _LateCommands(Mapping[str, click.Command]):
 
 @cache
 def _command(name: str) -> click.Command:
-    module = importlib.import_module(f"kernelcache.cli.{_MODULES[name]}")
+    module = import_now(f"kernelcache.cli.{_MODULES[name]}")
     command: click.Command = getattr(module, "import_" if name == "import" else name)
     return command if name == "demo" else directory_option(command)
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import resource
-import signal
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -14,12 +13,15 @@ from kernelcache.errors import KernelCacheError
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.report import RunReport
 from kernelcache.settings.settings import Settings, all_notices, read_settings
+from kernelcache.support import interrupts
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
+from kernelcache.support.program import is_our_command
 from kernelcache.support.units import counted
 from kernelcache.workflows.command import CannotStart
 from kernelcache.workflows.job_names import job_name
 from kernelcache.workflows.run_job import run_job
+from kernelcache.workflows.supervising import late_signals
 
 if TYPE_CHECKING:
     from kernelcache.workflows import saving_recordings
@@ -52,6 +54,8 @@ def run_and_end(
     verify: bool = False,
 ) -> NoReturn:
     """Runs a job, says what it compiled, and ends the process as the job ended."""
+    if is_our_command():
+        late_signals.hold_back()
     try:
         finished, report, report_fault = run_job(
             command, settings, job or job_name(command), record=bool(record), report_path=report_path, verify=verify
@@ -105,7 +109,8 @@ def _end(status: int) -> NoReturn:
     if status < 0:
         # Ends the same way, without a core file of its own over the command's.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
+        interrupts.die_of(-status)
+    if late_signals.is_hurried():
+        # An orderly exit would wait for the steps that were given up.
+        os._exit(status)
+    sys.exit(status)

@@ -20,6 +20,7 @@ import xxhash
 
 from kernelcache.support import forks, interrupts
 from kernelcache.support.limits import cause_of
+from kernelcache.support.program import is_our_command
 
 _declared: list["_LateModule"] = []
 # These import no outside module that the others do not, so they can wait wherever kernelcache itself stays readable.
@@ -92,14 +93,6 @@ def _is_for_an_adapter() -> bool:
     An adapter that can no longer import leaves its library to go on alone, so the job need not pay for that case.
     """
     return any(getattr(finder, "kernelcache_is_importing", False) for finder in sys.meta_path)
-
-
-def is_our_command() -> bool:
-    """Whether this process is `kernelcache` or `kernelcache-cc`, which keep their privileges and delay a job."""
-    # While `python -m` imports a module's package, the module's name is only in the original arguments.
-    is_module = sys.argv[:1] == ["-m"] and len(sys.orig_argv) >= len(sys.argv)
-    program = sys.orig_argv[-len(sys.argv)] if is_module else os.path.basename("".join(sys.argv[:1]))
-    return program in ("kernelcache", "kernelcache-cc")
 
 
 def _is_open_to_all(path: str) -> bool:

@@ -1,13 +1,15 @@
 """Keeps interrupts out of the short steps that they would leave broken, as a process may catch one and go on."""
 
 import _thread
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 # After this long a step may be stuck, and Ctrl-C is let through.
 MAX_SECONDS = 10.0
@@ -65,3 +67,47 @@ def sheltered(step: Callable[[], None]) -> None:
         return step()
     if error := outcome.get():
         raise error
+
+
+def quietly(command: Callable[[], object]) -> None:
+    """Runs one of our commands, so that Ctrl-C prints no traceback.
+
+    The first Ctrl-C raises KeyboardInterrupt, for the command to clean up. A second one ends the process at once, as
+    does one outside this call: the package's import has seen to that. The kernel then frees every lock on a file.
+    """
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        command()
+        return
+    interrupted = []
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        interrupted.append(True)
+        raise KeyboardInterrupt
+
+    # Python prints and drops an interrupt that lands in a destructor.
+    print_unraisable = sys.unraisablehook
+    sys.unraisablehook = lambda error: die_of(signal.SIGINT) if interrupted else print_unraisable(error)
+    try:
+        try:
+            signal.signal(signal.SIGINT, interrupt)
+            command()
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+    except SystemExit:
+        raise
+    except BaseException:
+        # Code that it cuts short may raise another error in its place.
+        if not interrupted:
+            raise
+        die_of(signal.SIGINT)
+
+
+def die_of(number: int) -> NoReturn:
+    """Ends this process by a signal. A container's first process cannot, and exits with the status that shells give."""
+    # SIGKILL and the C library's own signals have no handler to reset, and only the main thread may reset one.
+    with suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    os.kill(os.getpid(), number)
+    os._exit(128 + number)

@@ -1,13 +1,8 @@
 """Runs a command with the integrations turned on, and follows what it and its children do with the cache."""
 
 import os
-import signal
-import subprocess
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
@@ -20,6 +15,8 @@ from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn, warn_once
+from kernelcache.workflows.scratch import scratch_folder
+from kernelcache.workflows.supervising.supervisor import supervise
 
 if TYPE_CHECKING:
     from kernelcache.entries.record import Record
@@ -27,16 +24,6 @@ if TYPE_CHECKING:
 else:
     recording = late("kernelcache.events.recording")
 
-_PASSED_ON = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-)
-_POLL_SECONDS = 0.2
 _NEWS_SECONDS = 2.0
 _QUIET_SECONDS = 60.0
 
@@ -85,8 +72,7 @@ def run_command(
     `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache, or else
     every minute.
     """
-    # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
-    with tempfile.TemporaryDirectory(prefix=".kernelcache-run-", ignore_cleanup_errors=True) as tally:
+    with scratch_folder() as tally:
         environment = {**os.environ, **(variables or {})}
         add_hook_to(environment)
         prepended = {RUN_VARIABLE: tally}
@@ -98,7 +84,7 @@ def run_command(
             environment["KERNELCACHE_DIR"] = directory
         watcher = _Watcher(tally, on_start, on_news)
         try:
-            status = _supervise(command, environment, watcher.look)
+            status = supervise(command, environment, watcher.look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
         observed = watcher.observed()
@@ -158,53 +144,3 @@ class _Watcher:
         if event.id not in self._announced and RUN_VARIABLE not in os.environ:
             self._announced.add(event.id)
             warn(slow_compiles.announcement(event.title, event.origin))
-
-
-def _supervise(command: Sequence[str], environment: dict[str, str], look: Callable[[], None]) -> int:
-    if threading.current_thread() is not threading.main_thread():
-        return _wait(subprocess.Popen(command, env=environment, close_fds=False), look)
-    child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def pass_on(number: int, _: object = None) -> None:
-        if child is None:
-            early.append(number)
-        else:
-            child.send_signal(number)
-
-    # A signal that we were told to ignore, as under nohup, stays ignored in the child.
-    watched = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, pass_on) for number in watched}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-        for number in early:
-            pass_on(number)
-        if not hasattr(signal, "sigtimedwait"):
-            return _wait(child, look)
-        awaited = [*watched, signal.SIGCHLD]
-        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-        look()
-        while (status := child.poll()) is None:
-            received = signal.sigtimedwait(awaited, _POLL_SECONDS)
-            # A code above 0 is the kernel's own. The terminal has sent the child its own Ctrl-C.
-            if (
-                received
-                and received.si_signo != signal.SIGCHLD
-                and (received.si_code <= 0 or received.si_signo == signal.SIGHUP)
-            ):
-                pass_on(received.si_signo)
-            look()
-        return status
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for number, handler in previous.items():
-            with suppress(TypeError):
-                signal.signal(number, handler)
-
-
-def _wait(child: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
-    while True:
-        look()
-        with suppress(subprocess.TimeoutExpired):
-            return child.wait(_POLL_SECONDS)

@@ -3,7 +3,6 @@
 All of it is only a help. A fault is logged at the info level, since the job's own lookups warn of a bad remote.
 """
 
-import signal
 import threading
 import time
 from collections import deque
@@ -21,6 +20,7 @@ from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
 from kernelcache.storage.remote.job_lists import JobList, Use
+from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.log import inform, printable
 from kernelcache.support.units import counted, format_size
 from kernelcache.workflows.job_transfer import PARALLEL_FETCHES, uses_of
@@ -46,29 +46,24 @@ class Prefetch:
         self._prefetched = Prefetched(store.folder, str(breaker.address), settings.signing_key)
         self._started = time.time()
         self._machine = ""
-        self._knows_machine = threading.Event()
-        self._has_read_list = threading.Event()
-        self._has_ended = threading.Event()
+        self._knows_machine = Flag()
+        self._has_read_list = Flag()
+        self._has_ended = Flag()
         # Set once there is no more to fetch.
-        self.has_fetched = threading.Event()
+        self.has_fetched = Flag()
         # What the last runs used, whether or not it had to be fetched.
         self.used_before: list[str] = []
         # Held while a record is put aside, so that none arrives after `stop` has cleared up.
-        self._keeping = threading.Lock()
+        self._keeping = Lock()
         self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
-        self._reporting = threading.Lock()
+        self._reporting = Lock()
         self._reported: frozenset[str] = frozenset()
         self._reported_at = 0.0
         self._wait_for_report: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         """Begins to fetch, and returns at once."""
-        # Threads inherit the mask. A signal that one of them took would be passed on to the job a second time.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            in_background(self._work)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        in_background(self._work)
 
     def stop(self) -> None:
         """Stops fetching, drops what the job did not take, and begins to send its uses."""
@@ -193,7 +188,7 @@ class Prefetch:
 
 def _beside(work: Callable[[], None]) -> Callable[[], object]:
     """Starts `work` in the background if a thread can be had, and returns a function that waits for it."""
-    done = threading.Event()
+    done = Flag()
 
     def work_to_the_end() -> None:
         try:

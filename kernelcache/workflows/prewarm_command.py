@@ -1,7 +1,6 @@
 """Runs the command of `prewarm`: once, or once for each GPU if Triton's stand-in driver has served it."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from kernelcache.events.outcomes import BYPASS
 from kernelcache.support.units import counted
 from kernelcache.workflows.command import CannotStart, Finished, run_command
 from kernelcache.workflows.prewarm_report import Report
+from kernelcache.workflows.scratch import scratch_folder
 
 # What the stand-in was asked, each with the texts that it noted.
 _Uses = dict[str, list[str]]
@@ -58,8 +58,7 @@ def bypasses_in(finished: Finished, target: str) -> list[tuple[str, str, str]]:
 
 
 def _run(command: Sequence[str], gpu: str, directory: str | None, report: Report) -> tuple[Finished, _Uses]:
-    # Hidden, as the recording's folder is.
-    with tempfile.TemporaryDirectory(prefix=".kernelcache-prewarm-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         path = os.path.join(folder, "uses")
         variables = {"KERNELCACHE_STRICT": "0"} | ({PREWARM_VARIABLE: gpu, STAND_IN_VARIABLE: path} if gpu else {})
         try:

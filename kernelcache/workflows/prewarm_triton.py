@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from kernelcache.support.threads import Pool
 from kernelcache.workflows.command import Finished, run_command
 from kernelcache.workflows.prewarm_command import bypasses_in
 from kernelcache.workflows.prewarm_report import Report
+from kernelcache.workflows.scratch import scratch_folder
 
 _ORIGIN = "triton"
 _PROGRAM = (
@@ -129,7 +129,7 @@ def _leave_out(builds: list[Entry], gpu: str, reason: str, report: Report) -> No
 def _run(batch: _Batch, modules: Sequence[str], directory: str | None) -> tuple[Finished, list[dict[str, Any]]]:
     """Runs one process, and returns what it said of each kernel that it got to."""
     recipes = [dict(each.recipe.data) for each in batch.kernels if each.recipe]
-    with tempfile.TemporaryDirectory(prefix=".kernelcache-prewarm-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         tasks, results = os.path.join(folder, "tasks"), os.path.join(folder, "results")
         with open(tasks, "w", encoding="utf-8") as file:
             json.dump({"target": batch.target, "modules": list(modules), "recipes": recipes}, file, default=repr)

@@ -1,8 +1,5 @@
 import json
-import os
-import pty
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -110,42 +107,6 @@ def test_a_command_may_empty_or_remove_tmpdir(folder, tmp_path, monkeypatch, wha
 def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_DIR", "kernels")
     assert python("import os; print(os.environ['KERNELCACHE_DIR'])", cwd=tmp_path).stdout == f"{tmp_path}/kernels\n"
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
-@pytest.mark.parametrize("handled", [True, False])
-def test_a_signal_reaches_the_command(folder, number, handled):
-    action = "lambda *_: sys.exit(42)" if handled else "signal.SIG_DFL"
-    code = f"import signal, sys, time; signal.signal({int(number)}, {action}); print(flush=True)\n"
-    # Python 3.14 handles a signal that arrives during `print` only after the next call.
-    code += "for _ in range(1000): time.sleep(0.1)"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    # Whatever started the tests may have left the signal ignored.
-    process = subprocess.Popen(
-        [*RUN, sys.executable, "-c", code], **pipes, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
-    )
-    process.stdout.readline()
-    process.send_signal(number)
-    _, summary = process.communicate(timeout=TIMEOUT)
-    assert process.returncode == (42 if handled else -number)
-    assert summary.decode() == NOTHING
-
-
-def test_ctrl_c_at_a_terminal_arrives_once(folder):
-    code = """if True:
-    import signal
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    print("ready", flush=True)
-    signal.sigwait([signal.SIGINT])
-    raise SystemExit(2 if signal.sigtimedwait([signal.SIGINT], 1) else 0)
-    """
-    ours, theirs = pty.openpty()
-    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    process = subprocess.Popen(["setsid", "--ctty", "--wait", *RUN, sys.executable, "-c", code], **terminal)
-    assert os.read(ours, 100).startswith(b"ready")
-    os.write(ours, b"\x03")
-    assert process.wait(TIMEOUT) == 0
-    os.close(ours), os.close(theirs)
 
 
 @pytest.mark.gpu

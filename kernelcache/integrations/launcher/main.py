@@ -12,6 +12,7 @@ from kernelcache.integrations.common import faults_reported
 from kernelcache.integrations.launcher import arguments
 from kernelcache.integrations.launcher.command import ORIGIN, Uncacheable
 from kernelcache.integrations.launcher.compiling import Compile
+from kernelcache.support import interrupts
 from kernelcache.support.log import printable
 
 _USAGE = """Usage: kernelcache-cc COMPILER ARGS...
@@ -25,9 +26,12 @@ A command that does not compile one source to one file is run as it is.
 KERNELCACHE_LOG=info says why a compile missed, or was not cached."""
 
 
-def main() -> NoReturn:
+def main() -> None:
     """Runs the command that follows its own name, and ends as that would."""
-    words = sys.argv[1:]
+    interrupts.quietly(lambda: _run(sys.argv[1:]))
+
+
+def _run(words: list[str]) -> NoReturn:
     if words[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         sys.exit(0)
@@ -38,14 +42,10 @@ def main() -> NoReturn:
         status = _through_the_cache(words)
     except CacheMissError as miss:
         sys.exit(f"kernelcache: {miss}")
-    except KeyboardInterrupt:
-        status = -signal.SIGINT
     if status is None:
         _become(words)
     if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
+        interrupts.die_of(-status)
     sys.exit(status)
 
 

@@ -1,0 +1,68 @@
+"""A run's scratch folder in TMPDIR, and the removal of those that killed runs have left."""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import xxhash
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """Gives a new private folder, and removes it afterwards. Its lock tells other runs that this one lives."""
+    prefix = _prefix()
+    _remove_abandoned(prefix)
+    while True:
+        path = os.path.join(tempfile.gettempdir(), prefix + os.urandom(8).hex())
+        os.mkdir(path, 0o700)
+        try:
+            descriptor = _open(path)
+        except FileNotFoundError:
+            continue
+        try:
+            # Not every file system has locks. Nobody else gets one there either.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Until it was locked, another run could take it for abandoned.
+            if os.path.lexists(path):
+                yield path
+                return
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+            os.close(descriptor)
+
+
+def _prefix() -> str:
+    """Names the running kernel, since TMPDIR may be shared with machines whose locks do not show here."""
+    kernel = os.fsencode(os.uname().nodename)
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        kernel = file.read()
+    # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
+    return f".kernelcache-run-{xxhash.xxh32_hexdigest(kernel)}-"
+
+
+def _remove_abandoned(prefix: str) -> None:
+    parent = tempfile.gettempdir()
+    with suppress(OSError):
+        for name in os.listdir(parent):
+            if name.startswith(prefix) and re.fullmatch("[0-9a-f]{16}", name.removeprefix(prefix)):
+                with suppress(OSError):
+                    _remove_if_abandoned(os.path.join(parent, name))
+
+
+def _remove_if_abandoned(path: str) -> None:
+    descriptor = _open(path)
+    try:
+        if os.fstat(descriptor).st_uid == os.geteuid():
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)
+    finally:
+        os.close(descriptor)
+
+
+def _open(path: str) -> int:
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -1,0 +1,88 @@
+"""Reads and acts on processes through /proc."""
+
+import os
+import signal
+from contextlib import suppress
+from typing import NamedTuple
+
+# Places in /proc/PID/stat, counted from the field after the name.
+_STATE, _PARENT, _ARGUMENTS_START, _ARGUMENTS_END = 0, 1, 45, 46
+
+
+class Process(NamedTuple):
+    """What /proc says of a process."""
+
+    name: bytes
+    is_stopped: bool
+    parent: int
+
+
+def can_be_read() -> bool:
+    """Whether /proc is there, and numbers processes as we do. After `unshare --pid` alone it does not."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+
+
+def read(pid: int) -> Process | None:
+    """Describes a process. Returns None if it is gone, or /proc cannot be read."""
+    with suppress(OSError, IndexError):
+        if can_be_read():
+            name, fields = _stat(str(pid))
+            return Process(name, fields[_STATE] == b"T", int(fields[_PARENT]))
+    return None
+
+
+def command_line(pid: int) -> bytes:
+    """Returns a process's arguments, each followed by a NUL, or b"" if they cannot be read."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read()
+    return b""
+
+
+def rename_self(name: bytes) -> None:
+    """Sets the name that `pkill` and `killall` match."""
+    with suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as file:
+        file.write(name)
+
+
+def retitle_self(*titles: bytes) -> None:
+    """Sets the command line that `pkill -f` matches: to the first title that fits, or else the start of the last."""
+    with suppress(OSError, IndexError), open("/proc/self/mem", "r+b", buffering=0) as memory:
+        _, fields = _stat("self")
+        start = int(fields[_ARGUMENTS_START])
+        if (room := int(fields[_ARGUMENTS_END]) - start) > 0:
+            title = next((each for each in titles if len(each) <= room), titles[-1])
+            os.pwrite(memory.fileno(), title[: room - 1].ljust(room, b"\0"), start)
+
+
+def send(pid: int, number: int) -> None:
+    """Sends a signal, unless the process is gone or has become another user's."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_tree(root: int) -> None:
+    """Kills a process and its descendants, including those in sessions of their own, as torchrun's workers are."""
+    doomed: list[int] = []
+    found = [root]
+    # A stopped process starts no child, and its children stay its own.
+    while found:
+        for pid in found:
+            send(pid, signal.SIGSTOP)
+        doomed += found
+        found = [pid for pid, parent in _parents().items() if parent in doomed and pid not in doomed]
+    for pid in reversed(doomed):
+        send(pid, signal.SIGKILL)
+
+
+def _parents() -> dict[int, int]:
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if can_be_read() else []
+    return {pid: process.parent for pid in pids if (process := read(pid))}
+
+
+def _stat(pid: str) -> tuple[bytes, list[bytes]]:
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        name, _, rest = file.readall().partition(b"(")[2].rpartition(b")")
+    return name, rest.split()
