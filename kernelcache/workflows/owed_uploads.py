@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
@@ -14,6 +15,7 @@ from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.tier import RemoteTier, remote_tiers
 from kernelcache.support.log import inform, printable
+from kernelcache.workflows.supervising.late_signals import is_hurried, unless_hurried
 
 _POLL_SECONDS = 0.05
 
@@ -32,7 +34,10 @@ def send(folder: Folder, settings: Settings, breakers: list[CircuitBreaker]) -> 
     """
     for remote, breaker in zip(remote_tiers(folder, settings, _Quiet(folder)), breakers):
         if before := len(remote.sender.ledger.debts()):
-            _send_to(remote, settings.remote_timeout)
+            unless_hurried(partial(_send_to, remote, settings.remote_timeout), None)
+            if is_hurried() and remote.sender.ledger.debts():
+                # The end of this process would otherwise wait for them too.
+                remote.give_up("the run was told to end")
             if remote.trouble:
                 breaker.trip(RemoteFault(remote.trouble))
             elif len(remote.sender.ledger.debts()) < before:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
@@ -22,6 +23,7 @@ from kernelcache.support.log import log_to_stderr, warn
 from kernelcache.support.units import encodable
 from kernelcache.workflows.command import CannotStart, Finished, Observed, run_command
 from kernelcache.workflows.secrets import Masks
+from kernelcache.workflows.supervising.late_signals import unless_hurried
 
 if TYPE_CHECKING:
     from kernelcache.storage.local import debts, store
@@ -95,7 +97,7 @@ def run_job(
     observed = finished.observed
     reporter.stop_clock()
     if ahead:
-        ahead.stop()
+        unless_hurried(ahead.stop, None)
     ledgers = [ledger.path for ledger in debts.ledgers_of(folder, settings)] if folder and breakers else []
     if folder and any(debts.count_in(path) for path in ledgers):
         # A scheduler that has just ended the job may not wait for this.
@@ -103,18 +105,17 @@ def run_job(
         owed_uploads.send(folder, settings, breakers)
     used_before = ahead.used_before if ahead else []
     compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
-    reasons = (
-        miss_reasons.reasons_for(compiled, observed.journal, used_before, breakers, reporter.started)
-        if compiled
-        else {}
-    )
+    reasons: dict[str, str] = {}
+    if compiled:
+        explain = partial(miss_reasons.reasons_for, compiled, observed.journal, used_before, breakers, reporter.started)
+        reasons = unless_hurried(explain, reasons) if breakers else explain()
     owed = sum(debts.count_in(path) for path in {*ledgers, *observed.journal.ledgers})
     report = reporter.report(observed, finished.status, reasons)._replace(owed=owed)
     report_fault = _write(report_path, report) if report_path else ""
     if folder:
         _keep(report, folder, breakers, settings)
     if ahead:
-        ahead.wait()
+        unless_hurried(ahead.wait, None)
     return Ran(finished, report, report_fault)
 
 
@@ -182,7 +183,7 @@ def _keep(report: RunReport, folder: Folder, breakers: "list[CircuitBreaker]", s
     with suppress(OSError):
         run_log.add(folder, report)
     if breakers and not settings.remote_read_only:
-        for fault in shared_runs.share(report, breakers, settings):
+        for fault in unless_hurried(lambda: shared_runs.share(report, breakers, settings), None) or ():
             if not report.errors:
                 warn(f"the run's report is not shared, as {fault}.")
 

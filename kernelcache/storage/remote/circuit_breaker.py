@@ -7,6 +7,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
+from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Refusal, Remote, RemoteFault, open_remote
@@ -112,6 +113,9 @@ class CircuitBreaker:
             answer = self.in_time(action)
         except RemoteFault as fault:
             raise self.trip(fault) from None
+        except DamagedRecord:
+            self.note_wait(time.monotonic() - started)
+            raise
         self.note_wait(time.monotonic() - started)
         if insist:
             self.trouble = ""
