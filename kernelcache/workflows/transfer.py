@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from kernelcache.entries.entry import TUNING, Entry, supersedes
 from kernelcache.entries.envelope import check_can_share, is_trusted, signature_in
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter
@@ -19,11 +19,14 @@ from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, Unre
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import BACK_ENDS, FOLDER, Address
 from kernelcache.settings.settings import Settings
+from kernelcache.storage.local.debts import ledger_for
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
 from kernelcache.support.imports import late
+from kernelcache.support.threads import Pool
 from kernelcache.workflows.needs import ids_needed, selected
+from kernelcache.workflows.remote_copies import seems_sound
 
 if TYPE_CHECKING:
     from kernelcache.storage.remote import job_lists
@@ -40,6 +43,8 @@ Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 DEFAULT_JOBS = 8
 # Headers are small, so more of them are read at once.
 _HEADER_READERS = 32
+# Up to this many entries are asked for one by one, since a whole listing may be of millions.
+_FEW = 64
 
 
 class Copied(NamedTuple):
@@ -129,42 +134,33 @@ class RemoteEntries:
         self.client.remove([list_id for list_id, uses in self._uses.items() if left.isdisjoint(use.id for use in uses)])
         shared_runs.trim(self.client)
 
-    def push(self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None) -> Copied:
-        """Uploads entries of the store, or of `read`.
+    def push(
+        self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None, *, repair: bool = True
+    ) -> Copied:
+        """Uploads the entries of the store that the remote lacks, and replaces those that show a fault.
 
-        What is there is replaced if it is bad or superseded, or lacks a signature that this machine can make.
+        With `repair`, it downloads and checks each entry that is there. So it does for the records of a `read`.
         """
         self.check_writable()
         self.client.probe()
-        signing_key = self._settings.signing_key
+        if read:
+            return self._copy(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
+        listed = self._listing_of(ids)
+        ledger = ledger_for(store.folder, self.client.address, self._settings)
+        known_bad = {debt.entry_id for debt in ledger.debts() if debt.is_repair}
+        checks_all = repair or self._has_an_earlier_shared_key(store, [listed[each] for each in ids if each in listed])
 
         def send(entry_id: str) -> bool:
-            there, is_bad = None, False
-            try:
-                if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is not None:
-                    found = decode(data, entry_id, signing_key)
-                    is_bad = self._lacks_own_signature(found)
-                    there = None if is_bad else found.entry
-            except UnreadableRecord:
-                raise
-            except DamagedRecord:
-                is_bad = True
-            if there and there.role != TUNING:
+            if (there := listed.get(entry_id)) is None:
+                return self._upload(store, entry_id, store.get(entry_id), replace=False)
+            ours = None if checks_all or entry_id in known_bad else next(store.rows(entry_id), None)
+            if ours and seems_sound(self.client, there, ours, self._settings.signing_key):
                 return False
-            if (record := (read or store.get)(entry_id)) is None:
-                raise DamagedRecord("it has just been removed")
-            if there and not supersedes(record.entry, there):
-                return False
-            check_can_share(record.data, entry_id, signing_key)
-            if is_bad and only_trusts(signing_key):
-                raise Refusal("what is there cannot be verified, and replacing it needs KERNELCACHE_PRIVATE_KEY")
-            sent = self.client.upload(record, signing_key, replace=is_bad or there is not None)
-            if is_bad and not sent:
-                raise Refusal("the service keeps a copy that is not signed with this key; give it the key too")
-            counters_for(store.folder).add(uploads=sent)
-            return sent
+            return self._check_and_send(store, entry_id, store.get)
 
-        return self._copy(send, ids, "Pushing")
+        pushed = self._copy(send, ids, "Pushing")
+        ledger.settle(set(ids).difference(entry_id for entry_id, _ in pushed.failed))
+        return pushed
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
         """Copies into the store the entries that match and those that serve them, and then what their recipes need."""
@@ -189,6 +185,56 @@ class RemoteEntries:
         """Copies these entries into the store, with no listing. One that the remote lacks is not counted."""
         self.check_exists()
         return self._copy(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
+
+    def _listing_of(self, ids: list[str]) -> dict[str, Listed]:
+        """Lists at least those of these entries that are there."""
+        if len(ids) > _FEW:
+            return self.client.entries()
+        with Pool(self._jobs, "remote") as pool:
+            parts = pool.map(self.client.entries, {entry_id[:HALF_ID] for entry_id in ids})
+            return {entry_id: each for part in parts for entry_id, each in part.items()}
+
+    def _has_an_earlier_shared_key(self, store: Store, listed: list[Listed]) -> bool:
+        """Whether KERNELCACHE_SIGNING_KEY has been changed. An HMAC does not name its key, so the oldest is checked."""
+        keys = self._settings.signing_key
+        if not (keys and keys.shared and listed):
+            return False
+        return self._download(store, min(listed, key=lambda each: each.time).id)[1]
+
+    def _download(self, store: Store, entry_id: str) -> tuple[Entry | None, bool]:
+        """Returns the remote's entry if it is sound and has this machine's signatures, and whether it is bad."""
+        try:
+            if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
+                return None, False
+            found = decode(data, entry_id, self._settings.signing_key)
+            return (None, True) if self._lacks_own_signature(found) else (found.entry, False)
+        except UnreadableRecord:
+            raise
+        except DamagedRecord:
+            return None, True
+
+    def _check_and_send(self, store: Store, entry_id: str, read: Callable[[str], Record | None]) -> bool:
+        """Uploads a record unless the remote has a sound copy that it does not supersede. Returns whether it did."""
+        there, is_bad = self._download(store, entry_id)
+        if there and there.role != TUNING:
+            return False
+        record = read(entry_id)
+        if there and record and not supersedes(record.entry, there):
+            return False
+        if is_bad and only_trusts(self._settings.signing_key):
+            raise Refusal("what is there cannot be verified, and replacing it needs KERNELCACHE_PRIVATE_KEY")
+        sent = self._upload(store, entry_id, record, replace=is_bad or there is not None)
+        if is_bad and not sent:
+            raise Refusal("the service keeps a copy that is not signed with this key; give it the key too")
+        return sent
+
+    def _upload(self, store: Store, entry_id: str, record: Record | None, *, replace: bool) -> bool:
+        if record is None:
+            raise DamagedRecord("it has just been removed")
+        check_can_share(record.data, entry_id, self._settings.signing_key)
+        sent = self.client.upload(record, self._settings.signing_key, replace=replace)
+        counters_for(store.folder).add(uploads=sent)
+        return sent
 
     def _lacks_own_signature(self, record: Record) -> bool:
         """Whether one of this machine's keys could sign a record of the remote, and has not."""
@@ -253,8 +299,5 @@ class RemoteEntries:
         return Copied(counts[True], counts[False], failed)
 
     def _each(self, function: Callable[[T], R], items: Sequence[T], description: str, jobs: int) -> list[R]:
-        pool = ThreadPoolExecutor(jobs, "kernelcache-remote")
-        try:
+        with Pool(jobs, "remote") as pool:
             return list(self._progress(pool.map(function, items), description, len(items)))
-        finally:
-            pool.shutdown(cancel_futures=True)
