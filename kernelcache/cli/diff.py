@@ -8,6 +8,7 @@ from kernelcache.cli.options import FILE, all_option, json_option
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import short_ids
 from kernelcache.storage.bundle import Bundle
+from kernelcache.support.masking import masked
 from kernelcache.workflows.bundle_diff import Change, diff_bundles
 
 
@@ -29,7 +30,7 @@ def diff(old_path: str, new_path: str, with_memos: bool, as_json: bool) -> None:
     short = short_ids(sorted({*old.ids(), *new.ids()}))
 
     def cells(word: str, row: IndexRow, reason: str = "") -> tuple[str, ...]:
-        return word, short[row.id], layout.shortened(row.name, MAX_NAME) or "-", row.target or "-", reason
+        return word, short[row.id], layout.shortened(masked(row.name), MAX_NAME) or "-", row.target or "-", reason
 
     def with_reason(word: str, change: Change) -> tuple[str, ...]:
         row, nearest = change.explanation.wanted, change.explanation.nearest

@@ -8,6 +8,7 @@ from kernelcache.cli import layout, output
 from kernelcache.cli.fitting import Column, fitted
 from kernelcache.entries.entry import TUNING
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.selection import Listing, short_ids
 from kernelcache.support.units import counted, format_age, format_seconds, format_size
 from kernelcache.workflows.transfer import RemoteEntries
@@ -23,7 +24,7 @@ _NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
 
 def row_json(row: IndexRow) -> dict[str, Any]:
     """Returns what `--json` prints of an entry."""
-    return {name: value for name, value in row._asdict().items() if name not in _NOT_IN_JSON}
+    return {name: value for name, value in with_masked_names(row)._asdict().items() if name not in _NOT_IN_JSON}
 
 
 def explanation_json(explanation: "Explanation", reason: str) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit:
     A narrow terminal loses some columns, but not the one that the rows are sorted by.
     """
     short, variants, now = short_ids(store.ids()), variants_of(rows), time.time()
-    rows = rows[:limit]
+    rows = list(map(with_masked_names, rows[:limit]))
     for row in rows:
         if row.role == TUNING:
             variants[row.id] = f"(tuning) {variants.get(row.id, '')}".rstrip()
@@ -72,7 +73,7 @@ def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit:
 def groups_of(rows: Iterable[IndexRow], field: str) -> list[dict[str, Any]]:
     """Sums entries by their name, origin or target, as JSON's types."""
     groups: dict[str, list[IndexRow]] = {}
-    for row in rows:
+    for row in map(with_masked_names, rows):
         groups.setdefault(getattr(row, field), []).append(row)
     return [
         {

@@ -18,7 +18,7 @@ from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import format_size, tidy
-from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
+from kernelcache.workflows.describe import describe, resources_of, sizes_of
 
 _OTHERS_NAMED = 7
 _SETTINGS_SHOWN = 10
@@ -90,30 +90,37 @@ def _named(name: str, store: Store | BundleSet) -> list[str]:
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
+    texts = describe(entry)
     return {
-        **{name: getattr(entry, name) for name in ("id", "name", "target", "toolchain", "created", "compile_seconds")},
+        "id": entry.id,
+        "name": texts.name,
+        "target": entry.target,
+        "toolchain": texts.toolchain,
+        "created": entry.created,
+        "compile_seconds": entry.compile_seconds,
         "origin": entry.origin,
         "role": entry.role,
-        "details": dict(entry.details),
-        "parts": dict(entry.key.parts),
-        "labels": dict(entry.labels),
+        "details": texts.details,
+        "parts": texts.parts,
+        "labels": texts.labels,
         "recipe": entry.recipe and {"kind": entry.recipe.kind, "version": entry.recipe.version},
         "files": sizes_of(entry),
         "lowered_names": dict(entry.lowered_names),
         "resources": [each._asdict() for each in resources_of(entry)],
-        "sources": sources_of(entry),
-        "log": entry.log,
+        "sources": texts.sources,
+        "log": texts.log,
     }
 
 
 def _print_entry(entry: Entry) -> None:
-    output.table(None, facts_of(entry).items())
+    texts = describe(entry)
+    output.table(None, texts.facts.items())
     output.heading("Key parts")
     output.table(
         None,
         [
             (f"  {part}" if number == 0 else "", each)
-            for part, text in labelled_parts(entry)
+            for part, text in texts.labelled_parts
             for number, each in enumerate(_lines_of(part, text, entry))
         ],
     )
@@ -122,7 +129,7 @@ def _print_entry(entry: Entry) -> None:
         header = ("  function", "registers", "shared memory", "stack")
         rows = [(f"  {name}", str(count), f"{shared} B", f"{stack} B") for name, count, shared, stack in used]
         output.table(header, rows, right=(1, 2, 3))
-    for name, text in {**sources_of(entry), "Compile log": entry.log or "(empty)"}.items():
+    for name, text in {**texts.sources, "Compile log": texts.log or "(empty)"}.items():
         output.heading(name)
         output.lines(text, indent="  ")
 

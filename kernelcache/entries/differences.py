@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.nearest import fields_of
 from kernelcache.support.imports import late
+from kernelcache.support.masking import masked, secrets_in
 
 if TYPE_CHECKING:
     import difflib
@@ -25,7 +26,7 @@ class Difference(NamedTuple):
 
 
 def differences_between(old_row: IndexRow, new_row: IndexRow) -> Iterator[Difference]:
-    """Yields each line that has changed, part by part."""
+    """Yields each line that has changed, part by part. A secret that has changed is *** on both sides."""
     old_fields, new_fields = fields_of(old_row), fields_of(new_row)
     is_in_details = "target" in old_row.details and "target" in new_row.details
     # Under another library's digest, the target is not known until the kernel has been compiled.
@@ -38,11 +39,13 @@ def differences_between(old_row: IndexRow, new_row: IndexRow) -> Iterator[Differ
     changed = [part for part in new_fields | old_fields if old_fields.get(part) != new_fields.get(part)]
     # A library's own digest, such as "triton key", says nothing where a readable part has changed with it.
     readable = [part for part in changed if not part.endswith(" key")]
+    known = secrets_in([*old_fields.items(), *new_fields.items()])
     for part in readable if old_row.details and readable else changed:
         old, new = (fields[part].split("\n") if part in fields else [] for fields in (old_fields, new_fields))
+        shown_old, shown_new = (masked("\n".join(lines), part, known).split("\n") for lines in (old, new))
         for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if change != "equal":
-                for pair in zip_longest(old[old_start:old_end], new[new_start:new_end]):
+                for pair in zip_longest(shown_old[old_start:old_end], shown_new[new_start:new_end]):
                     yield Difference(part.strip(), *pair)
 
 

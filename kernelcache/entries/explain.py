@@ -13,6 +13,7 @@ from kernelcache.entries.nearest import nearest_to
 from kernelcache.entries.selection import short_ids
 from kernelcache.support.imports import late
 from kernelcache.support.log import printable
+from kernelcache.support.masking import HIDDEN, masked
 from kernelcache.support.units import format_age
 
 if TYPE_CHECKING:
@@ -56,12 +57,12 @@ class Explanation(NamedTuple):
         """Says what missed, and lists the differences."""
         wanted, nearest = self.wanted, self.nearest
         target = f" for {known}" if (known := wanted.target or wanted.details.get("target")) else ""
-        heading = f"{wanted.name or wanted.id[:8]} missed{target}."
+        heading = f"{masked(wanted.name) or wanted.id[:8]} missed{target}."
         if cause := self._own_cause():
             return printable(f"{heading} {cause[0].upper()}{cause[1:]}.")
         if nearest is None:
             return printable(f"{heading} No earlier entry resembles it: it is new here.")
-        named = f" ({nearest.name})" if nearest.name != wanted.name else ""
+        named = f" ({masked(nearest.name)})" if nearest.name != wanted.name else ""
         place = f" in {where}" if (where := nearest.bundle or nearest.remote) else ""
         age = format_age(time.time() - nearest.created)
         lines = [f"{heading} Nearest entry: {self.nearest_id}{named}, stored {age}{place}"]
@@ -99,6 +100,8 @@ class Explanation(NamedTuple):
                 words = " ".join(sorted(old_words ^ new_words)) or part
                 # One op more or less renumbers all that follow it.
                 words = part if part == "graph" and words not in changes else words
+                # What is hidden may have changed too.
+                words = part if HIDDEN in (old or "") and HIDDEN in (new or "") else words
                 changes.setdefault(words, f"{self._labelled(part)} {format_change(old, new).strip()}")
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
@@ -134,7 +137,7 @@ class Explanation(NamedTuple):
     def _own_cause(self) -> str:
         """Says what became of this very entry, if there was one."""
         if REBUILT in self.wanted.labels:
-            return f"its stored entry could not be used: {self.wanted.labels[REBUILT]}"
+            return f"its stored entry could not be used: {masked(self.wanted.labels[REBUILT])}"
         if self.removal is None:
             return ""
         age = format_age(time.time() - self.removal.time)
@@ -148,7 +151,7 @@ class Explanation(NamedTuple):
         return derived | ({"assembler"} if any(each.part == "target" for each in self.differences) else set())
 
     def _labelled(self, part: str) -> str:
-        return f"{part} ({self.wanted.labels[part]})" if part in self.wanted.labels else part
+        return f"{part} ({masked(self.wanted.labels[part])})" if part in self.wanted.labels else part
 
 
 def wanted_row(

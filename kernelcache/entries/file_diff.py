@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 
 from kernelcache.entries.entry import Content, as_stream
+from kernelcache.support.masking import masked
 
 _FILES_SHOWN = 4
 _LINES_SHOWN = 20
@@ -46,6 +47,10 @@ def _diff_of_file(name: str, stored: Content, fresh: Content, offset: int) -> li
     old, new = _lines_of(stored), _lines_of(fresh)
     if old is None or new is None or old == new:
         return [f"{name}: {len(stored):,} bytes stored, {len(fresh):,} bytes now; they first differ at offset {offset}"]
+    # Before any line is cut, which could part a secret from its name.
+    old, new = (masked("\n".join(lines)).split("\n") for lines in (old, new))
+    if old == new:
+        return [f"{name}: it differs only in values that look like secrets, first at offset {offset}"]
     lines = list(islice(_hunks(old, new), _LINES_SHOWN + 1))
     more = ["..."] if len(lines) > _LINES_SHOWN else []
     return [f"--- {name} (stored)", f"+++ {name} (new build)", *lines[:_LINES_SHOWN], *more]

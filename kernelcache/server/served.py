@@ -12,6 +12,7 @@ from kernelcache.entries.entry import MEMO
 from kernelcache.entries.envelope import is_trusted, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys, only_trusts, signers_of
@@ -108,10 +109,11 @@ class Served:
         return self._described(self.mending(lambda: list(islice(self.store.partitions[1].rows(), 1))), version)
 
     def rows(self) -> list[IndexRow]:
-        """Lists every entry but reports and jobs' lists. The rows of a large store may be some seconds old."""
+        """Lists all but reports and jobs' lists, for showing. The rows of a large store may be some seconds old."""
         with self._listing:
             if (started := time.monotonic()) >= self._rows_good_until:
-                self._rows = self.mending(lambda: [row for row in self.store.rows() if not is_run_data(row.id)])
+                rows = self.mending(lambda: list(self.store.rows()))
+                self._rows = [with_masked_names(row) for row in rows if not is_run_data(row.id)]
                 took = time.monotonic() - started
                 if took > _SLOW_SECONDS:
                     self._rows_good_until = started + took * _REUSE

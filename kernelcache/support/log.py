@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Hashable
 
 from kernelcache.support import interrupts
+from kernelcache.support.masking import masked
 
 logger = logging.getLogger("kernelcache")
 _warned: dict[Hashable, object] = {}
@@ -19,9 +20,10 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     """Logs a warning."""
+    line = printable(masked(message))
     # On Python 3.14, Ctrl-C can leave a handler's lock held.
     with interrupts.put_off():
-        logger.warning("kernelcache: %s", printable(message))
+        logger.warning("kernelcache: %s", line)
 
 
 def warn_once(topic: Hashable, message: str) -> None:
@@ -34,7 +36,7 @@ def warn_once(topic: Hashable, message: str) -> None:
 def inform(message: Callable[[], str]) -> None:
     """Logs printable lines at the info level. `message` is called only if someone listens."""
     if logger.isEnabledFor(logging.INFO):
-        lines = message()
+        lines = masked(message())
         with interrupts.put_off():
             logger.info("kernelcache: %s", lines)
 

@@ -3,11 +3,14 @@
 import json
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from kernelcache.compilers.nvrtc import cubin, layout, program
 from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import BINARY, KERNEL, LINE, POSITION, Entry, contents_of, source_files_of
 from kernelcache.entries.index_row import ops_in
+from kernelcache.entries.masked_entries import masked_texts
+from kernelcache.support.masking import masked, secrets_in
 from kernelcache.support.units import format_age, format_seconds, format_size
 
 # A larger file is not read to be described.
@@ -17,13 +20,48 @@ _TRITON = "triton"
 _TRITON_SOURCES = {"source": ".py", "called source": " (functions that it calls)"}
 
 
+class Description(NamedTuple):
+    """An entry's texts, with *** for each value that looks like a secret."""
+
+    name: str
+    toolchain: str
+    # One line each, by their headings.
+    facts: dict[str, str]
+    parts: dict[str, str]
+    details: dict[str, str]
+    labels: dict[str, str]
+    # The key parts and then the details, each under its name and what the user called it.
+    labelled_parts: list[tuple[str, str]]
+    sources: dict[str, str]
+    log: str
+
+
+def describe(entry: Entry) -> Description:
+    """Gathers an entry's texts. A secret that one of them names is hidden in all."""
+    sources, texts = sources_of(entry), (entry.key.parts, entry.details, entry.labels)
+    unnamed = (("", text) for text in (*sources.values(), entry.toolchain, entry.log))
+    known = secrets_in([*(pair for each in texts for pair in each.items()), *unnamed])
+    parts, details, labels = (masked_texts(each, known) for each in texts)
+    listed = [*parts.items(), *((name, text) for name, text in details.items() if not _source_name(entry, name))]
+    return Description(
+        masked(entry.name, known=known),
+        masked(entry.toolchain, known=known),
+        masked_texts(_facts_of(entry), known),
+        parts,
+        details,
+        labels,
+        [(f"{part} ({labels[part]})" if part in labels else part, text) for part, text in listed],
+        {masked(name, known=known): masked(text, known=known) for name, text in sources.items()},
+        masked(entry.log, known=known),
+    )
+
+
 def sizes_of(entry: Entry) -> dict[str, int]:
     """Returns the unpacked size of each of an entry's files, the binary first."""
     return {name: len(content) for name, content in contents_of(entry).items()}
 
 
-def facts_of(entry: Entry) -> dict[str, str]:
-    """Returns the one-line facts of an entry, by their headings."""
+def _facts_of(entry: Entry) -> dict[str, str]:
     recipe = entry.recipe
     no_recipe = "no recipe, so it cannot be rebuilt"
     if NO_RECIPE in entry.labels:
@@ -46,13 +84,6 @@ def facts_of(entry: Entry) -> dict[str, str]:
         "files": ", ".join(entry.files),
     }
     return facts | {heading: text for heading, text in others.items() if text}
-
-
-def labelled_parts(entry: Entry) -> list[tuple[str, str]]:
-    """Lists the key parts and then the details, each under its name and what the user called it."""
-    details = [(name, text) for name, text in entry.details.items() if not _source_name(entry, name)]
-    labels, parts = entry.labels, [*entry.key.parts.items(), *details]
-    return [(f"{part} ({labels[part]})" if part in labels else part, text) for part, text in parts]
 
 
 def resources_of(entry: Entry) -> list[cubin.Resources]:

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from kernelcache.support.masking import masked
+
 
 @dataclass
 class Report:
@@ -21,7 +23,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"{heading}: {name}{f' ({count} variants)' if count > 1 else ''} for {target}: {cause}"
+            masked(f"{heading}: {name}{f' ({count} variants)' if count > 1 else ''} for {target}: {cause}")
             for heading, listed in (("Failed", self.failed), ("Left out", self.left_out))
             for (name, target, cause), count in Counter(listed).items()
         ]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from kernelcache.support.masking import masked
+
 # Shorter values, such as 1 or cuda, are ordinary words.
 _SHORTEST = 6
 # An option with no value, or a compiler's own macro. Either is often the very cause of a bypass.
@@ -29,11 +31,11 @@ class Masks:
         """
         # The job may have made an option from a secret of its own.
         text = re.sub(r"(?<!\S)(-[\w,-]+=)\S+", r"\1***", text)
-        return _without(text, [value for value in self._values if value != name])
+        return _without(masked(text), [value for value in self._values if value != name])
 
     def of_key_parts(self, text: str) -> str:
-        """Hides only the values whose names say that they are secret, since `--dtype float16` explains a miss."""
-        return _without(re.sub(rf"(?<!\S)(?=-)({_SECRET_NAME}=)[^\s;]+", r"\1***", text), self._secrets)
+        """Hides only what looks like a secret, or was given as one, since `--dtype float16` explains a miss."""
+        return _without(masked(text), self._secrets)
 
 
 def _longest_first(values: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from kernelcache.entries.entry import LINE, POSITION
 from kernelcache.entries.index_row import IndexRow, is_traced, ops_of
+from kernelcache.entries.masked_entries import masked_row
 
 # The parts and details of Triton's entries that tell one function's variants apart.
 _TRITON_PARTS = (
@@ -36,7 +37,7 @@ def variants_of(rows: Iterable[IndexRow]) -> dict[str, str]:
         families[row.name, row.target, row.role, row.origin, row.labels.get(POSITION, "")].append(row)
     variants = {}
     for family in families.values():
-        settings = [_settings(row) if len(family) > 1 else [] for row in family]
+        settings = [_settings(masked_row(row)) if len(family) > 1 else [] for row in family]
         counts = Counter(setting for each in settings for setting in each)
         for row, its_settings in zip(family, settings):
             if words := _words(row, [setting for setting in its_settings if counts[setting] < len(family)]):

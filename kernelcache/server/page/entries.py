@@ -14,7 +14,9 @@ from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.search import FILTERS, search
 from kernelcache.server.page.sorting import Column, sort
 from kernelcache.server.served import Served
-from kernelcache.workflows.describe import facts_of, labelled_parts, resources_of, sizes_of, sources_of
+from kernelcache.support.masking import masked
+from kernelcache.support.unpacking import parse_json
+from kernelcache.workflows.describe import describe, resources_of, sizes_of
 from kernelcache.workflows.explaining import Explainer
 from kernelcache.workflows.variants import variants_of
 
@@ -91,15 +93,18 @@ def one_entry(served: Served, text: str) -> dict[str, Any]:
         raise NoSuchEntry("this entry has just been removed")
     entry = record.entry
     why = Explainer(served.store).explain(row)
-    sources, parts = sources_of(entry), labelled_parts(entry)
+    texts = describe(entry)
+    sources, parts = texts.sources, texts.labelled_parts
     if entry.origin == "inductor" and "graph" in entry.details:
         # The graph is what torch.compile was given.
-        sources["Graph"] = entry.details["graph"]
+        sources["Graph"] = texts.details["graph"]
         parts.remove(next(part for part in reversed(parts) if part[1] == sources["Graph"]))
     return {
         "entry": entry,
+        "name": texts.name,
+        "log": texts.log,
         "row": row,
-        "facts": {heading: text for heading, text in facts_of(entry).items() if heading not in ("name", "files")},
+        "facts": {heading: text for heading, text in texts.facts.items() if heading not in ("name", "files")},
         "why": why.with_advice(),
         "nearest": why.nearest,
         "choice": _choice(entry),
@@ -124,6 +129,6 @@ def _variants(shown: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, 
 def _choice(entry: Entry) -> str:
     """Returns what a tuning result chose, if that is JSON, as it is for Triton and Inductor."""
     if entry.role == TUNING and sizes_of(entry)[BINARY] <= _MAX_TUNING_BYTES:
-        with suppress(ValueError, RecursionError):
-            return json.dumps(json.loads(entry.binary), indent=2)
+        with suppress(ValueError):
+            return masked(json.dumps(parse_json(entry.binary, _MAX_TUNING_BYTES), indent=2))
     return ""

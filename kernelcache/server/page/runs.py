@@ -63,7 +63,7 @@ def one_run(reports: Reports, store: Store, query: Query) -> dict[str, Any]:
     if not found:
         raise NoSuchEntry(f"no run has the id {text}. Only the latest runs are kept")
     if (run := reports.whole(found[0])) is None:
-        raise NoSuchEntry("this run's report is damaged, or has just been removed")
+        raise NoSuchEntry("this run's report is damaged or over a limit, or has just been removed")
     ordered, headings = sort(sorted(run.events, key=lambda event: -event.seconds), _EVENT_COLUMNS, "outcome", query)
     page = paged(ordered, query, _EVENTS_ON_A_PAGE)
     return {

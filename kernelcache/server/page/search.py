@@ -7,6 +7,7 @@ from contextlib import suppress
 from kernelcache.compilers.targets import target_patterns
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
+from kernelcache.entries.masked_entries import masked_row
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.server.page.query import Query
@@ -84,11 +85,14 @@ def _having(word: str, rows: list[IndexRow]) -> list[IndexRow]:
     if not targets:
         spellings = {word, _SYNONYMS.get(word, word)}
         whole = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, spellings))})(?![^\W_])")
-        for row in rows:
+
+        def has_word(row: IndexRow) -> bool:
             text = "\n".join([*row.parts.values(), *row.details.values(), *row.labels.values()]).casefold()
             # Looking for the plain text first is many times quicker.
-            if any(each in text for each in spellings) and whole.search(text):
-                ids.add(row.id)
+            return any(each in text for each in spellings) and whole.search(text) is not None
+
+        # A match inside a secret would confirm a guess of it.
+        ids.update(row.id for row in rows if has_word(row) and ((shown := masked_row(row)) is row or has_word(shown)))
     return [row for row in rows if row.id in ids]
 
 

@@ -12,6 +12,7 @@ from kernelcache.entries.explain import Explanation, Removal
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.settings.folder import Folder, remove_tree
 from kernelcache.storage.local import memo_files
+from kernelcache.support.masking import masked
 
 _KEPT = 100
 
@@ -40,7 +41,8 @@ def _unpacked(wanted: Any, nearest: Any, differences: Any, removal: Any, *others
     return Explanation(
         IndexRow(*wanted),
         nearest and IndexRow(*nearest),
-        tuple(Difference(*each) for each in differences),
+        # An earlier release kept them unmasked.
+        tuple(Difference(part, *(line and masked(line, part) for line in lines)) for part, *lines in differences),
         removal and Removal(*removal),
         *others,
     )
