@@ -1,6 +1,5 @@
 """runs and report."""
 
-import json
 import os
 import time
 
@@ -11,7 +10,7 @@ from kernelcache.cli.fitting import Column, fitted
 from kernelcache.cli.options import JOB, json_option, open_cache, open_remote, remote_flag, remote_option
 from kernelcache.cli.run_summary import summary_lines, total_line
 from kernelcache.errors import KernelCacheError
-from kernelcache.events import run_log
+from kernelcache.events import report_file, run_log
 from kernelcache.events.outcomes import OUTCOMES
 from kernelcache.events.report import RunReport
 from kernelcache.support.units import format_age, format_seconds, parse_path, tidy
@@ -91,8 +90,8 @@ def report(which: str | None, remote: bool, as_json: bool) -> None:
 def _in_file(path: str) -> RunReport:
     try:
         with open(path, "rb") as file:
-            return RunReport.from_json(json.loads(file.read(run_log.MAX_BYTES)))
-    except (ValueError, RecursionError) as error:
+            return report_file.read_report(file.read(report_file.MAX_BYTES + 1))
+    except ValueError as error:
         raise KernelCacheError(f"{path} is not a run's report: {error}") from None
 
 

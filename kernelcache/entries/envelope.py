@@ -14,7 +14,7 @@ from kernelcache.support.blob import MAX_IN_MEMORY, Blob
 
 MAGIC = "kernelcache"
 # What msgpack, or picking its result apart, raises for bytes of another shape.
-MALFORMED = (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException)
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, msgpack.UnpackException)
 
 # Room for all that comes before the header.
 _MAX_ENVELOPE_BYTES = 4096

@@ -1,7 +1,7 @@
 """An index row: what a store or a bundle keeps beside each record, so that listing needs to open none."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -10,9 +10,12 @@ from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.key import digest
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.support.units import encodable
+from kernelcache.support.unpacking import unpack
 
 # Longer key parts and details stand in an index row as their digest, so that listing stays cheap.
 MAX_INDEXED_PART = 16_384
+# Of a record's header, and so of its row.
+MAX_HEADER_ITEMS = 500_000
 # A key part that only this origin's entries had in format version 1, which recorded no origin.
 _TELLING_PARTS = {
     "triton key": "triton",
@@ -96,10 +99,10 @@ def start_of_index(name: str, target: str | None = None) -> bytes:
     return b"".join(msgpack.packb(encodable(text)) for text in texts)
 
 
-def decode_index(data: object, entry_id: str, size: int, last_used: float) -> IndexRow:
+def decode_index(data: Any, entry_id: str, size: int, last_used: float) -> IndexRow:
     """Reads an index row. One that does not decode comes back blank, so that it can still be listed and removed."""
     try:
-        row = msgpack.unpackb(data)
+        row = unpack(data, MAX_HEADER_ITEMS)
         if "format" not in row:
             row |= {"origin": origin_in_version_1(row["parts"]), "role": KERNEL, "details": {}, "format": 1}
         texts = {name: require(name, row[name], str) for name in ("name", "target", "toolchain", "origin", "role")}

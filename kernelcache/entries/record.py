@@ -16,7 +16,7 @@ from kernelcache.entries.envelope import (
     open_envelope,
     start_of_bin,
 )
-from kernelcache.entries.index_row import origin_in_version_1
+from kernelcache.entries.index_row import MAX_HEADER_ITEMS, origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.entries.signing import Keys
 from kernelcache.entries.versions import FORMAT_VERSION
@@ -24,6 +24,7 @@ from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
+from kernelcache.support.unpacking import OverLimit, check_shape, unpack
 
 if TYPE_CHECKING:
     from kernelcache.entries import compression
@@ -56,7 +57,7 @@ class Record(NamedTuple):
 def encode(entry: Entry, scratch: Scratch = None) -> Record:
     """Makes an entry's record. A long one is kept in a nameless file, where `scratch` says.
 
-    Raises TooLarge before any work if the entry is past MAX_ENTRY_BYTES.
+    Raises TooLarge before any work if the entry is past MAX_ENTRY_BYTES, and OSError if `decode` would refuse it.
     """
     if (size := size_of(entry)) > MAX_ENTRY_BYTES:
         raise TooLarge(MAX_ENTRY_BYTES)
@@ -76,6 +77,10 @@ def encode(entry: Entry, scratch: Scratch = None) -> Record:
         raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
     if len(header) > MAX_HEADER_BYTES[FORMAT_VERSION]:
         raise TooLarge(MAX_HEADER_BYTES[FORMAT_VERSION])
+    try:
+        check_shape(header, MAX_HEADER_ITEMS)
+    except OverLimit as error:
+        raise OSError(f"its header cannot be stored, as {error}") from None
     return Record(entry, enclose(FORMAT_VERSION, Blob(header)) + files.finish())
 
 
@@ -133,7 +138,7 @@ def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
             **meta,
         )
     except MALFORMED as error:
-        raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+        raise malformed(error) from None
     except (OSError, MemoryError) as error:
         raise UnreadableRecord(f"it cannot be read ({cause_of(error)})") from None
     if entry.id != entry_id:
@@ -141,14 +146,21 @@ def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
     return Record(entry, data, envelope.version)
 
 
+def malformed(error: Exception) -> DamagedRecord:
+    """Makes the error for a record that has raised one of MALFORMED."""
+    if isinstance(error, OverLimit):
+        return DamagedRecord(f"its header is refused, as {error}")
+    return DamagedRecord(f"it is cut short or malformed ({str(error)[:200]})")
+
+
 def read_header(data: Blob, envelope: Envelope) -> dict[str, Any]:
     """Checks and unpacks a header. In version 2 that takes none of the bytes of the files."""
     if envelope.end - envelope.start > MAX_HEADER_BYTES[envelope.version]:
-        raise DamagedRecord("its header is over the limit")
+        raise DamagedRecord(f"its header is over the limit of {MAX_HEADER_BYTES[envelope.version] >> 20} MiB")
     packed = data.view(envelope.start, envelope.end)
     if envelope.checksum != xxhash.xxh3_128_digest(packed):
         raise DamagedRecord("its checksum does not match")
-    header: dict[str, Any] = msgpack.unpackb(packed)
+    header: dict[str, Any] = unpack(packed, MAX_HEADER_ITEMS)
     return header
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 
+from kernelcache.events import report_file
 from kernelcache.events.report import RunReport
 from kernelcache.settings.folder import Folder
 from kernelcache.support.files import draft_in, open_plain_file
@@ -21,8 +22,8 @@ def add(folder: Folder, report: RunReport) -> None:
     place = folder.make(_FOLDER)
     with draft_in(folder.root) as (file, draft):
         folder.share(draft)
-        for with_events in (False, True):
-            file.write(f"{json.dumps(report.to_json(with_events=with_events))}\n".encode())
+        file.write(f"{json.dumps(report.to_json(with_events=False))}\n".encode())
+        file.write(report_file.report_bytes(report) + b"\n")
         file.flush()
         os.replace(draft, os.path.join(place, f"{int(report.started * 1000):015}-{report.id}.jsonl"))
     size = 0
@@ -58,7 +59,7 @@ def _paths(folder: Folder) -> dict[str, str]:
 def _read(path: str, *, line: int) -> RunReport | None:
     try:
         with open_plain_file(path) as raw, open(raw.fileno(), "rb", closefd=False) as file:
-            lines = [file.readline(MAX_BYTES) for _ in range(line + 1)]
-        return RunReport.from_json(json.loads(lines[-1]))
-    except (OSError, ValueError, RecursionError):
+            lines = [file.readline(report_file.MAX_BYTES + 1) for _ in range(line + 1)]
+    except OSError:
         return None
+    return report_file.report_or_none(lines[-1], path)

@@ -30,6 +30,7 @@ from kernelcache.support.files import abandoned_drafts, draft_in, open_file
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.units import format_size
+from kernelcache.support.unpacking import OverLimit, unpack
 
 if TYPE_CHECKING:
     import zipfile
@@ -41,6 +42,10 @@ MAGIC = "kernelcache bundle"
 INDEX = "index"
 # Room for some 200,000 entries.
 MAX_INDEX_BYTES = 256 << 20
+# A member that another tool has compressed unpacks to at most this much, and this many times the bundle's size.
+_UNPACKED_BYTES, _UNPACKED_RATIO = 8 << 20, 50
+# Room for what a later release adds to an index.
+_SPARE_ITEMS = 1000
 _LOCAL_HEADER_BYTES = 30
 # How many entries of a miss's name, in a large bundle, it is compared with.
 _NAMESAKES = 1000
@@ -151,7 +156,13 @@ class Bundle:
         """Does nothing. Other caches may share its file, which closes once all have dropped it."""
 
     def _rows_at(self, table: bundle_table.Table, positions: Iterable[int]) -> Iterator[IndexRow]:
-        return (self._row(table.id_at(position), *table.row_at(position)) for position in positions)
+        # Rows do not overlap, so together they are shorter than the file. Past that, a table is wrong.
+        left = len(self._bytes)
+        for position in positions:
+            row, size = table.row_at(position)
+            yield self._row(table.id_at(position), row, size)
+            if (left := left - table.row_length(position)) < 0:
+                return
 
     def _row(self, entry_id: str, index_row: bytes, size: int) -> IndexRow:
         row = decode_index(index_row, entry_id, size, 0)
@@ -171,34 +182,53 @@ class Bundle:
         with forks.no_fork(), self._zip.open(member) as file:
             return Blob.collect(iter(lambda: file.read(CHUNK_BYTES), b""), MAX_RECORD_BYTES)
 
+    def _check_size(self, member: "zipfile.ZipInfo") -> None:
+        limit = MAX_INDEX_BYTES if member.filename == INDEX else MAX_RECORD_BYTES
+        name = f"its member {member.filename[:100]!r}"
+        if max(member.file_size, member.compress_size) > limit:
+            raise ValueError(f"{name} is over the limit of {format_size(limit)}")
+        if member.file_size > (limit := _UNPACKED_BYTES + _UNPACKED_RATIO * len(self._bytes)):
+            raise ValueError(f"{name} would unpack to over the limit of {format_size(limit)} for a bundle of its size")
+        # zipfile cannot unpack the other methods a piece at a time.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} is compressed with another method than deflate")
+
     def _read_index(self) -> dict[str, bytes]:
         members = self._zip.infolist()
         if INDEX not in self._zip.NameToInfo:
             raise ValueError("it is a ZIP file, but has no kernelcache index")
         for member in members:
-            limit = MAX_INDEX_BYTES if member.filename == INDEX else MAX_RECORD_BYTES
-            if max(member.file_size, member.compress_size) > limit:
-                raise ValueError(f"its member {member.filename!r} is over the limit of {format_size(limit)}")
-        magic, version, *rest = msgpack.unpackb(self._zip.read(INDEX))
+            self._check_size(member)
+        with self._zip.open(INDEX) as file:
+            # A read of it all would unpack more than the member says that it has.
+            packed = b"".join(iter(lambda: file.read(CHUNK_BYTES), b""))
+        magic, version, *rest = _unpack_index(packed, _SPARE_ITEMS)
         if magic != MAGIC:
             raise ValueError("it is a ZIP file, but has no kernelcache index")
         if version not in VERSIONS:
             raise ValueError(
-                f"it has format version {version}, and this kernelcache reads up to {FORMAT_VERSION}; upgrade it"
+                f"it has format version {version!r:.20}, and this kernelcache reads up to {FORMAT_VERSION}; upgrade it"
             )
         checksum, body = rest
         if checksum != xxhash.xxh3_128_digest(body):
             raise ValueError("its index is damaged")
-        index = dict(msgpack.unpackb(body)["entries"])
+        index = dict(_unpack_index(body, 2 * len(members) + _SPARE_ITEMS)["entries"])
         for member in members:
             if not re.fullmatch(_MEMBER, member.orig_filename):
-                raise ValueError(f"it has a member named {member.orig_filename!r}, which no bundle has")
+                raise ValueError(f"it has a member named {member.orig_filename[:100]!r}, which no bundle has")
         names = sorted(
             member.filename for member in members if not member.is_dir() and member.filename != bundle_table.MEMBER
         )
         if names != sorted([INDEX, *map(_member, index)]):
             raise ValueError("its index does not match its members")
         return index
+
+
+def _unpack_index(data: bytes, max_items: int) -> Any:
+    try:
+        return unpack(data, max_items)
+    except OverLimit as error:
+        raise ValueError(f"its index is refused, as {error}") from None
 
 
 def write_bundle(path: str | os.PathLike[str], records: Iterable[Record], signing_key: Keys | None = None) -> int:
@@ -293,6 +323,8 @@ class _BlobFile(io.RawIOBase):
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
         self._position = 0
+        # zipfile reads the directory in one piece, and takes ten times that to list it. A bundle's is the smaller part.
+        self._longest_read = min(max(len(blob) // 2, 2 * CHUNK_BYTES), MAX_INDEX_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -309,6 +341,8 @@ class _BlobFile(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
+        if len(buffer) > self._longest_read:
+            raise ValueError(f"its ZIP directory is over the limit of {format_size(self._longest_read)}")
         data = self._blob.view(self._position, self._position + len(buffer))
         buffer[: len(data)] = data
         self._position += len(data)

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import msgpack
 import xxhash
 
+from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.index_row import IndexRow, start_of_index
 from kernelcache.support.blob import Blob
+from kernelcache.support.unpacking import unpack
 
 MEMBER = "table"
 # A bundle with fewer entries opens quickly without one.
@@ -25,7 +27,10 @@ _ID_BYTES = 32
 _HASH_BYTES = 8
 # The offset and length of a record, and the offset, length and checksum of its index row.
 _PLACES = struct.Struct("<QQQII")
+_WIDTHS = (_ID_BYTES, _HASH_BYTES, _HASH_BYTES, _PLACES.size)
 _MAX_BYTES = 64 << 20
+# Of its header, besides the samples.
+_SPARE_ITEMS = 1000
 
 
 class Placed(NamedTuple):
@@ -41,14 +46,20 @@ class Table:
     """A bundle's table, in memory. Its methods take and give positions in the order of the ids."""
 
     def __init__(self, bundle: Blob, data: bytes) -> None:
+        """Raises one of MALFORMED if `data` is no table."""
         self._bundle = bundle
-        header = msgpack.unpackb(data[4 : (start := 4 + int.from_bytes(data[:4], "little"))])
+        start = 4 + int.from_bytes(data[:4], "little")
+        header = unpack(data[4:start], (len(data) - start) // sum(_WIDTHS) + _SPARE_ITEMS)
         self.count: int = header["entries"]
         self.has_version_1: bool = header["has version 1"]
         # The position of one entry of each target.
         self.samples: list[int] = header["samples"]
+        if type(self.count) is not int or not 0 <= self.count * sum(_WIDTHS) <= len(data) - start:
+            raise ValueError("its length is wrong")
+        if type(self.samples) is not list or not all(type(at) is int and 0 <= at < self.count for at in self.samples):
+            raise ValueError("a sample is no entry")
         columns = []
-        for width in (_ID_BYTES, _HASH_BYTES, _HASH_BYTES, _PLACES.size):
+        for width in _WIDTHS:
             columns.append(memoryview(data)[start : (start := start + width * self.count)])
         self._ids, self._places = columns[0], columns[3]
         self._names, self._names_and_targets = bytes(columns[1]), bytes(columns[2])
@@ -81,6 +92,11 @@ class Table:
         row = bytes(self._bundle.view(offset, offset + length))
         return row if xxhash.xxh32_intdigest(row) == checksum else b"", size
 
+    def row_length(self, position: int) -> int:
+        """Returns the length that is stated for an entry's index row."""
+        length: int = _PLACES.unpack_from(self._places, position * _PLACES.size)[3]
+        return length
+
 
 def table_in(bundle: Blob) -> Table | None:
     """Returns a bundle's table, or None if it has none that is sound and where its comment says."""
@@ -95,7 +111,10 @@ def table_in(bundle: Blob) -> Table | None:
     if stated_end != end or not 0 <= offset <= offset + length <= min(end, offset + _MAX_BYTES):
         return None
     data = bytes(bundle.view(offset, offset + length))
-    return Table(bundle, data) if xxhash.xxh3_128_hexdigest(data).encode() == fields[48:] else None
+    try:
+        return Table(bundle, data) if xxhash.xxh3_128_hexdigest(data).encode() == fields[48:] else None
+    except MALFORMED:
+        return None
 
 
 def pack(entries: Sequence[Placed]) -> bytes:

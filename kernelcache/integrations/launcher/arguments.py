@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from kernelcache.integrations.launcher import depfile, options
 from kernelcache.integrations.launcher.command import Command, Dependencies, Uncacheable
+from kernelcache.support.files import read_file
+from kernelcache.support.limits import cause_of
 
-_MAX_RESPONSE_DEPTH = 16
+# Of the response files of one command.
+_MAX_RESPONSE_DEPTH, _MAX_RESPONSE_FILES, _MAX_RESPONSE_BYTES = 16, 1000, 4 << 20
 _ABOUT_THE_DEPFILE = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "kernelcache-cc")
 # Under each of these, the compiler writes a depfile of its own.
@@ -104,13 +107,16 @@ def _is_nvcc(compiler: str) -> bool:
     return b"Cuda compiler driver" in asked.stdout
 
 
-def _items(words: list[str], is_nvcc: bool, depth: int = 0) -> Iterator[_Item]:
-    """Splits arguments into options and inputs, and puts the content of each response file in its place."""
-    remaining = list(reversed(words))
+def _items(words: list[str], is_nvcc: bool, depth: int = 0, sizes: list[int] | None = None) -> Iterator[_Item]:
+    """Splits arguments into options and inputs, and puts the content of each response file in its place.
+
+    `sizes` gathers those of the response files that have been read.
+    """
+    remaining, sizes = list(reversed(words)), [] if sizes is None else sizes
     while remaining:
         word = remaining.pop()
         if word.startswith("@"):
-            yield from _items(_response_file(word[1:], depth), is_nvcc, depth + 1)
+            yield from _items(_response_file(word[1:], depth, sizes), is_nvcc, depth + 1, sizes)
         elif word == "-" or not word.startswith("-"):
             yield _Item("", word, (word,))
         else:
@@ -124,7 +130,7 @@ def _items(words: list[str], is_nvcc: bool, depth: int = 0) -> Iterator[_Item]:
             )
             if name == "-optf":
                 for path in item.value.split(","):
-                    yield from _items(_response_file(path, depth), is_nvcc, depth + 1)
+                    yield from _items(_response_file(path, depth, sizes), is_nvcc, depth + 1, sizes)
             else:
                 yield item
 
@@ -153,17 +159,21 @@ def _split_nvcc(word: str) -> tuple[str, str | None]:
     return name + equals + value, ""
 
 
-def _response_file(path: str, depth: int) -> list[str]:
+def _response_file(path: str, depth: int, sizes: list[int]) -> list[str]:
     if depth > _MAX_RESPONSE_DEPTH:
         raise Uncacheable(f"the response file {path} includes itself")
     try:
-        with open(path, "rb") as file:
-            text = os.fsdecode(file.read())
+        # What is read from a pipe would be lost to the compiler.
+        data = read_file(os.path.realpath(path), _MAX_RESPONSE_BYTES)
+        sizes.append(len(data))
+        if len(sizes) > _MAX_RESPONSE_FILES or sum(sizes) > _MAX_RESPONSE_BYTES:
+            raise ValueError(f"with it, the command is over the limit of {_MAX_RESPONSE_FILES:,} files or 4 MiB")
+        text = os.fsdecode(data)
         if text.startswith("\ufeff") or "\0" in text or re.search(r"""\\(?![ "\\])|'[^']*\\""", text):
             raise ValueError("each compiler reads its marks or backslashes in its own way")
         return shlex.split(text)
     except (OSError, ValueError) as error:
-        raise Uncacheable(f"the response file {path} cannot be read: {getattr(error, 'strerror', error)}") from None
+        raise Uncacheable(f"the response file {path} cannot be read: {cause_of(error)}") from None
 
 
 def _from_variable(variable: str, is_nvcc: bool) -> list[_Item]:

@@ -11,7 +11,8 @@ TARGET = "kernelcache"
 
 def quoted(path: str) -> str:
     """Writes a path so that make and ninja read it as one."""
-    return re.sub(r"([ \t#])", r"\\\1", path).replace("$", "$$")
+    # Backslashes are doubled only before a blank.
+    return re.sub(r"(?<!\\)(\\*+)([ \t])", r"\1\1\\\2", path).replace("#", "\\#").replace("$", "$$")
 
 
 def read(path: str) -> list[str]:
@@ -19,7 +20,12 @@ def read(path: str) -> list[str]:
     with open(path, "rb") as file:
         rule = re.split(r":\s", os.fsdecode(file.read()).replace("\\\n", " "), maxsplit=1)[-1]
     words = re.findall(r"(?:\\[ \t]|[^ \t\n])+", rule)
-    return list(dict.fromkeys(re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words))
+    return list(dict.fromkeys(map(_unquoted, words)))
+
+
+def _unquoted(word: str) -> str:
+    word = re.sub(r"(?<!\\)(\\++)(?=[ \t])", lambda found: found[1][: len(found[1]) // 2], word)
+    return word.replace("\\#", "#").replace("$$", "$")
 
 
 def write(wanted: Dependencies, files: list[str]) -> None:
