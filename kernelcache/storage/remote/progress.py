@@ -16,7 +16,7 @@ from kernelcache.support.units import format_size
 # Bytes are sent, and read from a mount, in pieces of this size, so that a narrow link shows progress too.
 PIECE_BYTES = 64 << 10
 # In timeouts: what any call may last, the most that `allow` adds to that, and the most that a declared size adds.
-GRACE_TIMEOUTS, _MAX_ALLOWED_TIMEOUTS, _MAX_EARNED_TIMEOUTS = 5, 15, 600
+GRACE_TIMEOUTS, _MAX_ALLOWED_TIMEOUTS, MAX_EARNED_TIMEOUTS = 5, 15, 600
 # So many declared bytes earn a call one more timeout.
 _BYTES_A_TIMEOUT = 10_000
 
@@ -73,7 +73,7 @@ class Progress:
         The time for a declared size is earned as its bytes arrive. So a call that would overrun it ends early.
         """
         arrived = min(self.bytes / self.expected_bytes, 1.0) if self.expected_bytes else 0.0
-        earned = arrived * min(self.expected_bytes / _BYTES_A_TIMEOUT, _MAX_EARNED_TIMEOUTS)
+        earned = arrived * min(self.expected_bytes / _BYTES_A_TIMEOUT, MAX_EARNED_TIMEOUTS)
         allowed = min(self._allowed_seconds, _MAX_ALLOWED_TIMEOUTS * timeout)
         # A timeout under a second asks for a near remote, not for a wider link.
         return GRACE_TIMEOUTS * timeout + earned * max(timeout, 1.0) + allowed + self.extra_seconds

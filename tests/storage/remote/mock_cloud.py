@@ -118,8 +118,8 @@ class _Handler(BaseHTTPRequestHandler):
             del cloud.objects[name]
             return 204, "", {}
         data = cloud.objects[name]
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
-            first, last = int(wanted[1]), min(int(wanted[2]), len(data) - 1)
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("range", "")):
+            first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
             return 206, data[first : last + 1], {"content-range": f"bytes {first}-{last}/{len(data)}"}
         return 200, data, {}
 

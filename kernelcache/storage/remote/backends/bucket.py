@@ -5,8 +5,8 @@ import random
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -82,10 +82,12 @@ class BucketRemote(Remote):
         """Returns a record, unchecked. A miss takes one request for each version."""
 
         def download(name: str) -> Blob | None:
+            ends = time.monotonic() + self._seconds_for("")
             if (found := self._open(name)) is None:
                 return None
+            size = found.meta["size"]
             with progress.bounded(self.socket_timeout):
-                return receive(progress.watched(map(bytes, found.stream(1))), found.meta["size"], scratch)
+                return receive(progress.watched(self._chunks(name, found, ends)), size, scratch)
 
         for version in VERSIONS:
             if (data := self.retrying(partial(download, object_name(entry_id, version)))) is not None:
@@ -118,7 +120,9 @@ class BucketRemote(Remote):
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
-        return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
+        # A whole bucket may take any time.
+        with progress.bounded(self.socket_timeout) if prefix else nullcontext():
+            return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
 
     def holds_version_1(self) -> bool:
         """Whether it has any record of format version 1. The others are not listed."""
@@ -189,8 +193,8 @@ class BucketRemote(Remote):
                 "allow_http": self.allows_http(configuration),
                 "connect_timeout": timeout,
                 "read_timeout": timeout * (_SENDING_TIMEOUTS if is_for_sending else 1),
-                # This one is for a whole request, whatever its size, and cannot be turned off.
-                "timeout": timedelta(days=1),
+                # Only this one ends an error message that goes on for ever, which obstore reads by itself.
+                "timeout": timedelta(seconds=self._seconds_for(purpose)),
             },
             # Only obstore can send one part of an upload again. Otherwise it would take seconds over a dead server.
             retry_config={
@@ -198,6 +202,24 @@ class BucketRemote(Remote):
                 "backoff": {"init_backoff": timedelta(seconds=BACK_OFFS[0])},
             },
         )
+
+    def _seconds_for(self, purpose: str) -> float:
+        """Returns the longest that one whole request may take."""
+        earned = progress.MAX_EARNED_TIMEOUTS if purpose in ("long uploads", "long downloads") else 0
+        return (progress.GRACE_TIMEOUTS + earned) * self.socket_timeout
+
+    def _chunks(self, name: str, found: Any, ends: float) -> Iterator[bytes]:
+        """Yields an object's bytes. What is left when its first request `ends` comes with one that may take long."""
+        taken = 0
+        try:
+            for chunk in found.stream(1):
+                taken += len(chunk)
+                yield bytes(chunk)
+        except exceptions.BaseError:
+            if time.monotonic() < ends:
+                raise
+            rest = self.store("long downloads").get(name, options={"range": {"offset": taken}})
+            yield from map(bytes, rest.stream(1))
 
     def _open(self, name: str, **options: object) -> Any:
         """Starts a download, or returns None if the bucket has no such object."""
