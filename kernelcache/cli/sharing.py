@@ -48,14 +48,15 @@ _IDS_SHOWN = 5
 @filter_options
 @_jobs_option
 @click.option("--job", type=JOB, help="Also list them as used by this job, so that its first run prefetches them.")
-def push(destination: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
+@click.option("--repair", is_flag=True, help="Download and check what is there too, and replace what is damaged.")
+def push(destination: str, wanted: Filter, jobs: int | None, job: str | None, repair: bool) -> None:
     """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
     remote, store = open_remote(destination, jobs or DEFAULT_JOBS), open_cache().store
     rows = selected(wanted, store.rows())
     ids, warning = with_needs(rows, store)
     if warning:
         output.line(warning, err=True)
-    pushed = remote.push(store, ids)
+    pushed = remote.push(store, ids, repair=repair)
     if job and rows:
         machines = job_transfer.list_as_used(remote.client, job, rows, store)
         output.line(f"Listed them for the job {job} on {', '.join(machines)}.")

@@ -39,6 +39,8 @@ class Served:
         self._signing_key = settings.signing_key
         self._can_sign = settings.signing_key is not None and not only_trusts(settings.signing_key)
         self._events = Events(store.folder)
+        # Found damaged, and not yet replaced. Listings leave these out, so that a push sends them.
+        self._damaged: set[str] = set()
         self._listing = threading.Lock()
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
@@ -52,7 +54,10 @@ class Served:
             record = self.mending(lambda: self._readable(entry_id, version, use))
         except DamagedRecord as damage:
             self._events.fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
+            self._damaged.add(entry_id)
             record = None
+        else:
+            self._damaged.discard(entry_id)
         if use and record:
             entry = record.entry
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
@@ -87,6 +92,7 @@ class Served:
         if stored.record.version > record.version and not self._has_for_version_1(entry_id):
             # Its client cannot use what is here, and would compile it in every job.
             stored = self.mending(lambda: self.store.put_beside(record, self.limit))
+        self._damaged.discard(entry_id)
         self._events.counters.add(uploads=stored.is_new and not is_run_data(entry_id), evictions=stored.evicted)
         return stored.is_new
 
@@ -96,7 +102,8 @@ class Served:
 
     def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
         """Describes the entries whose ids start with `prefix`, of those that a client of this version can get."""
-        return self._described(self.mending(lambda: list(self.store.rows(prefix))), version)
+        rows = self.mending(lambda: list(self.store.rows(prefix)))
+        return self._described([row for row in rows if row.id not in self._damaged], version)
 
     def listing_like(self, entry_id: str, name: str, target: str, version: int) -> list[dict[str, object]]:
         """Describes a bounded number of entries to compare a miss with: its other builds, its namesakes and others."""
