@@ -9,6 +9,7 @@ from kernelcache.support.masking import masked
 from kernelcache.support.unpacking import OverLimit, parse_json
 
 MAX_BYTES = 64 << 20
+TOO_LONG = "it is over the limit of 64 MiB"
 _MAX_ITEMS = 1_000_000
 
 
@@ -30,7 +31,7 @@ def report_bytes(report: RunReport, indent: int | None = None) -> bytes:
 def read_report(data: bytes) -> RunReport:
     """Reads a report, or raises ValueError. It is masked here too, since an earlier release may have written it."""
     if len(data) > MAX_BYTES:
-        raise OverLimit(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+        raise OverLimit(TOO_LONG)
     report = RunReport.from_json(parse_json(data, _MAX_ITEMS))
     events = tuple(event._replace(name=masked(event.name), reason=masked(event.reason)) for event in report.events)
     if verify := report.verify:

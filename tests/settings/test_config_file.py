@@ -144,6 +144,14 @@ def test_a_job_takes_nothing_from_a_faulty_file_and_uses_no_remote_or_bundle(pro
     assert all(key(name) in kc.Cache() for name in ("own", "shared", "bundled"))
 
 
+def test_a_refused_file_also_turns_off_a_bundle_that_the_program_adds(project):
+    write_bundle(path := project / "a.kcb", [entry("bundled")])
+    code = "kc.add_bundle(sys.argv[1]); print(int(key('bundled') in kc.Cache()))"
+    assert processes.run(code, path)[0] == 1
+    (project / "kernelcache.toml").write_text("trusted_key = 'x'")
+    assert processes.run(code, path)[0] == 0
+
+
 def test_a_refused_file_holds_for_a_child_that_changes_directory(project, monkeypatch):
     write_bundle(project / "a.kcb", [entry("bundled")])
     monkeypatch.setenv("KERNELCACHE_BUNDLES", str(project / "a.kcb"))
