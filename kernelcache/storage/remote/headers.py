@@ -7,16 +7,19 @@ import msgpack
 
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.envelope import MAGIC, MALFORMED, open_envelope
-from kernelcache.entries.index_row import origin_in_version_1
+from kernelcache.entries.index_row import MAX_HEADER_ITEMS, origin_in_version_1
 from kernelcache.entries.key import Key
-from kernelcache.entries.record import MAX_HEADER_BYTES, read_header
+from kernelcache.entries.record import MAX_HEADER_BYTES, malformed, read_header
 from kernelcache.entries.versions import VERSIONS
 from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Blob
+from kernelcache.support.unpacking import OverLimit, unpack
 
 # Most headers fit, so that one read describes an entry.
 _FIRST_READ_BYTES = 4096
 _MAX_BYTES = MAX_HEADER_BYTES[2]
+# With room for what a later release adds to a header.
+_MAX_FIELDS = 100
 _DESCRIBING = ("name", "built_for", "created", "compile_seconds", "labels", "origin", "role", "details")
 # MessagePack's three markers of a bin, and the width of the length that follows each.
 _BIN_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
@@ -34,8 +37,8 @@ def read_description(read: Callable[[int, int], bytes], entry_id: str) -> Entry:
         if version == 1:
             meta["origin"] = origin_in_version_1(key["parts"])
         entry = Entry(Key(key["parts"], key["target"], key["toolchain"], sibling=key.get("sibling", "")), b"", **meta)
-    except (*MALFORMED, IndexError) as error:
-        raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+    except MALFORMED as error:
+        raise malformed(error) from None
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
     return entry
@@ -54,14 +57,14 @@ def read_length(read: Callable[[int, int], bytes]) -> int:
             length += sum(stored for _, _, stored in read_header(head, open_envelope(head))["files"])
         if type(length) is not int:
             raise ValueError("its list of files is wrong")
-    except (*MALFORMED, IndexError) as error:
-        raise DamagedRecord(f"it is cut short or malformed ({error})") from None
+    except MALFORMED as error:
+        raise malformed(error) from None
     return length
 
 
 def _read_envelope(cursor: "_Cursor") -> tuple[int, int]:
     """Steps to a record's header, and returns the format version and the header's length."""
-    cursor.take(msgpack.Unpacker.read_array_header)
+    cursor.step(msgpack.Unpacker.read_array_header)
     magic, version, _checksum, _signature = (cursor.take() for _ in range(4))
     if magic != MAGIC or version not in VERSIONS:
         raise ValueError("it is no record of a known format version")
@@ -74,15 +77,17 @@ def _read_fields(cursor: "_Cursor") -> tuple[int, dict[str, Any]]:
     if version > 1:
         cursor.expect(header_bytes)
     fields: dict[str, Any] = {}
-    for _ in range(cursor.take(msgpack.Unpacker.read_map_header)):
+    for _ in range(cursor.map_length(_MAX_FIELDS)):
         name = cursor.take()
         if version == 1 and name == "files":
             # They lie in the middle of the header.
-            for _ in range(cursor.take(msgpack.Unpacker.read_map_header)):
+            for _ in range(cursor.map_length(MAX_HEADER_ITEMS // 2)):
                 cursor.take()
                 cursor.skip(cursor.bin_length())
-        else:
+        elif name in ("key", "meta"):
             fields[name] = cursor.take()
+        else:
+            cursor.step(msgpack.Unpacker.skip)
         if "key" in fields and "meta" in fields:
             break
     return version, fields
@@ -94,20 +99,38 @@ class _Cursor:
     def __init__(self, read: Callable[[int, int], bytes]) -> None:
         self._read = read
         self.position = 0
-        self._ahead = b""
+        self._ahead = memoryview(b"")
 
-    def take(self, unpack: Callable[[Any], Any] = msgpack.Unpacker.unpack) -> Any:
-        """Unpacks the next item, and reads as much as that takes."""
+    def take(self) -> Any:
+        """Unpacks the next item."""
+        return unpack(self.step(msgpack.Unpacker.skip)[1], MAX_HEADER_ITEMS)
+
+    def map_length(self, most: int) -> int:
+        """Steps to the first key of a map, and returns how many it has."""
+        count: int = self.step(msgpack.Unpacker.read_map_header)[0]
+        if count > most:
+            raise OverLimit(f"a map in it is over the limit of {most:,} keys")
+        return count
+
+    def step(self, method: Callable[[Any], Any]) -> tuple[Any, memoryview]:
+        """Calls a method of an Unpacker, and reads as much as that takes. Returns its result, and the bytes it used."""
+        window = 256
         while True:
-            unpacker = msgpack.Unpacker(max_buffer_size=_MAX_BYTES)
-            unpacker.feed(self._ahead)
+            unpacker = msgpack.Unpacker(max_buffer_size=window, read_size=window)
+            unpacker.feed(self._ahead[:window])
             try:
-                item = unpack(unpacker)
+                result = method(unpacker)
             except msgpack.OutOfData:
-                self._read_on(max(len(self._ahead), _FIRST_READ_BYTES))
+                if window < len(self._ahead):
+                    window *= 4
+                else:
+                    self._read_on(max(len(self._ahead), _FIRST_READ_BYTES))
+            except msgpack.StackError:
+                raise OverLimit("it is nested too deeply") from None
             else:
-                self.skip(unpacker.tell())
-                return item
+                used = self._ahead[: unpacker.tell()]
+                self.skip(len(used))
+                return result, used
 
     def bin_length(self) -> int:
         """Steps to the first byte of a bin, and returns its length."""
@@ -134,4 +157,4 @@ class _Cursor:
         start = self.position + len(self._ahead)
         if not (more := self._read(start, start + count)):
             raise ValueError("it ends too early")
-        self._ahead += more
+        self._ahead = memoryview(b"".join((self._ahead, more)))

@@ -21,10 +21,11 @@ from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Remote
 from kernelcache.support.threads import Pool
+from kernelcache.support.unpacking import unpack
 
 MAX_USES = 20_000
 # A list that is larger than any that is written here is neither fetched nor unpacked.
-_MAX_BYTES = 64 * MAX_USES
+_MAX_BYTES, _MAX_ITEMS = 64 * MAX_USES, 1 + 5 * MAX_USES
 _FORGET_AFTER_SECONDS = 366 * 86_400
 # The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
 _RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
@@ -135,7 +136,7 @@ def _read(remote: Remote, entry_id: str) -> JobList | None:
         if (data := remote.get(entry_id, use=False)) is not None:
             entry, now = decode(data, entry_id).entry, time.time()
             if size_of(entry) <= _MAX_BYTES:
-                uses = [_parsed(row, now) for row in msgpack.unpackb(entry.binary)[:MAX_USES]]
+                uses = [_parsed(row, now) for row in unpack(entry.binary, _MAX_ITEMS)]
                 return JobList(entry.key.sibling, uses, entry.created)
     return None
 

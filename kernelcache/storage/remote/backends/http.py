@@ -1,7 +1,6 @@
 """The client of `kernelcache serve`. It follows no redirect, so a token goes to one host only."""
 
 import itertools
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -34,6 +33,7 @@ from kernelcache.storage.remote.backends.routes import (
 )
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
+from kernelcache.support.unpacking import parse_json
 
 _UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
 # The service answers an upload once it has checked and stored it, at no less than this rate.
@@ -43,6 +43,8 @@ _MAX_SEARCHES, _MAX_SEARCH_TEXT = 8, 600
 # Of an answer that is neither a record nor a listing, only so much is read.
 _MAX_TEXT_BYTES = 1000
 _MAX_LISTING_BYTES = 1 << 30
+# No listing is denser than this. One of empty maps would take 25 times its size in memory.
+_BYTES_AN_ITEM = 6
 # The service pads with ten bytes a second, for half an hour at most.
 _MAX_PADDING_BYTES = 20_000
 
@@ -145,7 +147,7 @@ class HttpRemote(Remote):
         with self.faults():
             return [
                 Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
-                for row in json.loads(data.read())
+                for row in parse_json(data.read(), 1000 + len(data) // _BYTES_AN_ITEM)
                 if ID.fullmatch(row["id"])
             ]
 
