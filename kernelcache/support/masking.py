@@ -53,7 +53,8 @@ _HARMLESS = (
     r"|pass|break|continue|return|\*?(?:[iuf]|fp|bf|u?int|b?float)\d{1,2}(?:_t|_?e\dm?\d?[a-z]*\d*|\[.*\].*)?"
 )
 _SMALL_NUMBER = r"-?\d{1,6}(?:\.\d+)?[fuUL]*|\d{1,4}(?:x\d{1,4})+"
-_RANDOM = r"\d[A-Za-z]|[A-Za-z0-9]{20}"
+# A letter after a digit, or a long run. Identifiers such as tokens_1d and CacheModifiedInputIterator are neither.
+_RANDOM = r"(?<!_)\d[A-Za-z]|(?<![A-Za-z0-9])(?!(?:[A-Z][a-z]{2,}+)++\b)[A-Za-z0-9]{20}"
 
 # Secrets that need no name, each after a text that it must hold. A group, where there is one, is the secret.
 _SHAPES = (

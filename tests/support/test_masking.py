@@ -60,6 +60,7 @@ def test_a_secret_is_hidden_and_nothing_else(template, secret):
         'def forward(key: "f32[4, 8]", token: "f32[0]"):\n    out = sdpa(query=arg0_1, key=primals_12)',
         "key = tl.load(keys + at)\nnext_token = tokens[at]\nif token == last_token: pass\nsigmoid=x1y2z3w4",
         "#define TOKEN(x) x\n#define BLOCK_KEY (N * 2)\n__global__ void hf_attention_forward_kernel();",
+        "tokens_ptr=predicted_tokens_1d,\nusing KeysItr = CacheModifiedInputIterator<T>;",
         "@triton.autotune(key=['M', 'N'])\npost_grad_custom_pre_pass: None",
         "KERNELCACHE_PRIVATE_KEY: it is not a key; set KERNELCACHE_REMOTE_TOKEN, or use http://host:8750/a@b",
     ],
