@@ -5,25 +5,26 @@ import os
 import zlib
 from contextlib import suppress
 
-from kernelcache.entries.entry import MEMO, Entry
+from kernelcache.entries.entry import MEMO, Entry, size_of
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
 from kernelcache.entries.run_entries import ORIGIN, REPORT_PREFIX, report_key
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord
+from kernelcache.events import report_file
 from kernelcache.events.report import RunReport
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.support.log import warn_once
 from kernelcache.support.threads import Pool
 
 MAX_RUNS = 5000
 MAX_BYTES = 200_000_000
 # One upload in this many trims the reports, as listing them all takes a while.
 _TRIM_EVERY = 32
-_MAX_JSON_BYTES = 64 << 20
 _SUMMARY = "summary"
 _READERS = 16
 
@@ -98,7 +99,7 @@ def entry_for(report: RunReport) -> Entry:
     brief = report._replace(not_covered=dict.fromkeys(report.not_covered, ""))
     return Entry(
         report_key(report.job, report.id),
-        zlib.compress(json.dumps(report.to_json()).encode()),
+        zlib.compress(report_file.report_bytes(report)),
         name=report.job,
         origin=ORIGIN,
         role=MEMO,
@@ -108,14 +109,18 @@ def entry_for(report: RunReport) -> Entry:
 
 def summary_in(row: IndexRow) -> RunReport | None:
     """Reads the totals in a report's index row. Returns None if it has none."""
-    with suppress(KeyError, ValueError, RecursionError):
-        report = RunReport.from_json(json.loads(row.details[_SUMMARY]))
-        return report if entry_id_of(report) == row.id else None
-    return None
+    report = report_file.report_or_none(row.details.get(_SUMMARY, "").encode(), row.id)
+    return report if report and entry_id_of(report) == row.id else None
 
 
 def report_in(entry: Entry) -> RunReport | None:
     """Reads a report's entry. Returns None if it holds none."""
-    with suppress(zlib.error, ValueError, RecursionError):
-        return RunReport.from_json(json.loads(zlib.decompressobj().decompress(entry.binary, _MAX_JSON_BYTES)))
+    name = f"of the job {entry.name[:100]}"
+    # A record of a few kilobytes may hold gigabytes, so its size is checked before it is read.
+    if size_of(entry) > report_file.MAX_BYTES:
+        warn_once(entry.id, f"the report {name} is refused: {report_file.TOO_LONG}.")
+        return None
+    with suppress(zlib.error):
+        data = zlib.decompressobj().decompress(entry.binary, report_file.MAX_BYTES + 1)
+        return report_file.report_or_none(data, name)
     return None
