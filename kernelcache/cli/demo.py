@@ -61,7 +61,9 @@ def _run(folder: str, node: str) -> Any:
     environment |= {"CUDA_CACHE_DISABLE": "1", "KERNELCACHE_CONFIG": "none", "KERNELCACHE_REMOTE_TIMEOUT": "30"}
     environment |= {"KERNELCACHE_DIR": f"{folder}/{node}", "KERNELCACHE_REMOTE": f"{folder}/remote"}
     command = [sys.executable, "-m", "kernelcache.cli.demo_workload", *(["--miss"] if node == "second" else [])]
-    finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
+    # Its errors are shown afterwards, so that Ctrl-C shows no traceback.
+    finished = subprocess.run(command, env=environment, capture_output=True, check=False)
+    click.echo(finished.stderr.decode(errors="replace"), err=True, nl=False)
     if finished.returncode:
         raise click.ClickException(f"the demo's workload failed with status {finished.returncode}")
     return json.loads(finished.stdout.splitlines()[-1])

@@ -83,12 +83,17 @@ def at_any_exit(action: Callable[[], None]) -> None:
     multiprocessing ends a forked worker without running atexit, but it does run its own finalizers.
     """
 
+    def at_exit() -> None:
+        # Ctrl-C ends a wait in it. The process is ending anyway, and Python would only print a traceback.
+        with suppress(KeyboardInterrupt):
+            action()
+
     def when_worker_ends() -> None:
         if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, action, exitpriority=0)
+            util.Finalize(None, at_exit, exitpriority=0)
             # A starting worker clears the finalizers, then calls these.
-            util.register_after_fork(action, lambda action: util.Finalize(None, action, exitpriority=0))
+            util.register_after_fork(at_exit, lambda at_exit: util.Finalize(None, at_exit, exitpriority=0))
 
-    atexit.register(action)
+    atexit.register(at_exit)
     when_worker_ends()
     os.register_at_fork(after_in_child=when_worker_ends)

@@ -30,6 +30,7 @@ _NEED_NOTHING_MORE = (
     "kernelcache.compilers.nvrtc.time_trace",
     "kernelcache.integrations.cupy",
     "kernelcache.integrations.installing",
+    "kernelcache.storage.local.debts",
     "kernelcache.storage.remote.tier",
     "kernelcache.workflows.load",
     "kernelcache.workflows.prewarm",

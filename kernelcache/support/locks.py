@@ -6,8 +6,16 @@ and on Python 3.14 so can any lock in a `with` statement.
 """
 
 import _thread
+import math
+import threading
+import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LISTEN_SECONDS = 0.2
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -56,7 +64,7 @@ class Flag:
             self._waiters.add(waiter)
             if not self._is_set:
                 with suppress(Empty):
-                    waiter.get(timeout=timeout and max(timeout, 0))
+                    next_from(waiter, timeout)
         finally:
             self._waiters.discard(waiter)
         return self._is_set
@@ -86,3 +94,16 @@ class Condition(Lock):  # type: ignore[misc]
         """Wakes those who wait."""
         self._changed.set()
         self._changed = Flag()
+
+
+def next_from(queue: "SimpleQueue[T]", timeout: float | None = None) -> T:
+    """Takes a queue's next item, as `get` does, but never sleeps through an interrupt. Raises Empty after `timeout`.
+
+    A signal that comes just before a wait begins, or reaches another thread, does not wake the main one.
+    """
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    if _thread.get_ident() == threading.main_thread().ident:
+        while deadline - time.monotonic() > _LISTEN_SECONDS:
+            with suppress(Empty):
+                return queue.get(timeout=_LISTEN_SECONDS)
+    return queue.get(timeout=None if timeout is None else max(deadline - time.monotonic(), 0))

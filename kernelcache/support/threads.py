@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from kernelcache.support import interrupts
-from kernelcache.support.locks import Condition, Flag, Lock
+from kernelcache.support.locks import Condition, Flag, Lock, next_from
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -196,7 +196,7 @@ def as_finished(futures: Collection[Future[R]]) -> Iterator[Future[R]]:
     for future in futures:
         future.add_done_callback(finished.put)
     for _ in futures:
-        yield finished.get()
+        yield next_from(finished)
 
 
 def in_order(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:

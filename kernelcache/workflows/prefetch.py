@@ -20,6 +20,7 @@ from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
 from kernelcache.storage.remote.job_lists import JobList, Use
+from kernelcache.storage.remote.progress import GRACE_TIMEOUTS
 from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.log import inform, printable
 from kernelcache.support.units import counted, format_size
@@ -69,9 +70,9 @@ class Prefetch:
         """Stops fetching, drops what the job did not take, and begins to send its uses."""
         with self._keeping:
             self._has_ended.set()
-        if self._used() and self._knows_machine.wait(self._breaker.timeout):
-            # That shows whether the remote is there, and is over within a timeout.
-            self._has_read_list.wait()
+        timeout = self._breaker.timeout
+        # The read of the list shows whether the remote is there.
+        if self._used() and self._knows_machine.wait(timeout) and self._has_read_list.wait(GRACE_TIMEOUTS * timeout):
             self._wait_for_report = _beside(self._report_uses)
         self._prefetched.remove(self.used_before)
 

@@ -19,8 +19,9 @@ from kernelcache.workflows.prewarm_report import Report
 from kernelcache.workflows.scratch import scratch_folder
 
 _ORIGIN = "triton"
+# Under our command's name, Ctrl-C ends it with no traceback.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import sys; sys.argv[0] = 'kernelcache'; sys.path[:] = sys.argv[3:]; "
     "from kernelcache.integrations.triton.rebuilding import main; main(*sys.argv[1:3])"
 )
 # Starting a process, which may import torch, costs as much as several compiles.

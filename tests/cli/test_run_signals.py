@@ -7,6 +7,7 @@ import os
 import pty
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -35,6 +36,7 @@ from tests.cli.jobs import (
     number_from,
     settled_bystander,
     started,
+    stat,
 )
 from tests.processes import TIMEOUT, require_privilege, wait_until
 
@@ -289,6 +291,16 @@ def test_a_killed_run_takes_its_jobs_workers_along_and_the_next_removes_its_fold
         assert os.listdir(scratch) == in_use
 
 
+def test_a_run_that_is_killed_while_its_group_is_stopped_takes_its_job_along():
+    with started([*RUN, *SLEEPER]) as process:
+        number_from(process)
+        everyone = family(process.pid)
+        to_the_group(process, signal.SIGSTOP)
+        wait_until(lambda: all(map(is_stopped, everyone)))
+        process.kill()
+        wait_until(lambda: all(map(is_gone, everyone)))
+
+
 def test_a_link_or_a_folder_of_another_user_machine_or_version_is_not_removed(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
@@ -349,6 +361,42 @@ def test_signals_after_the_job_has_ended_lose_neither_its_status_nor_its_report(
     assert process.returncode == json.loads((tmp_path / "r.json").read_text())["status"] == 7
     assert "0 hits" in lines[-1]
     assert all(line.startswith("kernelcache: ") for line in lines)
+
+
+def test_ctrl_c_ends_the_wait_for_a_silent_remote_after_the_job(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("KERNELCACHE_REMOTE", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", str(2 * TIMEOUT))
+        command = [*KERNELCACHE, "run", "--report", tmp_path / "r.json", "--", "sh", "-c", "echo $$; exit 7"]
+        with started(command) as process:
+            job = number_from(process)
+            wait_until(lambda: not os.path.exists(f"/proc/{job}"))
+            to_the_group(process, signal.SIGINT)
+            said = process.communicate(timeout=TIMEOUT)[1]
+    assert process.returncode == json.loads((tmp_path / "r.json").read_text())["status"] == 7
+    assert b"0 hits" in said
+    assert b"Traceback" not in said
+
+
+def test_ctrl_c_while_a_job_waits_for_its_uploads_at_exit_prints_no_traceback(monkeypatch):
+    code = """
+import atexit, os, kernelcache as kc
+kc.Cache().insert(kc.Entry(kc.Key({}), b"kernel"))
+atexit.register(print, os.getpid(), flush=True)
+"""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("KERNELCACHE_REMOTE", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", str(2 * TIMEOUT))
+        with started([*RUN, sys.executable, "-c", code]) as process:
+            job = number_from(process)
+            # It sleeps in that wait, and not just once for the interpreter's lock.
+            states = (time.sleep(0.02) or stat(job)[0] for _ in itertools.count())
+            wait_until(lambda: set(itertools.islice(states, 10)) == {"S"})
+            to_the_group(process, signal.SIGINT)
+            wait_until(lambda: not os.path.exists(f"/proc/{job}"))
+            to_the_group(process, signal.SIGINT)
+            said = process.communicate(timeout=TIMEOUT)[1]
+    assert (process.returncode, b"Traceback" in said, b"owed" in said) == (0, False, True)
 
 
 # Starts a command as its script does, and presses Ctrl-C at the given function call after our first import.

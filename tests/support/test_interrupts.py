@@ -79,6 +79,19 @@ def test_a_wait_for_a_lock_can_be_interrupted_and_leaves_it_to_its_holder():
     assert interrupted(code) == (False, "")
 
 
+def test_a_wait_ends_for_an_interrupt_that_did_not_wake_it():
+    code = """
+    from kernelcache.support.locks import Flag
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        Flag().wait()
+    except KeyboardInterrupt:
+        print("true")
+    """
+    assert interrupted(code) == (True, "")
+
+
 @pytest.mark.parametrize(
     "step",
     ["function.submit(x).result()", "list(function.stream([x, x, x]))", "function.compile_async(x).result()"],

@@ -4,6 +4,7 @@ It is in the job's process group and cgroup, and bears its name and command line
 together selects it too. It also acts where `run` cannot: when that has been stopped, or killed.
 """
 
+import fcntl
 import gc
 import os
 import select
@@ -31,18 +32,22 @@ class Bystander:
         """Starts it. Raises OSError if it cannot."""
         run, descriptors = os.getpid(), list[int]()
         try:
-            descriptors += os.pipe()
-            descriptors += os.pipe()
-            requests, self._requests, self._answers, answers = descriptors
+            for _ in range(3):
+                descriptors += os.pipe()
+            requests, self._requests, self._answers, answers, lifeline, self._lifeline = descriptors
             # Python warns of a fork beside threads, whose locks the bystander never needs.
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 self.pid = os.fork()
             if not self.pid:
                 try:
+                    # The garbage is the parent's to finalize.
+                    gc.disable()
+                    _close_all_but(requests, answers, lifeline)
+                    _continue_when_closed(lifeline)
                     _Watch(run, command, requests, answers).keep()
                 finally:
                     os._exit(0)
-            descriptors = [requests, answers]
+            descriptors = [requests, answers, lifeline]
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -76,8 +81,8 @@ class Bystander:
             if not os.waitpid(self.pid, os.WNOHANG)[0]:
                 os.kill(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
-        os.close(self._requests)
-        os.close(self._answers)
+        for descriptor in (self._requests, self._answers, self._lifeline):
+            os.close(descriptor)
 
     def _tell(self, request: bytes) -> None:
         with suppress(BrokenPipeError):
@@ -94,9 +99,6 @@ class _Watch:
 
     def __init__(self, run: int, command: Sequence[str], requests: int, answers: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-        # The garbage is the parent's to finalize.
-        gc.disable()
-        _close_all_but(requests, answers)
         self._run, self._requests, self._answers = run, requests, answers
         self._job = 0
         self._title = _TITLE + b"".join(os.fsencode(word) + b"\0" for word in command)
@@ -180,6 +182,14 @@ def _is_readable(descriptor: int, seconds: float) -> bool:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     return bool(poll.poll(seconds * 1000))
+
+
+def _continue_when_closed(pipe: int) -> None:
+    """Has the kernel send SIGCONT when a pipe's writer dies, as a stopped bystander could not kill the job."""
+    with suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _close_all_but(*kept: int) -> None:
