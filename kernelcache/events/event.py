@@ -12,6 +12,7 @@ from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, logger, printable, warn_once
+from kernelcache.support.masking import masked
 
 if TYPE_CHECKING:
     from kernelcache.events import journal
@@ -53,7 +54,9 @@ class Events:
         elif event.outcome == RETRACED:
             inform(lambda: printable(f"{event.name} is retraced: {event.reason}"))
         if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("kernelcache: %s", printable(repr(event)))
+            logger.debug(
+                "kernelcache: %s", printable(repr(event._replace(name=masked(event.name), reason=masked(event.reason))))
+            )
         if event.role != KERNEL:
             return
         if event.tier == MEMORY:

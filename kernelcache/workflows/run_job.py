@@ -1,6 +1,5 @@
 """Runs a job under the cache, and makes, keeps and shares its report."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -14,12 +13,14 @@ from kernelcache.events.comparisons import NOT_COMPARED, VERIFY_VARIABLE, Compar
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
+from kernelcache.events.report_file import report_bytes
 from kernelcache.settings.folder import Folder, can_write, choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import log_to_stderr, warn
+from kernelcache.support.masking import masked
 from kernelcache.support.units import encodable
 from kernelcache.workflows.command import CannotStart, Finished, Observed, run_command
 from kernelcache.workflows.secrets import Masks
@@ -143,7 +144,7 @@ class _Reporter:
         counts, journal = observed.counts, observed.journal
         unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
         events = [*(self._with_reason(event, reasons) for event in journal.events()), *unfinished]
-        kept = within_the_limit(events)
+        kept = tuple(event._replace(name=masked(event.name)) for event in within_the_limit(events))
         totals = Totals(
             counts.disk_hits + counts.bundle_hits + counts.remote_hits,
             counts.misses + len(unfinished),
@@ -211,7 +212,7 @@ def may_be_a_report(path: str) -> bool:
 
 def _write(path: str, report: RunReport) -> str:
     """Writes a report's JSON, whole or not at all. Returns why it could not, or ""."""
-    data = f"{json.dumps(report.to_json(), indent=1)}\n".encode()
+    data = report_bytes(report, indent=1) + b"\n"
     try:
         if _is_a_stream(path):
             # Opened anew, these would have an offset of their own in a file that the shell has redirected them to.
