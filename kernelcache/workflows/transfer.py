@@ -135,7 +135,7 @@ class RemoteEntries:
         shared_runs.trim(self.client)
 
     def push(
-        self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None, *, repair: bool = True
+        self, store: Store, ids: list[str], read: Callable[[str], Record | None] | None = None, *, repair: bool = False
     ) -> Copied:
         """Uploads the entries of the store that the remote lacks, and replaces those that show a fault.
 
