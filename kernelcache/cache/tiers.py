@@ -76,8 +76,10 @@ class Tiers:
 
     def send_owed(self) -> None:
         """Begins to send the uploads that earlier processes left owed. It does that once until `close`."""
-        if not self._has_sent_owed and self.folder and (self.folder.network or self.settings.remote):
-            self._has_sent_owed = True
+        if self._has_sent_owed:
+            return
+        self._has_sent_owed = True
+        if self.folder and (self.folder.network or self.settings.remote) and self.folder.may_owe():
             # The import fails where no file can be opened.
             with suppress(OSError):
                 due = [ledger.path for ledger in debts.ledgers_of(self.folder, self.settings) if ledger.is_due()]

@@ -20,6 +20,8 @@ else:
 
 # The subfolder for the files of a library that cannot write to its own folder.
 LIBRARY_FILES = "unpacked"
+# The subfolder that has a folder of debts for each remote.
+OWED = "owed"
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -65,6 +67,15 @@ class Folder(NamedTuple):
             return disk.f_bavail * disk.f_frsize < 1 << 20
         except OSError:
             return False
+
+    def may_owe(self) -> bool:
+        """Whether an upload to any remote may be owed. With none, this is all that a warm start pays to know it."""
+        owed = os.path.join(self.root, OWED)
+        try:
+            return any(os.listdir(os.path.join(owed, name)) for name in os.listdir(owed))
+        except OSError as error:
+            # One remote's folder may be closed to this user, and not another's.
+            return str(error.filename) != owed
 
     def make(self, *names: str) -> str:
         """Makes a subfolder of the root, and all above it, where missing."""

@@ -18,12 +18,11 @@ from kernelcache.entries.envelope import open_envelope
 from kernelcache.entries.record import Record
 from kernelcache.entries.signing import only_trusts
 from kernelcache.settings.address import Address
-from kernelcache.settings.folder import Folder
+from kernelcache.settings.folder import OWED, Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.files import abandoned_drafts, draft_in, is_same_file, open_file, try_to_lock
 
-_OWED = "owed"
 # A remote that says no may be full for a while, or the token may be wrong. One that keeps saying it means it.
 MAX_REFUSALS = 10
 # For a remote that is no longer used.
@@ -88,7 +87,7 @@ class Ledger:
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder = folder
         self._name = name
-        self.path = os.path.join(folder.root, _OWED, name)
+        self.path = os.path.join(folder.root, OWED, name)
         self._setbacks = os.path.join(self.path, _SETBACKS)
 
     def debts(self) -> list[Debt]:
@@ -107,13 +106,13 @@ class Ledger:
         with ExitStack() as stack:
             with suppress(OSError):
                 # A draft is locked from the start.
-                _, draft = stack.enter_context(draft_in(self._folder.make(_OWED, self._name)))
+                _, draft = stack.enter_context(draft_in(self._folder.make(OWED, self._name)))
                 self._folder.share(draft)
                 os.replace(draft, debt.path)
             yield
 
     def is_due(self) -> bool:
-        """Whether a job should send what is owed. With nothing owed, this is all that a warm start pays."""
+        """Whether a job should send what is owed."""
         # Whoever cannot remove a debt would send it in every job.
         if not any(map(_NAME.fullmatch, _names_in(self.path))) or not os.access(self.path, os.W_OK):
             return False
@@ -171,7 +170,7 @@ def count_in(path: str) -> int:
 
 def sweep(store: Store) -> None:
     """Ends the debts that are too old, or whose entries have left the store. Raises StoreFault as the store does."""
-    root = os.path.join(store.folder.root, _OWED)
+    root = os.path.join(store.folder.root, OWED)
     for path in (os.path.join(root, name) for name in _names_in(root)):
         abandoned_drafts(path, delete=True)
         for debt in _debts_in(path):

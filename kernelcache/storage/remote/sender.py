@@ -44,7 +44,7 @@ class Sender:
     ) -> None:
         """`report` takes the faults that are not refusals."""
         self.ledger = debts.ledger_for(folder, breaker.address, settings)
-        self._store = store_in(folder, user=self)
+        self._store = store_in(folder)
         self._is_own = breaker.address == folder.network
         self._breaker = breaker
         self._uploads = uploads

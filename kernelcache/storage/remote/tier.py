@@ -198,7 +198,7 @@ class RemoteTier:
             # Neither of these may hide the warning that it is dead, or be hidden by that.
             (self.place, type(fault).__name__) if isinstance(fault, TooSlow | Unsent) else self.place,
             f"{fault}. Going on without it for now; see KERNELCACHE_{'DIR' if self._is_own else 'REMOTE'}. "
-            "What it is owed is sent later, or by `kernelcache push`.",
+            "Uploads are tried again later, and `kernelcache push` sends what it lacks.",
         )
 
 
