@@ -1,8 +1,9 @@
 """Many jobs on a few small stores and on real remotes, while all that can go wrong does.
 
 Workers of this release and of 0.2.0 read, write, prune and clear, and are interrupted and killed. Meanwhile the remotes
-stall, die and return, and records are damaged in the stores and on the remotes. It fails on a wrong kernel, a call
-that raises, or a worker that crashes or hangs.
+stall, die and return, and records are damaged in the stores and on the remotes. Beside them, jobs under
+`kernelcache run` get signals while their remotes stop. It fails on a wrong kernel, a call that raises, a worker or a
+run that crashes or hangs, or an entry that a run compiled and its remote never got.
 """
 
 import argparse
@@ -23,6 +24,8 @@ from kernelcache.errors import KernelCacheError
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+from stress_runs import Runs  # noqa: E402
+
 from tests import servers  # noqa: E402
 from tests.proxy import Proxy  # noqa: E402
 
@@ -135,6 +138,8 @@ def stress(options, folder, stack):
     def calls(slots=slice(None)):
         return sum(tallies.total(name, slots) for name in ("right", "wrong", "failed"))
 
+    s3 = next((remote.server for remote in remotes if isinstance(remote.server, servers.S3)), None)
+    runs = Runs(options.remotes or ["folder"], folder, stack, options.seed, s3)
     supervisors = [start_workers(ROOT, plan, range(current))]
     try:
         if options.old_workers:
@@ -154,7 +159,7 @@ def stress(options, folder, stack):
         stop.touch()
         crashes = sum(each.wait() != 0 for each in supervisors)
 
-    counted, unsound = Counter(), 0
+    ran, counted, unsound = runs.finish(), Counter(), 0
     for store in stores:
         counts = json.loads(kernelcache("stats", "--json", "--dir", store, check=True).stdout)
         counted.update({name: counts[name] for name in COUNTERS})
@@ -165,9 +170,15 @@ def stress(options, folder, stack):
     for title, counts in (("Faults", faults), ("Counted by the stores", counted)):
         print(f"{title}: {', '.join(f'{count:,} {name}' for name, count in counts.items())}")
     print(f"Stores that `verify --fix` left unsound: {unsound}")
+    print(
+        f"{ran['runs']:,} runs ({ran['left owed']:,} left uploads owed), {ran['signals']:,} signals, "
+        f"{ran['outages']:,} outages: {ran['wrong']} wrong, {ran['failed']} failed, {ran['hung']} hung, "
+        f"{ran['compiled'] - ran['missing']:,} of {ran['compiled']:,} compiled entries in the remote"
+    )
     by_old = calls(slice(current, None))
     print(f"{calls():,} calls, {by_old:,} of them by 0.2.0: {wrong} wrong kernels, {failed} failed calls")
-    return calls() and not (wrong or failed or unsound)
+    bad_runs = sum(ran[name] for name in ("wrong", "failed", "hung", "missing"))
+    return calls() and ran["compiled"] and not (wrong or failed or unsound or bad_runs)
 
 
 def main():

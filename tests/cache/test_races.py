@@ -370,3 +370,4 @@ def test_the_stress_tool_finds_nothing():
     out, err = process.communicate(timeout=200)
     assert process.returncode == 0, out + err
     assert "0 wrong kernels, 0 failed calls" in out
+    assert "0 wrong, 0 failed, 0 hung" in out
