@@ -2,7 +2,11 @@
 
 import os
 import resource
+import threading
 import zipfile
+import zlib
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import msgpack
@@ -10,13 +14,15 @@ import pytest
 import xxhash
 
 import kernelcache as kc
+from kernelcache.entries.run_entries import list_key
 from kernelcache.events import report_file
 from kernelcache.integrations.launcher import arguments
 from kernelcache.integrations.launcher.command import Uncacheable
+from kernelcache.workflows import shared_runs
 from tests import processes
 from tests.artifacts import entries_in, entry, key, packed, write_bundle
 from tests.server.pages import event, report
-from tests.servers import Service
+from tests.servers import Service, connect
 
 # What a process may take beyond what it has once it has started.
 SPARE_BYTES, SPARE_SECONDS = 200 << 20, 20
@@ -154,6 +160,47 @@ def test_a_report_past_a_limit_is_refused(folder, tmp_path):
     refusals = capped(code, *(tmp_path / f"{len(cause)}.json" for cause in causes))[0]
     for refusal, cause in zip(refusals, causes, strict=True):
         assert cause in refusal
+
+
+def test_records_reports_and_lists_in_a_remote_are_held_to_the_limits(folder, tmp_path, monkeypatch):
+    remote = connect(url := str(tmp_path / "remote"))
+    for number, (header, _) in enumerate(bad_headers()):
+        remote.put(key(number).id, record_with(header))
+    crowded = zlib.compress(b"[" + b"{}," * 10_000_000 + b"0]", 1)
+    for each in (
+        entry("sound"),
+        replace(shared_runs.entry_for(report("crowded")), binary=crowded),
+        replace(shared_runs.entry_for(report("long")), binary=bytes(250 << 20)),
+        kc.Entry(list_key("job", "any"), array_of(b"\x80", 1_000_000), role="memo"),
+    ):
+        remote.put(each.id, packed(each))
+    monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
+    code = """
+        assert "1,000,000 items" in refusal("report", "--remote", "crowded")
+        assert "64 MiB" in refusal("report", "--remote", "long")
+        assert "no list" in CliRunner().invoke(main, ["pull", "--job", "job"], catch_exceptions=False).output
+        rows = json.loads(CliRunner().invoke(main, ["ls", "--remote", "--json"], catch_exceptions=False).stdout)
+        print(json.dumps(sorted(row["name"] for row in rows)))
+    """
+    assert capped(code)[0] == ["", "", "", "sound"]
+
+
+def test_a_listing_past_the_limits_is_a_fault_of_the_remote():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200), self.send_header("kernelcache-format", "2"), self.end_headers()
+            self.wfile.write(bodies.pop())
+
+    bodies = [b"[" * 100 + b" " * 1000, b"[" + b"{}," * 10_000_000 + b"0]"]
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        code = 'print(json.dumps([refusal("ls", "--remote", sys.argv[1]) for _ in range(2)]))'
+        try:
+            refusals = capped(code, f"http://127.0.0.1:{server.server_port}")[0]
+        finally:
+            server.shutdown()
+    assert ("items" in refusals[0], "levels" in refusals[1]) == (True, True)
 
 
 def test_masking_takes_time_in_proportion_to_the_text():

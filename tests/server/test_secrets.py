@@ -63,7 +63,7 @@ def test_the_log_and_a_strict_miss_hide_them(folder, caplog):
     kc.Cache().insert(OLD)
     with pytest.raises(kc.CacheMissError) as refused:
         compile_in(kc.Cache(strict=True))
-    with caplog.at_level(logging.INFO, "kernelcache"):
+    with caplog.at_level(logging.DEBUG, "kernelcache"):
         compile_in(kc.Cache())
         kc.Cache().bypass("it has -DHF_TOKEN=hunter2", name="other")
     for text in (str(refused.value), caplog.text):
