@@ -18,11 +18,13 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 TRIAL = Path(__file__).with_name("torch_trial.py")
@@ -37,9 +39,17 @@ def trial(folder, options, *words, variables=None):
     # Probing the instruction sets would take most of each trial's time.
     environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
     command = [sys.executable, TRIAL, results, options.without, *words]
-    finished = subprocess.run(command, env=environment | (variables or {}), cwd=results.parent, capture_output=True)
-    if finished.returncode and not variables:
-        sys.exit(finished.stderr.decode())
+    # Some settings make torch start a process that outlives its fork. It would hold a pipe open, and is ended here.
+    with (log := results.with_name("log")).open("wb") as output:
+        place = {"env": environment | (variables or {}), "cwd": results.parent, "process_group": 0}
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **place)
+    try:
+        status = process.wait()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    if status and not variables:
+        sys.exit(log.read_text(errors="replace"))
     return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
 
 
