@@ -9,17 +9,33 @@ from kernelcache.support.blob import CHUNK_BYTES, MAX_IN_MEMORY, Blob, Chunk, St
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
+    import hashlib
+
     import zstandard
 else:
+    hashlib = late("hashlib")
     zstandard = late("zstandard")
 
 _LEVEL = 3
 # A frame chooses how much memory its reader needs. Ours ask for 2 MiB.
 _MAX_WINDOW_BYTES = 32 << 20
+# Every zstd reader passes over a frame that starts so.
+_SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18"
 
 
-def compress(content: Stream) -> Iterator[bytes]:
-    """Yields one frame that holds the content."""
+def compress(content: Stream, least: int = 0) -> Iterator[bytes]:
+    """Yields one frame that holds the content, and then filler if that is shorter than `least` bytes."""
+    for chunk in _frame_of(content):
+        least -= len(chunk)
+        yield chunk
+    if least > 0:
+        # Noise, so that it keeps its size in a bundle that another tool compresses.
+        noise = hashlib.shake_128().digest(CHUNK_BYTES)
+        yield _SKIPPABLE_FRAME + least.to_bytes(4, "little")
+        yield from (noise[:left] for left in range(least, 0, -CHUNK_BYTES))
+
+
+def _frame_of(content: Stream) -> Iterator[bytes]:
     frame = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True).compressobj(size=len(content))
     try:
         for chunk in content.chunks():

@@ -24,6 +24,7 @@ from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
+from kernelcache.support.units import format_size
 from kernelcache.support.unpacking import OverLimit, check_shape, unpack
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ else:
 # Of all of an entry's files together, unpacked.
 MAX_ENTRY_BYTES = 8 << 30
 ENTRY_LIMIT = "8 GiB"
+# A record unpacks to at most this much, and this many times its own size.
+_UNPACKED_BYTES, _UNPACKED_RATIO = 256 << 20, 50
 # A header is read into memory, so this bounds what one damaged or foreign file can claim.
 MAX_HEADER_BYTES = {2: 256 << 20, 1: 1 << 30}
 # With room for the header, and for files that compression makes a little longer.
@@ -65,7 +68,8 @@ def encode(entry: Entry, scratch: Scratch = None) -> Record:
     files, checksum, listed = Spool(MAX_RECORD_BYTES, scratch), xxhash.xxh3_128(), []
     for name, content in contents_of(entry).items():
         stream, stored = as_stream(content), 0
-        for chunk in compression.compress(stream) if is_packed else stream.chunks():
+        least = len(stream) // _UNPACKED_RATIO if size > _UNPACKED_BYTES else 0
+        for chunk in compression.compress(stream, least) if is_packed else stream.chunks():
             files.write(chunk)
             checksum.update(chunk)
             stored += len(chunk)
@@ -146,6 +150,14 @@ def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
     return Record(entry, data, envelope.version)
 
 
+def check_unpacked_size(unpacked: int, packed: int) -> None:
+    """Raises DamagedRecord if an entry's files are too large, at all or for the bytes that they came in."""
+    if unpacked > MAX_ENTRY_BYTES:
+        raise DamagedRecord(f"it would unpack to more than the limit of {ENTRY_LIMIT} on an entry")
+    if unpacked > (limit := _UNPACKED_BYTES + _UNPACKED_RATIO * packed):
+        raise DamagedRecord(f"it would unpack to over the limit of {format_size(limit)} for a record of its size")
+
+
 def malformed(error: Exception) -> DamagedRecord:
     """Makes the error for a record that has raised one of MALFORMED."""
     if isinstance(error, OverLimit):
@@ -185,8 +197,7 @@ def _contents(header: Mapping[str, Any], data: Blob, start: int) -> dict[str, Co
             raise ValueError("a plain file has two sizes")
         spans[name] = (end, end + stored, size)
         end, unpacked = end + stored, unpacked + size
-    if unpacked > MAX_ENTRY_BYTES:
-        raise DamagedRecord(f"it would unpack to more than the limit of {ENTRY_LIMIT} on an entry")
+    check_unpacked_size(unpacked, len(data))
     if end != len(data):
         raise ValueError("its length is wrong")
     if checksum_of(data, start) != header["checksum"]:

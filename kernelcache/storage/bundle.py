@@ -14,11 +14,11 @@ from typing import IO, TYPE_CHECKING, Any
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import Entry
+from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import MAX_RECORD_BYTES, Record, decode
+from kernelcache.entries.record import MAX_RECORD_BYTES, Record, check_unpacked_size, decode
 from kernelcache.entries.signing import Keys
 from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import ArgumentError, BundleError, DamagedRecord, RefusedRecord, UnreadableRecord
@@ -98,7 +98,11 @@ class Bundle:
         # zipfile alone has a dozen ways to fail on damaged input.
         except Exception as error:
             raise DamagedRecord(f"it cannot be read ({cause_of(error)})") from None
-        return decode(data, entry_id, self._signing_key)
+        record = decode(data, entry_id, self._signing_key)
+        if not self._table:
+            # Another tool may have compressed the record once more.
+            check_unpacked_size(size_of(record.entry), len(self._bytes))
+        return record
 
     def records(self, entry_ids: Iterable[str] | None = None) -> Iterator[Record]:
         """Yields these records, or all. Raises BundleError at the first that is damaged."""
