@@ -17,12 +17,12 @@ _MOST_SOUGHT = 100
 _NO, _PERHAPS, _LIKELY, _SURELY = range(4)
 _HINTS = ("tok", "key", "secret", "pass", "pwd", "cred", "auth", "bearer", "cookie", "_pat", "_sas", "sig", "_dsn")
 _SURE_NAME = (
-    r"secret|passw(?:or)?d|passphrase|credential|(?:^|_)(?:creds?|authorization|bearer)(?:_|$)|_pwd$"
+    r"secret|passw(?:or)?d|passphrase|passcode|credential|(?:^|_)(?:creds?|authorization|bearer)(?:_|$)|_pwd$"
     r"|(?:^|_)(?:db|user|admin|redis|proxy)_?pass$"
     r"|(?:api|access|auth|private|signing|licen[cs]e|encryption|account|session|refresh|(?:^|_)(?:hf|hub|github|gh|ssh))"
     r"_?(?:token|key)"
 )
-_LIKELY_NAME = r"token(?:_?\d+)?$|(?:^|_)auth$"
+_LIKELY_NAME = r"(?<!per_)token(?:_?\d+)?$|(?:^|_)auth$"
 # Only of a macro, a variable or an option.
 _LIKELY_IN_CAPITALS = r"(?:^|_)(?:key|pass|pwd)(?:_?\d+)?$|_(?:pat|sas|dsn)$"
 _POSSIBLE_NAME = r"token|key|(?:^|_)(?:tok|pass|pwd|auth|cookie|sig|pat|sas|dsn)(?:_|\d|$)"
@@ -33,13 +33,15 @@ _STRING = r'''(?:"""(?s:.{0,4096}?)"""|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'
 # C and Python join strings that follow each other.
 _STRINGS = rf"(?:u8|[LRbfru])?{_STRING}(?:(?:\s|\\\n){{1,200}}+{_STRING})*+"
 # As a shell reads one, but for the comma or the semicolon that follows it in a sentence.
-_WORD = rf"(?:{_STRING}|[^\s,;]|[,;](?=\S))++"
+_WORD = rf"(?:{_STRING}|\\\S|[^\s,;]|[,;](?=\S))++"
 _ATOM = r"[\w+/.~@$%^!#-]{1,4096}+=?+=?+"
 # What stands between a name and its value, and the value, in each place where one is given.
 _IN_AN_OPTION_LINE = rf"=((?:{_WORD}|[ \t,;]++(?![-(\s])(?=.))++)"
 _IN_AN_OPTION = rf"=(?!=)({_WORD})"
+_IN_A_QUOTED_OPTION = r"=((?:[^{0}\\\n]|\\.)++)(?={0}(?:[\s,)\]]|$))"
 _AS_THE_NEXT_ARGUMENT = rf"\s(?!-)({_WORD})"
 _IN_A_MACRO = rf"(?:[ \t]|\\\r?\n)++(\(?{_STRINGS}\)?|[^\s(]\S*+)"
+_ALREADY_HIDDEN = r"(?:=|\s++)\*\*\*(?:[\s,;]|$)"
 _IN_CODE = (
     rf"""(?:["']?\]?|\[\w*+\]|:[ \t]*+[\w.]++)[ \t]*+(?::?=|:|\{{)\s{{0,200}}+(?:[\w.:]*+\(\s{{0,200}}+)?({_STRINGS})"""
     rf"""|=(?:\\["'])?({_ATOM})(?![(\[])"""
@@ -50,9 +52,12 @@ _IN_CODE = (
 # Values that say nothing of a secret: switches, types, and what follows the colon of an `if`.
 _HARMLESS = (
     r"(?i)[01]?|true|false|none|null|on|off|bool|int|float|double|half|str|constexpr|(?:tl|torch|np|jnp)\.\w+|__nv_\w+"
-    r"|pass|break|continue|return|\*?(?:[iuf]|fp|bf|u?int|b?float)\d{1,2}(?:_t|_?e\dm?\d?[a-z]*\d*|\[.*\].*)?"
+    r"|pass|break|continue|return|\*?(?:[iuf]|fp|bf|u?int|b?float)\d{1,2}(?:_t|x\d+|_?e\dm?\d?[a-z]*\d*|\[.*\].*)?"
+    r"|(?:unsigned )?(?:char|short|int|long|long long)|unsigned"
 )
-_SMALL_NUMBER = r"-?\d{1,6}(?:\.\d+)?[fuUL]*|\d{1,4}(?:x\d{1,4})+"
+_MAX_HARMLESS = 200
+# Sizes, factors and bit masks.
+_PLAIN_NUMBER = r"(?i)(?:-?\d{1,7}(?:\.\d+)?(?:e[+-]?\d\d?)?|0x[0178f]{1,16})[ful]*|\d{1,4}(?:x\d{1,4})+"
 # A letter after a digit, or a long run. Identifiers such as tokens_1d and CacheModifiedInputIterator are neither.
 _RANDOM = r"(?<!_)\d[A-Za-z]|(?<![A-Za-z0-9])(?!(?:[A-Z][a-z]{2,}+)++\b)[A-Za-z0-9]{20}"
 
@@ -71,6 +76,8 @@ _SHAPES = (
     ("Basic ", r"Authorization\W{1,4}Basic ([\w+/=]{8,}+)"),
     ("://", r"""://[^\s/:@"']*+:([^\s/"']{1,500})@"""),
     ("://", r"""://([^\s/:@"']{16,500}+)@"""),
+    ("Signature=", r"[?&](?:X-[A-Za-z]{3,4}-)?Signature=([\w%+/=~-]{8,}+)"),
+    ("hooks.slack", r"hooks\.slack\.com/services/([\w/]{8,}+)"),
     ("PRIVATE KEY", r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(.*?)(?:-----END |\Z)"),
 )
 
@@ -137,7 +144,7 @@ def _hinted_names(text: str) -> list[tuple[int, int]]:
 def _secret_after(text: str, name_start: int, name_end: int) -> tuple[int, int] | None:
     """Finds the value that a name is given, if it looks like a secret."""
     name, before = text[name_start:name_end], text[max(name_start - _MAX_NAME, 0) : name_start]
-    if (certainty := _certainty(name)) == _NO:
+    if (certainty := _certainty(name)) == _NO or re.compile(_ALREADY_HIDDEN).match(text, name_end):
         return None
     if before.rstrip().endswith("define"):
         form = _IN_A_MACRO
@@ -146,14 +153,14 @@ def _secret_after(text: str, name_start: int, name_end: int) -> tuple[int, int] 
     elif name.startswith("-"):
         # A key part has one option on each line, whose value may hold spaces.
         form = _IN_AN_OPTION_LINE if before[-1:] in ("", "\n") else _IN_AN_OPTION
+        if before.endswith(("'", '"')):
+            form = f"{_IN_A_QUOTED_OPTION.format(before[-1])}|{form}"
         form += f"|{_AS_THE_NEXT_ARGUMENT}" if name.startswith("--") else ""
     else:
         form = f"{_IN_AN_OPTION}|{_IN_CODE}" if name.isupper() or certainty == _SURELY else _IN_CODE
     if not (value := re.compile(form).match(text, name_end)):
         return None
     start, end = value.span(value.lastindex or 0)
-    if re.match(r"\*\*\*(?:[\s,;]|$)", text[start : start + 4]):
-        return None
     # Code such as `api_key = other` names a value, and does not give it.
     return (start, end) if _fits(text[start:end], _PERHAPS if value.lastgroup else certainty) else None
 
@@ -166,11 +173,11 @@ def _is_secret(name: str, value: str) -> bool:
 
 def _fits(value: str, certainty: int, *, is_whole: bool = False) -> bool:
     """Whether a value looks enough like a secret for a name of this certainty."""
-    if re.fullmatch(_HARMLESS, value := _bare(value)):
+    if len(value := _bare(value)) <= _MAX_HARMLESS and re.fullmatch(_HARMLESS, value):
         return False
     if certainty == _SURELY:
         return True
-    if re.fullmatch(_SMALL_NUMBER, value) or (is_whole and value.startswith("xxh3:")):
+    if re.fullmatch(_PLAIN_NUMBER, value) or (is_whole and value.startswith("xxh3:")):
         return False
     return certainty == _LIKELY or bool(re.fullmatch(r"[\w+/.~@$%^!#=-]{8,}", value) and re.search(_RANDOM, value))
 
