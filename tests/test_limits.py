@@ -1,5 +1,6 @@
 """Small inputs that would unpack to gigabytes, or take for ever, are refused under a cap on memory and CPU time."""
 
+import hashlib
 import os
 import resource
 import threading
@@ -8,16 +9,21 @@ import zlib
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import pytest
 import xxhash
+import zstandard
 
 import kernelcache as kc
+from kernelcache.entries import record
+from kernelcache.entries.envelope import open_envelope
 from kernelcache.entries.run_entries import list_key
 from kernelcache.events import report_file
 from kernelcache.integrations.launcher import arguments
 from kernelcache.integrations.launcher.command import Uncacheable
+from kernelcache.support.blob import Blob
 from kernelcache.workflows import shared_runs
 from tests import processes
 from tests.artifacts import entries_in, entry, key, packed, write_bundle
@@ -108,6 +114,32 @@ def test_a_bundle_past_a_limit_costs_a_job_one_warning(folder, tmp_path):
         assert cause in warning
 
 
+def unfilled(stored, monkeypatch):
+    """The record of an entry, as a writer that knows no limit on unpacking makes it."""
+    with monkeypatch.context() as patch:
+        patch.setattr(record, "_UNPACKED_BYTES", record.MAX_ENTRY_BYTES)
+        return packed(stored)
+
+
+def test_a_small_record_does_not_unpack_to_much_but_a_real_entry_of_zeros_is_kept(folder, tmp_path, monkeypatch):
+    zeros = kc.Entry(key("a"), bytes(300 << 20))
+    small, filled = unfilled(zeros, monkeypatch), packed(zeros)
+    connect(tmp_path / "small").put(ID, small)
+    # A bundle's compression must not multiply the record's.
+    with monkeypatch.context() as patch:
+        patch.setattr(hashlib, "shake_128", lambda: SimpleNamespace(digest=bytes))
+        bundle_with(tmp_path / "twice.kcb", packed(zeros))
+    bundle_with(tmp_path / "filled.kcb", filled)
+    code = """
+        key, place = kc.Key({"source": "a"}, "sm_90", "nvrtc 13.0.88"), sys.argv[1]
+        for number, tier in enumerate([{"remote": f"{place}/small"}, {"bundles": f"{place}/twice.kcb"}]):
+            assert kc.Cache(f"{place}/{number}", **tier).get_or_compile(key, lambda: b"built").binary == b"built"
+        kc.Cache(bundles=f"{place}/filled.kcb").get(key).write_to(os.devnull)
+    """
+    assert capped(code, tmp_path)[1].count("would unpack to over the limit") == 2
+    assert zstandard.decompress(filled[open_envelope(Blob(filled)).end :]) == zeros.binary
+
+
 def test_the_service_refuses_a_record_past_a_limit(tmp_path):
     def peak():
         return int(Path(f"/proc/{service.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
@@ -179,7 +211,7 @@ def test_records_reports_and_lists_in_a_remote_are_held_to_the_limits(folder, tm
     code = """
         assert "1,000,000 items" in refusal("report", "--remote", "crowded")
         assert "64 MiB" in refusal("report", "--remote", "long")
-        assert "no list" in CliRunner().invoke(main, ["pull", "--job", "job"], catch_exceptions=False).output
+        assert "100,001 items" in CliRunner().invoke(main, ["pull", "--job", "job"], catch_exceptions=False).output
         rows = json.loads(CliRunner().invoke(main, ["ls", "--remote", "--json"], catch_exceptions=False).stdout)
         print(json.dumps(sorted(row["name"] for row in rows)))
     """
@@ -208,6 +240,8 @@ def test_masking_takes_time_in_proportion_to_the_text():
         from kernelcache.support.masking import masked
         for piece in ("key=", "token", "TOKEN=(", 'key="', "-DTOKEN= ", "://a:", "eyJ-", "sk-", "key=1.", 'key=\"\"\"'):
             masked(piece * 20_000)
+        for piece in ("SECRET=i8[]", "TOKEN=***,", chr(92) + '"'):
+            masked("TOKEN=" + piece * 30_000)
         print(json.dumps(masked("key " * 50_000 + "SECRET=hunter2")[-10:]))
     """
     assert capped(code)[0] == "SECRET=***"

@@ -20,8 +20,10 @@ from kernelcache.entries.run_entries import is_job_list, list_key
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Remote
+from kernelcache.support.log import warn_once
 from kernelcache.support.threads import Pool
-from kernelcache.support.unpacking import unpack
+from kernelcache.support.units import format_size
+from kernelcache.support.unpacking import OverLimit, unpack
 
 MAX_USES = 20_000
 # A list that is larger than any that is written here is neither fetched nor unpacked.
@@ -132,13 +134,22 @@ def read_all(remote: Remote, entry_ids: Iterable[str]) -> dict[str, Sequence[Use
 
 
 def _read(remote: Remote, entry_id: str) -> JobList | None:
-    with suppress(DamagedRecord, *MALFORMED), progress.at_most(_MAX_BYTES):
-        if (data := remote.get(entry_id, use=False)) is not None:
-            entry, now = decode(data, entry_id).entry, time.time()
-            if size_of(entry) <= _MAX_BYTES:
-                uses = [_parsed(row, now) for row in unpack(entry.binary, _MAX_ITEMS)]
-                return JobList(entry.key.sibling, uses, entry.created)
+    # Damage passes in silence: on a bucket mount, a list that another node is writing looks damaged.
+    with suppress(DamagedRecord, *MALFORMED):
+        try:
+            with progress.at_most(_MAX_BYTES):
+                data = remote.get(entry_id, use=False)
+            return None if data is None else _list_in(decode(data, entry_id).entry)
+        except (progress.Oversized, OverLimit) as error:
+            warn_once((str(remote.address), JOB_LIST), f"a job's list in {remote.address} is ignored, as {error}.")
     return None
+
+
+def _list_in(entry: Entry) -> JobList:
+    if size_of(entry) > _MAX_BYTES:
+        raise OverLimit(f"it is over the limit of {format_size(_MAX_BYTES)}")
+    now = time.time()
+    return JobList(entry.key.sibling, [_parsed(row, now) for row in unpack(entry.binary, _MAX_ITEMS)], entry.created)
 
 
 def _parsed(row: tuple[bytes, int, float, bool], now: float) -> Use:

@@ -6,25 +6,38 @@ reads its Progress.
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Chunk
+from kernelcache.support.locks import Flag
+from kernelcache.support.threads import in_background
 from kernelcache.support.units import format_size
 
 # Bytes are sent, and read from a mount, in pieces of this size, so that a narrow link shows progress too.
 PIECE_BYTES = 64 << 10
 # In timeouts: what any call may last, the most that `allow` adds to that, and the most that a declared size adds.
-GRACE_TIMEOUTS, _MAX_ALLOWED_TIMEOUTS, MAX_EARNED_TIMEOUTS = 5, 15, 600
+GRACE_TIMEOUTS, _MAX_ALLOWED_TIMEOUTS, _MAX_EARNED_TIMEOUTS = 5, 15, 600
 # So many declared bytes earn a call one more timeout.
 _BYTES_A_TIMEOUT = 10_000
+
+# A listing declares no size. So many entries earn it one more timeout, and it has no more than the second number.
+_LISTED_A_TIMEOUT, MAX_LISTED = 2500, 2_000_000
+_CHECK_SECONDS = 0.1
+
+T = TypeVar("T")
 
 _this_thread = threading.local()
 
 
 class Abandoned(OSError):
     """Nobody waits for this transfer any more."""
+
+
+class Oversized(DamagedRecord):
+    """A download declares more bytes than its reader takes."""
 
 
 class Progress:
@@ -73,7 +86,7 @@ class Progress:
         The time for a declared size is earned as its bytes arrive. So a call that would overrun it ends early.
         """
         arrived = min(self.bytes / self.expected_bytes, 1.0) if self.expected_bytes else 0.0
-        earned = arrived * min(self.expected_bytes / _BYTES_A_TIMEOUT, MAX_EARNED_TIMEOUTS)
+        earned = arrived * min(self.expected_bytes / _BYTES_A_TIMEOUT, _MAX_EARNED_TIMEOUTS)
         allowed = min(self._allowed_seconds, _MAX_ALLOWED_TIMEOUTS * timeout)
         # A timeout under a second asks for a near remote, not for a wider link.
         return GRACE_TIMEOUTS * timeout + earned * max(timeout, 1.0) + allowed + self.extra_seconds
@@ -105,6 +118,27 @@ class _Deadline(Progress):
             raise OSError(f"it {self.shortfall(lasted)} (KERNELCACHE_REMOTE_TIMEOUT)")
 
 
+class Listing(_Deadline):
+    """Ends a listing that brings too few new entries for the time that it takes, or too many."""
+
+    # How many different entries it has brought. Whoever lists keeps this up.
+    entries = 0
+
+    def check(self) -> None:
+        """Raises OSError if the listing is to end."""
+        if self.entries > MAX_LISTED:
+            raise OSError(f"its listing is over the limit of {MAX_LISTED:,} entries")
+        super().check()
+
+    def seconds_justified(self, timeout: float) -> float:
+        """Returns how long the listing may have lasted by now."""
+        return (GRACE_TIMEOUTS + self.entries / _LISTED_A_TIMEOUT) * timeout + self.extra_seconds
+
+    def shortfall(self, seconds: float) -> str:
+        """Says how far the listing had come."""
+        return f"had not ended a listing after {seconds:.1f} s, with {self.entries:,} entries so far"
+
+
 class _SizeLimit(Progress):
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -113,7 +147,7 @@ class _SizeLimit(Progress):
     def expect(self, size: int) -> None:
         super().expect(size)
         if self.expected_bytes > self._limit:
-            raise DamagedRecord(f"it is over the limit of {format_size(self._limit)}")
+            raise Oversized(f"it is over the limit of {format_size(self._limit)}")
 
 
 def bounded(timeout: float) -> AbstractContextManager[None]:
@@ -122,7 +156,7 @@ def bounded(timeout: float) -> AbstractContextManager[None]:
 
 
 def at_most(size: int) -> AbstractContextManager[None]:
-    """Has a download raise DamagedRecord as soon as it declares more bytes than this."""
+    """Has a download raise Oversized as soon as it declares more bytes than this."""
     return _SizeLimit(size).watching()
 
 
@@ -168,6 +202,32 @@ def watched(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             yield chunk
 
     return passing()
+
+
+def aside(work: Callable[[], T]) -> T:
+    """Runs `work` on another thread, and leaves it there once this thread's call is to end.
+
+    It is for a library call that may never return.
+    """
+    watchers, done = _watchers(), Flag()
+    answers: list[T] = []
+    errors: list[BaseException] = []
+
+    def watched_work() -> None:
+        _this_thread.watchers = watchers
+        try:
+            answers.append(work())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    if not in_background(watched_work, "remote"):
+        return work()
+    while not done.wait(_CHECK_SECONDS):
+        check()
+    if errors:
+        raise errors[0]
+    return answers[0]
 
 
 def _watchers() -> tuple[Progress, ...]:

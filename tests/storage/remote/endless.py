@@ -30,6 +30,18 @@ class Endless(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
+class Answering(Endless):
+    """Sends the next of `answers` for each request."""
+
+    def __init__(self, answers):
+        super().__init__(b"", answers, None)
+
+    def finish_request(self, request, _):
+        with suppress(OSError):
+            while request.recv(65536) and not self.is_over:
+                request.sendall(next(self.repeated))
+
+
 class _Handler(socketserver.BaseRequestHandler):
     def handle(self):
         server = self.server

@@ -1,5 +1,6 @@
 """No remote holds a job, or a command, for longer than the size that it has declared justifies."""
 
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ import kernelcache as kc
 from kernelcache.entries.envelope import enclose
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import parse_address
-from kernelcache.storage.remote import job_lists, progress
+from kernelcache.storage.remote import backend, job_lists, progress
 from kernelcache.storage.remote.backend import RemoteFault, open_remote
 from kernelcache.storage.remote.progress import Progress
 from kernelcache.support.blob import Blob
@@ -19,7 +20,7 @@ from tests.artifacts import entry, key, noise, packed
 from tests.processes import run, wait_until
 from tests.proxy import Proxy
 from tests.servers import BUCKET, SECRET, connect
-from tests.storage.remote.endless import Endless
+from tests.storage.remote.endless import Answering, Endless
 from tests.storage.remote.mock_cloud import MockCloud
 
 FAST, SLOW = 200_000, 50
@@ -100,6 +101,7 @@ def test_a_job_compiles_and_ends_whatever_its_remote_sends(endless, folder, tmp_
 def test_a_request_that_nobody_watches_ends_itself_and_hangs_up(endless, monkeypatch):
     monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.05)
     monkeypatch.setattr(progress, "_MAX_ALLOWED_TIMEOUTS", 0.05)
+    monkeypatch.setattr(backend, "SOCKET_TIMEOUT_SECONDS", 0)
     requests = {
         "get": lambda remote: remote.get(key("a").id),
         "list": lambda remote: remote.list(key("a").id[:32]),
@@ -113,7 +115,7 @@ def test_a_request_that_nobody_watches_ends_itself_and_hangs_up(endless, monkeyp
     def attempt(case):
         server = endless(*ANSWERS[case[0]])
         with pytest.raises((RemoteFault, DamagedRecord)):
-            requests[case[1]](open_remote(parse_address(server.url), 10))
+            requests[case[1]](open_remote(parse_address(server.url), 0.5 if case[0] == "a bucket's error" else 10))
         wait_until(lambda: server.hang_ups)
 
     with ThreadPoolExecutor(len(cases)) as pool:
@@ -142,12 +144,12 @@ def test_a_record_with_no_length_earns_time_by_its_own_header(endless, node, mon
 
 
 def test_a_download_from_a_bucket_outlasts_its_first_request(monkeypatch):
-    monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.2)
+    monkeypatch.setattr(backend, "SOCKET_TIMEOUT_SECONDS", 0)
     data = packed(kc.Entry(key("a"), noise(1_000_000)))
     with MockCloud() as cloud, Proxy(cloud.server_port) as proxy:
         connect(cloud.url).put(key("a").id, data)
         proxy.bandwidth = len(data) / 3
-        assert connect(proxy.url(cloud.url)).get(key("a").id) == data
+        assert open_remote(parse_address(proxy.url(cloud.url)), 2).get(key("a").id).read() == data
     assert "range" in cloud.requests[-1].headers
 
 
@@ -162,9 +164,37 @@ def test_only_declared_bytes_earn_time_and_only_as_they_arrive(declared, arrived
     assert watch.seconds_justified(1.0) == pytest.approx(seconds)
 
 
-def test_a_jobs_list_that_is_too_long_is_not_fetched(endless):
+def test_a_jobs_list_that_is_too_long_is_not_fetched(endless, caplog):
     server = endless("http", answer() + start_of_record(50_000_000), b"x", FAST)
     assert job_lists.read_list(open_remote(parse_address(server.url), 10), "train", "sm_90") is None
+    assert "over the limit" in caplog.text
+
+
+def bucket_pages(names):
+    """Yields answers to a listing, each with one of the names or none, and each with more to come."""
+    for name in names:
+        row = f"<Key>kc-v2/shared/{name[:2]}/{name}.kce</Key><Size>1</Size><LastModified>1994-11-15T12:45:26Z"
+        row = f"<Contents>{row}</LastModified></Contents>" if name else ""
+        page = f"<ListBucketResult>{row}<NextContinuationToken>more</NextContinuationToken></ListBucketResult>"
+        yield answer(f"content-length: {len(page)}") + page.encode()
+
+
+def redis_pages(names):
+    """Yields the answer to EXISTS, and then answers to SCAN as `bucket_pages` does."""
+    yield b":0\r\n"
+    for name in names:
+        yield b"*2\r\n$1\r\n7\r\n" + (b"*1\r\n$32\r\n%b\r\n" % name[:32].encode() if name else b"*0\r\n")
+
+
+@pytest.mark.parametrize("kind_of_remote, pages", [("s3", bucket_pages), ("redis", redis_pages)])
+@pytest.mark.parametrize("rows", ["none", "the same", "ever new"])
+def test_a_command_gives_up_a_listing_that_never_ends(cli, folder, monkeypatch, kind_of_remote, pages, rows):
+    is_new = rows == "ever new"
+    monkeypatch.setattr(progress, *(("MAX_LISTED", 100) if is_new else ("GRACE_TIMEOUTS", 0.01)))
+    names = (key(number if is_new else "a").id * (rows != "none") for number in itertools.count())
+    with Answering(pages(names)) as server:
+        refusal = cli("ls", "--remote", URLS[kind_of_remote].format(server.place), status=1)
+    assert ("limit of 100" if is_new else "had not ended") in refusal
 
 
 def test_the_longest_list_of_a_job_is_still_read(tmp_path):

@@ -6,7 +6,7 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -43,7 +43,7 @@ _NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 # obstore counts the time to send a request as silence, so one with more bytes than this gets more time.
 _QUICKLY_SENT_BYTES, _SENDING_TIMEOUTS = 256 << 10, 12
 _PARTS_AT_ONCE = 4
-# A listing declares no size. It is allowed a second for each page of this many objects.
+# A job waits a second longer for a listing for each page of this many objects.
 _LISTED_A_SECOND = 1000
 # Not the job's own generator, which it may have seeded.
 _chance = random.SystemRandom()
@@ -82,12 +82,11 @@ class BucketRemote(Remote):
         """Returns a record, unchecked. A miss takes one request for each version."""
 
         def download(name: str) -> Blob | None:
-            ends = time.monotonic() + self._seconds_for("")
             if (found := self._open(name)) is None:
                 return None
             size = found.meta["size"]
             with progress.bounded(self.socket_timeout):
-                return receive(progress.watched(self._chunks(name, found, ends)), size, scratch)
+                return receive(progress.watched(self._chunks(name, found)), size, scratch)
 
         for version in VERSIONS:
             if (data := self.retrying(partial(download, object_name(entry_id, version)))) is not None:
@@ -97,9 +96,9 @@ class BucketRemote(Remote):
     def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
         """Returns some bytes of a record."""
 
-        def download() -> bytes:
+        def download(name: str) -> bytes:
             try:
-                found = self._open(object_name(entry_id, version), range=(start, stop))
+                found = self._open(name, range=(start, stop))
             except exceptions.BaseError as error:
                 # Some servers answer a range that starts at the very end with no bytes, which obstore rejects.
                 if status_of(error) == 416 or "Wanted range starting" in str(error):
@@ -109,9 +108,9 @@ class BucketRemote(Remote):
                 return b""
             with progress.bounded(self.socket_timeout):
                 progress.expect(stop - start)
-                return Blob.collect(progress.watched(map(bytes, found.stream(1))), stop - start).read()
+                return Blob.collect(progress.watched(self._chunks(name, found)), stop - start).read()
 
-        return self.retrying(download)
+        return self.retrying(partial(download, object_name(entry_id, version)))
 
     def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
         """Stores a record, and returns whether it did."""
@@ -120,9 +119,7 @@ class BucketRemote(Remote):
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
-        # A whole bucket may take any time.
-        with progress.bounded(self.socket_timeout) if prefix else nullcontext():
-            return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
+        return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
 
     def holds_version_1(self) -> bool:
         """Whether it has any record of format version 1. The others are not listed."""
@@ -184,6 +181,7 @@ class BucketRemote(Remote):
     def _new_store(self, purpose: str, configuration: dict[str, str]) -> Any:
         timeout = timedelta(seconds=self.socket_timeout)
         is_for_sending = purpose == "long uploads"
+        whole_request = timeout * (_SENDING_TIMEOUTS if is_for_sending else 1)
         if purpose == "single deletes" and self.address.scheme == "s3":
             configuration = configuration | {"disable_bulk_delete": "true"}
         return self.make_store(
@@ -192,9 +190,8 @@ class BucketRemote(Remote):
             client_options={
                 "allow_http": self.allows_http(configuration),
                 "connect_timeout": timeout,
-                "read_timeout": timeout * (_SENDING_TIMEOUTS if is_for_sending else 1),
-                # Only this one ends an error message that goes on for ever, which obstore reads by itself.
-                "timeout": timedelta(seconds=self._seconds_for(purpose)),
+                # obstore holds an error message in memory however long it is, so a request gets no longer than silence.
+                "timeout": whole_request,
             },
             # Only obstore can send one part of an upload again. Otherwise it would take seconds over a dead server.
             retry_config={
@@ -203,23 +200,21 @@ class BucketRemote(Remote):
             },
         )
 
-    def _seconds_for(self, purpose: str) -> float:
-        """Returns the longest that one whole request may take."""
-        earned = progress.MAX_EARNED_TIMEOUTS if purpose in ("long uploads", "long downloads") else 0
-        return (progress.GRACE_TIMEOUTS + earned) * self.socket_timeout
-
-    def _chunks(self, name: str, found: Any, ends: float) -> Iterator[bytes]:
-        """Yields an object's bytes. What is left when its first request `ends` comes with one that may take long."""
-        taken = 0
-        try:
-            for chunk in found.stream(1):
-                taken += len(chunk)
-                yield bytes(chunk)
-        except exceptions.BaseError:
-            if time.monotonic() < ends:
-                raise
-            rest = self.store("long downloads").get(name, options={"range": {"offset": taken}})
-            yield from map(bytes, rest.stream(1))
+    def _chunks(self, name: str, found: Any) -> Iterator[bytes]:
+        """Yields a download's bytes. When its request runs out of time while they come, another asks for the rest."""
+        position, stop = found.range
+        while position < stop:
+            start = position
+            try:
+                for chunk in found.stream(1):
+                    position += len(chunk)
+                    yield bytes(chunk)
+                return
+            except exceptions.BaseError as error:
+                if position == start or "TimedOut" not in str(error):
+                    raise
+            if position < stop:
+                found = self.store().get(name, options={"range": (position, stop)})
 
     def _open(self, name: str, **options: object) -> Any:
         """Starts a download, or returns None if the bucket has no such object."""
@@ -236,15 +231,23 @@ class BucketRemote(Remote):
         return self._open(name, head=True) is not None
 
     def _list(self, prefix: str, version: int) -> Collection[Listed]:
-        listed, root = [], _root(version)
-        for batch in self.store().list(root + prefix[:2]):
+        store, root, listing = self.store(), _root(version), progress.Listing(self.socket_timeout)
+
+        def read_pages() -> Collection[Listed]:
+            listed = {}
+            for batch in store.list(root + prefix[:2]):
+                progress.moved()
+                progress.allow(len(batch) / _LISTED_A_SECOND)
+                for found in batch:
+                    if entry_id := id_of(found["path"].removeprefix(root)):
+                        listed[entry_id] = Listed(entry_id, found["size"], found["last_modified"].timestamp(), version)
+                listing.entries = len(listed)
             progress.moved()
-            progress.allow(len(batch) / _LISTED_A_SECOND)
-            for found in batch:
-                if (entry_id := id_of(found["path"].removeprefix(root))) and entry_id.startswith(prefix):
-                    listed.append(Listed(entry_id, found["size"], found["last_modified"].timestamp(), version))
-        progress.moved()
-        return listed
+            return [each for each in listed.values() if each.id.startswith(prefix)]
+
+        # obstore does not return between pages that are empty.
+        with listing.watching():
+            return progress.aside(read_pages)
 
     def _put_whole(self, name: str, data: Blob, replace: bool) -> bool:
         store = self.store("long uploads" if len(data) > _QUICKLY_SENT_BYTES else "")

@@ -10,6 +10,7 @@ from redis.exceptions import ClusterDownError, RedisClusterException
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.settings.address import Address
+from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.redis_client import MAX_VALUE_BYTES, RedisClient
@@ -93,7 +94,12 @@ class RedisRemote(Remote):
 
     def _first_halves(self, version: int) -> set[str]:
         pattern = _place("", version)[0] + "[0-9a-f]" * HALF_ID
-        return {key[-HALF_ID:].decode() for key in self._client.hashes(pattern)}
+        halves, listing = set(), progress.Listing(self.socket_timeout)
+        with listing.watching():
+            for key in self._client.hashes(pattern):
+                halves.add(key[-HALF_ID:].decode())
+                listing.entries = len(halves)
+        return halves
 
 
 def _place(entry_id: str, version: int) -> tuple[str, str]:

@@ -21,6 +21,8 @@ from kernelcache.support.locks import Lock
 Command = tuple[object, ...]
 # Commands in one round trip.
 _BATCH = 500
+# Keys that the server looks at in one round trip of a listing. Most may be another program's.
+_SCANNED = 5000
 # redis-py fails a call that finds its pool full. Callers' threads bound the connections instead.
 _NO_LIMIT = 1 << 30
 # Redis's own limit on a value.
@@ -76,7 +78,7 @@ class RedisClient:
             self._client.exists(f"{pattern}{{a}}", f"{pattern}{{b}}")
         except ClusterCrossSlotError:
             self._join_cluster()
-        yield from self._client.scan_iter(match=pattern, count=_BATCH, _type="hash")
+        yield from self._client.scan_iter(match=pattern, count=_SCANNED, _type="hash")
 
     def _join_cluster(self) -> None:
         with self._joining:
