@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.errors import ArgumentError
+from kernelcache.settings.spelling import LIKE_OUR_NAME
 from kernelcache.support.files import open_plain_file
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
@@ -29,7 +30,8 @@ _MAX_BYTES = 1 << 20
 _MAX_MARKS, _MAX_KEY_PARTS = 50_000, 32
 _LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}"""
 # Most pyproject.toml files have nothing for us, and are then not parsed: importing the parser would slow every start.
-_OUR_TABLE = rb"""(?m)^[^#=\n]*tool["' \t]*\.["' \t]*kernelcache\b(?!-)|^[^#\w\n]*tool["' \t]*[\]=]"""
+_OUR_TABLE = rf"""(?m)^[^#=\n]*[.\[]["' \t]*+{LIKE_OUR_NAME}\b(?!-)|^[^#\w\n]*tool["' \t]*[\]=]""".encode()
+_LIKE_OWN_NAME = rf"\.?{LIKE_OUR_NAME}\.toml(\.txt)?"
 # A job may start in a data set's folder, which must not be listed whole.
 _NAMES_LISTED = 2000
 
@@ -75,7 +77,8 @@ def find_config() -> ConfigFile | None:
             return ConfigFile(named, True, fault=str(error))
         return _read(path, is_named=True) or ConfigFile(path, True, fault="it has no [tool.kernelcache] table")
     if found:
-        return _read(found, is_named=False)
+        # Its name or a file beside it may be why it is refused, so its folder is searched again.
+        return _config_in(os.path.dirname(found)) or _read(found, is_named=False)
     while folder:
         if config := _config_in(folder):
             return config
@@ -88,6 +91,8 @@ def _config_in(folder: str) -> ConfigFile | None:
         paths = (os.path.join(folder, name) for name in names)
         found = [config for path in paths if os.access(path, os.F_OK) and (config := _read(path, is_named=False))]
         found = [config for config in found if not config.is_foreign] or found[:1]
+        if found and os.path.basename(found[0].path).lower() not in (_OWN_NAME, _PROJECT_NAME):
+            return found[0]._replace(values=(), fault=f"its name is misspelt; rename it to {_OWN_NAME}")
         if len(found) > 1:
             return found[0]._replace(values=(), fault=f"{found[1].path} differs only in letter case; keep one of them")
         if found:
@@ -96,7 +101,7 @@ def _config_in(folder: str) -> ConfigFile | None:
 
 
 def _spellings_in(folder: str) -> Iterator[list[str]]:
-    """Yields a folder's names for a file of our own, in any letter case, and then those for a pyproject.toml."""
+    """Yields a folder's names for a file of our own, in any letter case, then for a pyproject.toml, then misspelt."""
     listed = None
     with suppress(OSError), os.scandir(folder) as entries:
         listed = [entry.name for entry in islice(entries, _NAMES_LISTED)]
@@ -107,6 +112,8 @@ def _spellings_in(folder: str) -> Iterator[list[str]]:
         stems = (in_camel_case.lower(), in_camel_case, in_camel_case.capitalize(), in_camel_case.upper())
         usual = (f"{stem}.{ending}" for stem in stems for ending in ("toml", "TOML", "Toml"))
         yield list(islice((each for each in usual if os.access(os.path.join(folder, each), os.F_OK)), 1))
+    others = {each for each in listed or () if ".toml" in each.lower() and each.lower() != _PROJECT_NAME}
+    yield sorted(each for each in others if re.fullmatch(_LIKE_OWN_NAME, each.lower()))
 
 
 def _read(path: str, *, is_named: bool) -> ConfigFile | None:
@@ -118,7 +125,7 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
         return None if is_shared and not is_named else config._replace(fault=cause_of(error))
     # Without its NULs, a file in UTF-16 can be searched too.
     letters = data.replace(b"\0", b"").lower()
-    if is_shared and not (b"kernelcache" in letters and re.search(_OUR_TABLE, letters)):
+    if is_shared and not (re.search(LIKE_OUR_NAME.encode(), letters) and re.search(_OUR_TABLE, letters)):
         return None
     try:
         if (values := _our_values(_parsed.get(data) or _parsed.insert(data, _parse(data)), is_shared)) is None:
@@ -163,6 +170,8 @@ def _contents_and_owners(path: str) -> tuple[bytes, set[int]]:
 
 def _our_values(document: dict[str, Any], is_shared: bool) -> list[tuple[str, Any]] | None:
     """A file of our own may have its keys at the top, or under the heading that they have in a pyproject.toml."""
+    if misspelt := next(_misspelt_tables(document, is_shared), None):
+        raise ArgumentError(f"[{misspelt[:100]}] is not a table of kernelcache; did you mean [tool.kernelcache]?")
     tables, others = [], []
     for key, value in document.items():
         if _is(key, "tool") and isinstance(value, dict):
@@ -178,6 +187,22 @@ def _our_values(document: dict[str, Any], is_shared: bool) -> list[tuple[str, An
     if is_shared:
         return values if tables else None
     return others + values
+
+
+def _misspelt_tables(document: dict[str, Any], is_shared: bool) -> Iterator[str]:
+    """Yields the headings that are like ours and are not read, such as tool.kernel-cache and tools.kernelcache."""
+    for key, table in document.items():
+        if not isinstance(table, dict):
+            continue
+        if _is_like_ours(key) and (is_shared or not _is(key, "kernelcache")):
+            yield key
+        for name, inner in table.items():
+            if isinstance(inner, dict) and _is_like_ours(name) and not (_is(key, "tool") and _is(name, "kernelcache")):
+                yield f"{key}.{name}"
+
+
+def _is_like_ours(key: str) -> bool:
+    return bool(re.fullmatch(LIKE_OUR_NAME, key.strip().lower()))
 
 
 def _is(key: str, name: str) -> bool:

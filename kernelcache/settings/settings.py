@@ -116,6 +116,19 @@ class Settings(NamedTuple):
 _OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
 _SECRETS = ("remote_token", "signing_key", "private_key")
 _KEYS = ("private_key", "trusted_keys")
+# What people write for a key, though it is not spelt like it.
+_OTHER_WORDS = {
+    "cache_dir": "directory",
+    "path": "directory",
+    "size": "max_size",
+    "url": "remote",
+    "remote_url": "remote",
+    "read_only": "remote_read_only",
+    "timeout": "remote_timeout",
+    "token": "remote_token",
+    "password": "remote_token",
+    "public_key": "trusted_keys",
+}
 _FAULTS_NAMED = 5
 # Of one value in a config file.
 _MAX_CHARACTERS = 4096
@@ -235,7 +248,7 @@ def _values_in(config: ConfigFile) -> dict[str, object]:
         if len(faults) == _FAULTS_NAMED:
             break
     if faults:
-        raise ArgumentError("; ".join(faults))
+        raise ArgumentError("; ".join(faults).replace("?; ", "? Also, "))
     return values
 
 
@@ -244,12 +257,12 @@ def _advice_on(unknown: str) -> str:
     spellings = {setting.variable.removeprefix("KERNELCACHE_").lower(): name for name, setting in SETTINGS.items()}
     spellings |= {name: name for name in SETTINGS}
     word = unknown.removeprefix("kernelcache_")
-    if (meant := spelling.closest(word, spellings)) in _SECRETS:
+    if (meant := spelling.closest(word, spellings | _OTHER_WORDS)) in _SECRETS:
         return f"a config file holds no secrets; set {SETTINGS[meant].variable}"
     if meant:
         return f"did you mean {meant}?"
     keys = {each: name for each, name in spellings.items() if name not in _SECRETS}
-    return f"the nearest is {spelling.closest(word, keys, likeness=0)}, of {', '.join(dict.fromkeys(keys.values()))}"
+    return f"the nearest is {spelling.closest(word, keys, likeness=0)} (the keys are {', '.join(sorted({*keys.values()}))})"
 
 
 def _from_file(name: str, value: object, path: str) -> object:

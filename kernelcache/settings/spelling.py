@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 else:
     difflib = late("difflib")
 
+# Matches our name in lower case, and its likely misspellings, such as kernel-cache and kernalcache.
+LIKE_OUR_NAME = r"k[ernals]{4,7}[-_ ]?c[aches]{3,5}"
 _PREFIX = "KERNELCACHE_"
 # Lower, and the variables that Kubernetes makes for a service called kernelcache would count as misspelt.
 _LIKENESS = 0.75
@@ -33,7 +35,7 @@ def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) 
     meanings |= {argument.upper(): variable for argument, variable in by_argument.items()}
     notices = []
     for name in sorted(name for name in os.environ if name[:1] in "Kk" and name not in known):
-        match = re.fullmatch(r"K[ERNAL]{4,6}_?C[ACHES]{3,5}_+(.+)", name.upper())
-        if match and (meant := closest(match[1], meanings)):
+        match = re.fullmatch(rf"{LIKE_OUR_NAME}_+(.+)", name.lower())
+        if match and (meant := closest(match[1].upper(), meanings)):
             notices.append(f"{name} is not a setting, and is ignored; did you mean {meant}?")
     return notices

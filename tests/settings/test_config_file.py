@@ -96,7 +96,9 @@ def test_the_file_holds_for_a_child_that_changes_directory(project, cli, monkeyp
         ("#" * (1 << 20) + "\n", "over the limit"),
         ("strict = false\n[tool.kernelcache]\nStrict = true", "strict is set twice"),
         ("[[tool.kernelcache]]", "not a table"),
-        ("[tool.kernelcach]\nstrict = true", "tool.kernelcach is not a key"),
+        ("[tool.kernelcach]\nstrict = true", "did you mean [tool.kernelcache]"),
+        ("[tool.other]\nstrict = true", "tool.other is not a key"),
+        ("token = 'hunter2'", "set KERNELCACHE_REMOTE_TOKEN"),
         ("bundles = true", "not a path"),
     ],
     ids=lambda text: text[:30],
@@ -117,6 +119,8 @@ def test_a_bad_file_stops_the_command_line_and_costs_a_job_a_warning(project, cl
         ("KERNELCACHE_BUNDLE", "did you mean bundles?"),
         ("trusted_key", "did you mean trusted_keys?"),
         ("trust", "the nearest is trusted_keys"),
+        ("remote_url", "did you mean remote?"),
+        ("size", "did you mean max_size?"),
     ],
 )
 def test_a_command_refuses_an_unknown_key_and_names_the_nearest(project, cli, typed, meant):
@@ -152,10 +156,19 @@ def test_a_refused_file_also_turns_off_a_bundle_that_the_program_adds(project):
     assert processes.run(code, path)[0] == 0
 
 
-def test_a_refused_file_holds_for_a_child_that_changes_directory(project, monkeypatch):
+@pytest.mark.parametrize(
+    ("names", "text"),
+    [
+        (["kernelcache.toml"], "trusted_keys ="),
+        (["kernel-cache.toml"], ""),
+        (["kernelcache.toml", "kernelcache.TOML"], ""),
+    ],
+)
+def test_a_refused_file_holds_for_a_child_that_changes_directory(project, monkeypatch, names, text):
     write_bundle(project / "a.kcb", [entry("bundled")])
     monkeypatch.setenv("KERNELCACHE_BUNDLES", str(project / "a.kcb"))
-    (project / "kernelcache.toml").write_text("trusted_keys =")
+    for name in names:
+        (project / name).write_text(text)
     assert processes.run("kc.install(); os.chdir('/'); print(int(key('bundled') in kc.Cache()))")[0] == 0
 
 
@@ -163,6 +176,36 @@ def test_two_files_that_differ_in_letter_case_are_refused(project, cli):
     for name in ("kernelcache.toml", "Kernelcache.toml"):
         (project / name).write_text("")
     assert "letter case" in cli("ls", status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "heading"),
+    [
+        ("pyproject.toml", "[tool.kernel-cache]"),
+        ("pyproject.toml", "[tool.Kernel_Cache]"),
+        ("pyproject.toml", "[tool.'kernel cache']"),
+        ("pyproject.toml", "[tool.kernalcache]"),
+        ("pyproject.toml", "[tools.kernelcache]"),
+        ("pyproject.toml", "[kernelcache]"),
+        ("pyproject.toml", "[tool.kernelcache]\n[tool.kernelcahce]"),
+        ("kernelcache.toml", "[kernel-cache]"),
+        ("kernel_cache.toml", ""),
+        (".kernelcache.toml", ""),
+        ("KernelCache.toml.txt", ""),
+    ],
+)
+def test_a_misspelt_table_or_file_is_refused(project, cli, name, heading):
+    (project / name).write_text(f"{heading}\nstrict = true", encoding="utf-8-sig")
+    assert ("[tool.kernelcache]" if heading else "rename") in cli("ls", status=2)
+
+
+def test_what_only_mentions_our_name_is_left_alone(project):
+    tables = "[tool.uv.sources.kernelcache]\n[tool.kernelcache-plugin]\n[dependency-groups]\nkernelcache = []"
+    (project / "src/pyproject.toml").write_text(tables)
+    for name in ("src/kernelcache.yaml", "src/kernelcache-ci.toml", "src/kernelcache.toml.bak", "kernel-cache.toml"):
+        (project / name).write_text("strict = true")
+    (project / "kernelcache.toml").write_text("max_size = 1000")
+    assert read_settings().max_size == 1000
 
 
 def test_the_usual_spellings_are_found_in_a_folder_that_is_too_large_to_list(project):
