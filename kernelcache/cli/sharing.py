@@ -50,7 +50,10 @@ _IDS_SHOWN = 5
 @click.option("--job", type=JOB, help="Also list them as used by this job, so that its first run prefetches them.")
 @click.option("--repair", is_flag=True, help="Download and check what is there too, and replace what is damaged.")
 def push(destination: str, wanted: Filter, jobs: int | None, job: str | None, repair: bool) -> None:
-    """Copy entries from the store to a remote: this one, or else KERNELCACHE_REMOTE."""
+    """Copy entries to a remote that lacks them.
+
+    Without REMOTE, it uses KERNELCACHE_REMOTE.
+    """
     remote, store = open_remote(destination, jobs or DEFAULT_JOBS), open_cache().store
     rows = selected(wanted, store.rows())
     ids, warning = with_needs(rows, store)
@@ -69,7 +72,10 @@ def push(destination: str, wanted: Filter, jobs: int | None, job: str | None, re
 @_jobs_option
 @click.option("--job", type=JOB, help="Only what the last runs of this job used on this kind of machine.")
 def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None:
-    """Copy entries to the store from a remote: this one, or else KERNELCACHE_REMOTE."""
+    """Copy entries from a remote to the store.
+
+    Without REMOTE, it uses KERNELCACHE_REMOTE.
+    """
     settings, store = open_cache()
     if job is None:
         source = open_remote(remote, jobs or DEFAULT_JOBS)
@@ -166,7 +172,10 @@ def _say_how_to_use(url: str, token: Secret, path: str) -> None:
 @click.option("--public", is_flag=True, help="Print the public key of KERNELCACHE_PRIVATE_KEY instead.")
 @json_option
 def keygen(public: bool, as_json: bool) -> None:
-    """Print a new Ed25519 key pair: the private key for whoever signs, and the public key for every node."""
+    """Print a new Ed25519 key pair for signing.
+
+    The private key is for whoever signs, and the public key for every node.
+    """
     if public:
         if (private := open_cache().settings.private_key) is None:
             raise ArgumentError("--public needs KERNELCACHE_PRIVATE_KEY")
