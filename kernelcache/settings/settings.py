@@ -116,6 +116,7 @@ class Settings(NamedTuple):
 _OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
 _SECRETS = ("remote_token", "signing_key", "private_key")
 _KEYS = ("private_key", "trusted_keys")
+_KEY_VARIABLES = tuple(SETTINGS[name].variable for name in (*_KEYS, "signing_key"))
 # What people write for a key, though it is not spelt like it.
 _OTHER_WORDS = {
     "cache_dir": "directory",
@@ -183,7 +184,7 @@ def read_settings(**arguments: object) -> Settings:
     chosen["bundles"] = tuple(path for given in chosen["bundles"] for path in _bundles_in_setting(given, notices))
     keys = Keys(chosen["signing_key"], chosen["private_key"], chosen["trusted_keys"])
     # A mistyped key must not turn the checks off.
-    chosen["signing_key"] = keys if any(keys) or has_bad_key else None
+    chosen["signing_key"] = keys if any(keys) or has_bad_key or _has_misspelt_key() else None
     path = config.path if config and not (config.fault or config_fault) else None
     return Settings(
         **chosen,
@@ -197,8 +198,22 @@ def read_settings(**arguments: object) -> Settings:
 
 def all_notices(settings: Settings) -> list[str]:
     """Lists what is set and ignored: the settings' own notices, and misspelt variables."""
-    variables = {name: setting.variable for name, setting in SETTINGS.items()}
-    return [*settings.notices, *spelling.misspelt_variables(variables, _OTHER_VARIABLES)]
+    notices = list(settings.notices)
+    for name, meant in _misspelt_variables().items():
+        lacks_key = meant in _KEY_VARIABLES and not any(settings.signing_key or ())
+        effect = "so no entry of a remote or a bundle is trusted" if lacks_key else "and is ignored"
+        notices.append(f"{name} is not a setting, {effect}; did you mean {meant}?")
+    return notices
+
+
+def _misspelt_variables() -> dict[str, str]:
+    names = {name: name for name in SETTINGS} | _OTHER_WORDS
+    variables = {word: SETTINGS[name].variable for word, name in names.items()}
+    return spelling.misspelt_variables(variables, _OTHER_VARIABLES)
+
+
+def _has_misspelt_key() -> bool:
+    return any(meant in _KEY_VARIABLES for meant in _misspelt_variables().values())
 
 
 def _withhold_credentials(chosen: dict[str, Any], origins: dict[str, str], path: str) -> list[str]:
@@ -262,7 +277,8 @@ def _advice_on(unknown: str) -> str:
     if meant:
         return f"did you mean {meant}?"
     keys = {each: name for each, name in spellings.items() if name not in _SECRETS}
-    return f"the nearest is {spelling.closest(word, keys, likeness=0)} (the keys are {', '.join(sorted({*keys.values()}))})"
+    listed = ", ".join(sorted(set(keys.values())))
+    return f"the nearest is {spelling.closest(word, keys, likeness=0)} (the keys are {listed})"
 
 
 def _from_file(name: str, value: object, path: str) -> object:

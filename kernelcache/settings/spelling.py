@@ -25,17 +25,17 @@ def closest(word: str, meanings: Mapping[str, str], likeness: float = _LIKENESS)
     return meanings[found[0]] if found else None
 
 
-def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) -> list[str]:
-    """Describes each variable that nothing reads, and that looks like one of ours.
+def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) -> dict[str, str]:
+    """Maps each variable that nothing reads, and that looks like one of ours, to that one.
 
     `by_argument` has the settings' variables by their names as arguments, which people also try.
     """
     known = {*by_argument.values(), *others}
     meanings = {variable.removeprefix(_PREFIX): variable for variable in known}
     meanings |= {argument.upper(): variable for argument, variable in by_argument.items()}
-    notices = []
+    found = {}
     for name in sorted(name for name in os.environ if name[:1] in "Kk" and name not in known):
         match = re.fullmatch(rf"{LIKE_OUR_NAME}_+(.+)", name.lower())
         if match and (meant := closest(match[1].upper(), meanings)):
-            notices.append(f"{name} is not a setting, and is ignored; did you mean {meant}?")
-    return notices
+            found[name] = meant
+    return found

@@ -148,6 +148,16 @@ def test_a_job_takes_nothing_from_a_faulty_file_and_uses_no_remote_or_bundle(pro
     assert all(key(name) in kc.Cache() for name in ("own", "shared", "bundled"))
 
 
+@pytest.mark.parametrize("name", ["KERNELCACHE_TRUSTED_KEY", "KERNEL_CACHE_SIGNINGKEY", "kernelcache_public_key"])
+def test_a_misspelt_variable_for_a_key_leaves_the_checks_on(project, caplog, monkeypatch, name):
+    write_bundle(path := project / "a.kcb", [entry("bundled")])
+    monkeypatch.setenv("KERNELCACHE_SERVICE_PORT", "8750")
+    assert kc.Cache(project / "first", bundles=[path]).get(key("bundled")) is not None
+    monkeypatch.setenv(name, "x")
+    assert kc.Cache(project / "second", bundles=[path]).get(key("bundled")) is None
+    assert name in caplog.text
+
+
 def test_a_refused_file_also_turns_off_a_bundle_that_the_program_adds(project):
     write_bundle(path := project / "a.kcb", [entry("bundled")])
     code = "kc.add_bundle(sys.argv[1]); print(int(key('bundled') in kc.Cache()))"
