@@ -23,9 +23,9 @@ from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.support.files import abandoned_drafts, draft_in, is_same_file, open_file, try_to_lock
 
-# A remote that says no may be full for a while, or the token may be wrong. One that keeps saying it means it.
-MAX_REFUSALS = 10
-# For a remote that is no longer used.
+# For a record that is too large for the remote or the link. No other failure ends a debt.
+MAX_TRIES = 10
+# For a remote that is no longer used, or never lets this node write.
 _MAX_AGE_SECONDS = 30 * 24 * 3600
 # After so many setbacks in a row, jobs leave a ledger alone for a rest, which doubles with each further one.
 _PROMPT_TRIES, _FIRST_REST_SECONDS, _MAX_REST_SECONDS = 3, 30.0, 300.0
@@ -74,9 +74,9 @@ class Debt(NamedTuple):
         with suppress(OSError):
             os.unlink(self.path)
 
-    def note_refusal(self) -> bool:
-        """Counts a refusal, and returns whether the debt has ended for that."""
-        if is_last := _add_one_to(self.path) >= MAX_REFUSALS:
+    def note_too_large(self) -> bool:
+        """Counts a try that failed for the record's size, and returns whether the debt has ended for that."""
+        if is_last := _add_one_to(self.path) >= MAX_TRIES:
             self.end()
         return is_last
 

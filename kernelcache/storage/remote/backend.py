@@ -38,6 +38,10 @@ class Refusal(RemoteFault):
     """The remote is there and said no, so it may still do other things."""
 
 
+class Oversized(Refusal):
+    """The remote refuses one record for its size, and would take others."""
+
+
 class Listed(NamedTuple):
     """What a remote's listing says of one record."""
 
@@ -130,7 +134,8 @@ class Remote(ABC):
     def fault(self, kind: type[RemoteFault], cause: str) -> RemoteFault:
         """Makes a fault whose message names this remote, and holds no credential."""
         cause = self.address.without_secrets(cause)[:_MAX_CAUSE].strip().rstrip(".")
-        return kind(f"the remote {self.address} {'refused' if kind is Refusal else 'cannot be used'}: {cause}")
+        outcome = "refused" if kind in (Refusal, Oversized) else "cannot be used"
+        return kind(f"the remote {self.address} {outcome}: {cause}")
 
     @contextmanager
     def faults(self) -> Iterator[None]:

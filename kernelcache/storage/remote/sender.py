@@ -18,7 +18,7 @@ from kernelcache.storage.local import debts
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.debts import Debt
 from kernelcache.storage.local.store import store_in
-from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
 from kernelcache.support.log import warn_once
@@ -28,6 +28,10 @@ from kernelcache.support.log import warn_once
 _SHARDS, _TRIMS = 256, 20
 # One new debt in this many clears out those whose entries are gone, so the store's limit bounds them too.
 _SWEEP_EVERY = 256
+# After so many refusals in a row the remote takes nothing from this process, and the other debts are left for later.
+_MAX_REFUSALS = 8
+# No proxy cuts off a smaller upload for its size.
+_MAY_BE_TOO_LARGE = 1_000_000
 
 
 class Sender:
@@ -52,6 +56,7 @@ class Sender:
         self._events = events
         self._report = report
         self._has_had_setback = False
+        self._refusals_in_a_row = 0
 
     def send(self, record: Record, debt: Debt, *, replace: bool) -> None:
         """Queues a record. If too much is in memory already, it waits in the store instead."""
@@ -74,21 +79,24 @@ class Sender:
             with debt.taken() as is_free:
                 if is_free and debt not in leaving_out:
                     free.append(debt)
+        # So that a few which are always refused do not always come first.
+        free.sort(key=lambda _: os.urandom(4))
+        self._refusals_in_a_row = 0
         self._uploads.add_all([self._from_the_store(debt, report) for debt in free])
         return free
 
     def _from_the_store(self, debt: Debt, report: Callable[[RemoteFault], None]) -> Upload:
         def send() -> None:
             with debt.taken() as is_ours:
-                if is_ours and (record := self._stored(debt)):
-                    with self._counting_refusals(debt), self._blaming_the_upload():
+                if is_ours and self._refusals_in_a_row < _MAX_REFUSALS and (record := self._stored(debt)):
+                    with self._counting_refusals(debt), self._blaming_the_upload(debt):
                         self._upload(record, debt, replace=debt.is_repair)
 
-        too_slow = partial(self._note_failure, debt, f"the remote {self._breaker.address} takes too long over it")
+        too_slow = partial(self._note_too_large, debt, f"the remote {self._breaker.address} takes too long over it")
         return Upload(send, debt.size, report, debt.entry_id, holds_record=False, if_overdue=too_slow)
 
     @contextmanager
-    def _blaming_the_upload(self) -> Iterator[None]:
+    def _blaming_the_upload(self, debt: Debt) -> Iterator[None]:
         """Takes a fault for a refusal if the remote still answers, as when a proxy cuts off what it finds too large.
 
         Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
@@ -98,21 +106,24 @@ class Sender:
         except Refusal:
             raise
         except RemoteFault as fault:
-            with suppress(Refusal):
-                self._breaker.remote().probe()
-            raise Refusal(str(fault)) from None
+            self._breaker.remote().probe()
+            raise (Oversized if debt.size >= _MAY_BE_TOO_LARGE else Refusal)(str(fault)) from None
 
     @contextmanager
     def _counting_refusals(self, debt: Debt) -> Iterator[None]:
         try:
             yield
-        except Refusal as refusal:
-            self._note_failure(debt, str(refusal))
+        except Oversized as refusal:
+            self._note_too_large(debt, str(refusal))
             raise
+        except Refusal:
+            self._refusals_in_a_row += 1
+            raise
+        self._refusals_in_a_row = 0
 
-    def _note_failure(self, debt: Debt, cause: str) -> None:
-        if debt.note_refusal():
-            given_up = f"an upload is given up after {debts.MAX_REFUSALS} tries, as {cause}"
+    def _note_too_large(self, debt: Debt, cause: str) -> None:
+        if debt.note_too_large():
+            given_up = f"an upload is given up after {debts.MAX_TRIES} tries, as {cause}"
             warn_once(self.ledger.path, f"{given_up}. `kernelcache push` can still send it.")
 
     def _stored(self, debt: Debt) -> Record | None:

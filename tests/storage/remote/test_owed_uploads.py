@@ -14,7 +14,7 @@ from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local import debts
 from kernelcache.storage.remote import tier
-from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from tests import servers
 from tests.artifacts import SOURCE, binary, entry, key, packed, unpacked
@@ -269,7 +269,7 @@ def test_a_repair_that_was_cut_short_still_replaces_the_damaged_entry(network, p
     assert unpacked(remote.get(key("a").id), key("a").id).binary == binary("a")
 
 
-def test_a_refused_upload_is_sent_with_the_right_token_and_one_that_is_always_refused_is_given_up(
+def test_a_refused_upload_waits_for_the_right_token_and_one_that_is_too_large_is_given_up(
     folder, tmp_path, process, monkeypatch, caplog
 ):
     with servers.Service(tmp_path / "server", "--read-token", "reader", "--max-upload", "5kB") as service:
@@ -280,15 +280,41 @@ def test_a_refused_upload_is_sent_with_the_right_token_and_one_that_is_always_re
 
         with process(remote=service.base, remote_token="reader") as cache:
             cache.insert(entry("small")), cache.insert(entry("large", 10_000))
-        assert owed(folder) == 2
-        for _ in range(debts.MAX_REFUSALS):
-            hit(servers.SECRET)
-        assert (set(connect(service.url).entries()), owed(folder)) == ({key("small").id}, 1)
         monkeypatch.setattr(debts, "_FIRST_REST_SECONDS", 0)
-        for _ in range(debts.MAX_REFUSALS):
+        for token in ["reader", "wrong", None] * debts.MAX_TRIES:
+            hit(token)
+        assert owed(folder) == 2
+        hit(servers.SECRET)
+        assert (set(connect(service.url).entries()), owed(folder)) == ({key("small").id}, 1)
+        for _ in range(debts.MAX_TRIES):
             hit(servers.SECRET)
         assert owed(folder) == 0
         assert caplog.text.count("given up") == 1
+
+
+@pytest.mark.parametrize("fault", [Refusal("No space left on device"), RemoteFault("503 Slow Down")])
+def test_a_remote_that_takes_no_upload_for_long_is_offered_few_and_loses_none(
+    fault, broken, folder, process, monkeypatch
+):
+    cache, offered = process(), []
+    for name in range(60):
+        cache.insert(entry(name))
+    process()
+    broken.recover()
+
+    def refuse(*_, **__):
+        offered.append(True)
+        raise fault
+
+    monkeypatch.setattr(debts, "_FIRST_REST_SECONDS", 0)
+    monkeypatch.setattr(debts, "MAX_TRIES", 1)
+    with monkeypatch.context() as patch, process() as cache:
+        patch.setattr(FolderRemote, "put", refuse)
+        cache.get(key(0))
+    assert 0 < len(offered) < owed(folder) == 60
+    with process() as cache:
+        cache.get(key(0))
+    assert (len(broken.ids()), owed(folder)) == (60, 0)
 
 
 def test_an_old_upload_that_breaks_its_connection_costs_a_job_no_hit(broken, process, monkeypatch):

@@ -19,7 +19,7 @@ from kernelcache.entries.signing import Keys
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Listed, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.routes import (
@@ -48,6 +48,8 @@ _BYTES_AN_ITEM = 6
 # The service pads with ten bytes a second, for half an hour at most.
 _MAX_PADDING_BYTES = 20_000
 
+# 507 is the service's own word for a full or read-only store.
+_KINDS: dict[int, type[RemoteFault]] = {413: Oversized, 507: Refusal}
 # Takes in what was asked for: its chunks, and their size if that is declared.
 _Reader = Callable[[Iterator[Chunk], int | None], Blob]
 
@@ -162,8 +164,7 @@ class HttpRemote(Remote):
                 if not isinstance(error.args[-1], ConnectionError):
                     raise
                 response, data = self._exchange(method, url, **options)
-        # 507 is the service's own word for a full or read-only store.
-        kind = Refusal if response.status < 500 or response.status == 507 else RemoteFault
+        kind = _KINDS.get(response.status, Refusal if response.status < 500 else RemoteFault)
         if MARK not in response.headers:
             raise self.fault(kind, f"its answer, status {response.status}, is not from `kernelcache serve`")
         # With the read-only token, a service of 0.2 refuses a POST before it looks at the path.
