@@ -5,10 +5,16 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import xxhash
+
+# Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
+_STEM = ".kernelcache-run-"
+# No lock shows whether a run of another machine, or of this one before a reboot, still lives.
+_OTHERS_KEPT_SECONDS = 90 * 24 * 3600
 
 
 @contextmanager
@@ -41,17 +47,18 @@ def _prefix() -> str:
     kernel = os.fsencode(os.uname().nodename)
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
         kernel = file.read()
-    # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
-    return f".kernelcache-run-{xxhash.xxh32_hexdigest(kernel)}-"
+    return f"{_STEM}{xxhash.xxh32_hexdigest(kernel)}-"
 
 
 def _remove_abandoned(prefix: str) -> None:
     parent = tempfile.gettempdir()
     with suppress(OSError):
         for name in os.listdir(parent):
-            if name.startswith(prefix) and re.fullmatch("[0-9a-f]{16}", name.removeprefix(prefix)):
+            if name.startswith(_STEM) and re.fullmatch("[0-9a-f]{8}-[0-9a-f]{16}", name.removeprefix(_STEM)):
+                path = os.path.join(parent, name)
                 with suppress(OSError):
-                    _remove_if_abandoned(os.path.join(parent, name))
+                    if name.startswith(prefix) or os.lstat(path).st_mtime < time.time() - _OTHERS_KEPT_SECONDS:
+                        _remove_if_abandoned(path)
 
 
 def _remove_if_abandoned(path: str) -> None:

@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import pty
+import select
+import shlex
 import shutil
 import signal
 import socket
@@ -203,6 +205,90 @@ def test_a_terminals_keys_size_and_hang_up_arrive_once():
     assert alone_and_under_run(scene) == (keys, [signal.SIGHUP, signal.SIGCONT])
 
 
+ASKS = "print('asks', 6 * 7, flush=True); print('got', input() * 2, flush=True); print('got', input() * 2)"
+
+
+@pytest.mark.parametrize(
+    "job", [["timeout", "1000", *PYTHON, "-c", ASKS], [*PYTHON, "-c", f"import os; os.setpgrp(); {ASKS}"]]
+)
+def test_a_job_that_makes_a_group_of_its_own_reads_the_terminal_also_after_ctrl_z(job):
+    def take_the_terminal():
+        default_signals()
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    def scene(wrapper):
+        ours, theirs = pty.openpty()
+
+        def type_and_await(keys, answer):
+            os.write(ours, keys.encode())
+            shown = b""
+            while answer not in shown:
+                assert select.select([ours], [], [], TIMEOUT)[0], shown
+                shown += os.read(ours, 4096)
+
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+        shell = ["bash", "--norc", "--noediting", "+o", "history", "-i"]
+        with open(ours), open(theirs), started(shell, preexec_fn=take_the_terminal, **streams) as bash:
+            type_and_await(shlex.join([*wrapper, *job]) + "\n", b"asks 42")
+            type_and_await("a\n", b"got aa")
+            type_and_await("\x1a", b"Stopped")
+            type_and_await("fg; exit $(($? + 5))\nb\n", b"got bb")
+            return bash.wait(TIMEOUT)
+
+    assert alone_and_under_run(scene) == 5
+
+
+def test_a_signal_that_the_job_sends_to_its_parent_does_not_come_back():
+    def scene(wrapper):
+        job = ["sh", "-c", "kill -USR1 $PPID; sleep 0.6"]
+        with started(["sh", "-c", 'trap : USR1; "$@"; exit $?', "sh", *wrapper, *job]) as process:
+            return process.wait(TIMEOUT)
+
+    assert alone_and_under_run(scene) == 0
+
+
+def test_a_signal_is_passed_on_while_watching_the_job_is_blocked():
+    code = """
+import os, sys
+from kernelcache.workflows.supervising.supervisor import supervise
+def look():
+    print(0, flush=True)
+    sys.stdin.read()
+sys.exit(-supervise(sys.argv[1:], os.environ, look))
+"""
+    with started([sys.executable, "-c", code, *SLEEPER], stdin=subprocess.PIPE) as process:
+        job = number_from(process) + number_from(process)
+        to_the_process(process, signal.SIGTERM)
+        wait_until(lambda: is_gone(job))
+        process.stdin.close()
+        assert process.wait(TIMEOUT) == signal.SIGTERM
+
+
+@pytest.mark.parametrize(("send", "number"), [(to_the_process, signal.SIGTERM), (to_the_group, signal.SIGINT)])
+def test_where_senders_cannot_be_told_a_job_still_gets_its_signal_and_saves(send, number):
+    as_on_macos = "import signal; del signal.sigtimedwait; from kernelcache.__main__ import main; main()"
+    with started([sys.executable, "-c", as_on_macos, "run", "--", *PYTHON, "-c", SAVES_ON_ITS_WAY_OUT]) as process:
+        number_from(process)
+        # `run` has long had its handlers by then.
+        time.sleep(0.3)
+        send(process, number)
+        said, summary = process.communicate(timeout=TIMEOUT)
+    assert (said, b"0 hits" in summary, process.returncode) == (b"saved\n", True, 3 if number == signal.SIGTERM else 4)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
+def test_a_program_keeps_the_handlers_of_its_c_code_after_a_prewarm(name):
+    code = f"""
+import contextlib, faulthandler, signal, kernelcache as kc
+faulthandler.register(signal.{name})
+with contextlib.suppress(kc.PrewarmError):
+    kc.prewarm("sm_90", ["true"])
+signal.raise_signal(signal.{name})
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=TIMEOUT)
+    assert (ended.returncode, b"most recent call first" in ended.stderr) == (0, True)
+
+
 def test_a_job_stops_and_goes_on_and_its_parent_sees_both():
     def scene(wrapper):
         # A group with no parent in its session cannot be stopped by SIGTSTP.
@@ -312,6 +398,8 @@ def test_a_link_or_a_folder_of_another_user_machine_or_version_is_not_removed(tm
     os.symlink(precious, f"{stem}0/link")
     os.symlink(precious, f"{stem}1")
     os.mkdir(scratch / f".kernelcache-run-{'0' * 8}-{'0' * 16}")
+    (from_before_a_reboot := scratch / f".kernelcache-run-{'0' * 8}-{'1' * 16}").mkdir()
+    os.utime(from_before_a_reboot, (0, 0))
     os.mkdir(scratch / ".kernelcache-run-a1b2c3d4")
     if os.geteuid() == 0:
         os.mkdir(f"{stem}2")
@@ -319,7 +407,7 @@ def test_a_link_or_a_folder_of_another_user_machine_or_version_is_not_removed(tm
     before = set(scratch.iterdir())
     with scratch_folder():
         pass
-    assert before - set(scratch.iterdir()) == {Path(f"{stem}0")}
+    assert before - set(scratch.iterdir()) == {Path(f"{stem}0"), from_before_a_reboot}
     assert (precious / "file").exists()
 
 

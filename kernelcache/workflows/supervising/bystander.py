@@ -135,7 +135,7 @@ class _Watch:
     def _take_signals(self) -> list[int]:
         numbers = []
         while caught := signal.sigtimedwait(CATCHABLE, 0):
-            if (caught.si_signo, caught.si_pid) != (signal.SIGCONT, self._run):
+            if caught.si_pid != self._job and (caught.si_signo, caught.si_pid) != (signal.SIGCONT, self._run):
                 numbers.append(caught.si_signo)
         return numbers
 

@@ -4,10 +4,12 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Collection
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from kernelcache.support.threads import in_background
+from kernelcache.workflows.supervising import processes
 
 CATCHABLE = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 # Those that ask a process to end.
@@ -27,7 +29,11 @@ class Catcher:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {number: signal.getsignal(number) for number in CATCHABLE}
-        self._numbers = {each for each, handler in self._handlers.items() if not callable(handler)} | ENDING | {_WAKE}
+        in_python = {each for each, handler in self._handlers.items() if callable(handler)}
+        # Python takes a handler that C code has installed since its start for the default.
+        in_c = processes.own_handled_signals() - in_python
+        self._handlers |= dict.fromkeys(in_c)
+        self._numbers = (CATCHABLE - in_python - in_c) | ENDING | {_WAKE}
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._replaced: set[int] = set()
         self._from_other_threads: list[int] = []
@@ -53,14 +59,14 @@ class Catcher:
         """Whether this process ignored a signal before `open`, as under nohup."""
         return bool(self._handlers[number] == signal.SIG_IGN)
 
-    def take(self, seconds: float = 0.0, *, but_from: int | None = None) -> list[int]:
+    def take(self, seconds: float = 0.0, *, but_from: Collection[int] = ()) -> list[int]:
         """Returns the signals that others have sent. It first waits up to `seconds` for one, or for news of a child."""
         numbers = []
         caught = self._wait(seconds) if seconds > 0 else signal.sigtimedwait(self._numbers, 0)
         while caught:
             # A code above 0 is the kernel's own. Our id is on _WAKE, and on the SIGPIPE of a write of ours.
             is_news_of_a_child = caught.si_signo == signal.SIGCHLD and caught.si_code > 0
-            if not is_news_of_a_child and caught.si_pid not in (os.getpid(), but_from):
+            if not is_news_of_a_child and caught.si_pid not in (os.getpid(), *but_from):
                 numbers.append(caught.si_signo)
             caught = signal.sigtimedwait(self._numbers, 0)
         while self._from_other_threads:

@@ -73,9 +73,10 @@ def _is_too_late() -> bool:
 
 def _watch(catcher: Catcher, numbers: list[int], status: int) -> None:
     global _signalled_at
-    while all(number not in ENDING or catcher.was_ignored(number) for number in numbers):
+    while not (ending := [number for number in numbers if number in ENDING and not catcher.was_ignored(number)]):
         time.sleep(_POLL_SECONDS)
         numbers = catcher.take()
     _signalled_at = time.monotonic()
     time.sleep(_STUCK_SECONDS)
-    os._exit(status if status >= 0 else 128 - status)
+    # Never 0, as the step that is stuck may be a recording or the verdict of --require-warm.
+    os._exit(status if status > 0 else 128 + (-status or ending[0]))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 # Places in /proc/PID/stat, counted from the field after the name.
-_STATE, _PARENT, _ARGUMENTS_START, _ARGUMENTS_END = 0, 1, 45, 46
+_STATE, _PARENT, _GROUP, _HANDLED, _ARGUMENTS_START, _ARGUMENTS_END = 0, 1, 2, 31, 45, 46
 
 
 class Process(NamedTuple):
@@ -15,6 +15,7 @@ class Process(NamedTuple):
     name: bytes
     is_stopped: bool
     parent: int
+    group: int
 
 
 def can_be_read() -> bool:
@@ -30,8 +31,21 @@ def read(pid: int) -> Process | None:
     with suppress(OSError, IndexError):
         if can_be_read():
             name, fields = _stat(str(pid))
-            return Process(name, fields[_STATE] == b"T", int(fields[_PARENT]))
+            return Process(name, fields[_STATE] == b"T", int(fields[_PARENT]), int(fields[_GROUP]))
     return None
+
+
+def is_any_stopped_in(group: int) -> bool:
+    """Whether a process group has a stopped member."""
+    return any(each.group == group and each.is_stopped for each in _all().values())
+
+
+def own_handled_signals() -> set[int]:
+    """Lists the standard signals that this process has a handler for, including those that C code has installed."""
+    with suppress(OSError, IndexError):
+        bits = int(_stat("self")[1][_HANDLED])
+        return {at + 1 for at in range(bits.bit_length()) if bits >> at & 1}
+    return set()
 
 
 def command_line(pid: int) -> bytes:
@@ -72,14 +86,14 @@ def kill_tree(root: int) -> None:
         for pid in found:
             send(pid, signal.SIGSTOP)
         doomed += found
-        found = [pid for pid, parent in _parents().items() if parent in doomed and pid not in doomed]
+        found = [pid for pid, process in _all().items() if process.parent in doomed and pid not in doomed]
     for pid in reversed(doomed):
         send(pid, signal.SIGKILL)
 
 
-def _parents() -> dict[int, int]:
+def _all() -> dict[int, Process]:
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if can_be_read() else []
-    return {pid: process.parent for pid in pids if (process := read(pid))}
+    return {pid: process for pid in pids if (process := read(pid))}
 
 
 def _stat(pid: str) -> tuple[bytes, list[bytes]]:

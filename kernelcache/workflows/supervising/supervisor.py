@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from kernelcache.support.program import is_our_command
-from kernelcache.workflows.supervising import late_signals, processes
+from kernelcache.support.threads import in_background
+from kernelcache.workflows.supervising import late_signals, processes, terminal
 from kernelcache.workflows.supervising.bystander import Bystander
 from kernelcache.workflows.supervising.catcher import Catcher
 from kernelcache.workflows.supervising.ledger import STOPPING, Ledger
@@ -20,6 +22,10 @@ _LOOK_SECONDS = 0.2
 _MAX_ROUNDS = 10
 # Asks for a child's state, and leaves it as it is.
 _PEEK = os.WNOHANG | os.WNOWAIT
+_FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+# Where a signal's route cannot be told, those of the keyboard are taken to have reached the job, and these not.
+_PASSED_ON = (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_OF_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 def supervise(command: Sequence[str], environment: Mapping[str, str], look: Callable[[], None]) -> int:
@@ -27,16 +33,19 @@ def supervise(command: Sequence[str], environment: Mapping[str, str], look: Call
 
     `look` is called once it has started, and then several times a second. Raises OSError if it cannot be started.
     """
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "sigtimedwait"):
+    if threading.current_thread() is not threading.main_thread():
         return _wait(subprocess.Popen(command, env=environment, close_fds=False), look)
-    catcher, is_taken_over = Catcher(), False
+    if not hasattr(signal, "sigtimedwait"):
+        return _wait_and_pass_on(subprocess.Popen(command, env=environment, close_fds=False), look)
+    catcher, looker, is_taken_over = Catcher(), _Looker(look), False
     try:
         catcher.open()
-        status, unsent = _Supervisor(command, catcher).run(environment, look)
+        status, unsent = _Supervisor(command, catcher).run(environment, looker)
         is_taken_over = late_signals.take_over(catcher, unsent, status)
     finally:
         if not is_taken_over:
             catcher.close()
+        looker.stop()
     if not is_taken_over:
         for number in unsent:
             signal.raise_signal(number)
@@ -48,6 +57,55 @@ def _wait(job: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
         look()
         with suppress(subprocess.TimeoutExpired):
             return job.wait(_LOOK_SECONDS)
+
+
+def _wait_and_pass_on(job: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
+    """Waits on a system that does not say who sent a signal, such as macOS."""
+
+    def pass_on(number: int, _: object) -> None:
+        if number in _PASSED_ON:
+            job.send_signal(number)
+
+    numbers = [
+        each for each in (*_PASSED_ON, *_OF_THE_KEYBOARD) if signal.getsignal(each) not in (signal.SIG_IGN, None)
+    ]
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        return _wait(job, look)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+class _Looker:
+    """Calls `look` on a thread of its own, since it writes to files and pipes that may block while a signal waits."""
+
+    def __init__(self, look: Callable[[], None]) -> None:
+        self._look = look
+        self._told_to_stop: SimpleQueue[None] = SimpleQueue()
+        self._has_stopped: SimpleQueue[None] = SimpleQueue()
+        self._is_started = False
+
+    def start(self) -> None:
+        """Begins to look. At the limit of threads, it looks only now."""
+        self._is_started = in_background(self._keep_looking, "looker")
+        if not self._is_started:
+            self._look()
+
+    def stop(self) -> None:
+        """Returns once the last look has ended."""
+        self._told_to_stop.put(None)
+        if self._is_started:
+            self._has_stopped.get()
+
+    def _keep_looking(self) -> None:
+        try:
+            while True:
+                self._look()
+                with suppress(Empty):
+                    return self._told_to_stop.get(timeout=_LOOK_SECONDS)
+        finally:
+            self._has_stopped.put(None)
 
 
 class _Supervisor:
@@ -62,7 +120,7 @@ class _Supervisor:
         self._ledger = Ledger()
         self._bystander: Bystander | None = None
 
-    def run(self, environment: Mapping[str, str], look: Callable[[], None]) -> tuple[int, list[int]]:
+    def run(self, environment: Mapping[str, str], looker: _Looker) -> tuple[int, list[int]]:
         """Returns the job's status, and the signals that came too late for it."""
         job = None
         try:
@@ -70,7 +128,8 @@ class _Supervisor:
             self._replace_bystander()
             job = subprocess.Popen(self._command, env=environment, close_fds=False, preexec_fn=self._become_the_job)
             self._catcher.cover_other_threads()
-            self._follow(job.pid, look)
+            looker.start()
+            self._follow(job.pid)
         except BaseException:
             if job:
                 processes.kill_tree(job.pid)
@@ -79,6 +138,8 @@ class _Supervisor:
             # Until the job is reaped, no other process can have the id that the bystander knows.
             if self._bystander:
                 self._bystander.dismiss()
+            if job:
+                terminal.take_back(job.pid)
             status = job.wait() if job else 0
         return status, self._ledger.take_due(math.inf)
 
@@ -90,39 +151,40 @@ class _Supervisor:
             pass
         self._catcher.hand_down()
 
-    def _follow(self, job: int, look: Callable[[], None]) -> None:
-        next_look, has_ended = 0.0, False
-        while not has_ended:
-            if time.monotonic() >= next_look:
-                look()
-                next_look = time.monotonic() + _LOOK_SECONDS
+    def _follow(self, job: int) -> None:
+        while True:
             # Where the calling program handles SIGCHLD, the end of the job does not end this wait.
-            now = self._listen(job, min(next_look, self._ledger.next_due() or math.inf) - time.monotonic())
+            now = self._listen(job, min(_LOOK_SECONDS, (self._ledger.next_due() or math.inf) - time.monotonic()))
             _reap_orphans(job)
             change = os.waitid(os.P_PID, job, os.WEXITED | os.WSTOPPED | _PEEK)
             if change and change.si_code not in (os.CLD_STOPPED, os.CLD_TRAPPED):
-                has_ended = True
-            elif due := self._ledger.take_due(now):
+                return
+            if due := self._ledger.take_due(now):
                 for number in due:
-                    processes.send(job, number)
-            elif change and self._ledger.next_due() is None:
-                self._stop_too(change.si_status)
+                    # A shell stops and continues the whole of a job.
+                    is_for_all = number in (*STOPPING, signal.SIGCONT) and terminal.has_own_group(job)
+                    processes.send(-job if is_for_all else job, number)
+            elif self._ledger.next_due() is None:
+                may_want_terminal = not change or change.si_status in _FOR_THE_TERMINAL
+                if not (may_want_terminal and terminal.lend_if_needed(job)) and change:
+                    self._stop_too(change.si_status)
 
     def _listen(self, job: int, seconds: float) -> float:
         """Waits for signals, and enters them in the ledger with the bystander's. Returns up to when it has them all."""
-        caught, seen = self._take(seconds), list[int]()
+        caught, seen = self._take(job, seconds), list[int]()
         now = time.monotonic()
         # Two that are sent to the group can merge in one process and not in the other, so both must be up to date.
         for _ in range(_MAX_ROUNDS):
             seen += self._seen(job)
-            if not (more := self._take(0.0)):
+            if not (more := self._take(job, 0.0)):
                 break
             caught += more
         self._ledger.add(caught, seen, time.monotonic())
         return now
 
-    def _take(self, seconds: float) -> list[int]:
-        return self._catcher.take(seconds, but_from=self._bystander.pid if self._bystander else None)
+    def _take(self, job: int, seconds: float) -> list[int]:
+        # What the job sends to its parent must not come back to it.
+        return self._catcher.take(seconds, but_from=[job, self._bystander.pid] if self._bystander else [job])
 
     def _seen(self, job: int) -> list[int]:
         if self._bystander and (seen := self._bystander.seen()) is not None:
@@ -136,7 +198,7 @@ class _Supervisor:
         gone, self._bystander = self._bystander, None
         if gone:
             gone.dismiss()
-        # At the limit of processes the job goes on without one, until there is room.
+        # At the limit of processes it is tried again later.
         with suppress(OSError):
             self._bystander = Bystander(self._command)
 
