@@ -15,7 +15,7 @@ _MOST_SOUGHT = 100
 
 # How surely a name is that of a secret. Each pattern is sought in the name's words, in lower case and joined by _.
 _NO, _PERHAPS, _LIKELY, _SURELY = range(4)
-_HINTS = ("tok", "key", "secret", "pass", "pwd", "cred", "auth", "bearer", "cookie", "_pat", "_sas", "sig", "_dsn")
+_HINTS = ("tok", "key", "secret", "pass", "pw", "cred", "auth", "bearer", "cookie", "_pat", "_sas", "sig", "_dsn")
 _SURE_NAME = (
     r"secret|passw(?:or)?d|passphrase|passcode|credential|(?:^|_)(?:creds?|authorization|bearer)(?:_|$)|_pwd$"
     r"|(?:^|_)(?:db|user|admin|redis|proxy)_?pass$"
@@ -25,7 +25,7 @@ _SURE_NAME = (
 _LIKELY_NAME = r"(?<!per_)token(?:_?\d+)?$|(?:^|_)auth$"
 # Only of a macro, a variable or an option.
 _LIKELY_IN_CAPITALS = r"(?:^|_)(?:key|pass|pwd)(?:_?\d+)?$|_(?:pat|sas|dsn)$"
-_POSSIBLE_NAME = r"token|key|(?:^|_)(?:tok|pass|pwd|auth|cookie|sig|pat|sas|dsn)(?:_|\d|$)"
+_POSSIBLE_NAME = r"token|key|pass$|(?:^|_)(?:tok|pass|pwd?|auth|cookie|sig|pat|sas|dsn)(?:_|\d|$)"
 
 _NAME_MARKS = "abcdefghijklmnopqrstuvwxyz0123456789_.-"
 _MAX_NAME = 100
@@ -48,6 +48,8 @@ _IN_CODE = (
     rf"""|["']?:[ \t]*+({_ATOM})(?=[ \t]*+(?:[,;}})\r\n]|->|$))"""
     rf"|[ \t]*+=[ \t]*+(?P<expression>{_ATOM})(?![(\[])"
 )
+# As in `setenv("HF_TOKEN", "...")`, or after a type. Any text may stand there, so it must look random.
+_QUOTED_NEARBY = rf"""[^\n;]{{0,40}}?["'](?P<nearby>{_ATOM})\\?["']"""
 
 # Values that say nothing of a secret: switches, types, and what follows the colon of an `if`.
 _HARMLESS = (
@@ -158,11 +160,13 @@ def _secret_after(text: str, name_start: int, name_end: int) -> tuple[int, int] 
         form += f"|{_AS_THE_NEXT_ARGUMENT}" if name.startswith("--") else ""
     else:
         form = f"{_IN_AN_OPTION}|{_IN_CODE}" if name.isupper() or certainty == _SURELY else _IN_CODE
-    if not (value := re.compile(form).match(text, name_end)):
-        return None
-    start, end = value.span(value.lastindex or 0)
-    # Code such as `api_key = other` names a value, and does not give it.
-    return (start, end) if _fits(text[start:end], _PERHAPS if value.lastgroup else certainty) else None
+    for pattern in (form, _QUOTED_NEARBY) if certainty == _SURELY else (form,):
+        if value := re.compile(pattern).match(text, name_end):
+            start, end = value.span(value.lastindex or 0)
+            # Code such as `api_key = other` names a value, and does not give it.
+            if _fits(text[start:end], _PERHAPS if value.lastgroup else certainty):
+                return start, end
+    return None
 
 
 def _is_secret(name: str, value: str) -> bool:

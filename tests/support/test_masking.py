@@ -40,6 +40,18 @@ TAIL = "Ab1" * 12
         ('{{"access_token": {}, "n": 1}}', '"hunter2"'),
         ("os.environ['HF_TOKEN'] = {}", "'hunter2'"),
         ("login(token={})", '"hunter"'),
+        *(
+            (template, "s3cr3t-Value")
+            for template in (
+                "-DMYPASS={}",
+                "-DDB_PW={}",
+                "['--api-key', '{}']",
+                'std::string api_key("{}");',
+                'setenv("HF_TOKEN", "{}", 1);',
+                'api_key: Optional[str] = "{}"',
+                r"{{\"api_key\": \"{}\"}}",
+            )
+        ),
         ("İ é clientSecret={}", "hünter2"),
         ("redis://me:{}@host:1", "p@ss"),
         ("https://host/x?sv=1&sig={}&n=1", "a1b2c3%3D"),
