@@ -115,7 +115,7 @@ def test_a_compile_worker_finds_tuning_results_without_asking_cuda(tmp_path):
         found = AsyncCompile.process_pool().submit(AutotuneCache._read, cache).result()
         # Under these, the winner may need more registers or shared memory than there are.
         others = []
-        for name, value in (("PTXAS_OPTIONS", "--opt-level=0"), ("DISABLE_MMA_V3", "1")):
+        for name, value in (("PTXAS_OPTIONS", "--opt-level=0 -optf /more"), ("DISABLE_MMA_V3", "1")):
             os.environ[name] = value
             others.append(cache._read())
             del os.environ[name]

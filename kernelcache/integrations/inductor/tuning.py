@@ -139,10 +139,11 @@ def _key(parts: dict[str, str], *, is_cpu: bool) -> Key:
 def _triton_variables() -> str:
     """Lists those that change a kernel's registers and shared memory. Under others, a winner may not launch at all."""
     library = sys.modules.get("triton._C.libtriton")
-    variables = dict(library.get_cache_invalidating_env_vars()) if library else {}
-    variables["PTXAS_OPTIONS"] = os.environ.get("PTXAS_OPTIONS")
+    tritons = library.get_cache_invalidating_env_vars() if library else {}
     # Torch sets some paths only where it compiles.
-    return "\n".join(sorted(f"{name}={value}" for name, value in variables.items() if value and "/" not in value))
+    variables = {name: value for name, value in tritons.items() if "/" not in value}
+    variables["PTXAS_OPTIONS"] = os.environ.get("PTXAS_OPTIONS")
+    return "\n".join(sorted(f"{name}={value}" for name, value in variables.items() if value))
 
 
 def _is_in_charge() -> bool:
