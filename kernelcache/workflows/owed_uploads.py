@@ -50,7 +50,9 @@ def _send_to(remote: RemoteTier, timeout: float) -> None:
     """Sends each debt once. One that another process holds gets a timeout to end or come free, as a rank is dying."""
     deadline, tried = time.monotonic() + timeout, set[debts.Debt]()
     while True:
-        tried.update(remote.sender.send_owed(leaving_out=tried))
+        free = [debt for debt in remote.sender.ledger.debts() if debt not in tried and debt.is_free()]
+        remote.sender.send_owed(free)
+        tried.update(free)
         remote.close()
         if remote.trouble or tried.issuperset(remote.sender.ledger.debts()) or time.monotonic() >= deadline:
             return

@@ -69,6 +69,11 @@ class Debt(NamedTuple):
                     is_ours = is_same_file(file, self.path)
             yield is_ours
 
+    def is_free(self) -> bool:
+        """Whether it is still owed, and nobody is sending it."""
+        with self.taken() as is_ours:
+            return is_ours
+
     def end(self) -> None:
         """Removes the debt."""
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Sends one cache's records to one remote: those that it compiles, and those that earlier processes left owed."""
 
 import os
+import random
 import re
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -30,8 +31,6 @@ _SHARDS, _TRIMS = 256, 20
 _SWEEP_EVERY = 256
 # After so many refusals in a row the remote takes nothing from this process, and the other debts are left for later.
 _MAX_REFUSALS = 8
-# No proxy cuts off a smaller upload for its size.
-_MAY_BE_TOO_LARGE = 1_000_000
 
 
 class Sender:
@@ -72,31 +71,27 @@ class Sender:
             with suppress(StoreFault):
                 debts.sweep(self._store)
 
-    def send_owed(self, leaving_out: Collection[Debt] = ()) -> list[Debt]:
-        """Queues the debts that no other process is sending, and returns them."""
-        report, free = partial(self._report_old_upload, time.monotonic()), []
-        for debt in self.ledger.debts():
-            with debt.taken() as is_free:
-                if is_free and debt not in leaving_out:
-                    free.append(debt)
-        # So that a few which are always refused do not always come first.
-        free.sort(key=lambda _: os.urandom(4))
+    def send_owed(self, only: Collection[Debt] | None = None) -> None:
+        """Queues all that is owed, or `only` some of it. What another process is sending is left to that one."""
+        owed = self.ledger.debts() if only is None else list(only)
+        # So that a few which are always refused do not always come first. The job's own generator is left alone.
+        random.SystemRandom().shuffle(owed)
+        report = partial(self._report_old_upload, time.monotonic())
         self._refusals_in_a_row = 0
-        self._uploads.add_all([self._from_the_store(debt, report) for debt in free])
-        return free
+        self._uploads.add_all([self._from_the_store(debt, report) for debt in owed])
 
     def _from_the_store(self, debt: Debt, report: Callable[[RemoteFault], None]) -> Upload:
         def send() -> None:
             with debt.taken() as is_ours:
                 if is_ours and self._refusals_in_a_row < _MAX_REFUSALS and (record := self._stored(debt)):
-                    with self._counting_refusals(debt), self._blaming_the_upload(debt):
+                    with self._counting_refusals(debt), self._blaming_the_upload():
                         self._upload(record, debt, replace=debt.is_repair)
 
         too_slow = partial(self._note_too_large, debt, f"the remote {self._breaker.address} takes too long over it")
         return Upload(send, debt.size, report, debt.entry_id, holds_record=False, if_overdue=too_slow)
 
     @contextmanager
-    def _blaming_the_upload(self, debt: Debt) -> Iterator[None]:
+    def _blaming_the_upload(self) -> Iterator[None]:
         """Takes a fault for a refusal if the remote still answers, as when a proxy cuts off what it finds too large.
 
         Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
@@ -107,7 +102,7 @@ class Sender:
             raise
         except RemoteFault as fault:
             self._breaker.remote().probe()
-            raise (Oversized if debt.size >= _MAY_BE_TOO_LARGE else Refusal)(str(fault)) from None
+            raise Refusal(str(fault)) from None
 
     @contextmanager
     def _counting_refusals(self, debt: Debt) -> Iterator[None]:

@@ -298,7 +298,7 @@ def test_a_remote_that_takes_no_upload_for_long_is_offered_few_and_loses_none(
 ):
     cache, offered = process(), []
     for name in range(60):
-        cache.insert(entry(name))
+        cache.insert(entry(name, 1_100_000) if name % 2 else entry(name))
     process()
     broken.recover()
 
