@@ -52,6 +52,7 @@ TAIL = "Ab1" * 12
                 r"{{\"api_key\": \"{}\"}}",
             )
         ),
+        (r'"{{\"password\": \"{}\"}}"', "hunter2"),
         ("İ é clientSecret={}", "hünter2"),
         ("redis://me:{}@host:1", "p@ss"),
         ("https://host/x?sv=1&sig={}&n=1", "a1b2c3%3D"),
