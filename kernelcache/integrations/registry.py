@@ -137,7 +137,7 @@ def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
     """Describes each word of KERNELCACHE_ADAPTERS that names no adapter."""
     known = {"all", "none", *_OTHER_ORIGINS, *(name.lower() for name in adapters)}
     return [
-        f"KERNELCACHE_ADAPTERS: there is no adapter {name!r}; there are {', '.join(adapters)}"
+        f"KERNELCACHE_ADAPTERS or the config file: there is no adapter {name!r}; there are {', '.join(adapters)}"
         for word in read_settings().adapters
         if (name := word.removeprefix("-")) not in known
     ]

@@ -96,8 +96,18 @@ def _config_in(folder: str) -> ConfigFile | None:
         if len(found) > 1:
             return found[0]._replace(values=(), fault=f"{found[1].path} differs only in letter case; keep one of them")
         if found:
-            return found[0]
+            return _unless_it_hides_a_table(found[0])
     return None
+
+
+def _unless_it_hides_a_table(config: ConfigFile) -> ConfigFile:
+    """Refuses a kernelcache.toml beside a pyproject.toml with settings, which may be those that ask for signatures."""
+    folder, name = os.path.split(config.path)
+    if name.lower() == _OWN_NAME and not config.fault:
+        other = _read(os.path.join(folder, _PROJECT_NAME), is_named=False)
+        if other and not other.is_foreign:
+            return config._replace(values=(), fault=f"{other.path} has settings too; keep them in one of the two")
+    return config
 
 
 def _spellings_in(folder: str) -> Iterator[list[str]]:

@@ -182,6 +182,14 @@ def test_a_refused_file_holds_for_a_child_that_changes_directory(project, monkey
     assert processes.run("kc.install(); os.chdir('/'); print(int(key('bundled') in kc.Cache()))")[0] == 0
 
 
+def test_settings_in_both_files_of_a_folder_are_refused(project):
+    (project / "kernelcache.toml").write_text("max_size = '2GB'")
+    (project / "pyproject.toml").write_text("[project]\ndependencies = ['kernelcache']")
+    assert read_settings().max_size == 2 * 10**9
+    (project / "pyproject.toml").write_text("[tool.kernelcache]\nstrict = true")
+    assert "pyproject.toml has settings too" in read_settings().config_fault
+
+
 def test_two_files_that_differ_in_letter_case_are_refused(project, cli):
     for name in ("kernelcache.toml", "Kernelcache.toml"):
         (project / name).write_text("")
