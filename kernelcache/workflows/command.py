@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
@@ -15,7 +16,8 @@ from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn, warn_once
-from kernelcache.workflows.scratch import scratch_folder
+from kernelcache.support.program import is_our_command
+from kernelcache.workflows.scratch import is_full, scratch_folder
 from kernelcache.workflows.supervising.supervisor import supervise
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ def run_command(
     every minute.
     """
     with scratch_folder() as tally:
-        environment = {**os.environ, **(variables or {})}
+        environment = {**_inherited_environment(), **(variables or {})}
         add_hook_to(environment)
         prepended = {RUN_VARIABLE: tally}
         if record:
@@ -87,11 +89,24 @@ def run_command(
             status = supervise(command, environment, watcher.look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
+        if is_full(tally):
+            warn(f"the run's counts and report may be incomplete, as {os.path.dirname(tally)} is full.")
         observed = watcher.observed()
         try:
             return Finished(status, observed, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:
             return Finished(status, observed, [], str(error))
+
+
+def _inherited_environment() -> dict[str, str]:
+    """Returns this process's variables, without the LC_CTYPE that Python sets for itself in the C locale."""
+    environment = dict(os.environ)
+    if is_our_command() and "LC_CTYPE" in environment:
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:
+            at_start = (os.fsdecode(each).partition("=") for each in file.read().split(b"\0"))
+            del environment["LC_CTYPE"]
+            environment |= {name: value for name, _, value in at_start if name == "LC_CTYPE"}
+    return environment
 
 
 class _Watcher:

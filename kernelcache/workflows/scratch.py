@@ -1,4 +1,4 @@
-"""A run's scratch folder in TMPDIR, and the removal of those that killed runs have left."""
+"""A run's scratch folder, usually in TMPDIR, and the removal of those that killed runs have left."""
 
 import fcntl
 import os
@@ -20,10 +20,10 @@ _OTHERS_KEPT_SECONDS = 90 * 24 * 3600
 @contextmanager
 def scratch_folder() -> Iterator[str]:
     """Gives a new private folder, and removes it afterwards. Its lock tells other runs that this one lives."""
-    prefix = _prefix()
-    _remove_abandoned(prefix)
+    parent, prefix = _parent(), _prefix()
+    _remove_abandoned(parent, prefix)
     while True:
-        path = os.path.join(tempfile.gettempdir(), prefix + os.urandom(8).hex())
+        path = os.path.join(parent, prefix + os.urandom(8).hex())
         os.mkdir(path, 0o700)
         try:
             descriptor = _open(path)
@@ -42,6 +42,24 @@ def scratch_folder() -> Iterator[str]:
             os.close(descriptor)
 
 
+def is_full(path: str) -> bool:
+    """Whether a scratch folder has no room left, so that the job may have failed to write to it."""
+    with suppress(OSError):
+        room = os.statvfs(path)
+        return bool(room.f_blocks and not room.f_bavail)
+    return False
+
+
+def _parent() -> str:
+    try:
+        return tempfile.gettempdir()
+    except FileNotFoundError:
+        # A container with a read-only root file system still has this.
+        if os.access("/dev/shm", os.W_OK):
+            return "/dev/shm"
+        raise
+
+
 def _prefix() -> str:
     """Names the running kernel, since TMPDIR may be shared with machines whose locks do not show here."""
     kernel = os.fsencode(os.uname().nodename)
@@ -50,8 +68,7 @@ def _prefix() -> str:
     return f"{_STEM}{xxhash.xxh32_hexdigest(kernel)}-"
 
 
-def _remove_abandoned(prefix: str) -> None:
-    parent = tempfile.gettempdir()
+def _remove_abandoned(parent: str, prefix: str) -> None:
     with suppress(OSError):
         for name in os.listdir(parent):
             if name.startswith(_STEM) and re.fullmatch("[0-9a-f]{8}-[0-9a-f]{16}", name.removeprefix(_STEM)):

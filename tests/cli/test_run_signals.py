@@ -347,6 +347,33 @@ def test_ignored_and_blocked_signals_and_open_files_are_inherited(ignored):
     assert (status, lines.count(b"Sig")) == (2, 2)
 
 
+@pytest.mark.parametrize("locale", [{}, {"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_a_script_with_no_first_line_runs_in_the_locale_that_it_was_given(locale, tmp_path):
+    # It hides a program that is later on the path.
+    (tmp_path / "true").write_text('echo "$1 ${LC_CTYPE-unset}"')
+    (tmp_path / "true").chmod(0o700)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+    environment |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", **locale}
+
+    def scene(wrapper):
+        with started(["env", *wrapper, "true", "in"], env=environment) as process:
+            return process.communicate(timeout=TIMEOUT)[0].decode()
+
+    assert alone_and_under_run(scene) == f"in {locale.get('LC_CTYPE', 'unset')}\n"
+
+
+def test_a_job_runs_with_no_temporary_folder_and_is_told_when_that_is_full(tmp_path):
+    works = shutil.which("unshare") and subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode == 0
+    require_privilege(works, "to make a mount namespace")
+    script = """
+    mount -t tmpfs -o size=64k none "$0" && TMPDIR="$0" "$@" sh -c 'cat /dev/zero > "$TMPDIR/all"; echo filled'
+    for each in /tmp /var/tmp; do mount --rbind $each $each && mount -o remount,bind,ro $each; done
+    cd /proc && env -u TMPDIR -u TEMP -u TMP "$@" echo ran
+    """
+    ended = subprocess.run(["unshare", "-m", "sh", "-c", script, tmp_path, *RUN], capture_output=True, text=True)
+    assert (ended.stdout.split(), ended.stderr.count(f"{tmp_path} is full")) == (["filled", "ran"], 1)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE, signal.SIGXCPU, signal.SIGRTMIN + 1])
 def test_death_by_a_signal_is_passed_on(number, tmp_path):
     def scene(wrapper):

@@ -18,8 +18,8 @@ from kernelcache.workflows.supervising import processes
 from kernelcache.workflows.supervising.catcher import CATCHABLE
 from kernelcache.workflows.supervising.ledger import HOLD_SECONDS
 
-# What `run` writes, after the job's id. The answer to a question is a byte for each signal, and then _END.
-_QUESTION, _STOPPING_WITH_THE_JOB, _END = b"?", b"z", b"\0"
+# What `run` writes. The job's id follows _JOB. The answer to a question is a byte for each signal, and then _END.
+_JOB, _QUESTION, _STOPPING_WITH_THE_JOB, _END = b"j", b"?", b"z", b"\0"
 _PID_BYTES = 4
 _POLL_SECONDS = 0.1
 _TITLE = b"(bystander)\0"
@@ -54,7 +54,7 @@ class Bystander:
 
     def introduce(self, job: int) -> None:
         """Tells it the job's id, and has it forget the signals that came before."""
-        self._tell(job.to_bytes(_PID_BYTES))
+        self._tell(_JOB + job.to_bytes(_PID_BYTES))
         self.seen()
 
     def seen(self) -> list[int] | None:
@@ -110,7 +110,7 @@ class _Watch:
 
     def keep(self) -> None:
         """Serves `run` until it is dismissed. If `run` dies first, it kills the job."""
-        self._job = int.from_bytes(os.read(self._requests, _PID_BYTES))
+        self._serve(os.read(self._requests, 1))
         if not self._job:
             return
         while os.getppid() == self._run:
@@ -127,7 +127,9 @@ class _Watch:
     def _serve(self, request: bytes) -> None:
         self._run_follows_the_job = request == _STOPPING_WITH_THE_JOB
         self._polls_while_stopped = 0
-        if request == _QUESTION:
+        if request == _JOB:
+            self._job = int.from_bytes(os.read(self._requests, _PID_BYTES))
+        elif request == _QUESTION:
             self._leave_the_group_with_the_job()
             with suppress(BrokenPipeError):
                 os.write(self._answers, bytes(self._take_signals()) + _END)

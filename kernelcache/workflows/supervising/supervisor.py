@@ -1,7 +1,9 @@
 """Runs a job as a child that gets the same signals as it would in this process's place."""
 
+import errno
 import math
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -34,9 +36,9 @@ def supervise(command: Sequence[str], environment: Mapping[str, str], look: Call
     `look` is called once it has started, and then several times a second. Raises OSError if it cannot be started.
     """
     if threading.current_thread() is not threading.main_thread():
-        return _wait(subprocess.Popen(command, env=environment, close_fds=False), look)
+        return _wait(_start(command, environment), look)
     if not hasattr(signal, "sigtimedwait"):
-        return _wait_and_pass_on(subprocess.Popen(command, env=environment, close_fds=False), look)
+        return _wait_and_pass_on(_start(command, environment), look)
     catcher, looker, is_taken_over = Catcher(), _Looker(look), False
     try:
         catcher.open()
@@ -50,6 +52,20 @@ def supervise(command: Sequence[str], environment: Mapping[str, str], look: Call
         for number in unsent:
             signal.raise_signal(number)
     return status
+
+
+def _start(
+    command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None] | None = None
+) -> "subprocess.Popen[bytes]":
+    """Starts a command as `execvp` does, which takes a file with no `#!` line for a shell script."""
+    # Popen's own search would pass over such a file, and run the next program of that name.
+    program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+    try:
+        return subprocess.Popen(command, executable=program, env=environment, close_fds=False, preexec_fn=prepare)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return _start(["/bin/sh", program, *command[1:]], environment, prepare)
 
 
 def _wait(job: "subprocess.Popen[bytes]", look: Callable[[], None]) -> int:
@@ -126,7 +142,7 @@ class _Supervisor:
         try:
             # Before the job, so that `pgrep -n` finds the job.
             self._replace_bystander()
-            job = subprocess.Popen(self._command, env=environment, close_fds=False, preexec_fn=self._become_the_job)
+            job = _start(self._command, environment, self._become_the_job)
             self._catcher.cover_other_threads()
             looker.start()
             self._follow(job.pid)
