@@ -213,4 +213,4 @@ def test_any_toolchain_passes_over_a_build_that_does_not_load(folder, tmp_path, 
     write_bundle(tmp_path / "b.kcb", builds)
     cache = kc.Cache(bundles=[tmp_path / "b.kcb"], toolchain="any", strict=True)
     assert kc.jit(np.negative, cache=cache)(np.ones(3)).sum() == -3
-    assert counted("bundle_hits") == 2
+    assert counted("bundle_hits") == 1

@@ -135,11 +135,12 @@ def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monke
 
 def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkeypatch, uploaded, caplog):
     monkeypatch.setattr(uploads, "EXIT_TIMEOUTS", 2)
-    over = threading.Event()
-    monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: over.wait(0.05))
+    queued, over = threading.Event(), threading.Event()
+    monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: queued.wait() and over.wait(0.05))
     cache = node(tmp_path / "nfs", remote_timeout=0.1)
     for name in range(400):
         cache._tiers.remotes[0].put(record.encode(entry(name)), replace=False)
+    queued.set()
     uploaded()
     over.set()
     assert "uploads in time" in caplog.text
