@@ -75,7 +75,6 @@ def request_for(source: Source, wanted: Request, folder: Folder | None) -> Reque
         check=None,
         sources=lambda: [source.text],
         sibling_of=lambda entry: _sibling(entry.files[LOOKUPS], entry.details),
-        in_version_1=False,
     )
 
 

@@ -88,7 +88,6 @@ class Compile:
             ORIGIN,
             self._details,
             sources=self._kept_source.values,
-            in_version_1=False,
             look=self._look,
             comparable=self._comparable,
         )
