@@ -150,7 +150,7 @@ class Cache:
         blank = Entry(
             _checked(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
         )
-        request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock, in_version_1=False)
+        request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock)
         return settle(Claim(self._tiers, request._replace(comparable=comparable) if comparable else request))
 
     def bypass(self, reason: str, *, name: str = "", origin: str = "") -> None:

@@ -11,7 +11,7 @@ from kernelcache.errors import CacheMissError
 from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
-from kernelcache.support.log import inform, printable, warn_once
+from kernelcache.support.log import inform, printable
 
 if TYPE_CHECKING:
     from kernelcache.entries import explain
@@ -25,18 +25,8 @@ strict_watchers: list[list[str]] = []
 
 
 def check_may_compile(tiers: Tiers, request: Request) -> None:
-    """In strict mode, reports a kernel's miss and raises CacheMissError.
-
-    A job that ran in strict mode on 0.2 must keep running on the same data, which cannot hold what 0.2 never cached.
-    """
+    """In strict mode, reports a kernel's miss and raises CacheMissError."""
     if not tiers.settings.strict or request.role != KERNEL or not request.is_required:
-        return
-    if not request.in_version_1 and (place := _place_with_version_1(tiers)):
-        warn_once(
-            (tiers.folder, "strict"),
-            f"{request.title} is not cached, and is compiled although KERNELCACHE_STRICT is set: {place} has entries "
-            "of kernelcache 0.2, which did not cache such compiles. For strict mode to cover them, make it anew.",
-        )
         return
     explanation = _explain(tiers, request, widely=True)
     tiers.events.emit(request.event(MISS, reason=f"strict mode forbids compiling it: {explanation.in_one_line()}"))
@@ -54,13 +44,6 @@ def log_miss(tiers: Tiers, request: Request) -> None:
     if request.role != MEMO:
         tiers.events.note_search(bundle.place for bundle in tiers.bundles)
         inform(lambda: _explain(tiers, request, widely=False).with_advice())
-
-
-def _place_with_version_1(tiers: Tiers) -> str:
-    # Listing a remote is slow, and a job that gets here once will again.
-    if not tiers.place_with_version_1:
-        tiers.place_with_version_1 = next((tier.place for tier in tiers.all() if tier.holds_version_1()), "")
-    return tiers.place_with_version_1
 
 
 def _searched(tiers: Tiers) -> list[str]:

@@ -30,8 +30,6 @@ class Request(NamedTuple):
     other_targets: Collection[str] = ()
     # For a library that does not say when a compile has failed. It is called from another thread.
     in_progress: Callable[[], bool] | None = None
-    # Whether kernelcache 0.2 cached this compile too, so that data of format version 1 can be expected to hold it.
-    in_version_1: bool = True
     # Names a sibling. It is for files that differ from build to build, such as pickles, where any one would do.
     sibling_of: Callable[[Entry], str] = content_digest
     # Gives the compile's seconds, where the time since the miss would count other entries' compiles again.

@@ -57,8 +57,6 @@ class Tiers:
         # The hits that have been counted, by their entries' ids and times, in case a loader rejects one.
         self.hits: Table[tuple[str, float], Event] = Table(TABLE_CAPACITY)
         self.last_hit_in_memory: Entry | None = None
-        # The first tier that has been found to hold entries of format version 1.
-        self.place_with_version_1 = ""
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
         self._own_bundles: list[bundle_files.Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from kernelcache.entries.entry import REBUILT, TUNING
-from kernelcache.entries.record import Record, decode, in_current_format
+from kernelcache.entries.record import Record, decode
 from kernelcache.errors import KernelCacheError
 from kernelcache.support.blob import Blob
 from kernelcache.support.files import draft_in, open_plain_file
@@ -30,8 +30,7 @@ def note(record: Record) -> None:
             continue
         try:
             with draft_in(folder) as (file, draft):
-                # A recording made now lacks nothing that version 1 did, so strict mode can rely on it.
-                in_current_format(record).data.write_to(file)
+                record.data.write_to(file)
                 os.replace(draft, path)
         except OSError:
             note_gap()

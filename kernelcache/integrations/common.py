@@ -1,7 +1,6 @@
 """What the built-in adapters share."""
 
 import gc
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
@@ -45,7 +44,7 @@ def load_or_compile(
         client.bypass(name, origin, closed_origins.REASON)
         return build()
     try:
-        request = Request(key(), name, origin, in_version_1=False, is_required=is_required, comparable=comparable)
+        request = Request(key(), name, origin, is_required=is_required, comparable=comparable)
         claim = client.claim(request)
         while claim.entry is not None:
             try:
@@ -93,14 +92,6 @@ def faults_reported(origin: str) -> Iterator[None]:
         raise
     except Exception as error:
         report_fault(client_of(None), origin, error)
-
-
-def was_reached_by_version_1() -> bool:
-    """Whether the start-up hook of kernelcache 0.2 would have run in this process.
-
-    It missed workers whose PYTHONPATH is made from their parent's sys.path, and so has the standard library in it.
-    """
-    return os.path.dirname(os.__file__) not in os.environ.get("PYTHONPATH", "").split(os.pathsep)
 
 
 def still_running(frame: FrameType, *, same_call: bool = False) -> Callable[[], bool]:

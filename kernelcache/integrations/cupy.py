@@ -27,7 +27,7 @@ from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, CompileError
 from kernelcache.integrations import cupy_folder, registry
-from kernelcache.integrations.common import Uncacheable, report_fault, was_reached_by_version_1
+from kernelcache.integrations.common import Uncacheable, report_fault
 from kernelcache.support.log import warn_once
 
 ORIGIN = "cupy"
@@ -71,7 +71,7 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
     if not registry.is_on(ORIGIN):
         return False
     try:
-        _patch(cupy, cache, in_version_1=True)
+        _patch(cupy, cache)
     except registry.NotRecognised as problem:
         warn_once(ORIGIN, f"{problem}, so it keeps its own cache. {registry.way_out(ORIGIN)}")
         return False
@@ -81,10 +81,10 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
 def install(library: ModuleType) -> None:
     """Sends CuPy's kernels through the default cache, unless `install_cupy` has chosen one."""
     if not hasattr(getattr(library.cuda.compiler, _SEAM, None), "is_kernelcache"):
-        _patch(library, None, in_version_1=was_reached_by_version_1())
+        _patch(library, None)
 
 
-def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
+def _patch(cupy: Any, cache: Cache | None) -> None:
     compiler = cupy.cuda.compiler
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
     if not _is_recognised(cupy, original):
@@ -92,7 +92,6 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     cupy_folder.install(cupy)
     signature = inspect.signature(original)
     defaults = {name: each.default for name, each in signature.parameters.items()}
-    in_version_1 = in_version_1 and _HEADER_SWITCHES.isdisjoint(signature.parameters)
 
     @functools.wraps(original)
     def compile_module(*args: Any, **kwargs: Any) -> Any:
@@ -101,7 +100,7 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
             given = defaults | signature.bind(*args, **kwargs).arguments
             source = given["source"].encode(errors="surrogateescape")
             name = kernel_name(source, tuple(given["name_expressions"] or ()))
-            return _our_module(cupy, client, source, name, given, in_version_1)
+            return _our_module(cupy, client, source, name, given)
         except CacheMissError:
             raise
         except (Uncacheable, ArgumentError) as unhandled:
@@ -124,7 +123,7 @@ def _patch(cupy: Any, cache: Cache | None, in_version_1: bool) -> None:
     setattr(compiler, _SEAM, compile_module)
 
 
-def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict[str, Any], in_version_1: bool) -> Any:
+def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict[str, Any]) -> Any:
     compiler = cupy.cuda.compiler
     options = parse_options(_options_below_the_seam(compiler, given))
     if reason := _why_not_handled(cupy, given, options):
@@ -135,7 +134,7 @@ def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict
     wanted = request_for_source(target, client.folder, name, ORIGIN)
     if not wanted.any_toolchain and not wanted.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
         raise Uncacheable(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
-    wanted = wanted._replace(other_targets=stand_ins(given["arch"], target), in_version_1=in_version_1)
+    wanted = wanted._replace(other_targets=stand_ins(given["arch"], target))
     # CuPy compiles in an empty temporary folder, so nothing is beside the source.
     whole = Source(source, None, options, expressions)
     freeze = functools.partial(snapshot, source, None, options, expressions, client.folder)

@@ -60,8 +60,6 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         query = request.query_params
         if ID.fullmatch(like := query.get("like", "")):
             return JSONResponse(served.listing_like(like, query.get("name", ""), query.get("target", ""), version))
-        if query.get("sample") == "1":
-            return JSONResponse(served.sample_of_version_1(version))
         if not re.fullmatch("[0-9a-f]{0,64}", prefix := query.get("prefix", "")):
             raise HTTPException(400, "a prefix is the start of an id")
         rows = served.listing(prefix, version)

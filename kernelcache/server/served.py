@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import TypeVar
 
 from kernelcache.entries.entry import MEMO
@@ -110,10 +109,6 @@ class Served:
         wanted = IndexRow(entry_id, name, target, "", {}, {}, 0.0, 0.0, 0, 0.0)
         found = self.mending(lambda: [*self.store.rows_like(wanted), *self.store.rows(entry_id[:HALF_ID])])
         return self._described([*{row.id: row for row in found if not is_run_data(row.id)}.values()], version)
-
-    def sample_of_version_1(self, version: int) -> list[dict[str, object]]:
-        """Describes one entry that is stored in format version 1, if there is any."""
-        return self._described(self.mending(lambda: list(islice(self.store.partitions[1].rows(), 1))), version)
 
     def rows(self) -> list[IndexRow]:
         """Lists all but reports and jobs' lists, for showing. The rows of a large store may be some seconds old."""

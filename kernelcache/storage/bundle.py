@@ -142,10 +142,6 @@ class Bundle:
         positions = {*table.starting_with(wanted.id[:HALF_ID]), *table.samples[:_NAMESAKES]}.union(*namesakes)
         return list(self._rows_at(table, sorted(positions)))
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1."""
-        return self._table.has_version_1 if self._table else any(row.format == 1 for row in self.rows())
-
     def put(self, record: Record, *, replace: bool) -> Record:
         """Keeps nothing, as a bundle never changes."""
         return record

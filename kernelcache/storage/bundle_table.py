@@ -51,7 +51,6 @@ class Table:
         start = 4 + int.from_bytes(data[:4], "little")
         header = unpack(data[4:start], (len(data) - start) // sum(_WIDTHS) + _SPARE_ITEMS)
         self.count: int = header["entries"]
-        self.has_version_1: bool = header["has version 1"]
         # The position of one entry of each target.
         self.samples: list[int] = header["samples"]
         if type(self.count) is not int or not 0 <= self.count * sum(_WIDTHS) <= len(data) - start:
@@ -121,8 +120,7 @@ def pack(entries: Sequence[Placed]) -> bytes:
     """Makes the table of entries that are in the order of their ids."""
     rows = [each.row for each in entries]
     samples = list({row.target: at for at, row in enumerate(rows)}.values())
-    has_version_1 = any(row.format == 1 for row in rows)
-    header = msgpack.packb({"entries": len(rows), "has version 1": has_version_1, "samples": samples})
+    header = msgpack.packb({"entries": len(rows), "samples": samples})
     places = (
         _PLACES.pack(record_offset, row.bytes, row_offset, len(data), xxhash.xxh32_intdigest(data))
         for row, record_offset, row_offset, data in entries

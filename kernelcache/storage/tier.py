@@ -35,9 +35,6 @@ class Tier(Protocol):
     def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
         """Lists entries to compare a miss with. Without `widely`, a slow tier lists only that kernel's builds."""
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1."""
-
     def put(self, record: Record, *, replace: bool) -> Record:
         """Offers it a record. Returns the one to use: an earlier one, if it keeps that and knows so at once."""
 

@@ -63,9 +63,7 @@ def test_tritons_folder_never_gives_another_values_build_and_has_each_where_indu
     """.replace("\n    ", "\n")
     node = fresh()
     assert node.job(START + code, VALUE=3, KERNELCACHE_ADAPTERS="-triton") == [3, True]
-    # Data of kernelcache 0.2 cannot hold a key with globals, so strict mode lets it compile.
-    released = HERE.parent / "released/v1/bundle.kcb"
-    assert node.job(START + code, VALUE=7, KERNELCACHE_STRICT=1, KERNELCACHE_BUNDLES=released) == [7, True]
+    assert node.job(START + code, VALUE=7) == [7, True]
     assert node.job(START + code, VALUE=3) == [3, True]
 
 

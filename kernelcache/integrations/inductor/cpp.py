@@ -95,7 +95,7 @@ def _look_up(name: str, builders: list[Any], target: str, paths: cpp_comparing.P
     except Uncacheable as reason:
         client.bypass(name, ORIGIN, str(reason))
         return None
-    request = Request(key, name, ORIGIN, in_version_1=False)
+    request = Request(key, name, ORIGIN)
     if client.is_verifying:
         claim = client.claim(request._replace(check=paths.note, comparable=paths.comparable))
         paths.build_as_stored()

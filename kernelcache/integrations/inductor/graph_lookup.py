@@ -82,7 +82,6 @@ class GraphLookup:
             self._details,
             accept=accept,
             lock=False,
-            in_version_1=False,
             sibling_of=conditions.sibling_of,
             timer=lambda: self._seconds or 0.0,
             comparable=lambda entry: comparing.parts_of(entry, self._sizes),

@@ -45,7 +45,7 @@ def is_known(client: Client, key: Key) -> bool:
     """Whether the autotuner is trying a config that has failed before."""
     if getattr(_this_thread, "unfinished", None) is None:
         return False
-    return client.begin(Request(_memo_key(key), origin=ORIGIN, role=MEMO, in_version_1=False)).entry is not None
+    return client.begin(Request(_memo_key(key), origin=ORIGIN, role=MEMO)).entry is not None
 
 
 def _memo_key(key: Key) -> Key:

@@ -58,7 +58,7 @@ class Globals(NamedTuple):
         return {"globals": self.hashed} if self.hashed else {}
 
     def parts(self) -> dict[str, str]:
-        """Returns the key part that holds the others. Without any, the key is the one that kernelcache 0.2 made."""
+        """Returns the key part that holds the others. With none it is left out, which keeps stored ids valid."""
         return {"other globals": self.unhashed} if self.unhashed else {}
 
 

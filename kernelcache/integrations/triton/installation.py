@@ -98,7 +98,7 @@ def _recall(client: Client, compute: Callable[[], str]) -> str:
     if not files.recorded_hash:
         return from_this_machine()
     parts = {"triton": triton.__version__, "modules": files.modules, "library": files.recorded_hash}
-    request = Request(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO, in_version_1=False)
+    request = Request(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO)
     with client.claim(request) as claim:
         if claim.entry is not None:
             return claim.entry.binary.decode()

@@ -24,7 +24,7 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import CacheMissError
 from kernelcache.events import recording
 from kernelcache.integrations import registry
-from kernelcache.integrations.common import Uncacheable, report_fault, still_running, was_reached_by_version_1
+from kernelcache.integrations.common import Uncacheable, report_fault, still_running
 from kernelcache.integrations.triton import (
     autotuner,
     comparing,
@@ -108,7 +108,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         try:
             super().__init__(key, override=override, dump=dump)
         except OSError as error:
-            # Triton alone would fail here, but a job with no home folder ran under kernelcache 0.2.
+            # A job with no home folder can still run, as the files of a hit only need some place.
             if self._client.folder is None:
                 raise
             self.cache_dir = self._client.folder.make(LIBRARY_FILES, key)
@@ -259,7 +259,6 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def _request_for(self, filename: str, parts: dict[str, str], caller: FrameType) -> Request:
         key, call = entries.key_of(self.key, filename, parts), self._call
-        was_managed = "TRITON_CACHE_MANAGER" in os.environ or was_reached_by_version_1()
         is_strict = self._client.settings.strict
         return Request(
             key,
@@ -268,7 +267,6 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             details_of(call) | self._inputs.read.details() if call else {},
             comparable=comparing.parts_of_kernel if call else comparing.parts_of_library,
             in_progress=still_running(caller),
-            in_version_1=was_managed and not parts,
             # A lone file is a library that links to the driver, so no prewarm without a GPU can have built it.
             is_required=self._is_group and not (is_strict and failed_configs.is_known(self._client, key)),
         )

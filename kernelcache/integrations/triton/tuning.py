@@ -114,7 +114,7 @@ class Tuning:
             parts["compiler"] = listed(others)
         key = Key(parts | read.parts(), target_name(target.backend, target.arch), TOOLCHAIN)
         details = function_details(function) | read.details()
-        return Request(key, function.__name__, ORIGIN, details, TUNING, in_version_1=False)
+        return Request(key, function.__name__, ORIGIN, details, TUNING)
 
     def _usable_timings(self, entry: Entry) -> dict[Any, Any] | None:
         """Returns each config's timing, unless the best cannot run this launch, which may differ outside the key."""

@@ -67,10 +67,6 @@ class Prefetched:
         """Lists nothing, as the remote has all that is here."""
         return []
 
-    def holds_version_1(self) -> bool:
-        """Leaves the answer to the remote."""
-        return False
-
     def put(self, record: Record, *, replace: bool) -> Record:
         """Takes nothing from a job."""
         return record

@@ -48,10 +48,6 @@ class LocalTier:
         """Lists the entries whose ids start with `prefix`."""
         return self.guarded(lambda store: list(store.rows(prefix)), list[IndexRow](), report=False)
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1."""
-        return self.guarded(lambda store: store.partitions[1].usage()[0] > 0, False, report=False)
-
     def put(self, record: Record, *, replace: bool) -> Record:
         """Stores a record, and returns the one that is now there."""
         stored = self.guarded(lambda store: store.put(record, self._limit, replace=replace), Stored(record, False))

@@ -100,10 +100,6 @@ class Remote(ABC):
         """Lists entries to compare misses with: all of the cache's, unless the remote can search by name."""
         return {entry_id: each for entry_id, each in self.entries().items() if not is_run_data(entry_id)}
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1."""
-        return any(each.version == 1 for each in self.list())
-
     def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027
         """Tells a remote that keeps times of use that a job has used these entries, from wherever it had them."""
 

@@ -16,7 +16,7 @@ from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.debts import Debt, may_upload
-from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Listed, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, side_by_side
 from kernelcache.storage.remote.hits import Hits
@@ -106,14 +106,6 @@ class RemoteTier:
     def describe(self, row: IndexRow) -> Entry | None:
         """Returns the entry of one of its rows, with no files, to explain a miss by."""
         return self._for_explaining(lambda remote: remote.describe(row.id, row.format))
-
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1. A strict job's life hangs on this, so it gets more time."""
-        with suppress(RemoteFault):
-            if not self._breaker.is_down():
-                timeout = max(self._breaker.timeout, SOCKET_TIMEOUT_SECONDS)
-                return self._breaker.in_time(lambda remote: remote.holds_version_1(), timeout)
-        return False
 
     @contextmanager
     def owing(self, record: Record) -> Iterator[Debt | None]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from tests.artifacts import binary, entry, key, noise, packed, packed_by_0_2, record_file
+from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
 from tests.servers import CONTRACT_KINDS, SECRET, connect
 
@@ -93,14 +93,6 @@ def test_listing_gives_all_or_the_builds_of_one_kernel(url):
     assert all(abs(each.time - time.time()) < 300 for each in remote.list())
     assert {each.id for each in remote.list(builds[0].id[:32])} == {each.id for each in builds}
     assert remote.list(key("absent").id[:32]) == []
-
-
-def test_it_says_whether_it_holds_an_entry_of_version_1(url):
-    remote = connect(url)
-    remote.put(key("new").id, packed(entry("new")))
-    assert not remote.holds_version_1()
-    remote.put(key("old").id, packed_by_0_2(entry("old")), version=1)
-    assert remote.holds_version_1()
 
 
 def test_removing_takes_only_what_is_named(url):

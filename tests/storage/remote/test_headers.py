@@ -77,8 +77,6 @@ def test_ls_why_filters_and_a_strict_miss_download_no_binary(running, kind, url,
         monkeypatch.setenv("KERNELCACHE_REMOTE", proxy.url(url))
         assert sorted(row["name"] for row in cli("ls", "--remote", "--json")) == ["gemm", "old"]
         assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--dry-run", "--json")] == ["old"]
-        # With an entry of 0.2 there, strict mode would only warn.
-        connect(url).remove([old.id])
         with pytest.raises(kc.CacheMissError, match="held -> wanted"):
             kc.Cache(strict=True).claim(gemm("wanted").key, name="gemm")
         kc.Cache(remote="").insert(gemm("built"))

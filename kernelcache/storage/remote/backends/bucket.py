@@ -121,10 +121,6 @@ class BucketRemote(Remote):
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
         return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1. The others are not listed."""
-        return bool(self.retrying(partial(self._list, "", 1)))
-
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version, with a request for each object."""
 

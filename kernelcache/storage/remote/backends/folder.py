@@ -79,11 +79,6 @@ class FolderRemote(Remote):
         with self.faults():
             return [each for version in VERSIONS for each in self._list(prefix, version)]
 
-    def holds_version_1(self) -> bool:
-        """Whether it has any record of format version 1. The others are not listed."""
-        with self.faults():
-            return any(map(id_of, self._names(self._roots[1])))
-
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries, in every version."""
         with self.faults():

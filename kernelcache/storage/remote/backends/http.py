@@ -119,10 +119,6 @@ class HttpRemote(Remote):
                 break
         return found
 
-    def holds_version_1(self) -> bool:
-        """Asks the service for one such entry. One of 0.2 lists all that it has."""
-        return any(each.version == 1 for each in self._listing(sample="1"))
-
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
         self._for_each(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids)
