@@ -109,12 +109,12 @@ def test_records(rng, pack):
         else:
             outcomes.add("read")
             assert (describe(found).facts["id"], resources_of(found)) == (SAMPLE.id, [])
-            assert decode_index(encode_index(found, 2), found.id, 0, 0).name == found.name
+            assert decode_index(encode_index(found), found.id, 0, 0).name == found.name
     assert outcomes == {"refused", "read"}
 
 
 def test_index_rows(rng):
-    sound = encode_index(SAMPLE, 2)
+    sound = encode_index(SAMPLE)
     for _ in range(2000):
         row = decode_index(mutated(sound, rng), SAMPLE.id, 1, 1.0)
         assert all(isinstance(text, str) for text in (row.name, row.target, *row.parts.values(), *row.labels))
@@ -123,7 +123,7 @@ def test_index_rows(rng):
 def use_bundle(path, entries):
     """Reads a bundle in every way, and returns how many entries it gave. None may be a wrong one."""
     bundle, count = Bundle(path), 0
-    for row in (*bundle.rows(), *bundle.rows_near(decode_index(encode_index(SAMPLE, 2), SAMPLE.id, 1, 0))):
+    for row in (*bundle.rows(), *bundle.rows_near(decode_index(encode_index(SAMPLE), SAMPLE.id, 1, 0))):
         assert isinstance(row.name, str)
     for each in entries:
         with suppress(DamagedRecord):

@@ -1,4 +1,4 @@
-"""Pins all that programs may rely on. A released line of public_surface.txt never changes or goes."""
+"""Pins all that programs may rely on. A released line of public_surface.txt goes only with an upgrade step."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from kernelcache.server import app
 from kernelcache.server.access import Tokens
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import SETTINGS, read_settings
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from tests.artifacts import entry, key
 
 PINNED = Path(__file__).with_name("public_surface.txt")

@@ -1,9 +1,9 @@
 """Many jobs on a few small stores and on real remotes, while all that can go wrong does.
 
-Workers of this release and of 0.2.0 read, write, prune and clear, and are interrupted and killed. Meanwhile the remotes
-stall, die and return, and records are damaged in the stores and on the remotes. Beside them, jobs under
-`kernelcache run` get signals while their remotes stop. It fails on a wrong kernel, a call that raises, a worker or a
-run that crashes or hangs, or an entry that a run compiled and its remote never got.
+Workers read, write, prune and clear, and are interrupted and killed. Meanwhile the remotes stall, die and return, and
+records are damaged in the stores and on the remotes. Beside them, jobs under `kernelcache run` get signals while their
+remotes stop. It fails on a wrong kernel, a call that raises, a worker or a run that crashes or hangs, or an entry that
+a run compiled and its remote never got.
 """
 
 import argparse
@@ -29,7 +29,6 @@ from stress_runs import Runs  # noqa: E402
 from tests import servers  # noqa: E402
 from tests.proxy import Proxy  # noqa: E402
 
-RELEASE = "8e0745a"
 STORES = 2
 SETTINGS = {
     "KERNELCACHE_MAX_SIZE": "8MB",
@@ -82,7 +81,7 @@ class Remote:
         with suppress(KernelCacheError):
             if data := self.client.get(entry_id):
                 data = (chance.random() < 0.3 and self.client.get(other_id)) or spoilt(data, chance)
-                return self.client.put(entry_id, data, version=chance.choice([1, 2]), replace=True)
+                return self.client.put(entry_id, data, replace=True)
         return False
 
 
@@ -94,7 +93,7 @@ def spoilt(data, chance):
 def damage_a_file(stores, chance):
     """Spoils a record of a store, in place. Returns whether it did."""
     with suppress(OSError, IndexError, ValueError):
-        shards = list(chance.choice(stores).glob("kc-v*/store/??"))
+        shards = list(chance.choice(stores).glob("kc-v2/store/??"))
         path = chance.choice(list(chance.choice(shards).iterdir()))
         with open(path, "r+b") as file:
             data = spoilt(file.read(), chance)
@@ -105,17 +104,9 @@ def damage_a_file(stores, chance):
     return False
 
 
-def old_release(folder):
-    archive = subprocess.run(["git", "archive", RELEASE, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    (tree := folder / "0.2.0").mkdir()
-    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-    return tree
-
-
-def start_workers(tree, plan, slots):
-    plan = plan | {"is_current": tree == ROOT, "slots": list(slots), "seed": f"{plan['seed']} {slots}"}
+def start_workers(plan):
     command = [sys.executable, Path(__file__).with_name("stress_workers.py"), json.dumps(plan)]
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(tree)})
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)})
 
 
 def kernelcache(*words, check=False):
@@ -128,25 +119,23 @@ def stress(options, folder, stack):
     remotes = [Remote(kind, folder, stack) for kind in options.remotes]
     stores = [folder / f"node-{number}" for number in range(STORES)]
     served = [remote.server.store for remote in remotes if isinstance(remote.server, servers.Service)]
-    # Each release's supervisor has a slot too.
-    current, end = options.workers + 1, options.workers + options.old_workers + 2
-    (folder / "tallies").write_bytes(bytes(8 * len(TALLIES) * end))
+    # The supervisor has a slot too.
+    slots = options.workers + 1
+    (folder / "tallies").write_bytes(bytes(8 * len(TALLIES) * slots))
     tallies, stop = Tallies(folder / "tallies"), folder / "stop"
     plan = {"stores": list(map(str, stores)), "remotes": [remote.url for remote in remotes], "seed": options.seed}
-    plan |= {"tallies": str(folder / "tallies"), "stop": str(stop)}
+    plan |= {"tallies": str(folder / "tallies"), "stop": str(stop), "slots": slots}
 
-    def calls(slots=slice(None)):
-        return sum(tallies.total(name, slots) for name in ("right", "wrong", "failed"))
+    def calls():
+        return sum(tallies.total(name) for name in ("right", "wrong", "failed"))
 
     s3 = next((remote.server for remote in remotes if isinstance(remote.server, servers.S3)), None)
     runs = Runs(options.remotes or ["folder"], folder, stack, options.seed, s3)
-    supervisors = [start_workers(ROOT, plan, range(current))]
+    supervisor = start_workers(plan)
     try:
-        if options.old_workers:
-            supervisors.append(start_workers(old_release(folder), plan, range(current, end)))
         deadline = time.monotonic() + options.seconds
         while calls() < options.calls if options.calls else time.monotonic() < deadline:
-            if any(each.poll() is not None for each in supervisors):
+            if supervisor.poll() is not None:
                 break
             time.sleep(chance.uniform(0, 0.2))
             faults["damaged in stores"] += damage_a_file(stores + served, chance)
@@ -157,7 +146,7 @@ def stress(options, folder, stack):
                     faults[remote.fail_or_return(chance)] += 1
     finally:
         stop.touch()
-        crashes = sum(each.wait() != 0 for each in supervisors)
+        crashes = supervisor.wait() != 0
 
     ran, counted, unsound = runs.finish(), Counter(), 0
     for store in stores:
@@ -175,8 +164,7 @@ def stress(options, folder, stack):
         f"{ran['outages']:,} outages: {ran['wrong']} wrong, {ran['failed']} failed, {ran['hung']} hung, "
         f"{ran['compiled'] - ran['missing']:,} of {ran['compiled']:,} compiled entries in the remote"
     )
-    by_old = calls(slice(current, None))
-    print(f"{calls():,} calls, {by_old:,} of them by 0.2.0: {wrong} wrong kernels, {failed} failed calls")
+    print(f"{calls():,} calls: {wrong} wrong kernels, {failed} failed calls")
     bad_runs = sum(ran[name] for name in ("wrong", "failed", "hung", "missing"))
     return calls() and ran["compiled"] and not (wrong or failed or unsound or bad_runs)
 
@@ -186,7 +174,6 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--calls", type=int, help="Run until this many calls are made, however long that takes.")
     parser.add_argument("--workers", type=int, default=6)
-    parser.add_argument("--old-workers", type=int, default=2, help="Workers of 0.2.0, from git's history.")
     parser.add_argument("--remotes", nargs="*", choices=servers.KINDS, default=["folder", "redis", "s3", "service"])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

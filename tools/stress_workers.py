@@ -1,4 +1,4 @@
-"""The workers of stress.py, and the process that starts, interrupts and kills them. It runs under either release.
+"""The workers of stress.py, and the process that starts, interrupts and kills them.
 
 Every kernel that a worker gets is checked: artifacts by their bytes, jitted functions by their results.
 """
@@ -19,6 +19,12 @@ from click.testing import CliRunner
 
 import kernelcache as kc
 from kernelcache.cli.main import main as command_line
+from kernelcache.settings.folder import choose_folder
+from kernelcache.settings.settings import read_settings
+from kernelcache.storage.local.opening import store_in
+from kernelcache.storage.remote import circuit_breaker
+from kernelcache.workflows.prefetch import Prefetch
+from kernelcache.workflows.shared_runs import breakers_for
 
 TALLIES = ("right", "wrong", "failed", "interrupted", "killed")
 ARTIFACTS = 300
@@ -37,8 +43,8 @@ class Tallies:
     def add(self, slot, name):
         self._counts[slot * len(TALLIES) + TALLIES.index(name)] += 1
 
-    def total(self, name, slots=slice(None)):
-        return sum(self._counts[TALLIES.index(name) :: len(TALLIES)][slots])
+    def total(self, name):
+        return sum(self._counts[TALLIES.index(name) :: len(TALLIES)])
 
 
 @functools.cache
@@ -89,13 +95,7 @@ class Worker:
         os.environ["KERNELCACHE_DIR"] = self.chance.choice(self.plan["stores"])
         os.environ["KERNELCACHE_REMOTE"] = self.chance.choice(["", *self.plan["remotes"]])
         self.used, self.held, self.prefetch = {}, None, None
-        if self.plan["is_current"] and os.environ["KERNELCACHE_REMOTE"] and self.chance.random() < 0.1:
-            from kernelcache.settings.folder import choose_folder
-            from kernelcache.settings.settings import read_settings
-            from kernelcache.storage.local.store import store_in
-            from kernelcache.workflows.prefetch import Prefetch
-            from kernelcache.workflows.shared_runs import breakers_for
-
+        if os.environ["KERNELCACHE_REMOTE"] and self.chance.random() < 0.1:
             settings, used = read_settings(), self.used
             store = store_in(choose_folder(settings.directory))
             (breaker,) = breakers_for(store.folder, settings)
@@ -110,7 +110,7 @@ class Worker:
 
     def cache(self):
         """Returns a cache with nothing in memory, so that each call goes to the store."""
-        if self.plan["is_current"] and self.held:
+        if self.held:
             self.held._tiers.table.clear()
         else:
             self.held = kc.Cache()
@@ -149,7 +149,7 @@ def supervise(plan):
         random.Random(plan["seed"]),
         Tallies(plan["tallies"]),
     )
-    own_slot, *slots = plan["slots"]
+    own_slot, *slots = range(plan["slots"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def started(slot):
@@ -172,7 +172,7 @@ def supervise(plan):
             ended(workers[slot], (0, -signal.SIGKILL))
             tallies.add(own_slot, "killed")
             workers[slot] = started(slot)
-        elif plan["is_current"] and workers[slot].is_alive():
+        elif workers[slot].is_alive():
             os.kill(workers[slot].pid, signal.SIGINT)
     for worker in workers.values():
         worker.join(EXIT_SECONDS)
@@ -181,11 +181,6 @@ def supervise(plan):
 
 
 if __name__ == "__main__":
-    plan = json.loads(sys.argv[1])
-    assert (kc.__version__ == "0.2.0") != plan["is_current"], kc.__file__
-    if plan["is_current"]:
-        from kernelcache.storage.remote import circuit_breaker
-
-        # So that a worker sees a remote return many times in one run.
-        circuit_breaker.BACK_OFF_SECONDS = 0.05
-    supervise(plan)
+    # So that a worker sees a remote return many times in one run.
+    circuit_breaker.BACK_OFF_SECONDS = 0.05
+    supervise(json.loads(sys.argv[1]))

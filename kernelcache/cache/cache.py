@@ -15,7 +15,6 @@ from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import Event
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.settings.settings import Settings, all_notices, read_settings
-from kernelcache.storage.local.store import Store
 from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
 
@@ -111,7 +110,7 @@ class Cache:
         """Counts the entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
         if self._tiers.local is None:
             return len(self._tiers.table)
-        return self._tiers.local.guarded(Store.usage, (0, 0))[0]
+        return self._tiers.local.guarded(lambda store: store.usage(), (0, 0))[0]
 
     def __bool__(self) -> bool:
         """Returns True even when it is empty, so that `cache or default` means what it says."""

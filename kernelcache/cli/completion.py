@@ -14,7 +14,7 @@ from kernelcache.events import run_log
 from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.support.log import printable
 
 # A shell puts a completion into the command line as it is, so any other name is not offered.

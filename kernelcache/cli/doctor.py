@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -26,11 +27,12 @@ from kernelcache.settings.settings import SETTINGS, Settings, all_notices
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.database import database_path
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.units import counted, format_seconds, format_size
 from kernelcache.workflows.bundle_fit import Fit, fit_of, this_node
+from kernelcache.workflows.remote_migration import old_layout_of
 
 
 @click.command()
@@ -52,10 +54,13 @@ def doctor(as_json: bool) -> None:
     except StoreFault as fault:
         contents = "cannot be read"
         problems.append(str(fault))
-    remotes = {}
+    remotes, migrations = {}, []
+    if cause := store_in(folder).unmoved_because:
+        migrations.append(f"the entries of kernelcache 0.2 cannot be moved, so they are read where they are: {cause}.")
     for address in filter(None, (folder.network, settings.remote)):
         try:
             remotes[str(address)] = _reach(address, settings)
+            migrations += _migration_due(address, settings)
         except RemoteFault as fault:
             remotes[str(address)] = "cannot be used"
             problems.append(str(fault))
@@ -87,7 +92,11 @@ def doctor(as_json: bool) -> None:
         },
         "adapters": {name: each._asdict() for name, each in checked.items()},
         "bundles": {path: fit._asdict() for path, fit in fits.items()},
-        "warnings": [*all_notices(settings), *(f"no kernel of {path} can hit on this node." for path in unusable)],
+        "warnings": [
+            *all_notices(settings),
+            *migrations,
+            *(f"no kernel of {path} can hit on this node." for path in unusable),
+        ],
         "problems": problems,
     }
     if as_json:
@@ -169,6 +178,19 @@ def _reach(address: Address, settings: Settings) -> str:
     if address.scheme == FOLDER and not os.path.isdir(address.path):
         return "does not exist yet"
     return f"answers in {format_seconds(time.perf_counter() - started)}"
+
+
+def _migration_due(address: Address, settings: Settings) -> list[str]:
+    """Returns a warning if a remote has records of kernelcache 0.2 under their old names, or may have."""
+    if (old := old_layout_of(address.with_token(settings.remote_token))) is None:
+        return []
+    try:
+        count = len(CircuitBreaker(old, settings.remote_timeout).in_time(lambda remote: remote.list()))
+    except RemoteFault as fault:
+        return [f"it is not known whether a migration is due, as {fault}."]
+    command = "kernelcache migrate --remote" + ("" if address == settings.remote else f" {shlex.quote(str(address))}")
+    warning = f"jobs do not find {counted(count, 'entry')} of kernelcache 0.2 in {address}; run `{command}`."
+    return [warning] if count else []
 
 
 def _access(folder: Folder) -> str:

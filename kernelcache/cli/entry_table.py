@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # A table has the start and the end of a longer name, since generated names differ at either.
 MAX_NAME = 60
-_NOT_IN_JSON = ("parts", "labels", "details", "format", "bundle", "remote")
+_NOT_IN_JSON = ("parts", "labels", "details", "bundle", "remote")
 
 
 def row_json(row: IndexRow) -> dict[str, Any]:

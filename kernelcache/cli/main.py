@@ -26,7 +26,7 @@ _GROUPS = {
     "Look at a cache": {name: name for name in ("ls", "show", "why", "stats", "doctor")},
     "Make and use bundles": {"prewarm": "prewarm", "export": "bundles", "import": "bundles", "diff": "diff"},
     "Share a cache": dict.fromkeys(("push", "pull", "serve", "keygen"), "sharing"),
-    "Look after a cache": dict.fromkeys(("verify", "prune", "rm", "clear"), "upkeep"),
+    "Look after a cache": dict.fromkeys(("verify", "prune", "rm", "clear"), "upkeep") | {"migrate": "migrate"},
 }
 _MODULES = {name: module for group in _GROUPS.values() for name, module in group.items()}
 # The \b keeps click from joining the lines.

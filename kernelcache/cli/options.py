@@ -17,7 +17,8 @@ from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.storage.local.store import Store, store_in
+from kernelcache.storage.local.opening import store_in
+from kernelcache.storage.local.store import Store
 from kernelcache.support import units
 from kernelcache.support.units import encodable
 from kernelcache.workflows import job_names

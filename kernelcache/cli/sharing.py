@@ -92,14 +92,14 @@ def pull(remote: str, wanted: Filter, jobs: int | None, job: str | None) -> None
     report_copies(pulled, lambda amount: f"Pulled {amount} from {source.place}")
 
 
-def report_copies(result: Copied, did: Callable[[str], str]) -> None:
+def report_copies(result: Copied, did: Callable[[str], str], verb: str = "copied") -> None:
     """Prints what a transfer did, and exits: with 1 if any entry failed."""
     by_cause: dict[str, list[str]] = {}
     for entry_id, cause in result.failed:
         by_cause.setdefault(cause, []).append(entry_id[:8])
     for cause, ids in by_cause.items():
         more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
-        output.line(f"Not copied: {', '.join(ids[:_IDS_SHOWN])}{more}: {cause}.", err=True)
+        output.line(f"Not {verb}: {', '.join(ids[:_IDS_SHOWN])}{more}: {cause}.", err=True)
     failed = f", {len(result.failed):,} failed" if result.failed else ""
     output.line(f"{did(counted(result.copied, 'entry'))}; {result.present:,} already there{failed}.")
     sys.exit(1 if result.failed else 0)

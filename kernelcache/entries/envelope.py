@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgpack
 import xxhash
 
-from kernelcache.entries.signing import Keys, hmac_alone, only_trusts
+from kernelcache.entries.signing import Keys, only_trusts
 from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob
@@ -39,16 +39,11 @@ class Envelope(NamedTuple):
     end: int
 
 
-def enclose(version: int, header: Blob) -> Blob:
+def enclose(header: Blob) -> Blob:
     """Puts a header in an unsigned envelope."""
-    fields = (MAGIC, version, checksum_of(header), None)
-    return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields)) + start_of_bin(len(header))) + header
-
-
-def start_of_bin(length: int) -> bytes:
-    """Returns what MessagePack puts before this many bytes."""
-    marker, width = next(each for each in _BIN_LENGTH_BYTES.items() if length < 256 ** each[1])
-    return marker + length.to_bytes(width)
+    fields = (MAGIC, FORMAT_VERSION, checksum_of(header), None)
+    marker, width = next(each for each in _BIN_LENGTH_BYTES.items() if len(header) < 256 ** each[1])
+    return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields)) + marker + len(header).to_bytes(width)) + header
 
 
 def checksum_of(data: Blob, start: int = 0) -> bytes:
@@ -99,8 +94,6 @@ def sign(data: Blob, entry_id: str, keys: Keys | None) -> Blob:
         return data
     envelope = open_envelope(data)
     signature = keys.sign(_context(envelope, entry_id), data.part(envelope.start), envelope.signature)
-    if envelope.version == 1 and keys.shared:
-        signature = hmac_alone(signature)
     fields = (MAGIC, envelope.version, envelope.checksum, signature)
     return Blob(_FIVE_ITEMS + b"".join(map(msgpack.packb, fields))) + data.part(envelope.marker)
 

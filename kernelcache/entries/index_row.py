@@ -42,8 +42,6 @@ class IndexRow(NamedTuple):
     origin: str = ""
     role: str = KERNEL
     details: Mapping[str, str] = {}
-    # The format version of its record.
-    format: int = FORMAT_VERSION
     # The bundle or the remote that holds it, if it is not in the store.
     bundle: str = ""
     remote: str = ""
@@ -76,8 +74,8 @@ def origin_in_version_1(parts: Mapping[str, str]) -> str:
     return next((origin for part, origin in _TELLING_PARTS.items() if part in parts), "")
 
 
-def encode_index(entry: Entry, version: int) -> bytes:
-    """Makes the index row of an entry whose record has this format version."""
+def encode_index(entry: Entry) -> bytes:
+    """Makes an entry's index row."""
     row: dict[str, object] = {
         "name": entry.name,
         "target": entry.target,
@@ -86,9 +84,11 @@ def encode_index(entry: Entry, version: int) -> bytes:
         "labels": dict(entry.labels),
         "created": entry.created,
         "compile_seconds": entry.compile_seconds,
+        "origin": entry.origin,
+        "role": entry.role,
+        "details": indexed(entry.details),
+        "format": FORMAT_VERSION,
     }
-    if version > 1:
-        row |= {"origin": entry.origin, "role": entry.role, "details": indexed(entry.details), "format": version}
     packed: bytes = msgpack.packb(row)
     return packed
 
@@ -104,7 +104,7 @@ def decode_index(data: Any, entry_id: str, size: int, last_used: float) -> Index
     try:
         row = unpack(data, MAX_HEADER_ITEMS)
         if "format" not in row:
-            row |= {"origin": origin_in_version_1(row["parts"]), "role": KERNEL, "details": {}, "format": 1}
+            row |= {"origin": origin_in_version_1(row["parts"]), "role": KERNEL, "details": {}}
         texts = {name: require(name, row[name], str) for name in ("name", "target", "toolchain", "origin", "role")}
         maps = {name: row[name] for name in ("parts", "labels", "details")}
         for mapping in maps.values():
@@ -112,7 +112,7 @@ def decode_index(data: Any, entry_id: str, size: int, last_used: float) -> Index
                 require("part", text, str)
         created, seconds = float(row["created"]), float(row["compile_seconds"])
         if 0 <= created < 1e11 and 0 <= seconds < 1e11:
-            numbers = {"created": created, "compile_seconds": seconds, "format": require("format", row["format"], int)}
+            numbers: dict[str, Any] = {"created": created, "compile_seconds": seconds}
             return IndexRow(entry_id, **texts, **maps, **numbers, bytes=size, last_used=last_used)
     except MALFORMED:
         pass

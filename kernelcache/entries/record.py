@@ -1,21 +1,13 @@
 """A record: the bytes of an entry, as cache_schema.md specifies them. Both format versions are read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import KERNEL, Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
-from kernelcache.entries.envelope import (
-    MALFORMED,
-    Envelope,
-    check_signature,
-    checksum_of,
-    enclose,
-    open_envelope,
-    start_of_bin,
-)
+from kernelcache.entries.entry import Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
+from kernelcache.entries.envelope import MALFORMED, Envelope, check_signature, checksum_of, enclose, open_envelope
 from kernelcache.entries.index_row import MAX_HEADER_ITEMS, origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.entries.signing import Keys
@@ -54,7 +46,6 @@ class Record(NamedTuple):
 
     entry: Entry
     data: Blob
-    version: int = FORMAT_VERSION
 
 
 def encode(entry: Entry, scratch: Scratch = None) -> Record:
@@ -76,7 +67,7 @@ def encode(entry: Entry, scratch: Scratch = None) -> Record:
         listed.append([name, len(stream), stored])
     described = {"files": listed, "compression": _ZSTD if is_packed else None, "checksum": checksum.digest()}
     try:
-        header = msgpack.packb(_header_fields(entry, FORMAT_VERSION) | described)
+        header = msgpack.packb(_header_fields(entry) | described)
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"the entry {entry.name!r} holds what a record cannot: {error}") from None
     if len(header) > MAX_HEADER_BYTES[FORMAT_VERSION]:
@@ -85,38 +76,7 @@ def encode(entry: Entry, scratch: Scratch = None) -> Record:
         check_shape(header, MAX_HEADER_ITEMS)
     except OverLimit as error:
         raise OSError(f"its header cannot be stored, as {error}") from None
-    return Record(entry, enclose(FORMAT_VERSION, Blob(header)) + files.finish())
-
-
-def in_current_format(record: Record) -> Record:
-    """Returns a record of the current format version with the same entry."""
-    return record if record.version == FORMAT_VERSION else encode(record.entry)
-
-
-def fits_version_1(entry: Entry) -> bool:
-    """Whether kernelcache 0.2 has a way to hold an entry."""
-    return entry.role == KERNEL and not entry.key.sibling and size_of(entry) < MAX_HEADER_BYTES[1]
-
-
-def encode_for_version_1(entry: Entry, scratch: Scratch = None) -> Record | None:
-    """Makes the record that kernelcache 0.2 reads, or returns None for an entry that it has no way to hold."""
-    if not fits_version_1(entry):
-        return None
-    # The files lie inside the header, which is packed piece by piece so that none is held whole.
-    fields, contents, packer = _header_fields(entry, 1), contents_of(entry), msgpack.Packer()
-    header = Spool(MAX_HEADER_BYTES[1], scratch)
-    try:
-        header.write(packer.pack_map_header(len(fields) + 1))
-        for name, value in fields.items():
-            header.write(packer.pack(name) + packer.pack(value))
-        header.write(packer.pack("files") + packer.pack_map_header(len(contents)))
-        for name, content in contents.items():
-            header.write(packer.pack(name) + start_of_bin(len(content)))
-            for chunk in as_stream(content).chunks():
-                header.write(chunk)
-    except TooLarge:
-        return None
-    return Record(entry, enclose(1, header.finish()), 1)
+    return Record(entry, enclose(Blob(header)) + files.finish())
 
 
 def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
@@ -147,7 +107,17 @@ def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
         raise UnreadableRecord(f"it cannot be read ({cause_of(error)})") from None
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
-    return Record(entry, data, envelope.version)
+    return Record(entry, data)
+
+
+def is_sound(read: Callable[[], Blob | None], entry_id: str, keys: Keys | None = None) -> bool:
+    """Whether `read` gives a record that `decode` accepts. Raises UnreadableRecord if that cannot be told."""
+    try:
+        return (data := read()) is not None and bool(decode(data, entry_id, keys))
+    except UnreadableRecord:
+        raise
+    except DamagedRecord:
+        return False
 
 
 def check_unpacked_size(unpacked: int, packed: int) -> None:
@@ -176,12 +146,12 @@ def read_header(data: Blob, envelope: Envelope) -> dict[str, Any]:
     return header
 
 
-def _header_fields(entry: Entry, version: int) -> dict[str, object]:
+def _header_fields(entry: Entry) -> dict[str, object]:
     """Returns all of a header but what describes the files."""
     key = {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain}
     if entry.key.sibling:
         key["sibling"] = entry.key.sibling
-    meta = {name: getattr(entry, name) for name in (_META_IN_VERSION_1 if version == 1 else _META)}
+    meta = {name: getattr(entry, name) for name in _META}
     meta |= {name: dict(value) for name, value in meta.items() if isinstance(value, Mapping)}
     return {"key": key, "recipe": entry.recipe and entry.recipe._asdict(), "meta": meta, "log": entry.log}
 

@@ -132,11 +132,6 @@ def signers_of(signature: object) -> set[bytes]:
     return {by_shared and _SHARED_SIGNER, by_private[:_KEY_BYTES]} - {b""}
 
 
-def hmac_alone(signature: bytes) -> bytes:
-    """Returns a signature's HMAC if it has one, which is all that kernelcache 0.2 accepts, or else all of it."""
-    return _halves(signature)[0] or signature
-
-
 def _ed25519() -> Any:
     """Imports Ed25519. It is no late module, as root may preload all of those, and most jobs never need this one."""
     try:

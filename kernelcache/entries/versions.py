@@ -1,5 +1,8 @@
-"""The format versions of records, stores, bundles and remotes."""
+"""The format versions of stored data."""
 
+# Of all that is written.
 FORMAT_VERSION = 2
-# Those that are read, in the order in which they are looked for.
+# Of the records and bundles that are read.
 VERSIONS = (2, 1)
+# The version in the names under which kernelcache 0.2 kept its records. A migration moves them from there.
+OLD_LAYOUT = 1

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from kernelcache.entries.versions import VERSIONS
 from kernelcache.events.slots import SlotFile
 from kernelcache.settings.folder import Folder
 from kernelcache.support import forks
@@ -115,17 +114,16 @@ def stats() -> Stats:
 
 
 def totals(folder: Folder) -> Stats:
-    """Sums the counts of every process, of any version of kernelcache, since they were last zeroed."""
+    """Sums the counts of every process since they were last zeroed."""
     _flush()
     with forks.no_fork(), _mutex:
-        return _summed([slot for version in VERSIONS for slot in _slot_file(folder.of_version(version)).read()])
+        return _summed(_slot_file(folder).read())
 
 
 def zero(folder: Folder) -> None:
     """Sets a folder's counters to zero."""
     _flush()
-    for version in VERSIONS:
-        _slot_file(folder.of_version(version)).delete()
+    _slot_file(folder).delete()
 
 
 def _slot_file(folder: Folder) -> SlotFile:

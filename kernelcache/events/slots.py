@@ -16,6 +16,7 @@ import xxhash
 from kernelcache.settings.folder import Folder
 from kernelcache.support.files import OpenFile, is_same_file, read_file
 
+COUNTERS_NAME = "counters"
 _VALUES = struct.Struct("<31d")
 _SLOT_BYTES = _VALUES.size + 8
 _MAX_SLOTS = 4096
@@ -26,7 +27,7 @@ class SlotFile:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._path = os.path.join(folder.root, "counters")
+        self._path = os.path.join(folder.root, COUNTERS_NAME)
         self._file: OpenFile | None = None
         self._offset = 0
         self._unwritten = _zeros()
@@ -48,16 +49,18 @@ class SlotFile:
         """Returns the values of every slot."""
         # Closing any descriptor of the file drops this process's lock on it.
         self.release()
-        try:
-            data = read_file(self._path, _MAX_SLOTS * _SLOT_BYTES)
-        except OSError:
-            return []
-        return [_unpack(data[start : start + _SLOT_BYTES]) for start in range(0, len(data), _SLOT_BYTES)]
+        slots = []
+        for path in self._paths():
+            with suppress(OSError):
+                data = read_file(path, _MAX_SLOTS * _SLOT_BYTES)
+                slots += [_unpack(data[start : start + _SLOT_BYTES]) for start in range(0, len(data), _SLOT_BYTES)]
+        return slots
 
     def delete(self) -> None:
-        """Removes the file. Running processes notice, and write only their later counts to a new one."""
-        with suppress(FileNotFoundError):
-            os.unlink(self._path)
+        """Removes every slot. Running processes notice, and write only their later counts to a new file."""
+        for path in self._paths():
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
     def release(self) -> None:
         """Gives up this process's slot. The next `add` takes one again."""
@@ -69,6 +72,14 @@ class SlotFile:
         """Starts afresh in a forked child, whose parent still has both the slot and the counts."""
         self.release()
         self._unwritten = _zeros()
+
+    def _paths(self) -> list[str]:
+        """Lists this file and those that kernelcache 0.2 counted in, whether or not they could be moved beside it."""
+        paths = []
+        for root in (self._folder.root, self._folder.old_layout().root):
+            with suppress(OSError):
+                paths += [os.path.join(root, name) for name in os.listdir(root) if name.startswith(COUNTERS_NAME)]
+        return paths
 
     def _claim(self) -> tuple[OpenFile, int]:
         self._folder.make()

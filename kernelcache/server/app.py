@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.events.event import Events
 from kernelcache.server.access import Tokens
 from kernelcache.server.lookups import Lookups
@@ -29,11 +29,11 @@ from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.routes import MARK, MAX_USED_IDS, USED, entries_route
+from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, USED
 from kernelcache.support.log import warn_once
 
 _HEALTH = "/healthz"
-_USED = entries_route(FORMAT_VERSION) + USED
+_USED = ENTRIES + USED
 # An id, and the end of its line.
 _ID_LINE_BYTES = 66
 _HEADERS = {
@@ -56,22 +56,22 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         served.mending(lambda: store.ids("0" * 64))
         return PlainTextResponse("ok\n")
 
-    def listing(version: int, request: Request) -> Response:
+    def listing(request: Request) -> Response:
         query = request.query_params
         if ID.fullmatch(like := query.get("like", "")):
-            return JSONResponse(served.listing_like(like, query.get("name", ""), query.get("target", ""), version))
+            return JSONResponse(served.listing_like(like, query.get("name", ""), query.get("target", "")))
         if not re.fullmatch("[0-9a-f]{0,64}", prefix := query.get("prefix", "")):
             raise HTTPException(400, "a prefix is the start of an id")
-        rows = served.listing(prefix, version)
+        rows = served.listing(prefix)
         from_thread.run_sync(partial(lookups.listed, request.client, prefix, is_empty=not rows))
         return JSONResponse(rows)
 
-    async def get(version: int, request: Request) -> Response:
+    async def get(request: Request) -> Response:
         entry_id = _id(request)
         if request.method != "GET" or request.query_params.get("use") == "0":
-            return await transfers.download(request, entry_id, version)
+            return await transfers.download(request, entry_id)
         try:
-            response = await transfers.download(request, entry_id, version)
+            response = await transfers.download(request, entry_id)
         except HTTPException as error:
             if error.status_code == 404:
                 builds = await run_in_threadpool(served.mending, lambda: store.ids(entry_id[:HALF_ID]))
@@ -100,16 +100,10 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         return PlainTextResponse("its store cannot do that; the service's log says why", 507)
 
     routes = [
-        route
-        for version in VERSIONS
-        for route in (
-            Route(entries_route(version) + "/{id}", partial(get, version), methods=["GET"]),
-            Route(entries_route(version) + "/{id}", put, methods=["PUT"]),
-            Route(entries_route(version) + "/{id}", delete, methods=["DELETE"]),
-            Route(entries_route(version), partial(listing, version), methods=["GET"]),
-        )
-    ]
-    routes += [
+        Route(ENTRIES + "/{id}", get, methods=["GET"]),
+        Route(ENTRIES + "/{id}", put, methods=["PUT"]),
+        Route(ENTRIES + "/{id}", delete, methods=["DELETE"]),
+        Route(ENTRIES, listing, methods=["GET"]),
         Route(_USED, used, methods=["POST"]),
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
@@ -128,7 +122,7 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
 
         async def send_marked(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update({**_HEADERS, MARK: str(_version_of(scope["path"]))})
+                MutableHeaders(scope=message).update({**_HEADERS, MARK: str(FORMAT_VERSION)})
                 metrics.observe(scope["method"], message["status"], time.perf_counter() - started)
             await send(message)
 
@@ -143,11 +137,6 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
         await answer(scope, receive, send_marked)
 
     return guarded
-
-
-def _version_of(path: str) -> int:
-    """Returns the format version of a route. Those that have none in their path are as they were in version 1."""
-    return next((version for version in VERSIONS if path.startswith(entries_route(version))), 1)
 
 
 def _id(request: Request) -> str:

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 from kernelcache.entries.entry import MEMO
@@ -12,9 +11,10 @@ from kernelcache.entries.envelope import is_trusted, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.masked_entries import with_masked_names
-from kernelcache.entries.record import Record, decode, encode_for_version_1, fits_version_1
+from kernelcache.entries.record import Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys, only_trusts, signers_of
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, Event, Events
 from kernelcache.events.outcomes import HIT
@@ -44,13 +44,13 @@ class Served:
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
 
-    def get(self, entry_id: str, version: int, *, use: bool) -> Blob | None:
-        """Returns a record that a client of this format version reads. With `use`, a hit is counted.
+    def get(self, entry_id: str, *, use: bool) -> Blob | None:
+        """Returns a checked record. With `use`, a hit is counted.
 
         It is signed anew only if the service vouches for it, or a new key would bless what a stolen one had signed.
         """
         try:
-            record = self.mending(lambda: self._readable(entry_id, version, use))
+            record = self.mending(lambda: self.store.get(entry_id, use=use))
         except DamagedRecord as damage:
             self._events.fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
             self._damaged.add(entry_id)
@@ -70,10 +70,8 @@ class Served:
 
     def unchecked(self, entry_id: str) -> Blob | None:
         """Returns a record as it is stored, for a client that reads only its header."""
-        for partition in self.store.partitions.values():
-            with suppress(DamagedRecord):
-                if (data := self.mending(partial(partition.read, entry_id, use=False))) is not None:
-                    return data
+        with suppress(DamagedRecord):
+            return self.mending(lambda: self.store.read(entry_id, use=False))
         return None
 
     def put(self, entry_id: str, data: Blob) -> bool:
@@ -88,9 +86,6 @@ class Served:
         stored = self.mending(lambda: self.store.put(record, self.limit))
         if not stored.is_new and (not self._can_vouch_for(stored.record) or self._adds_a_signer(record, stored.record)):
             stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
-        if stored.record.version > record.version and not self._has_for_version_1(entry_id):
-            # Its client cannot use what is here, and would compile it in every job.
-            stored = self.mending(lambda: self.store.put_beside(record, self.limit))
         self._damaged.discard(entry_id)
         self._events.counters.add(uploads=stored.is_new and not is_run_data(entry_id), evictions=stored.evicted)
         return stored.is_new
@@ -99,16 +94,16 @@ class Served:
         """Counts entries as used now, though not as hits."""
         self.mending(lambda: self.store.mark_used(entry_ids))
 
-    def listing(self, prefix: str, version: int) -> list[dict[str, object]]:
-        """Describes the entries whose ids start with `prefix`, of those that a client of this version can get."""
+    def listing(self, prefix: str) -> list[dict[str, object]]:
+        """Describes the entries whose ids start with `prefix`."""
         rows = self.mending(lambda: list(self.store.rows(prefix)))
-        return self._described([row for row in rows if row.id not in self._damaged], version)
+        return _described([row for row in rows if row.id not in self._damaged])
 
-    def listing_like(self, entry_id: str, name: str, target: str, version: int) -> list[dict[str, object]]:
+    def listing_like(self, entry_id: str, name: str, target: str) -> list[dict[str, object]]:
         """Describes a bounded number of entries to compare a miss with: its other builds, its namesakes and others."""
         wanted = IndexRow(entry_id, name, target, "", {}, {}, 0.0, 0.0, 0, 0.0)
         found = self.mending(lambda: [*self.store.rows_like(wanted), *self.store.rows(entry_id[:HALF_ID])])
-        return self._described([*{row.id: row for row in found if not is_run_data(row.id)}.values()], version)
+        return _described([*{row.id: row for row in found if not is_run_data(row.id)}.values()])
 
     def rows(self) -> list[IndexRow]:
         """Lists all but reports and jobs' lists, for showing. The rows of a large store may be some seconds old."""
@@ -133,31 +128,8 @@ class Served:
         """Runs `action`, in a new database if this one is ruined, as a job does."""
         return self.store.mending(action, self._events)
 
-    def _described(self, rows: list[IndexRow], version: int) -> list[dict[str, object]]:
-        if version == 1:
-            rows = [row for row in rows if row.format == 1 or self._has_for_version_1(row.id)]
-        fields = IndexRow._fields[: IndexRow._fields.index("origin" if version == 1 else "bundle")]
-        return [dict(zip(fields, row)) for row in rows]
-
     def _keys_for(self, entry_id: str) -> Keys | None:
         return None if is_run_data(entry_id) else self._signing_key
-
-    def _readable(self, entry_id: str, version: int, use: bool) -> Record | None:
-        record = self.store.get(entry_id, use=use)
-        if record is None or record.version <= version:
-            return record
-        data = self.store.partitions[version].read(entry_id, use=use)
-        if data is not None and self._can_vouch_for(earlier := decode(data, entry_id)):
-            return earlier
-        return encode_for_version_1(record.entry, self.store.folder.scratch) if self._can_convert(record) else None
-
-    def _has_for_version_1(self, entry_id: str) -> bool:
-        with suppress(DamagedRecord):
-            data = self.store.partitions[1].read(entry_id, use=False)
-            if data is not None and self._can_vouch_for(decode(data, entry_id)):
-                return True
-            return (record := self.store.get(entry_id)) is not None and self._can_convert(record)
-        return False
 
     def _can_vouch_for(self, record: Record) -> bool:
         """Whether a stored record has a signature that is still trusted, or has none and the service can sign it."""
@@ -169,12 +141,12 @@ class Served:
 
     def _adds_a_signer(self, upload: Record, stored: Record) -> bool:
         """Whether a trusted upload has a signature that the stored record lacks, as when a key is rotated."""
-        if (keys := self._keys_for(upload.entry.id)) is None or upload.version < stored.version:
+        if (keys := self._keys_for(upload.entry.id)) is None:
             return False
         held = signers_of(open_envelope(stored.data).signature) or keys.signers()
         return not signers_of(open_envelope(upload.data).signature) <= held
 
-    def _can_convert(self, record: Record) -> bool:
-        # Another form of a signed record needs a new signature.
-        is_unsigned = open_envelope(record.data).signature is None
-        return fits_version_1(record.entry) and (is_unsigned or (self._can_sign and self._can_vouch_for(record)))
+
+def _described(rows: list[IndexRow]) -> list[dict[str, object]]:
+    fields = IndexRow._fields[: IndexRow._fields.index("bundle")]
+    return [dict(zip(fields, row), format=FORMAT_VERSION) for row in rows]

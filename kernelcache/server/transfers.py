@@ -13,7 +13,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.server.served import Served
 from kernelcache.storage.remote.backends.routes import NO_SUCH_ENTRY, PAD, PADDING
@@ -42,13 +41,13 @@ class Transfers:
         self._scratch = served.store.folder.scratch
         self._checks = anyio.CapacityLimiter(_CHECKS_AT_ONCE)
 
-    async def download(self, request: Request, entry_id: str, version: int) -> Response:
+    async def download(self, request: Request, entry_id: str) -> Response:
         """Sends a checked record, or an unchecked range of one."""
         wanted = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{1,18})", request.headers.get("range", ""))
-        if wanted and version == FORMAT_VERSION:
+        if wanted:
             return await run_in_threadpool(self._range, entry_id, int(wanted[1]), int(wanted[2]) + 1)
         use = request.method == "GET" and request.query_params.get("use") != "0"
-        get = partial(self._served.get, entry_id, version, use=use)
+        get = partial(self._served.get, entry_id, use=use)
 
         def get_if_short() -> tuple[int, Blob | None]:
             size = self._served.size(entry_id)

@@ -4,6 +4,7 @@ import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import ArgumentError
 from kernelcache.support.imports import late
 from kernelcache.support.units import Secret, parse_path, tidy
@@ -40,6 +41,8 @@ class Address(NamedTuple):
     options: tuple[tuple[str, Secret], ...] = ()
     # Of a folder: whether it is for this user alone.
     private: bool = False
+    # The format version in its records' names. Only the migration asks for an earlier one.
+    layout: int = FORMAT_VERSION
 
     def __str__(self) -> str:
         return self.path if self.scheme == FOLDER else f"{self.scheme}://{self.host}{self.path}"

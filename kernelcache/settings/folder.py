@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from kernelcache.entries.versions import FORMAT_VERSION
+from kernelcache.entries.versions import FORMAT_VERSION, OLD_LAYOUT
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
 from kernelcache.support.files import OpenFile, open_file
@@ -26,7 +26,7 @@ _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def root_name(version: int) -> str:
-    """Names the folder that holds all data of one format version. Nothing outside these is ever touched."""
+    """Names the folder that holds all data of one layout. Nothing outside these is ever touched."""
     return f"kc-v{version}"
 
 
@@ -40,17 +40,17 @@ class Folder(NamedTuple):
     moved_because: str = ""
     # The folder that was asked for, if it is on a network file system. It serves as a remote.
     network: Address | None = None
-    # The format version whose data the methods below are about.
-    version: int = FORMAT_VERSION
+    # The format version in its root's name. Only the migration asks for an earlier one.
+    layout: int = FORMAT_VERSION
 
     @property
     def root(self) -> str:
-        """The subfolder that holds this format version's data."""
-        return os.path.join(self.path, root_name(self.version))
+        """The subfolder that holds its data."""
+        return os.path.join(self.path, root_name(self.layout))
 
-    def of_version(self, version: int) -> "Folder":
-        """Returns the same folder, for the data of another format version."""
-        return self._replace(version=version)
+    def old_layout(self) -> "Folder":
+        """Returns the same folder, for the data of kernelcache 0.2."""
+        return self._replace(layout=OLD_LAYOUT)
 
     def check_owner(self) -> None:
         """Keeps a private folder private: whoever can write to it chooses the code that its readers run."""
@@ -86,7 +86,7 @@ class Folder(NamedTuple):
         os.makedirs(self.path, 0o700 if self.private else 0o777, exist_ok=True)
         self.check_owner()
         path = self.path
-        for name in (root_name(self.version), *names):
+        for name in (root_name(self.layout), *names):
             path = os.path.join(path, name)
             with suppress(FileExistsError):
                 os.mkdir(path)

@@ -274,8 +274,8 @@ def _write_zip(file: IO[bytes], records: Iterable[Record], signing_key: Keys | N
     spans: dict[str, tuple[int, int]] = {}
     table, table_offset = b"", 0
     with zipfile.ZipFile(file, "w") as archive:
-        for entry, data, version in records:
-            index[entry.id], signed = encode_index(entry, version), sign(data, entry.id, signing_key)
+        for entry, data in records:
+            index[entry.id], signed = encode_index(entry), sign(data, entry.id, signing_key)
             spans[entry.id] = _add(archive, file, _member(entry.id), signed), len(signed)
         body = msgpack.packb({"entries": index})
         if len(body) > MAX_INDEX_BYTES - 100:

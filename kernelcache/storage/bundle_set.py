@@ -14,7 +14,7 @@ from kernelcache.storage.bundle import Bundle
 
 
 class BundleSet:
-    """The entries of some bundles. Of two with one id, a later format or tuning result wins, or else the first."""
+    """The entries of some bundles. Of two with one id, the later tuning result wins, or else the first."""
 
     def __init__(self, paths: Iterable[Any], signing_key: Keys | None = None) -> None:
         """A folder stands for the bundles in it. Raises BundleError if any cannot be opened."""
@@ -53,5 +53,5 @@ def _bundles_named_by(path: Any) -> list[Any]:
     return found
 
 
-def _precedence(row: IndexRow) -> tuple[int, float]:
-    return row.format, row.created if row.role == TUNING else 0.0
+def _precedence(row: IndexRow) -> float:
+    return row.created if row.role == TUNING else 0.0

@@ -63,8 +63,7 @@ def check_room(size: int, limit: int) -> None:
 
 def sweep(store: Store) -> int:
     """Deletes what killed processes left behind, and returns how many files or rows that was."""
-    for partition in store.partitions.values():
-        lock_file.sweep(partition.folder)
+    lock_file.sweep(store.folder)
     debts.sweep(store)
     return store.sweep(delete=True)
 
@@ -73,11 +72,10 @@ def clear(store: Store) -> None:
     """Removes every entry and memo. The counters are kept."""
     store.discard()
     sweep(store)
-    for partition in store.partitions.values():
-        for kind in (memo_files.TOOLCHAINS, memo_files.PLANS, memo_files.MISSES, LIBRARY_FILES):
-            remove_tree(os.path.join(partition.folder.root, kind))
+    for kind in (memo_files.TOOLCHAINS, memo_files.PLANS, memo_files.MISSES, LIBRARY_FILES):
+        remove_tree(os.path.join(store.folder.root, kind))
 
 
 def _row_for(record: Record, listed: IndexRow) -> IndexRow:
-    row = decode_index(encode_index(record.entry, record.version), record.entry.id, listed.bytes, listed.last_used)
+    row = decode_index(encode_index(record.entry), record.entry.id, listed.bytes, listed.last_used)
     return row._replace(bundle=listed.bundle)

@@ -84,8 +84,7 @@ def abandoned_drafts(folder: str, *, delete: bool) -> int:
     count = 0
     with suppress(OSError):
         for name in os.listdir(folder):
-            # The shorter name is that of version 0.2, whose writers took no lock.
-            if match := re.fullmatch(re.escape(_DRAFT) + r"(?:([0-9a-f]{8})-)?[0-9a-f]{16}", name):
+            if match := re.fullmatch(re.escape(_DRAFT) + r"([0-9a-f]{8})-[0-9a-f]{16}", name):
                 with suppress(OSError), open_plain_file(os.path.join(folder, name)) as file:
                     is_old = os.fstat(file.fileno()).st_mtime < time.time() - ABANDONED_SECONDS
                     # Another machine's lock may not show here.

@@ -13,7 +13,7 @@ from kernelcache.events.report import ReportedEvent
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import StoreFault
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, side_by_side
 from kernelcache.workflows.explaining import Explainer, readable_bundles

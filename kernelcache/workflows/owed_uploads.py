@@ -10,7 +10,7 @@ from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local import debts
 from kernelcache.storage.local.connection import StoreFault
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.tier import RemoteTier, remote_tiers

@@ -18,7 +18,7 @@ from kernelcache.entries.record import encode
 from kernelcache.errors import ArgumentError, KernelCacheError, PrewarmError
 from kernelcache.storage.bundle import check_destination, real_path, write_bundle
 from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.threads import Pool, as_finished, usable_cores
 from kernelcache.support.units import counted

@@ -30,12 +30,12 @@ def seems_sound(remote: Remote, there: Listed, ours: IndexRow, keys: Keys | None
 
 def _is_whole(remote: Remote, there: Listed) -> bool:
     with suppress(DamagedRecord):
-        return read_length(partial(remote.read_part, there.id, there.version)) == there.bytes
+        return read_length(partial(remote.read_part, there.id)) == there.bytes
     return False
 
 
 def _seems_signed(remote: Remote, there: Listed, keys: Keys) -> bool:
-    signers = signers_of(signature_in(lambda *_: remote.read_part(there.id, there.version, 0, _SIGNATURE_BYTES)))
+    signers = signers_of(signature_in(lambda *_: remote.read_part(there.id, 0, _SIGNATURE_BYTES)))
     if only_trusts(keys):
         return any(key.endswith(signer.hex()) for key in keys.trusted for signer in signers)
     return keys.signers() <= signers

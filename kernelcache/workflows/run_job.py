@@ -27,12 +27,12 @@ from kernelcache.workflows.secrets import Masks
 from kernelcache.workflows.supervising.late_signals import unless_hurried
 
 if TYPE_CHECKING:
-    from kernelcache.storage.local import debts, store
+    from kernelcache.storage.local import debts, opening
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
     from kernelcache.workflows import miss_reasons, owed_uploads, prefetch, shared_runs
 else:
     debts = late("kernelcache.storage.local.debts")
-    store = late("kernelcache.storage.local.store")
+    opening = late("kernelcache.storage.local.opening")
     miss_reasons = late("kernelcache.workflows.miss_reasons")
     owed_uploads = late("kernelcache.workflows.owed_uploads")
     prefetch = late("kernelcache.workflows.prefetch")
@@ -75,7 +75,7 @@ def run_job(
         if folder and (settings.remote or folder.network):
             breakers = shared_runs.breakers_for(folder, settings)
             ahead = prefetch.Prefetch(
-                job, breakers[-1], settings, store.store_in(folder), lambda: list(journal.used_ids)
+                job, breakers[-1], settings, opening.store_in(folder), lambda: list(journal.used_ids)
             )
             ahead.start()
 

@@ -94,7 +94,7 @@ class RemoteEntries:
 
     def describe(self, row: IndexRow) -> Entry | None:
         """Returns the entry of one of its rows, with no files."""
-        return self.client.describe(row.id, row.format)
+        return self.client.describe(row.id)
 
     def select(self, wanted: Filter) -> list[IndexRow]:
         """Lists the entries that match. The rows may be blank, unless the filter needed their headers."""
@@ -144,7 +144,7 @@ class RemoteEntries:
         self.check_writable()
         self.client.probe()
         if read:
-            return self._copy(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
+            return self.copy_each(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
         listed = self._listing_of(ids)
         ledger = ledger_for(store.folder, self.client.address, self._settings)
         known_bad = {debt.entry_id for debt in ledger.debts() if debt.is_repair}
@@ -158,7 +158,7 @@ class RemoteEntries:
                 return False
             return self._check_and_send(store, entry_id, store.get)
 
-        pushed = self._copy(send, ids, "Pushing")
+        pushed = self.copy_each(send, ids, "Pushing")
         ledger.settle(set(ids).difference(entry_id for entry_id, _ in pushed.failed))
         return pushed
 
@@ -175,16 +175,30 @@ class RemoteEntries:
             return is_new
 
         ids = [row.id for row in rows]
-        first = self._copy(fetch, ids, "Pulling")
+        first = self.copy_each(fetch, ids, "Pulling")
         if not (needed := sorted(ids_needed(labels).intersection(self._listed).difference(ids))):
             return first
-        second = self._copy(fetch, needed, "Pulling headers")
+        second = self.copy_each(fetch, needed, "Pulling headers")
         return Copied(first.copied + second.copied, first.present + second.present, first.failed + second.failed)
 
     def pull_ids(self, store: Store, ids: list[str]) -> Copied:
         """Copies these entries into the store, with no listing. One that the remote lacks is not counted."""
         self.check_exists()
-        return self._copy(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
+        return self.copy_each(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
+
+    def copy_each(self, copy: Callable[[str], bool | None], ids: list[str], description: str) -> Copied:
+        """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""
+
+        def attempt(entry_id: str) -> bool | str | None:
+            try:
+                return copy(entry_id)
+            except (DamagedRecord, Refusal) as error:
+                return str(error)
+
+        results = self._each(attempt, ids, description, self._jobs)
+        counts = Counter(results)
+        failed = [(entry_id, cause) for entry_id, cause in zip(ids, results) if isinstance(cause, str)]
+        return Copied(counts[True], counts[False], failed)
 
     def _listing_of(self, ids: list[str]) -> dict[str, Listed]:
         """Lists at least those of these entries that are there."""
@@ -242,7 +256,7 @@ class RemoteEntries:
         if keys is None or only_trusts(keys):
             return False
         # The service signs as it serves, but only for as long as it trusts the signature that it has stored.
-        read_stored = partial(self.client.read_part, entry_id, record.version)
+        read_stored = partial(self.client.read_part, entry_id)
         if BACK_ENDS[self.client.address.scheme] == "http" and (stored := signers_of(signature_in(read_stored))):
             return not keys.signers() <= stored
         return not all(is_trusted(record.data, entry_id, key) for key in keys.each_that_signs())
@@ -283,20 +297,6 @@ class RemoteEntries:
                 if use.id in listed and use.time > listed[use.id].time:
                     listed[use.id] = listed[use.id]._replace(time=use.time)
         return listed
-
-    def _copy(self, copy: Callable[[str], bool | None], ids: list[str], description: str) -> Copied:
-        """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""
-
-        def attempt(entry_id: str) -> bool | str | None:
-            try:
-                return copy(entry_id)
-            except (DamagedRecord, Refusal) as error:
-                return str(error)
-
-        results = self._each(attempt, ids, description, self._jobs)
-        counts = Counter(results)
-        failed = [(entry_id, cause) for entry_id, cause in zip(ids, results) if isinstance(cause, str)]
-        return Copied(counts[True], counts[False], failed)
 
     def _each(self, function: Callable[[T], R], items: Sequence[T], description: str, jobs: int) -> list[R]:
         with Pool(jobs, "remote") as pool:

@@ -12,9 +12,9 @@ import pytest
 import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.settings.folder import choose_folder
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.support.blob import Blob
-from tests.artifacts import entry, key, noise, record_file, store_of
+from tests.artifacts import entry, key, noise, packed_by_0_2, record_file, store_of
 from tests.processes import run
 
 # With 100 MB of address space to spare, any whole copy of the entry is a MemoryError.
@@ -22,7 +22,6 @@ CONFINED = """
     import resource, zstandard
     from pathlib import Path
     from kernelcache.cli.main import main
-    from kernelcache.entries.record import encode_for_version_1
     def confine():
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + 100_000_000,) * 2)
@@ -52,7 +51,6 @@ def test_files_stream_through_the_store_a_bundle_and_a_folder_remote(folder, tmp
     kc.Cache(here / "empty", bundles=here / "b.kcb").get(key("a")).write_to(here / "bundle")
     with kc.Cache().claim(key("a")) as claim:
         assert claim._request._replace(rejected=(claim.entry,)).has_rejected(kc.Cache().get(key("a")))
-    assert len(encode_for_version_1(claim.entry).data) > 130_000_000
     print(json.dumps(kc.Cache().get(key("a")).files["notes"].decode()))
     """
     assert run_confined(code, tmp_path) == ("n", "")
@@ -146,7 +144,7 @@ def test_a_file_that_has_been_read_is_not_read_again(folder):
 
 
 def test_an_entry_that_there_is_no_memory_for_is_not_taken_for_damaged(folder, tmp_path):
-    old = record.encode_for_version_1(kc.Entry(key("a"), bytes(120_000_000)))
+    old = record.decode(Blob(packed_by_0_2(kc.Entry(key("a"), bytes(120_000_000)))), key("a").id)
     store_in(choose_folder(str(folder))).put(old, 10**9)
     code = """
     confine()

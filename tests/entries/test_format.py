@@ -15,7 +15,7 @@ from kernelcache.entries.entry import Recipe
 from kernelcache.entries.envelope import open_envelope
 from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Blob
-from tests.artifacts import key, noise, packed, unpacked
+from tests.artifacts import key, noise, packed, packed_by_0_2, unpacked
 from tests.processes import ROOT
 
 ENTRY = kc.Entry(
@@ -33,7 +33,7 @@ ENTRY = kc.Entry(
     details={"tile": "128"},
 )
 RECORD = packed(ENTRY)
-OLD_RECORD = record.encode_for_version_1(ENTRY).data.read()
+OLD_RECORD = packed_by_0_2(ENTRY)
 LARGE = kc.Entry(key("a"), bytes(300_000), files={"empty": b"", "noise": noise(1000)})
 POSITIONS = st.integers(0, len(RECORD))
 VALUES = st.recursive(

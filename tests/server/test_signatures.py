@@ -6,13 +6,14 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.entries.envelope import is_trusted, sign
-from kernelcache.entries.record import decode, encode, encode_for_version_1
+from kernelcache.entries.record import decode
 from kernelcache.entries.signing import Keys, new_key_pair, parse_private_key
 from kernelcache.server.served import Served
 from kernelcache.settings.folder import choose_folder
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
+from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
-from tests.artifacts import key
+from tests.artifacts import key, packed, packed_by_0_2
 
 ID = key("a").id
 PAIRS = [Keys(private=parse_private_key(new_key_pair()[0])) for _ in "ab"]
@@ -27,13 +28,13 @@ def service(tmp_path):
 
 
 def upload(binary, keys, version=2):
-    record = (encode if version == 2 else encode_for_version_1)(kc.Entry(key("a"), binary))
-    return sign(record.data, ID, keys)
+    pack = packed if version == 2 else packed_by_0_2
+    return sign(Blob(pack(kc.Entry(key("a"), binary))), ID, keys)
 
 
-def accepted(served, keys, version):
+def accepted(served, keys):
     """Returns the binary that a node with these keys would run."""
-    data = served.get(ID, version, use=True)
+    data = served.get(ID, use=True)
     return decode(data, ID).entry.binary if data and is_trusted(data, ID, keys) else None
 
 
@@ -43,10 +44,9 @@ def accepted(served, keys, version):
 def test_a_new_key_never_signs_what_a_stolen_one_did(service, stolen, new, version, stored_as):
     assert service(stolen).put(ID, upload(b"evil", stolen, stored_as))
     served = service(new)
-    assert accepted(served, new, 1) is accepted(served, new, 2) is None
+    assert accepted(served, new) is None
     assert served.put(ID, upload(b"clean", new, version))
-    assert accepted(served, new, version) == accepted(served, new, 2) == b"clean"
-    assert accepted(served, new, 1) == b"clean"
+    assert accepted(served, new) == b"clean"
     assert not served.put(ID, upload(b"later", new, version))
 
 
@@ -54,9 +54,9 @@ def test_a_new_key_never_signs_what_a_stolen_one_did(service, stolen, new, versi
 def test_it_signs_and_keeps_what_is_unsigned_in_its_own_store(service, keys):
     service(None).put(ID, upload(b"its own", None))
     assert not service(keys).put(ID, upload(b"later", keys))
-    assert accepted(service(keys), keys, 1) == accepted(service(keys), keys, 2) == b"its own"
+    assert accepted(service(keys), keys) == b"its own"
 
 
 def test_it_signs_what_a_key_that_it_still_trusts_has_signed(service):
     service(SHARED[0]).put(ID, upload(b"sound", SHARED[0]))
-    assert accepted(service(PAIRS[0]._replace(shared=SHARED[0].shared)), PAIRS[0], 2) == b"sound"
+    assert accepted(service(PAIRS[0]._replace(shared=SHARED[0].shared)), PAIRS[0]) == b"sound"

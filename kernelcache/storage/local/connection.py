@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, KernelCacheError
 from kernelcache.settings.folder import Folder, can_write, remove_tree
 from kernelcache.storage.local.database import BY_NAME, BY_NAME_AND_TARGET, Database, database_path
@@ -166,7 +167,8 @@ class Connection:
         try:
             os.lstat(self._directory)
         except FileNotFoundError:
-            if not writing:
+            # A store of the old layout is only ever emptied.
+            if not writing or self.folder.layout != FORMAT_VERSION:
                 return None
             self._create()
         writable = can_write(self._directory) and os.access(self._path, os.W_OK)

@@ -21,10 +21,14 @@ T = TypeVar("T")
 # Expressions that the database has an index on: an index row's first bytes, up to its "target" or its "toolchain".
 BY_NAME = "substr(tag, 2, instr(tag, x'a6746172676574') - 2)"
 BY_NAME_AND_TARGET = "substr(tag, 2, instr(tag, x'a9746f6f6c636861696e') - 2)"
+# True of every row that kernelcache wrote.
+OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
+# Rows for each query or transaction in long work, so that no job waits behind it.
+BATCH = 200
 
 
 def database_path(folder: Folder) -> str:
-    """Returns the path of a folder's database, for the folder's format version."""
+    """Returns the path of a folder's database."""
     return os.path.join(folder.root, STORE_NAME, "cache.db")
 
 

@@ -1,9 +1,9 @@
-"""Keeps one database under a size limit, by removing the least recently used entries."""
+"""Keeps the store under a size limit, by removing the least recently used entries."""
 
 import time
 from typing import TYPE_CHECKING
 
-from kernelcache.storage.local.database import Database
+from kernelcache.storage.local.database import BATCH, Database
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 else:
     selection = late("kernelcache.entries.selection")
 
-# Rows for each transaction, so that no job waits behind a long one.
-_BATCH = 200
 _FIRST_IN_QUEUE = (
     "SELECT rowid, CAST(IFNULL(store_time, 0) AS REAL), CAST(IFNULL(size, 0) AS INTEGER), filename, key "
     "FROM Cache WHERE key IS NOT ? {} ORDER BY store_time LIMIT 1"
@@ -29,7 +27,7 @@ def evict(database: Database, limit: int, keep: str) -> tuple[list[str], bool]:
     _, size = database.usage()
     database.query("UPDATE Settings SET value = ? WHERE key = 'size'", size)
     evicted: list[str] = []
-    for _ in range(_BATCH):
+    for _ in range(BATCH):
         if size <= limit:
             return evicted, False
         # Rows from a clock that has since been set back would outlive every new one, so they go first.

@@ -5,13 +5,19 @@ import os
 import re
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.folder import Folder, is_real_folder
 from kernelcache.support.blob import Blob
 from kernelcache.support.files import open_plain_file
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import shutil
+else:
+    shutil = late("shutil")
 
 STORE_NAME = "store"
 _RECORD_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{32}\.kce")
@@ -48,15 +54,24 @@ class RecordFiles:
     def store(self, value: Draft, read: bool, key: str = "") -> tuple[int, int, str, None]:
         """Moves a draft into the store, and gives diskcache the columns of its row."""
         name = f"{key[:2]}/{os.urandom(16).hex()}.kce"
-        if not is_real_folder(shard := f"{self.directory}/{key[:2]}"):
-            with suppress(FileNotFoundError):
-                os.unlink(shard)
-            os.mkdir(shard)
-            self._folder.share(shard)
+        self._make_shard(key[:2])
         self.moved = (path := f"{self.directory}/{name}"), value.path
         os.rename(value.path, path)
         self._mark_used(path)
         return value.size, _IN_A_FILE, name, None
+
+    def link(self, source: str, name: str) -> None:
+        """Gives another store's record file a name in this one. It keeps its time, which is that of its last use."""
+        self._make_shard(name[:2])
+        # An attempt that was cut short may have left it.
+        with suppress(FileNotFoundError):
+            os.unlink(path := f"{self.directory}/{name}")
+        try:
+            os.link(source, path)
+        except OSError:
+            # Not every file system has links, and most refuse one to another user's file.
+            shutil.copy2(source, path)
+            self._folder.share(path)
 
     def move_back(self) -> None:
         """Undoes `store` after a transaction has failed, so that another can take the same draft."""
@@ -91,6 +106,13 @@ class RecordFiles:
             return os.lstat(self.path(name) or "").st_mtime
         except OSError:
             return 0.0
+
+    def _make_shard(self, name: str) -> None:
+        if not is_real_folder(shard := f"{self.directory}/{name}"):
+            with suppress(FileNotFoundError):
+                os.unlink(shard)
+            os.mkdir(shard)
+            self._folder.share(shard)
 
     @staticmethod
     def _mark_used(path: str) -> None:

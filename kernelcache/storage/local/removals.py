@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kernelcache.entries.key import SIBLING_PREFIX
-from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.settings.folder import Folder
 from kernelcache.support.files import read_file
 from kernelcache.support.imports import late
@@ -63,5 +62,5 @@ def _start_of(entry_id: str) -> bytes:
 
 
 def _paths(folder: Folder) -> tuple[str, str]:
-    path = os.path.join(folder.of_version(FORMAT_VERSION).root, "removed")
+    path = os.path.join(folder.root, "removed")
     return path, f"{path}.old"

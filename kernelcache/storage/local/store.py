@@ -1,43 +1,35 @@
-"""The local store: checked records under a size limit.
-
-A record lies in the partition of its own format version, where a kernelcache of that version finds it too. If two
-partitions hold an id, the later version's record is the entry.
-"""
+"""The local store: checked records under a size limit."""
 
 import os
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
-from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.index_row import IndexRow, decode_index, encode_index, start_of_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local import removals
-from kernelcache.storage.local.connection import DamagedStore, StoreFault
-from kernelcache.storage.local.database import Database
-from kernelcache.storage.local.partition import Partition
-from kernelcache.support.imports import late
+from kernelcache.storage.local import eviction, leftovers, removals
+from kernelcache.storage.local.connection import Connection, DamagedStore, StoreFault
+from kernelcache.storage.local.database import BATCH, BY_NAME, BY_NAME_AND_TARGET, OURS, Database
+from kernelcache.storage.local.record_files import Draft, RecordFiles
+from kernelcache.support.blob import Blob
+from kernelcache.support.files import abandoned_drafts, draft_in
 from kernelcache.support.units import format_size
-
-if TYPE_CHECKING:
-    from kernelcache.entries import selection
-else:
-    selection = late("kernelcache.entries.selection")
 
 T = TypeVar("T")
 
-# Trimming two partitions together lists every entry, so it frees this share of the limit more than it must.
-_SLACK = 0.05
+# How many entries a miss is compared with, on each side of it.
+_NAMESAKES, _ANY_NEARBY = 500, 100
+_COLUMNS = "rowid, key, tag, CAST(IFNULL(size, 0) AS INTEGER), filename"
 
-# By format version and rowid.
-KnownRows = dict[int, dict[int, IndexRow]]
+# By rowid.
+KnownRows = dict[int, IndexRow]
 
 
 class Stored(NamedTuple):
@@ -55,105 +47,107 @@ class Store:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.place = folder.path
-        self.partitions = {version: Partition(folder.of_version(version)) for version in VERSIONS}
+        self.connection = Connection(folder)
+        # Why entries of kernelcache 0.2 are still in their old place, if any are.
+        self.unmoved_because = ""
         # The caches that have it open.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self._swept_shards: set[str] = set()
+        self._has_counted = False
 
     def exists(self) -> bool:
         """Whether anything has ever been put in the folder."""
-        return any(os.path.isdir(partition.folder.root) for partition in self.partitions.values())
+        return os.path.isdir(self.folder.root)
+
+    def read(self, entry_id: str, *, use: bool) -> Blob | None:
+        """Returns a record, unchecked. With `use`, it counts as recently used."""
+        return self.connection.read(lambda database: database.get_record(entry_id, use), None)
 
     def get(self, entry_id: str, *, use: bool = False) -> Record | None:
         """Returns exactly what was stored under an id, or raises DamagedRecord. With `use`, it counts as used."""
-        for partition in self.partitions.values():
-            if (data := partition.read(entry_id, use=use)) is not None:
-                return decode(data, entry_id)
-        return None
+        data = self.read(entry_id, use=use)
+        return None if data is None else decode(data, entry_id)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
         """Counts those of these entries that are there as used. It unpacks none."""
         for entry_id in entry_ids:
             with suppress(DamagedRecord):
-                self.partitions[FORMAT_VERSION].read(entry_id, use=True)
+                self.read(entry_id, use=True)
 
     def put(self, record: Record, limit: int, *, replace: bool = False) -> Stored:
         """Stores a record. A sound one with its id stays instead, unless this one is to replace or supersedes it."""
-        entry, partition = record.entry, self.partitions[record.version]
+        entry = record.entry
         if len(record.data) > limit:
             raise StoreFault(
                 f"{entry.name or entry.id[:8]} takes {format_size(len(record.data))}, over the limit of "
                 f"{format_size(limit)} (KERNELCACHE_MAX_SIZE)"
             )
-        seen = None if replace else partition.file_names(entry.id)
+        seen = None if replace else self._file_names(entry.id)
         if not replace and (earlier := self._kept_instead_of(record)):
             return Stored(earlier, is_new=False)
-        is_alone = not any(self._holds_any(other) for other in self.partitions.values() if other is not partition)
-        evicted = partition.write(record, limit if is_alone else sys.maxsize, unless_changed_from=seen)
-        if evicted is None:
-            earlier = self._kept_instead_of(record)
-            return Stored(earlier, is_new=False) if earlier else self.put(record, limit, replace=True)
-        if not is_alone:
-            # What a later partition has under this id is unusable, and would hide the record.
-            for version in VERSIONS[: VERSIONS.index(record.version)]:
-                self.partitions[version].remove([entry.id])
-            evicted += self._trim_together(limit, keep=entry.id)
-        return Stored(record, True, evicted)
-
-    def put_beside(self, record: Record, limit: int) -> Stored:
-        """Stores a record of an earlier version for that version's readers, and keeps the later one."""
-        evicted = self.partitions[record.version].write(record, sys.maxsize, unless_changed_from=None) or 0
-        return Stored(record, True, evicted + self._trim_together(limit, keep=record.entry.id))
+        if (evicted := self._write(record, limit, unless_changed_from=seen)) is not None:
+            return Stored(record, True, evicted)
+        earlier = self._kept_instead_of(record)
+        return Stored(earlier, is_new=False) if earlier else self.put(record, limit, replace=True)
 
     def ids(self, prefix: str = "") -> list[str]:
         """Lists the ids that start with `prefix`, in order."""
-        return sorted({entry_id for partition in self.partitions.values() for entry_id in partition.ids(prefix)})
+        query = f"SELECT key FROM Cache WHERE key >= ? AND key < ? AND {OURS} ORDER BY key"
+        found = self.connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]())
+        return [entry_id for (entry_id,) in found]
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
         """Lists entries without opening any record."""
-        listed: set[str] = set()
-        for partition in self.partitions.values():
-            for row in partition.rows(prefix):
-                if row.id not in listed:
-                    listed.add(row.id)
-                    yield row
+        # With no prefix the table is read straight through. With one, the + makes SQLite use the index on keys.
+        position, among = ("+rowid", "key >= ? AND key < ?") if prefix else ("rowid", "TRUE")
+        bounds = (prefix, prefix + "g") if prefix else ()
+        query = (
+            f"SELECT {_COLUMNS} FROM Cache "
+            f"WHERE {position} > ? AND {among} AND {OURS} ORDER BY {position} LIMIT {BATCH}"
+        )
+
+        def batch(after: int) -> list[Any]:
+            return self.connection.read(lambda database: database.query(query, after, *bounds), list[Any]())
+
+        files, found = RecordFiles(self.folder), batch(0)
+        while found:
+            for _, key, tag, size, name in found:
+                yield decode_index(tag, key, size, files.last_used(name))
+            found = batch(found[-1][0]) if len(found) == BATCH else []
 
     def rows_like(self, wanted: IndexRow, known: KnownRows | None = None) -> list[IndexRow]:
         """Lists entries to compare a miss with, in a time that does not grow with the store. None has its last use.
 
         A caller with many misses passes one `known` for all, so that no row is decoded twice.
         """
-        rows = list(self.rows(wanted.id[:HALF_ID]))
-        for version, partition in self.partitions.items():
-            rows += partition.rows_like(wanted, {} if known is None else known.setdefault(version, {}))
+        rows = [*self.rows(wanted.id[:HALF_ID]), *self._rows_around(wanted, {} if known is None else known)]
         return list({row.id: row for row in reversed(rows)}.values())
 
     def usage(self) -> tuple[int, int]:
         """Counts the entries, and the bytes of their records."""
-        counts, sizes = zip(*(partition.usage() for partition in self.partitions.values()))
-        return len(self.ids()) if all(counts) else sum(counts), sum(sizes)
+        return self.connection.read(Database.usage, (0, 0))
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes those of these entries that are there."""
-        for partition in self.partitions.values():
-            partition.remove(entry_ids)
+        ids = [entry_id for entry_id in entry_ids if self._file_names(entry_id)]
+        for start in range(0, len(ids), BATCH):
+            self._remove_batch(ids[start : start + BATCH])
 
     def check(self) -> None:
-        """Raises DamagedStore if SQLite finds a database itself unsound."""
-        for partition in self.partitions.values():
-            partition.connection.read(Database.check_integrity, None)
+        """Raises DamagedStore if SQLite finds the database itself unsound."""
+        self.connection.read(Database.check_integrity, None)
 
     def sweep(self, *, delete: bool) -> int:
         """Counts, and may delete, what belongs to no entry."""
-        return sum(partition.sweep(delete=delete) for partition in self.partitions.values())
+        return leftovers.sweep(self.connection, delete=delete)
 
     def discard(self, damaged: DamagedStore | None = None) -> None:
-        """Deletes every entry, or only the damaged database with its entries."""
-        for partition in self.partitions.values():
-            partition.connection.discard(damaged)
+        """Deletes every entry. Given a damaged database, it does so only if that has not been replaced since."""
+        self.connection.discard(damaged)
         removals.forget(self.folder)
 
     def mending(self, action: Callable[[], T], events: Events) -> T:
-        """Runs `action`. If a database is ruined, it reports that, and runs it again with a new one."""
+        """Runs `action`. If the database is ruined, it reports that, and runs it again with a new one."""
         try:
             return action()
         except DamagedStore as damage:
@@ -162,9 +156,8 @@ class Store:
             return action()
 
     def close(self) -> None:
-        """Closes the databases until their next use."""
-        for partition in self.partitions.values():
-            partition.connection.close()
+        """Closes the database until its next use."""
+        self.connection.close()
 
     def _kept_instead_of(self, record: Record) -> Record | None:
         with suppress(DamagedRecord):
@@ -173,43 +166,91 @@ class Store:
                 return earlier
         return None
 
-    @staticmethod
-    def _holds_any(partition: Partition) -> bool:
-        return bool(partition.connection.read(lambda database: database.query("SELECT 1 FROM Cache LIMIT 1"), []))
+    def _file_names(self, entry_id: str) -> list[object]:
+        """Returns what tells this write of an entry from any other. It is empty if the entry is not there."""
+        return self.connection.read(lambda database: database.file_names(entry_id), list[object]())
 
-    def _trim_together(self, limit: int, keep: str) -> int:
-        """Holds the partitions' sum to the limit, and returns how many entries went."""
-        excess = sum(partition.usage()[1] for partition in self.partitions.values()) - limit
-        if excess <= 0:
-            return 0
-        rows = [
-            row._replace(format=version)
-            for version, partition in self.partitions.items()
-            for row in partition.rows()
-            if row.id != keep
-        ]
-        oldest = selection.least_recently_used(rows, excess + int(limit * _SLACK))
-        for version, partition in self.partitions.items():
-            partition.remove([row.id for row in oldest if row.format == version])
-        removals.note(self.folder, [row.id for row in oldest], is_eviction=True)
-        return len(oldest)
+    def _write(self, record: Record, limit: int, unless_changed_from: list[object] | None) -> int | None:
+        """Stores a record, and returns how many others that evicted.
 
+        Given the entry's `_file_names`, it returns None instead if another writer has stored the entry since.
+        """
+        entry_id, index_row = record.entry.id, encode_index(record.entry)
 
-_stores: dict[Folder, Store] = {}
-_maybe_open: set[Store] = set()
+        def add_row(database: Database) -> tuple[list[str], bool] | None:
+            if unless_changed_from is not None and database.file_names(entry_id) not in ([], unless_changed_from):
+                return None
+            if entry_id[:2] not in self._swept_shards:
+                self._swept_shards.add(entry_id[:2])
+                leftovers.remove_orphans(database, entry_id[:2])
+            database.set_record(entry_id, Draft(path, len(record.data)), index_row)
+            if self._has_counted and eviction.seems_within(database, limit):
+                return [], False
+            self._has_counted = True
+            return eviction.evict(database, limit, keep=entry_id)
 
+        try:
+            root = self.folder.make()
+            if not self._swept_shards:
+                abandoned_drafts(root, delete=True)
+            # The bytes are written first, so that no other process waits for the write lock meanwhile.
+            with draft_in(root) as (file, path):
+                self.folder.share(path)
+                record.data.write_to(file)
+                outcome = self.connection.write(add_row)
+        except OSError as error:
+            raise self.connection.fault(error) from error
+        if outcome is None:
+            return None
+        evicted, is_unfinished = outcome
+        while is_unfinished:
+            more, is_unfinished = self.connection.write(lambda database: eviction.evict(database, limit, entry_id))
+            evicted += more
+        removals.note(self.folder, evicted, is_eviction=True)
+        return len(evicted)
 
-def store_in(folder: Folder, user: object = None) -> Store:
-    """Returns the folder's one Store, since a process must keep a single connection to each database.
+    def _rows_around(self, wanted: IndexRow, known: KnownRows) -> list[IndexRow]:
+        """Lists the entries that were stored just before and after a row: of its name and target, its name, and any.
 
-    It stays open while `user` lives. Other stores that have no user left are closed now.
-    """
-    store = _stores.get(folder) or _stores.setdefault(folder, Store(folder))
-    if user is not None:
-        store.users.add(user)
-    for other in list(_maybe_open):
-        if other is not store and not other.users:
-            _maybe_open.discard(other)
-            other.close()
-    _maybe_open.add(store)
-    return store
+        Their number is bounded, and indexes find them.
+        """
+
+        def rowids(database: Database) -> set[int]:
+            (anchor,), *_ = *database.query("SELECT rowid FROM Cache WHERE key = ?", wanted.id), (sys.maxsize,)
+            searches: list[tuple[str, object, int]] = [("1 = ?", 1, _ANY_NEARBY)]
+            if wanted.name:
+                searches.append((f"{BY_NAME} = ?", start_of_index(wanted.name), _NAMESAKES))
+                searches.append((f"{BY_NAME_AND_TARGET} = ?", start_of_index(wanted.name, wanted.target), _NAMESAKES))
+            return {
+                rowid
+                for condition, value, limit in searches
+                for side in ("< ? ORDER BY rowid DESC", "> ? ORDER BY rowid")
+                for (rowid,) in database.query(
+                    f"SELECT rowid FROM Cache WHERE {condition} AND rowid {side} LIMIT {limit}", value, anchor
+                )
+            }
+
+        found = self.connection.read(rowids, set[int]())
+        query = f"SELECT {_COLUMNS} FROM Cache WHERE rowid IN ({', '.join(map(str, found - known.keys()))}) AND {OURS}"
+        for rowid, key, tag, size, _ in self.connection.read(lambda database: database.query(query), list[Any]()):
+            known[rowid] = decode_index(tag, key, size, 0.0)
+        return [known[rowid] for rowid in found if rowid in known]
+
+    def _remove_batch(self, ids: list[str]) -> None:
+        def delete_rows(database: Database) -> None:
+            for entry_id in ids:
+                database.drop(entry_id)
+
+        def delete_files(database: Database) -> None:
+            for entry_id in ids:
+                for name in database.file_names(entry_id):
+                    database.files.remove(name)
+
+        try:
+            self.connection.write(delete_rows)
+        except StoreFault:
+            if not self.folder.is_full():
+                raise
+            # Even deleting a row needs room for the log, so the files go first.
+            self.connection.read(delete_files, None)
+            self.connection.write(delete_rows)

@@ -11,7 +11,8 @@ from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import DISK, Events
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.connection import StoreFault
-from kernelcache.storage.local.store import Store, Stored, store_in
+from kernelcache.storage.local.opening import store_in
+from kernelcache.storage.local.store import Store, Stored
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class LocalTier:
             self.guarded(lambda store: store.remove(entry_ids), None)
 
     def close(self) -> None:
-        """Closes the databases until their next use."""
+        """Closes the database until its next use."""
         self.store.close()
 
     def guarded(self, action: Callable[[Store], T], otherwise: T, *, report: bool = True) -> T:

@@ -10,10 +10,9 @@ from kernelcache.entries.entry import Entry
 from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import Record, in_current_format
+from kernelcache.entries.record import Record
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.signing import Keys
-from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, KernelCacheError, UnreadableRecord
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.storage.remote.headers import read_description
@@ -49,7 +48,6 @@ class Listed(NamedTuple):
     bytes: int
     # When it was stored; at the service, when it was last used.
     time: float
-    version: int = FORMAT_VERSION
     # Its index row, where the remote keeps one.
     index_row: object = None
 
@@ -57,9 +55,7 @@ class Listed(NamedTuple):
 class Remote(ABC):
     """A client of one remote. Making one touches no network, and any method may raise RemoteFault.
 
-    A record lies under the name of its own format version, where a kernelcache of that version finds it too. If an id
-    has two, the later version's is the entry. A client is safe from threads, but not across fork. It reports
-    the bytes that it moves to `progress`.
+    A client is safe from threads, but not across fork. It reports the bytes that it moves to `progress`.
     """
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
@@ -71,30 +67,28 @@ class Remote(ABC):
         """Returns a record, unchecked, or raises DamagedRecord if it is none. `use` marks a job's lookup."""
 
     @abstractmethod
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns a record's bytes from `start` up to `stop`, or as many of them as there are."""
 
     @abstractmethod
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Stores a record whole, if its name is free or it is to replace what is there. Returns whether it did."""
 
     @abstractmethod
     def list(self, prefix: str = "") -> list[Listed]:
-        """Lists every record, or those whose ids start with half an id or more. Later versions come first."""
+        """Lists every record, or those whose ids start with half an id or more."""
 
     @abstractmethod
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version. An id that is not there is no fault."""
+        """Removes entries. An id that is not there is no fault."""
 
     def upload(self, record: Record, signing_key: Keys | None, *, replace: bool = False) -> bool:
         """Signs a record and puts it. Returns whether it was stored."""
-        # What is to be replaced may be of the current version, and would hide an earlier version's record.
-        entry, data, version = in_current_format(record) if replace else record
-        return self.put(entry.id, sign(data, entry.id, signing_key), version=version, replace=replace)
+        return self.put(record.entry.id, sign(record.data, record.entry.id, signing_key), replace=replace)
 
     def entries(self, prefix: str = "") -> dict[str, Listed]:
-        """Lists each id once."""
-        return {each.id: each for each in reversed(self.list(prefix))}
+        """Lists the records by their ids."""
+        return {each.id: each for each in self.list(prefix)}
 
     def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
         """Lists entries to compare misses with: all of the cache's, unless the remote can search by name."""
@@ -110,17 +104,17 @@ class Remote(ABC):
         """Raises if a lookup would."""
         self.list("0" * HALF_ID)
 
-    def describe(self, entry_id: str, version: int) -> Entry | None:
+    def describe(self, entry_id: str) -> Entry | None:
         """Reads only a record's header, and returns an entry with no files, or None. No signature is checked."""
         with suppress(DamagedRecord):
-            return read_description(partial(self.read_part, entry_id, version), entry_id)
+            return read_description(partial(self.read_part, entry_id), entry_id)
         return None
 
     def row(self, listed: Listed, *, fetch: bool = True) -> IndexRow:
         """Describes an entry. The row is blank if its header is bad, or is needed and not to be fetched."""
         index = listed.index_row
-        if index is None and fetch and (entry := self.describe(listed.id, listed.version)):
-            index = encode_index(entry, listed.version)
+        if index is None and fetch and (entry := self.describe(listed.id)):
+            index = encode_index(entry)
         return decode_index(index, listed.id, listed.bytes, listed.time)._replace(remote=str(self.address))
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:

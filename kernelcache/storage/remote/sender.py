@@ -18,7 +18,7 @@ from kernelcache.settings.settings import Settings
 from kernelcache.storage.local import debts
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.debts import Debt
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads

@@ -105,7 +105,7 @@ class RemoteTier:
 
     def describe(self, row: IndexRow) -> Entry | None:
         """Returns the entry of one of its rows, with no files, to explain a miss by."""
-        return self._for_explaining(lambda remote: remote.describe(row.id, row.format))
+        return self._for_explaining(lambda remote: remote.describe(row.id))
 
     @contextmanager
     def owing(self, record: Record) -> Iterator[Debt | None]:

@@ -75,7 +75,7 @@ def test_the_latest_replacement_is_the_one_entry(mount, mounted, allows):
     records = [encode(kc.Entry(key("a"), b"x" * size)).data for size in range(5)]
     stored = [remote.put(key("a").id, data, replace=number > 1) for number, data in enumerate(records)]
     assert [(each.id, each.bytes) for each in remote.list()] == [(key("a").id, len(records[-1]))]
-    assert remote.read_part(key("a").id, 2, 0, 9999) == records[-1].read()
+    assert remote.read_part(key("a").id, 0, 9999) == records[-1].read()
     print(json.dumps([stored, fresh_node().get(key("a")).binary.decode()]))
     """
     assert run(code, **mounted) == ([[True, False, True, True, True], "xxxx"], "")

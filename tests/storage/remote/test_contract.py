@@ -50,10 +50,10 @@ def test_a_record_comes_back_as_it_went_in(url, size):
 
 def test_a_part_of_a_record_is_as_much_as_there_is(url):
     remote, data = connect(url), packed(entry("a"))
-    assert remote.read_part(key("a").id, 2, 0, 10) == b""
+    assert remote.read_part(key("a").id, 0, 10) == b""
     remote.put(key("a").id, data)
     for start, stop in ((0, 10), (7, 300), (len(data) - 1, 99_999), (len(data), 99_999), (50_000, 99_999)):
-        assert remote.read_part(key("a").id, 2, start, stop) == data[start:stop]
+        assert remote.read_part(key("a").id, start, stop) == data[start:stop]
 
 
 def test_many_threads_share_one_client(url):

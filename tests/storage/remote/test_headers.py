@@ -43,7 +43,7 @@ def test_a_description_has_all_that_an_index_row_does(part, binary, other, recip
         compile_seconds=2.5,
     )
     found, reads = described((packed if version == 2 else packed_by_0_2)(stored), stored.id)
-    assert encode_index(found, version) == encode_index(stored, version)
+    assert encode_index(found) == encode_index(stored)
     assert found.key == stored.key
     assert sum(reads) <= 2 * (part + recipe) + 5 * 4096
     assert version == 1 or len(reads) <= 2
@@ -72,7 +72,7 @@ def test_ls_why_filters_and_a_strict_miss_download_no_binary(running, kind, url,
 
     held, old = gemm("held", noise(LARGE)), kc.Entry(key("old", target="sm_80"), noise(LARGE), name="old")
     connect(url).put(held.id, packed(held))
-    connect(url).put(old.id, packed_by_0_2(old), version=1)
+    connect(url).put(old.id, packed_by_0_2(old))
     with Proxy(running(kind).port) as proxy:
         monkeypatch.setenv("KERNELCACHE_REMOTE", proxy.url(url))
         assert sorted(row["name"] for row in cli("ls", "--remote", "--json")) == ["gemm", "old"]

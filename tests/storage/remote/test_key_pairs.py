@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import kernelcache as kc
 from kernelcache.entries.envelope import sign
-from kernelcache.entries.record import decode, encode_for_version_1
+from kernelcache.entries.record import decode
 from kernelcache.entries.signing import Keys, new_key_pair, parse_private_key
 from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Blob
@@ -184,12 +184,6 @@ def test_signing_with_the_shared_key_keeps_the_signature_of_ci():
     assert decode(again, key("a").id, Keys(trusted=(PUBLIC,))).entry == entry("a")
 
 
-def test_a_record_for_version_0_2_has_the_hmac_alone():
-    older, shared_key = encode_for_version_1(entry("a")).data, Secret(b"shared")
-    with_both = sign(older, key("a").id, Keys(shared_key, parse_private_key(PRIVATE)))
-    assert with_both.read() == sign(older, key("a").id, Keys(shared_key)).read()
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -273,7 +267,7 @@ def test_push_adds_each_signature_that_it_can_make(kind, tmp_path, folder, cli, 
             monkeypatch.setenv(f"KERNELCACHE_{name}", value)
             monkeypatch.setenv("KERNELCACHE_TRUSTED_KEYS", PUBLIC)
             assert "Pushed 1 entry" in cli("push", url)
-            stored = Blob(connect(url).read_part(key("a").id, 2, 0, 10**6))
+            stored = Blob(connect(url).read_part(key("a").id, 0, 10**6))
             assert decode(stored, key("a").id, keys).entry == entry("a")
             assert "Pushed 0" in cli("push", url)
 

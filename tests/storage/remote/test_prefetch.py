@@ -22,7 +22,7 @@ from kernelcache.settings.address import parse_address
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local.fetch_lock import UNANSWERED, FetchLock
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.job_lists import JobList, Use
 from kernelcache.workflows import prefetch

@@ -39,7 +39,7 @@ def chunk(data):
 
 
 def start_of_record(size):
-    return enclose(2, Blob(msgpack.packb({"files": [["binary", size, size]]}))).read()
+    return enclose(Blob(msgpack.packb({"files": [["binary", size, size]]}))).read()
 
 
 WHOLE, CLAIM = packed(entry("a")), start_of_record(HUGE)

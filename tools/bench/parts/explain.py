@@ -13,7 +13,7 @@ from kernelcache.entries.record import encode
 from kernelcache.settings.folder import choose_folder
 from kernelcache.storage import bundle_table
 from kernelcache.storage.bundle import write_bundle
-from kernelcache.storage.local.store import store_in
+from kernelcache.storage.local.opening import store_in
 from kernelcache.workflows.explaining import Explainer
 
 ROUNDS, VARIANTS = 15, 20

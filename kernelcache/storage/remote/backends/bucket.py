@@ -14,7 +14,6 @@ from urllib.parse import unquote
 
 from obstore import exceptions
 
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import ArgumentError
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import root_name
@@ -58,6 +57,7 @@ class BucketRemote(Remote):
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
+        self._root = f"{root_name(address.layout)}/{SHARED}/"
         # obstore's clients by their purpose, each with the configuration that it was made with.
         self._stores: dict[str, tuple[dict[str, str], Any]] = {}
         self._making_a_store = Lock()
@@ -79,7 +79,7 @@ class BucketRemote(Remote):
         return False
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
-        """Returns a record, unchecked. A miss takes one request for each version."""
+        """Returns a record, unchecked."""
 
         def download(name: str) -> Blob | None:
             if (found := self._open(name)) is None:
@@ -88,12 +88,9 @@ class BucketRemote(Remote):
             with progress.bounded(self.socket_timeout):
                 return receive(progress.watched(self._chunks(name, found)), size, scratch)
 
-        for version in VERSIONS:
-            if (data := self.retrying(partial(download, object_name(entry_id, version)))) is not None:
-                return data
-        return None
+        return self.retrying(partial(download, self.object_name(entry_id)))
 
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record."""
 
         def download(name: str) -> bytes:
@@ -110,26 +107,30 @@ class BucketRemote(Remote):
                 progress.expect(stop - start)
                 return Blob.collect(progress.watched(self._chunks(name, found)), stop - start).read()
 
-        return self.retrying(partial(download, object_name(entry_id, version)))
+        return self.retrying(partial(download, self.object_name(entry_id)))
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Stores a record, and returns whether it did."""
         send = self._put_in_parts if len(data) > MAX_IN_MEMORY else self._put_whole
-        return self.retrying(partial(send, object_name(entry_id, version), data, replace), is_awaited=False)
+        return self.retrying(partial(send, self.object_name(entry_id), data, replace), is_awaited=False)
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
-        return [each for version in VERSIONS for each in self.retrying(partial(self._list, prefix, version))]
+        return [*self.retrying(partial(self._list, prefix))]
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version, with a request for each object."""
+        """Removes entries, with a request for each object."""
 
         def delete(name: str) -> None:
             with suppress(FileNotFoundError):
                 self.store("single deletes").delete(name)
 
-        names = [object_name(entry_id, version) for entry_id in entry_ids for version in VERSIONS]
+        names = [*map(self.object_name, entry_ids)]
         self._for_each(lambda name: self.retrying(partial(delete, name)), names)
+
+    def object_name(self, entry_id: str) -> str:
+        """Names a record's object, below the remote's prefix."""
+        return self._root + name_of(entry_id)
 
     def store(self, purpose: str = "") -> Any:
         """Returns obstore's client for a purpose. It is made anew when the credentials or the region have changed."""
@@ -226,8 +227,8 @@ class BucketRemote(Remote):
     def _exists(self, name: str) -> bool:
         return self._open(name, head=True) is not None
 
-    def _list(self, prefix: str, version: int) -> Collection[Listed]:
-        store, root, listing = self.store(), _root(version), progress.Listing(self.socket_timeout)
+    def _list(self, prefix: str) -> Collection[Listed]:
+        store, root, listing = self.store(), self._root, progress.Listing(self.socket_timeout)
 
         def read_pages() -> Collection[Listed]:
             listed = {}
@@ -236,7 +237,7 @@ class BucketRemote(Remote):
                 progress.allow(len(batch) / _LISTED_A_SECOND)
                 for found in batch:
                     if entry_id := id_of(found["path"].removeprefix(root)):
-                        listed[entry_id] = Listed(entry_id, found["size"], found["last_modified"].timestamp(), version)
+                        listed[entry_id] = Listed(entry_id, found["size"], found["last_modified"].timestamp())
                 listing.entries = len(listed)
             progress.moved()
             return [each for each in listed.values() if each.id.startswith(prefix)]
@@ -270,15 +271,6 @@ class BucketRemote(Remote):
                 return False
             raise
         return True
-
-
-def object_name(entry_id: str, version: int) -> str:
-    """Names a record's object, below the remote's prefix."""
-    return _root(version) + name_of(entry_id)
-
-
-def _root(version: int) -> str:
-    return f"{root_name(version)}/{SHARED}/"
 
 
 def code_of(error: BaseException) -> str:

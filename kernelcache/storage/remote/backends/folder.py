@@ -6,11 +6,10 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder, remove_tree
@@ -45,72 +44,66 @@ class FolderRemote(Remote):
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
-        self._folder = Folder(address.path, address.private)
-        self._roots = {version: os.path.join(self._folder.of_version(version).root, SHARED) for version in VERSIONS}
+        self._folder = Folder(address.path, address.private, layout=address.layout)
+        self._root = os.path.join(self._folder.root, SHARED)
         self._can_rename: bool | None = None
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a copy of a record, so that a mount that hangs later cannot hold up its reader."""
-        with self.faults():
+        with self.faults(), passing():
             self._folder.check_owner()
-            for root in self._roots.values():
-                with passing():
-                    return _copy_of(series_of(f"{root}/{name_of(entry_id)}")[-1], scratch)
+            return _copy_of(self._series(entry_id)[-1], scratch)
         return None
 
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record."""
         with self.faults(), passing():
             self._folder.check_owner()
-            path = series_of(f"{self._roots[version]}/{name_of(entry_id)}")[-1]
-            return _open_record(path).part(start, stop).read()
+            return _open_record(self._series(entry_id)[-1]).part(start, stop).read()
         return b""
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Stores a record. If two writers both find its name free, one whole file replaces the other."""
         with self.faults():
             for _ in range(_TRIES - 1):
                 with passing():
-                    return self._publish(entry_id, data, version, replace)
-            return self._publish(entry_id, data, version, replace)
+                    return self._publish(entry_id, data, replace)
+            return self._publish(entry_id, data, replace)
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with a prefix of two digits or more, or all."""
         with self.faults():
-            return [each for version in VERSIONS for each in self._list(prefix, version)]
+            return [*self._list(prefix)]
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version."""
+        """Removes entries."""
         with self.faults():
-            for root in self._roots.values():
-                for entry_id in entry_ids:
-                    for path in reversed(series_of(f"{root}/{name_of(entry_id)}")):
-                        self._unlink(path)
+            for entry_id in entry_ids:
+                for path in reversed(self._series(entry_id)):
+                    self._unlink(path)
 
     def sweep(self) -> None:
         """Deletes the drafts of killed writers."""
         with self.faults():
-            for root in self._roots.values():
-                for name in filter(_DRAFT.fullmatch, self._names(root)):
-                    with suppress(OSError):
-                        if os.lstat(f"{root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
-                            os.unlink(f"{root}/{name}")
+            for name in filter(_DRAFT.fullmatch, self._names()):
+                with suppress(OSError):
+                    if os.lstat(path := f"{self._root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
+                        os.unlink(path)
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Tells a folder that is closed or full from one that is gone."""
         return Refusal if getattr(error, "errno", None) in _REFUSED else RemoteFault, super().cause(error)[1]
 
-    def _list(self, prefix: str, version: int) -> Iterator[Listed]:
-        root = self._roots[version]
-        for shard in self._shards(root, prefix[:2]):
-            names = set(names_in(f"{root}/{shard}"))
+    def _list(self, prefix: str) -> Iterator[Listed]:
+        for shard in self._shards(prefix[:2]):
+            names = set(names_in(f"{self._root}/{shard}"))
             for entry_id in {id_of(f"{shard}/{name.removesuffix(FIRST_SUCCESSOR)}") for name in names}:
                 if entry_id and entry_id.startswith(prefix):
                     with passing():
-                        status = os.lstat(series_of(f"{root}/{name_of(entry_id)}", names)[-1])
+                        status = os.lstat(series_of(f"{self._root}/{name_of(entry_id)}", names)[-1])
                         progress.moved()
                         progress.allow(1 / _LISTED_A_SECOND)
-                        yield Listed(entry_id, status.st_size, status.st_mtime, version)
+                        yield Listed(entry_id, status.st_size, status.st_mtime)
 
     def _unlink(self, path: str) -> None:
         try:
@@ -122,14 +115,14 @@ class FolderRemote(Remote):
             hint = "Mountpoint for S3 removes files only with --allow-delete"
             raise self.fault(Refusal, f"{error.strerror} ({hint})") from None
 
-    def _publish(self, entry_id: str, data: Blob, version: int, replace: bool) -> bool:
-        series = series_of(f"{self._roots[version]}/{name_of(entry_id)}")
+    def _publish(self, entry_id: str, data: Blob, replace: bool) -> bool:
+        series = self._series(entry_id)
         latest, mode = series[-1], 0
         with suppress(FileNotFoundError):
             mode = os.lstat(latest).st_mode
         if mode and not replace and _is_whole(latest):
             return False
-        shard = self._folder.of_version(version).make(SHARED, entry_id[:2])
+        shard = self._folder.make(SHARED, entry_id[:2])
         if self._can_rename is None:
             self._can_rename = self._test_rename(shard)
         # Only where files are written in place can a part of a record be a killed writer's.
@@ -175,13 +168,16 @@ class FolderRemote(Remote):
         self._can_rename = False
         return False
 
-    def _shards(self, root: str, shard: str) -> Iterable[str]:
-        self._folder.check_owner()
-        return [shard] if shard else filter(_SHARD.fullmatch, names_in(root))
+    def _series(self, entry_id: str) -> Sequence[str]:
+        return series_of(f"{self._root}/{name_of(entry_id)}")
 
-    def _names(self, root: str) -> Iterator[str]:
-        for shard in self._shards(root, ""):
-            yield from (f"{shard}/{name}" for name in names_in(f"{root}/{shard}"))
+    def _shards(self, shard: str) -> Iterable[str]:
+        self._folder.check_owner()
+        return [shard] if shard else filter(_SHARD.fullmatch, names_in(self._root))
+
+    def _names(self) -> Iterator[str]:
+        for shard in self._shards(""):
+            yield from (f"{shard}/{name}" for name in names_in(f"{self._root}/{shard}"))
 
 
 def _open_record(path: str) -> Blob:

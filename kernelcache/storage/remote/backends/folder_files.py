@@ -7,7 +7,7 @@ superseded by NAME.1, that by NAME.2, and so on. The last of an unbroken series 
 import errno
 import itertools
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from kernelcache.settings.folder import Folder
@@ -30,7 +30,7 @@ def series_of(path: str, siblings: Collection[str] | None = None) -> list[str]:
     return [path, *(f"{path}.{number}" for number in numbers)]
 
 
-def write_in_place(folder: Folder, series: list[str], data: Blob, *, is_whole: bool) -> None:
+def write_in_place(folder: Folder, series: Sequence[str], data: Blob, *, is_whole: bool) -> None:
     """Writes a record to the last path of its series, or to the next if what is there cannot be replaced."""
     # A file that is not whole may have a writer still, whose bytes must not mix with these.
     if is_whole:

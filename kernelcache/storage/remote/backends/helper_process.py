@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kernelcache.entries.record import MAX_RECORD_BYTES
-from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
@@ -53,20 +52,20 @@ class RemoteInHelper(Remote):
         data: Blob | None = self._call("get", entry_id=entry_id, use=use, scratch=scratch)
         return data
 
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record."""
-        return bytes(self._call("read_part", entry_id=entry_id, version=version, start=start, stop=stop))
+        return bytes(self._call("read_part", entry_id=entry_id, start=start, stop=stop))
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Stores a record, and returns whether it did."""
-        return bool(self._call("put", data, entry_id=entry_id, version=version, replace=replace))
+        return bool(self._call("put", data, entry_id=entry_id, replace=replace))
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the records whose ids start with `prefix`."""
         return [*self._call("list", prefix=prefix)]
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version."""
+        """Removes entries."""
         self._call("remove", entry_ids=[*entry_ids])
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:

@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -14,28 +13,16 @@ import urllib3
 from urllib3 import exceptions
 
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.record import Record, encode_for_version_1
-from kernelcache.entries.signing import Keys
-from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
 from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.routes import (
-    MARK,
-    MAX_USED_IDS,
-    NO_SUCH_ENTRY,
-    PAD,
-    PADDING,
-    USED,
-    entries_route,
-)
+from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, PAD, PADDING, USED
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
 from kernelcache.support.unpacking import parse_json
 
-_UPGRADE = "the service is of version 0.2, which cannot hold this entry; upgrade it"
 # The service answers an upload once it has checked and stored it, at no less than this rate.
 _STORED_BYTES_A_SECOND = 2_000_000
 # Past these, one whole listing is quicker than searches, or a search does not fit in a URL.
@@ -54,19 +41,14 @@ _KINDS: dict[int, type[RemoteFault]] = {413: Oversized, 507: Refusal}
 _Reader = Callable[[Iterator[Chunk], int | None], Blob]
 
 
-class _OlderService(Refusal):
-    """The service reads only format version 1."""
-
-
 class HttpRemote(Remote):
-    """A remote behind `kernelcache serve`, of this version or of 0.2."""
+    """A remote behind `kernelcache serve`."""
 
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
         options = {name: os.fsdecode(secret.value) for name, secret in address.options}
         if not options.keys() <= {"proxy"}:
             raise self.fault(RemoteFault, "its URL's one option is proxy; a token goes in KERNELCACHE_REMOTE_TOKEN")
-        self._service_version = FORMAT_VERSION
         self._url = f"{address.scheme}://{address.host}{quote(address.path, '/%')}"
         self._headers = _authorization(address)
         with self.faults():
@@ -76,47 +58,32 @@ class HttpRemote(Remote):
         """Returns a record, unchecked."""
         path, read = f"/{entry_id}{'' if use else '?use=0'}", partial(_record, scratch=scratch)
         status, data = self._request("GET", path, (200, 404), headers={PADDING: "1"}, read=read)
-        if status == 404 and _text(data) != NO_SUCH_ENTRY:
-            raise self.fault(Refusal, "the service has no such path")
         # Padding with nothing after it is a miss.
         return data if status == 200 and data else None
 
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
-        """Returns some bytes of a record. The service picks the version, and one of 0.2 sends all of it."""
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
+        """Returns some bytes of a record. A proxy that drops the range has the service send all of it."""
         wanted, read = {"Range": f"bytes={start}-{stop - 1}"}, partial(_first_bytes, stop)
         status, data = self._request("GET", f"/{entry_id}?use=0", (200, 206, 404, 416), headers=wanted, read=read)
         return {200: data.part(start, stop), 206: data}.get(status, Blob()).read()
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Offers a record, and returns whether it was stored. The service itself decides what to replace."""
-        if version <= self._service_version:
-            status, _ = self._request("PUT", f"/{entry_id}", (200, 201), body=data)
-            return status == 201
-        raise self.fault(_OlderService, _UPGRADE)
-
-    def upload(self, record: Record, signing_key: Keys | None, *, replace: bool = False) -> bool:
-        """Signs a record and puts it, in the format that the service reads."""
-        try:
-            return super().upload(record, signing_key, replace=replace)
-        except _OlderService:
-            if (older := encode_for_version_1(record.entry)) is None:
-                raise
-        return super().upload(older, signing_key)
+        status, _ = self._request("PUT", f"/{entry_id}", (200, 201), body=data)
+        return status == 201
 
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists the entries whose ids start with `prefix`, with their index rows."""
         return [each for each in self._listing(prefix=prefix) if each.id.startswith(prefix)]
 
     def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
-        """Has the service search its index, once for each name. One of 0.2 lists all that it has."""
+        """Has the service search its index, once for each name."""
         searches = {(row.name, row.target): row.id for row in wanted}
         if len(searches) > _MAX_SEARCHES or any(len(name + target) > _MAX_SEARCH_TEXT for name, target in searches):
             return super().entries_like(wanted)
         found: dict[str, Listed] = {}
         for (name, target), entry_id in searches.items():
             found |= {each.id: each for each in self._listing(like=entry_id, name=name, target=target)}
-            if self._service_version == 1:
-                break
         return found
 
     def remove(self, entry_ids: Collection[str]) -> None:
@@ -124,11 +91,10 @@ class HttpRemote(Remote):
         self._for_each(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
-        """Tells the service that a job has used these entries. One of 0.2 cannot be told."""
+        """Tells the service that a job has used these entries."""
         ids = [*entry_ids]
-        with suppress(_OlderService):
-            for start in range(0, len(ids) if self._service_version > 1 else 0, MAX_USED_IDS):
-                self._request("POST", USED, (204,), body=Blob("\n".join(ids[start : start + MAX_USED_IDS]).encode()))
+        for start in range(0, len(ids), MAX_USED_IDS):
+            self._request("POST", USED, (204,), body=Blob("\n".join(ids[start : start + MAX_USED_IDS]).encode()))
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Picks the system's own error out of those that urllib3 wraps around it."""
@@ -144,14 +110,13 @@ class HttpRemote(Remote):
         _, data = self._request("GET", f"?{urlencode(query, errors='backslashreplace')}", (200,), read=_whole_listing)
         with self.faults():
             return [
-                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), row.get("format", 1), msgpack.packb(row))
+                Listed(row["id"], int(row["bytes"]), float(row["last_used"]), msgpack.packb(row))
                 for row in parse_json(data.read(), 1000 + len(data) // _BYTES_AN_ITEM)
                 if ID.fullmatch(row["id"])
             ]
 
     def _request(self, method: str, rest: str, expected: tuple[int, ...], **options: Any) -> tuple[int, Blob]:
-        version = self._service_version
-        url = self._url + entries_route(version) + rest
+        url = self._url + ENTRIES + rest
         with self.faults(), progress.bounded(self.socket_timeout):
             try:
                 response, data = self._exchange(method, url, **options)
@@ -163,13 +128,8 @@ class HttpRemote(Remote):
         kind = _KINDS.get(response.status, Refusal if response.status < 500 else RemoteFault)
         if MARK not in response.headers:
             raise self.fault(kind, f"its answer, status {response.status}, is not from `kernelcache serve`")
-        # With the read-only token, a service of 0.2 refuses a POST before it looks at the path.
-        is_unknown = response.status == 404 or (response.status, method) == (403, "POST")
-        if is_unknown and response.headers[MARK] == "1" and version > 1:
-            self._service_version = 1
-            if "body" not in options:
-                return self._request(method, rest, expected, **options)
-            raise self.fault(_OlderService, _UPGRADE)
+        if response.status == 404 and _text(data) != NO_SUCH_ENTRY:
+            raise self.fault(Refusal, "the service has no such path; check the URL, and upgrade a service of 0.2")
         if response.status not in expected:
             raise self.fault(kind, f"{_text(data)} (status {response.status})")
         return response.status, data

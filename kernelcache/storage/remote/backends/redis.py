@@ -8,7 +8,6 @@ import redis
 from redis.exceptions import ClusterDownError, RedisClusterException
 
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
@@ -30,14 +29,14 @@ class RedisRemote(Remote):
             self._client = RedisClient(address, socket_timeout)
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
-        """Returns a record, unchecked. It asks for every version in one round trip."""
+        """Returns a record, unchecked."""
         with self.faults():
-            found = self._client.each([("HGET", *_place(entry_id, version)) for version in VERSIONS])
-        return next((Blob(data) for data in found if data is not None), None)
+            (data,) = self._client.each([("HGET", *self._place(entry_id))])
+        return None if data is None else Blob(data)
 
-    def read_part(self, entry_id: str, version: int, start: int, stop: int) -> bytes:
+    def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record. A user who may not run scripts has to fetch all of it."""
-        key, field = _place(entry_id, version)
+        key, field = self._place(entry_id)
         with self.faults():
             try:
                 return bytes(self._client.evaluate(_PART_SCRIPT, key, field, start, stop))
@@ -45,11 +44,11 @@ class RedisRemote(Remote):
                 (whole,) = self._client.each([("HGET", key, field)])
                 return bytes((whole or b"")[start:stop])
 
-    def put(self, entry_id: str, data: Blob, *, version: int = FORMAT_VERSION, replace: bool = False) -> bool:
+    def put(self, entry_id: str, data: Blob, *, replace: bool = False) -> bool:
         """Stores a record, and returns whether it did."""
         if len(data) > MAX_VALUE_BYTES:
             raise self.fault(Refusal, "Redis takes no entry over 512 MiB")
-        key, field = _place(entry_id, version)
+        key, field = self._place(entry_id)
         with self.faults():
             if not replace and len(data) > MAX_IN_MEMORY and any(self._client.each([("HEXISTS", key, field)])):
                 return False
@@ -61,27 +60,23 @@ class RedisRemote(Remote):
     def list(self, prefix: str = "") -> list[Listed]:
         """Lists every record, or those whose ids start with half an id or more."""
         with self.faults():
-            if prefix:
-                hashes = [(version, prefix[:HALF_ID]) for version in VERSIONS]
-            else:
-                hashes = [(version, half) for version in VERSIONS for half in self._first_halves(version)]
-            fields = self._client.each([("HKEYS", _place(half, version)[0]) for version, half in hashes])
-            found = [
-                (entry_id, version)
-                for (version, half), names in zip(hashes, fields)
+            halves = [prefix[:HALF_ID]] if prefix else [*self._first_halves()]
+            fields = self._client.each([("HKEYS", self._place(half)[0]) for half in halves])
+            ids = [
+                entry_id
+                for half, names in zip(halves, fields)
                 for name in names
                 if ID.fullmatch(entry_id := half + name.decode("latin-1")) and entry_id.startswith(prefix)
             ]
-            places = [_place(*each) for each in found]
+            places = [*map(self._place, ids)]
             sizes = self._client.each([("HSTRLEN", key, field) for key, field in places])
             times = self._client.each([("HGET", key, field + _TIME) for key, field in places])
-        return [Listed(each[0], size, _seconds(stored), each[1]) for each, size, stored in zip(found, sizes, times)]
+        return [Listed(entry_id, size, _seconds(stored)) for entry_id, size, stored in zip(ids, sizes, times)]
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version."""
-        places = [_place(entry_id, version) for entry_id in entry_ids for version in VERSIONS]
+        """Removes entries."""
         with self.faults():
-            self._client.each([("HDEL", key, field, field + _TIME) for key, field in places])
+            self._client.each([("HDEL", key, field, field + _TIME) for key, field in map(self._place, entry_ids)])
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Tells a server that said no from one that is gone."""
@@ -92,19 +87,18 @@ class RedisRemote(Remote):
         is_refusal = isinstance(error, redis.ResponseError) and not isinstance(error, ClusterDownError)
         return Refusal if is_refusal else RemoteFault, super().cause(error)[1]
 
-    def _first_halves(self, version: int) -> set[str]:
-        pattern = _place("", version)[0] + "[0-9a-f]" * HALF_ID
+    def _place(self, entry_id: str) -> tuple[str, str]:
+        """Names the hash and the field of a record."""
+        return f"kernelcache:v{self.address.layout}:{entry_id[:HALF_ID]}", entry_id[HALF_ID:]
+
+    def _first_halves(self) -> set[str]:
+        pattern = self._place("")[0] + "[0-9a-f]" * HALF_ID
         halves, listing = set(), progress.Listing(self.socket_timeout)
         with listing.watching():
             for key in self._client.hashes(pattern):
                 halves.add(key[-HALF_ID:].decode())
                 listing.entries = len(halves)
         return halves
-
-
-def _place(entry_id: str, version: int) -> tuple[str, str]:
-    """Names the hash and the field of a record."""
-    return f"kernelcache:v{version}:{entry_id[:HALF_ID]}", entry_id[HALF_ID:]
 
 
 def _seconds(text: bytes | None) -> float:

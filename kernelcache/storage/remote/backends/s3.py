@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from obstore.store import S3Store
 
-from kernelcache.entries.versions import VERSIONS
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends.aws import AwsSettings
-from kernelcache.storage.remote.backends.bucket import BucketRemote, code_of, connect_to, object_name, status_of
+from kernelcache.storage.remote.backends.bucket import BucketRemote, code_of, connect_to, status_of
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -66,8 +65,8 @@ class S3Remote(BucketRemote):
         return bool(region)
 
     def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries, in every version: a thousand objects a request, where the store can do that."""
-        names = [object_name(entry_id, version) for entry_id in entry_ids for version in VERSIONS]
+        """Removes entries: a thousand objects a request, where the store can do that."""
+        names = [*map(self.object_name, entry_ids)]
         try:
             self.retrying(lambda: self.store().delete(names))
         except RemoteFault:
