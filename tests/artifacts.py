@@ -80,7 +80,7 @@ def packed_by_0_2(stored):
             "key": {"parts": dict(stored.key.parts), "target": stored.key.target, "toolchain": stored.toolchain},
             "files": {"binary": stored.binary, **stored.files},
             "recipe": stored.recipe and stored.recipe._asdict(),
-            "meta": meta | {"labels": dict(stored.labels), "lowered_names": {}},
+            "meta": meta | {"labels": dict(stored.labels), "lowered_names": dict(stored.lowered_names)},
             "log": stored.log,
         }
     )

@@ -31,6 +31,7 @@ _NEED_NOTHING_MORE = (
     "kernelcache.integrations.cupy",
     "kernelcache.integrations.installing",
     "kernelcache.storage.local.debts",
+    "kernelcache.storage.local.leftovers",
     "kernelcache.storage.local.migration",
     "kernelcache.storage.remote.tier",
     "kernelcache.workflows.load",

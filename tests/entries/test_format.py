@@ -14,8 +14,10 @@ from kernelcache.entries import record
 from kernelcache.entries.entry import Recipe
 from kernelcache.entries.envelope import open_envelope
 from kernelcache.errors import DamagedRecord
+from kernelcache.settings.folder import choose_folder
+from kernelcache.storage.local.opening import store_in
 from kernelcache.support.blob import Blob
-from tests.artifacts import key, noise, packed, packed_by_0_2, unpacked
+from tests.artifacts import entry, key, noise, packed, packed_by_0_2, unpacked
 from tests.processes import ROOT
 
 ENTRY = kc.Entry(
@@ -147,6 +149,8 @@ def test_the_reader_in_the_schema_reads_a_real_store(folder):
     exec(re.search(r"```python\n(.*?)```", schema, re.DOTALL)[1], scope)
     large = kc.Entry(key("large"), bytes(300_000))
     entries = [*map(kc.Cache().insert, (ENTRY, large)), *kc.jit(np.exp).compile(np.ones(3), target="sm_90").entries]
+    old = record.decode(Blob(packed_by_0_2(entry("old"))), key("old").id)
+    entries.append(store_in(choose_folder(str(folder))).put(old, 10**9).record.entry)
     assert {entry_id: files["binary"] for entry_id, _, files in scope["read_store"](folder)} == {
         each.id: each.binary for each in entries
     }

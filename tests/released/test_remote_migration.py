@@ -5,7 +5,6 @@ import signal
 import pytest
 
 import kernelcache as kc
-from kernelcache.entries.run_entries import is_run_data
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import open_remote
 from kernelcache.support.blob import Blob
@@ -43,9 +42,8 @@ def put_as_0_2(url, records):
 
 
 def held_by(url):
-    """Its records, but for the list in which this process notes its hits."""
     remote = connect(url)
-    return {each.id: remote.get(each.id) for each in remote.list() if not is_run_data(each.id)}
+    return {each.id: remote.get(each.id) for each in remote.list()}
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND)
@@ -59,7 +57,8 @@ def test_doctor_says_that_it_is_due_and_the_signed_records_move_unchanged(url, c
     assert node(url).get(ONLY_OLD.key) is None
     assert "Moved 6 entries" in cli("migrate", "--remote")
     assert (held_by(url), old_names(url).list()) == (FROZEN, [])
-    assert node(url).get(ONLY_OLD.key).binary == ONLY_OLD.binary
+    # A node that may write would list its hit there later, during another test.
+    assert node(url, remote_read_only=True).get(ONLY_OLD.key).binary == ONLY_OLD.binary
     assert len(cli("ls", "--remote", "--origin", "cuda", "--json")) == 2
     assert cli("doctor", "--json")["warnings"] == []
     assert "Moved 0 entries" in cli("migrate", "--remote")

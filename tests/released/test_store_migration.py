@@ -124,6 +124,14 @@ def test_a_remote_in_the_same_folder_and_what_is_not_ours_are_left_alone(old, tm
     assert os.listdir(mine) == ["thesis.tex"]
 
 
+def test_a_store_that_0_2_is_making_is_left_to_it_and_an_abandoned_one_goes(old):
+    for name in ("a", "b"):
+        (old / f"kc-v1/new-{name * 16}").mkdir()
+    os.utime(old / f"kc-v1/new-{'b' * 16}", (1e9, 1e9))
+    assert len(kc.Cache()) == COUNT
+    assert os.listdir(old / "kc-v1") == [f"new-{'a' * 16}"]
+
+
 def test_a_folder_that_0_2_makes_again_is_moved_again(old):
     assert in_new_process("stats")["entries"] == COUNT
     copy_of("0.2.0", "store", old)

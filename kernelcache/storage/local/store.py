@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kernelcache.entries.entry import supersedes
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index, start_of_index
@@ -14,13 +14,19 @@ from kernelcache.entries.record import Record, decode
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local import eviction, leftovers, removals
+from kernelcache.storage.local import eviction, removals
 from kernelcache.storage.local.connection import Connection, DamagedStore, StoreFault
 from kernelcache.storage.local.database import BATCH, BY_NAME, BY_NAME_AND_TARGET, OURS, Database
 from kernelcache.storage.local.record_files import Draft, RecordFiles
 from kernelcache.support.blob import Blob
 from kernelcache.support.files import abandoned_drafts, draft_in
+from kernelcache.support.imports import late
 from kernelcache.support.units import format_size
+
+if TYPE_CHECKING:
+    from kernelcache.storage.local import leftovers
+else:
+    leftovers = late("kernelcache.storage.local.leftovers")
 
 T = TypeVar("T")
 
