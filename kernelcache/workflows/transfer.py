@@ -147,13 +147,16 @@ class RemoteEntries:
             return self.copy_each(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
         listed = self._listing_of(ids)
         ledger = ledger_for(store.folder, self.client.address, self._settings)
-        known_bad = {debt.entry_id for debt in ledger.debts() if debt.is_repair}
+        repairs = {debt.entry_id: debt for debt in ledger.debts() if debt.is_repair}
         checks_all = repair or self._has_an_earlier_shared_key(store, [listed[each] for each in ids if each in listed])
 
         def send(entry_id: str) -> bool:
             if (there := listed.get(entry_id)) is None:
                 return self._upload(store, entry_id, store.get(entry_id), replace=False)
-            ours = None if checks_all or entry_id in known_bad else next(store.rows(entry_id), None)
+            # What is there may be sound, and yet not load.
+            if entry_id in repairs and (record := store.get(entry_id)) and repairs[entry_id].is_for(record):
+                return self._upload(store, entry_id, record, replace=True)
+            ours = None if checks_all or entry_id in repairs else next(store.rows(entry_id), None)
             if ours and seems_sound(self.client, there, ours, self._settings.signing_key):
                 return False
             return self._check_and_send(store, entry_id, store.get)

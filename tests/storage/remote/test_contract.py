@@ -171,7 +171,7 @@ if __name__ == "__main__":
     )
     code = "os.execv(sys.executable, [sys.executable, '-W', 'ignore::DeprecationWarning', *sys.argv[1:]])"
     assert run(code, tmp_path / "job.py", method, env={"KERNELCACHE_REMOTE": url}) == (None, "")
-    assert len(connect(url).list()) == 6
+    assert {kc.Key({"source": name}).id for name in ("parent", *"abcde")} <= connect(url).entries().keys()
 
 
 def test_a_child_forked_while_the_client_is_being_imported_does_not_hang(url, folder):

@@ -269,6 +269,19 @@ def test_a_repair_that_was_cut_short_still_replaces_the_damaged_entry(network, p
     assert unpacked(remote.get(key("a").id), key("a").id).binary == binary("a")
 
 
+def test_push_sends_an_owed_build_in_place_of_one_that_is_sound_and_did_not_load(network, folder, process, cli):
+    remote = connect(os.environ["KERNELCACHE_REMOTE"])
+    remote.put(key("a").id, packed(entry("a")))
+    with process() as cache, cache.claim(key("a")) as claim:
+        claim.reject("it does not load")
+        network.kill()
+        claim.publish(b"it loads")
+    process()
+    network.recover()
+    cli("push")
+    assert (unpacked(remote.get(key("a").id), key("a").id).binary, owed(folder)) == (b"it loads", 0)
+
+
 def test_a_refused_upload_waits_for_the_right_token_and_one_that_is_too_large_is_given_up(
     folder, tmp_path, process, monkeypatch, caplog
 ):
