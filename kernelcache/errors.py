@@ -23,6 +23,10 @@ class CompileError(KernelCacheError):
         self.log = log
 
 
+class Unknowable(KernelCacheError):
+    """Raised when a key cannot cover all that can change the binary. The message says why."""
+
+
 class DeviceError(KernelCacheError):
     """CuPy or the GPU is missing, or a binary does not load."""
 

@@ -9,16 +9,15 @@ from typing import Any
 
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.client import client_of
-from kernelcache.compilers.nvrtc.installed import installed_trees
 from kernelcache.compilers.nvrtc.job import request_for_source
 from kernelcache.compilers.nvrtc.obtaining import FrozenCompileError, bypass, obtain_source
-from kernelcache.compilers.nvrtc.options import Options, parse_options
-from kernelcache.compilers.nvrtc.snapshot import read_source, snapshot
-from kernelcache.compilers.nvrtc.source import Source
-from kernelcache.compilers.nvrtc.text import clean
+from kernelcache.compilers.nvrtc.options import parse_options
+from kernelcache.compilers.nvrtc.snapshot import snapshot
 from kernelcache.compilers.targets import is_cuda, resolve_target, stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError
+from kernelcache.headers.installed import installed_trees
+from kernelcache.headers.source import Options, Source, clean, read_source
 
 ORIGIN = "cuda"
 _KERNEL_NAME = re.compile(rb"__global__\b[^;{]*?\b(?!__)(\w+)\s*\(")

@@ -14,8 +14,10 @@ import cuda.core
 from cuda.core.utils import InMemoryProgramCache
 
 from kernelcache.compilers.nvrtc.options import parse_options
-from kernelcache.compilers.nvrtc.snapshot import Unknowable, snapshot
-from kernelcache.compilers.nvrtc.text import clean, scan
+from kernelcache.compilers.nvrtc.snapshot import snapshot
+from kernelcache.errors import Unknowable
+from kernelcache.headers.lexer import scan
+from kernelcache.headers.source import clean
 from kernelcache.integrations.registry import NotRecognised, describe_fault
 from kernelcache.integrations.seams import Seam, wrap_all
 from kernelcache.support.imports import import_now

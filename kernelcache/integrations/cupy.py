@@ -18,14 +18,13 @@ from kernelcache.compilers.compile_cuda import kernel_name
 from kernelcache.compilers.gpu import import_cupy, refusable
 from kernelcache.compilers.nvrtc.job import request_for_source
 from kernelcache.compilers.nvrtc.obtaining import obtain_source
-from kernelcache.compilers.nvrtc.options import Options, parse_options
+from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import snapshot
-from kernelcache.compilers.nvrtc.source import Source
-from kernelcache.compilers.nvrtc.text import clean
 from kernelcache.compilers.nvrtc.toolchain import cupy_major
 from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, CompileError
+from kernelcache.headers.source import Options, Source, clean
 from kernelcache.integrations import cupy_folder, registry
 from kernelcache.integrations.common import Uncacheable, report_fault
 from kernelcache.support.log import warn_once

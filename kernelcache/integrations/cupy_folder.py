@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from kernelcache.compilers.nvrtc.installed import installed_trees
+from kernelcache.headers.installed import installed_trees
 from kernelcache.integrations.seams import Seam, wrap_all
 
 _READS_A_FILE = re.compile(r"(?:#|%:)(?:\s|/\*.*?\*/)*(?:include|import|embed)|__has_include|incbin", re.DOTALL | re.I)

@@ -9,9 +9,8 @@ from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.request import Request
 from kernelcache.compilers import triton_recipe
 from kernelcache.compilers.job import NO_TOOLCHAIN, Job, key_for
-from kernelcache.compilers.nvrtc import installed, layout, listed, packs, program
+from kernelcache.compilers.nvrtc import layout, listed, packs, program
 from kernelcache.compilers.nvrtc.files_job import SCRATCH_PREFIX, FilesJob
-from kernelcache.compilers.nvrtc.installed import installed_trees
 from kernelcache.compilers.nvrtc.job import make_source_job
 from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import Snapshot
@@ -20,6 +19,8 @@ from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import LINE, MEMO, NEEDS, POSITION, Entry, Recipe
 from kernelcache.entries.key import digest
 from kernelcache.errors import CompileError, KernelCacheError
+from kernelcache.headers import installed
+from kernelcache.headers.installed import installed_trees
 from kernelcache.jitting.codegen import job as jobs
 from kernelcache.jitting.planning import kernel
 from kernelcache.settings.folder import Folder

@@ -13,8 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelcache as kc
-from kernelcache.compilers.nvrtc import installed, library, snapshot, toolchain
-from kernelcache.compilers.nvrtc.text import Scan
+from kernelcache.compilers.nvrtc import library, toolchain
+from kernelcache.headers import freezing, installed
+from kernelcache.headers.lexer import Scan
+from kernelcache.headers.source import MAX_SOURCE_BYTES
 from tests.artifacts import record_file
 from tests.processes import run
 from tests.storage.test_damage import with_binary
@@ -277,7 +279,7 @@ def test_a_copy_of_the_toolkits_headers_in_a_project_is_the_users_own(toolkit):
 
 
 def test_an_include_that_the_scan_overlooks_is_never_cached(monkeypatch, counted):
-    monkeypatch.setattr(snapshot, "scan", lambda text: Scan((), ""))
+    monkeypatch.setattr(freezing, "scan", lambda text: Scan((), ""))
     write("v.h", defines(1))
     assert value_of(build(f'#include "v.h"\n{KERNEL}')) == 1
     assert (counted("bypassed"), len(kc.Cache())) == (1, 0)
@@ -384,7 +386,7 @@ def test_bad_input_is_named(arguments, cause):
 
 
 def test_a_source_past_the_limit_is_refused_unread():
-    os.truncate(write("huge.cu", ""), snapshot.MAX_SOURCE_BYTES + 1)
+    os.truncate(write("huge.cu", ""), MAX_SOURCE_BYTES + 1)
     with pytest.raises(kc.ArgumentError, match="larger than the 256 MiB"):
         build(Path("huge.cu"))
 

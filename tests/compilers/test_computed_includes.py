@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
-from kernelcache.compilers.nvrtc import installed, library, time_trace, toolchain
+from kernelcache.compilers.nvrtc import library, time_trace, toolchain
+from kernelcache.headers import installed
 from tests.compilers.test_compile_cuda import KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
 from tests.processes import race, run
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import kernelcache as kc
-from kernelcache.compilers import inline_assembly
 from kernelcache.compilers.nvrtc import library, toolchain
+from kernelcache.headers import inline_assembly
 from tests.compilers.test_compile_cuda import BASE, KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
 from tests.compilers.test_computed_includes import COMPUTED, either_way  # noqa: F401
 from tests.nodes import FreshNode, script

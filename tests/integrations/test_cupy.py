@@ -12,7 +12,7 @@ import pytest
 from cupy.cuda import compiler
 
 import kernelcache as kc
-from kernelcache.compilers.nvrtc import installed
+from kernelcache.headers import installed
 from tests.artifacts import entries_in, record_file, write_bundle
 from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
 from tests.processes import ROOT, race, run
@@ -261,7 +261,7 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     code = """
     import ctypes
     from kernelcache.compilers.nvrtc import toolchain
-    from kernelcache.compilers.nvrtc.installed import installed_trees
+    from kernelcache.headers.installed import installed_trees
     # CuPy 13 finds NVRTC and the headers only in a toolkit.
     ctypes.CDLL(toolchain.find(None).path)
     os.environ["CUDA_PATH"] = os.path.dirname(next(installed_trees("cuda")).root)

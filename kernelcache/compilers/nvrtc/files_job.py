@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelcache.compilers.nvrtc import layout
-from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.entries.entry import Recipe
 from kernelcache.entries.key import Key
 from kernelcache.errors import CompileError
+from kernelcache.headers.source import Source
 from kernelcache.support.limits import cause_of
 
 # A cubin that has this in it has the path of a header.

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from kernelcache.compilers.nvrtc import installed, packs
-from kernelcache.compilers.nvrtc.disk import Inode
-from kernelcache.compilers.nvrtc.lookups import Search
+from kernelcache.compilers.nvrtc import packs
 from kernelcache.compilers.nvrtc.options import parse_options
-from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.entries.entry import Entry, Recipe
+from kernelcache.headers import installed
+from kernelcache.headers.disk import Inode
+from kernelcache.headers.lookups import Search
+from kernelcache.headers.source import Source
 
 RECIPE_KIND = "cuda files"
 RECIPE_VERSION = 1

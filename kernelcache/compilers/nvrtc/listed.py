@@ -11,23 +11,23 @@ import msgpack
 
 from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.request import Request
-from kernelcache.compilers.folder_watch import FolderWatch
 from kernelcache.compilers.job import Built, key_for
-from kernelcache.compilers.nvrtc import held_paths, layout, lookups, packs
-from kernelcache.compilers.nvrtc.discovery import discover
-from kernelcache.compilers.nvrtc.disk import Disk, start_time
-from kernelcache.compilers.nvrtc.lookups import Kind, Replay, Search
-from kernelcache.compilers.nvrtc.probes import find_probes
+from kernelcache.compilers.nvrtc import layout, packs
 from kernelcache.compilers.nvrtc.program import source_parts
-from kernelcache.compilers.nvrtc.reachable import Reachable
-from kernelcache.compilers.nvrtc.snapshot import Unknowable
-from kernelcache.compilers.nvrtc.source import Source
 from kernelcache.compilers.nvrtc.time_trace import Compiler, compile_and_list
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import Entry, Recipe
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import ArgumentError, CompileError
+from kernelcache.errors import ArgumentError, CompileError, Unknowable
+from kernelcache.headers import held_paths, lookups
+from kernelcache.headers.discovery import discover
+from kernelcache.headers.disk import Disk, start_time
+from kernelcache.headers.lookups import Kind, Replay, Search
+from kernelcache.headers.probes import find_probes
+from kernelcache.headers.reachable import Reachable
+from kernelcache.headers.source import Source
+from kernelcache.headers.watch import FolderWatch
 from kernelcache.settings.folder import Folder
 
 # The entry's file that holds its lookups.

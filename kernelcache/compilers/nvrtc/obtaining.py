@@ -10,13 +10,14 @@ from kernelcache.cache.claim import would_hit
 from kernelcache.cache.client import Client, Obtained
 from kernelcache.cache.request import Request
 from kernelcache.compilers.job import Job
-from kernelcache.compilers.nvrtc import installed, program, toolchain
+from kernelcache.compilers.nvrtc import program, toolchain
 from kernelcache.compilers.nvrtc.job import make_source_job
-from kernelcache.compilers.nvrtc.snapshot import INSTALLED_READ, NeedsTheCompiler, Snapshot, Unknowable
-from kernelcache.compilers.nvrtc.source import Source
+from kernelcache.compilers.nvrtc.snapshot import INSTALLED_READ, NeedsTheCompiler, Snapshot
 from kernelcache.entries.entry import MEMO, NEEDS, Entry, Recipe, changed
-from kernelcache.errors import CompileError
+from kernelcache.errors import CompileError, Unknowable
 from kernelcache.events import recording
+from kernelcache.headers import installed
+from kernelcache.headers.source import Source
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:

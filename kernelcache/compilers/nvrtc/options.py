@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from kernelcache.errors import ArgumentError
+from kernelcache.headers.source import Options
 
 _WITH_VALUE = re.compile(
     r"(?P<include_dirs>-I|--include-path(?==|$))"
@@ -14,30 +14,6 @@ _WITH_VALUE = re.compile(
 _MACRO = re.compile(r"-[DU]|--(?:un)?define-macro")
 # Precompiled headers, timing reports and the like read or write files of their own.
 _USES_FILES = re.compile(r"/|^--?[\w-]*(?:pch|time|bundled-headers|controls|profile)|(?:optf|options-file)")
-
-
-class Options(NamedTuple):
-    """NVRTC's options, sorted by kind."""
-
-    include_dirs: list[str]
-    pre_includes: list[str]
-    architectures: list[str]
-    others: list[str]
-    # Why a key cannot cover them, if it cannot.
-    unknowable: str
-
-    @property
-    def search_beside(self) -> bool:
-        """Whether a quoted include is first looked for beside the file that includes it."""
-        return not {"--no-source-include", "-no-source-include"} & set(self.others)
-
-    def for_nvrtc(self) -> tuple[str, ...]:
-        """Returns the options as NVRTC takes them, without the architectures."""
-        return (
-            *(f"--include-path={path}" for path in self.include_dirs),
-            *(f"--pre-include={path}" for path in self.pre_includes),
-            *self.others,
-        )
 
 
 def parse_options(given: Iterable[str]) -> Options:

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 from kernelcache.compilers.job import Built
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.entries.key import digest
+from kernelcache.headers.freezing import PRE_INCLUDE, USER
 
 RECIPE_KIND = "cuda"
 RECIPE_VERSION = 1
 # The same, with some of the headers in packs.
 PACKED_RECIPE_VERSION = 2
-# The user's headers are handed to NVRTC under this prefix, which no real include has.
-USER = "[user]/"
-PRE_INCLUDE = "[pre-include]"
 
 
 class Program(NamedTuple):

@@ -5,7 +5,7 @@ import os
 import re
 import resource
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from kernelcache.compilers.job import Built
@@ -20,7 +20,6 @@ _HEADER, _WRAPPING_UP, _FRONT_END = "Processing Header File", "Wrapping up trans
 _BUILT_IN = "__nv_nvrtc_builtin_header.h"
 # A small CuTe kernel's trace takes 1 MB, and one with many templates far more.
 _ROOM_BYTES = 512 << 20
-_LINE = re.compile(rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"')
 
 # Compiles with an NVRTC and more options.
 Compiler = Callable[[Nvrtc, tuple[str, ...]], Built]
@@ -60,11 +59,6 @@ def compile_and_list(nvrtc: Nvrtc, target: str, compile_with: Compiler) -> tuple
         if (headers := _headers_in(f"{folder}/trace.json")) is None:
             _confused.add(nvrtc.path)
         return built, headers
-
-
-def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
-    """Returns the names that #line gives, which NVRTC lists as if they were headers."""
-    return {os.fsdecode(name) for text in texts for name in _LINE.findall(text)}
 
 
 def _has_room(folder: str) -> bool:

@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 
-from kernelcache.compilers import inline_assembly
+from kernelcache.headers import inline_assembly
 from kernelcache.integrations.launcher import depfile
 from kernelcache.integrations.launcher.command import Command, Uncacheable
 from kernelcache.integrations.launcher.toolchain import Toolchain

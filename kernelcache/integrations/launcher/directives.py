@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from kernelcache.compilers.macros import HEADER_TESTS, Macro, pasted_test
+from kernelcache.headers.macros import HEADER_TESTS, Macro, pasted_test
 from kernelcache.integrations.launcher.command import Uncacheable
 
 _NAME = rb'(?:"[^"\n]+"|<[^>\n]+>)'

@@ -10,9 +10,9 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from kernelcache.compilers import file_macros, macros
-from kernelcache.compilers.file_macros import BUILTINS, MACROS, Owner
-from kernelcache.compilers.macros import Macro
+from kernelcache.headers import file_macros, macros
+from kernelcache.headers.file_macros import BUILTINS, MACROS, Owner
+from kernelcache.headers.macros import Macro
 from kernelcache.integrations.launcher import directives
 from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.integrations.launcher.manifest import Held, content_at

@@ -8,9 +8,9 @@ from kernelcache.integrations.launcher.toolchain import Toolchain
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
-    from kernelcache.compilers import file_macros
+    from kernelcache.headers import file_macros
 else:
-    file_macros = late("kernelcache.compilers.file_macros")
+    file_macros = late("kernelcache.headers.file_macros")
 
 SOURCE = "[source]"
 

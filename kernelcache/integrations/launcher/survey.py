@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import product
 
-from kernelcache.compilers.computed_names import ComputedNames, TooManyNames
+from kernelcache.headers.computed_names import ComputedNames, TooManyNames
 from kernelcache.integrations.launcher import directives
 from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.integrations.launcher.directives import Name

@@ -2,7 +2,7 @@
 
 import os
 
-from kernelcache.compilers.folder_watch import FolderWatch
+from kernelcache.headers.watch import FolderWatch
 from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.integrations.launcher.manifest import ABSENT, Manifest, Stamp, stamp_of
 from kernelcache.integrations.launcher.places import Places

@@ -5,10 +5,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelcache.compilers.nvrtc import pasting
-from kernelcache.compilers.nvrtc.text import clean, scan, without_comments
 from kernelcache.entries.key import digest
 from kernelcache.errors import ArgumentError
+from kernelcache.headers import pasting
+from kernelcache.headers.lexer import scan, without_comments
+from kernelcache.headers.source import clean
 from kernelcache.integrations.common import Uncacheable
 
 # For each path at which a header of the user's is or could be: its inode and change time, or nothing if there is none.

@@ -19,10 +19,10 @@ from typing import Any
 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.client import client_of
-from kernelcache.compilers.folder_watch import FolderWatch
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
+from kernelcache.headers.watch import FolderWatch
 from kernelcache.integrations.common import Uncacheable, load_or_compile
 from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all

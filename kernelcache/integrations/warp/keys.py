@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelcache.compilers import file_macros, inline_assembly, macros
 from kernelcache.compilers.cc.levels import host_target
-from kernelcache.compilers.nvrtc.directives import definitions_in
 from kernelcache.entries.key import Key, digest
+from kernelcache.headers import file_macros, inline_assembly, macros
+from kernelcache.headers.directives import definitions_in
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers
 from kernelcache.integrations.warp.headers import Stamps

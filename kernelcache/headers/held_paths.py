@@ -8,13 +8,13 @@ import os
 import re
 from functools import cache
 
-from kernelcache.compilers import file_macros, macros
-from kernelcache.compilers.file_macros import BUILTINS, MACROS, Owner
-from kernelcache.compilers.nvrtc.directives import Directives, definitions_in, directives_of
-from kernelcache.compilers.nvrtc.lookups import Kind, Lookup, Replay
-from kernelcache.compilers.nvrtc.snapshot import Unknowable
-from kernelcache.compilers.nvrtc.source import Source
-from kernelcache.compilers.nvrtc.text import clean, without_comments
+from kernelcache.errors import Unknowable
+from kernelcache.headers import file_macros, macros
+from kernelcache.headers.directives import Directives, definitions_in, directives_of
+from kernelcache.headers.file_macros import BUILTINS, MACROS, Owner
+from kernelcache.headers.lexer import without_comments
+from kernelcache.headers.lookups import Kind, Lookup, Replay
+from kernelcache.headers.source import Source, clean
 
 _DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _REPORTS = re.compile(r"print|assert|debug|message|error|fail|warn|cout|cerr", re.IGNORECASE)

@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelcache.compilers.macros import Macro
-from kernelcache.compilers.nvrtc.text import without_comments
+from kernelcache.headers.lexer import without_comments
+from kernelcache.headers.macros import Macro
 
 _DIRECTIVE = re.compile(
     r"^[ \t\f\v]*#[ \t\f\v]*(include_next|include|import|embed|define|if|elif)\b[ \t\f\v]*(.*)", re.MULTILINE

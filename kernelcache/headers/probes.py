@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kernelcache.compilers.macros import HEADER_TESTS, Macro, pasted_test
-from kernelcache.compilers.nvrtc.directives import HEADER_NAME, Directives, Include, include_of
-from kernelcache.compilers.nvrtc.snapshot import Unknowable
+from kernelcache.errors import Unknowable
+from kernelcache.headers.directives import HEADER_NAME, Directives, Include, include_of
+from kernelcache.headers.macros import HEADER_TESTS, Macro, pasted_test
 
 _NEXT = "__has_include_next"
 _ASKS_IF_DEFINED = re.compile(r"\bdefined[\s(]+\w+")

@@ -5,8 +5,9 @@ import stat
 import time
 from typing import NamedTuple
 
-from kernelcache.compilers.nvrtc.snapshot import MAX_SOURCE_BYTES, Unknowable
 from kernelcache.entries.key import digest
+from kernelcache.errors import Unknowable
+from kernelcache.headers.source import MAX_SOURCE_BYTES
 
 # File times come from a clock that lags by up to one tick of the kernel.
 _TICK_SECONDS = 0.011

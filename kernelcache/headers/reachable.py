@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from kernelcache.compilers.nvrtc import installed
-from kernelcache.compilers.nvrtc.directives import (
+from kernelcache.errors import ArgumentError
+from kernelcache.headers import installed
+from kernelcache.headers.directives import (
     HEADER_NAME,
     Directives,
     directives_of,
     directives_of_options,
     include_of,
 )
-from kernelcache.compilers.nvrtc.discovery import directives_in
-from kernelcache.compilers.nvrtc.lookups import Search, looks_like_a_header
-from kernelcache.errors import ArgumentError
+from kernelcache.headers.discovery import directives_in
+from kernelcache.headers.lookups import Search, looks_like_a_header
 
 _PATTERN = re.compile(r"((?:[\w.-]+/)*)(\w+)(\.\w+|)")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from enum import Enum
 
-from kernelcache.compilers.nvrtc import installed
+from kernelcache.headers import installed
 
 # Those that the preprocessor expands, which -ffile-prefix-map changes with any compiler.
 MACROS = ("__FILE__", "__BASE_FILE__")

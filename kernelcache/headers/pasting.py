@@ -4,10 +4,10 @@ import os
 import re
 from functools import lru_cache
 
-from kernelcache.compilers import macros
-from kernelcache.compilers.macros import CLOCKS, HEADER_TESTS, Macro
-from kernelcache.compilers.nvrtc.directives import directives_of
-from kernelcache.compilers.nvrtc.text import without_comments
+from kernelcache.headers import macros
+from kernelcache.headers.directives import directives_of
+from kernelcache.headers.lexer import without_comments
+from kernelcache.headers.macros import CLOCKS, HEADER_TESTS, Macro
 
 _BUILTINS = (*CLOCKS, *HEADER_TESTS)
 _CONDITION = re.compile(r"(?:#|%:)[^\n]{0,80}?if\b|\*/\s*(?:el)?if\b")

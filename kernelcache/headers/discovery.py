@@ -11,16 +11,15 @@ from functools import cache
 from itertools import combinations_with_replacement
 from string import digits
 
-from kernelcache.compilers.computed_names import ComputedNames, TooManyNames
-from kernelcache.compilers.nvrtc import installed
-from kernelcache.compilers.nvrtc.directives import Directives, directives_of, directives_of_options
-from kernelcache.compilers.nvrtc.disk import Disk
-from kernelcache.compilers.nvrtc.lookups import Kind, Lookup, Replay, Search, looks_like_a_header
-from kernelcache.compilers.nvrtc.probes import find_probes
-from kernelcache.compilers.nvrtc.snapshot import Unknowable
-from kernelcache.compilers.nvrtc.source import Source
-from kernelcache.compilers.nvrtc.text import clean
-from kernelcache.compilers.nvrtc.time_trace import names_in_line_directives
+from kernelcache.errors import Unknowable
+from kernelcache.headers import installed
+from kernelcache.headers.computed_names import ComputedNames, TooManyNames
+from kernelcache.headers.directives import Directives, directives_of, directives_of_options
+from kernelcache.headers.disk import Disk
+from kernelcache.headers.lexer import names_in_line_directives
+from kernelcache.headers.lookups import Kind, Lookup, Replay, Search, looks_like_a_header
+from kernelcache.headers.probes import find_probes
+from kernelcache.headers.source import Source, clean
 from kernelcache.settings.folder import Folder
 
 # The number under which the macros of the options stand among the files' directives.

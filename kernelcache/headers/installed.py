@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 
-from kernelcache.compilers.nvrtc.text import scan
 from kernelcache.entries.key import digest
+from kernelcache.headers.lexer import scan
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import memo_files
 from kernelcache.storage.local.memo_files import remembered

@@ -1,21 +1,13 @@
 """Source text as editors save it, and the places in it that name other files."""
 
-import codecs
+import os
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-from kernelcache.errors import ArgumentError
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # An atomic group and no possessive repeat, which Debian 12's Python 3.11.2 matches wrongly.
 _GAP = rb"(?>(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*)"
 _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
@@ -38,6 +30,7 @@ _TOKEN = re.compile(
 )
 _DEFINES = re.compile(rb"#\s*define")
 _ASKS_IF_DEFINED = re.compile(rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z")
+_LINE = re.compile(rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"')
 
 
 class Reference(NamedTuple):
@@ -55,24 +48,6 @@ class Scan(NamedTuple):
     references: tuple[Reference, ...]
     # Why the text's inputs cannot be known from it alone, if they cannot.
     unknowable: str
-
-
-def clean(data: bytes, label: str) -> bytes:
-    """Normalizes source text: UTF-16 and UTF-32 to UTF-8, no byte order mark, and LF line ends.
-
-    NVRTC refuses a byte order mark, and takes UTF-16 for an empty program. Trailing NULs are dropped, and any other NUL
-    raises ArgumentError. Other bytes stay as they are.
-    """
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and len(data) > 1 and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        data = data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"{label} looks like {encoding}, but is not ({error.reason})") from None
-    if b"\0" in data.rstrip(b"\0"):
-        raise ArgumentError(f"{label} has a NUL byte in it, where NVRTC would stop reading")
-    return data.rstrip(b"\0").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 @lru_cache(maxsize=256)
@@ -145,3 +120,8 @@ def with_names(text: bytes, names: dict[Reference, bytes]) -> bytes:
         pieces += [text[position:start], b"<", name, b">", b"\\\n" * text.count(b"\n", start, end)]
         position = end
     return b"".join([*pieces, text[position:]])
+
+
+def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
+    """Returns the names that #line gives, which NVRTC lists as if they were headers."""
+    return {os.fsdecode(name) for text in texts for name in _LINE.findall(text)}

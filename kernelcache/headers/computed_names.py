@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from kernelcache.compilers.macros import Macro, can_spell, reach, words_in
+from kernelcache.headers.macros import Macro, can_spell, reach, words_in
 
 _TOKEN = re.compile(r"\w+")
 _STARTS_AT_THE_ROOT = re.compile(r'(?:^|["<(,\s])/\w')

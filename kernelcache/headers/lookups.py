@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import msgpack
 
-from kernelcache.compilers import file_macros
-from kernelcache.compilers.nvrtc import installed
-from kernelcache.compilers.nvrtc.disk import Disk, Inode
-from kernelcache.compilers.nvrtc.options import Options
-from kernelcache.compilers.nvrtc.snapshot import Unknowable
 from kernelcache.entries.key import digest
+from kernelcache.errors import Unknowable
+from kernelcache.headers import file_macros, installed
+from kernelcache.headers.disk import Disk, Inode
+from kernelcache.headers.source import Options
 from kernelcache.settings.folder import Folder
 from kernelcache.support.units import encodable
 

@@ -1,0 +1,1 @@
+"""Which files a compile read, and whether they are still the same."""
