@@ -6,12 +6,12 @@ import shlex
 import subprocess
 import tempfile
 
-from kernelcache.compilers.cc.toolchain import INSTALL
 from kernelcache.compilers.job import Built
 from kernelcache.errors import CompileError
 from kernelcache.support import forks
 from kernelcache.support.limits import descriptor_shortage
 
+INSTALL = "install one (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), or name it in CC"
 _COMPILE_SECONDS = 600
 _VERSION_SECONDS = 30
 

@@ -26,7 +26,6 @@ OPTIONS = (
     *("-std=gnu11", "-O3", "-fPIC", "-shared", "-ffp-contract=off", "-fno-fast-math"),
     *("-fno-math-errno", "-fno-trapping-math", "-pthread"),
 )
-INSTALL = "install one (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), or name it in CC"
 
 
 class CCompiler(NamedTuple):
@@ -78,7 +77,7 @@ def _default_command() -> tuple[str, ...]:
     for name in ("cc", "gcc", "clang"):
         if path := _which(name):
             return (os.path.abspath(path),)
-    raise CompileError(f"there is no C compiler on PATH; {INSTALL}")
+    raise CompileError(f"there is no C compiler on PATH; {compiler.INSTALL}")
 
 
 def _chosen_command(chosen: str) -> tuple[str, ...]:
@@ -87,7 +86,7 @@ def _chosen_command(chosen: str) -> tuple[str, ...]:
     except ValueError as error:
         raise CompileError(f"CC={chosen!r} is not a command ({error})") from None
     if not words or not _which(words[0]):
-        raise CompileError(f"the C compiler that CC names, {chosen!r}, is not there; {INSTALL}")
+        raise CompileError(f"the C compiler that CC names, {chosen!r}, is not there; {compiler.INSTALL}")
     programs = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
     return (*[os.path.abspath(_which(word) or word) for word in words[:programs]], *words[programs:])
 
