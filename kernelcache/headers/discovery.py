@@ -6,17 +6,16 @@ directives. For a computed include, each name that would have led to a file that
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import combinations_with_replacement
 from string import digits
 
 from kernelcache.errors import Unknowable
 from kernelcache.headers import installed
-from kernelcache.headers.computed_names import ComputedNames, TooManyNames
-from kernelcache.headers.directives import Directives, directives_of, directives_of_options
+from kernelcache.headers.computed_names import computed_names
 from kernelcache.headers.disk import Disk
-from kernelcache.headers.lexer import names_in_line_directives
+from kernelcache.headers.lexer import Directives, definitions_in, directives_of, names_in_line_directives
 from kernelcache.headers.lookups import Kind, Lookup, Replay, Search, looks_like_a_header
 from kernelcache.headers.probes import find_probes
 from kernelcache.headers.source import Source, clean
@@ -40,8 +39,10 @@ def discover(source: Source, search: Search, listed: list[str] | None, cache_fol
     # The list cannot show whether these were read too: it has the names from #line anyway, and never the source's.
     maybe_read = [path for path in (*made_up.intersection(listed), source.path) if path and disk.is_file(path)]
     files = {None: directives_of(source.text)} | {path: directives_in(disk, path) for path in read}
-    words = directives_of_options(search.options.others).words.union(*(each.words for each in files.values()))
-    computed = _computed_names(search, files.values(), (search.beside(path) for path in files if files[path].computed))
+    every = [*files.values(), directives_of(definitions_in(search.options.others))]
+    words = frozenset[str]().union(*(each.words for each in every))
+    includers = filter(None, (search.beside(path) for path in files if files[path].computed))
+    computed = computed_names(every, [*search.options.include_dirs, *includers])
     # An unlikely guess could tie the kernel to where its headers lie, so those are a last resort.
     for only_likely in (True, False):
         guesses = sorted(computed | _guesses([*read, *made_up.intersection(maybe_read)], words, only_likely))
@@ -64,7 +65,7 @@ class _Discovery:
         self.source = source
         self.replay = replay
         self.search = replay.search
-        self.files = {_OPTIONS: directives_of_options(self.search.options.others)}
+        self.files = {_OPTIONS: directives_of(definitions_in(self.search.options.others))}
         self._made: set[Lookup] = set()
         self._visited = 0
 
@@ -89,8 +90,8 @@ class _Discovery:
             path = self.replay.paths[number]
             if path is None or self.counts(path):
                 directives = directives_of(self.source) if path is None else directives_in(self.search.disk, path)
-                if directives.unknowable:
-                    raise Unknowable(directives.unknowable.replace("it", path or "the source", 1))
+                if directives.hazards:
+                    raise Unknowable(f"{path or 'the source'} uses {directives.hazards[0]}")
                 self.files[number] = directives
                 self.follow(number, directives)
 
@@ -192,15 +193,15 @@ class _FromFolders(_Discovery):
         """Looks up the words of macros that name files which the folders' hashes leave out. Returns whether any do."""
         count, disk = len(self.replay.paths), self.search.disk
         includers = [number for number, each in self.files.items() if each.computed]
-        computed = _computed_names(self.search, self.files.values(), map(self.replay.folder_of, includers))
+        folders = [*self.search.options.include_dirs, *filter(None, map(self.replay.folder_of, includers))]
+        computed = computed_names(self.files.values(), folders)
         words = sorted(
             word for word in computed.union(*(each.words for each in self.files.values())) if not _is_usual(word)
         )
         for word in words:
-            if word.strip("./") and _leaves_its_folder(word):
-                folders = [*self.search.options.include_dirs, *filter(None, map(self.replay.folder_of, includers))]
-                if any(disk.is_folder(os.path.join(folder, word)) for folder in folders):
-                    raise Unknowable(f"this NVRTC does not list the headers that it reads, and a macro names {word}")
+            places = folders if word.strip("./") and _leaves_its_folder(word) else ()
+            if any(disk.is_folder(os.path.join(folder, word)) for folder in places):
+                raise Unknowable(f"this NVRTC does not list the headers that it reads, and a macro names {word}")
         for beside in (None, *includers):
             folder = self.replay.folder_of(beside)
             for word in words:
@@ -208,18 +209,6 @@ class _FromFolders(_Discovery):
                 if path and (_leaves_its_folder(word) or word.startswith(".") or not looks_like_a_header(path)):
                     self.make(Kind.INCLUDE, beside, word)
         return len(self.replay.paths) > count
-
-
-def _computed_names(search: Search, files: Iterable[Directives], includers: Iterable[str | None]) -> set[str]:
-    """Returns each name of a file that the computed includes can make. `includers` are the folders of their files."""
-    files = [*files, directives_of_options(search.options.others)]
-    if not (includes := [text for each in files for text in each.computed]):
-        return set()
-    names = ComputedNames(includes, (macro for each in files for macro in each.macros))
-    try:
-        return names.of_files([*search.options.include_dirs, *filter(None, includers)])
-    except TooManyNames as error:
-        raise Unknowable(str(error)) from None
 
 
 def _is_usual(name: str) -> bool:

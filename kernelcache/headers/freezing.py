@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from kernelcache.errors import Unknowable
-from kernelcache.headers import installed, pasting
-from kernelcache.headers.directives import definitions_in
+from kernelcache.headers import installed, macros
 from kernelcache.headers.installed import Tree
-from kernelcache.headers.lexer import Reference, scan, with_names
+from kernelcache.headers.lexer import Reference, definitions_in, scan
 from kernelcache.headers.source import MAX_SOURCE_BYTES, Options, read_source
 from kernelcache.settings.folder import Folder
 
@@ -52,7 +51,7 @@ class Freezer:
             self._alias_what_trees_would_find()
             self._read_pending()
         texts = (source, definitions_in(self.options.others), *self.headers.values())
-        if pasting.pasted_in(texts) or pasting.may_ask_through_a_macro(texts):
+        if macros.pasted_in(texts) or macros.may_ask_through_a_macro(texts):
             raise Unknowable("a macro may hide a __has_include or the clock")
         return source
 
@@ -70,7 +69,7 @@ class Freezer:
         references, unknowable = scan(text)
         if unknowable:
             raise Unknowable(unknowable.replace("it", label, 1))
-        return with_names(text, {each: os.fsencode(self._resolve(each, beside)) for each in references})
+        return _with_names(text, {each: os.fsencode(self._resolve(each, beside)) for each in references})
 
     def _resolve(self, reference: Reference, beside: str | None) -> str:
         name = os.fsdecode(reference.name)
@@ -131,6 +130,15 @@ class Freezer:
         if tree not in self.tree_names:
             self.tree_names[tree] = tree.kind + "'" * sum(other.kind == tree.kind for other in self.tree_names)
         return self.tree_names[tree], path[len(tree.root) + 1 :]
+
+
+def _with_names(text: bytes, names: dict[Reference, bytes]) -> bytes:
+    """Puts each new name in angle brackets in place of its reference. No line moves."""
+    pieces, position = [], 0
+    for (start, end, _, _), name in names.items():
+        pieces += [text[position:start], b"<", name, b">", b"\\\n" * text.count(b"\n", start, end)]
+        position = end
+    return b"".join([*pieces, text[position:]])
 
 
 def _real_folder(path: str) -> str:

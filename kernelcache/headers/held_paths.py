@@ -10,9 +10,8 @@ from functools import cache
 
 from kernelcache.errors import Unknowable
 from kernelcache.headers import file_macros, macros
-from kernelcache.headers.directives import Directives, definitions_in, directives_of
 from kernelcache.headers.file_macros import BUILTINS, MACROS, Owner
-from kernelcache.headers.lexer import without_comments
+from kernelcache.headers.lexer import CLOCKS, Directives, code_of, definitions_in, directives_of, words_in
 from kernelcache.headers.lookups import Kind, Lookup, Replay
 from kernelcache.headers.source import Source, clean
 
@@ -27,8 +26,8 @@ def add_lookups(source: Source, replay: Replay, binary: bytes) -> None:
     texts = {number: clean(disk.read(path), path) if number else source.text for number, path in paths.items()}
     own = [number for number, path in paths.items() if not number or owner_of(os.path.dirname(path)) == Owner.USER]
     options = definitions_in(source.options.others)
-    code = "\n".join(os.fsdecode(without_comments(text)[0]) for text in (options, *map(texts.__getitem__, own)))
-    if clock := macros.pasted_builtin(macros.CLOCKS, code):
+    code = "\n".join(map(code_of, (options, *map(texts.__getitem__, own))))
+    if clock := macros.pasted_builtin(CLOCKS, code):
         raise Unknowable(f"it may paste together {clock}")
 
     endings = {number: ("/" if number else "") + os.path.basename(path) for number, path in paths.items() if path}
@@ -45,7 +44,7 @@ def _uses_a_path(code: str, files: list[Directives]) -> bool:
     words = macros.leading_to((*MACROS, *BUILTINS), defined)
     hint = re.compile("|".join(words))
     statements = filter(hint.search, re.split("[;{}]", _DIRECTIVE.sub("", code)))
-    is_named = any(macros.words_in(each) & words and not _is_a_message(each) for each in statements)
+    is_named = any(words_in(each) & words and not _is_a_message(each) for each in statements)
     return is_named or bool(macros.pasted_builtin((*MACROS, *BUILTINS[:2]), code))
 
 

@@ -1,12 +1,20 @@
-"""Source text as editors save it, and the places in it that name other files."""
+"""Reads C, C++ and CUDA text as a preprocessor does, but through every branch of every #if.
 
+Plain bytes are read as by NVRTC, and must have been through `source.clean`. `gnu_text` gives gcc's and clang's reading.
+"""
+
+import codecs
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property, lru_cache
 from itertools import accumulate, takewhile
 from typing import NamedTuple
+
+CLOCKS = ("__DATE__", "__TIME__", "__TIMESTAMP__")
+HEADER_TESTS = ("__has_include", "__has_include_next", "__has_embed")
+HEADER_NAME = re.compile(r'"[^"]*"|<[^>]*>')
 
 # An atomic group and no possessive repeat, which Debian 12's Python 3.11.2 matches wrongly.
 _GAP = rb"(?>(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*)"
@@ -16,9 +24,9 @@ _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
 # `#error can't`, ends with its line.
 _TOKEN = re.compile(
     rb"""/(?:/[^\n]*|\*.*?\*/)
-    | "(?<=R")(?:(?<!\wR")|(?<=[uUL8]R"))(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
+    | "(?<=R")(?:(?<!\wR")|(?<=\b[uUL]R")|(?<=\bu8R"))(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
     | "(?:\\.|[^"\\\n])*+"?
-    | '(?:(?<![0-9A-Fa-f]')|(?<=u8')|(?!\w))(?:\\.|[^'\\\n])*+'?
+    | '(?:(?<=[\w.]')(?P<digits>[0-9A-Fa-f])|)(?:\\.|[^'\\\n])*+'?
     | \?(?P<trigraph>\?[=/])
     | H(?P<wrapper>AS_INCLUDE)\w*%(gap)s\(
     | \#%(gap)s(?P<directive>include_next|include|embed)\b%(gap)s(?P<included>%(name)s)?
@@ -28,9 +36,43 @@ _TOKEN = re.compile(
     % {b"gap": _GAP, b"name": _NAME},
     re.DOTALL | re.VERBOSE,
 )
-_DEFINES = re.compile(rb"#\s*define")
-_ASKS_IF_DEFINED = re.compile(rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z")
-_LINE = re.compile(rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"')
+_DIRECTIVE = re.compile(r"\n[ \t\f\v]*#[ \t\f\v]*(include_next|include|import|embed|define|if|elif)\b[ \t\f\v]*(.*)")
+_DEFINITION = re.compile(r"(\w+)(?:\(([^)]*)\))?(.*)")
+_DEFINE_OPTION = re.compile(r"(?:-D|--define-macro)[= ]*([^=]*)=?(.*)", re.DOTALL)
+_WORD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(\w+)""")
+# Most warm hits need none of these, so they are compiled at their first use.
+_INCLUDE = rb"#%s(?:include(?:_next)?|import|embed)\b%s(?:(%s)|\w)" % (_GAP, _GAP, _NAME)
+_LINE = rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"'
+_START_OF_A_NUMBER = rb"(?<!\w)[0-9][\w.]*\Z"
+_REST_OF_A_NUMBER = rb"(?:'\w[\w.]*)+"
+_ASKS_IF_DEFINED = rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z"
+
+
+class GnuText(bytes):
+    """A text as gcc and clang read it, with its lines joined.
+
+    Their options decide whether there are raw strings, so a directive in one still counts.
+    """
+
+
+class Include(NamedTuple):
+    """A header's name, and whether it stands in quotes."""
+
+    name: str
+    quoted: bool
+
+
+class Macro(NamedTuple):
+    """One #define."""
+
+    name: str
+    # None unless it is like a function.
+    parameters: str | None
+    body: str
+
+    def words(self) -> set[str]:
+        """Returns the words that its body brings, which leaves out its parameters."""
+        return words_in(self.body) - words_in(self.parameters or "")
 
 
 class Reference(NamedTuple):
@@ -50,33 +92,126 @@ class Scan(NamedTuple):
     unknowable: str
 
 
+class Directives:
+    """What one file's directives say about other files. `directives_of` remembers them."""
+
+    def __init__(self, text: bytes) -> None:
+        # With its lines joined.
+        self.text = _joined(text)
+        # What it has that a list of headers cannot cover: a clock, "#import", "a trigraph" and the like.
+        self.hazards: list[str] = []
+        self.includes: list[Include] = []
+        # The names in #include_next.
+        self.next_names: list[str] = []
+        # What follows each #include that names no file itself.
+        self.computed: list[str] = []
+        self.macros: list[Macro] = []
+        # What follows each #if and #elif, and any other line with __has_include in it.
+        self.conditions: list[str] = []
+        code = _code(self.text, self.hazards)
+        for word, rest in _DIRECTIVE.findall(f"\n{code}"):
+            if word == "define":
+                if match := _DEFINITION.match(rest):
+                    self.macros.append(Macro(match[1], match[2], match[3].strip()))
+            elif word in ("if", "elif"):
+                self.conditions.append(rest)
+            else:
+                self._add_include(word, rest)
+        self.conditions += _plain_lines_with(HEADER_TESTS, code)
+
+    def _add_include(self, word: str, rest: str) -> None:
+        name = HEADER_NAME.match(rest)
+        if word in ("embed", "import"):
+            self.hazards.append(f"#{word}")
+        elif word == "include_next" and not name:
+            self.hazards.append(f"#include_next {rest.strip()}")
+        if not name:
+            self.computed.append(rest)
+        elif word == "include":
+            self.includes.append(include_of(name[0]))
+        elif word == "include_next":
+            self.next_names.append(name[0][1:-1])
+
+    def plain_lines_with(self, words: Collection[str]) -> list[str]:
+        """Returns the lines that have one of some words and are no directives."""
+        is_there = any(os.fsencode(word) in self.text for word in words)
+        return _plain_lines_with(words, _code(self.text, [])) if is_there else []
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """What in its macros and computed includes could be a header's name, or a part of one."""
+        spelled = "\n".join([*self.computed, *(macro.body for macro in self.macros)])
+        names = map("".join, re.findall(r'"([^"]+)"|<([^<>]+)>', spelled))
+        return frozenset(filter(str.isprintable, {*re.findall(r"[\w./+-]+", spelled), *names}))
+
+
+directives_of = lru_cache(maxsize=2048, typed=True)(Directives)
+
+
+def gnu_text(data: bytes) -> GnuText:
+    """Takes a file's bytes as gcc and clang do. Unlike NVRTC, they let blanks follow a backslash that joins lines."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    for other, usual in ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"\0", b" "), (b"??=", b"#"), (b"??/\n", b"")):
+        if other[:1] in data:
+            data = data.replace(other, usual)
+    return GnuText(_without_digraphs(re.sub(rb"\\[ \t\f\v]*\n", b"", data) if b"\\" in data else data))
+
+
+def code_of(text: bytes) -> str:
+    """Returns a text with its lines joined, and without its comments."""
+    return _code(_joined(text), [])
+
+
+def words_in(code: str) -> set[str]:
+    """Returns the identifiers and numbers of a text that has no comments."""
+    return set(_WORD.findall(code)) - {""}
+
+
+def include_of(spelled: str) -> Include:
+    """Takes a name with its quotes or angle brackets."""
+    return Include(spelled[1:-1], spelled.startswith('"'))
+
+
+def includes_anywhere(text: bytes) -> tuple[list[Include], bool]:
+    """Returns all that looks included, in comments and strings too, and whether any of it is by way of a macro.
+
+    It is quicker than `Directives`, and misses nothing under any options.
+    """
+    found = re.findall(_INCLUDE, _joined(text))
+    return [include_of(os.fsdecode(each)) for each in found if len(each) > 2], b"" in found
+
+
+def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
+    """Returns the names that #line gives, which NVRTC lists as if they were headers."""
+    return {os.fsdecode(name) for text in texts for name in re.findall(_LINE, text)}
+
+
+def definitions_in(options: list[str]) -> bytes:
+    """Writes the macros that options define as directives."""
+    defined = filter(None, map(_DEFINE_OPTION.match, options))
+    return os.fsencode("".join(f"#define {match[1]} {match[2]}\n" for match in defined))
+
+
 @lru_cache(maxsize=256)
 def scan(text: bytes) -> Scan:
-    """Finds the files that a text names in an #include or a __has_include.
-
-    It looks through every branch of every #if, since which ones the compiler takes is not known.
-    """
-    # A backslash joins two lines before anything else is read, and %: is another spelling of #.
-    pieces = text.replace(b"%:", b" #").split(b"\\\n")
-    joined, joints = b"".join(pieces), list(accumulate(map(len, pieces[:-1])))
+    """Finds the files that a text names in an #include or a __has_include, and where it does."""
+    joined, joints = _joined(text), list(accumulate(map(len, text.split(b"\\\n")[:-1])))
     references, unknowable = [], ""
     # Includes tend to come first, so most of a long file need not be gone through.
     last = max(map(joined.rfind, (b"include", b"HAS_INCLUDE", b"embed", b"__DATE", b"__TIME")))
-    for token in takewhile(lambda token: token.start() <= last, _TOKEN.finditer(joined)):
-        if token.lastgroup in (None, "fence"):
+    for token in takewhile(lambda token: token.start() <= last, _tokens(joined)):
+        if token.lastgroup in (None, "fence", "digits"):
             continue
         word = (token["directive"] or token["probe"] or b"").decode()
         group = "included" if token["directive"] else "probed"
         line = joined[joined.rfind(b"\n", 0, token.start()) + 1 : token.start()].strip()
         if token["directive"] and line and not line.endswith(b"*/"):
             continue
-        if token["trigraph"]:
-            unknowable = "it has a trigraph"
-        elif token["clock"]:
-            unknowable = f"it uses __{token['clock'].decode()}__"
-        elif token["probe"] and _ASKS_IF_DEFINED.search(joined, max(token.start() - 20, 0), token.start()):
+        if token["probe"] and re.search(_ASKS_IF_DEFINED, joined[max(token.start() - 20, 0) : token.start()]):
             continue
-        elif token["wrapper"] or (token["probe"] and _DEFINES.match(line)):
+        if hazard := _hazard_of(token):
+            unknowable = f"it uses {hazard}"
+        elif token["wrapper"] or (token["probe"] and re.match(rb"#\s*define", line)):
             # What a quoted name means depends on the file in which the macro is used.
             unknowable = "it uses __has_include by way of a macro"
         elif word not in ("include", "has_include"):
@@ -91,37 +226,59 @@ def scan(text: bytes) -> Scan:
     return Scan(tuple(references), unknowable)
 
 
-def without_comments(text: bytes) -> tuple[bytes, str]:
-    """Joins continued lines, and drops comments and raw strings. Also says why no key can cover the text, or ""."""
-    reasons = [""]
-
-    def replace(token: re.Match[bytes]) -> bytes:
-        if token.lastgroup is None:
-            return b" " if token[0].startswith(b"/") else token[0]
-        if token["directive"]:
-            return b"#%s %s" % (token["directive"], token["included"] or b"")
-        if token["trigraph"]:
-            reasons.append("it has a trigraph")
-        elif token["clock"]:
-            reasons.append(f"it uses __{token['clock'].decode()}__")
-        elif token["probe"] == b"has_embed" and token["call"]:
-            reasons.append("it uses __has_embed")
-        elif token["probe"] and token["call"]:
-            return b"__%s(%s" % (token["probe"], token["probed"] or b"")
-        return b'""' if token.lastgroup == "fence" else token[0]
-
-    return _TOKEN.sub(replace, text.replace(b"%:", b" #").replace(b"\\\n", b"")), reasons[-1]
+def _joined(text: bytes) -> bytes:
+    """A backslash joins two lines before anything else is read."""
+    return text if isinstance(text, GnuText) else _without_digraphs(text.replace(b"\\\n", b""))
 
 
-def with_names(text: bytes, names: dict[Reference, bytes]) -> bytes:
-    """Puts each new name in angle brackets in place of its reference. No line moves."""
-    pieces, position = [], 0
-    for (start, end, _, _), name in names.items():
-        pieces += [text[position:start], b"<", name, b">", b"\\\n" * text.count(b"\n", start, end)]
-        position = end
-    return b"".join([*pieces, text[position:]])
+def _without_digraphs(text: bytes) -> bytes:
+    """%: is another spelling of #. The text keeps its length."""
+    return text.replace(b"%:%:", b"  ##").replace(b"%:", b" #") if b"%" in text else text
 
 
-def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
-    """Returns the names that #line gives, which NVRTC lists as if they were headers."""
-    return {os.fsdecode(name) for text in texts for name in _LINE.findall(text)}
+def _tokens(joined: bytes) -> Iterator[re.Match[bytes]]:
+    position = 0
+    while token := _TOKEN.search(joined, position):
+        start, end = token.span()
+        # The mark starts a literal in case'a', and none in 1'000.
+        if token.lastgroup == "digits" and re.search(_START_OF_A_NUMBER, joined[max(position, start - 200) : start]):
+            rest = re.compile(_REST_OF_A_NUMBER).match(joined, start)
+            position = rest.end() if rest else end
+        else:
+            yield token
+            position = end
+
+
+def _hazard_of(token: re.Match[bytes]) -> str:
+    if token["clock"]:
+        return token[0].decode()
+    if token["probe"] == b"has_embed" and token["call"]:
+        return "__has_embed"
+    return "a trigraph" if token["trigraph"] else ""
+
+
+def _code(joined: bytes, hazards: list[str]) -> str:
+    """Drops the comments and, for NVRTC, what raw strings hold. It adds the hazards that it passes to `hazards`."""
+    pieces, position = list[bytes](), 0
+    for token in _tokens(joined):
+        if token.lastgroup in (None, "digits"):
+            if not token[0].startswith(b"/"):
+                continue
+            plain = b" "
+        elif token.lastgroup == "fence":
+            plain = token[0] if isinstance(joined, GnuText) else b'""'
+        elif token["directive"]:
+            plain = b"#%s %s" % (token["directive"], token["included"] or b"")
+        else:
+            hazards += filter(None, [_hazard_of(token)])
+            plain = b"__%s(%s" % (token["probe"], token["probed"] or b"") if token["call"] else token[0]
+        pieces += joined[position : token.start()], plain
+        position = token.end()
+    return os.fsdecode(b"".join([*pieces, joined[position:]]))
+
+
+def _plain_lines_with(words: Collection[str], code: str) -> list[str]:
+    if not any(word in code for word in words):
+        return []
+    lines = (line for line in code.split("\n") if any(word in line for word in words))
+    return [line for line in lines if not line.lstrip().startswith("#") and not words_in(line).isdisjoint(words)]

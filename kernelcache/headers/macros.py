@@ -1,44 +1,31 @@
 """What macros can make of a text, whichever definitions hold. It finds words that no file spells out."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-CLOCKS = ("__DATE__", "__TIME__", "__TIMESTAMP__")
-HEADER_TESTS = ("__has_include", "__has_include_next", "__has_embed")
-# Literals are matched only so that nothing inside them is.
-_WORD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(\w+)""")
+from kernelcache.headers.lexer import CLOCKS, HEADER_TESTS, Directives, Macro, code_of, directives_of, words_in
+
+_BUILTINS = (*CLOCKS, *HEADER_TESTS)
+_CONDITION = re.compile(rb"(?:#|%:)[^\n]{0,80}?if\b|\*/\s*(?:el)?if\b")
+# No expression has these. A header's name does.
+_PART_OF_A_NAME = re.compile(r'"|[\w)]\.\w|(?:^|[(,])\s*<')
 # Neither the name after `defined` nor one that is written out for __has_include is expanded or pasted.
 _NOT_EXPANDED = re.compile(r"""\bdefined[\s(]+\w+|\b__has_include(?:_next)?\s*\(\s*(?:<[^<>(),]*>|"[^"]*")\s*\)""")
-
-
-class Macro(NamedTuple):
-    """One #define."""
-
-    name: str
-    # None unless it is like a function.
-    parameters: str | None
-    body: str
-
-    def words(self) -> set[str]:
-        """Returns the words that its body brings, which leaves out its parameters."""
-        return words_in(self.body) - words_in(self.parameters or "")
 
 
 class Reach(NamedTuple):
     """All that can come of expanding some texts."""
 
     words: set[str]
+    # The texts themselves, and the body of each macro.
+    texts: list[str]
     macros: list[Macro]
     # Whether one of the macros pastes tokens together.
     pastes: bool
-
-
-def words_in(text: str) -> set[str]:
-    """Returns the identifiers and numbers of a text that has no comments."""
-    return set(_WORD.findall(text)) - {""}
 
 
 def reach(texts: Iterable[str], macros: Iterable[Macro]) -> Reach:
@@ -46,13 +33,14 @@ def reach(texts: Iterable[str], macros: Iterable[Macro]) -> Reach:
     unused = defaultdict(list)
     for macro in macros:
         unused[macro.name].append(macro)
+    texts = list(texts)
     words, used, pastes = words_in("\n".join(texts)), list[Macro](), False
     while names := words & unused.keys() or (_pasted_among(unused, words) if pastes else set()):
         for macro in (macro for name in sorted(names) for macro in unused.pop(name)):
             used.append(macro)
             words |= macro.words()
             pastes |= "##" in macro.body
-    return Reach(words, used, pastes)
+    return Reach(words, texts + [each.body for each in used], used, pastes)
 
 
 def is_pasted_from(word: str, pieces: Collection[str]) -> bool:
@@ -71,17 +59,32 @@ def can_spell(word: str, is_piece: Callable[[str], bool]) -> bool:
     return starts[-1] == len(word)
 
 
-def pasted_test(conditions: Iterable[str], macros: Iterable[Macro], tests: Iterable[str] = HEADER_TESTS) -> str:
-    """Returns one of `tests`, the names of __has_include, that the conditions of an #if may paste together, or ""."""
-    reached = reach(
-        map(expanded_part, conditions), (Macro(name, its, expanded_part(body)) for name, its, body in macros)
-    )
-    return next((name for name in sorted(tests) if reached.pastes and is_pasted_from(name, reached.words)), "")
+def reach_of_conditions(files: Collection[Directives]) -> Reach:
+    """Follows every #if of some files through their macros, without what no macro can get hold of."""
+    conditions = [_expanded_part(text) for each in files for text in each.conditions]
+    macros = (Macro(name, its, _expanded_part(body)) for each in files for name, its, body in each.macros)
+    return reach(conditions, macros)
 
 
-def expanded_part(condition: str) -> str:
-    """Drops from a condition what no macro can get hold of."""
-    return _NOT_EXPANDED.sub(" ", condition) if "defined" in condition or "__has_" in condition else condition
+@lru_cache(maxsize=256)
+def pasted_in(texts: tuple[bytes, ...]) -> str:
+    """Returns __has_include, __DATE__ or one of their like if its pieces are in the user's own texts, or else "".
+
+    The texts need not paste anything themselves, as installed headers may bring the macros that do.
+    """
+    whole = b"\n".join(texts)
+    # Dropping the comments is slow, so it is left until they may be what has the pieces.
+    if pasted_builtin(_BUILTINS, os.fsdecode(whole.replace(b"\\\n", b""))) and (
+        name := pasted_builtin(_BUILTINS, code_of(whole))
+    ):
+        return name
+    words = words_in("\n".join(_reached_by_conditions(texts)))
+    return next((name for name in HEADER_TESTS if is_pasted_from(name, words)), "")
+
+
+def may_ask_through_a_macro(texts: tuple[bytes, ...]) -> bool:
+    """Whether an #if has a header's name that is not written out for __has_include."""
+    return any(map(_PART_OF_A_NAME.search, _reached_by_conditions(texts)))
 
 
 def pasted_builtin(builtins: tuple[str, ...], text: str) -> str:
@@ -112,6 +115,17 @@ def leading_to(words: Iterable[str], macros: Iterable[Macro]) -> set[str]:
         new = {each.name for each in candidates if hint.search(each.body) and each.words() & new} - found
         found |= new
     return found
+
+
+@lru_cache(maxsize=256)
+def _reached_by_conditions(texts: tuple[bytes, ...]) -> list[str]:
+    if not any(_CONDITION.search(text.replace(b"\\\n", b"")) for text in texts):
+        return []
+    return reach_of_conditions(list(map(directives_of, texts))).texts
+
+
+def _expanded_part(condition: str) -> str:
+    return _NOT_EXPANDED.sub(" ", condition) if "defined" in condition or "__has_" in condition else condition
 
 
 def _pasted_among(names: Iterable[str], pieces: set[str]) -> set[str]:

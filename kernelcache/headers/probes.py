@@ -1,15 +1,19 @@
-"""Finds the headers that __has_include asks about. NVRTC does not list them, and macros may stand for it."""
+"""Finds the headers that __has_include asks about. No compiler lists them, and macros may stand for it."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kernelcache.errors import Unknowable
-from kernelcache.headers.directives import HEADER_NAME, Directives, Include, include_of
-from kernelcache.headers.macros import HEADER_TESTS, Macro, pasted_test
+from kernelcache.headers.lexer import HEADER_NAME, HEADER_TESTS, Directives, Include, Macro, include_of
+from kernelcache.headers.macros import is_pasted_from, reach_of_conditions
 
-_NEXT = "__has_include_next"
+# What __has_include stands for in gcc before 10.
+_OF_OLD_GCC = "__has_include__"
+_BUILT_IN = frozenset((*HEADER_TESTS, _OF_OLD_GCC))
 _ASKS_IF_DEFINED = re.compile(r"\bdefined[\s(]+\w+")
+_WORD = re.compile(r"\w+")
 
 
 class Probe(NamedTuple):
@@ -27,49 +31,68 @@ class Probes(NamedTuple):
     uses_next: bool
 
 
-def find_probes(files: Mapping[int, Directives]) -> Probes:
-    """Lists what these files may ask. Raises Unknowable if a macro makes up the question, or the header's name."""
+def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False) -> Probes:
+    """Lists what these files may ask. Raises Unknowable if a macro makes up the question, or the header's name.
+
+    With `follows_names`, a macro that is defined as a header's whole name may stand for it.
+    """
+    askers = _askers(files)
+    reached = reach_of_conditions(files.values())
+    for name in sorted(askers - {_OF_OLD_GCC}) if reached.pastes else ():
+        if is_pasted_from(name, reached.words):
+            raise Unknowable(f"an #if may paste together {name}")
     macros = [macro for each in files.values() for macro in each.macros]
-    askers = _askers(macros)
-    if pasted := pasted_test(
-        (text for each in files.values() for text in each.conditions), macros, {*askers, *HEADER_TESTS}
-    ):
-        raise Unknowable(f"an #if may paste together {pasted}")
-    use = _use_of(askers)
     replaced = {macro.name for macro in macros if macro.parameters is None and macro.body != macro.name}
-    asked, uses_next = [], False
-    for asker, text, macro in _texts(files):
-        for match in use.finditer(_ASKS_IF_DEFINED.sub("", text)) if use.search(text) else ():
-            word, argument = match.groups()
-            uses_next |= word == _NEXT
-            if macro and _passes_on(macro, word, argument):
+    use, asked, uses_next = _use_of(askers), [], False
+    for asker, text, macro in _texts(_mentioning(askers, files), askers - _BUILT_IN):
+        for match in use.finditer(_ASKS_IF_DEFINED.sub("", text)):
+            word, argument = match[1], match[2] or ""
+            uses_next |= word == "__has_include_next"
+            if macro and _passes_on(macro, word, match[2]):
                 continue
-            if not HEADER_NAME.fullmatch(argument or ""):
-                raise Unknowable(f"a macro makes up the name in {match[0].strip()}")
-            header, is_direct = include_of(argument), macro is None and word.startswith("__has_include")
-            # On its way through a macro, a name in angle brackets is expanded like any other text.
-            changing = replaced | set(re.findall(r"\w+", macro.parameters or "")) if macro else replaced
-            if not is_direct and not header.quoted and not changing.isdisjoint(re.findall(r"\w+", header.name)):
-                raise Unknowable(f"a macro makes up the name in {match[0].strip()}")
-            asked.append(Probe(asker, header))
+            parameters = {"__VA_ARGS__", *_WORD.findall(macro.parameters or "")} if macro else set()
+            is_a_macro = follows_names and argument.isidentifier() and argument not in parameters
+            is_direct = word in _BUILT_IN and not macro and not is_a_macro
+            for name in _values_of(argument, macros) if is_a_macro else [argument]:
+                # On its way through a macro, a name in angle brackets is expanded like any other text.
+                words = set() if is_direct or name.startswith('"') else set(re.findall(r"\w+|\(", name))
+                if not HEADER_NAME.fullmatch(name) or words & replaced or words & {"(", *parameters}:
+                    raise Unknowable(f"a macro makes up the name in {match[0].strip()}")
+                asked.append(Probe(asker, include_of(name)))
     return Probes(asked, uses_next)
 
 
-def _texts(files: Mapping[int, Directives]) -> Iterator[tuple[int | None, str, Macro | None]]:
+def _mentioning(words: set[str], files: Mapping[int, Directives]) -> dict[int, Directives]:
+    """Leaves out the many files that have none of some words, which are slow to go through."""
+    hints = [os.fsencode(word) for word in words if not any(other in word for other in words - {word})]
+    return {number: each for number, each in files.items() if any(hint in each.text for hint in hints)}
+
+
+def _texts(files: Mapping[int, Directives], wrappers: set[str]) -> Iterator[tuple[int | None, str, Macro | None]]:
     for number, each in files.items():
-        yield from ((number, text, None) for text in each.conditions)
+        # NVRTC and gcc also answer the question outside an #if.
+        yield from ((number, text, None) for text in (*each.conditions, *each.plain_lines_with(wrappers)))
         yield from ((None, macro.body, macro) for macro in each.macros)
 
 
-def _askers(macros: list[Macro]) -> set[str]:
+def _askers(files: Mapping[int, Directives]) -> set[str]:
     """Returns __has_include and every macro that stands for it, such as CCCL's _CCCL_HAS_INCLUDE."""
-    askers = {"__has_include", _NEXT}
-    while True:
-        use = _use_of(askers)
-        found = {each.name for each in macros for match in use.finditer(each.body) if _passes_on(each, *match.groups())}
-        if found <= askers:
-            return askers
-        askers |= found
+    askers, new = set[str](), set(_BUILT_IN)
+    while new:
+        askers |= new
+        use, macros = _use_of(new), (macro for each in _mentioning(new, files).values() for macro in each.macros)
+        new = {each.name for each in macros for match in use.finditer(each.body) if _passes_on(each, *match.groups())}
+        new -= askers
+    return askers
+
+
+def _values_of(name: str, macros: list[Macro]) -> list[str]:
+    """Returns all that a macro is anywhere defined as, through other macros too. One with parameters gives "(...)"."""
+    found = [name]
+    for word in found:
+        bodies = {each.body if each.parameters is None else "(...)" for each in macros if each.name == word}
+        found += sorted(bodies.difference(found))
+    return [each for each in found if not re.fullmatch(r"\w*", each)]
 
 
 def _use_of(askers: set[str]) -> re.Pattern[str]:
@@ -80,4 +103,4 @@ def _passes_on(macro: Macro, word: str, argument: str | None) -> bool:
     """Whether a macro is another name for `word`, or hands it its one argument unchanged."""
     if macro.parameters is None:
         return macro.body == word
-    return argument == macro.parameters.strip().replace("...", "__VA_ARGS__") and "," not in macro.parameters
+    return argument == (macro.parameters.strip().removesuffix("...") or "__VA_ARGS__") and "," not in macro.parameters

@@ -7,14 +7,8 @@ from functools import cache
 
 from kernelcache.errors import ArgumentError
 from kernelcache.headers import installed
-from kernelcache.headers.directives import (
-    HEADER_NAME,
-    Directives,
-    directives_of,
-    directives_of_options,
-    include_of,
-)
 from kernelcache.headers.discovery import directives_in
+from kernelcache.headers.lexer import HEADER_NAME, Directives, definitions_in, directives_of, include_of
 from kernelcache.headers.lookups import Search, looks_like_a_header
 
 _PATTERN = re.compile(r"((?:[\w.-]+/)*)(\w+)(\.\w+|)")
@@ -30,7 +24,7 @@ class Reachable:
         self.search = search
         # Each spelling of each header, those in installed trees included.
         self.paths: dict[str, None] = {}
-        self.files: list[Directives] = [directives_of_options(search.options.others)]
+        self.files: list[Directives] = [directives_of(definitions_in(search.options.others))]
         self._pending: list[str] = []
         self._visited: set[object] = set()
         self._files_guessed_from = 0

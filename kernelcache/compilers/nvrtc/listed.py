@@ -202,4 +202,4 @@ def _may_be_unknowable(source: Source) -> bool:
         find_probes(dict(enumerate(files)))
     except (Unknowable, OSError):
         return True
-    return any(each.unknowable for each in files)
+    return any(each.hazards for each in files)

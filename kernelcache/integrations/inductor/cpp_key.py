@@ -1,7 +1,6 @@
 """The key of a library that Inductor builds from C++. Torch's own has absolute paths, and a literal -march=native."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -14,13 +13,13 @@ import torch
 
 from kernelcache.compilers.cc import compiler, toolchain
 from kernelcache.entries.key import Key, digest
+from kernelcache.headers.lexer import gnu_text, includes_anywhere
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.settings.folder import Folder
 
 # They change which headers and libraries the compiler finds, or how it compiles.
 _HEADER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 _VARIABLES = (*_HEADER_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
-_INCLUDE = re.compile(rb'#\s*include(?:_next)?\s*["<]([^">\n]+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 
 
@@ -30,14 +29,15 @@ def key_of(builders: list[Any], folder: Folder | None) -> Key:
     sources = [path for builder in builders for path in shlex.split(builder._sources_args) if path not in made]
     names = made | {path: f"$SOURCE{number}" for number, path in enumerate(sources)}
     source = "\n".join(Path(path).read_text() for path in sources)
-    if included := re.search(r'^\s*#\s*include\s*["<](/|\.\./)[^">]*', source, re.MULTILINE):
-        raise Uncacheable(f"its source has {included[0].strip()}")
+    included = _names_in(source.encode())
+    if outside := next((name for name in included if name.startswith(("/", "../"))), None):
+        raise Uncacheable(f"its source includes {outside}")
     words = [word for builder in builders for word in _words_of(builder, names)]
     command = (os.path.abspath(shutil.which(builders[0]._compiler) or builders[0]._compiler),)
     parts = {
         "source": source,
         "options": "\n".join(words),
-        "headers": _digest_of_headers(frozenset(_INCLUDE.findall(source.encode())), _header_folders()),
+        "headers": _digest_of_headers(frozenset(included), _header_folders()),
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "python": sysconfig.get_config_var("SOABI"),
         "environment": "\n".join(f"{name}={_portable(os.environ[name])}" for name in _VARIABLES if name in os.environ),
@@ -56,7 +56,7 @@ def _header_folders() -> tuple[str, ...]:
 
 
 @cache
-def _digest_of_headers(names: frozenset[bytes], folders: tuple[str, ...]) -> str:
+def _digest_of_headers(names: frozenset[str], folders: tuple[str, ...]) -> str:
     """Hashes the headers of these names, and all that they may include, whatever the conditions around that."""
     digests: dict[str, str] = {}
     waiting = [(name, "") for name in sorted(names)]
@@ -64,7 +64,7 @@ def _digest_of_headers(names: frozenset[bytes], folders: tuple[str, ...]) -> str
     while waiting:
         name, beside = waiting.pop()
         for folder in (beside, *folders) if beside else folders:
-            path = os.path.normpath(os.path.join(folder, os.fsdecode(name)))
+            path = os.path.normpath(os.path.join(folder, name))
             if path not in digests and (header := _read_header(path)):
                 digests[path], included = header
                 place = os.path.dirname(path)
@@ -75,14 +75,18 @@ def _digest_of_headers(names: frozenset[bytes], folders: tuple[str, ...]) -> str
 
 
 @cache
-def _read_header(path: str) -> tuple[str, list[bytes]] | None:
+def _read_header(path: str) -> tuple[str, list[str]] | None:
     """Returns a header's digest and the names that it includes, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
             text = file.read()
     except OSError:
         return None
-    return digest(text), _INCLUDE.findall(text)
+    return digest(text), _names_in(text)
+
+
+def _names_in(text: bytes) -> list[str]:
+    return [each.name for each in includes_anywhere(gnu_text(text))[0]]
 
 
 def _words_of(builder: Any, names: dict[str, str]) -> list[str]:

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from kernelcache.errors import Unknowable
+
 ORIGIN = "cc"
 
 
-class Uncacheable(Exception):
-    """No key can cover this compile. The message says why."""
+class Uncacheable(Unknowable):
+    """No key can cover this command. The message says why."""
 
 
 class Dependencies(NamedTuple):

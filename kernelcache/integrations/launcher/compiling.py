@@ -18,6 +18,7 @@ from kernelcache.cache.client import Client
 from kernelcache.cache.request import Request
 from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry_of
 from kernelcache.entries.key import Key, digest
+from kernelcache.errors import Unknowable
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
 from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, stamp_of, unpacked
@@ -29,12 +30,11 @@ from kernelcache.support.units import encodable
 if TYPE_CHECKING:
     import tempfile
 
-    from kernelcache.integrations.launcher import assembler, comparing, directives, held_paths, survey, watch
+    from kernelcache.integrations.launcher import assembler, comparing, held_paths, survey, watch
 else:
     tempfile = late("tempfile")
     assembler = late("kernelcache.integrations.launcher.assembler")
     comparing = late("kernelcache.integrations.launcher.comparing")
-    directives = late("kernelcache.integrations.launcher.directives")
     held_paths = late("kernelcache.integrations.launcher.held_paths")
     survey = late("kernelcache.integrations.launcher.survey")
     watch = late("kernelcache.integrations.launcher.watch")
@@ -49,7 +49,7 @@ _START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
 
 class Compile:
-    """One command's lookup and compile. Making one raises Uncacheable if no key can cover the command."""
+    """One command's lookup and compile. Making one raises Unknowable if no key can cover the command."""
 
     # The exit status, from the moment when the command's work has been done.
     status: int | None = None
@@ -64,7 +64,7 @@ class Compile:
         defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
         self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
-            directives.check_repeatable(directives.joined(source + b"\n" + self._macros), self._name)
+            survey.read_repeatable(source + b"\n" + self._macros, self._name)
         self._places = Places(command, self._toolchain)
         self._states = States(self._places)
         self._parts = self._parts_of(source)
@@ -214,17 +214,18 @@ class Compile:
                 states = States(self._places).of(manifest)
                 # After the files have been hashed, so that what was hashed is what was compiled.
                 watching.check(manifest, states)
-            except Uncacheable as reason:
+            except Unknowable as reason:
                 claim.bypass(str(reason))
             else:
                 self._publish(claim, listed, manifest, states, {"stdout": stdout, "stderr": stderr})
 
     def _survey(self, listed: list[str], assembling: "assembler.Assembler") -> Manifest:
-        """Works out all that decided the compile that has just ended. Raises Uncacheable."""
-        surveyed = survey.Survey(self._places, listed, self._macros, is_nvcc=self._command.is_nvcc)
+        """Works out all that decided the compile that has just ended. Raises Unknowable."""
+        macros = survey.read_repeatable(self._macros, "an option")
+        surveyed = survey.Survey(self._places, listed, macros, is_nvcc=self._command.is_nvcc)
         manifest = surveyed.manifest()
         self._write_depfile(listed, manifest)
-        texts = held_paths.Texts(self._places, surveyed.texts(), self._macros)
+        texts = held_paths.Texts(self._places, surveyed.files(), macros)
         texts.check_for_a_pasted_clock()
         assembling.check(has_own_assembly=texts.has_own_assembly())
         return manifest._replace(held=texts.held(self._command.output))

@@ -6,11 +6,11 @@ import sys
 from typing import NoReturn
 
 from kernelcache.cache.client import client_of
-from kernelcache.errors import CacheMissError
+from kernelcache.errors import CacheMissError, Unknowable
 from kernelcache.integrations import registry
 from kernelcache.integrations.common import faults_reported
 from kernelcache.integrations.launcher import arguments
-from kernelcache.integrations.launcher.command import ORIGIN, Uncacheable
+from kernelcache.integrations.launcher.command import ORIGIN
 from kernelcache.integrations.launcher.compiling import Compile
 from kernelcache.support import interrupts
 from kernelcache.support.log import printable
@@ -60,7 +60,7 @@ def _through_the_cache(words: list[str]) -> int | None:
             if command := arguments.parse(words):
                 job = Compile(client, command)
                 job.run()
-        except Uncacheable as reason:
+        except Unknowable as reason:
             client.bypass(arguments.name_in(words), ORIGIN, str(reason))
     return job.status if job else None
 

@@ -1,14 +1,14 @@
 """Identifies the headers that a Warp module can read. Warp's compilers do not say which ones they opened."""
 
 import os
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelcache.entries.key import digest
 from kernelcache.errors import ArgumentError
-from kernelcache.headers import pasting
-from kernelcache.headers.lexer import scan, without_comments
+from kernelcache.headers import lexer, macros
 from kernelcache.headers.source import clean
 from kernelcache.integrations.common import Uncacheable
 
@@ -43,11 +43,11 @@ def reachable(
     while pending:
         label, text, here, is_warps = pending.pop()
         try:
-            found = scan(clean(text, label))
+            found = lexer.scan(text := clean(text, label))
         except ArgumentError as error:
             raise Uncacheable(str(error)) from None
-        if found.unknowable and not is_warps:
-            raise Uncacheable(f"{found.unknowable}, in {label}")
+        if not is_warps and (reason := found.unknowable or _why_clang_may_read_more(text)):
+            raise Uncacheable(f"{reason}, in {label}")
         for reference in found.references:
             name = os.fsdecode(reference.name)
             places = [here, native, *folders] if reference.quoted else [native, *folders]
@@ -79,14 +79,14 @@ def reachable(
     for files in (list(each.values()) for each in twins.values() if len(each) > 1):
         # A link to a header is skipped, and a copy of it is read.
         reached.lines.append(f"twins: {[files.index(file) for file in files]}")
-    if pasted := pasting.pasted_in(tuple(clean(text, "a header") for text in reached.texts)):
+    if pasted := macros.pasted_in(tuple(clean(text, "a header") for text in reached.texts)):
         raise Uncacheable(f"it may paste together {pasted}")
     return reached
 
 
 def code_of(reached: Reached) -> str:
     """Returns all of the user's code, without its comments."""
-    return "\n".join(os.fsdecode(without_comments(clean(text, "a header"))[0]) for text in reached.texts)
+    return "\n".join(lexer.code_of(clean(text, "a header")) for text in reached.texts)
 
 
 def digest_of_folder(folder: str) -> str:
@@ -104,6 +104,17 @@ def digest_of_folder(folder: str) -> str:
 def _digest_of_files(folder: str, stamps: tuple[tuple[str, int, int, int], ...]) -> str:
     lines = [f"{name} {digest(Path(folder, name).read_bytes())}" for name, *_ in stamps]
     return digest(os.fsencode("\n".join(lines))).partition(":")[2]
+
+
+def _why_clang_may_read_more(text: bytes) -> str:
+    """`scan` reads as NVRTC does, which has no #import, and joins no lines at a backslash that blanks follow."""
+    if b"import" in text and "#import" in lexer.directives_of(text).hazards:
+        return "it uses #import"
+    if re.search(rb"\\[ \t\f\v]+\n", text):
+        ours, clangs = lexer.scan(text), lexer.scan(bytes(lexer.gnu_text(text)))
+        if clangs.unknowable or {each[2:] for each in clangs.references} - {each[2:] for each in ours.references}:
+            return "blanks after a backslash hide a directive"
+    return ""
 
 
 def _stamp(path: str) -> tuple[int, ...]:

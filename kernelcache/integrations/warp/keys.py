@@ -13,7 +13,7 @@ from typing import Any
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.entries.key import Key, digest
 from kernelcache.headers import file_macros, inline_assembly, macros
-from kernelcache.headers.directives import definitions_in
+from kernelcache.headers.lexer import definitions_in, words_in
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers
 from kernelcache.integrations.warp.headers import Stamps
@@ -121,7 +121,7 @@ def _names_a_file(found: headers.Reached) -> bool:
     if not any(word in whole for word in words) and not macros.pasted_builtin(words[:-1], whole):
         return False
     code = headers.code_of(found)
-    return not macros.words_in(code).isdisjoint(words) or bool(macros.pasted_builtin(words[:-1], code))
+    return not words_in(code).isdisjoint(words) or bool(macros.pasted_builtin(words[:-1], code))
 
 
 def _definitions_in(flags: list[str]) -> bytes:
