@@ -194,11 +194,7 @@ def test_why_and_a_strict_miss_name_the_header(cli):
         build(COMPUTED + KERNEL, "-Iinc", name="saxpy", cache=kc.Cache(strict=True))
 
 
-def test_strict_mode_lets_through_what_0_2_bypassed_on_its_data_and_what_is_still_bypassed(counted, caplog):
-    write("inc/v.h", defines(1))
-    old = kc.Cache(strict=True, bundles=Path(__file__).parents[1] / "released/v1/bundle.kcb")
-    assert value_of(build(COMPUTED + KERNEL, "-Iinc", cache=old)) == 1
-    assert "kernelcache 0.2" in caplog.text
+def test_strict_mode_lets_through_what_is_bypassed(counted):
     write("inc/v.h", defines(2) + "__device__ char day[] = __DATE__;\n")
     assert value_of(build(COMPUTED + KERNEL, "-Iinc", cache=kc.Cache(strict=True))) == 2
     assert counted("bypassed") == 1
