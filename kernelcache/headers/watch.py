@@ -1,15 +1,20 @@
-"""FolderWatch: tells whether a file came or went during a compile.
+"""Watch: tells whether an input changed while the compiler ran. The output would then fit neither of its states.
 
-A missing file has no time to judge it by, and its folder's time also changes with each output that a build puts there.
+A file that was seen before the compile is judged by its status, as a file server's clock may be wrong, and any other by
+its change time. A missing file has neither, and its folder's time changes with each output that a build puts there, so
+the folder's names are watched.
 """
 
 import ctypes
 import os
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Self
+
+from kernelcache.headers.disk import Inode, Statuses, status_of
 
 # The kernel stamps files by a clock that lags by up to one tick.
 _TICK_NS = 20_000_000
@@ -17,24 +22,23 @@ _SECOND_NS = 1_000_000_000
 # Of inotify: a name was moved out, moved in, made or deleted; events were lost; an event's start.
 _NAMES_CHANGED, _OVERFLOW, _EVENT = 0x40 | 0x80 | 0x100 | 0x200, 0x4000, struct.Struct("iIII")
 
-# A device and an inode.
-_Folder = tuple[int, int]
 
+class Watch:
+    """Made just before a compile, and closed by its `with` block."""
 
-class FolderWatch:
-    """Made just before a compile, and closed by its `with` block. A folder that it was not given is judged by time."""
-
-    def __init__(self, folders: Iterable[str]) -> None:
-        """For a folder that is not there, it watches the nearest above that is."""
-        self._numbers: dict[_Folder, int] = {}
+    def __init__(self, before: Statuses, folders: Iterable[str] = ()) -> None:
+        """It watches `folders`, and those of the paths in `before`. For one that is not there, the nearest above."""
+        self._before = before
+        self._inodes = _inodes_of({*folders, *map(os.path.dirname, before)})
+        self._numbers: dict[Inode, int] = {}
         # A file server's other clients cause no events, so the names are also compared.
-        self._listings: dict[_Folder, frozenset[str]] = {}
+        self._listings: dict[Inode, frozenset[str]] = {}
         self._events: set[tuple[int, str]] = set()
         library = ctypes.CDLL(None)
         self._descriptor = (
             library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if hasattr(library, "inotify_init1") else -1
         )
-        for folder in set(map(os.path.realpath, folders)) if self._descriptor >= 0 else ():
+        for folder in set(map(os.path.realpath, self._inodes)) if self._descriptor >= 0 else ():
             while not os.path.isdir(folder):
                 folder = os.path.dirname(folder)
             if (number := library.inotify_add_watch(self._descriptor, os.fsencode(folder), _NAMES_CHANGED)) >= 0:
@@ -51,24 +55,52 @@ class FolderWatch:
         if self._descriptor >= 0:
             os.close(self._descriptor)
 
-    def is_recent(self, change_time: int) -> bool:
-        """Whether a change time may be from the compile. Some file systems keep it in whole seconds."""
-        return change_time + (_TICK_NS if change_time % _SECOND_NS else _SECOND_NS) >= self._started
+    def changed(self, found: Statuses, asked: Collection[str]) -> str | None:
+        """Returns a path that may have changed, or None. Ask after hashing, so that what was hashed was compiled.
 
-    def came_or_went(self, paths: Iterable[str]) -> str | None:
-        """Returns a path that may have been there for only a part of the compile, or one on the way to such a path."""
+        `found` has the files that matter, as they were hashed. Of those `asked` for, it matters only if they are there.
+        """
         self._read_events()
+        replaced = (path for path, inode in _inodes_of(self._inodes).items() if inode != self._inodes[path])
+        return next(chain(replaced, self._written(found), self._relinked(found), self._came_or_went(asked)), None)
+
+    def _written(self, found: Statuses) -> Iterator[str]:
+        known = set(self._before.values())
+        for path, status in found.items():
+            if path in self._before:
+                is_old = status == self._before[path]
+            else:
+                is_old = status is not None and (status in known or not self._is_recent(status.changed_ns))
+            if not is_old or status_of(path) != status:
+                yield path
+
+    def _relinked(self, found: Statuses) -> Iterator[str]:
+        """Yields the new links on the way to any of the files."""
+        seen = {"", "/"}
+        for path in filter(found.get, found):
+            while path not in seen:
+                seen.add(path)
+                if os.path.islink(path) and self._is_recent(os.lstat(path).st_ctime_ns):
+                    yield path
+                path = os.path.dirname(path)
+
+    def _came_or_went(self, paths: Collection[str]) -> Iterator[str]:
+        """Yields the paths that may have been there for only a part of the compile, or one on the way to each."""
+        yield from (path for path in paths if path in self._before and bool(self._before[path]) != os.path.exists(path))
         seen: set[str] = set()
         pending = list(map(_first_missing, paths))
         while pending:
             if (path := pending.pop()) and path not in seen:
                 if self._has_changed(path):
-                    return path
+                    yield path
                 seen.add(path)
                 pending.append(os.path.dirname(path))
                 if os.path.islink(path):
                     pending.append(_first_missing(os.path.realpath(path)))
-        return None
+
+    def _is_recent(self, change_time: int) -> bool:
+        """Whether a change time may be from the compile. Some file systems round it down, by up to two seconds."""
+        return change_time + (_TICK_NS if change_time % _SECOND_NS else 2 * _SECOND_NS) >= self._started
 
     def _has_changed(self, path: str) -> bool:
         """Whether a name has been made, removed or replaced in its folder."""
@@ -81,14 +113,14 @@ class FolderWatch:
             return True
         if (number := self._numbers.get(identity := (status.st_dev, status.st_ino))) is not None:
             return (number, name) in self._events or (name in self._listings[identity]) != os.path.lexists(path)
-        if not self.is_recent(status.st_ctime_ns):
+        if not self._is_recent(status.st_ctime_ns):
             return False
         try:
             own = os.lstat(path)
         except OSError:
             return True
         # Renaming a folder sets its change time alone, where a new file in it sets the other too.
-        return self.is_recent(own.st_ctime_ns) and not (os.path.isdir(path) and own.st_ctime_ns == own.st_mtime_ns)
+        return self._is_recent(own.st_ctime_ns) and not (os.path.isdir(path) and own.st_ctime_ns == own.st_mtime_ns)
 
     def _read_events(self) -> None:
         with suppress(BlockingIOError):
@@ -100,6 +132,16 @@ class FolderWatch:
                     self._events.add((number, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))))
                     if kind & _OVERFLOW:
                         self._numbers.clear()
+
+
+def wait_a_tick() -> None:
+    """Waits until no file that has been written so far would look new to a Watch."""
+    time.sleep(_TICK_NS / _SECOND_NS)
+
+
+def _inodes_of(folders: Iterable[str]) -> dict[str, Inode | None]:
+    statuses = {folder or ".": status_of(folder or ".") for folder in folders}
+    return {folder: status.inode if status else None for folder, status in statuses.items()}
 
 
 def _first_missing(path: str) -> str:

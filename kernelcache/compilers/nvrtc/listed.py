@@ -22,12 +22,12 @@ from kernelcache.entries.key import Key, digest
 from kernelcache.errors import ArgumentError, CompileError, Unknowable
 from kernelcache.headers import held_paths, lookups
 from kernelcache.headers.discovery import discover
-from kernelcache.headers.disk import Disk, start_time
+from kernelcache.headers.disk import Disk, Statuses
 from kernelcache.headers.lookups import Kind, Replay, Search
 from kernelcache.headers.probes import find_probes
 from kernelcache.headers.reachable import Reachable
 from kernelcache.headers.source import Source
-from kernelcache.headers.watch import FolderWatch
+from kernelcache.headers.watch import Watch, wait_a_tick
 from kernelcache.settings.folder import Folder
 
 # The entry's file that holds its lookups.
@@ -110,15 +110,16 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
     before = Search(Disk(), source.options, source.path)
     # This also notes how the files are before the compile.
     reachable = _reachable(source, before)
-    with FolderWatch(before.disk.folders_seen()) as watch:
-        started = start_time()
+    # The caller may have written a header only just now.
+    wait_a_tick()
+    with Watch(before.disk.statuses, before.disk.listings) as watch:
         built, read = compile_and_list(nvrtc, key.target, compiler_of(source, key.target))
         try:
             after = Search(Disk(), source.options, source.path)
             replay = discover(source, after, read, folder)
             held_paths.add_lookups(source, replay, built.binary)
-            probed = tuple(each.name for each in replay.lookups if each.kind == Kind.PROBE or read is None)
-            if changed := after.disk.changed_since(started, before.disk, probed) or watch.came_or_went(_asked(replay)):
+            found: Statuses = {path: each for path, each in after.disk.statuses.items() if each and each.is_file}
+            if changed := watch.changed(found, _asked(replay, has_a_list=read is not None)):
                 raise Unknowable(f"{changed} changed during the compile")
         except (Unknowable, OSError, ArgumentError) as error:
             return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
@@ -160,10 +161,12 @@ def not_cached(built: Built, target: str, nvrtc: Nvrtc, name: str) -> Entry:
     return Entry(key, built.binary, name=name, lowered_names=built.lowered_names, log=built.log)
 
 
-def _asked(replay: Replay) -> list[str]:
-    """Lists the paths that __has_include may have tried."""
-    probes = (each for each in replay.lookups if each.kind == Kind.PROBE)
-    return [path for each in probes for path in replay.search.candidates(each.name, replay.folder_of(each.beside))]
+def _asked(replay: Replay, *, has_a_list: bool) -> list[str]:
+    """Lists the paths that __has_include may have tried. With no list, any missing header may have been read too."""
+    search, probes = replay.search, [each for each in replay.lookups if each.kind == Kind.PROBE]
+    names = tuple(each.name for each in (probes if has_a_list else replay.lookups))
+    missing = [path for path, status in search.disk.statuses.items() if not status and path.endswith(names)]
+    return missing + [path for each in probes for path in search.candidates(each.name, replay.folder_of(each.beside))]
 
 
 def _replayed(stored: bytes, search: Search, folder: Folder | None) -> Replay:

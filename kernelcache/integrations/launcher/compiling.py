@@ -21,7 +21,7 @@ from kernelcache.entries.key import Key, digest
 from kernelcache.errors import Unknowable
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
-from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, stamp_of, unpacked
+from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
 from kernelcache.integrations.launcher.places import Places
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.imports import late
@@ -30,14 +30,16 @@ from kernelcache.support.units import encodable
 if TYPE_CHECKING:
     import tempfile
 
-    from kernelcache.integrations.launcher import assembler, comparing, held_paths, survey, watch
+    from kernelcache.headers import disk, watch
+    from kernelcache.integrations.launcher import assembler, comparing, held_paths, survey
 else:
     tempfile = late("tempfile")
     assembler = late("kernelcache.integrations.launcher.assembler")
     comparing = late("kernelcache.integrations.launcher.comparing")
     held_paths = late("kernelcache.integrations.launcher.held_paths")
     survey = late("kernelcache.integrations.launcher.survey")
-    watch = late("kernelcache.integrations.launcher.watch")
+    disk = late("kernelcache.headers.disk")
+    watch = late("kernelcache.headers.watch")
 
 _MANIFEST_PARTS = {"manifest": "2"}
 # The entry's file that says how the compiler's messages spelled each path.
@@ -57,9 +59,9 @@ class Compile:
     def __init__(self, client: Client, command: Command) -> None:
         self._client, self._command = client, command
         self._name = os.path.basename(command.source)
-        self._source_stamp = stamp_of(command.source)
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
+        self._source = source
         self._toolchain = toolchain.probe(command, client.folder)
         defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
         self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
@@ -180,11 +182,14 @@ class Compile:
         _print(*messages)
 
     def _compile(self, claim: Claim) -> None:
-        command = self._command
+        command, places = self._command, self._places
         written = [command.output, *(command.dependencies[:1] if command.dependencies else ())]
+        folders = [*places.folders.values(), *places.missing_folders, *map(os.path.dirname, written), "."]
+        # The headers are not known yet. The source is, and a tool may have written it only just now.
+        source = places.path(places.source)
         with (
             tempfile.TemporaryDirectory(prefix="kernelcache-cc-") as scratch,
-            watch.Watch(self._places, self._source_stamp, written) as watching,
+            watch.Watch({source: disk.status_of(source)}, folders) as watching,
         ):
             # Always -MD: -MMD would leave out the headers of -isystem.
             rules = os.path.join(scratch, "depfile")
@@ -212,8 +217,8 @@ class Compile:
             try:
                 manifest = self._survey(listed, assembling)
                 states = States(self._places).of(manifest)
-                # After the files have been hashed, so that what was hashed is what was compiled.
-                watching.check(manifest, states)
+                if changed := self._changed(watching, manifest, states):
+                    raise Unknowable(f"{changed} may have changed during the compile")
             except Unknowable as reason:
                 claim.bypass(str(reason))
             else:
@@ -229,6 +234,18 @@ class Compile:
         texts.check_for_a_pasted_clock()
         assembling.check(has_own_assembly=texts.has_own_assembly())
         return manifest._replace(held=texts.held(self._command.output))
+
+    def _changed(self, watching: "watch.Watch", manifest: Manifest, states: dict[str, str]) -> str | None:
+        """Returns an input that may have changed since the key was made."""
+        places = self._places
+        if content_at(self._command.source) != self._source:
+            return self._command.source
+        if folder := places.changed_folder():
+            return folder
+        names = [*manifest.read, *(name for name in manifest.sought if states[name] == "file")]
+        found = {places.path(name): disk.status_of(places.path(name)) if states[name] else None for name in names}
+        asked = [*map(places.path, manifest.tested), *places.missing_folders] if manifest.tested else []
+        return watching.changed(found, asked)
 
     def _publish(
         self, claim: Claim, listed: list[str], manifest: Manifest, states: dict[str, str], messages: dict[str, bytes]

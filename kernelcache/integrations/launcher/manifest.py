@@ -11,9 +11,6 @@ from kernelcache.integrations.launcher.places import Places
 
 ABSENT = ""
 
-# A file's inode, size, modification time and change time, or nothing if it is not there.
-Stamp = tuple[int, ...]
-
 
 class Held(NamedTuple):
     """The user's files whose paths an output may hold, by their names."""
@@ -108,15 +105,6 @@ def content_at(path: str) -> bytes | None:
         return os.read(descriptor, status.st_size + 1) if stat.S_ISREG(status.st_mode) else None
     finally:
         os.close(descriptor)
-
-
-def stamp_of(path: str) -> Stamp:
-    """Returns the facts about a file that any change alters."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _file_and_time(path: str) -> tuple[tuple[int, ...], int]:

@@ -58,6 +58,11 @@ class Places:
                     names.append(f"{folder}/{path[len(start) :]}")
         return sorted(dict.fromkeys(names), key=lambda name: (len(name.partition("/")[2]), name))
 
+    def changed_folder(self) -> str | None:
+        """Returns a folder that has come or gone since the compiler said which it searches."""
+        gone = (path for path in self.folders.values() if not os.path.exists(path or "."))
+        return next(gone, None) or next(filter(os.path.isdir, self.missing_folders), None)
+
     def is_system_header(self, name: str) -> bool:
         """Whether a name is in a folder of system headers."""
         return name.partition("/")[0] in self._system

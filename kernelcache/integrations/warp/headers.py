@@ -9,11 +9,9 @@ from typing import NamedTuple
 from kernelcache.entries.key import digest
 from kernelcache.errors import ArgumentError
 from kernelcache.headers import lexer, macros
+from kernelcache.headers.disk import Statuses, status_of
 from kernelcache.headers.source import clean
 from kernelcache.integrations.common import Uncacheable
-
-# For each path at which a header of the user's is or could be: its inode and change time, or nothing if there is none.
-Stamps = dict[str, tuple[int, ...]]
 
 
 class Reached(NamedTuple):
@@ -27,13 +25,13 @@ class Reached(NamedTuple):
 
 
 def reachable(
-    source: bytes, beside: str, native: str, folders: list[str], defined: bytes = b"", stamps: Stamps | None = None
+    source: bytes, beside: str, native: str, folders: list[str], defined: bytes = b"", stamps: Statuses | None = None
 ) -> Reached:
-    """Follows a source's includes, in any branch of an #if, and fills `stamps`. `defined` has the options' macros.
+    """Follows a source's includes, in any branch of an #if, and notes in `stamps` each path that it tries.
 
-    `beside` is where the source's quoted names are looked for first, and `native` holds Warp's own headers, which come
-    before `folders`. A name is matched in every folder, so the exact order of the search does not matter. Raises
-    Uncacheable for a text whose includes cannot be known, or that reads the clock.
+    `defined` has the options' macros. `beside` is where the source's quoted names are looked for first, and `native`
+    holds Warp's own headers, which come before `folders`. A name is matched in every folder, so the exact order of the
+    search does not matter. Raises Uncacheable for a text whose includes cannot be known, or that reads the clock.
     """
     reached, stamps = Reached([], [], [source, defined]), {} if stamps is None else stamps
     pending = [("its options", defined, beside, False), ("its source", source, beside, False)]
@@ -55,7 +53,7 @@ def reachable(
             if not matches and not is_warps:
                 reached.lines.append(f"{name}: absent")
             if not is_warps:
-                stamps |= {path: _stamp(path) for path in (os.path.join(place, name) for place in places)}
+                stamps |= {path: status_of(path) for path in (os.path.join(place, name) for place in places)}
             for real, path in matches.items():
                 is_native = real.startswith(native + os.sep)
                 # Warp's own are identified together, and can lead to the user's only by way of an extra folder.
@@ -67,7 +65,7 @@ def reachable(
                 if not is_native:
                     reached.lines.append(f"{name}: {digest(content).partition(':')[2]}")
                     reached.paths.append(path)
-                    stamps.setdefault(path, _stamp(path))
+                    stamps.setdefault(path, status_of(path))
                     if b"once" in content.replace(b"\\\n", b""):
                         status = os.stat(path)
                         twins.setdefault(content, {})[path] = status.st_dev, status.st_ino
@@ -115,14 +113,6 @@ def _why_clang_may_read_more(text: bytes) -> str:
         if clangs.unknowable or {each[2:] for each in clangs.references} - {each[2:] for each in ours.references}:
             return "blanks after a backslash hide a directive"
     return ""
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_ctime_ns
 
 
 def _matches(name: str, folders: list[str]) -> dict[str, str]:

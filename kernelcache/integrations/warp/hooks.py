@@ -8,7 +8,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -22,12 +21,12 @@ from kernelcache.cache.client import client_of
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
-from kernelcache.headers.watch import FolderWatch
+from kernelcache.headers.disk import Statuses
+from kernelcache.headers.watch import Watch
 from kernelcache.integrations.common import Uncacheable, load_or_compile
 from kernelcache.integrations.registry import NotRecognised
 from kernelcache.integrations.seams import Seam, wrap_all
 from kernelcache.integrations.warp import comparing, keys, own_folder
-from kernelcache.integrations.warp.headers import Stamps
 
 ORIGIN = "warp"
 _LTO = ".lto"
@@ -77,7 +76,7 @@ def _build_cpu(original: Callable[..., Any], obj_path: Any, cpp_path: Any, *rest
 
 def _build_module(
     call: "functools.partial[Any]",
-    key_of: Callable[[dict[str, Any], Stamps], Key],
+    key_of: Callable[[dict[str, Any], Statuses], Key],
     comparable: Callable[[Entry], Mapping[str, Content] | None],
     source: str,
     output: str,
@@ -92,14 +91,13 @@ def _build_module(
         return key
 
     def build() -> Any:
-        with FolderWatch(map(os.path.dirname, before)) as watch:
+        with Watch(before) as watch:
             result = call.func(**given.arguments | overrides)
-            changed.append(watch.came_or_went(before))
+            changed.append(watch.changed(before, asked=before))
         return result
 
     def publish(claim: Claim, _: object) -> None:
-        after: Stamps = {}
-        if key_of(given.arguments, after) != first_key() or after != before or any(changed):
+        if key_of(given.arguments, {}) != first_key() or any(changed):
             raise Uncacheable("a header changed during its compile")
         claim.publish(Path(output))
 
@@ -107,7 +105,7 @@ def _build_module(
     given.apply_defaults()
     # Until a key has shown that they are safe.
     overrides = {name: False for name in given.arguments if name == "use_precompiled_headers"}
-    before: Stamps = {}
+    before: Statuses = {}
     changed: list[str | None] = []
     # The file is named wp_MODULE_HASH.
     name = re.sub(r"^wp_|_[0-9a-f]{7}$", "", Path(source).stem)

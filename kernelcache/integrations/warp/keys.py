@@ -13,10 +13,10 @@ from typing import Any
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.entries.key import Key, digest
 from kernelcache.headers import file_macros, inline_assembly, macros
+from kernelcache.headers.disk import Statuses
 from kernelcache.headers.lexer import definitions_in, words_in
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers
-from kernelcache.integrations.warp.headers import Stamps
 
 _IN_BOTH = {"optimization_level", "verify_fp", "fast_math", "fuse_fp", "use_precompiled_headers"}
 _CUDA_OPTIONS = _IN_BOTH | {"arch", "arch_suffix", "config", "lineinfo", "llvm_cuda"}
@@ -35,7 +35,7 @@ _INCLUDE_FLAG = re.compile(r"(?<!\S)-I\s*(\S+)")
 _UNKNOWN_INPUT = re.compile(r"^(@|-i|--include|-load|-dependency|-f(module|plugin|profile|time))|__DATE__|__TIME")
 
 
-def cuda_key(given: Mapping[str, Any], stamps: Stamps | None = None) -> Key:
+def cuda_key(given: Mapping[str, Any], stamps: Statuses | None = None) -> Key:
     """Makes the key for the arguments of `build_cuda`, and fills `stamps`. Raises Uncacheable."""
     if given.get("compile_time_trace") or "WARP_DUMP_LTOIR" in os.environ:
         raise Uncacheable("compile_time_trace or WARP_DUMP_LTOIR asks for files that only a compile writes")
@@ -54,7 +54,7 @@ def cuda_key(given: Mapping[str, Any], stamps: Stamps | None = None) -> Key:
     return Key(parts, target, _clang() if given.get("llvm_cuda") else _nvrtc())
 
 
-def cpu_key(given: Mapping[str, Any], stamps: Stamps | None = None) -> Key:
+def cpu_key(given: Mapping[str, Any], stamps: Statuses | None = None) -> Key:
     """Makes the key for the arguments of `build_cpu`, and fills `stamps`. Raises Uncacheable."""
     folders = _INCLUDE_FLAG.findall(given["extra_flags"]) + _include_folders(given)
     flags = _INCLUDE_FLAG.sub("", given["extra_flags"]).split()
