@@ -19,21 +19,22 @@ HEADER_NAME = re.compile(r'"[^"]*"|<[^>]*>')
 # An atomic group and no possessive repeat, which Debian 12's Python 3.11.2 matches wrongly.
 _GAP = rb"(?>(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*)"
 _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
+_RAW_QUOTE = rb'"(?<=R")(?:(?<!\wR")|(?<=\b[uUL]R")|(?<=\bu8R"))'
 # Comments and literals are matched only so that nothing inside them is. Each branch starts with a fixed
 # byte, which lets the search skip over everything else quickly. A literal that is never closed, as in
 # `#error can't`, ends with its line.
 _TOKEN = re.compile(
     rb"""/(?:/[^\n]*|\*.*?\*/)
-    | "(?<=R")(?:(?<!\wR")|(?<=\b[uUL]R")|(?<=\bu8R"))(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
+    | %(raw)s(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
     | "(?:\\.|[^"\\\n])*+"?
-    | '(?:(?<=[\w.]')(?P<digits>[0-9A-Fa-f])|)(?:\\.|[^'\\\n])*+'?
+    | '(?:(?<=[\w.]')(?P<digits>\w)|)(?:\\.|[^'\\\n])*+'?
     | \?(?P<trigraph>\?[=/])
     | H(?P<wrapper>AS_INCLUDE)\w*%(gap)s\(
     | \#%(gap)s(?P<directive>include_next|include|embed)\b%(gap)s(?P<included>%(name)s)?
     | _(?<!\w_)_(?:(?P<clock>DATE|TIME|TIMESTAMP)__\b
         | (?P<probe>has_include_next|has_include|has_embed)\b(?P<call>%(gap)s\(%(gap)s(?P<probed>%(name)s)?)?)
     """
-    % {b"gap": _GAP, b"name": _NAME},
+    % {b"gap": _GAP, b"name": _NAME, b"raw": _RAW_QUOTE},
     re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"\n[ \t\f\v]*#[ \t\f\v]*(include_next|include|import|embed|define|if|elif)\b[ \t\f\v]*(.*)")
@@ -49,10 +50,13 @@ _ASKS_IF_DEFINED = rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z"
 
 
 class GnuText(bytes):
-    """A text as gcc and clang read it, with its lines joined.
+    """A text as gcc and clang read it, with its lines joined."""
 
-    Their options decide whether there are raw strings, so a directive in one still counts.
-    """
+    def in_older_standards(self) -> list[bytes]:
+        """Spells it as it is read with no raw strings, no digit separators, or neither, where that may matter."""
+        texts = [self, re.sub(rb'%s(?=[^\s()\\"]{0,16}\()' % _RAW_QUOTE, b' "', self)]
+        texts += [re.sub(rb"'(?<=[\w.]')(?=\w.*/\*)", b" '", each) for each in texts]
+        return [each for each in dict.fromkeys(texts) if each != self]
 
 
 class Include(NamedTuple):
@@ -109,6 +113,9 @@ class Directives:
         # What follows each #if and #elif, and any other line with __has_include in it.
         self.conditions: list[str] = []
         code = _code(self.text, self.hazards)
+        if isinstance(text, GnuText):
+            # The options decide which standard holds, so what is a directive in any of them counts.
+            code = "\n".join([code, *(_code(each, []) for each in text.in_older_standards())])
         for word, rest in _DIRECTIVE.findall(f"\n{code}"):
             if word == "define":
                 if match := _DEFINITION.match(rest):

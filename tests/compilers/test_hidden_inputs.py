@@ -30,6 +30,7 @@ def alone(source, *options, name="kernel.cu"):
         (MACROS, "THEN(_, THEN(_, THEN(has, THEN(_, include))))(<opt.h>)"),
         (MACROS + '#define OPT(n) OPT_##n\n#define OPT_1 CAT(__has_inc, lude)("opt.h")\n', "OPT(1)"),
         (MACROS + COMPUTED, 'CAT(__has_, include)("opt.h")'),
+        (MACROS.replace("##", "%:%:") + COMPUTED, 'CAT(__has_, include)("opt.h")'),
         ("#include <cuda_fp16.h>\n", 'CAT(__has_, include)("opt.h")'),
         ("#include <cuda_fp16.h>\n", 'CAT(TH, ERE)("opt.h")'),
         ("#include <cuda_fp16.h>\n", "THERE(<opt.h>)"),

@@ -301,7 +301,10 @@ class TestHeaders:
         (tmp_path / added).write_text("int added;")
         assert reach(source) != before
 
-    @pytest.mark.parametrize("text", ["#include NAME", "const char *when = __TIME__;", "#include_next <mine.h>"])
+    @pytest.mark.parametrize(
+        "text",
+        ["#include NAME", "auto when = __TIME__;", "#include_next <mine.h>", '#import "v.h"', '#inc\\ \nlude "v.h"'],
+    )
     def test_one_whose_inputs_cannot_be_known_is_a_bypass_that_names_it(self, reach, tmp_path, text):
         (tmp_path / "extra/mine.h").write_text(text)
         with pytest.raises(Uncacheable, match=r"in mine\.h"):

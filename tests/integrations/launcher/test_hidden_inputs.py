@@ -169,10 +169,17 @@ def test_other_files_that_a_build_writes_beside_it_do_not_stop_a_compile_from_be
 
 @pytest.mark.parametrize(
     "condition",
-    ['CAT(__has_, include)("opt.h")', 'CAT(TH, ERE)("opt.h")', 'APPLY(THERE, "opt.h")', "THERE(<stem.h>)"],
+    [
+        'CAT(__has_, include)("opt.h")',
+        'CAT(TH, ERE)("opt.h")',
+        'APPLY(THERE, "opt.h")',
+        "THERE(<stem.h>)",
+        "THERE(NAME)",
+    ],
 )
 def test_a_question_that_macros_put_together_gets_todays_answer(tmp_path, condition):
     macros = "#define CAT(a, b) a##b\n#define THERE(x) __has_include(x)\n#define APPLY(f, x) f(x)\n#define stem opt\n"
+    macros += "#define NAME <stem.h>\n"
     project = Project(tmp_path / "project", {"a.c": macros + ASKING.format(condition)})
     project.build("gcc", "-I.", "-c", "a.c")
     assert b"it is missing" in project.read("a.o")

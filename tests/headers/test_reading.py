@@ -1,0 +1,104 @@
+"""The lexer and the __has_include solver, held against what gcc and NVRTC make of the same text."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kernelcache.compilers.nvrtc import library, toolchain
+from kernelcache.errors import CompileError, Unknowable
+from kernelcache.headers import lexer
+from kernelcache.headers.probes import find_probes
+
+INCLUDE = '#include "v.h"\n'
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("v.h").write_text("#error it is there\n")
+
+
+def gcc_says(text, *options):
+    words = ["gcc", "-xc++", *options, "-I.", "-fsyntax-only", "-"]
+    return subprocess.run(words, input=text, capture_output=True, text=True, check=False).stderr
+
+
+def nvrtc_says(text):
+    try:
+        library.compile_program(toolchain.find(None).path, library.Input(text.encode(), ("-I.", "-arch=sm_90")))
+    except CompileError as error:
+        return error.log
+    return ""
+
+
+SPELLINGS = {
+    "form feeds": '#\finclude\v"v.h"\n',
+    "a digraph over two lines": '%\\\n:include "v.h"\n',
+    "blanks after a backslash": '#inc\\ \nlude "v.h"\n',
+    "the same in a comment": f"// a\\ \f\n{INCLUDE}",
+    "two backslashes": f"// a\\\\\n\n{INCLUDE}",
+    "in a comment": f"/*\n{INCLUDE}*/\n",
+    "after a comment": f"/*\n*/ {INCLUDE}",
+    "a lone quote": f"#if 0\ncan't a/*.h\n#endif\n{INCLUDE}/* */\n",
+    "a lone quote between hex digits": f"#if 0\n#error we'd a/*.h\n#endif\n{INCLUDE}/* */\n",
+    "a lone double quote": f'#if 0\nsay " a/*.h\n#endif\n{INCLUDE}/* */\n',
+    "a literal after a word": f"#define Q case'a': /*\n{INCLUDE}*/\n",
+    "a literal after a digit": f"#define Q u8'a' /*\n{INCLUDE}*/\n",
+    "digit separators": f"#define Q 1'000'0 + 0xa'b /* '\n{INCLUDE}// */\n",
+    "a string after a separator": f"#define Q 0xa'b, \"'/*\"\n{INCLUDE}// */\n",
+    "a raw string with a comment's start": f'#define Q u8R"x(")/*)x"\n{INCLUDE}// */\n',
+    "a word that ends as a raw string begins": f'#define A COLOUR"("\n{INCLUDE}#define B ")"\n',
+}
+
+
+@pytest.mark.parametrize("way", SPELLINGS)
+def test_an_include_is_found_exactly_where_the_compiler_finds_it(way):
+    text = SPELLINGS[way]
+    plain, gnu = text.encode(), lexer.gnu_text(text.encode())
+    by_nvrtc, by_gcc = "it is there" in nvrtc_says(text), "it is there" in gcc_says(text)
+    assert bool(lexer.directives_of(plain).includes) == bool(lexer.scan(plain).references) == by_nvrtc
+    assert bool(lexer.directives_of(gnu).includes) == by_gcc
+    assert lexer.includes_anywhere(gnu)[0] or not by_gcc
+
+
+@pytest.mark.parametrize("start", ['R"(" /**/', "1'0 /* '"])
+def test_a_directive_that_only_an_older_standard_has_counts_for_gcc(start):
+    text = f'#define A {start}\n#/**/include "v.h"\n#define B ")" // */\n'
+    assert "it is there" in gcc_says(text, "-xc", "-std=c11")
+    assert "it is there" not in gcc_says(text)
+    assert lexer.directives_of(lexer.gnu_text(text.encode())).includes == [("v.h", True)]
+    assert lexer.directives_of(text.encode()).includes == []
+
+
+WRAPPER = "#define HAS(x) __has_include(x)\n"
+THEN = "\n#error it is there\n#endif\n"
+# Each has the name that is asked for, or None if it cannot be known.
+QUESTIONS = {
+    "two slashes": (f"#if __has_include(<.//v.h>){THEN}", ".//v.h"),
+    "an alias of a wrapper": (f"{WRAPPER}#define ALIAS HAS\n#if ALIAS(<v.h>){THEN}", "v.h"),
+    "a named list of arguments": (f"#define HAS(x...) __has_include(x)\n#if HAS(<v.h>){THEN}", "v.h"),
+    "a name behind two macros": (f'#define A B\n#define B "v.h"\n#if __has_include(A){THEN}', "v.h"),
+    "a direct name, which is not expanded": (f"#define v w\n#if __has_include(<v.h>){THEN}", "v.h"),
+    "outside an #if": ('static_assert(!__has_include("v.h"), "it is there");', "v.h"),
+    "a wrapper outside an #if": (f'{WRAPPER}static_assert(!HAS("v.h"), "it is there");', "v.h"),
+    "beside a string that names it": (f'#if __has_include("v.h"){THEN}auto s = "__has_include";', "v.h"),
+    "a macro in a macro's name": (f"#define NAME <stem.h>\n#define stem v\n#if __has_include(NAME){THEN}", None),
+    "a call in the name": (f"{WRAPPER}#define F(x) x\n#if HAS(<F(v).h>){THEN}", None),
+    "a later argument": (f'#define HAS(a, ...) __has_include(__VA_ARGS__)\n#if HAS("no.h", "v.h"){THEN}', None),
+    "pasted by a digraph": (f'#define CAT(a, b) a%:%:b\n#if CAT(__has_, include)("v.h"){THEN}', None),
+}
+
+
+@pytest.mark.parametrize("way", QUESTIONS)
+def test_a_question_that_the_compilers_answer_is_found_or_refused(way):
+    text, name = QUESTIONS[way]
+    assert "it is there" in gcc_says(text)
+    assert "it is there" in nvrtc_says(text)
+    for read in (text.encode(), lexer.gnu_text(text.encode())):
+        files = {0: lexer.directives_of(read)}
+        if name:
+            assert {each.header.name for each in find_probes(files, follows_names=True).asked} == {name}
+        else:
+            with pytest.raises(Unknowable, match=r"macro makes up|paste"):
+                find_probes(files, follows_names=True)
