@@ -23,9 +23,11 @@ class Freezer:
         self.options = options
         self.folder = folder
         places = [_real_folder(path) for path in options.include_dirs if os.path.isdir(path)]
+        # Each include folder, and the installed tree that it lies in.
         self.search = {place: installed.tree_of(place) for place in places}
         self.tree_names: dict[Tree, str] = {}
         self.reaches_a_tree = False
+        # These three are as in a Program.
         self.include_path: tuple[tuple[str, str], ...] = ()
         self.headers: dict[str, bytes] = {}
         self.links: dict[str, tuple[str, str]] = {}

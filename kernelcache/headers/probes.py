@@ -37,10 +37,7 @@ def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False)
     With `follows_names`, a macro that is defined as a header's whole name may stand for it.
     """
     askers = _askers(files)
-    reached = reach_of_conditions(files.values())
-    for name in sorted(askers - {_OF_OLD_GCC}) if reached.pastes else ():
-        if is_pasted_from(name, reached.words):
-            raise Unknowable(f"an #if may paste together {name}")
+    _refuse_pasted(askers - {_OF_OLD_GCC}, files)
     macros = [macro for each in files.values() for macro in each.macros]
     replaced = {macro.name for macro in macros if macro.parameters is None and macro.body != macro.name}
     use, asked, uses_next = _use_of(askers), [], False
@@ -60,6 +57,13 @@ def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False)
                     raise Unknowable(f"a macro makes up the name in {match[0].strip()}")
                 asked.append(Probe(asker, include_of(name)))
     return Probes(asked, uses_next)
+
+
+def _refuse_pasted(askers: set[str], files: Mapping[int, Directives]) -> None:
+    reached = reach_of_conditions(files.values())
+    for name in sorted(askers):
+        if reached.pastes and is_pasted_from(name, reached.words):
+            raise Unknowable(f"an #if may paste together {name}")
 
 
 def _mentioning(words: set[str], files: Mapping[int, Directives]) -> dict[int, Directives]:

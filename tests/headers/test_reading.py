@@ -56,15 +56,16 @@ SPELLINGS = {
 def test_an_include_is_found_exactly_where_the_compiler_finds_it(way):
     text = SPELLINGS[way]
     plain, gnu = text.encode(), lexer.gnu_text(text.encode())
-    by_nvrtc, by_gcc = "it is there" in nvrtc_says(text), "it is there" in gcc_says(text)
+    by_nvrtc = "it is there" in nvrtc_says(text)
+    by_gcc = "it is there" in gcc_says(text) + gcc_says(text, "-xc", "-std=c11")
     assert bool(lexer.directives_of(plain).includes) == bool(lexer.scan(plain).references) == by_nvrtc
     assert bool(lexer.directives_of(gnu).includes) == by_gcc
     assert lexer.includes_anywhere(gnu)[0] or not by_gcc
 
 
-@pytest.mark.parametrize("start", ['R"(" /**/', "1'0 /* '"])
+@pytest.mark.parametrize("start", ['#define R\nconst char* a = R"(";', "#define A 1'0 /* '"])
 def test_a_directive_that_only_an_older_standard_has_counts_for_gcc(start):
-    text = f'#define A {start}\n#/**/include "v.h"\n#define B ")" // */\n'
+    text = f'{start}\n#/**/include "v.h"\n#define B ")" // */\n'
     assert "it is there" in gcc_says(text, "-xc", "-std=c11")
     assert "it is there" not in gcc_says(text)
     assert lexer.directives_of(lexer.gnu_text(text.encode())).includes == [("v.h", True)]
