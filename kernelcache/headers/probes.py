@@ -54,7 +54,7 @@ def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False)
                 # On its way through a macro, a name in angle brackets is expanded like any other text.
                 words = set() if is_direct or name.startswith('"') else set(re.findall(r"\w+|\(", name))
                 if not HEADER_NAME.fullmatch(name) or words & replaced or words & {"(", *parameters}:
-                    raise Unknowable(f"a macro makes up the name in {match[0].strip()}")
+                    raise Unknowable(f"a header's name is computed in {text.strip()[:100]}")
                 asked.append(Probe(asker, include_of(name)))
     return Probes(asked, uses_next)
 

@@ -101,5 +101,5 @@ def test_a_question_that_the_compilers_answer_is_found_or_refused(way):
         if name:
             assert {each.header.name for each in find_probes(files, follows_names=True).asked} == {name}
         else:
-            with pytest.raises(Unknowable, match=r"macro makes up|paste"):
+            with pytest.raises(Unknowable, match=r"computed|paste"):
                 find_probes(files, follows_names=True)
