@@ -2,6 +2,7 @@
 
 import json
 import logging
+import subprocess
 import sys
 import textwrap
 
@@ -53,6 +54,15 @@ def test_the_commands_hide_them_and_the_store_keeps_them(folder, cli, tmp_path):
     assert "-DHF_TOKEN=*** -> -DHF_TOKEN=***" in why
     assert "#define DB_PASSWORD ***" in why
     assert kc.Cache().get(NEW.key) == NEW
+
+
+def test_no_word_of_a_secret_with_spaces_is_shown_among_a_compilers_implied_options(folder, cli, tmp_path):
+    (tmp_path / "a.c").write_text("int a;")
+    command = ["gcc", '-DPASSPHRASE="correct horse battery"', "-c", "a.c"]
+    subprocess.run([sys.executable, "-m", "kernelcache.integrations.launcher", *command], cwd=tmp_path, check=True)
+    shown = json.dumps(cli("show", "a.c", "--json"))
+    assert "implied options" in shown
+    assert not any(word in shown for word in ("correct", "horse", "battery"))
 
 
 def test_the_log_and_a_strict_miss_hide_them(folder, caplog):

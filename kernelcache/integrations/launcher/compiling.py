@@ -10,7 +10,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.claim import Claim
@@ -46,6 +46,7 @@ _MANIFEST_PARTS = {"manifest": "2"}
 _SPELLINGS = "paths.json"
 # A source up to this size is stored with its object, so that a later miss can show the lines that have changed.
 _KEPT_SOURCE, _MAX_KEPT_SOURCE = "source", 256_000
+_QUOTING = "\\\"'"
 # Not within a longer path. The escape that sets a colour may come before it.
 _START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
@@ -72,12 +73,7 @@ class Compile:
         self._parts = self._parts_of(source)
         is_kept = len(source) <= _MAX_KEPT_SOURCE and self._name.endswith(SOURCE_ENDINGS)
         self._kept_source = {_KEPT_SOURCE + os.path.splitext(self._name)[1]: source} if is_kept else {}
-        words = (word for line in self._toolchain.commands for word in line.split()[1:])
-        self._details = {
-            "implied options": encodable(
-                "\n".join(dict.fromkeys(word for word in words if word not in command.options))
-            )
-        }
+        self._details = {"implied options": _implied_options(self._toolchain.commands, command.options)}
         self._manifest: Manifest | None = None
         self._found: Entry | None = None
 
@@ -307,6 +303,15 @@ def _print(stdout: bytes, stderr: bytes) -> None:
 
 def _digest_of(texts: dict[str, str]) -> str:
     return digest(os.fsencode("\0".join(map("\0".join, texts.items()))))
+
+
+def _implied_options(commands: list[str], given: Sequence[str]) -> str:
+    """Lists the words that the compiler adds to its commands."""
+    # The later words of a given value would stand here without the name that shows it to be a secret.
+    later = {word.strip(_QUOTING) for option in given for word in option.split()[1:]}
+    words = (word for line in commands for word in line.split()[1:])
+    implied = (word for word in words if word not in given and word.strip(_QUOTING) not in later)
+    return encodable("\n".join(dict.fromkeys(implied)))
 
 
 def _lines(texts: dict[str, str]) -> str:
