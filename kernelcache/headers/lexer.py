@@ -14,18 +14,20 @@ from typing import NamedTuple
 
 CLOCKS = ("__DATE__", "__TIME__", "__TIMESTAMP__")
 HEADER_TESTS = ("__has_include", "__has_include_next", "__has_embed")
+UNCLEAR_RAW_STRING = "a raw string whose start or end is unclear"
 HEADER_NAME = re.compile(r'"[^"]*"|<[^>]*>')
 
 # An atomic group and no possessive repeat, which Debian 12's Python 3.11.2 matches wrongly.
 _GAP = rb"(?>(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*)"
 _NAME = rb'(?:"[^"\n]*"|<[^>\n]*>)'
 _RAW_QUOTE = rb'"(?<=R")(?:(?<!\wR")|(?<=\b[uUL]R")|(?<=\bu8R"))'
+_FENCE = rb'[^\s()\\"]{0,16}'
 # Comments and literals are matched only so that nothing inside them is. Each branch starts with a fixed
 # byte, which lets the search skip over everything else quickly. A literal that is never closed, as in
 # `#error can't`, ends with its line.
 _TOKEN = re.compile(
     rb"""/(?:/[^\n]*|\*.*?\*/)
-    | %(raw)s(?P<fence>[^\s()\\"]{0,16})\(.*?\)(?P=fence)"
+    | %(raw)s(?P<fence>%(fence)s)\(.*?\)(?P=fence)"
     | "(?:\\.|[^"\\\n])*+"?
     | '(?:(?<=[\w.]')(?P<digits>\w)|)(?:\\.|[^'\\\n])*+'?
     | \?(?P<trigraph>\?[=/])
@@ -34,7 +36,7 @@ _TOKEN = re.compile(
     | _(?<!\w_)_(?:(?P<clock>DATE|TIME|TIMESTAMP)__\b
         | (?P<probe>has_include_next|has_include|has_embed)\b(?P<call>%(gap)s\(%(gap)s(?P<probed>%(name)s)?)?)
     """
-    % {b"gap": _GAP, b"name": _NAME, b"raw": _RAW_QUOTE},
+    % {b"gap": _GAP, b"name": _NAME, b"raw": _RAW_QUOTE, b"fence": _FENCE},
     re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"\n[ \t\f\v]*#[ \t\f\v]*(include_next|include|import|embed|define|if|elif)\b[ \t\f\v]*(.*)")
@@ -46,6 +48,8 @@ _INCLUDE = rb"#%s(?:include(?:_next)?|import|embed)\b%s(?:(%s)|\w)" % (_GAP, _GA
 _LINE = rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"'
 _START_OF_A_NUMBER = rb"(?<!\w)[0-9][\w.]*\Z"
 _REST_OF_A_NUMBER = rb"(?:'\w[\w.]*)+"
+# The R belongs to the literal, number or name before it, as in 'a'R"(, and an ordinary string follows.
+_GLUED_PREFIX = rb"""(?:['".$\x80-\xff]|(?<!\w)[0-9][\w.]*[eEpP][+-])(?:u8|[uUL])?R\Z"""
 _ASKS_IF_DEFINED = rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z"
 
 
@@ -54,7 +58,7 @@ class GnuText(bytes):
 
     def in_older_standards(self) -> list[bytes]:
         """Spells it as it is read with no raw strings, no digit separators, or neither, where that may matter."""
-        texts = [self, re.sub(rb'%s(?=[^\s()\\"]{0,16}\()' % _RAW_QUOTE, b' "', self)]
+        texts = [self, re.sub(rb"%s(?=%s\()" % (_RAW_QUOTE, _FENCE), b' "', self)]
         texts += [re.sub(rb"'(?<=[\w.]')(?=\w.*/\*)", b" '", each) for each in texts]
         return [each for each in dict.fromkeys(texts) if each != self]
 
@@ -103,7 +107,7 @@ class Directives:
         # With its lines joined.
         self.text = _joined(text)
         # What it has that a list of headers cannot cover: a clock, "#import", "a trigraph" and the like.
-        self.hazards: list[str] = []
+        self.hazards = [UNCLEAR_RAW_STRING] if joining_ends_a_raw_string(text, self.text) else []
         self.includes: list[Include] = []
         # The names in #include_next.
         self.next_names: list[str] = []
@@ -164,6 +168,14 @@ def gnu_text(data: bytes) -> GnuText:
     return GnuText(_without_digraphs(re.sub(rb"\\[ \t\f\v]*\n", b"", data) if b"\\" in data else data))
 
 
+def joining_ends_a_raw_string(text: bytes, joined: bytes) -> bool:
+    """Whether joining a text's lines may have made the end of a raw string. In one, a compiler joins no lines."""
+    if len(text) == len(joined) or b'R"' not in joined:
+        return False
+    ends = {b')%s"' % fence for fence in re.findall(rb"%s(%s)\(" % (_RAW_QUOTE, _FENCE), joined)}
+    return any(joined.count(end) > text.count(end) for end in ends)
+
+
 def code_of(text: bytes) -> str:
     """Returns a text with its lines joined, and without its comments."""
     return _code(_joined(text), [])
@@ -203,11 +215,12 @@ def definitions_in(options: list[str]) -> bytes:
 def scan(text: bytes) -> Scan:
     """Finds the files that a text names in an #include or a __has_include, and where it does."""
     joined, joints = _joined(text), list(accumulate(map(len, text.split(b"\\\n")[:-1])))
-    references, unknowable = [], ""
+    references = []
+    unknowable = f"it uses {UNCLEAR_RAW_STRING}" if joining_ends_a_raw_string(text, joined) else ""
     # Includes tend to come first, so most of a long file need not be gone through.
     last = max(map(joined.rfind, (b"include", b"HAS_INCLUDE", b"embed", b"__DATE", b"__TIME")))
     for token in takewhile(lambda token: token.start() <= last, _tokens(joined)):
-        if token.lastgroup in (None, "fence", "digits"):
+        if token.lastgroup in (None, "digits") or (token.lastgroup == "fence" and not _hazard_of(token)):
             continue
         word = (token["directive"] or token["probe"] or b"").decode()
         group = "included" if token["directive"] else "probed"
@@ -257,6 +270,9 @@ def _tokens(joined: bytes) -> Iterator[re.Match[bytes]]:
 
 
 def _hazard_of(token: re.Match[bytes]) -> str:
+    if token.lastgroup == "fence":
+        is_glued = re.search(_GLUED_PREFIX, token.string[max(token.start() - 200, 0) : token.start()])
+        return UNCLEAR_RAW_STRING if is_glued else ""
     if token["clock"]:
         return token[0].decode()
     if token["probe"] == b"has_embed" and token["call"]:
@@ -273,6 +289,7 @@ def _code(joined: bytes, hazards: list[str]) -> str:
                 continue
             plain = b" "
         elif token.lastgroup == "fence":
+            hazards += filter(None, [_hazard_of(token)])
             plain = token[0] if isinstance(joined, GnuText) else b'""'
         elif token["directive"]:
             plain = b"#%s %s" % (token["directive"], token["included"] or b"")

@@ -9,6 +9,7 @@ from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.errors import CompileError, Unknowable
 from kernelcache.headers import lexer
 from kernelcache.headers.probes import find_probes
+from kernelcache.integrations.launcher.survey import read_repeatable
 
 INCLUDE = '#include "v.h"\n'
 
@@ -70,6 +71,26 @@ def test_a_directive_that_only_an_older_standard_has_counts_for_gcc(start):
     assert "it is there" not in gcc_says(text)
     assert lexer.directives_of(lexer.gnu_text(text.encode())).includes == [("v.h", True)]
     assert lexer.directives_of(text.encode()).includes == []
+
+
+GLUED = ["'a'R", "'a'LR", '"a"R', 'R"(a)"R', "1.R", "1e+R", "1e-u8R"]
+
+
+@pytest.mark.parametrize("start", [*(f'{each}"("' for each in GLUED), 'R"x(a)\\\nx" /* )x"'])
+def test_a_raw_string_that_hides_a_directive_only_from_the_lexer_is_refused(start):
+    text = f'#define A {start}\n{INCLUDE}#define B ")" // */\n'
+    assert "it is there" in nvrtc_says(text)
+    assert lexer.UNCLEAR_RAW_STRING in lexer.scan(text.encode()).unknowable
+    assert lexer.UNCLEAR_RAW_STRING in lexer.directives_of(text.encode()).hazards
+    with pytest.raises(Unknowable, match="raw string"):
+        read_repeatable(text.encode(), "it")
+
+
+def test_ordinary_raw_strings_are_not_refused():
+    text = f'auto a = f(R"(a\\\nb)", code+R"x(")x", "a" R"(b)", u8R"(c)");\n{INCLUDE}'.encode()
+    assert not lexer.scan(text).unknowable
+    assert not lexer.directives_of(text).hazards
+    assert read_repeatable(text, "it").includes
 
 
 WRAPPER = "#define HAS(x) __has_include(x)\n"

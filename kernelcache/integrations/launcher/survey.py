@@ -14,7 +14,16 @@ from itertools import product
 from kernelcache.errors import Unknowable
 from kernelcache.headers.computed_names import computed_names
 from kernelcache.headers.disk import Disk, Inode
-from kernelcache.headers.lexer import CLOCKS, Directives, Include, code_of, gnu_text, includes_anywhere
+from kernelcache.headers.lexer import (
+    CLOCKS,
+    UNCLEAR_RAW_STRING,
+    Directives,
+    Include,
+    code_of,
+    gnu_text,
+    includes_anywhere,
+    joining_ends_a_raw_string,
+)
 from kernelcache.headers.probes import find_probes
 from kernelcache.integrations.launcher.manifest import ABSENT, Manifest, content_at, kind_at
 from kernelcache.integrations.launcher.places import SOURCE, Places
@@ -29,9 +38,11 @@ _ASSEMBLER_INCLUDE = re.compile(r'\.incbin\b|\.include(?:\s|\\t)*\\?"')
 def read_repeatable(content: bytes, label: str) -> Directives:
     """Reads a file's directives. Raises Unknowable if it has a clock, #import, or assembly that reads a file."""
     file = Directives(gnu_text(content))
+    if joining_ends_a_raw_string(content, file.text):
+        raise Unknowable(f"{label} uses {UNCLEAR_RAW_STRING}")
     for hazard in file.hazards:
         # #import skips the copies of any header.
-        if hazard in (*CLOCKS, "#import"):
+        if hazard in (*CLOCKS, "#import", UNCLEAR_RAW_STRING):
             raise Unknowable(f"{label} uses {hazard}")
     if b".inc" in file.text and _ASSEMBLER_INCLUDE.search(code_of(file.text)):
         raise Unknowable(f"{label} has the assembler read a file")
