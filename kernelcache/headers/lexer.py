@@ -56,9 +56,14 @@ _ASKS_IF_DEFINED = rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z"
 class GnuText(bytes):
     """A text as gcc and clang read it, with its lines joined."""
 
-    def in_older_standards(self) -> list[bytes]:
-        """Spells it as it is read with no raw strings, no digit separators, or neither, where that may matter."""
-        texts = [self, re.sub(rb"%s(?=%s\()" % (_RAW_QUOTE, _FENCE), b' "', self)]
+    def as_clang_reads_it(self) -> bytes:
+        """For clang no comment starts in a #warning, as in `#warning remove a/*.h`."""
+        return re.sub(rb"(#[ \t]*warning\b).*/\*.*", rb"\1", self)
+
+    def other_readings(self) -> list[bytes]:
+        """Spells it as clang reads it, and with no raw strings, no digit separators, or neither, where that matters."""
+        texts = [self, self.as_clang_reads_it()]
+        texts += [re.sub(rb"%s(?=%s\()" % (_RAW_QUOTE, _FENCE), b' "', each) for each in texts]
         texts += [re.sub(rb"'(?<=[\w.]')(?=\w.*/\*)", b" '", each) for each in texts]
         return [each for each in dict.fromkeys(texts) if each != self]
 
@@ -118,8 +123,8 @@ class Directives:
         self.conditions: list[str] = []
         code = _code(self.text, self.hazards)
         if isinstance(text, GnuText):
-            # The options decide which standard holds, so what is a directive in any of them counts.
-            code = "\n".join([code, *(_code(each, []) for each in text.in_older_standards())])
+            # The command decides which reading holds, so what any of them has counts.
+            code = "\n".join([code, *(_code(each, self.hazards) for each in text.other_readings())])
         for word, rest in _DIRECTIVE.findall(f"\n{code}"):
             if word == "define":
                 if match := _DEFINITION.match(rest):

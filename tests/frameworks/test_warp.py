@@ -303,7 +303,14 @@ class TestHeaders:
 
     @pytest.mark.parametrize(
         "text",
-        ["#include NAME", "auto when = __TIME__;", "#include_next <mine.h>", '#import "v.h"', '#inc\\ \nlude "v.h"'],
+        [
+            "#include NAME",
+            "auto when = __TIME__;",
+            "#include_next <mine.h>",
+            '#import "v.h"',
+            '#inc\\ \nlude "v.h"',
+            '#warning a/*.h\n#include "v.h"\n// */',
+        ],
     )
     def test_one_whose_inputs_cannot_be_known_is_a_bypass_that_names_it(self, reach, tmp_path, text):
         (tmp_path / "extra/mine.h").write_text(text)

@@ -73,6 +73,13 @@ def test_a_directive_that_only_an_older_standard_has_counts_for_gcc(start):
     assert lexer.directives_of(text.encode()).includes == []
 
 
+def test_what_follows_a_warning_counts_as_clang_reads_it():
+    text = '#warning remove a/*.h\n#if __has_include("v.h")\n#endif\nauto when = __DATE__;\n/* */\n'
+    file = lexer.directives_of(lexer.gnu_text(text.encode()))
+    assert [each.header.name for each in find_probes({0: file}).asked] == ["v.h"]
+    assert file.hazards == ["__DATE__"]
+
+
 GLUED = ["'a'R", "'a'LR", '"a"R', 'R"(a)"R', "1.R", "1e+R", "1e-u8R"]
 
 

@@ -105,13 +105,13 @@ def _digest_of_files(folder: str, stamps: tuple[tuple[str, int, int, int], ...])
 
 
 def _why_clang_may_read_more(text: bytes) -> str:
-    """`scan` reads as NVRTC does, which has no #import, and joins no lines at a backslash that blanks follow."""
+    """`scan` reads as NVRTC does, which has no #import, and reads blanks after a backslash and #warning otherwise."""
     if b"import" in text and "#import" in lexer.directives_of(text).hazards:
         return "it uses #import"
-    if re.search(rb"\\[ \t\f\v]+\n", text):
-        ours, clangs = lexer.scan(text), lexer.scan(bytes(lexer.gnu_text(text)))
+    if re.search(rb"\\[ \t\f\v]+\n", text) or re.search(rb"#[ \t]*warning\b.*/\*", text):
+        ours, clangs = lexer.scan(text), lexer.scan(bytes(lexer.gnu_text(text).as_clang_reads_it()))
         if clangs.unknowable or {each[2:] for each in clangs.references} - {each[2:] for each in ours.references}:
-            return "blanks after a backslash hide a directive"
+            return "blanks after a backslash, or a /* in a #warning, hide a directive"
     return ""
 
 
