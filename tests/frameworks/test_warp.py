@@ -350,3 +350,15 @@ def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(tmp_path):
 def test_cpu_flags_that_read_something_else_are_a_bypass(flags):
     with pytest.raises(Uncacheable, match="cpu_compiler_flags has"):
         keys.cpu_key({"extra_flags": flags})
+
+
+def test_a_header_keeps_the_status_that_it_had_before_its_first_read(tmp_path, monkeypatch):
+    def edit_after_the_read(content):
+        header.write_text("int edited;")
+        return digest(content)
+
+    header, stamps, digest = tmp_path / "mine.h", {}, headers.digest
+    header.write_text("int a;")
+    monkeypatch.setattr(headers, "digest", edit_after_the_read)
+    headers.reachable(b'#include "mine.h"\n' * 2, str(tmp_path), str(tmp_path / "native"), [], stamps=stamps)
+    assert stamps[str(header)].size == len("int a;")

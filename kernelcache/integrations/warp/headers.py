@@ -53,7 +53,9 @@ def reachable(
             if not matches and not is_warps:
                 reached.lines.append(f"{name}: absent")
             if not is_warps:
-                stamps |= {path: status_of(path) for path in (os.path.join(place, name) for place in places)}
+                # The first status of a path stays, since only that one is from before every read of it.
+                for path in (os.path.join(place, name) for place in places):
+                    stamps.setdefault(path, status_of(path))
             for real, path in matches.items():
                 is_native = real.startswith(native + os.sep)
                 # Warp's own are identified together, and can lead to the user's only by way of an extra folder.
