@@ -62,10 +62,10 @@ class GnuText(bytes):
 
     def other_readings(self) -> list[bytes]:
         """Spells it as clang reads it, and with no raw strings, no digit separators, or neither, where that matters."""
-        texts = [self, self.as_clang_reads_it()]
-        texts += [re.sub(rb"%s(?=%s\()" % (_RAW_QUOTE, _FENCE), b' "', each) for each in texts]
-        texts += [re.sub(rb"'(?<=[\w.]')(?=\w.*/\*)", b" '", each) for each in texts]
-        return [each for each in dict.fromkeys(texts) if each != self]
+        texts = [self, self.as_clang_reads_it()] if self.find(b"warning") >= 0 else [self]
+        texts += [re.sub(rb"%s(?=%s\()" % (_RAW_QUOTE, _FENCE), b' "', each) for each in texts if b'R"' in each]
+        texts += [re.sub(rb"'(?<=[\w.]')(?=\w.*/\*)", b" '", each) for each in texts if b"'" in each]
+        return [*dict.fromkeys(each for each in texts if each != self)]
 
 
 class Include(NamedTuple):
@@ -191,6 +191,7 @@ def words_in(code: str) -> set[str]:
     return set(_WORD.findall(code)) - {""}
 
 
+@lru_cache(maxsize=8192)
 def include_of(spelled: str) -> Include:
     """Takes a name with its quotes or angle brackets."""
     return Include(spelled[1:-1], spelled.startswith('"'))
@@ -289,18 +290,21 @@ def _code(joined: bytes, hazards: list[str]) -> str:
     """Drops the comments and, for NVRTC, what raw strings hold. It adds the hazards that it passes to `hazards`."""
     pieces, position = list[bytes](), 0
     for token in _tokens(joined):
-        if token.lastgroup in (None, "digits"):
-            if not token[0].startswith(b"/"):
+        kind, spelled = token.lastgroup, token[0]
+        if kind is None or kind == "digits":
+            if spelled[:1] != b"/":
                 continue
             plain = b" "
-        elif token.lastgroup == "fence":
+        elif kind == "included" and b"/*" not in spelled:
+            continue
+        elif kind == "fence":
             hazards += filter(None, [_hazard_of(token)])
-            plain = token[0] if isinstance(joined, GnuText) else b'""'
+            plain = spelled if isinstance(joined, GnuText) else b'""'
         elif token["directive"]:
             plain = b"#%s %s" % (token["directive"], token["included"] or b"")
         else:
             hazards += filter(None, [_hazard_of(token)])
-            plain = b"__%s(%s" % (token["probe"], token["probed"] or b"") if token["call"] else token[0]
+            plain = b"__%s(%s" % (token["probe"], token["probed"] or b"") if token["call"] else spelled
         pieces += joined[position : token.start()], plain
         position = token.end()
     return os.fsdecode(b"".join([*pieces, joined[position:]]))
