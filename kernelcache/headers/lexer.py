@@ -49,7 +49,7 @@ _LINE = rb'#[ \t]*(?:line[ \t]+)?[0-9]+[ \t]+"([^"\n]*)"'
 _START_OF_A_NUMBER = rb"(?<!\w)[0-9][\w.]*\Z"
 _REST_OF_A_NUMBER = rb"(?:'\w[\w.]*)+"
 # The R belongs to the literal, number or name before it, as in 'a'R"(, and an ordinary string follows.
-_GLUED_PREFIX = rb"""(?:['".$\x80-\xff]|(?<!\w)[0-9][\w.]*[eEpP][+-])(?:u8|[uUL])?R\Z"""
+_GLUED_PREFIX = rb"""(?:['".$\x80-\xff]|(?<!\w)[0-9][\w.]*[eEpP][+-])(?:u8|[uUL])?R"""
 _ASKS_IF_DEFINED = rb"(?:defined|ifn?def|define|undef)[ \t(]*\Z"
 
 
@@ -225,6 +225,9 @@ def scan(text: bytes) -> Scan:
     unknowable = f"it uses {UNCLEAR_RAW_STRING}" if joining_ends_a_raw_string(text, joined) else ""
     # Includes tend to come first, so most of a long file need not be gone through.
     last = max(map(joined.rfind, (b"include", b"HAS_INCLUDE", b"embed", b"__DATE", b"__TIME")))
+    # An unclear raw string may hide anything, wherever it stands.
+    if b'R"' in joined and re.search(_GLUED_PREFIX + b'"', joined):
+        last = len(joined)
     for token in takewhile(lambda token: token.start() <= last, _tokens(joined)):
         if token.lastgroup in (None, "digits") or (token.lastgroup == "fence" and not _hazard_of(token)):
             continue
@@ -277,7 +280,7 @@ def _tokens(joined: bytes) -> Iterator[re.Match[bytes]]:
 
 def _hazard_of(token: re.Match[bytes]) -> str:
     if token.lastgroup == "fence":
-        is_glued = re.search(_GLUED_PREFIX, token.string[max(token.start() - 200, 0) : token.start()])
+        is_glued = re.search(_GLUED_PREFIX + rb"\Z", token.string[max(token.start() - 200, 0) : token.start()])
         return UNCLEAR_RAW_STRING if is_glued else ""
     if token["clock"]:
         return token[0].decode()

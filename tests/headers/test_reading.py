@@ -93,6 +93,12 @@ def test_a_raw_string_that_hides_a_directive_only_from_the_lexer_is_refused(star
         read_repeatable(text.encode(), "it")
 
 
+def test_an_unclear_raw_string_is_refused_after_the_last_include_too():
+    assert (
+        lexer.UNCLEAR_RAW_STRING in lexer.scan(b"""#define A 'a'R"("\nauto a = CAT(__DA, TE__);\n// )" """).unknowable
+    )
+
+
 def test_ordinary_raw_strings_are_not_refused():
     text = f'auto a = f(R"(a\\\nb)", code+R"x(")x", "a" R"(b)", u8R"(c)");\n{INCLUDE}'.encode()
     assert not lexer.scan(text).unknowable
