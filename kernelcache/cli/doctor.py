@@ -56,7 +56,7 @@ def doctor(as_json: bool) -> None:
         problems.append(str(fault))
     remotes, migrations = {}, []
     if cause := store_in(folder).unmoved_because:
-        migrations.append(f"the entries of kernelcache 0.2 cannot be moved, so they are read where they are: {cause}.")
+        migrations.append(f"the entries of kernelcache 0.2 cannot be moved, and stay where they are: {cause}.")
     for address in filter(None, (folder.network, settings.remote)):
         try:
             remotes[str(address)] = _reach(address, settings)
