@@ -11,7 +11,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.storage import bundle, bundle_table
-from kernelcache.storage.local import partition
+from kernelcache.storage.local import store
 from kernelcache.workflows import latest_misses
 from tests.artifacts import entry, key, noise, write_bundle
 from tests.processes import ROOT
@@ -122,7 +122,7 @@ def test_a_miss_after_an_eviction_or_a_removal_says_so(folder, cli):
 
 def test_a_large_store_is_not_listed(folder, cli, monkeypatch):
     monkeypatch.setattr(latest_misses, "_LISTED_WHOLE", 10)
-    monkeypatch.setattr(partition, "_ANY_NEARBY", 5)
+    monkeypatch.setattr(store, "_ANY_NEARBY", 5)
     cache = kc.Cache()
     for each in (
         entry("gemm"),
@@ -131,8 +131,8 @@ def test_a_large_store_is_not_listed(folder, cli, monkeypatch):
         *map(entry, range(100, 200)),
     ):
         cache.insert(each)
-    decoded, decode = [], partition.decode_index
-    monkeypatch.setattr(partition, "decode_index", lambda *row: decoded.append(row) or decode(*row))
+    decoded, decode = [], store.decode_index
+    monkeypatch.setattr(store, "decode_index", lambda *row: decoded.append(row) or decode(*row))
     assert changed_parts(cli("why", "gemm", "--json")[0]) == {"toolchain"}
     assert cli("why", "-n", 1, "--json")[0]["name"] == "199"
     assert cli("why", key(50).id[:8], "--json")[0]["name"] == "50"
