@@ -87,27 +87,28 @@ def find_config() -> ConfigFile | None:
 
 
 def _config_in(folder: str) -> ConfigFile | None:
-    for names in _spellings_in(folder):
-        paths = (os.path.join(folder, name) for name in names)
-        found = [config for path in paths if os.access(path, os.F_OK) and (config := _read(path, is_named=False))]
-        found = [config for config in found if not config.is_foreign] or found[:1]
-        if found and os.path.basename(found[0].path).lower() not in (_OWN_NAME, _PROJECT_NAME):
-            return found[0]._replace(values=(), fault=f"its name is misspelt; rename it to {_OWN_NAME}")
+    spellings = _spellings_in(folder)
+    for names in spellings:
+        if not (found := _read_all(folder, names)):
+            continue
+        config, name = found[0], os.path.basename(found[0].path).lower()
+        if name not in (_OWN_NAME, _PROJECT_NAME):
+            return config._replace(values=(), fault=f"its name is misspelt; rename it to {_OWN_NAME}")
         if len(found) > 1:
-            return found[0]._replace(values=(), fault=f"{found[1].path} differs only in letter case; keep one of them")
-        if found:
-            return _unless_it_hides_a_table(found[0])
+            return config._replace(values=(), fault=f"{found[1].path} differs only in letter case; keep one of them")
+        # It would hide the settings of a pyproject.toml, which may be those that ask for signatures.
+        hidden = _read_all(folder, next(spellings)) if name == _OWN_NAME and not config.fault else []
+        if hidden and not hidden[0].is_foreign:
+            return config._replace(values=(), fault=f"{hidden[0].path} has settings too; keep them in one of the two")
+        return config
     return None
 
 
-def _unless_it_hides_a_table(config: ConfigFile) -> ConfigFile:
-    """Refuses a kernelcache.toml beside a pyproject.toml with settings, which may be those that ask for signatures."""
-    folder, name = os.path.split(config.path)
-    if name.lower() == _OWN_NAME and not config.fault:
-        other = _read(os.path.join(folder, _PROJECT_NAME), is_named=False)
-        if other and not other.is_foreign:
-            return config._replace(values=(), fault=f"{other.path} has settings too; keep them in one of the two")
-    return config
+def _read_all(folder: str, names: list[str]) -> list[ConfigFile]:
+    """Reads those of a folder's files that have settings. Another user's counts only if there is no other."""
+    paths = (os.path.join(folder, name) for name in names)
+    found = [config for path in paths if os.access(path, os.F_OK) and (config := _read(path, is_named=False))]
+    return [config for config in found if not config.is_foreign] or found[:1]
 
 
 def _spellings_in(folder: str) -> Iterator[list[str]]:

@@ -188,6 +188,8 @@ def test_settings_in_both_files_of_a_folder_are_refused(project):
     assert read_settings().max_size == 2 * 10**9
     (project / "pyproject.toml").write_text("[tool.kernelcache]\nstrict = true")
     assert "pyproject.toml has settings too" in read_settings().config_fault
+    (project / "pyproject.toml").rename(project / "PyProject.toml")
+    assert "PyProject.toml has settings too" in read_settings().config_fault
 
 
 def test_two_files_that_differ_in_letter_case_are_refused(project, cli):
