@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
+from kernelcache.support.locks import Flag
 from kernelcache.support.program import is_our_command
 from kernelcache.support.threads import in_background
 from kernelcache.workflows.supervising import late_signals, processes, terminal
@@ -98,8 +98,7 @@ class _Looker:
 
     def __init__(self, look: Callable[[], None]) -> None:
         self._look = look
-        self._told_to_stop: SimpleQueue[None] = SimpleQueue()
-        self._has_stopped: SimpleQueue[None] = SimpleQueue()
+        self._told_to_stop, self._has_stopped = Flag(), Flag()
         self._is_started = False
 
     def start(self) -> None:
@@ -110,18 +109,17 @@ class _Looker:
 
     def stop(self) -> None:
         """Returns once the last look has ended."""
-        self._told_to_stop.put(None)
+        self._told_to_stop.set()
         if self._is_started:
-            self._has_stopped.get()
+            self._has_stopped.wait()
 
     def _keep_looking(self) -> None:
         try:
-            while True:
+            self._look()
+            while not self._told_to_stop.wait(_LOOK_SECONDS):
                 self._look()
-                with suppress(Empty):
-                    return self._told_to_stop.get(timeout=_LOOK_SECONDS)
         finally:
-            self._has_stopped.put(None)
+            self._has_stopped.set()
 
 
 class _Supervisor:
@@ -177,13 +175,16 @@ class _Supervisor:
                 return
             if due := self._ledger.take_due(now):
                 for number in due:
-                    # A shell stops and continues the whole of a job.
-                    is_for_all = number in (*STOPPING, signal.SIGCONT) and terminal.has_own_group(job)
-                    processes.send(-job if is_for_all else job, number)
+                    _pass_on(job, number)
             elif self._ledger.next_due() is None:
-                may_want_terminal = not change or change.si_status in _FOR_THE_TERMINAL
-                if not (may_want_terminal and terminal.lend_if_needed(job)) and change:
-                    self._stop_too(change.si_status)
+                self._answer_stops(job, change.si_status if change else None)
+
+    def _answer_stops(self, job: int, stopped_by: int | None) -> None:
+        """Lends the terminal if the job or a child of it waits for that. Otherwise stops if the job has stopped."""
+        if stopped_by in (None, *_FOR_THE_TERMINAL) and terminal.lend_if_needed(job):
+            return
+        if stopped_by is not None:
+            self._stop_too(stopped_by)
 
     def _listen(self, job: int, seconds: float) -> float:
         """Waits for signals, and enters them in the ledger with the bystander's. Returns up to when it has them all."""
@@ -227,6 +228,12 @@ class _Supervisor:
             self._bystander.expect_stop()
         if signal.SIGCONT not in signal.sigpending():
             self._catcher.stop_by(number)
+
+
+def _pass_on(job: int, number: int) -> None:
+    """Sends the job a signal. A shell stops and continues the whole of a job, so those go to its own group."""
+    is_for_all = number in (*STOPPING, signal.SIGCONT) and terminal.has_own_group(job)
+    processes.send(-job if is_for_all else job, number)
 
 
 def _reap_orphans(job: int) -> None:
