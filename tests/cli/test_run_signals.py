@@ -232,6 +232,9 @@ def test_a_job_that_makes_a_group_of_its_own_reads_the_terminal_also_after_ctrl_
             type_and_await(shlex.join([*wrapper, *job]) + "\n", b"asks 42")
             type_and_await("a\n", b"got aa")
             type_and_await("\x1a", b"Stopped")
+            # The shell sees only its child stop. A reader that has yet to stop would take the next line.
+            (reader,) = (pid for pid in family(bash.pid) if command_line(pid).startswith("\0".join(PYTHON)))
+            wait_until(lambda: is_stopped(reader))
             type_and_await("fg; exit $(($? + 5))\nb\n", b"got bb")
             return bash.wait(TIMEOUT)
 
