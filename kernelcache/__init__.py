@@ -46,8 +46,8 @@ if _typing.TYPE_CHECKING:
     from kernelcache.jitting.jitted import Jitted, jit
     from kernelcache.jitting.tracing.spec import Spec
     from kernelcache.jitting.tracing.trace import constant
-    from kernelcache.workflows.load import Module, load
-    from kernelcache.workflows.prewarm import Report, prewarm
+    from kernelcache.workflows.prewarming.load import Module, load
+    from kernelcache.workflows.prewarming.prewarm import Report, prewarm
 else:
     _ON_FIRST_USE = {
         name: _imports.late(f"{__name__}.{module}")
@@ -64,8 +64,8 @@ else:
             "jitting.jitted": ["Jitted", "jit"],
             "jitting.tracing.spec": ["Spec"],
             "jitting.tracing.trace": ["constant"],
-            "workflows.load": ["Module", "load"],
-            "workflows.prewarm": ["Report", "prewarm"],
+            "workflows.prewarming.load": ["Module", "load"],
+            "workflows.prewarming.prewarm": ["Report", "prewarm"],
         }.items()
         for name in names
     }

@@ -26,7 +26,7 @@ from kernelcache.storage import bundle_table
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob
-from kernelcache.workflows.describe import describe, resources_of
+from kernelcache.workflows.explaining.describe import describe, resources_of
 from tests.artifacts import entry, key, packed, packed_by_0_2, write_bundle
 from tests.processes import require
 

@@ -24,7 +24,7 @@ from kernelcache.events import report_file
 from kernelcache.integrations.launcher import arguments
 from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.support.blob import Blob
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 from tests import processes
 from tests.artifacts import entries_in, entry, key, packed, write_bundle
 from tests.server.pages import event, report

@@ -23,8 +23,8 @@ from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote import circuit_breaker
-from kernelcache.workflows.prefetch import Prefetch
-from kernelcache.workflows.shared_runs import breakers_for
+from kernelcache.workflows.run.prefetch import Prefetch
+from kernelcache.workflows.sharing.shared_runs import breakers_for
 
 TALLIES = ("right", "wrong", "failed", "interrupted", "killed")
 ARTIFACTS = 300

@@ -55,7 +55,7 @@ class _LateCommands(Mapping[str, click.Command]):
 
 @cache
 def _command(name: str) -> click.Command:
-    module = import_now(f"kernelcache.cli.{_MODULES[name]}")
+    module = import_now(f"kernelcache.cli.commands.{_MODULES[name]}")
     command: click.Command = getattr(module, "import_" if name == "import" else name)
     return command if name == "demo" else directory_option(command)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from kernelcache.cli import output
+from kernelcache.cli.formatting import output
 from kernelcache.compilers.targets import target_patterns
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
@@ -21,8 +21,8 @@ from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.local.store import Store
 from kernelcache.support import units
 from kernelcache.support.units import encodable
-from kernelcache.workflows import job_names
-from kernelcache.workflows.transfer import DEFAULT_JOBS, RemoteEntries
+from kernelcache.workflows.run import job_names
+from kernelcache.workflows.sharing.transfer import DEFAULT_JOBS, RemoteEntries
 
 # Stands for the remote that a job would use. Nobody can type it.
 USUAL_REMOTE = "\0"

@@ -34,8 +34,8 @@ _NEED_NOTHING_MORE = (
     "kernelcache.storage.local.leftovers",
     "kernelcache.storage.local.migration",
     "kernelcache.storage.remote.tier",
-    "kernelcache.workflows.load",
-    "kernelcache.workflows.prewarm",
+    "kernelcache.workflows.prewarming.load",
+    "kernelcache.workflows.prewarming.prewarm",
 )
 
 

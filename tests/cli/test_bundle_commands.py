@@ -11,7 +11,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.compilers.nvrtc import toolchain
 from kernelcache.storage.bundle import Bundle
-from kernelcache.workflows.bundle_fit import Node, fit_of
+from kernelcache.workflows.explaining.bundle_fit import Node, fit_of
 from tests.artifacts import entries_in, entry, write_bundle
 
 

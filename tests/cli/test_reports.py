@@ -13,7 +13,7 @@ import pytest
 from kernelcache.events import journal_reader, run_log
 from kernelcache.events.report import RunReport, Totals
 from kernelcache.settings.folder import choose_folder
-from kernelcache.workflows.job_names import job_name
+from kernelcache.workflows.run.job_names import job_name
 from tests.processes import TIMEOUT, wait_until
 
 HOSTILE = '</pre><b>[x](y)`"\n::error::\x1b[2J\u202e'

@@ -138,7 +138,7 @@ for number in range(12):
 def test_a_job_does_not_wait_for_imports_that_it_does_not_need(folder):
     printed = subprocess.run([RUN[0], "-X", "importtime", *RUN[1:], "true"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
-    assert "kernelcache.workflows.run_job" in imported
+    assert "kernelcache.workflows.run.run_job" in imported
     assert imported & {"click", "numpy", "sqlite3", "rich", "importlib.metadata", "kernelcache.cache"} == set()
 
 

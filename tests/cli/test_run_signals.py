@@ -18,8 +18,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelcache.workflows.scratch import scratch_folder
-from kernelcache.workflows.supervising.ledger import Ledger
+from kernelcache.workflows.run.scratch import scratch_folder
+from kernelcache.workflows.run.supervising.ledger import Ledger
 from tests.cli.jobs import (
     CATCHABLE,
     KERNELCACHE,
@@ -253,7 +253,7 @@ def test_a_signal_that_the_job_sends_to_its_parent_does_not_come_back():
 def test_a_signal_is_passed_on_while_watching_the_job_is_blocked():
     code = """
 import os, sys
-from kernelcache.workflows.supervising.supervisor import supervise
+from kernelcache.workflows.run.supervising.supervisor import supervise
 def look():
     print(0, flush=True)
     sys.stdin.read()

@@ -12,7 +12,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.storage import bundle, bundle_table
 from kernelcache.storage.local import store
-from kernelcache.workflows import latest_misses
+from kernelcache.workflows.explaining import latest_misses
 from tests.artifacts import entry, key, noise, write_bundle
 from tests.processes import ROOT
 

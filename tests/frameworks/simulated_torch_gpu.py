@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from kernelcache.jitting.devices import cuda_driver, torch_devices
-from kernelcache.workflows.describe import sources_of
+from kernelcache.workflows.explaining.describe import sources_of
 from tests.simulator.gpu import Module, host_view
 
 ARCHITECTURES = [(9, 0), (9, 0), (8, 0)]

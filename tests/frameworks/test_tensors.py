@@ -11,7 +11,7 @@ import torch
 
 import kernelcache as kc
 from examples import train_gpt
-from kernelcache.cli.demo_workload import adam, layernorm, softmax
+from kernelcache.cli.commands.demo_workload import adam, layernorm, softmax
 from kernelcache.compilers import gpu
 from kernelcache.compilers.targets import PREWARM_VARIABLE
 from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
+from kernelcache.cli.commands.demo_workload import adam, bias_gelu, layernorm, softmax
 from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs, host_target
 from kernelcache.jitting.codegen import c_call
 from tests.backend import Backend, leaves, random

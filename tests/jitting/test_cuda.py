@@ -10,7 +10,7 @@ import pytest
 
 import kernelcache as kc
 from examples import train_mlp
-from kernelcache.cli.demo_workload import adam, layernorm, softmax
+from kernelcache.cli.commands.demo_workload import adam, layernorm, softmax
 from kernelcache.compilers.gpu import runs_on
 from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.compilers.nvrtc.cubin import resources

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
+from kernelcache.cli.commands.demo_workload import adam, bias_gelu, layernorm, softmax
 from kernelcache.compilers.nvrtc.cubin import resources
 from kernelcache.jitting.codegen.passes import schedule_of
 from kernelcache.jitting.devices import cuda_launch

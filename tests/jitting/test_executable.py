@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import bias_gelu
+from kernelcache.cli.commands.demo_workload import bias_gelu
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.jitting import jitted as jitted_module
 from kernelcache.jitting.devices.cpu import CPU

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import adam, bias_gelu, layernorm, softmax
+from kernelcache.cli.commands.demo_workload import adam, bias_gelu, layernorm, softmax
 from kernelcache.jitting.planning.fusion import MAX_TASKS
 from kernelcache.jitting.planning.plan import make_plan
 from kernelcache.jitting.tracing.trace import trace

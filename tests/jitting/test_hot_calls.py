@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import adam, softmax
+from kernelcache.cli.commands.demo_workload import adam, softmax
 from kernelcache.jitting import calls
 from kernelcache.jitting.devices.cpu import Cpu
 from tests.backend import assert_same, leaves, random

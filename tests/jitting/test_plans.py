@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from kernelcache.cli.demo_workload import softmax
+from kernelcache.cli.commands.demo_workload import softmax
 from kernelcache.jitting import kernels, remembered_plans
 from kernelcache.jitting.codegen import job as jobs
 from tests.backend import Backend, random

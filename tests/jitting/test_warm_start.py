@@ -7,7 +7,7 @@ import pytest
 
 import kernelcache as kc
 from examples import train_mlp
-from kernelcache.cli.demo_workload import layernorm
+from kernelcache.cli.commands.demo_workload import layernorm
 from tests.backend import random
 from tests.processes import ROOT, run
 
@@ -15,7 +15,7 @@ WATCHED = """
     started = []
     spawning = ("subprocess.Popen", "os.posix_spawn", "os.fork")
     sys.addaudithook(lambda event, args: event in spawning and started.append(event))
-    from kernelcache.cli.demo_workload import softmax
+    from kernelcache.cli.commands.demo_workload import softmax
     x = np.ones((3, 4), "float32")
     hit = kc.jit(softmax).compile(x, target="sm_90").cache_hit
     value = float(kc.jit(softmax)(x)[0, 0])

@@ -23,7 +23,7 @@ EVERY_KIND = ["folder", "redis", "cluster", "s3", pytest.param("azure", marks=py
 @pytest.fixture(autouse=True)
 def _signed(folder, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", job.SHARED_KEY)
-    monkeypatch.setattr("kernelcache.cli.doctor.check_adapters", lambda _: {})
+    monkeypatch.setattr("kernelcache.cli.commands.doctor.check_adapters", lambda _: {})
 
 
 @pytest.fixture

@@ -216,7 +216,7 @@ def test_the_service_migrates_its_store(tmp_path, node, cli):
 ON_A_MOUNT = """
     import shutil, subprocess
     from click.testing import CliRunner
-    from kernelcache.cli import doctor
+    from kernelcache.cli.commands import doctor
     from kernelcache.cli.main import main
     doctor.check_adapters = lambda _: {}
     folder, wanted = os.environ["KERNELCACHE_DIR"], kc.Key({"source": "only 0.2.0"}, "sm_90", "own 1.0")

@@ -8,7 +8,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 from tests.processes import require
 from tests.servers import SECRET, Service
 

@@ -11,7 +11,7 @@ from kernelcache.events import run_log
 from kernelcache.events.comparisons import Comparison, verification_of
 from kernelcache.server.page.hit_rate import format_rate
 from kernelcache.settings.folder import Folder
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 from tests.artifacts import entry, key, record_file
 from tests.nodes import FreshNode
 from tests.processes import PRELUDE, wait_until

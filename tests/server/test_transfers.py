@@ -9,7 +9,7 @@ import kernelcache as kc
 from kernelcache.entries.run_entries import list_key, report_key
 from kernelcache.entries.signing import new_key_pair
 from kernelcache.storage.remote.backends.routes import MAX_USED_IDS
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 from tests.artifacts import entry, key, noise, packed, record_file
 from tests.proxy import Proxy
 from tests.servers import Service, connect

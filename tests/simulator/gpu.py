@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from kernelcache.jitting.devices import cuda
-from kernelcache.workflows.describe import sources_of
+from kernelcache.workflows.explaining.describe import sources_of
 from tools.cupy_modules import driver_error
 
 HERE = Path(__file__).parent

@@ -16,9 +16,9 @@ from kernelcache.server.page.sorting import Column, sort
 from kernelcache.server.served import Served
 from kernelcache.support.masking import masked
 from kernelcache.support.unpacking import parse_json
-from kernelcache.workflows.describe import describe, resources_of, sizes_of
-from kernelcache.workflows.explaining import Explainer
-from kernelcache.workflows.variants import variants_of
+from kernelcache.workflows.explaining.describe import describe, resources_of, sizes_of
+from kernelcache.workflows.explaining.stored import Explainer
+from kernelcache.workflows.explaining.variants import variants_of
 
 _ROWS_ON_A_PAGE = 100
 _GROUPS_SHOWN = 20

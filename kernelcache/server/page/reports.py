@@ -11,7 +11,7 @@ from kernelcache.events import run_log
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport
 from kernelcache.server.served import Served
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 
 _COSTLIEST = 3
 _REMEMBERED_RUNS = 1000

@@ -25,8 +25,8 @@ from kernelcache.storage.local.fetch_lock import UNANSWERED, FetchLock
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.job_lists import JobList, Use
-from kernelcache.workflows import prefetch
-from kernelcache.workflows.shared_runs import breakers_for
+from kernelcache.workflows.run import prefetch
+from kernelcache.workflows.sharing.shared_runs import breakers_for
 from tests import servers
 from tests.artifacts import binary, entry, key, noise, packed
 from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start, wait_until

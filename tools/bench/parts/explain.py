@@ -14,7 +14,7 @@ from kernelcache.settings.folder import choose_folder
 from kernelcache.storage import bundle_table
 from kernelcache.storage.bundle import write_bundle
 from kernelcache.storage.local.opening import store_in
-from kernelcache.workflows.explaining import Explainer
+from kernelcache.workflows.explaining.stored import Explainer
 
 ROUNDS, VARIANTS = 15, 20
 OPEN = """

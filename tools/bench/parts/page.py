@@ -15,7 +15,7 @@ from pathlib import Path
 
 import kernelcache as kc
 from kernelcache.events.report import ReportedEvent, RunReport, Totals
-from kernelcache.workflows import shared_runs
+from kernelcache.workflows.sharing import shared_runs
 
 ROUNDS = 5
 TOKEN = secrets.token_hex()

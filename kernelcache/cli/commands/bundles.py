@@ -1,0 +1,78 @@
+"""export and import."""
+
+import os
+from collections.abc import Iterator
+
+import click
+
+from kernelcache.cli.commands.sharing import report_copies
+from kernelcache.cli.formatting import output
+from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
+from kernelcache.entries.record import Record
+from kernelcache.entries.selection import Filter
+from kernelcache.errors import DamagedRecord
+from kernelcache.storage.bundle import Bundle, write_bundle
+from kernelcache.storage.bundle_set import BundleSet
+from kernelcache.storage.local.store import Store
+from kernelcache.storage.upkeep import import_bundles
+from kernelcache.support.units import counted
+from kernelcache.workflows.sharing.needs import selected, with_needs
+
+
+@click.command()
+@click.argument("path", metavar="FILE", type=FILE)
+@bundle_option("Take the entries from this bundle instead of the store, to merge several.")
+@filter_options
+def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
+    """Write entries to a bundle, or merge bundles."""
+    settings, store = open_cache()
+    if not bundles:
+        note_if_on_network()
+    elif len(bundles) == 1 and wanted == Filter() and _are_two_files(bundles[0], path):
+        # What `export --bundle *.kcb` comes to, with two bundles.
+        raise click.UsageError(f"{path} would be replaced by a copy of {bundles[0]}; to merge, give each its --bundle")
+    # Signatures are checked, since what is written gets this machine's.
+    source = BundleSet(bundles, settings.signing_key) if bundles else store
+    rows = {row.id: row for row in source.rows()}
+    if not (chosen := selected(wanted, rows.values())):
+        raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
+    ids, warning = with_needs(chosen, source)
+    if isinstance(source, BundleSet):
+        records = source.records(rows[entry_id] for entry_id in output.progress(ids, "Merging"))
+    else:
+        records = _records(source, ids)
+    count = write_bundle(path, records, settings.signing_key)
+    if warning:
+        output.line(warning, err=True)
+    output.line(f"Wrote {counted(count, 'entry')} to {path}.")
+
+
+def _are_two_files(first: str, second: str) -> bool:
+    return os.path.isfile(first) and os.path.isfile(second) and not os.path.samefile(first, second)
+
+
+def _records(store: Store, ids: list[str]) -> Iterator[Record]:
+    for entry_id in output.progress(ids, "Exporting"):
+        try:
+            if record := store.get(entry_id):
+                yield record
+        except DamagedRecord as damage:
+            raise click.ClickException(
+                f"entry {entry_id[:8]} is damaged: {damage}; run `kernelcache verify --fix`"
+            ) from None
+
+
+@click.command("import")
+@click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
+def import_(paths: tuple[str, ...]) -> None:
+    """Copy bundles' entries into the store.
+
+    If any is damaged or refused, none is copied.
+    """
+    settings, store = open_cache()
+    bundles = [Bundle(path, settings.signing_key) for path in paths]
+    added, present = import_bundles(bundles, store, settings.max_size, output.progress)
+    output.line(f"Imported {counted(added, 'entry')}; {present:,} already there.")
+    if network := network_folder():
+        ids = list(dict.fromkeys(entry_id for bundle in bundles for entry_id in bundle.ids()))
+        report_copies(network.push(store, ids), lambda amount: f"Copied {amount} to {network.place}")

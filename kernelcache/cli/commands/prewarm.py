@@ -1,0 +1,65 @@
+"""prewarm."""
+
+import sys
+
+import click
+
+from kernelcache.cache.client import Client
+from kernelcache.cli.formatting import output
+from kernelcache.cli.options import FILE, open_cache
+from kernelcache.errors import PrewarmError
+from kernelcache.workflows.prewarming.prewarm import run_prewarm
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--target", "targets", multiple=True, required=True, help="Such as sm_80,sm_90 or '8.0;9.0a'.")
+@click.option("-o", "--output", "path", type=FILE, help="Also write them to this bundle.")
+@click.option(
+    "--from",
+    "from_bundles",
+    type=FILE,
+    multiple=True,
+    help="Rebuild this recording, instead of running a command. It may be repeated.",
+)
+@click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="Rebuild the Triton kernels of this module or package. It is imported, which runs its code.",
+)
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time [default: all cores].")
+@click.option("--require-warm", is_flag=True, help="Exit with 1 if anything was left out.")
+@click.argument("command", metavar="[-- COMMAND...]", shell_complete=click.Path().shell_complete, nargs=-1)
+def prewarm(
+    targets: tuple[str, ...],
+    path: str | None,
+    from_bundles: tuple[str, ...],
+    imports: tuple[str, ...],
+    jobs: int | None,
+    require_warm: bool,
+    command: tuple[str, ...],
+) -> None:
+    """Build a job's kernels for GPUs that need not be there.
+
+    It builds every kernel that a command uses, or that a recording holds, for each target.
+    """
+    client = Client(open_cache().settings)
+    try:
+        report = run_prewarm(
+            targets,
+            command,
+            from_bundles,
+            imports,
+            path,
+            jobs,
+            client,
+            lambda builds, total: output.progress(builds, "Building", total),
+        )
+    except PrewarmError as error:
+        output.lines(str(error), err=True)
+        sys.exit(1)
+    output.lines(str(report))
+    if require_warm and report.left_out:
+        output.line(f"--require-warm fails: {len(report.left_out):,} left out.", err=True)
+        sys.exit(1)

@@ -1,0 +1,116 @@
+"""What `run` does once its options are parsed. It imports little, and not click, since the job waits for that."""
+
+import gc
+import os
+import resource
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from kernelcache.cli.formatting.run_summary import step_summary, summary_lines, total_line
+from kernelcache.errors import KernelCacheError
+from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events.report import RunReport
+from kernelcache.settings.settings import Settings, all_notices, read_settings
+from kernelcache.support import interrupts
+from kernelcache.support.imports import late
+from kernelcache.support.log import printable
+from kernelcache.support.program import is_our_command
+from kernelcache.support.units import counted
+from kernelcache.workflows.run.command import CannotStart
+from kernelcache.workflows.run.job_names import job_name
+from kernelcache.workflows.run.run_job import run_job
+from kernelcache.workflows.run.supervising import late_signals
+
+if TYPE_CHECKING:
+    from kernelcache.workflows.run import saving_recordings
+else:
+    saving_recordings = late("kernelcache.workflows.run.saving_recordings")
+
+
+def run_if_settings_are_sound(command: Sequence[str]) -> None:
+    """Runs a job with no options, and ends the process. It returns if a setting is bad, for click to say so."""
+    if (settings := read_settings()).problems:
+        return
+    if RUN_VARIABLE not in os.environ:
+        _say([printable(notice) for notice in all_notices(settings)])
+    # The end of the process then need not go through all that the imports have made.
+    gc.freeze()
+    try:
+        run_and_end(command, settings)
+    except (KernelCacheError, OSError) as error:
+        sys.exit(printable(f"Error: {error}"))
+
+
+def run_and_end(
+    command: Sequence[str],
+    settings: Settings,
+    job: str | None = None,
+    report_path: str | None = None,
+    record: str | None = None,
+    *,
+    require_warm: bool = False,
+    verify: bool = False,
+) -> NoReturn:
+    """Runs a job, says what it compiled, and ends the process as the job ended."""
+    if is_our_command():
+        late_signals.hold_back()
+    try:
+        finished, report, report_fault = run_job(
+            command, settings, job or job_name(command), record=bool(record), report_path=report_path, verify=verify
+        )
+    except CannotStart as error:
+        _say([printable(str(error))])
+        sys.exit(error.status)
+    lines, total = summary_lines(report, in_full=require_warm), total_line(report)
+    failures = [report_fault, _why_not_warm(report, finished.observed.journal.failed_adapters) if require_warm else ""]
+    if differences := report.verify.different if report.verify else 0:
+        failures.append(f"--verify fails: {counted(differences, 'entry')} would have hit, and a new build differs")
+    lines += filter(None, failures)
+    if finished.recording_fault:
+        total += f", but {finished.recording_fault}"
+    elif record and differences:
+        total += ", but nothing was recorded, as entries differ"
+    elif record:
+        total += (
+            f", {saving_recordings.save(record, finished.records, settings.signing_key, complete=finished.status == 0)}"
+        )
+    _tell(report, [*map(printable, lines), printable(total)])
+    _end(finished.status or int(any(failures) or bool(finished.recording_fault)))
+
+
+def _why_not_warm(report: RunReport, failed_adapters: Collection[str]) -> str:
+    totals = report.totals
+    if failed_adapters:
+        return f"--require-warm fails, as the adapter for {', '.join(failed_adapters)} failed"
+    if totals.misses or totals.bypassed:
+        return f"--require-warm fails: {counted(totals.misses, 'miss')}, {totals.bypassed:,} bypassed"
+    return "--require-warm fails, as the job asked the cache for nothing" if totals.is_empty else ""
+
+
+def _tell(report: RunReport, lines: list[str]) -> None:
+    _say(lines)
+    # An outer run sums this one up too.
+    if (path := os.environ.get("GITHUB_STEP_SUMMARY")) and RUN_VARIABLE not in os.environ:
+        with suppress(OSError), open(path, "a", encoding="utf-8") as file:
+            file.write(step_summary(report, lines))
+
+
+def _say(lines: list[str]) -> None:
+    # No line starts with a kernel's name, which a CI system could take for a command of its own.
+    text = "".join(f"kernelcache: {line}\n".replace("##[", "## [") for line in lines)
+    if sys.stderr:
+        with suppress(OSError):
+            print(text, end="", file=sys.stderr, flush=True)
+
+
+def _end(status: int) -> NoReturn:
+    if status < 0:
+        # Ends the same way, without a core file of its own over the command's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        interrupts.die_of(-status)
+    if late_signals.is_hurried():
+        # An orderly exit would wait for the steps that were given up.
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Turns entries, reports and tables into text for a terminal."""

@@ -1,0 +1,1 @@
+"""Describes and compares entries, and says why a kernel missed."""

@@ -1,0 +1,1 @@
+"""Builds kernels ahead of a job, and builds stored ones again for another GPU."""

@@ -1,0 +1,161 @@
+"""Runs a command with the integrations turned on, and follows what it and its children do with the cache."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from kernelcache.errors import KernelCacheError
+from kernelcache.events import slow_compiles
+from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.report import ReportedEvent
+from kernelcache.integrations.installing import add_hook_to
+from kernelcache.settings.folder import Folder
+from kernelcache.support.imports import late
+from kernelcache.support.limits import cause_of
+from kernelcache.support.log import warn, warn_once
+from kernelcache.support.program import is_our_command
+from kernelcache.workflows.run.scratch import is_full, scratch_folder
+from kernelcache.workflows.run.supervising.supervisor import supervise
+
+if TYPE_CHECKING:
+    from kernelcache.entries.record import Record
+    from kernelcache.events import recording
+else:
+    recording = late("kernelcache.events.recording")
+
+_NEWS_SECONDS = 2.0
+_QUIET_SECONDS = 60.0
+
+
+class CannotStart(KernelCacheError):
+    """The command's program is missing, or may not be run."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"{program} cannot be run: {cause_of(error)}")
+        # As in a shell.
+        self.status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+class Observed(NamedTuple):
+    """What a command has done with the cache so far."""
+
+    counts: Stats
+    journal: JournalReader
+    # Why each library that compiles had no working adapter, by the library's name.
+    not_covered: dict[str, str]
+
+
+class Finished(NamedTuple):
+    """How a command ended, and what it did with the cache."""
+
+    # Negative for a signal.
+    status: int
+    observed: Observed
+    # Every entry that it used, in the order of their ids, if it was recorded.
+    records: list["Record"]
+    # Why the recording is not whole, or "".
+    recording_fault: str = ""
+
+
+def run_command(
+    command: Sequence[str],
+    directory: str | None,
+    *,
+    record: bool = False,
+    variables: Mapping[str, str] | None = None,
+    on_start: Callable[[JournalReader], None] | None = None,
+    on_news: Callable[[Observed], None] | None = None,
+) -> Finished:
+    """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
+
+    `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache, or else
+    every minute.
+    """
+    with scratch_folder() as tally:
+        environment = {**_inherited_environment(), **(variables or {})}
+        add_hook_to(environment)
+        prepended = {RUN_VARIABLE: tally}
+        if record:
+            prepended[recording.RECORDING_VARIABLE] = tally
+        for name, first in prepended.items():
+            environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
+        if directory is not None:
+            environment["KERNELCACHE_DIR"] = directory
+        watcher = _Watcher(tally, on_start, on_news)
+        try:
+            status = supervise(command, environment, watcher.look)
+        except OSError as error:
+            raise CannotStart(command[0], error) from None
+        if is_full(tally):
+            warn(f"the run's counts and report may be incomplete, as {os.path.dirname(tally)} is full.")
+        observed = watcher.observed()
+        try:
+            return Finished(status, observed, list(recording.noted(tally)) if record else [])
+        except KernelCacheError as error:
+            return Finished(status, observed, [], str(error))
+
+
+def _inherited_environment() -> dict[str, str]:
+    """Returns this process's variables, without the LC_CTYPE that Python sets for itself in the C locale."""
+    environment = dict(os.environ)
+    if is_our_command() and "LC_CTYPE" in environment:
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:
+            at_start = (os.fsdecode(each).partition("=") for each in file.read().split(b"\0"))
+            del environment["LC_CTYPE"]
+            environment |= {name: value for name, _, value in at_start if name == "LC_CTYPE"}
+    return environment
+
+
+class _Watcher:
+    """Reads the journal while the command runs."""
+
+    def __init__(
+        self, tally: str, on_start: Callable[[JournalReader], None] | None, on_news: Callable[[Observed], None] | None
+    ) -> None:
+        self._on_start = on_start
+        self._tally = tally
+        self._journal = JournalReader(tally)
+        self._on_news = on_news
+        self._has_news = False
+        self._next_news = 0.0
+        self._announced: set[str] = set()
+
+    def look(self) -> None:
+        """Takes in what is new. It is first called just after the command has started."""
+        try:
+            self._look()
+        # Nothing here is worth leaving the command without its supervisor.
+        except Exception as error:
+            warn_once("watching", f"the run's report may be incomplete: {type(error).__name__}: {error}")
+
+    def _look(self) -> None:
+        if on_start := self._on_start:
+            self._on_start = None
+            on_start(self._journal)
+        self._has_news |= self._journal.read()
+        for event in self._journal.newly_slow():
+            self._announce(event)
+        if not self._on_news or time.monotonic() < self._next_news:
+            return
+        # A compile that is under way gets longer with no new line.
+        if self._has_news or self._journal.unfinished() or time.monotonic() >= self._next_news + _QUIET_SECONDS:
+            self._has_news = False
+            self._on_news(self.observed())
+            self._next_news = time.monotonic() + _NEWS_SECONDS
+
+    def observed(self) -> Observed:
+        """Returns all that is known now."""
+        self._journal.read()
+        libraries = self._journal.not_covered()
+        if libraries.pop("cuda.core", "") and all(each.origin != "cuda.core" for each in self._journal.events()):
+            libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
+        return Observed(totals(Folder(self._tally, private=True)), self._journal, libraries)
+
+    def _announce(self, event: ReportedEvent) -> None:
+        # Every rank compiles a graph for itself. An outer run reads the same lines, and announces them.
+        if event.id not in self._announced and RUN_VARIABLE not in os.environ:
+            self._announced.add(event.id)
+            warn(slow_compiles.announcement(event.title, event.origin))

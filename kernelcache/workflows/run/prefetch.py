@@ -1,0 +1,206 @@
+"""Prefetch: beside a job, fetches what its last runs used, and tells the remote what this one uses.
+
+All of it is only a help. A fault is logged at the info level, since the job's own lookups warn of a bad remote.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
+from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.fetch_lock import FETCHED, FetchLock
+from kernelcache.storage.local.prefetched import Prefetched
+from kernelcache.storage.local.store import Store
+from kernelcache.storage.remote import job_lists
+from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.storage.remote.job_lists import JobList, Use
+from kernelcache.storage.remote.progress import GRACE_TIMEOUTS
+from kernelcache.support.locks import Flag, Lock
+from kernelcache.support.log import inform, printable
+from kernelcache.support.units import counted, format_size
+from kernelcache.workflows.sharing.job_transfer import PARALLEL_FETCHES, uses_of
+
+MAX_BYTES = 2_000_000_000
+# Small entries wait on the distance and large ones on the link, which the job's own lookups need too.
+_LARGE_BYTES, _PARALLEL_LARGE = 1_000_000, 4
+# A job may run for weeks, or be killed, so its uses are also sent while it runs: at first soon, then ever more rarely.
+FIRST_REPORT_SECONDS, _MAX_REPORT_SECONDS = 30.0, 3600.0
+# How far the time of a use on the remote may lag behind a job that is still running.
+_STALE_SECONDS = 6 * 3600.0
+
+
+class Prefetch:
+    """The background work of one run. Call `start` as the job starts, and `stop` and then `wait` when it has ended."""
+
+    def __init__(
+        self, job: str, breaker: CircuitBreaker, settings: Settings, store: Store, used: Callable[[], Sequence[str]]
+    ) -> None:
+        """`used` lists the ids of all entries that the job has used so far, in the order of their first use."""
+        self._job, self._settings, self._store, self._used = job, settings, store, used
+        self._breaker = breaker
+        self._prefetched = Prefetched(store.folder, str(breaker.address), settings.signing_key)
+        self._started = time.time()
+        self._machine = ""
+        self._knows_machine = Flag()
+        self._has_read_list = Flag()
+        self._has_ended = Flag()
+        # Set once there is no more to fetch.
+        self.has_fetched = Flag()
+        # What the last runs used, whether or not it had to be fetched.
+        self.used_before: list[str] = []
+        # Held while a record is put aside, so that none arrives after `stop` has cleared up.
+        self._keeping = Lock()
+        self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
+        self._reporting = Lock()
+        self._reported: frozenset[str] = frozenset()
+        self._reported_at = 0.0
+        self._wait_for_report: Callable[[], object] = lambda: None
+
+    def start(self) -> None:
+        """Begins to fetch, and returns at once."""
+        in_background(self._work)
+
+    def stop(self) -> None:
+        """Stops fetching, drops what the job did not take, and begins to send its uses."""
+        with self._keeping:
+            self._has_ended.set()
+        timeout = self._breaker.timeout
+        # The read of the list shows whether the remote is there.
+        if self._used() and self._knows_machine.wait(timeout) and self._has_read_list.wait(GRACE_TIMEOUTS * timeout):
+            self._wait_for_report = _beside(self._report_uses)
+        self._prefetched.remove(self.used_before)
+
+    def wait(self) -> None:
+        """Waits until the uses are sent, or the remote has been silent for a timeout."""
+        self._wait_for_report()
+
+    def _work(self) -> None:
+        try:
+            gpus = gpu_targets()
+            self._machine = machine_kind(gpus)
+            self._knows_machine.set()
+            lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            uses = job_lists.worth_fetching(lists, self._bytes_left)
+            self.used_before = [use.id for use in uses]
+            self._has_read_list.set()
+            self._fetch_all(uses)
+        except (KernelCacheError, OSError) as fault:
+            _log(f"nothing is prefetched: {fault}")
+        finally:
+            self._has_read_list.set()
+            self.has_fetched.set()
+        pause = FIRST_REPORT_SECONDS
+        while not self._has_ended.wait(pause):
+            self._report_uses()
+            pause = min(2 * pause, _MAX_REPORT_SECONDS)
+
+    def _lists_for(self, remote: Remote, gpus: list[str]) -> list[JobList]:
+        """Reads this kind of machine's list, or else those of others that have, or may have, one of its GPUs."""
+        if own := job_lists.read_list(remote, self._job, self._machine):
+            return [own]
+        if self._has_ended.is_set():
+            return []
+        lists = job_lists.read_lists(remote, self._job)
+        return [each for each in lists if not gpus or set(gpus) & set(each.machine.split(","))]
+
+    def _fetch_all(self, uses: list[Use]) -> None:
+        self._prefetched.sweep()
+        if not uses or self._has_ended.is_set():
+            return
+        held = set(self._store.ids())
+        for path in self._settings.bundles:
+            with suppress(BundleError):
+                held.update(Bundle(path).ids())
+        wanted = [use for use in uses if use.id not in held]
+        size = format_size(sum(use.bytes for use in wanted))
+        _log(f"prefetching {counted(len(wanted), 'entry')} ({size}) for the job {self._job}, on {self._machine}")
+        small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
+        large = deque(use.id for use in wanted if use.bytes >= _LARGE_BYTES)
+        queues = [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE)
+        threads = []
+        # No more can start at the process's limit.
+        with suppress(RuntimeError):
+            for queue in queues:
+                thread = threading.Thread(target=self._fetch_from, args=(queue,), daemon=True)
+                thread.start()
+                threads.append(thread)
+        for thread in threads:
+            thread.join()
+
+    def _fetch_from(self, queue: deque[str]) -> None:
+        try:
+            while self._bytes_left > 0 and not self._has_ended.is_set():
+                with suppress(DamagedRecord):
+                    self._fetch(queue.popleft())
+        except IndexError:
+            return
+        except (KernelCacheError, OSError) as fault:
+            # Only this thread ends, so that a remote that is overloaded gets fewer requests at a time.
+            _log(f"a prefetch failed: {fault}")
+
+    def _fetch(self, entry_id: str) -> None:
+        folder = self._store.folder
+        with FetchLock(folder, self._prefetched.place, entry_id) as lock:
+            if not lock.take_if_free():
+                return
+            # The job, or the run of another rank, may have been quicker.
+            if not self._prefetched.has(entry_id) and not self._store.ids(entry_id):
+                data = self._breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
+                with self._keeping:
+                    if data is None or self._has_ended.is_set():
+                        return
+                    self._bytes_left -= len(data)
+                    if self._bytes_left < 0:
+                        return
+                    self._prefetched.add(entry_id, data)
+            lock.outcome = FETCHED
+
+    def _report_uses(self) -> None:
+        """Tells the remote what the job has used, unless it has been told that lately."""
+        with self._reporting:
+            ids, now = self._used(), time.time()
+            is_news = not self._reported.issuperset(ids) or now - self._reported_at >= _STALE_SECONDS
+            if not ids or not is_news or self._breaker.is_down():
+                return
+            uses = uses_of(ids, self._store)
+            # Side by side, as the end of the job waits for both.
+            wait_for_marks = _beside(lambda: self._tell(lambda remote: remote.mark_used([use.id for use in uses])))
+            since = max(self._started, now - _STALE_SECONDS)
+            if not self._settings.remote_read_only:
+                self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
+            wait_for_marks()
+            if not self._breaker.trouble:
+                self._reported, self._reported_at = frozenset(ids), now
+
+    def _tell(self, action: Callable[[Remote], None]) -> None:
+        try:
+            self._breaker.in_time(action)
+        except (KernelCacheError, OSError) as fault:
+            if isinstance(fault, RemoteFault) and not isinstance(fault, Refusal):
+                self._breaker.trip(fault)
+            _log(f"the remote was not told what the job {self._job} used: {fault}")
+
+
+def _beside(work: Callable[[], None]) -> Callable[[], object]:
+    """Starts `work` in the background if a thread can be had, and returns a function that waits for it."""
+    done = Flag()
+
+    def work_to_the_end() -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    if not in_background(work_to_the_end):
+        work_to_the_end()
+    return done.wait
+
+
+def _log(message: str) -> None:
+    inform(lambda: printable(message))

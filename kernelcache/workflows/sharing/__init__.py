@@ -1,0 +1,1 @@
+"""Copies entries and run reports between a store and a remote."""
