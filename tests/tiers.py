@@ -49,15 +49,15 @@ INTERPRETER = (
     "jitting/test_tracing.py",
     # The adapters.
     "integrations/test_*.py",
-    "frameworks/test_triton_details.py",
-    "frameworks/test_triton_globals.py",
-    "frameworks/test_triton_inputs.py::*globals*",
-    "frameworks/test_triton_tuning.py",
+    "integrations/triton/test_triton_details.py",
+    "integrations/triton/test_triton_globals.py",
+    "integrations/triton/test_triton_inputs.py::*globals*",
+    "integrations/triton/test_triton_tuning.py",
     # The others of these files take long, and test the library more than the interpreter.
-    "frameworks/test_jax.py::*as_without_us*",
-    "frameworks/test_jax.py::*before_install*",
-    "frameworks/test_warp.py::*edited_within_a_process*",
-    "frameworks/test_inductor_graphs.py::*dynamo_leaves*",
+    "integrations/jax/test_jax.py::*as_without_us*",
+    "integrations/jax/test_jax.py::*before_install*",
+    "integrations/warp/test_warp.py::*edited_within_a_process*",
+    "integrations/inductor/test_inductor_graphs.py::*dynamo_leaves*",
 )
 # The start of a test's id under tests/, riskiest first, so that a run that is cut short has still told the most.
 GPU_ORDER = (

@@ -57,7 +57,7 @@ def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path,
 
 def test_an_unchanged_triton_program_is_cached_unless_it_has_its_own_manager(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
-    job = sys.executable, ROOT / "tests/integrations/triton_job.py"
+    job = sys.executable, ROOT / "tests/integrations/triton/triton_job.py"
     cold = under_run(*job)
     shutil.rmtree(tmp_path / ".triton")
     warm = under_run(*job)

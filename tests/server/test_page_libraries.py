@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
 from tests.integrations.launcher.projects import compiler
 from tests.server.pages import fits_a_phone, follow
 

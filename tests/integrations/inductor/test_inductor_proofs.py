@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
+
+pytestmark = pytest.mark.slow
 
 PAIRS = Path(__file__).with_name("inductor_pairs.py")
 JOB = "import runpy; runpy.run_path(os.path.join(sys.path[0], 'inductor_pairs.py'), run_name='__main__')"

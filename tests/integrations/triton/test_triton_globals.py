@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
-from tests.frameworks.triton_nodes import HERE, IS_TRITON_3_4, TritonNode
+from tests.integrations.triton.triton_nodes import HERE, IS_TRITON_3_4, TritonNode
+
+pytestmark = pytest.mark.slow
 
 START = "from triton_globals import *\nfake_gpu.plug_in()\n"
 ONE = START + "print(stored(module_int))"

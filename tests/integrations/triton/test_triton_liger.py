@@ -4,8 +4,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.frameworks.triton_nodes import TritonNode
+from tests.integrations.triton.triton_nodes import TritonNode
 from tests.processes import require
+
+pytestmark = pytest.mark.slow
 
 KERNELS = 10
 # The ranks are forked once the slow imports are done, and start together.

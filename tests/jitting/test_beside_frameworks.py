@@ -6,6 +6,8 @@ import pytest
 
 from tests.processes import require, run
 
+pytestmark = pytest.mark.slow
+
 # Each makes `x`, a NumPy view of one of the framework's arrays, and `expected`, the framework's softmax of it.
 FRAMEWORKS = {
     "torch": """

@@ -7,6 +7,8 @@ import pytest
 from tests.nodes import FreshNode
 from tests.processes import ROOT, require
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = {"torch": ROOT / "examples/train_torch.py", "transformers": ROOT / "tools/bench/jobs/train_llama.py"}
 FUNCTIONS = {"torch": "Transformer.forward", "transformers": "LlamaForCausalLM.forward"}
 

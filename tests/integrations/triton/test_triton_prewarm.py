@@ -8,8 +8,10 @@ import pytest
 import kernelcache as kc
 from kernelcache.entries.record import encode
 from kernelcache.storage.bundle import Bundle, write_bundle
-from tests.frameworks.triton_nodes import IS_TRITON_3_4, TritonNode
+from tests.integrations.triton.triton_nodes import IS_TRITON_3_4, TritonNode
 from tests.processes import require
+
+pytestmark = pytest.mark.slow
 
 HAS_TARGET_INFO = not IS_TRITON_3_4
 needs_target_info = pytest.mark.skipif(not HAS_TARGET_INFO, reason="Triton 3.4 has no tl.target_info")

@@ -2,8 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.frameworks.torch_nodes import TorchNode
+import pytest
+
+from tests.integrations.inductor.torch_nodes import TorchNode
 from tests.processes import require
+
+pytestmark = pytest.mark.slow
 
 JOIN = """
 import datetime

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import kernelcache as kc
-from tests.frameworks.test_tensors import device, gpus, real_gpu, tensor  # noqa: F401
+from tests.jitting.test_tensors import device, gpus, real_gpu, tensor  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_bad_index_raises_before_anything_is_written(device):  # noqa: F811

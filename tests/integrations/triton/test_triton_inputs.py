@@ -7,8 +7,10 @@ import random
 import pytest
 
 from tests.artifacts import entries_in, write_bundle
-from tests.frameworks.triton_nodes import TritonNode
+from tests.integrations.triton.triton_nodes import TritonNode
 from tools.vary import triton_settings
+
+pytestmark = pytest.mark.slow
 
 START = """
 import re, types

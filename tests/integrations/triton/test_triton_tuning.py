@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
-from tests.frameworks.triton_nodes import HERE, IMPORTS, TritonNode
+from tests.integrations.triton.triton_nodes import HERE, IMPORTS, TritonNode
+
+pytestmark = pytest.mark.slow
 
 REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
+
+pytestmark = pytest.mark.slow
 
 SCALE = """
 def scale(x):

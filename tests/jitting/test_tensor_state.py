@@ -6,6 +6,8 @@ import torch
 
 import kernelcache as kc
 
+pytestmark = pytest.mark.slow
+
 X = np.ones(2)
 
 

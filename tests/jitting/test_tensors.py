@@ -18,8 +18,10 @@ from kernelcache.jitting.tracing.dtypes import DTYPE_NAMES
 from kernelcache.jitting.tracing.libraries import TORCH
 from kernelcache.support import threads
 from tests.backend import Backend, random
-from tests.frameworks import simulated_torch_gpu
+from tests.jitting import simulated_torch_gpu
 from tests.processes import ROOT, run
+
+pytestmark = pytest.mark.slow
 
 X = random(4, 6)
 

@@ -9,6 +9,8 @@ import pytest
 from tests.nodes import FreshNode
 from tests.processes import ROOT, require
 
+pytestmark = pytest.mark.slow
+
 CUPY_JOB = """
 import hashlib
 import cupy_modules

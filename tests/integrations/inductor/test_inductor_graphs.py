@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
+
+pytestmark = pytest.mark.slow
 
 PRODUCT = """
 def product(x, w):

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.triton_nodes import TritonNode
+from tests.integrations.triton.triton_nodes import TritonNode
+
+pytestmark = pytest.mark.slow
 
 # It prints the key, and whether the library was read for it.
 KEY = """

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
+
+pytestmark = pytest.mark.slow
 
 FAKES = [Path(__file__).with_name(name) for name in ("fake_torch_gpu.py", "fake_gpu.py")]
 FUNCTION = """

@@ -2,8 +2,12 @@
 
 import json
 
-from tests.frameworks.test_inductor_cuda import FAKES, FUNCTION
-from tests.frameworks.torch_nodes import TorchNode
+import pytest
+
+from tests.integrations.inductor.test_inductor_cuda import FAKES, FUNCTION
+from tests.integrations.inductor.torch_nodes import TorchNode
+
+pytestmark = pytest.mark.slow
 
 JOB = f"""
 import hashlib, pathlib, fake_torch_gpu

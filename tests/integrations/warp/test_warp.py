@@ -12,6 +12,8 @@ from tests.nodes import FreshNode, script
 from tests.processes import require
 from tests.verdicts import verdicts_on
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 HEADER_JOB = """
 import pathlib, sys, warp as wp

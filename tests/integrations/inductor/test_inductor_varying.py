@@ -4,7 +4,11 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import pytest
+
 from tests.processes import ROOT, require
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_sample_of_changes_finds_only_the_fact_that_was_taken_out_of_the_proofs():

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import TorchNode
 from tests.integrations.launcher.projects import Project, compiler, script
 from tests.nodes import FreshNode
 from tests.processes import ROOT
+
+pytestmark = pytest.mark.slow
 
 EXTENSION = """
 import ctypes

@@ -18,6 +18,8 @@ from tests.artifacts import entries_in, write_bundle
 from tests.nodes import FreshNode, script
 from tests.processes import ROOT, require
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 EXAMPLE = ROOT / "examples/train_jax.py"
 SMALL = ("--steps", "3", "--layers", "1")

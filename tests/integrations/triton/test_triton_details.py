@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.frameworks.triton_nodes import IS_TRITON_3_4, TritonNode
+from tests.integrations.triton.triton_nodes import IS_TRITON_3_4, TritonNode
+
+pytestmark = pytest.mark.slow
 
 LAUNCH = "fake_gpu.plug_in()\nscale[(1,)](X, 32, 128)\n"
 
