@@ -10,14 +10,14 @@ demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
 
 test: bytecode
-	$(BIN)/pytest -q --tier quick -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -m "not slow and not gpu" -n auto --dist worksteal $(ARGS)
 
 test-frameworks: bytecode $(VENV)/.frameworks
-	$(BIN)/pytest -q --tier frameworks -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -m "slow and not gpu" -n auto --dist worksteal $(ARGS)
 
 # For another Python: make test-interpreter PYTHON=python3.14 VENV=.python-3.14/venv
 test-interpreter: bytecode $(VENV)/.frameworks
-	$(BIN)/pytest -q --interpreter -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -m "interpreter and not install and not gpu" -n auto --dist worksteal $(ARGS)
 
 # Tests are handed out one at a time, so that they start in order. Each process takes some of the GPU's memory.
 test-gpu: bytecode $(VENV)/.gpu

@@ -11,7 +11,7 @@ import kernelcache as kc
 from kernelcache.storage.remote import tier
 from kernelcache.support import log
 from tests import servers
-from tests.processes import require
+from tests.processes import require, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,24 @@ def _as_a_new_process(monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
     monkeypatch.setattr(tier, "_connections", {})
     monkeypatch.setattr(log, "_warned", {})
+    yield
+    # Tests share servers, so an upload that went on would land among the next test's entries.
+    stop_uploads()
+
+
+def with_tiers(kinds):
+    """Makes parameters of kinds of remote. Some servers take long to start, so their tests are slow."""
+    return [pytest.param(kind, marks=pytest.mark.slow) if kind in ("s3", "azure") else kind for kind in kinds]
+
+
+def stop_uploads():
+    """Has this process's caches send nothing more, as if it had ended."""
+    for breaker, uploads, _ in list(tier._connections.values()):
+        breaker.is_down = lambda: True
+        with uploads._changed:
+            uploads._waiting.clear()
+        wait_until(lambda uploads=uploads: not uploads._sending)
+        uploads._waiting.clear()
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +68,7 @@ def running(tmp_path_factory):
         yield get
 
 
-@pytest.fixture(params=servers.KINDS)
+@pytest.fixture(params=with_tiers(servers.KINDS))
 def kind(request):
     return request.param
 

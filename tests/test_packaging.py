@@ -41,6 +41,7 @@ def nvidias(versions):
     return {name: version for name, version in versions.items() if name.startswith("nvidia-")}
 
 
+@pytest.mark.slow
 @pytest.mark.install
 @pytest.mark.parametrize("major", [12, 13])
 def test_an_extra_alone_brings_the_libraries_that_cupy_asks_for(resolve, major):
@@ -55,6 +56,7 @@ def releases(versions):
     return {name: version.partition(".")[0] for name, version in versions.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.install
 @pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
 def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
@@ -64,6 +66,7 @@ def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
     assert {name: after[name] for name in before} == before
 
 
+@pytest.mark.slow
 @pytest.mark.install
 @pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
 def test_an_extra_installed_with_torch_shares_its_libraries(resolve, extra, torch):

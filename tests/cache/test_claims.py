@@ -12,6 +12,8 @@ import pytest
 import kernelcache as kc
 from tests.artifacts import entry, key
 
+pytestmark = pytest.mark.interpreter
+
 
 def locks_in(folder):
     return list(folder.glob("kc-v2/locks/*"))

@@ -9,6 +9,8 @@ import kernelcache as kc
 from tests.artifacts import entry, key, record_files, sql
 from tests.processes import PRELUDE, run, start
 
+pytestmark = pytest.mark.interpreter
+
 DESCRIPTORS = 'descriptors = lambda: len(os.listdir("/proc/self/fd"))\n'
 
 

@@ -12,6 +12,8 @@ import kernelcache as kc
 from tests.artifacts import binary, entry, key, record_files, store_of
 from tests.processes import ROOT, finish, race, run, start, wait_until
 
+pytestmark = pytest.mark.interpreter
+
 HOLDER = """
     def build():
         {before}
@@ -364,6 +366,7 @@ def test_readers_are_unharmed_by_eviction(folder, tmp_path):
     assert (errors, warnings) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_stress_tool_finds_nothing():
     code = "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     process = start(code, ROOT / "tools/stress.py", "--seconds", "6", "--workers", "4")

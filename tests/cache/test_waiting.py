@@ -15,6 +15,8 @@ from tests.artifacts import entry, key
 from tests.cache.test_races import HOLDER, WAITER, started
 from tests.processes import finish, start
 
+pytestmark = pytest.mark.interpreter
+
 
 def test_waiters_name_the_holder_and_outwait_one_that_keeps_the_interpreter_lock(folder):
     # A call through PyDLL keeps the lock, as Triton's compiler does, so the heartbeat stops.

@@ -53,6 +53,7 @@ def test_the_demo_runs_on_a_gpu(cupy_on_gpu, cli):
     assert "The results on sm_" in output
 
 
+@pytest.mark.slow
 @pytest.mark.install
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_the_launcher_and_an_adapter_run_when_installed_outside_the_checkout(tmp_path, source):

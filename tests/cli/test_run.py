@@ -8,6 +8,8 @@ import pytest
 
 from tests.processes import ROOT, TIMEOUT
 
+pytestmark = pytest.mark.interpreter
+
 RUN = [sys.executable, "-m", "kernelcache", "run", "--"]
 NOTHING = "kernelcache: nothing went through the cache\nkernelcache: 0 hits, 0 misses, 0.0 ms saved\n"
 CUPY_JOB = """

@@ -42,7 +42,7 @@ from tests.cli.jobs import (
 )
 from tests.processes import TIMEOUT, require_privilege, wait_until
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.interpreter]
 
 PREWARM = [*KERNELCACHE, "prewarm", "--target", "sm_90", "--"]
 # SIGCONT and the signals that stop drop each other while they are pending, so it is sent apart from them.

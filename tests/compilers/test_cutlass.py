@@ -11,7 +11,7 @@ from tests.compilers.test_compile_cuda import KERNEL, defines, write
 from tests.nodes import FreshNode
 from tests.processes import run
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.slow, pytest.mark.install]
 
 JOB = '''
 import json, sys

@@ -16,6 +16,8 @@ from kernelcache.settings.folder import choose_folder
 from tests.cli.test_run import python
 from tests.processes import ROOT, run
 
+pytestmark = pytest.mark.interpreter
+
 # A library that compiles, and knows nothing of kernelcache.
 LIBRARY = """
 import pathlib, subprocess

@@ -10,6 +10,8 @@ from kernelcache.integrations.seams import Seam, wrap_all
 from tests.artifacts import key
 from tests.processes import PRELUDE, finish, run, start
 
+pytestmark = pytest.mark.interpreter
+
 FAULT = """
 from kernelcache.cache.client import client_of
 from kernelcache.integrations.common import report_fault

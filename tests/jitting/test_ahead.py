@@ -13,6 +13,8 @@ from kernelcache.support import threads
 from tests.backend import random
 from tests.processes import run
 
+pytestmark = pytest.mark.interpreter
+
 X = random(3, 4)
 
 

@@ -14,6 +14,8 @@ from kernelcache.jitting.devices.cpu import Cpu
 from tests.backend import assert_same, leaves, random
 from tests.processes import NOT_ROOT, run
 
+pytestmark = pytest.mark.interpreter
+
 Pair = collections.namedtuple("Pair", "left right")
 
 

@@ -30,6 +30,8 @@ import kernelcache as kc
 from kernelcache.jitting import jitted as jitted_module
 from tests import backend
 
+pytestmark = pytest.mark.interpreter
+
 X = backend.random(3, 4)
 SCALE, lazy_math = 2, None
 

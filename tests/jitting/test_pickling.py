@@ -9,6 +9,8 @@ import pytest
 import kernelcache as kc
 from tests.processes import run
 
+pytestmark = pytest.mark.interpreter
+
 
 def total(x, axis):
     return x.sum(axis)

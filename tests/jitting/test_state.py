@@ -24,6 +24,8 @@ import pytest
 import kernelcache as kc
 from tests import backend
 
+pytestmark = pytest.mark.interpreter
+
 X = backend.random(3, 4)
 CARRIED = "state is carried from call to call"
 GET_T = operator.attrgetter("t")

@@ -18,6 +18,8 @@ from kernelcache.jitting.tracing.tracer import FUNCTIONS
 from tests.backend import random
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.interpreter
+
 X = random(3, 4)
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -12,12 +12,13 @@ from tests.artifacts import entry, key, noise, packed, packed_by_0_2, snapshot
 from tests.processes import race, start
 from tests.released import job
 from tests.released.frozen import HERE, copy_of, records_in
+from tests.remote_fixtures import with_tiers
 from tests.servers import BUCKET, SECRET, connect
 from tests.storage.remote.mock_cloud import MockCloud
 
 COMMON, ONLY_OLD = job.own_entries("0.2.0")
 FROZEN = {path.stem: path.read_bytes() for path in (HERE / "0.2.0/remote").rglob("*.kce")}
-EVERY_KIND = ["folder", "redis", "cluster", "s3", pytest.param("azure", marks=pytest.mark.slow)]
+EVERY_KIND = with_tiers(["folder", "redis", "cluster", "s3", "azure"])
 
 
 @pytest.fixture(autouse=True)

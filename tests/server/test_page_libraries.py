@@ -1,14 +1,11 @@
 """The page, with what Triton, Inductor and nvcc really compile."""
 
-from pathlib import Path
-
 import pytest
 
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import FAKES, TorchNode
 from tests.integrations.launcher.projects import compiler
 from tests.server.pages import fits_a_phone, follow
 
-FAKES = [Path(__file__).parent.parent / "frameworks" / name for name in ("fake_torch_gpu.py", "fake_gpu.py")]
 JOB = """
 import subprocess, fake_torch_gpu
 from kernelcache.integrations.launcher.wiring import LAUNCHER

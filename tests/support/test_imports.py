@@ -11,6 +11,8 @@ import pytest
 from kernelcache.support.imports import import_now
 from tests.processes import NOT_ROOT, ROOT, require_privilege, run
 
+pytestmark = pytest.mark.interpreter
+
 
 def test_the_import_and_a_lookup_load_neither_numpy_nor_the_tracer(folder):
     code = """

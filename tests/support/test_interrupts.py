@@ -4,6 +4,8 @@ import pytest
 
 from tests.processes import PRELUDE, run
 
+pytestmark = pytest.mark.interpreter
+
 INTERRUPTING = """
 import faulthandler, fcntl, glob, itertools, random, traceback
 # A hang ends with every thread's stack.

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from kernelcache.support.masking import masked
 
+pytestmark = pytest.mark.interpreter
+
 # Made of pieces, so that no scanner takes this file for a leak.
 TAIL = "Ab1" * 12
 

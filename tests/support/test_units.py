@@ -4,6 +4,8 @@ import kernelcache as kc
 from kernelcache.settings.settings import read_settings
 from kernelcache.support import units
 
+pytestmark = pytest.mark.interpreter
+
 GOOD = {
     units.parse_size: {"5GB": 5e9, "5 GiB": 5 * 2**30, "500m": 5e8, "1.5 kb": 1500, "2Ti": 2**41, "100": 100}
     | {' "5gb"\r': 5e9, "\ufeff7 bytes": 7, 4096: 4096, 5e9: 5e9},

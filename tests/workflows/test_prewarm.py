@@ -224,6 +224,7 @@ def test_a_bundle_for_90a_serves_an_sm_90_device(simulator, counted):
         kc.jit(np.negative, cache=cache)(simulator.to_device(np.ones(3), 2))
 
 
+@pytest.mark.slow
 @pytest.mark.install
 def test_the_ci_recipe_gives_every_kernel_to_an_environment_with_no_nvrtc(tmp_path):
     page = (ROOT / "docs/guides/prewarm.md").read_text()

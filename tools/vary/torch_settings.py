@@ -3,7 +3,7 @@
     python tools/vary/torch_settings.py [--sample N] [--seed N] [--only PATTERN] [--without PATTERN] [--jobs N]
 
 It tries each switch of torch.backends, each setting of torch's configs, each variable that the sources of Inductor,
-AOTAutograd and FX name, each property of the GPU, and each pair of programs in tests/integrations/inductor/inductor_pairs.py.
+AOTAutograd and FX name, each property of the GPU, and each pair of programs in the tests' inductor_pairs.py.
 The graphs are those of torch_trial.py: a training step on the CPU, and one for a faked GPU.
 
 Each trial is a process under `run --verify`, in strict mode. So a graph that would miss costs no compile, and one

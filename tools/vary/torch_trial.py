@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kernelcache
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/frameworks"))
+sys.path += [str(Path(__file__).resolve().parents[2] / "tests/integrations" / name) for name in ("inductor", "triton")]
 kernelcache.install()
 
 import fake_torch_gpu  # noqa: E402

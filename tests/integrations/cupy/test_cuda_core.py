@@ -6,6 +6,8 @@ from kernelcache.integrations.cuda_core import ProgramCache
 from tests.artifacts import entry, record_files
 from tests.processes import finish, race, run, start
 
+pytestmark = pytest.mark.interpreter
+
 JOB = """
     from cuda.core import Program, ProgramOptions
     from kernelcache.integrations.cuda_core import ProgramCache

@@ -20,6 +20,8 @@ from tests.storage.test_damage import with_binary
 from tools import cupy_modules
 from tools.cupy_modules import compile_module, compile_source
 
+pytestmark = pytest.mark.interpreter
+
 UFUNC = 'extern "C" __global__ void cupy_add__float32(CArray<float, 1, 1, 1> a) { a[0] = a[0] + a[1]; }'
 CHILD = """
     import cupy, cupy_modules
@@ -254,6 +256,7 @@ def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path
     assert warm == [str(site / "cupy/__init__.py"), 1, False]
 
 
+@pytest.mark.slow
 @pytest.mark.install
 def test_cupy_13_6_has_the_same_seam(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
@@ -284,6 +287,7 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     assert result == ["13.6.0", [True] * 4, 4, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.install
 def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]

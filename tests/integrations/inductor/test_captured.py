@@ -5,6 +5,8 @@ import pytest
 from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.inductor.proof.captured import Describer
 
+pytestmark = pytest.mark.interpreter
+
 WAYS = {
     "a constant": "def f(): return {}",
     "a global": "G = {}\ndef f(): return [G for _ in 'a']",

@@ -1,14 +1,11 @@
 """Inductor's CUDA path, with real Triton compiles and only the device faked. Then the same on a GPU."""
 
-from pathlib import Path
-
 import pytest
 
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import FAKES, TorchNode
 
 pytestmark = pytest.mark.slow
 
-FAKES = [Path(__file__).with_name(name) for name in ("fake_torch_gpu.py", "fake_gpu.py")]
 FUNCTION = """
 def layer(x, w):
     return (torch.nn.functional.gelu(x @ w + 1) @ w).cos().sum(0)

@@ -190,6 +190,7 @@ def test_a_backward_graph_does_not_bring_along_a_setting_that_changed_after_the_
     assert second.report().items() >= {"fxgraph_cache_hit": 1, "fxgraph_cache_miss": 1}.items()
 
 
+@pytest.mark.interpreter
 def test_what_dynamo_leaves_in_torchs_modules_is_no_patch(tmp_path):
     code = """
     layer = torch.nn.Linear(4, 4, bias=False)

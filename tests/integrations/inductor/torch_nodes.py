@@ -6,7 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tests.nodes import FreshNode
-from tests.processes import require
+from tests.processes import ROOT, require
+
+# A node that has these beside its script can compile for CUDA.
+FAKES = [ROOT / "tests/integrations" / name for name in ("inductor/fake_torch_gpu.py", "triton/fake_gpu.py")]
 
 PRELUDE = """
 import gc

@@ -192,6 +192,7 @@ def test_why_names_a_changed_shape_and_a_changed_flag(tmp_path):
     assert "xla_cpu_enable_fast_math false -> true" in node.kernelcache("why")
 
 
+@pytest.mark.interpreter
 def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     own = tmp_path / "own"
 
@@ -266,6 +267,7 @@ def test_a_node_whose_own_folder_is_warm_fills_a_remote(tmp_path):
     assert FreshNode(tmp_path / "fresh", node.script, remote=tmp_path / "remote", strict=True).run("4") == "8.0\n"
 
 
+@pytest.mark.interpreter
 def test_a_pass_that_was_registered_before_install_still_runs(tmp_path):
     require(Path(find_spec("jax").origin).with_name("extend").joinpath("xla.py").exists(), "this JAX has no passes")
     node = FreshNode(tmp_path / "node", script(tmp_path, PASS_JOB))

@@ -10,6 +10,8 @@ from tests.artifacts import record_files
 from tests.cli.test_run import NOTHING, under_run
 from tests.processes import finish, race, require_privilege, run, start
 
+pytestmark = pytest.mark.interpreter
+
 JOB = Path(__file__).with_name("triton_job.py")
 RUN_JOB = f"import runpy; runpy.run_path({str(JOB)!r}, run_name='__main__')\n"
 LAUNCHER = '''

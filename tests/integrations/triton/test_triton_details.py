@@ -4,7 +4,7 @@ import pytest
 
 from tests.integrations.triton.triton_nodes import IS_TRITON_3_4, TritonNode
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
 LAUNCH = "fake_gpu.plug_in()\nscale[(1,)](X, 32, 128)\n"
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.integrations.triton.triton_nodes import HERE, IS_TRITON_3_4, TritonNode
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
 START = "from triton_globals import *\nfake_gpu.plug_in()\n"
 ONE = START + "print(stored(module_int))"

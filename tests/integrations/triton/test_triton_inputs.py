@@ -64,6 +64,7 @@ def as_without_globals(entry):
     return dataclasses.replace(entry, key=dataclasses.replace(entry.key, parts=parts), details={}, recipe=None)
 
 
+@pytest.mark.interpreter
 def test_a_kernel_that_reads_an_attribute_gets_each_value_and_never_an_entry_without_globals(fresh, tmp_path):
     write_bundle(
         old := tmp_path / "old.kcb", [as_without_globals(recorded(fresh(), SCALED, tmp_path / "r.kcb", SCALE=111))]
@@ -75,6 +76,7 @@ def test_a_kernel_that_reads_an_attribute_gets_each_value_and_never_an_entry_wit
     assert fresh(strict=True).job(SCALED, SCALE=111) == 111
 
 
+@pytest.mark.interpreter
 def test_an_entry_without_globals_does_not_serve_a_kernel_whose_names_could_have_stood_for_others(fresh, tmp_path):
     wrong = as_without_globals(recorded(fresh(None), BY_NAME, tmp_path / "r.kcb", FUNCTION="minimum"))
     write_bundle(old := tmp_path / "old.kcb", [wrong])

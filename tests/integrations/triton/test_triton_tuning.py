@@ -6,7 +6,7 @@ import pytest
 
 from tests.integrations.triton.triton_nodes import HERE, IMPORTS, TritonNode
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
 REPORT = "\nprint(json.dumps([len(fake_gpu.timed), fake_gpu.launched[-1][0]]))"
 

@@ -237,6 +237,7 @@ from warp._src import build; wp.init()
     assert (output.split()[-1], counts(report)) == ("41", (0, 0, 2))
 
 
+@pytest.mark.interpreter
 def test_a_header_that_is_edited_within_a_process_is_stored_as_edited_and_cache_kernels_is_obeyed(tmp_path):
     job, bundle = script(tmp_path, EDITING_JOB), tmp_path / "job.kcb"
     first, fresh = FreshNode(tmp_path / "first", job), FreshNode(tmp_path / "fresh", job, strict=True)

@@ -201,6 +201,7 @@ def test_the_token_goes_to_its_own_host_only(running, folder, cli, monkeypatch):
     assert "token is missing" in cli("ls", "--remote", running("service").base, status=1)
 
 
+@pytest.mark.slow
 def test_an_s3_url_with_keys_and_an_endpoint_takes_neither_from_the_environment(running, monkeypatch):
     url = running("s3").fresh_url()
     for name, value in (AWS | {"AWS_SESSION_TOKEN": "another's", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:1"}).items():
@@ -266,6 +267,7 @@ def test_a_full_redis_still_serves(tmp_path, node, uploaded, caplog):
         assert "maxmemory" in caplog.text
 
 
+@pytest.mark.slow
 def test_s3_takes_the_standard_variables_and_profiles(running, tmp_path, monkeypatch):
     server, url = running("s3"), f"s3://{BUCKET}/{tmp_path.name}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)

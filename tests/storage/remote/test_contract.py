@@ -8,6 +8,7 @@ import pytest
 import kernelcache as kc
 from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
+from tests.remote_fixtures import with_tiers
 from tests.servers import CONTRACT_KINDS, SECRET, connect
 
 JOB = """
@@ -22,7 +23,7 @@ print(json.dumps([right, kc.stats().compiles, kc.stats().remote_hits, kc.stats()
 """
 
 
-@pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.slow] * (each == "azure")) for each in CONTRACT_KINDS])
+@pytest.fixture(params=with_tiers(CONTRACT_KINDS))
 def kind(request):
     return request.param
 

@@ -12,10 +12,11 @@ from tests import servers
 from tests.artifacts import entry, key, noise, packed
 from tests.processes import run, wait_until
 from tests.proxy import Proxy
+from tests.remote_fixtures import with_tiers
 from tests.servers import connect
 
 TIMEOUT = 2
-on_servers = pytest.mark.parametrize("kind", servers.KINDS[1:])
+on_servers = pytest.mark.parametrize("kind", with_tiers(servers.KINDS[1:]))
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_a_transfer_goes_on_past_the_timeout_while_it_moves(url, proxy, node, up
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["s3"])
+@pytest.mark.parametrize("kind", with_tiers(["s3"]))
 def test_so_does_one_through_a_forked_childs_helper(url, proxy, folder, tmp_path):
     code = """
     import obstore, random

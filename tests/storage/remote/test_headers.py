@@ -12,6 +12,7 @@ from kernelcache.storage.remote.headers import read_description
 from tests import servers
 from tests.artifacts import entry, key, noise, packed, packed_by_0_2
 from tests.proxy import Proxy
+from tests.remote_fixtures import with_tiers
 from tests.servers import connect
 
 LARGE = 3_000_000
@@ -64,7 +65,7 @@ def test_a_header_under_another_id_is_refused():
         described(packed(entry("a")), key("b").id)
 
 
-@pytest.mark.parametrize("kind", servers.KINDS[1:])
+@pytest.mark.parametrize("kind", with_tiers(servers.KINDS[1:]))
 def test_ls_why_filters_and_a_strict_miss_download_no_binary(running, kind, url, folder, cli, monkeypatch):
     def gemm(last_line, binary=b""):
         # So long a part stands in an index row as a digest, and has to be read in full to be explained.

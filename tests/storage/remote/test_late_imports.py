@@ -1,8 +1,12 @@
 """A child that is forked while another thread imports a module waits for ever when it imports the same one."""
 
+import pytest
+
 import kernelcache as kc
 from tests.artifacts import entry
 from tests.processes import NOT_ROOT, run
+
+pytestmark = pytest.mark.interpreter
 
 JOB = """
 import threading

@@ -17,6 +17,7 @@ from tests import servers
 from tests.artifacts import entry, key, packed
 from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
 from tests.proxy import Proxy
+from tests.remote_fixtures import with_tiers
 from tests.servers import SECRET, connect
 
 # It counts the waits for the remote that ran out, which is all the time that a silent one can cost.
@@ -41,7 +42,8 @@ for name in range(1, 6):
 """
 
 
-@pytest.mark.parametrize("kind", servers.KINDS[1:])
+@pytest.mark.parametrize("kind", with_tiers(servers.KINDS[1:]))
+@pytest.mark.slow
 def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning(kind, tmp_path):
     require(not servers.missing(kind), servers.missing(kind))
     with servers.start_server(kind, tmp_path / "server") as server:
@@ -152,7 +154,7 @@ def test_a_kernel_compiled_by_an_exit_handler_is_still_uploaded(folder, tmp_path
     assert len(connect(tmp_path / "nfs").list()) == 1
 
 
-@pytest.mark.parametrize("kind", servers.KINDS[1:])
+@pytest.mark.parametrize("kind", with_tiers(servers.KINDS[1:]))
 @pytest.mark.parametrize("wrong", ["password", "port"])
 def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, folder, cli, monkeypatch, caplog):
     url = url.replace(SECRET, f"{SECRET}/wr@ng") if wrong == "password" else url

@@ -18,8 +18,9 @@ from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from tests import servers
 from tests.artifacts import SOURCE, binary, entry, key, packed, unpacked
-from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start, wait_until
+from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start
 from tests.proxy import Proxy
+from tests.remote_fixtures import stop_uploads
 from tests.servers import connect
 
 PRELUDE = "import json, os, signal, sys\nimport kernelcache as kc\n" + SOURCE
@@ -63,13 +64,7 @@ def process(monkeypatch):
     """Makes a cache that knows no more of its remote than a new process would."""
 
     def make(*arguments, **options):
-        for breaker, uploads, _ in tier._connections.values():
-            # As if its process had ended, the earlier one sends nothing more.
-            monkeypatch.setattr(breaker, "is_down", lambda: True)
-            with uploads._changed:
-                uploads._waiting.clear()
-            wait_until(lambda uploads=uploads: not uploads._sending)
-            uploads._waiting.clear()
+        stop_uploads()
         monkeypatch.setattr(tier, "_connections", {})
         return kc.Cache(*arguments, **options)
 

@@ -6,6 +6,7 @@ import kernelcache as kc
 from kernelcache.storage.local.store import Store
 from tests.artifacts import entry, key, noise, packed
 from tests.proxy import Proxy
+from tests.remote_fixtures import with_tiers
 from tests.servers import connect
 
 SIZE = 50_000
@@ -25,7 +26,7 @@ def fill(names, role="kernel"):
             cache.insert(kc.Entry(key(name), noise(SIZE), role=role))
 
 
-@pytest.mark.parametrize("kind", ["redis", "s3", "service"])
+@pytest.mark.parametrize("kind", with_tiers(["redis", "s3", "service"]))
 @pytest.mark.parametrize("count", [3, 70])
 def test_it_moves_and_opens_only_what_is_missing(count, kind, running, url, folder, cli, read):
     fill(range(count)), fill(["tuned"], "tuning")

@@ -14,6 +14,7 @@ from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
 from tests.artifacts import entry, key, packed
+from tests.remote_fixtures import with_tiers
 from tests.servers import connect
 
 KEY = "the team's key"
@@ -54,7 +55,7 @@ def test_the_signature_is_the_one_that_the_schema_gives():
 
 
 @pytest.mark.parametrize("forgery", FORGERIES)
-@pytest.mark.parametrize("kind", servers.KINDS[:3])
+@pytest.mark.parametrize("kind", with_tiers(servers.KINDS[:3]))
 def test_a_forged_entry_is_refused_counted_and_replaced(url, forgery, node, uploaded, counted, caplog):
     connect(url).put(key("a").id, FORGERIES[forgery](entry("a")))
     assert node(url, signing_key=KEY).get_or_compile(key("a"), lambda: b"built").binary == b"built"

@@ -188,7 +188,7 @@ def bench_jax(folder, options):
 
 def bench_warp(folder, options):
     for script, argument, results in (("warp_example.py", "cpu", "heights"), ("warp_aot.py", "90", "cubin")):
-        rows = Rows(folder, f"tests/frameworks/{script}", argument, results=results)
+        rows = Rows(folder, f"tests/integrations/warp/{script}", argument, results=results)
         rows.cold(options.cold_rounds)
         warm, stored = rows.node(), rows.node(remote=rows.remote)
         warm.run(argument, cached=False)

@@ -57,7 +57,7 @@ def test_the_modules_of_cupyx_scipy(tmp_path):
 
 def test_inductors_workers_hit_and_its_launcher_and_bundler_are_as_without_us(tmp_path):
     require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
-    job = Path(__file__).with_name("inductor_job.py")
+    job = Path(__file__).parent / "inductor/inductor_job.py"
     without = json.loads(FreshNode(tmp_path / "alone", job).run(cached=False))
     cold, warm, kernels = cold_then_warm(tmp_path, job)
     assert json.loads(cold) == without
