@@ -1,9 +1,9 @@
 """compile_cuda: every way that a header can come in, and what must not change the key."""
 
+# ruff: noqa: F811
 import codecs
 import os
 import shutil
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,39 +18,9 @@ from kernelcache.headers import freezing, installed
 from kernelcache.headers.lexer import Scan
 from kernelcache.headers.source import MAX_SOURCE_BYTES
 from tests.artifacts import record_file
+from tests.compilers.projects import BASE, KERNEL, TEMPLATE, build, defines, project, toolkit, value_of, write  # noqa: F401
 from tests.processes import run
 from tests.storage.test_damage import with_binary
-
-KERNEL = 'extern "C" __global__ void kc_k(int* p) { *p = VALUE; }\n'
-TEMPLATE = "template <typename T> __global__ void scale(T* p) { *p *= 2; }\n"
-BASE = 0x5EED0000
-
-
-@pytest.fixture(autouse=True)
-def project(folder, tmp_path, monkeypatch):
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    return tmp_path / "project"
-
-
-def write(path, text):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Path(path)
-
-
-def defines(value):
-    return f"#define VALUE {BASE + value}\n"
-
-
-def build(source, *options, **more):
-    return kc.compile_cuda(source, options=options, **{"target": "sm_90"} | more)
-
-
-def value_of(entry):
-    """Read out of the machine code, where the constant stands as an operand."""
-    (value,) = (value for value in range(1, 10) if struct.pack("<I", BASE + value) in entry.binary)
-    return value
 
 
 def test_a_cubin_with_its_lowered_names(counted):
@@ -231,23 +201,6 @@ def test_what_no_key_can_cover_is_compiled_each_time_and_counted(counted, caplog
         assert value_of(build(f"{lines}\n{KERNEL}", *options)) == value
     assert (counted("bypassed"), counted("compiles"), len(kc.Cache())) == (2, 0, 0)
     assert "is not cached" in caplog.text
-
-
-@pytest.fixture
-def toolkit(tmp_path, monkeypatch):
-    """A small installed tree, as a wheel leaves it. Calling it acts as a new process would."""
-    root = tmp_path / "site/nvidia/cu13/include"
-    for name in ("cuda_runtime_api.h", "vector_types.h"):
-        write(root / name, "")
-    write(root / "cuda_fp16.h", '#if __has_include(<shim.h>)\n#include <shim.h>\n#else\n#include "inner.h"\n#endif\n')
-    write(root / "inner.h", defines(1))
-
-    def restart():
-        monkeypatch.setattr(installed, "_identities", {})
-        installed.wants.cache_clear()
-        return root
-
-    return restart
 
 
 def test_an_installed_tree_is_identified_whole_and_not_by_its_place(toolkit, tmp_path, counted):

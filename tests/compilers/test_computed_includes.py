@@ -1,5 +1,6 @@
 """Source whose headers only NVRTC can tell: what must recompile, what must hit, and what must rebuild."""
 
+# ruff: noqa: F811
 import os
 import random
 import shutil
@@ -8,21 +9,13 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
-from kernelcache.compilers.nvrtc import library, time_trace, toolchain
+from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.headers import installed
-from tests.compilers.test_compile_cuda import KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
+from tests.compilers.projects import COMPUTED, KERNEL, build, defines, either_way, project, toolkit, value_of, write  # noqa: F401
 from tests.processes import race, run
 
-COMPUTED = "#define NAME(stem) <stem.h>\n#include NAME(v)\n"
 # After such a test, its process needs a helper process for each list, which would slow the quick tier's other tests.
 CONFUSES_NVRTC = pytest.mark.slow
-
-
-@pytest.fixture(params=["by its list", "by whole folders"])
-def either_way(request, monkeypatch):
-    """The second is how an NVRTC before 12.9 is used."""
-    if request.param == "by whole folders":
-        monkeypatch.setattr(time_trace, "can_list_headers", lambda nvrtc: False)
 
 
 def edit_keeping_size_and_time(path, text):
@@ -42,7 +35,7 @@ WAYS_IN = {
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
-def test_an_edit_recompiles_and_going_back_hits(project, counted, way):  # noqa: F811
+def test_an_edit_recompiles_and_going_back_hits(project, counted, way):
     write("inc/v.h", defines(1)), write("other/unused.h", ""), write("next/v.h", "#include_next <v.h>\n")
     write("inc/computed.h", '#define NAME "v.h"\n#include NAME\n')
     lines, options = WAYS_IN[way]
@@ -55,7 +48,7 @@ def test_an_edit_recompiles_and_going_back_hits(project, counted, way):  # noqa:
     assert (counted("compiles"), counted("bypassed")) == (2, 0)
 
 
-def test_a_second_process_hits_in_a_moved_project_without_nvrtc(project, tmp_path):  # noqa: F811
+def test_a_second_process_hits_in_a_moved_project_without_nvrtc(project, tmp_path):
     (
         write("inc/lib.h", "#define STD(h) <cuda/std/h>\n#include STD(cstdint)\n"),
         write("inc/cuda/std/cstdint", defines(1)),
@@ -69,7 +62,7 @@ def test_a_second_process_hits_in_a_moved_project_without_nvrtc(project, tmp_pat
     assert run(code, source, cwd=moved, env={"KERNELCACHE_STRICT": 1}) == ([first.id, False], "")
 
 
-def test_an_unused_header_with_a_computed_include_does_not_stop_caching(toolkit, counted):  # noqa: F811
+def test_an_unused_header_with_a_computed_include_does_not_stop_caching(toolkit, counted):
     write(toolkit() / "thrust/universal_vector.h", ""), write("vendored/thrust/universal_vector.h", "#include NAME\n")
     source, options = f"#include <cuda_fp16.h>\n{KERNEL}", ("-Ivendored", f"-I{toolkit()}")
     first = build(source, *options)
@@ -79,7 +72,7 @@ def test_an_unused_header_with_a_computed_include_does_not_stop_caching(toolkit,
 
 
 @pytest.mark.parametrize("name", [pytest.param("<v.h>", marks=CONFUSES_NVRTC), '"{project}/inc/v.h"'])
-def test_an_installed_header_may_reach_the_users_by_a_macro(either_way, toolkit, project, counted, name):  # noqa: F811
+def test_an_installed_header_may_reach_the_users_by_a_macro(either_way, toolkit, project, counted, name):
     write(toolkit() / "hook.h", "#include USER_CONFIG\n")
     options = [f"-I{toolkit()}", f"-DUSER_CONFIG={name.format(project=project)}", *(["-Iinc"] if "<" in name else [])]
     found = []
@@ -137,7 +130,7 @@ def test_a_list_that_lacks_a_header_is_not_trusted(counted):
     assert (counted("compiles"), counted("bypassed")) == (2, 0)
 
 
-def test_names_from_line_directives_are_not_taken_for_headers(toolkit, counted):  # noqa: F811
+def test_names_from_line_directives_are_not_taken_for_headers(toolkit, counted):
     write("inc/v.h", '#line 7 "/absent/model.py"\n#include <cuda_fp16.h>\n')
     for source in (COMPUTED, "#include <v.h>\n"):
         assert value_of(build(source + KERNEL, "-Iinc", f"-I{toolkit()}")) == 1
@@ -221,7 +214,7 @@ def test_racing_processes_compile_once():
     assert sorted(compiles for compiles, _ in race([code] * 3)) == [0, 0, 1]
 
 
-def test_a_warm_start_checks_only_the_installed_headers_that_were_read(toolkit, monkeypatch, counted):  # noqa: F811
+def test_a_warm_start_checks_only_the_installed_headers_that_were_read(toolkit, monkeypatch, counted):
     source, root = f"#include <cuda_fp16.h>\n{KERNEL}", toolkit()
     first, surveys, real = build(source, f"-I{root}"), [], installed._stamps
     monkeypatch.setattr(installed, "_stamps", lambda *arguments: surveys.append(arguments[0]) or real(*arguments))
@@ -338,7 +331,7 @@ def test_a_compile_with_no_room_for_a_trace_still_works(folder):
     assert run(code)[0] == "ELF"
 
 
-def test_a_tested_header_whose_name_starts_with_defined_is_seen(project):  # noqa: F811
+def test_a_tested_header_whose_name_starts_with_defined_is_seen(project):
     write("inc/v.h", "")
     source = f'{COMPUTED}#if __has_include("defined_types.h")\n{defines(2)}\n#else\n{defines(1)}\n#endif\n{KERNEL}'
     assert value_of(build(source, "-Iinc")) == 1
@@ -346,7 +339,7 @@ def test_a_tested_header_whose_name_starts_with_defined_is_seen(project):  # noq
     assert value_of(build(source, "-Iinc")) == 2
 
 
-def test_a_header_that_hides_one_in_a_pasted_folder_is_seen_though_another_name_leads_to_that(project):  # noqa: F811
+def test_a_header_that_hides_one_in_a_pasted_folder_is_seen_though_another_name_leads_to_that(project):
     write("inc/sm_90/v.h", defines(1)), write("first/unused.h", "")
     source = f"#define P(a, b, c) <a##b##c/v.h>\n#include P(sm, _, 90)\n{KERNEL}"
     options = "-Ifirst", "-Iinc", "-Iinc/sm_90"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.compilers.test_compile_cuda import KERNEL, defines, write
+from tests.compilers.projects import KERNEL, defines, write
 from tests.nodes import FreshNode
 from tests.processes import run
 

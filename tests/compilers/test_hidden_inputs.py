@@ -10,8 +10,18 @@ import pytest
 import kernelcache as kc
 from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.headers import inline_assembly
-from tests.compilers.test_compile_cuda import BASE, KERNEL, build, defines, project, toolkit, value_of, write  # noqa: F401
-from tests.compilers.test_computed_includes import COMPUTED, either_way  # noqa: F401
+from tests.compilers.projects import (  # noqa: F401
+    BASE,
+    COMPUTED,
+    KERNEL,
+    build,
+    defines,
+    either_way,
+    project,
+    toolkit,
+    value_of,
+    write,
+)
 from tests.nodes import FreshNode, script
 from tests.verdicts import verdicts_on
 

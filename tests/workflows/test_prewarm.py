@@ -14,7 +14,7 @@ from kernelcache.compilers.targets import resolve_targets
 from kernelcache.storage.bundle import Bundle
 from tests.artifacts import entries_in, entry, write_bundle
 from tests.cli.test_run import CUPY_JOB
-from tests.compilers.test_compile_cuda import KERNEL, defines, value_of, write
+from tests.compilers.projects import KERNEL, defines, value_of, write
 from tests.processes import PRELUDE, ROOT, run
 
 

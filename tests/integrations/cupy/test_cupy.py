@@ -14,7 +14,7 @@ from cupy.cuda import compiler
 import kernelcache as kc
 from kernelcache.headers import installed
 from tests.artifacts import entries_in, record_file, write_bundle
-from tests.compilers.test_compile_cuda import KERNEL, TEMPLATE, defines, write
+from tests.compilers.projects import KERNEL, TEMPLATE, defines, write
 from tests.processes import ROOT, race, run
 from tests.storage.test_damage import with_binary
 from tools import cupy_modules
