@@ -1,10 +1,11 @@
 """The threads that compile, run and wait beside the caller."""
 
+import contextvars
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
 from queue import SimpleQueue
@@ -32,9 +33,10 @@ class Pool(Executor):
     a KeyboardInterrupt, and it would otherwise wait for them.
     """
 
-    def __init__(self, size: int, name: str, inherited: Iterable[Flag] = ()) -> None:
+    def __init__(self, size: int, name: str, inherited: Iterable[Flag] = (), *, is_daemon: bool = False) -> None:
+        """The process waits for its threads before it ends, unless it `is_daemon`."""
         self.interrupted = Flag()
-        self._size, self._name = size, name
+        self._size, self._name, self._is_daemon = size, name, is_daemon
         self._interruptions = (*inherited, self.interrupted)
         self._lock = Lock()
         self._threads: list[threading.Thread] = []
@@ -80,11 +82,12 @@ class Pool(Executor):
 
     def _add_thread(self) -> None:
         with self._lock:
-            _with_threads.add(self)
+            if not self._is_daemon:
+                _with_threads.add(self)
             self._check_open()
             if len(self._threads) < self._size:
                 name = f"kernelcache-{self._name}_{len(self._threads)}"
-                thread = threading.Thread(target=self._work, name=name, daemon=False)
+                thread = threading.Thread(target=self._work, name=name, daemon=self._is_daemon)
                 thread.start()
                 self._threads.append(thread)
 
@@ -174,20 +177,29 @@ def _pool(name: str, size: int) -> Pool:
     return _pools.get(name) or _pools.setdefault(name, Pool(size, name))
 
 
-def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Maps a function over items in parallel, and raises the first item's error.
+def side_by_side(
+    function: Callable[[T], R],
+    items: Collection[T],
+    at_once: int | None = None,
+    through: Callable[[Iterator[R]], Iterable[R]] = iter,
+) -> list[R]:
+    """Maps a function over items, `at_once` at a time or else one for each core. Raises the first item's error.
 
-    It uses threads of its own, so that it can be called from a pool's.
+    The results pass `through` a function as they come, such as one that draws a progress bar. The threads are the
+    call's own, so that a pool's thread can make it. They have the caller's context, and are daemons if it is one.
     """
-    if len(items) < 2 or usable_cores() < 2:
-        return list(map(function, items))
-    with Pool(min(len(items), usable_cores()), "compile", _interruptions()) as pool:
-        try:
-            futures = [pool.submit(function, item) for item in items]
-        except RuntimeError:
-            # No thread can start while the interpreter shuts down, or at the process's limit.
-            return list(map(function, items))
-        return [future.result() for future in futures]
+    threads = min(len(items), at_once or usable_cores())
+    if threads < 2:
+        return list(through(map(function, items)))
+    with Pool(threads, "map", _interruptions(), is_daemon=threading.current_thread().daemon) as pool:
+        calls: list[Callable[[], R]] = []
+        for item in items:
+            try:
+                calls.append(pool.submit(contextvars.copy_context().run, function, item).result)
+            except RuntimeError:
+                # No thread can start while the interpreter shuts down, or at the process's limit.
+                calls.append(partial(function, item))
+        return list(through(call() for call in calls))
 
 
 def as_finished(futures: Collection[Future[R]]) -> Iterator[Future[R]]:

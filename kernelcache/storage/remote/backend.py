@@ -1,7 +1,7 @@
 """What a remote is to the cache: records by id. The back ends are in `backends`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -19,13 +19,13 @@ from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
-from kernelcache.support.threads import Pool
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
 SOCKET_TIMEOUT_SECONDS = 10.0
 # How many idle connections a client keeps: as many as `-j` allows.
 MAX_CONNECTIONS = 256
-_REQUESTS_AT_ONCE = 16
+# Of a command or a listing that makes a request for each entry.
+REQUESTS_AT_ONCE = 16
 _MAX_CAUSE = 300
 
 
@@ -139,17 +139,6 @@ class Remote(ABC):
         # A panic of a Rust library is no Exception.
         except BaseException as error:
             raise self.fault(*self.cause(error)) from None
-
-    @staticmethod
-    def _for_each(request: Callable[[str], object], names: Collection[str]) -> None:
-        """Makes a request for each name, several at once if there are many, and raises the first fault."""
-        if len(names) <= 2:
-            for name in names:
-                request(name)
-            return
-        with Pool(_REQUESTS_AT_ONCE, "remote") as pool:
-            for _ in pool.map(request, names):
-                pass
 
 
 def open_remote(address: Address, timeout: float) -> Remote:

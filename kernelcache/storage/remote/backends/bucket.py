@@ -18,13 +18,14 @@ from kernelcache.errors import ArgumentError
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import root_name
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support import forks
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 from kernelcache.support.imports import late
 from kernelcache.support.locks import Lock
+from kernelcache.support.threads import side_by_side
 from kernelcache.support.units import tidy
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ class BucketRemote(Remote):
                 self.store("single deletes").delete(name)
 
         names = [*map(self.object_name, entry_ids)]
-        self._for_each(lambda name: self.retrying(partial(delete, name)), names)
+        side_by_side(lambda name: self.retrying(partial(delete, name)), names, REQUESTS_AT_ONCE)
 
     def object_name(self, entry_id: str) -> str:
         """Names a record's object, below the remote's prefix."""

@@ -15,12 +15,13 @@ from urllib3 import exceptions
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import Listed, Oversized, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
 from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, PAD, PADDING, USED
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
+from kernelcache.support.threads import side_by_side
 from kernelcache.support.unpacking import parse_json
 
 # The service answers an upload once it has checked and stored it, at no less than this rate.
@@ -88,7 +89,7 @@ class HttpRemote(Remote):
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
-        self._for_each(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids)
+        side_by_side(lambda entry_id: self._request("DELETE", f"/{entry_id}", (204,)), entry_ids, REQUESTS_AT_ONCE)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
         """Tells the service that a job has used these entries."""
