@@ -38,7 +38,7 @@ _START_SECONDS = 90
 def missing(kind):
     """Why this kind cannot be started here, if it cannot."""
     program = PROGRAMS.get(kind)
-    return f"{program} is not installed; see docs/testing.md" if program and not shutil.which(program) else ""
+    return f"{program} is not installed; see CONTRIBUTING.md" if program and not shutil.which(program) else ""
 
 
 def free_ports(count):

@@ -6,14 +6,24 @@ import sys
 
 import pytest
 
-import kernelcache as kc
 from kernelcache.cli.main import main
 from kernelcache.settings.settings import SETTINGS
 from tests.processes import ROOT, TIMEOUT, run
+from tools import reference
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # The adapter is a package, which tests/integrations/test_adapters.py installs. test_format.py runs the schema's.
 NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "cache_schema.md")
+# Stands for examples/train_mlp.py, which has seven kernels. The test of the CI recipe prewarms the example itself.
+ONE_KERNEL = """
+import sys, numpy as np, kernelcache as kc
+
+@kc.jit
+def train_step(x):
+    return x + x
+
+train_step.compile(np.ones(3, "float32"), target=sys.argv[-1] if "--compile-only" in sys.argv else "cpu")
+"""
 
 
 @pytest.mark.parametrize(
@@ -26,23 +36,33 @@ def test_the_examples_run(folder, page):
     assert run(code + "print(json.dumps([kc.stats().compiles > 0, kc.stats().errors]))") == ([True, 0], "")
 
 
+def run_guide(name, folder):
+    """Runs a guide's commands in a folder that has a train.py, and returns what they printed."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/guides/{name}.md").read_text(), re.DOTALL))
+    # A busy test machine must not pass for a slow remote.
+    variables = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "KERNELCACHE_REMOTE_TIMEOUT": "30"}
+    options = {"env": os.environ | variables, "capture_output": True, "text": True, "timeout": TIMEOUT}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_first_guide_gets_the_example_warm_on_a_second_node(folder, tmp_path):
+    shutil.copy(ROOT / "examples/train_mlp.py", tmp_path / "train.py")
+    assert "7 hits, 0 misses" in run_guide("share", tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("guide", "expected"),
-    [("share", "7 hits, 0 misses"), ("prewarm", "7 hits, 0 misses"), ("inspect", "float32[i0, i1] -> float64[i0, i1]")],
+    ("guide", "expected"), [("prewarm", "1 hit, 0 misses"), ("inspect", "float32[i0] -> float64[i0]")]
 )
-def test_the_commands_of_a_guide_run(folder, tmp_path, monkeypatch, guide, expected):
-    shutil.copy(ROOT / "examples/train_mlp.py", tmp_path / "train.py")
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    # A busy test machine must not pass for a slow remote.
-    monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/guides/{guide}.md").read_text(), re.DOTALL))
-    done = subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
-    assert done.returncode == 0, done.stderr
-    assert expected in done.stdout + done.stderr
+def test_the_commands_of_a_guide_run(folder, tmp_path, guide, expected):
+    (tmp_path / "train.py").write_text(ONE_KERNEL)
+    assert expected in run_guide(guide, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_command_in_a_page_has_only_options_that_exist(page):
     for name, rest in re.findall(r"(?m)(?:^|\$ |`|run: )kernelcache ([a-z]+)\b([^`#\n]*)", page.read_text()):
         # A sentence may start with the project's name.
@@ -66,10 +86,17 @@ def test_links_lead_somewhere():
     assert [(path.name, anchor) for path, anchor in targets if anchor and anchor not in anchors_in(path)] == []
 
 
-def test_every_public_name_is_documented():
-    assert [name for name in kc.__all__ if f"`kc.{name}" not in (ROOT / "docs/api.md").read_text()] == []
+def test_the_docs_that_the_code_names_exist():
+    files = [file for top in ("kernelcache", "tests", "tools") for file in (ROOT / top).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
-def test_every_command_and_setting_is_documented():
-    assert [name for name in main.commands if f"| `{name}" not in (ROOT / "docs/cli.md").read_text()] == []
-    assert [each for each in SETTINGS.values() if each.variable not in (ROOT / "docs/cache.md").read_text()] == []
+def test_the_tables_of_commands_and_public_names_are_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "run `python tools/reference.py`"
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [each.variable for each in SETTINGS.values() if f"`{each.variable}`" not in page] == []

@@ -11,7 +11,7 @@ import scipy.special
 
 import kernelcache as kc
 
-# As docs/tracing.md states them.
+# As docs/jit.md states them.
 BOUNDS = {
     (name, dtype): 3.0 if name == "tanh" else 1.0 if name == "power" else 1.5
     for name in ("exp", "expm1", "log", "log1p", "power", "sin", "cos", "tanh", "erf")

@@ -1,4 +1,4 @@
-"""RunReport: what one job compiled and why. Its JSON is specified in docs/runs.md."""
+"""RunReport: what one job compiled and why. Its JSON is specified in docs/commands.md."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

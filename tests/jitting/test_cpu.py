@@ -23,9 +23,7 @@ CPU = Backend(np.copy, np.asarray)
 @pytest.mark.parametrize("name, dtype", BOUNDS)
 def test_math_functions_keep_their_stated_bounds_over_the_whole_range(name, dtype, target):
     assert 0.5 < worst_error(name, dtype, 8191, target) <= BOUNDS[name, dtype]
-    assert re.search(
-        rf"\| `{name}` \|[^\n]*{dtype}[^\n]* {BOUNDS[name, dtype]:g} ", (ROOT / "docs/tracing.md").read_text()
-    )
+    assert re.search(rf"`{name}`.*{dtype}.* \| {BOUNDS[name, dtype]:g} \|", (ROOT / "docs/jit.md").read_text())
 
 
 def test_exact_values_stay_exact():

@@ -426,7 +426,7 @@ def test_torch_compile_breaks_its_graph_at_a_call(tmp_path):
 
 
 def test_the_examples_in_the_docs_run():
-    page = ROOT / "docs/arrays.md"
+    page = ROOT / "docs/jit.md"
     code = "".join(re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL))
     assert "autograd.Function" in code
     exec(compile(code, page, "exec"), {"__name__": __name__})

@@ -158,7 +158,7 @@ def test_it_behaves_as_a_function():
 
 REFUSED = [
     (lambda x, n: np.sort(x), "numpy.sort cannot be traced; use max"),
-    (lambda x, n: np.nextafter(x, 1), "ufunc nextafter.*docs/tracing.md"),
+    (lambda x, n: np.nextafter(x, 1), "ufunc nextafter.*docs/jit.md"),
     (lambda x, n: np.maximum.accumulate(x), "np.maximum.accumulate.*a Python loop"),
     (lambda x, n: np.add.reduceat(x, [0]), "reduceat.*np.add.at"),
     (lambda x, n: np.power.at(x, [0], 2), r"np.power.at.*x\[i\] = np.power"),
@@ -321,6 +321,6 @@ def test_the_functions_own_errors_pass_through():
 
 
 def test_the_docs_list_every_function_and_ufunc():
-    words = set(re.findall(r"\w+", (ROOT / "docs/tracing.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/jit.md").read_text()))
     functions = {name.rpartition(".")[2] for name in FUNCTIONS} - {"__getitem__", "__setitem__", "scalar"}
     assert {*functions, *(name for name in OPS if hasattr(np, name))} - words == set()

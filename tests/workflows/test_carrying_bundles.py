@@ -1,4 +1,4 @@
-"""The recipes of docs/carrying-bundles.md, taken from the page and run on fresh nodes."""
+"""The recipes of docs/guides/carrying-bundles.md, taken from the page and run on fresh nodes."""
 
 import re
 import shutil
@@ -15,7 +15,7 @@ from tests.artifacts import entries_in
 from tests.nodes import FreshNode
 from tests.processes import ROOT, TIMEOUT, require
 
-PAGE = (ROOT / "docs/carrying-bundles.md").read_text()
+PAGE = (ROOT / "docs/guides/carrying-bundles.md").read_text()
 JOB = """
 import os, kernelcache as kc
 for name in os.environ["NAMES"].split():
@@ -73,7 +73,7 @@ def test_githubs_cache_carries_what_the_last_run_used(fresh_node):
 
 
 def test_a_registry_carries_a_signed_bundle_to_a_strict_node(fresh_node, tmp_path):
-    require(shutil.which("oras") and shutil.which("crane"), "oras or crane is not installed; see docs/testing.md")
+    require(shutil.which("oras") and shutil.which("crane"), "oras or crane is not installed; see CONTRIBUTING.md")
     build, start = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
     private, public = new_key_pair()
     with Registry(tmp_path / "registry") as registry:

@@ -1,6 +1,6 @@
 """The C of the CPU's own math functions, with their constants. `c_math` fills the constants in.
 
-They have no table and almost no branch, so that the compiler vectorizes the loops that call them. docs/tracing.md
+They have no table and almost no branch, so that the compiler vectorizes the loops that call them. docs/jit.md
 gives their error bounds, and tools/math_errors.py measures them.
 
 $ is a type's suffix, in a function's name and in a literal. Adding ROUNDER to a small number rounds it to a whole one,

@@ -1,7 +1,7 @@
 """What to write in place of each NumPy function, method or argument that cannot be traced."""
 
 _OUTSIDE = "call it outside the jitted function, and pass its result in"
-REWRITE = f"write it with the np.* functions that docs/tracing.md lists, or {_OUTSIDE}"
+REWRITE = f"write it with the np.* functions that docs/jit.md lists, or {_OUTSIDE}"
 KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), and reduce that if need be"
 WITHOUT_THE_ARGUMENT = f"leave it out if the result does not need it, and otherwise {REWRITE}"
 FOR_A_PLAIN_ARRAY = (

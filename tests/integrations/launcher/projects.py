@@ -23,7 +23,7 @@ def compiler(name):
         path = next(filter(Path.exists, found), None)
     else:
         path = shutil.which(name)
-    require(path, f"{name} is missing; see docs/testing.md")
+    require(path, f"{name} is missing; see CONTRIBUTING.md")
     return str(path)
 
 
