@@ -1,7 +1,8 @@
 """Every benchmark: `python tools/bench [PART...]`. The peers come with the `bench` extra.
 
 With no part named it runs those of kc.jit. Every figure is from a new process, and the peers take turns.
-Each result is checked against NumPy's.
+Each result is checked against NumPy's. A figure is a median, with the least and the most in brackets.
+A start is timed after the imports. Times move between runs, so compare only the figures of one run.
 With --against, an earlier commit of kernelcache takes the peers' place.
 """
 

@@ -1,4 +1,9 @@
-"""The checkout beside an earlier commit. Less is better in every row, so a ratio over 1 is a loss."""
+"""The checkout beside an earlier commit. Less is better in every row, so a ratio over 1 is a loss.
+
+A round is a pair of new processes, one for each version, each with a store of its own. A row's ratio is the median of
+its pairs' ratios, and the middle half of those follows in brackets. If that is wide, raise --rounds.
+Times are CPU time, unless the row says "wall time". Release 0.2.0 is 8e0745a, and 0.3.0 is e9173e2.
+"""
 
 import compileall
 import os

@@ -1,6 +1,8 @@
 """Jobs under torch.compile, Triton, CuPy, JAX and Warp: cold, with the library's own folder warm, and on a fresh node.
 
 Every figure is from a new process. A fresh node has an empty HOME and TMPDIR, and the script at another path.
+It runs in strict mode, so a miss fails it, and each run's results are checked against the others'. The warm rows take
+turns, and each is a median. No GPU is used: Triton, CuPy and Warp compile for one, and launch nothing there.
 """
 
 import argparse

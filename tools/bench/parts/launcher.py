@@ -1,7 +1,8 @@
 """Builds a torch CUDA extension and a FlashInfer module cold, and on a fresh node with kernelcache and with ccache.
 
 It needs a toolkit in CUDA_HOME, ccache, flashinfer-python and a CUDA build of torch, but no GPU.
-The second node reaches the environment by another path.
+The second node reaches the environment by another path. Each build is one run, in CPU time with its children.
+For single files, a hit is a median of wall times, and a miss adds the launcher's own CPU time and its questions.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What `kernelcache run` adds to a job that does nothing."""
+"""What `kernelcache run` adds to a job that does nothing: medians of the whole commands, which take turns."""
 
 import argparse
 import os
