@@ -6,9 +6,8 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem
 
-from kernelcache.entries.entry import MEMO
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.selection import short_ids
+from kernelcache.entries.selection import short_ids, shown
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import run_log
 from kernelcache.settings.folder import Folder, choose_folder
@@ -29,7 +28,7 @@ def ids(context: click.Context, _: click.Parameter, start: str) -> list[Completi
 def ids_and_names(context: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
     """Completes an entry's id or name."""
     rows = _rows(context)
-    names = {row.name for row in rows if row.role != MEMO and row.name.startswith(start)}
+    names = {row.name for row in shown(rows) if row.name.startswith(start)}
     return [*_ids(rows, start), *map(CompletionItem, sorted(filter(_PLAIN_WORD.fullmatch, names)))]
 
 
@@ -45,8 +44,8 @@ def _ids(rows: list[IndexRow], start: str) -> list[CompletionItem]:
     short, start = short_ids([row.id for row in rows]), start.lower()
     return [
         CompletionItem(short[row.id] if short[row.id].startswith(start) else row.id, help=printable(row.name))
-        for row in rows
-        if row.role != MEMO and (short[row.id].startswith(start) or row.id.startswith(start))
+        for row in shown(rows)
+        if short[row.id].startswith(start) or row.id.startswith(start)
     ]
 
 

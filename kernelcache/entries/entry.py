@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from kernelcache.entries.key import Key
+from kernelcache.entries.run_entries import JOB_LIST, run_role_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.blob import Blob, Stream
 from kernelcache.support.files import draft_in
@@ -28,9 +29,8 @@ NEEDS = "(needs)"
 # The labels of a traced kernel: the user's line that it ends at, such as "train.py:42", and its position among the
 # kernels of its call, such as "3 of 7".
 LINE, POSITION = "(line)", "(position)"
+# The roles of what jobs use. `run_entries` has two more.
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
-# The origin of the memo that lists what a job has used.
-JOB_LIST = "job"
 SOURCE_ENDINGS = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 # A file of an entry. A large one is a Stream, which is read only when it is asked for.
@@ -83,7 +83,8 @@ class Entry:
         for name in ("lowered_names", "labels", "details"):
             texts = _checked_map(name, values[name], str)
             values[name] = MappingProxyType({encodable(label): encodable(text) for label, text in texts.items()})
-        if self.role not in ROLES:
+        values["role"] = role_of(self.id, self.role)
+        if self.role not in (*ROLES, run_role_of(self.id) or KERNEL):
             raise ArgumentError(f"an entry's role must be one of {', '.join(ROLES)}, not {self.role!r}")
         if self.recipe is not None:
             for name, value, wanted in zip(Recipe._fields, require("recipe", self.recipe, Recipe), (str, int, Mapping)):
@@ -237,9 +238,14 @@ def source_files_of(entry: Entry) -> dict[str, bytes]:
     return {name: data for name, data in files if name.endswith(SOURCE_ENDINGS) and isinstance(data, bytes)}
 
 
+def role_of(entry_id: str, stated: str) -> str:
+    """Returns an entry's role, given the one that it states. Release 0.3 stored reports and jobs' lists as memos."""
+    return run_role_of(entry_id) or MEMO if stated == MEMO else stated
+
+
 def supersedes(new: Entry, old: Entry) -> bool:
     """Whether an entry should replace a sound one with its id. Only a later tuning result or job's list does."""
-    return (new.role == TUNING or (new.role, new.origin) == (MEMO, JOB_LIST)) and new.created > old.created
+    return new.role in (TUNING, JOB_LIST) and new.created > old.created
 
 
 def require(name: str, value: Any, *kinds: type) -> Any:

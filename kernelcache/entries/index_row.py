@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from kernelcache.entries.entry import KERNEL, Entry, require
+from kernelcache.entries.entry import KERNEL, Entry, require, role_of
 from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.key import digest
 from kernelcache.entries.versions import FORMAT_VERSION
@@ -106,6 +106,7 @@ def decode_index(data: Any, entry_id: str, size: int, last_used: float) -> Index
         if "format" not in row:
             row |= {"origin": origin_in_version_1(row["parts"]), "role": KERNEL, "details": {}}
         texts = {name: require(name, row[name], str) for name in ("name", "target", "toolchain", "origin", "role")}
+        texts["role"] = role_of(entry_id, texts["role"])
         maps = {name: row[name] for name in ("parts", "labels", "details")}
         for mapping in maps.values():
             for text in (*mapping, *mapping.values()):

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from kernelcache.entries.entry import MEMO, POSITION
+from kernelcache.entries.entry import KERNEL, POSITION, TUNING
 from kernelcache.entries.index_row import IndexRow, is_traced, ops_of
 from kernelcache.entries.key import HALF_ID
 
@@ -23,7 +23,7 @@ def nearest_to(wanted: IndexRow, rows: Iterable[IndexRow], own_ids: Collection[s
     groups: dict[tuple[int, bool, bool], list[IndexRow]] = {}
     for row in rows:
         is_later = row.created > wanted.created and not row.bundle
-        if row.id == wanted.id or is_later or (row.role == MEMO and wanted.role != MEMO):
+        if row.id == wanted.id or is_later or row.role not in (KERNEL, TUNING, wanted.role):
             continue
         kinship = _kinship(row, wanted)
         if kinship is not None and (kinship == _SAME_KERNEL or row.id not in own_ids):

@@ -1,13 +1,12 @@
-"""The keys under which a remote holds run reports and jobs' lists. They are memos, so that every kind of remote can.
+"""Run reports and jobs' lists: two kinds of entry that are about jobs, and so no part of the cache's contents.
 
-They are no part of the cache's contents. No job loads one, so no signature is asked of them, and a node that cannot
-sign can still write them.
+No job loads one, so no signature is asked of them, and a node that cannot sign can still write them.
 """
 
 from kernelcache.entries.key import HALF_ID, Key
 from kernelcache.support.units import encodable
 
-ORIGIN = "run"
+REPORT, JOB_LIST = RUN_ROLES = ("report", "job list")
 
 
 def report_key(job: str, run_id: str) -> Key:
@@ -21,19 +20,14 @@ def list_key(job: str, machine: str) -> Key:
 
 
 REPORT_PREFIX = report_key("", "").id[:HALF_ID]
-_LIST_PREFIX = list_key("", "").id[:HALF_ID]
+_ROLES_BY_PREFIX = {REPORT_PREFIX: REPORT, list_key("", "").id[:HALF_ID]: JOB_LIST}
 
 
-def is_report(entry_id: str) -> bool:
-    """Whether an id is a run report's."""
-    return entry_id.startswith(REPORT_PREFIX)
-
-
-def is_job_list(entry_id: str) -> bool:
-    """Whether an id is that of a job's list."""
-    return entry_id.startswith(_LIST_PREFIX)
+def run_role_of(entry_id: str) -> str | None:
+    """Returns the role that an id is kept for, if any. A remote's listing has only ids to go by."""
+    return _ROLES_BY_PREFIX.get(entry_id[:HALF_ID])
 
 
 def is_run_data(entry_id: str) -> bool:
     """Whether an id is a report's or a list's."""
-    return is_report(entry_id) or is_job_list(entry_id)
+    return run_role_of(entry_id) is not None

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
-from kernelcache.entries.entry import MEMO
+from kernelcache.entries.entry import KERNEL, ROLES, TUNING
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
-from kernelcache.entries.run_entries import is_report
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.support.units import tidy
 
@@ -61,9 +60,10 @@ class Filter(NamedTuple):
         ]
 
 
-def shown(rows: Iterable[IndexRow], with_memos: bool) -> list[IndexRow]:
-    """Leaves out run reports, and memos unless they are asked for."""
-    return [row for row in rows if (with_memos or row.role != MEMO) and not is_report(row.id)]
+def shown(rows: Iterable[IndexRow], with_memos: bool = False) -> list[IndexRow]:
+    """Returns the kernels and the tuning results, and the memos if they are asked for."""
+    roles = ROLES if with_memos else (KERNEL, TUNING)
+    return [row for row in rows if row.role in roles]
 
 
 def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import MEMO
 from kernelcache.entries.envelope import is_trusted, open_envelope, sign
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.run_entries import is_run_data
+from kernelcache.entries.run_entries import RUN_ROLES, is_run_data
 from kernelcache.entries.signing import Keys, only_trusts, signers_of
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
@@ -81,7 +80,7 @@ class Served:
         except RefusedRecord:
             self._events.counters.add(refused=1)
             raise
-        if is_run_data(entry_id) and (record.entry.role != MEMO or record.entry.recipe):
+        if is_run_data(entry_id) and (record.entry.role not in RUN_ROLES or record.entry.recipe):
             raise DamagedRecord("its id is kept for a run's report or a job's list")
         stored = self.mending(lambda: self.store.put(record, self.limit))
         if not stored.is_new and (not self._can_vouch_for(stored.record) or self._adds_a_signer(record, stored.record)):

@@ -22,7 +22,7 @@ from kernelcache.cli.options import (
     remote_flag,
     remote_option,
 )
-from kernelcache.entries.entry import MEMO, Entry
+from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import Key
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
@@ -80,7 +80,7 @@ def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], as_json: bool) 
                 if (
                     entry
                     and recompile
-                    and entry.role != MEMO
+                    and entry.role in (KERNEL, TUNING)
                     and not compiles_to_the_same_bytes(entry, store.folder, find_pack)
                 ):
                     damaged.append((row, "its recipe compiles to other bytes"))

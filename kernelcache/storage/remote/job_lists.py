@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import msgpack
 
-from kernelcache.entries.entry import JOB_LIST, MEMO, Entry, size_of
+from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
-from kernelcache.entries.run_entries import is_job_list, list_key
+from kernelcache.entries.run_entries import JOB_LIST, list_key, run_role_of
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Remote
 from kernelcache.support.log import warn_once
-from kernelcache.support.threads import Pool
+from kernelcache.support.threads import side_by_side
 from kernelcache.support.units import format_size
 from kernelcache.support.unpacking import OverLimit, unpack
 
@@ -104,8 +104,7 @@ def _write(remote: Remote, job: str, machine: str, uses: Sequence[Use], earlier:
         list_key(job, machine),
         msgpack.packb(rows),
         name=job,
-        origin=JOB_LIST,
-        role=MEMO,
+        role=JOB_LIST,
         # The service keeps the later of two, and another node's clock may be ahead.
         created=max(now, earlier.written + 0.001),
     )
@@ -127,10 +126,9 @@ def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
 
 def read_all(remote: Remote, entry_ids: Iterable[str]) -> dict[str, Sequence[Use]]:
     """Reads the uses of each list among these ids. One that is damaged has none."""
-    list_ids = [*filter(is_job_list, entry_ids)]
-    with Pool(_READERS, "remote") as pool:
-        lists = pool.map(lambda entry_id: _read(remote, entry_id), list_ids)
-        return {entry_id: each.uses if each else () for entry_id, each in zip(list_ids, lists)}
+    list_ids = [entry_id for entry_id in entry_ids if run_role_of(entry_id) == JOB_LIST]
+    lists = side_by_side(lambda entry_id: _read(remote, entry_id), list_ids, _READERS)
+    return {entry_id: each.uses if each else () for entry_id, each in zip(list_ids, lists)}
 
 
 def _read(remote: Remote, entry_id: str) -> JobList | None:

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from kernelcache.entries.entry import MEMO, TUNING, Entry, content_digest
+from kernelcache.entries.entry import TUNING, Entry, content_digest
 from kernelcache.entries.explain import Explanation, compare
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.nearest import is_same_kernel, nearest_to
+from kernelcache.entries.selection import shown
 from kernelcache.storage.bundle import Bundle
 
 # How many entries of its name one is compared with, so that the work does not grow with the square of their number.
@@ -59,8 +60,7 @@ class _Namesakes:
 def diff_bundles(old: Bundle, new: Bundle, *, with_memos: bool) -> BundleDiff:
     """Compares two bundles. Raises BundleError if an entry that it has to read is damaged."""
     before, after = (
-        {row.id: row for row in sorted(bundle.rows(), key=_in_order) if with_memos or row.role != MEMO}
-        for bundle in (old, new)
+        {row.id: row for row in sorted(shown(bundle.rows(), with_memos), key=_in_order)} for bundle in (old, new)
     )
 
     def read(row: IndexRow) -> Entry:

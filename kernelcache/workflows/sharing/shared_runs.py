@@ -5,11 +5,11 @@ import os
 import zlib
 from contextlib import suppress
 
-from kernelcache.entries.entry import MEMO, Entry, size_of
+from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
 from kernelcache.entries.record import decode, encode
-from kernelcache.entries.run_entries import ORIGIN, REPORT_PREFIX, report_key
+from kernelcache.entries.run_entries import REPORT, REPORT_PREFIX, report_key
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord
 from kernelcache.events import report_file
@@ -19,7 +19,7 @@ from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.log import warn_once
-from kernelcache.support.threads import Pool
+from kernelcache.support.threads import side_by_side
 
 MAX_RUNS = 5000
 MAX_BYTES = 200_000_000
@@ -74,8 +74,7 @@ def summaries(remote: Remote, job: str | None, limit: int) -> list[RunReport]:
     """Lists the latest runs, or those of one job, without their events."""
     prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
     latest = sorted(remote.list(prefix), key=lambda each: -each.time)[:limit]
-    with Pool(_READERS, "remote") as pool:
-        found = [report for row in pool.map(remote.row, latest) if (report := summary_in(row))]
+    found = filter(None, map(summary_in, side_by_side(remote.row, latest, _READERS)))
     return sorted(found, key=lambda report: -report.started)
 
 
@@ -101,8 +100,7 @@ def entry_for(report: RunReport) -> Entry:
         report_key(report.job, report.id),
         zlib.compress(report_file.report_bytes(report)),
         name=report.job,
-        origin=ORIGIN,
-        role=MEMO,
+        role=REPORT,
         details={_SUMMARY: json.dumps(brief.to_json(with_events=False))},
     )
 

@@ -16,7 +16,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.entries.entry import NEEDS
-from kernelcache.entries.run_entries import is_job_list, is_report, list_key
+from kernelcache.entries.run_entries import JOB_LIST, REPORT, list_key, run_role_of
 from kernelcache.entries.signing import new_key_pair
 from kernelcache.settings.address import parse_address
 from kernelcache.settings.folder import choose_folder
@@ -258,7 +258,7 @@ def test_a_node_that_cannot_sign_keeps_the_list_and_a_read_only_one_leaves_it_al
     with Run(tmp_path / "first", shared, trusted_keys=public) as first:
         first.use("a", "compiled here")
     before = connect(shared).list()
-    assert {each.id for each in before if not is_job_list(each.id)} == ids("a")
+    assert {each.id for each in before if run_role_of(each.id) != JOB_LIST} == ids("a")
     with Run(tmp_path / "second", shared, trusted_keys=public, remote_read_only=True) as second:
         assert second.prefetched() == ids("a")
         second.use("a", "b")
@@ -471,7 +471,7 @@ def test_prune_keeps_what_a_job_runs_from_its_own_store(url, folder, cli, monkey
     # However long the command takes, its cut falls between the uploads and the run.
     monkeypatch.setattr("kernelcache.entries.selection.time", types.SimpleNamespace(time=lambda: between + 30 * DAY))
     cli("prune", "--remote", url, "--older-than", "30d")
-    assert {each for each in connect(url).entries() if not is_job_list(each)} == ids("daily", "pack")
+    assert {each for each in connect(url).entries() if run_role_of(each) != JOB_LIST} == ids("daily", "pack")
 
 
 @pytest.mark.parametrize("is_read_only", [False, True])
@@ -499,7 +499,7 @@ def test_reports_and_lists_are_no_entries_and_a_list_goes_with_its_last_entry(ur
     assert "Removed 1 entry" in cli("prune", "--remote", "--name", "a")
     assert listed(url)
     assert "Removed 1 entry" in cli("prune", "--remote", "--name", "*")
-    assert [is_report(each.id) for each in connect(url).list()] == [True]
+    assert [run_role_of(each.id) for each in connect(url).list()] == [REPORT]
 
 
 def test_the_service_learns_of_uses_from_a_node_that_may_only_read(tmp_path, folder):
