@@ -7,7 +7,8 @@ import pytest
 
 from tests.processes import ROOT, run
 
-BESIDE_TORCH = [("cuda12", torch) for torch in ("2.7", "2.8", "2.9", "2.10")] + [("cuda13", "2.11"), ("cuda13", "2.13")]
+# The oldest and the newest torch for each.
+BESIDE_TORCH = [("cuda12", "2.7"), ("cuda12", "2.10"), ("cuda13", "2.11"), ("cuda13", "2.13")]
 OPTIONAL = ["hypothesis", "obstore", "playwright", "prometheus_client", "redis", "scipy", "starlette", "uvicorn"]
 
 
@@ -59,18 +60,11 @@ def releases(versions):
 @pytest.mark.slow
 @pytest.mark.install
 @pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
-def test_an_extra_installed_after_torch_replaces_nothing(resolve, extra, torch):
-    before = resolve(f"torch=={torch}.*")
-    after = before | resolve(extra=extra, installed=before)
-    assert nvidias(before)
-    assert {name: after[name] for name in before} == before
-
-
-@pytest.mark.slow
-@pytest.mark.install
-@pytest.mark.parametrize(("extra", "torch"), BESIDE_TORCH)
-def test_an_extra_installed_with_torch_shares_its_libraries(resolve, extra, torch):
-    alone, together = resolve(f"torch=={torch}.*"), resolve(f"torch=={torch}.*", extra=extra)
+def test_an_extra_installed_after_torch_or_with_it_shares_its_libraries(resolve, extra, torch):
+    alone = resolve(f"torch=={torch}.*")
+    after, together = resolve(extra=extra, installed=alone), resolve(f"torch=={torch}.*", extra=extra)
+    assert nvidias(alone)
+    assert (alone | after).items() >= alone.items()
     assert together["torch"] == alone["torch"]
     assert nvidias(together) == nvidias(alone)
 

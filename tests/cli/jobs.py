@@ -1,4 +1,4 @@
-"""Real jobs, alone or under `run`, for tests that signal them. Each is in a session of its own."""
+"""Real jobs, alone or under `run`, and ways to signal and watch them."""
 
 import os
 import select
@@ -17,6 +17,15 @@ LISTENER = [*PYTHON, str(Path(__file__).with_name("signal_job.py"))]
 CATCHABLE = sorted(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 # The listener takes the lowest pending signal first, and `run` keeps their order. So this one comes after all others.
 LAST = CATCHABLE[-1]
+NOTHING = "kernelcache: nothing went through the cache\nkernelcache: 0 hits, 0 misses, 0.0 ms saved\n"
+
+
+def under_run(*command, **options):
+    return subprocess.run([*RUN, *map(str, command)], capture_output=True, text=True, timeout=TIMEOUT, **options)
+
+
+def python(code, **options):
+    return under_run(sys.executable, "-c", code, **options)
 
 
 def default_signals():
@@ -27,7 +36,7 @@ def default_signals():
 
 @contextmanager
 def started(command, **options):
-    """Gives the process, and afterwards kills what is left of its group."""
+    """Gives the process, in a session of its own, and afterwards kills what is left of its group."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     grouping = {} if "process_group" in options else {"start_new_session": True}
     options = {**pipes, **grouping, "preexec_fn": default_signals, "bufsize": 0, **options}

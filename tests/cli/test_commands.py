@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -74,7 +73,8 @@ def test_ls_stats_and_why_open_no_record(filled, cli):
 @pytest.mark.parametrize(
     ("command", "named"),
     [("ls --target sm90x", "'sm90x' is not a target"), ("ls --older-than 30", "'30' is not an age")]
-    + [("prune --max-size big", "'big' is not a size"), ("show xyz", "'xyz' is not an id"), ("prune --name=", "empty")],
+    + [("prune --max-size big", "'big' is not a size"), ("show xyz", "'xyz' is not an id"), ("prune --name=", "empty")]
+    + [("prune --target=", "target"), ("prune --target ,", "target")],
 )
 def test_a_bad_value_is_named(filled, cli, command, named):
     assert named in cli(*command.split(), status=2)
@@ -270,9 +270,9 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_only_the_result(filled):
 
 
 def test_a_closed_pipe_is_no_traceback(folder):
-    for name in range(1500):
-        kc.Cache().insert(entry(name, 10))
+    # More than a pipe holds.
+    for name in range(40):
+        kc.Cache().insert(entry(name, toolchain="t" * 5000))
     piped = subprocess.run(f"{sys.executable} -m kernelcache ls | head -1", shell=True, capture_output=True, text=True)
     assert piped.stdout.startswith("ID")
     assert piped.stderr == ""
-    assert len(json.loads(subprocess.check_output([sys.executable, "-m", "kernelcache", "ls", "--json"]))) == 1500

@@ -11,6 +11,7 @@ import pytest
 
 from tests.processes import ROOT
 
+WORKLOAD = [sys.executable, "-m", "kernelcache.cli.commands.demo_workload"]
 TRITON_JOB = """
 import triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -40,10 +41,10 @@ def test_the_demo_shows_cold_beside_warm_and_leaves_the_users_cache_alone(folder
     assert not folder.exists()
 
 
-def test_the_demo_says_what_to_install_when_there_is_no_c_compiler(cli, monkeypatch):
+def test_the_demos_workload_says_what_to_install_when_there_is_no_c_compiler(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("CC", "no-such-cc")
-    assert "apt install gcc" in cli("demo")
+    assert "apt install gcc" in subprocess.check_output(WORKLOAD, text=True)
 
 
 @pytest.mark.gpu
@@ -63,13 +64,13 @@ def test_the_demo_the_launcher_and_an_adapter_run_when_installed_outside_the_che
             command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
     if source == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
+        call(sys.executable, "-m", "build", "--installer", "uv", "--outdir", tmp_path / "dist", ROOT)
+        call(sys.executable, "-m", "uv", "pip", "install", "--python", "venv", *(tmp_path / "dist").glob("*.whl"))
     else:
         requirement = f"""kernelcache[nvrtc13] @ git+{ROOT.as_uri().replace("file://", "file://localhost")}"""
-    call(sys.executable, "-m", "venv", "--without-pip", "venv")
-    call(sys.executable, "-m", "pip", "--python", "venv", "install", "--quiet", "--no-compile", requirement)
+        call(sys.executable, "-m", "pip", "--python", "venv", "install", "--quiet", "--no-compile", requirement)
     output = call("venv/bin/kernelcache", "demo")
     (tmp_path / "a.c").write_text("int f(void) { return 1; }")
     (tmp_path / "job.py").write_text(TRITON_JOB)

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import ROOT, TIMEOUT
+from tests.cli.jobs import NOTHING, RUN, python, under_run
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.interpreter
 
-RUN = [sys.executable, "-m", "kernelcache", "run", "--"]
-NOTHING = "kernelcache: nothing went through the cache\nkernelcache: 0 hits, 0 misses, 0.0 ms saved\n"
 CUPY_JOB = """
 import multiprocessing
 
@@ -37,14 +36,6 @@ module = cupy.RawModule(code="template <int N> __global__ void add(float* p) { *
 module.get_function("add<2>")((1,), (1,), (x,))
 print(float(cupy.tanh(x).max()), float(squared[3]), float(fused[3]), float(x[0]), float(x.reshape(10, -1).sum(1)[1]))
 """
-
-
-def under_run(*command, **options):
-    return subprocess.run([*RUN, *map(str, command)], capture_output=True, text=True, timeout=TIMEOUT, **options)
-
-
-def python(code, **options):
-    return under_run(sys.executable, "-c", code, **options)
 
 
 def test_an_unchanged_cupy_program_and_its_children_are_cached(folder, tmp_path, monkeypatch):

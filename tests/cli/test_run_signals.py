@@ -57,7 +57,8 @@ try:
 except KeyboardInterrupt:
     sys.exit(4)
 finally:
-    time.sleep(1)
+    # Long enough for a second copy of the signal to come.
+    time.sleep(0.5)
     print("saved")
 """
 SLEEPER = ["sh", "-c", "echo $$; exec sleep 1000"]
@@ -121,7 +122,7 @@ def test_real_time_signals_keep_their_count():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_job_that_takes_a_second_to_save_after_a_signal_to_its_group_saves(number):
+def test_a_job_that_takes_a_while_to_save_after_a_signal_to_its_group_saves(number):
     def scene(wrapper):
         with started([*wrapper, *PYTHON, "-c", SAVES_ON_ITS_WAY_OUT]) as process:
             number_from(process)

@@ -24,9 +24,9 @@ def changed_parts(explanation):
     return {difference["part"] for difference in explanation["differences"]}
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_one_input_that_changed_is_named_for_every_kernel_and_target(folder, cli, seed):
-    chance = random.Random(seed)
+@pytest.mark.parametrize("changed", INPUTS)
+def test_the_one_input_that_changed_is_named_for_every_kernel_and_target(folder, cli, changed):
+    chance = random.Random(changed)
     names = [f"k{number}" for number in range(chance.randint(2, 4))]
     tiles = {name: chance.sample(["32", "64", "128"], chance.randint(1, 3)) for name in names}
     builds = [(name, tile, target) for name in names for tile in tiles[name] for target in TARGETS]
@@ -36,15 +36,14 @@ def test_the_one_input_that_changed_is_named_for_every_kernel_and_target(folder,
             its_key = kc.Key(parts | {"function": name, "tile": tile}, target, toolchain)
             kc.Cache().insert(kc.Entry(its_key, b"", name=name))
 
-    changed = chance.choice(list(INPUTS))
     run_job(**INPUTS), run_job(**INPUTS | {changed: INPUTS[changed] + "0"})
     explanations = cli("why", "-n", len(builds), "--json")
     assert [changed_parts(each) for each in explanations] == [{changed}] * len(builds)
     assert [each["nearest"]["target"] for each in explanations] == [each["target"] for each in explanations]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_so_it_is_for_a_traced_function_of_several_kernels(folder, cli, seed):
+@pytest.mark.parametrize(("later", "named"), [(("float16", np.tanh), "float16"), (("float32", np.exp), "exp")])
+def test_so_it_is_for_a_traced_function_of_several_kernels(folder, cli, later, named):
     def run_job(dtype, activation):
         def step(x, w):
             h = activation(x) @ w
@@ -53,12 +52,9 @@ def test_so_it_is_for_a_traced_function_of_several_kernels(folder, cli, seed):
         for target in chance.sample(["sm_80", "sm_90"], 2):
             kc.jit(step).compile(kc.Spec((8, 8), dtype), kc.Spec((8, 8), dtype), target=target)
 
-    chance = random.Random(seed)
+    chance = random.Random(named)
     run_job("float32", np.tanh)
     count = len(kc.Cache())
-    later, named = [(("float64", np.tanh), "float64"), (("float32", np.exp), "exp"), (("float16", np.tanh), "float16")][
-        seed
-    ]
     run_job(*later)
     explanations = cli("why", "-n", count, "--json")
     assert len(kc.Cache()) == 2 * count >= 8

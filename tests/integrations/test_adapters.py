@@ -13,7 +13,7 @@ from kernelcache.events import counters
 from kernelcache.integrations import registry
 from kernelcache.integrations.startup import sitecustomize
 from kernelcache.settings.folder import choose_folder
-from tests.cli.test_run import python
+from tests.cli.jobs import python
 from tests.processes import ROOT, run
 
 pytestmark = pytest.mark.interpreter

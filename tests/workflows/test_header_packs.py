@@ -12,7 +12,7 @@ from kernelcache.entries.entry import Recipe, changed
 from kernelcache.entries.record import encode
 from kernelcache.storage.bundle import write_bundle
 from tests.artifacts import record_file
-from tests.cli.test_run import under_run
+from tests.cli.jobs import under_run
 from tests.compilers.projects import KERNEL, build, defines, project, value_of, write  # noqa: F401
 
 TREE_BYTES = 200_000

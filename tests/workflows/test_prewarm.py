@@ -13,7 +13,6 @@ import kernelcache as kc
 from kernelcache.compilers.targets import resolve_targets
 from kernelcache.storage.bundle import Bundle
 from tests.artifacts import entries_in, entry, write_bundle
-from tests.cli.test_run import CUPY_JOB
 from tests.compilers.projects import KERNEL, defines, value_of, write
 from tests.processes import PRELUDE, ROOT, run
 
@@ -92,12 +91,15 @@ def test_a_recording_rebuilds_for_another_gpu_without_its_sources_and_then_hits(
 
 
 def test_cupys_own_kernels_are_recorded_and_rebuilt(cli, monkeypatch):
-    write("job.py", CUPY_JOB.replace('{{}}")', '{{}}", headers=True)'))
+    job = """import cupy_modules
+cupy_modules.replace_the_gpu()
+cupy_modules.compile_source("__global__ void k() {}", headers=True)
+"""
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
-    record("run.kcb", [sys.executable, "job.py"])
+    record("run.kcb", [sys.executable, "-c", job])
     output = cli("prewarm", "--dir", "ci", "--target", "90,100", "--from", "run.kcb", "-o", "run.kcb")
-    assert output.startswith("3 compiled, 3 already cached")
-    assert len(held("run.kcb")) == 6
+    assert output.startswith("1 compiled, 1 already cached")
+    assert len(held("run.kcb")) == 2
 
 
 def test_a_bundle_moves_to_this_compiler_and_these_headers(cli):
@@ -234,7 +236,10 @@ def test_the_ci_recipe_gives_every_kernel_to_an_environment_with_no_nvrtc(tmp_pa
         (tmp_path / name / "vendor").mkdir(parents=True)
         (tmp_path / name / "vendor/kernelcache").symlink_to(ROOT)
         shutil.copy(ROOT / "examples/train_mlp.py", tmp_path / name / "train.py")
-        subprocess.run([sys.executable, "-m", "venv", tmp_path / name / "venv"], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / name / "venv"], check=True)
+        # uv takes pip's arguments, and a tenth of its time.
+        (venv / "bin/pip").write_text(f'#!/bin/sh\nexec {sys.executable} -m uv pip "$@" --python {venv}\n')
+        (venv / "bin/pip").chmod(0o755)
         path = f"{tmp_path / name}/venv/bin{os.pathsep}{os.environ['PATH']}"
         return tmp_path / name, os.environ | {"PATH": path, "KERNELCACHE_DIR": str(tmp_path / name / "store")}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.artifacts import record_files
-from tests.cli.test_run import NOTHING, under_run
+from tests.cli.jobs import NOTHING, under_run
 from tests.processes import finish, race, require_privilege, run, start
 
 pytestmark = pytest.mark.interpreter
