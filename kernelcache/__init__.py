@@ -21,11 +21,15 @@ from kernelcache.errors import (
     ArgumentError,
     BundleError,
     CacheMissError,
+    Cause,
     CompileError,
     DeviceError,
     KernelCacheError,
+    LoadError,
+    NotRecognised,
     PrewarmError,
     TraceError,
+    Uncacheable,
 )
 from kernelcache.support import imports as _imports
 
@@ -33,12 +37,14 @@ from kernelcache.support import imports as _imports
 if not _is_our_command():
     from kernelcache.cache.cache import Cache, add_bundle
     from kernelcache.cache.claim import Claim
+    from kernelcache.cache.query import Query
     from kernelcache.entries.entry import Entry, Recipe
     from kernelcache.entries.key import Key
     from kernelcache.events.counters import Stats, stats
 
 # The import of kernelcache loads none of these, nor NumPy, until a program asks for one.
 if _typing.TYPE_CHECKING:
+    from kernelcache.cache.adapter import Adapter
     from kernelcache.compilers.compile_cuda import compile_cuda
     from kernelcache.integrations.cupy import install_cupy
     from kernelcache.integrations.installing import install
@@ -52,6 +58,8 @@ else:
     _ON_FIRST_USE = {
         name: _imports.late(f"{__name__}.{module}")
         for module, names in {
+            "cache.adapter": ["Adapter"],
+            "cache.query": ["Query"],
             "cache.cache": ["Cache", "add_bundle"],
             "cache.claim": ["Claim"],
             "entries.entry": ["Entry", "Recipe"],
@@ -86,10 +94,12 @@ _imports.import_all_if_root()
 __version__ = "0.4.0"
 
 __all__ = [
+    "Adapter",
     "ArgumentError",
     "BundleError",
     "Cache",
     "CacheMissError",
+    "Cause",
     "Claim",
     "CompileError",
     "DeviceError",
@@ -98,13 +108,17 @@ __all__ = [
     "Jitted",
     "KernelCacheError",
     "Key",
+    "LoadError",
     "Module",
+    "NotRecognised",
     "PrewarmError",
+    "Query",
     "Recipe",
     "Report",
     "Spec",
     "Stats",
     "TraceError",
+    "Uncacheable",
     "add_bundle",
     "compile_cuda",
     "constant",

@@ -1,5 +1,6 @@
 """The exceptions that kernelcache raises on purpose."""
 
+from enum import StrEnum
 from typing import Any
 
 
@@ -23,8 +24,36 @@ class CompileError(KernelCacheError):
         self.log = log
 
 
-class Unknowable(KernelCacheError):
-    """Raised when a key cannot cover all that can change the binary. The message says why."""
+class Cause(StrEnum):
+    """The kinds of reason not to cache a compile. A run's report gives one with each bypass and retrace."""
+
+    # No key can cover all that may change the result.
+    UNKNOWN_INPUT = "unknown_input"
+    # An input changed while it was compiled.
+    CHANGED_INPUT = "changed_input"
+    # The adapter does not handle this way of compiling.
+    UNSUPPORTED = "unsupported"
+    # A setting, ours or the library's, asks for no caching.
+    TURNED_OFF = "turned_off"
+    # Other ranks join in the compile, and would wait for one that skipped it.
+    COLLECTIVE = "collective"
+    # The result cannot be saved, or would not work on another node.
+    NOT_STORABLE = "not_storable"
+    # The library had it already, from its own folder or from the job.
+    LIBRARY_HAD_IT = "library_had_it"
+    ADAPTER_FAILED = "adapter_failed"
+
+
+class Uncacheable(KernelCacheError):
+    """A compile cannot be cached, so it is left to its compiler. The message says why, and `cause` is its kind."""
+
+    def __init__(self, reason: str, cause: Cause = Cause.UNKNOWN_INPUT) -> None:
+        super().__init__(reason)
+        self.cause = Cause(cause)
+
+
+class NotRecognised(KernelCacheError):
+    """A library is not as its adapter expects, so the adapter leaves it alone."""
 
 
 class DeviceError(KernelCacheError):
@@ -61,3 +90,8 @@ class PrewarmError(KernelCacheError):
     def __init__(self, message: str, report: object = None) -> None:
         super().__init__(message)
         self.report: Any = report
+
+
+def describe(error: BaseException) -> str:
+    """Says what went wrong in an adapter, for the middle of a sentence."""
+    return (str(error) if isinstance(error, NotRecognised) else f"{type(error).__name__}: {error}").rstrip(".")

@@ -7,8 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 import kernelcache as kc
+from kernelcache.cli.commands import doctor
 from kernelcache.cli.main import main
 from kernelcache.compilers import gpu
+from kernelcache.integrations import checking
 from kernelcache.jitting.devices import cuda
 from tests.backend import Backend
 from tests.processes import ROOT
@@ -65,10 +67,14 @@ def counted():
 
 
 @pytest.fixture
-def cli():
-    """Runs a command in this process, checks its exit status, and returns its output: parsed, with --json."""
+def cli(monkeypatch):
+    """Runs a command in this process, checks its exit status, and returns its output: parsed, with --json.
 
-    def invoke(*arguments, status=0, **options):
+    `doctor` imports every library to try its adapter, which takes seconds. Here it does so only `with_adapters`.
+    """
+
+    def invoke(*arguments, status=0, with_adapters=False, **options):
+        monkeypatch.setattr(doctor, "check_adapters", checking.check_adapters if with_adapters else lambda _: {})
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
         assert result.exit_code == status, result.output
         return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output

@@ -18,9 +18,9 @@ from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.entries import record
 from kernelcache.entries.envelope import open_envelope
 from kernelcache.entries.index_row import decode_index, encode_index
-from kernelcache.errors import DamagedRecord
+from kernelcache.errors import DamagedRecord, Uncacheable
 from kernelcache.integrations.launcher import arguments, depfile, options
-from kernelcache.integrations.launcher.command import Dependencies, Uncacheable
+from kernelcache.integrations.launcher.command import Dependencies
 from kernelcache.settings.settings import SETTINGS, read_settings
 from kernelcache.storage import bundle_table
 from kernelcache.storage.bundle import Bundle

@@ -20,9 +20,9 @@ import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.entries.envelope import open_envelope
 from kernelcache.entries.run_entries import list_key
+from kernelcache.errors import Uncacheable
 from kernelcache.events import report_file
 from kernelcache.integrations.launcher import arguments
-from kernelcache.integrations.launcher.command import Uncacheable
 from kernelcache.support.blob import Blob
 from kernelcache.workflows.sharing import shared_runs
 from tests import processes

@@ -1,1 +1,1 @@
-"""Cache, Claim, and the walk through the tiers. Other packages come in by `Cache` or `Client`."""
+"""The cache: lookups, claims and the adapter kit. Start at cache.py, claim.py and walk.py."""

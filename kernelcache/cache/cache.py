@@ -1,19 +1,21 @@
 """Cache: the public face of the tiers."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.cache import keeping, misses, verifying, walk
-from kernelcache.cache.claim import Claim, settle
-from kernelcache.cache.request import Request
+from kernelcache.cache import closed_origins, hits, keeping, misses, verifying, walk
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers, added_bundles
 from kernelcache.entries.entry import KERNEL, Entry, supersedes
 from kernelcache.entries.key import Key
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.events.counters import RUN_VARIABLE
-from kernelcache.events.event import Event
+from kernelcache.events.event import Events, unshared
 from kernelcache.events.outcomes import BYPASS, MISS
+from kernelcache.settings.address import Address
+from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
@@ -85,6 +87,21 @@ class Cache:
                 warn_once("empty key", f"{variable} is set but empty, so no signature is made or checked.")
         self._tiers = Tiers(settings)
 
+    @property
+    def settings(self) -> Settings:
+        """Its settings, as they were read when it was made."""
+        return self._tiers.settings
+
+    @property
+    def folder(self) -> Folder | None:
+        """Its folder on this machine's disk, or None if it is disabled."""
+        return self._tiers.folder
+
+    @property
+    def events(self) -> Events:
+        """What counts and logs its hits, misses and faults."""
+        return self._tiers.events
+
     def __repr__(self) -> str:
         folder = self._tiers.folder
         return f"Cache({folder.path!r})" if folder else "Cache(disable=True)"
@@ -104,7 +121,7 @@ class Cache:
 
     def __contains__(self, key: Key) -> bool:
         """Whether `get` would hit. It counts as neither a hit nor a miss."""
-        return walk.holds(self._tiers, _checked(key))
+        return isinstance(walk.find(self._tiers, Query(_checked(key)), use=False), walk.Hit)
 
     def __len__(self) -> int:
         """Counts the entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
@@ -149,32 +166,50 @@ class Cache:
         blank = Entry(
             _checked(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
         )
-        request = Request(key, blank.name, blank.origin, blank.details, role, accept, lock)
-        return settle(Claim(self._tiers, request._replace(comparable=comparable) if comparable else request))
+        query = Query(key, blank.name, blank.origin, blank.details, role, accept)
+        claim = self.find(query._replace(comparable=comparable) if comparable else query)
+        return claim.acquire(lock=lock and role == KERNEL)
 
-    def bypass(self, reason: str, *, name: str = "", origin: str = "") -> None:
+    def find(self, query: Query) -> Claim:
+        """Looks a query up. It never waits for a compile, and never raises in strict mode.
+
+        A hit is counted once the query's `load` has returned. A miss is not counted unless it goes on to
+        `Claim.acquire`. Under `run --verify` a hit has no entry, and must be compiled too: `is_cached` tells.
+        """
+        if not (isinstance(query, Query) and isinstance(query.key, Key)):
+            raise ArgumentError(f"find takes a kernelcache.Query of a Key, such as Query(key), not {query!r:.80}")
+        return Claim(self._tiers, query)
+
+    def bypass(self, reason: str | Uncacheable, *, name: str = "", origin: str = "") -> None:
         """Counts a compile that no key can cover, and logs why. Unlike a claim, it never raises in strict mode."""
-        self._tiers.events.emit(Event(str(name) or "a kernel", str(origin), BYPASS, reason=str(reason)))
+        self.events.emit(unshared(str(name) or "a kernel", str(origin), BYPASS, reason))
 
     def get(self, key: Key) -> Entry | None:
         """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""
-        request = Request(_checked(key))
-        entry = walk.find(self._tiers, request)
-        if entry is None:
-            self._tiers.events.emit(request.event(MISS, reason="it was only looked up"))
-            misses.log_miss(self._tiers, request)
-        elif verifying.is_under_way():
-            verifying.set_aside(self._tiers, request, entry, can_build=False)
-        return entry
+        tiers, query = self._tiers, Query(_checked(key))
+        found = walk.find(tiers, query)
+        tiers.send_owed()
+        if isinstance(found, walk.Miss):
+            tiers.events.emit(misses.event_of(query, MISS, "it was only looked up"))
+            misses.log_miss(tiers, query, found.reason)
+            return None
+        if verifying.is_under_way():
+            verifying.set_aside(tiers, query, found, can_build=False)
+        return hits.count(tiers, query, found)[0]
 
-    def insert(self, entry: Entry) -> Entry:
-        """Stores an entry, and returns the one that the cache now holds: if the key was there, the earlier one."""
+    def insert(self, entry: Entry, *, replace: bool = False) -> Entry:
+        """Stores an entry, and returns the one that the cache now holds: if the key was there, the earlier one.
+
+        With `replace`, it takes the place of the one on this machine.
+        """
         if not isinstance(entry, Entry):
             raise ArgumentError(f"insert takes a kernelcache.Entry, not {type(entry).__name__}")
         held = self._tiers.table.get(entry.key)
-        return keeping.keep(
-            self._tiers, held if held and held.key == entry.key and not supersedes(entry, held) else entry
-        )
+        if replace and entry.origin not in closed_origins.closed:
+            self._tiers.table.discard(entry.key)
+        elif held and held.key == entry.key and not supersedes(entry, held):
+            entry = held
+        return keeping.keep(self._tiers, entry, replace=replace)
 
     def get_or_compile(self, key: Key, build: Callable[[], Entry | bytes]) -> Entry:
         """Returns the key's entry. On a miss, one thread of one process calls `build()`, and the others wait for it.
@@ -182,12 +217,20 @@ class Cache:
         `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
         CacheMissError instead.
         """
-        claim = Claim(self._tiers, Request(_checked(key)))
-        # Not `with`: an interrupt can land in a claim's `__enter__`, and skip its exit.
-        try:
-            return settle(claim).entry or claim.publish(build())
-        finally:
-            claim.release()
+        return Claim(self._tiers, Query(_checked(key))).obtain(build).entry
+
+    def keys_with(self, part: str) -> set[Key]:
+        """Lists the keys in memory and in the folder that have a part of this name, and no target."""
+        rows = self._tiers.local.rows() if self._tiers.local else []
+        keys = {Key(row.parts, "", row.toolchain) for row in rows if part in row.parts}
+        return keys | {key for key in self._tiers.table if part in key.parts}
+
+    def remove(self, keys: Collection[Key]) -> None:
+        """Removes entries from memory and from the folder. A remote keeps its own."""
+        for key in keys:
+            self._tiers.table.discard(_checked(key))
+        for tier in self._tiers.all():
+            tier.remove([key.id for key in keys])
 
     def clear(self) -> None:
         """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""
@@ -198,6 +241,20 @@ class Cache:
     def close(self) -> None:
         """Waits for uploads, as the end of a process does, and frees files and memory. A later use reopens them."""
         self._tiers.close()
+
+
+def cache_with(settings: Settings) -> Cache:
+    """Makes a cache of settings that have been read already."""
+    cache = Cache.__new__(Cache)
+    cache.__setstate__(settings)
+    return cache
+
+
+def finish_uploads(cache: Cache) -> list[Address]:
+    """Waits, within a bound, for a cache's uploads. Returns the addresses of its remotes."""
+    for remote in cache._tiers.remotes:
+        remote.close()
+    return [remote.address for remote in cache._tiers.remotes]
 
 
 def add_bundle(bundle: Any) -> None:

@@ -2,19 +2,19 @@
 
 import dataclasses
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.cache import closed_origins, keeping, misses, verifying, walk
+from kernelcache.cache import closed_origins, hits, keeping, misses, verifying, walk
 from kernelcache.cache.open_miss import OpenMiss
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import (
     BINARY,
     EXECUTABLE,
     KERNEL,
+    REBUILT,
     TUNING,
     Content,
     Entry,
@@ -22,7 +22,8 @@ from kernelcache.entries.entry import (
     entry_of,
 )
 from kernelcache.entries.key import Key
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, LoadError, Uncacheable
+from kernelcache.events.event import Event
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import blocks
@@ -33,34 +34,41 @@ from kernelcache.support.limits import cause_of
 Artifact = bytes | os.PathLike[str]
 
 
-class _Looking(threading.local):
-    """Whether this thread is within a request's own `look`."""
+class Obtained(NamedTuple):
+    """An entry, and whether it has just been compiled."""
 
-    is_looking = False
-
-
-_thread = _Looking()
+    entry: Entry
+    is_new: bool
 
 
 class Claim:
-    """One lookup, made by `Cache.claim`. On a hit, `entry` is what was found. On a miss it is None.
+    """One lookup, made by `Cache.claim` or `Cache.find`. On a hit, `entry` is what was found. On a miss it is None.
 
-    After a miss, others on this machine who ask for the same key wait until the claim ends: by `publish`, `bypass`,
-    `retrace` or `release`, at the end of its `with` block, or when it is dropped.
+    Once a miss is acquired, others on this machine who ask for the same key wait until the claim ends: by `publish`,
+    `bypass`, `retrace` or `release`, at the end of its `with` block, or when it is dropped.
     """
 
     entry: Entry | None = None
+    # What the query's `load` made of the hit.
+    loaded: Any = None
+    # Of a miss: what was wrong with an entry that might have served, or "". It is stored with what is published.
+    reason: str = ""
+
+    _rejected: tuple[Entry, ...] = ()
+    _counted: Event | None = None
     _miss: OpenMiss | None = None
     # Under `run --verify`, what would have hit.
     _set_aside: verifying.SetAside | None = None
+    # How it was acquired, which a miss after a rejection repeats.
+    _takes_lock = _is_required = True
 
-    def __init__(self, tiers: Tiers, request: Request) -> None:
+    def __init__(self, tiers: Tiers, query: Query) -> None:
         self._tiers = tiers
-        self._request = request
+        self.query = query
         self._look()
 
     def __repr__(self) -> str:
-        return f"Claim({self._request.title!r}, entry={self.entry!r})"
+        return f"Claim({self.query.title!r}, entry={self.entry!r})"
 
     if TYPE_CHECKING:
 
@@ -72,41 +80,96 @@ class Claim:
         # A traceback keeps a claim alive, so an interrupt that skipped its exit would leave it locked.
         __enter__, __exit__ = blocks.ENTER, blocks.exit_in("_exit")
 
-    def publish(self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None) -> Entry:
+    @property
+    def is_cached(self) -> bool:
+        """Whether it has an entry, or would have one but for `run --verify`, which has it compiled again."""
+        return self.entry is not None or self._set_aside is not None
+
+    @property
+    def set_aside(self) -> Entry | None:
+        """Under `run --verify`, the entry that would have hit. What is published is compared with it."""
+        return self._set_aside.stored if self._set_aside else None
+
+    def acquire(self, *, lock: bool = True, required: bool = True, in_progress: Any = None) -> "Claim":
+        """Turns a miss of `Cache.find` into the right to compile, and returns the claim. A hit stays as it is.
+
+        It waits for whoever is compiling the key, and looks again, so the claim may then be a hit. With `lock=False`
+        nobody waits. In strict mode a kernel's miss raises CacheMissError, unless it is not `required`: that is for
+        what no bundle can be expected to hold.
+        """
+        tiers, query = self._tiers, self.query
+        self._takes_lock, self._is_required = lock, required
+        if self.is_cached:
+            return self
+        if query.origin in closed_origins.closed:
+            tiers.events.emit(misses.event_of(query, BYPASS, closed_origins.REASON))
+            return self
+        if required:
+            misses.check_may_compile(tiers, query, self.reason)
+        held = CompileLock(tiers.folder or tiers, query.key.id, query.title, tiers.settings.max_wait) if lock else None
+        miss = self._open_miss(held)
+        try:
+            if held:
+                # During a wait, another machine may have shared it too.
+                self._look(remotely=held.acquire(in_progress))
+            if self.is_cached:
+                miss.unlock(is_finished=True)
+            else:
+                misses.log_miss(tiers, query, self.reason)
+                miss.start()
+        except BaseException:
+            self.release()
+            raise
+        return self
+
+    def obtain(self, build: Callable[[], Entry | bytes]) -> Obtained:
+        """Takes a claim to its end: returns its hit, or publishes what `build()` returns if nobody else compiles it."""
+        # Not `with`: an interrupt can land in a claim's `__enter__`, and skip its exit.
+        try:
+            if self._miss is None:
+                self.acquire()
+            return Obtained(self.entry, False) if self.entry else Obtained(self.publish(build()), True)
+        finally:
+            self.release()
+
+    def publish(
+        self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None, seconds: float | None = None
+    ) -> Entry:
         """Stores and shares what was compiled, and ends the claim. Returns the entry, which is also `self.entry`.
 
         `binary` and each of `files` is bytes, or the Path of a file, which is copied in little memory. An Entry with
-        the claim's key may stand for them all. If the key has a kernel already, that one stays and is returned.
+        the claim's key may stand for them all, and its key may have more parts, for inputs that only the compile has
+        shown. If the key has a kernel already, that one stays and is returned. `seconds` is the compile's time, where
+        that is not the time since the miss.
+
         Raises ArgumentError if a file is missing. An entry that cannot be stored is a warning, never an error.
         """
-        if self.entry is not None and self._request.role != TUNING and not self._request.accept:
+        tiers, query = self._tiers, self.query
+        if self.entry is not None and query.role != TUNING and not query.has_siblings:
             return self.entry
-        miss = self._miss or OpenMiss(self._tiers.events, self._request, None)
-        seconds = self._request.timer() if self._request.timer else (self._set_aside or miss).seconds()
+        miss = self._miss or OpenMiss(tiers.events, query, None)
+        seconds = (self._set_aside or miss).seconds() if seconds is None else seconds
         entry = self._described(binary, files, seconds)
-        if not closed_origins.closed.isdisjoint((self._request.origin, entry.origin)):
+        if not closed_origins.closed.isdisjoint((query.origin, entry.origin)):
             self.bypass(closed_origins.REASON)
-            self.entry = keeping.detached(self._tiers, entry)
-            return self.entry
-        if self._set_aside:
-            self.entry = keeping.detached(self._tiers, entry)
+            self.entry = keeping.detached(tiers, entry)
+        elif self._set_aside:
+            self.entry = keeping.detached(tiers, entry)
             self._set_aside.compare(self.entry)
-            self._tiers.remember(entry.key, self.entry)
-            return self.entry
-        try:
-            miss.report(MISS, seconds=seconds, entry=entry)
-            replace = bool(self._request.rejected) or entry.role == TUNING
-            self._tiers.pass_damage_on(self._request.key.id, entry.id)
-            self.entry = keeping.keep(self._tiers, entry, replace=replace)
-        finally:
-            miss.unlock(is_finished=True)
+            tiers.remember(entry.key, self.entry)
+        else:
+            try:
+                miss.report(MISS, seconds=seconds, entry=entry)
+                self.entry = self._keep(entry)
+            finally:
+                miss.unlock(is_finished=True)
         return self.entry
 
-    def bypass(self, reason: str) -> None:
+    def bypass(self, reason: str | Uncacheable) -> None:
         """Ends a miss whose result cannot be cached. It is counted as bypassed, and `reason` is logged."""
         self._end_unshared(BYPASS, reason)
 
-    def retrace(self, reason: str) -> None:
+    def retrace(self, reason: str | Uncacheable) -> None:
         """Ends a miss whose result cannot be shared whole, but whose parts have claims of their own.
 
         It is counted as retraced, which is neither a miss nor a bypass, and `reason` is logged.
@@ -124,19 +187,60 @@ class Claim:
         What is published after that replaces the rejected entry, or if that is a sibling, is offered before it.
         Raises CacheMissError as `Cache.claim` does.
         """
-        if (entry := self.entry) is None:
+        if self.entry is None:
             raise ArgumentError("only a claim that has an entry can reject it")
-        self._tiers.events.fault("load", f"entry {entry.id[:8]} ({entry.name}) is not used: {reason}.")
-        self._request = self._request._replace(rejected=(*self._request.rejected, entry))
+        # With no `load`, it had to be counted when it was found.
+        if self._counted:
+            self._tiers.events.take_back(self._counted)
+        self._pass_over(self.entry, reason)
         self._look()
-        settle(self)
+        self.acquire(lock=self._takes_lock, required=self._is_required)
+
+    def _look(self, *, remotely: bool = True) -> None:
+        """Sets `entry` to the first that loads, and counts the hit. Under `run --verify` it is set aside instead."""
+        tiers, query = self._tiers, self.query
+        self.entry = self._counted = None
+        while isinstance(found := walk.find(tiers, query, self._rejected, remotely=remotely), walk.Hit):
+            if verifying.is_under_way():
+                self._set_aside = verifying.set_aside(tiers, query, found)
+            if query.load and not self._set_aside:
+                try:
+                    self.loaded = query.load(found.entry)
+                except LoadError as refusal:
+                    self._pass_over(found.entry, f"it does not load ({refusal})")
+                    continue
+            entry, self._counted = hits.count(tiers, query, found)
+            self.entry, self.reason = None if self._set_aside else entry, ""
+            break
+        else:
+            self.reason = self.reason or found.reason
+        # Only now, so that a remote that the lookup has found down gets no more requests.
+        tiers.send_owed()
+
+    def _pass_over(self, entry: Entry, reason: str) -> None:
+        self._tiers.events.fault("load", f"entry {entry.id[:8]} ({entry.name}) is not used: {reason}.")
+        self._rejected += (entry,)
+        self.reason = "it did not load"
+        for key in (self.query.key, entry.key):
+            self._tiers.table.discard(key)
+
+    def _keep(self, entry: Entry) -> Entry:
+        query = self.query
+        if self.reason:
+            entry = changed(entry, labels={**entry.labels, REBUILT: self.reason})
+        kept = keeping.keep(self._tiers, entry, replace=bool(self._rejected) or entry.role == TUNING)
+        # The first entry of a key stays, but not one that this caller would refuse.
+        if query.accept and not query.has_siblings and kept.created != entry.created and not query.accept(kept):
+            self._tiers.table.discard(entry.key)
+            kept = keeping.keep(self._tiers, entry, replace=True)
+        return kept
 
     def _exit(self, *_: object) -> None:
         """Ends a block that began with a hit. `_open_miss` replaces it."""
         self.release()
 
     def _open_miss(self, lock: CompileLock | None) -> OpenMiss:
-        miss = OpenMiss(self._tiers.events, self._request, lock)
+        miss = OpenMiss(self._tiers.events, self.query, lock)
         if self._miss is None:
             # A block that is under way has its exit already, which must also end a miss that follows a rejection.
             self._misses: list[OpenMiss] = []
@@ -145,34 +249,19 @@ class Claim:
         self._miss = miss
         return miss
 
-    def _look(self, *, remotely: bool = True) -> None:
-        """Sets `entry`. Under `run --verify`, what would hit is set aside instead."""
-        tiers, request = self._tiers, self._request
-        # What `Request.look` finds by claims of its own is this claim's to verify.
-        if not verifying.is_under_way() or _thread.is_looking:
-            self.entry = walk.find(tiers, request, remotely=remotely)
-            return
-        _thread.is_looking = request.look is not None
-        try:
-            found = walk.find(tiers, request, remotely=remotely)
-        finally:
-            _thread.is_looking = False
-        self._set_aside = verifying.set_aside(tiers, request, found) if found else None
-        self.entry = None if self._set_aside else found
-
-    def _end_unshared(self, outcome: str, reason: str) -> None:
+    def _end_unshared(self, outcome: str, reason: str | Uncacheable) -> None:
         if self._set_aside:
             self._set_aside.give_up(f"its new build is not shared: {reason}")
         elif self._miss:
-            self._miss.report(outcome, reason=str(reason))
+            self._miss.report(outcome, reason)
             self._miss.unlock(is_finished=True)
 
     def _described(self, binary: Artifact | Entry, files: Mapping[str, Artifact] | None, seconds: float) -> Entry:
         """Makes the entry to publish, with all that the claim knows of it."""
-        request = self._request
+        query = self.query
         if not isinstance(binary, Entry):
-            entry = _entry_with(request.key, binary, {} if files is None else files)
-        elif binary.key != request.key and not request.look:
+            entry = _entry_with(query.key, binary, {} if files is None else files)
+        elif not (_extends(binary.key, query.key) or self._set_aside):
             raise ArgumentError("the entry's key is not the one that was asked for")
         elif files is not None:
             raise ArgumentError("an Entry has its own files, so files= does not go with one")
@@ -180,54 +269,21 @@ class Claim:
             entry = binary
         entry = changed(
             entry,
-            name=entry.name or request.name,
-            origin=entry.origin or request.origin,
-            details={**request.details, **entry.details},
-            role=entry.role if request.role == KERNEL else request.role,
+            name=entry.name or query.name,
+            origin=entry.origin or query.origin,
+            details={**query.details, **entry.details},
+            role=entry.role if query.role == KERNEL else query.role,
             compile_seconds=entry.compile_seconds or seconds,
         )
-        if request.accept and not keeping.is_too_large(entry):
-            entry = changed(entry, key=dataclasses.replace(request.key, sibling=request.sibling_of(entry)))
+        if query.accept and query.sibling and not keeping.is_too_large(entry):
+            entry = changed(entry, key=dataclasses.replace(entry.key, sibling=query.sibling(entry)))
         return entry
 
 
-def would_hit(claim: Claim) -> bool:
-    """Whether a claim has an entry, or would have one but for `run --verify`, which has it compiled again."""
-    return claim.entry is not None or claim._set_aside is not None
-
-
-def settle(claim: Claim) -> Claim:
-    """After a claim's first look has missed, waits for whoever is compiling, and looks again.
-
-    The claim is then a hit, or a miss that the caller is to compile. In strict mode a miss raises CacheMissError.
-    """
-    tiers, request = claim._tiers, claim._request
-    if would_hit(claim):
-        return claim
-    if request.origin in closed_origins.closed:
-        tiers.events.emit(request.event(BYPASS, reason=closed_origins.REASON))
-        return claim
-    if request.rejected:
-        tiers.damage.insert(request.key.id, "it did not load")
-    misses.check_may_compile(tiers, request)
-    lock = None
-    if request.lock and request.role == KERNEL:
-        lock = CompileLock(tiers.folder or tiers, request.key.id, request.title, tiers.settings.max_wait)
-    miss = claim._open_miss(lock)
-    try:
-        if lock:
-            has_waited = lock.acquire(request.in_progress)
-            # During a wait, another machine may have shared it too.
-            claim._look(remotely=has_waited)
-        if not would_hit(claim):
-            misses.log_miss(tiers, request)
-            miss.start()
-        else:
-            miss.unlock(is_finished=True)
-    except BaseException:
-        claim.release()
-        raise
-    return claim
+def _extends(key: Key, asked: Key) -> bool:
+    """Whether a key is the one that was asked for, perhaps with more parts."""
+    is_alike = (key.target, key.toolchain, key.sibling) == (asked.target, asked.toolchain, asked.sibling)
+    return is_alike and asked.parts.items() <= key.parts.items()
 
 
 def _release(misses: list[OpenMiss]) -> None:

@@ -3,6 +3,8 @@
 A forked child inherits the list, as it inherits whatever state the fault has left behind.
 """
 
-REASON = "the adapter failed"
+from kernelcache.errors import Cause, Uncacheable
+
+REASON = Uncacheable("the adapter failed", Cause.ADAPTER_FAILED)
 
 closed: set[str] = set()

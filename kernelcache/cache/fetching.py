@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kernelcache.cache.candidates import read
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.record import Record
 from kernelcache.errors import DamagedRecord
@@ -20,7 +19,7 @@ def fetch(tiers: Tiers, tier: Tier, entry_id: str, *, insist: bool) -> tuple[Tie
     remote = next((each for each in tiers.remotes if each is tier), None)
     if tiers.local is None or remote is None or (remote.trouble and not insist):
         # No request will be made, so there is none to share.
-        record = read(tiers, tier, entry_id, use=True, insist=insist)
+        record = tier.get(entry_id, use=True, insist=insist)
         return tier, record and take_in(tiers, record)
     lock = FetchLock(tiers.local.store.folder, remote.place, entry_id)
     try:
@@ -49,21 +48,17 @@ def _fetch_or_join(
             # Otherwise each rank would sit through a timeout for every other.
             remote.give_up("it did not answer another process on this machine")
             return remote, None
-        record = read(tiers, remote, entry_id, use=True, insist=insist)
+        # A bad entry raises, and leaves no outcome: each process must find it, to know that its build replaces it.
+        record = remote.get(entry_id, use=True, insist=insist)
     if record:
         lock.outcome = FETCHED
         return remote, take_in(tiers, record)
-    if remote.trouble:
-        lock.outcome = UNANSWERED
-    # Each process must find a bad entry for itself, to know that its build is to replace it.
-    elif not tiers.damage.get(entry_id):
-        lock.outcome = MISSING
+    lock.outcome = UNANSWERED if remote.trouble else MISSING
     return remote, None
 
 
 def take_in(tiers: Tiers, record: Record, *, replace: bool = False) -> Record:
     """Keeps a remote's checked record in the store, and returns the one that is then there."""
-    tiers.damage.discard(record.entry.id)
     if tiers.local:
         record = tiers.local.put(record, replace=replace)
     for remote in tiers.remotes:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from kernelcache.cache.closed_origins import closed
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import REBUILT, Entry, changed, is_streamed, size_of
+from kernelcache.entries.entry import Entry, is_streamed, size_of
 from kernelcache.entries.record import ENTRY_LIMIT, MAX_ENTRY_BYTES, Record, decode, encode
 from kernelcache.errors import DamagedRecord
 from kernelcache.events import recording
@@ -16,9 +16,6 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
     """Stores and shares an entry, and returns the one that the cache now holds. No fault of the cache raises."""
     if entry.origin in closed:
         return detached(tiers, entry)
-    if damage := tiers.damage.get(entry.id):
-        tiers.damage.discard(entry.id)
-        entry = changed(entry, labels={**entry.labels, REBUILT: damage})
     if tiers.local or is_streamed(entry) or recording.is_under_way():
         record = _record_of(tiers, entry)
         if record is None:

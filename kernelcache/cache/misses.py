@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from kernelcache.cache import candidates
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry, Recipe
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.errors import CacheMissError
+from kernelcache.errors import CacheMissError, DamagedRecord, Uncacheable
+from kernelcache.events.event import Event, unshared
 from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
@@ -24,12 +24,18 @@ else:
 strict_watchers: list[list[str]] = []
 
 
-def check_may_compile(tiers: Tiers, request: Request) -> None:
+def event_of(query: Query, outcome: str, reason: str | Uncacheable = "") -> Event:
+    """Makes the event of a claim that has no entry."""
+    event = unshared(query.name, query.origin, outcome, reason)
+    return event._replace(role=query.role, id=query.key.id, target=query.key.target)
+
+
+def check_may_compile(tiers: Tiers, query: Query, reason: str) -> None:
     """In strict mode, reports a kernel's miss and raises CacheMissError."""
-    if not tiers.settings.strict or request.role != KERNEL or not request.is_required:
+    if not tiers.settings.strict or query.role != KERNEL:
         return
-    explanation = _explain(tiers, request, widely=True)
-    tiers.events.emit(request.event(MISS, reason=f"strict mode forbids compiling it: {explanation.in_one_line()}"))
+    explanation = _explain(tiers, query, reason, widely=True)
+    tiers.events.emit(event_of(query, MISS, f"strict mode forbids compiling it: {explanation.in_one_line()}"))
     if tiers.folder:
         refused_misses.note(tiers.folder, explanation)
     advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
@@ -39,11 +45,11 @@ def check_may_compile(tiers: Tiers, request: Request) -> None:
     raise CacheMissError(message)
 
 
-def log_miss(tiers: Tiers, request: Request) -> None:
-    """Logs, at the info level, how a request differs from the nearest entry."""
-    if request.role != MEMO:
+def log_miss(tiers: Tiers, query: Query, reason: str) -> None:
+    """Logs, at the info level, how a query differs from the nearest entry."""
+    if query.role != MEMO:
         tiers.events.note_search(bundle.place for bundle in tiers.bundles)
-        inform(lambda: _explain(tiers, request, widely=False).with_advice())
+        inform(lambda: _explain(tiers, query, reason, widely=False).with_advice())
 
 
 def _searched(tiers: Tiers) -> list[str]:
@@ -56,21 +62,22 @@ def _searched(tiers: Tiers) -> list[str]:
     return ["memory", *places, *unread]
 
 
-def _explain(tiers: Tiers, request: Request, *, widely: bool) -> "explain.Explanation":
-    labels = dict(request.labels)
-    if damage := tiers.damage.get(request.key.id):
-        labels[REBUILT] = damage
-    wanted = explain.wanted_row(request.key, request.name, labels, request.details, request.origin, request.role)
+def _explain(tiers: Tiers, query: Query, reason: str, *, widely: bool) -> "explain.Explanation":
+    labels = {**query.labels, REBUILT: reason} if reason else dict(query.labels)
+    wanted = explain.wanted_row(query.key, query.name, labels, query.details, query.origin, query.role)
     near = [(tier, tier.rows_near(wanted, widely=widely)) for tier in tiers.all()]
 
     def whole(row: IndexRow) -> Entry | None:
         if row is wanted:
-            sources = Recipe("", 0, {"texts": list(request.sources())})
-            return Entry(request.key, b"", details=request.details, recipe=sources)
+            sources = Recipe("", 0, {"texts": list(query.sources())})
+            return Entry(query.key, b"", details=query.details, recipe=sources)
         if row.remote:
             return next(each for each in tiers.remotes if each.place == row.remote).describe(row)
         tier = next(tier for tier, rows in near if row in rows)
-        record = candidates.read(tiers, tier, row.id, use=False, insist=False)
+        try:
+            record = tier.get(row.id, use=False, insist=False)
+        except DamagedRecord:
+            return None
         return record.entry if record else None
 
     removal = removals.last_before(tiers.folder, wanted.id, wanted.created) if tiers.folder else None

@@ -7,8 +7,10 @@ import weakref
 from contextlib import suppress
 from functools import partial
 
-from kernelcache.cache.request import Request
+from kernelcache.cache.misses import event_of
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.errors import Uncacheable
 from kernelcache.events import slow_compiles
 from kernelcache.events.event import Events, is_in_a_run
 from kernelcache.events.outcomes import BYPASS, MISS
@@ -28,9 +30,9 @@ class OpenMiss:
     It is apart from Claim so that a hit has no destructor, in which Python would drop a KeyboardInterrupt.
     """
 
-    def __init__(self, events: Events, request: Request, lock: CompileLock | None) -> None:
+    def __init__(self, events: Events, query: Query, lock: CompileLock | None) -> None:
         self._events = events
-        self._request = request
+        self._query = query
         self._lock = lock
         self._process = os.getpid()
         # From the start of the compile until it has been reported.
@@ -41,11 +43,11 @@ class OpenMiss:
 
     def start(self) -> None:
         """Notes that nobody else has compiled it, so that the caller begins now."""
-        request, self._number = self._request, next(_compile_numbers)
-        self._events.note_start(request.event(MISS), self._number)
+        query, self._number = self._query, next(_compile_numbers)
+        self._events.note_start(event_of(query, MISS), self._number)
         # A run announces it instead, as a build tool may hide this process's output.
-        if request.role == KERNEL and not is_in_a_run():
-            message = slow_compiles.announcement(request.title, request.origin)
+        if query.role == KERNEL and not is_in_a_run():
+            message = slow_compiles.announcement(query.title, query.origin)
             # The thread must not keep this miss from being dropped.
             in_background(partial(_announce, message, self._ended), "announce")
         self._started = time.perf_counter()
@@ -54,13 +56,15 @@ class OpenMiss:
         """Returns how long the compile has taken so far."""
         return 0.0 if self._started is None else time.perf_counter() - self._started
 
-    def report(self, outcome: str, *, seconds: float = 0.0, reason: str = "", entry: Entry | None = None) -> None:
+    def report(
+        self, outcome: str, reason: str | Uncacheable = "", *, seconds: float = 0.0, entry: Entry | None = None
+    ) -> None:
         """Emits the event, unless it has been emitted. A forked child leaves that to its parent."""
         self._ended.set()
         if self._started is None or self._process != os.getpid():
             return
         self._started = None
-        event = self._request.event(outcome, seconds=seconds, reason=reason)
+        event = event_of(self._query, outcome, reason)._replace(seconds=seconds)
         if entry:
             event = event._replace(name=entry.name, origin=entry.origin, id=entry.id, target=entry.target)
         self._events.emit(event, self._number)
@@ -73,12 +77,12 @@ class OpenMiss:
     def release(self) -> None:
         """Ends the miss with nothing published, unless it has ended."""
         self.unlock(is_finished=False)
-        self.report(MISS, reason="its compile failed or was given up, so nothing was stored")
+        self.report(MISS, "its compile failed or was given up, so nothing was stored")
 
-    def bypass_if_of(self, origin: str, reason: str) -> None:
+    def bypass_if_of(self, origin: str, reason: Uncacheable) -> None:
         """Ends the miss as a bypass, if it is of this origin."""
-        if self._request.origin == origin:
-            self.report(BYPASS, reason=reason)
+        if self._query.origin == origin:
+            self.report(BYPASS, reason)
             self.unlock(is_finished=False)
 
     def __del__(self) -> None:
@@ -87,7 +91,7 @@ class OpenMiss:
             self.release()
 
 
-def bypass_all_of(origin: str, reason: str) -> None:
+def bypass_all_of(origin: str, reason: Uncacheable) -> None:
     """Ends the open misses of an origin, so that nobody waits for what will never be published."""
     # Another thread may add one meanwhile. Those that are left out end with their claims.
     with suppress(RuntimeError):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.key import Key
 from kernelcache.errors import BundleError
-from kernelcache.events.event import Event, Events
+from kernelcache.events.event import Events
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.tier import LocalTier
@@ -48,15 +48,10 @@ class Tiers:
             warn_once(folder, f"{folder.moved_because}, so kernels are kept in {folder.path}. {advice}")
         self.events = Events(folder)
         self.table: Table[Key, Entry] = Table(TABLE_CAPACITY, TABLE_BYTES)
-        # What was wrong with each stored entry that has been refused and not yet rebuilt.
-        self.damage: Table[str, str] = Table(TABLE_CAPACITY)
-        # The ids and places of those that have been reported.
+        # The ids and places of the damaged records that have been reported.
         self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
         # The ids that `run --verify` has counted as hits. Such an entry stays out of the table, and may be read again.
         self.verified: Table[str, bool] = Table(TABLE_CAPACITY)
-        # The hits that have been counted, by their entries' ids and times, in case a loader rejects one.
-        self.hits: Table[tuple[str, float], Event] = Table(TABLE_CAPACITY)
-        self.last_hit_in_memory: Entry | None = None
         self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
         self._own_bundles: list[bundle_files.Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None
@@ -65,12 +60,6 @@ class Tiers:
     def remember(self, key: Key, entry: Entry, record_bytes: int = 0) -> Entry:
         """Puts an entry in the table, and returns the one that the table holds. Its recipe is in `record_bytes`."""
         return self.table.insert(key, entry, size_of(entry) + record_bytes)
-
-    def pass_damage_on(self, from_id: str, to_id: str) -> None:
-        """Has what was wrong under one id explain the miss of another."""
-        if from_id != to_id and (damage := self.damage.get(from_id)):
-            self.damage.discard(from_id)
-            self.damage.insert(to_id, damage)
 
     def send_owed(self) -> None:
         """Begins to send the uploads that earlier processes left owed. It does that once until `close`."""
@@ -138,7 +127,6 @@ class Tiers:
             tier.close()
         self._own_bundles = None
         self._has_sent_owed = False
-        self.last_hit_in_memory = None
         self.table.clear()
         self.events.counters.close()
 

@@ -8,10 +8,12 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.walk import Hit
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.events.comparisons import DIFFERENT, NOT_BUILT, NOT_COMPARED, SAME, VERIFY_VARIABLE, Comparison
+from kernelcache.events.event import MEMORY
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -28,8 +30,8 @@ def is_under_way() -> bool:
 class SetAside:
     """An entry that would have hit, from its lookup until a new build is compared with it."""
 
-    def __init__(self, tiers: Tiers, request: Request, stored: Entry) -> None:
-        self._tiers, self._request, self._stored = tiers, request, stored
+    def __init__(self, tiers: Tiers, query: Query, stored: Entry) -> None:
+        self._tiers, self._query, self.stored = tiers, query, stored
         self._started = time.perf_counter()
         self.give_up(NOT_BUILT)
 
@@ -39,20 +41,20 @@ class SetAside:
 
     def give_up(self, reason: str) -> None:
         """Tells the run why the entry is not compared."""
-        _note(self._tiers, self._request, self._stored, NOT_COMPARED, reason)
+        _note(self._tiers, self._query, self.stored, NOT_COMPARED, reason)
 
     def compare(self, fresh: Entry) -> None:
         """Tells the run how a new build compares with the entry."""
         self._tiers.events.counters.add(compiles=1, compile_seconds=fresh.compile_seconds)
-        _note(self._tiers, self._request, self._stored, *self._verdict(fresh))
+        _note(self._tiers, self._query, self.stored, *self._verdict(fresh))
 
     def _verdict(self, fresh: Entry) -> tuple[str, str]:
         try:
-            new = self._request.comparable(fresh)
+            new = self._query.comparable(fresh)
         except Exception as error:
             return NOT_COMPARED, f"its new build cannot be read ({type(error).__name__}: {error})"
         try:
-            if new is None or (old := self._request.comparable(self._stored)) is None:
+            if new is None or (old := self._query.comparable(self.stored)) is None:
                 return NOT_COMPARED, "its build is not repeatable"
             diff = file_diff.diff_of(old, new)
         except Exception as error:
@@ -60,30 +62,31 @@ class SetAside:
         return DIFFERENT if diff else SAME, "\n".join(diff)
 
 
-def set_aside(tiers: Tiers, request: Request, found: Entry, *, can_build: bool = True) -> SetAside | None:
+def set_aside(tiers: Tiers, query: Query, hit: Hit, *, can_build: bool = True) -> SetAside | None:
     """Decides on what a lookup has found. Returns None if it is to hit as usual."""
-    if TUNING in (request.role, found.role):
+    found = hit.entry
+    if TUNING in (query.role, found.role):
         reason = "timings are not repeatable"
-    elif not is_a_kernel(request, found) or any(tiers.table.get(key) is found for key in (request.key, found.key)):
+    elif not is_a_kernel(query, found) or hit.tier == MEMORY:
         return None
     elif not can_build:
         reason = "it was only looked up, with no claim"
-    elif found.key.target != request.key.target:
-        reason = f"it was built for {found.key.target}, and stands in for {request.key.target}"
-    elif found.toolchain != request.key.toolchain:
+    elif found.key.target != query.key.target:
+        reason = f"it was built for {found.key.target}, and stands in for {query.key.target}"
+    elif found.toolchain != query.key.toolchain:
         reason = f"its toolchain, {found.toolchain}, is not the one here"
     else:
-        return SetAside(tiers, request, found)
-    _note(tiers, request, found, NOT_COMPARED, reason)
+        return SetAside(tiers, query, found)
+    _note(tiers, query, found, NOT_COMPARED, reason)
     return None
 
 
-def is_a_kernel(request: Request, found: Entry) -> bool:
-    """Whether an entry is a compile's result. A request that names no role can find an entry of any."""
-    return request.role == found.role == KERNEL
+def is_a_kernel(query: Query, found: Entry) -> bool:
+    """Whether an entry is a compile's result. A query that names no role can find an entry of any."""
+    return query.role == found.role == KERNEL
 
 
-def _note(tiers: Tiers, request: Request, stored: Entry, verdict: str, detail: str) -> None:
-    # A request may know less of the name than the compile showed.
-    name, origin = stored.name or request.name, request.origin or stored.origin
+def _note(tiers: Tiers, query: Query, stored: Entry, verdict: str, detail: str) -> None:
+    # A query may know less of the name than the compile showed.
+    name, origin = stored.name or query.name, query.origin or stored.origin
     tiers.events.note_comparison(Comparison(name, origin, stored.id, verdict, detail))

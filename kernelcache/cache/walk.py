@@ -1,19 +1,16 @@
 """The walk through a cache's tiers: memory, the local store, bundles, remotes."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.cache import verifying
-from kernelcache.cache.candidates import candidate_ids, held_in_memory, read, serves
+from kernelcache.cache.candidates import candidate_ids, in_memory, serves
 from kernelcache.cache.closed_origins import closed
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
-from kernelcache.entries.entry import KERNEL, NEEDS, Entry
-from kernelcache.entries.key import Key
+from kernelcache.entries.entry import Entry, content_digest
 from kernelcache.entries.record import Record
-from kernelcache.events import recording
-from kernelcache.events.event import MEMORY, REMOTE, Event
-from kernelcache.events.outcomes import HIT
+from kernelcache.errors import DamagedRecord, RefusedRecord
+from kernelcache.events.event import MEMORY, REMOTE
 from kernelcache.storage.tier import Tier
 from kernelcache.support.imports import late
 
@@ -23,95 +20,79 @@ else:
     fetching = late("kernelcache.cache.fetching")
 
 
-def find(tiers: Tiers, request: Request, *, remotely: bool = True) -> Entry | None:
-    """Returns the nearest entry that serves, and reports the hit. A miss is left to the caller."""
-    for rejected in request.rejected:
-        _take_back_hit(tiers, rejected)
-    if request.origin in closed:
-        return None
-    if request.look:
-        return request.look()
-    if (entry := held_in_memory(tiers, request)) and _may_be_served(entry, request):
-        tiers.events.emit(Event(request.name or entry.name, entry.origin, HIT, MEMORY, role=request.role))
-        tiers.last_hit_in_memory = entry if request.role == KERNEL else None
-        return entry
-    entry = _find_stored(tiers, request, remotely=remotely)
-    # Only now, so that a remote that the lookup has found down gets no more requests.
-    tiers.send_owed()
-    return entry
+class Hit(NamedTuple):
+    """An entry that serves, and the kind of tier that had it. One from memory has no record."""
+
+    entry: Entry
+    tier: str
+    record: Record | None
 
 
-def holds(tiers: Tiers, key: Key) -> bool:
-    """Whether `find` would hit. It counts as neither a hit nor a miss."""
-    request, entry = Request(key), tiers.table.get(key)
-    return bool((entry and _may_be_served(entry, request)) or next(stored(tiers, request, use=False), None))
+class Miss(NamedTuple):
+    """No entry serves. `reason` says what was wrong with one that might have, or is ""."""
+
+    reason: str
 
 
-def stored(tiers: Tiers, request: Request, *, use: bool, remotely: bool = True) -> Iterator[tuple[Tier, Record]]:
-    """Yields each sound record that would serve. Any on this machine comes before the best in a remote.
+def find(
+    tiers: Tiers, query: Query, rejected: Collection[Entry] = (), *, use: bool = True, remotely: bool = True
+) -> Hit | Miss:
+    """Looks for the nearest entry that serves and has not been rejected. It counts nothing, and waits for no compile.
 
-    With `use`, it counts as used, and one from a remote is kept in the store.
+    With `use`, the entry counts as recently used, and one from a remote is kept in the store.
     """
+    if query.origin in closed:
+        return Miss("")
+    for entry in in_memory(tiers, query):
+        if not (rejected and _is_among(entry, rejected)) and serves(entry, query):
+            return Hit(entry, MEMORY, None)
     # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
-    insist = tiers.settings.strict or request.any_toolchain
-    damage, has_read_any = None, False
+    insist = tiers.settings.strict or query.any_toolchain
+    damage, has_read_any = list[str](), False
     for group in tiers.groups(remotely=remotely):
-        for entry_id in candidate_ids(tiers, request, group, insist):
+        for entry_id in candidate_ids(tiers, query, group, insist):
             for tier in group:
-                is_to_keep = use and tier.kind == REMOTE
-                # After a rejection the store's copy may be the bad one, so the remote's own must be seen.
-                if is_to_keep and not request.rejected:
-                    source, record = fetching.fetch(tiers, tier, entry_id, insist=insist)
-                else:
-                    source, record = tier, read(tiers, tier, entry_id, use=use, insist=insist)
-                has_read_any |= record is not None
+                try:
+                    source, record = _read(tiers, tier, entry_id, use=use, insist=insist, afresh=bool(rejected))
+                except DamagedRecord as fault:
+                    damage.append(_reported(tiers, tier, entry_id, fault))
+                    continue
                 if record is None:
-                    damage = damage or tiers.damage.get(entry_id)
-                if record and request.has_rejected(record.entry):
+                    continue
+                has_read_any = True
+                if _is_among(record.entry, rejected):
                     tier.reject(record.entry)
-                elif record and serves(record.entry, request) and _may_be_served(record.entry, request):
-                    if is_to_keep and request.rejected:
+                elif serves(record.entry, query):
+                    if rejected and tier.kind == REMOTE:
                         record = fetching.take_in(tiers, record, replace=True)
-                    yield source, record
-    # What is built will have another id than a bad sibling, or than another target's or toolchain's build.
-    if damage and not has_read_any:
-        tiers.damage.insert(request.key.id, damage)
+                    return Hit(record.entry, source.kind, record)
+    # If a sound entry did not fit, the damaged one may well not have either.
+    return Miss(damage[0] if damage and not has_read_any else "")
 
 
-def _find_stored(tiers: Tiers, request: Request, *, remotely: bool) -> Entry | None:
-    for tier, record in stored(tiers, request, use=True, remotely=remotely):
-        entry = record.entry
-        name, origin = request.name or entry.name, request.origin or entry.origin
-        hit = Event(name, origin, HIT, tier.kind, entry.compile_seconds, "", request.role, entry.id, entry.target)
-        is_to_verify = verifying.is_under_way() and verifying.is_a_kernel(request, entry)
-        if not is_to_verify:
-            tiers.events.emit(hit)
-            tiers.hits.discard((entry.id, entry.created))
-            tiers.hits.insert((entry.id, entry.created), hit)
-        elif not tiers.verified.get(entry.id):
-            tiers.verified.insert(entry.id, True)
-            tiers.events.emit(hit._replace(seconds=0.0))
-        tiers.events.note_use(entry.id)
-        if tiers.local and NEEDS in entry.labels:
-            tiers.local.mark_used(entry.labels[NEEDS].split())
-        recording.note(record)
-        if is_to_verify:
-            return entry
-        # Another target's build must not be taken for this one's by a request that names it.
-        has_own_key = request.accept or entry.key.target != request.key.target
-        return tiers.remember(entry.key if has_own_key else request.key, record.entry, len(record.data))
-    return None
+def _read(
+    tiers: Tiers, tier: Tier, entry_id: str, *, use: bool, insist: bool, afresh: bool
+) -> tuple[Tier, Record | None]:
+    """Returns a record after the tier that it came from, or raises DamagedRecord.
+
+    A remote is read `afresh` after a rejection, since the copy that another process has fetched may be the bad one.
+    """
+    if use and tier.kind == REMOTE and not afresh:
+        return fetching.fetch(tiers, tier, entry_id, insist=insist)
+    return tier, tier.get(entry_id, use=use, insist=insist)
 
 
-def _take_back_hit(tiers: Tiers, entry: Entry) -> None:
-    """Uncounts the hit of an entry that did not load. A second call does nothing."""
-    if entry is tiers.last_hit_in_memory:
-        tiers.last_hit_in_memory = None
-        tiers.events.counters.memory_hits -= 1
-    if hit := tiers.hits.get((entry.id, entry.created)):
-        tiers.hits.discard((entry.id, entry.created))
-        tiers.events.take_back(hit)
+def _is_among(entry: Entry, rejected: Collection[Entry]) -> bool:
+    """Whether an entry has the key and the files of a rejected one. It holds no whole file in memory."""
+    return any(each.key == entry.key and content_digest(each) == content_digest(entry) for each in rejected)
 
 
-def _may_be_served(entry: Entry, request: Request) -> bool:
-    return (request.origin or entry.origin) not in closed and (not request.check or request.check(entry))
+def _reported(tiers: Tiers, tier: Tier, entry_id: str, fault: DamagedRecord) -> str:
+    """Counts a damaged or refused record once, however often it is read. Returns what is wrong with it."""
+    is_refused = isinstance(fault, RefusedRecord)
+    if not tiers.reported.get((entry_id, tier.place)):
+        tiers.reported.insert((entry_id, tier.place), True)
+        tiers.events.counters.add(refused=is_refused)
+        message = f"entry {entry_id[:8]} in {tier.place} is not used: {fault}."
+        tiers.events.fault("signature" if is_refused else "entry", message)
+    return f"it was refused, as {fault}" if is_refused else str(fault)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from kernelcache.cache.cache import Cache
-from kernelcache.cache.client import client_of
-from kernelcache.compilers.nvrtc.job import request_for_source
+from kernelcache.cache.default import or_default
+from kernelcache.compilers.nvrtc.job import query_for_source
 from kernelcache.compilers.nvrtc.obtaining import FrozenCompileError, bypass, obtain_source
 from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import snapshot
@@ -37,7 +37,7 @@ def compile_cuda(
     Its headers are part of the key, by content. With a target it needs no GPU; the default
     is the current device. `name` is a label for the command line.
     """
-    client = client_of(cache)
+    cache = or_default(cache)
     path = os.path.expanduser(source) if isinstance(source, os.PathLike) else None
     text = _text_of(source, path)
     parsed = parse_options(_words("options", _split(options) if isinstance(options, str) else options))
@@ -49,14 +49,14 @@ def compile_cuda(
     if toolkit := next(installed_trees("cuda"), None):
         parsed.include_dirs.extend([toolkit.root, os.path.join(toolkit.root, "cccl")])
     given = Source(text, path or "kernel.cu", parsed, expressions)
-    wanted = request_for_source(target, client.folder, name, ORIGIN)._replace(other_targets=others)
-    freeze = partial(snapshot, text, given.folder, parsed, expressions, client.folder)
+    wanted = query_for_source(target, cache.folder, name, ORIGIN)._replace(other_targets=others)
+    freeze = partial(snapshot, text, given.folder, parsed, expressions, cache.folder)
     try:
-        return obtain_source(client, given, freeze, wanted).entry
+        return obtain_source(cache, given, freeze, wanted).entry
     except FrozenCompileError:
         pass
     # From the real files, the error has their real names.
-    return bypass(client, given, wanted, "it compiles only from its real files").entry
+    return bypass(cache, given, wanted, "it compiles only from its real files").entry
 
 
 def kernel_name(source: bytes, name_expressions: tuple[str, ...]) -> str:

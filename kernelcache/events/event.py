@@ -5,7 +5,8 @@ import os
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.entries.entry import KERNEL
+from kernelcache.entries.entry import KERNEL, MEMO
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.events.comparisons import Comparison
 from kernelcache.events.counters import RUN_VARIABLE, counters_for
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
@@ -38,6 +39,14 @@ class Event(NamedTuple):
     # Of the entry that was found or stored, or else of the key that was asked for.
     id: str = ""
     target: str = ""
+    # Of a bypass or a retrace: the name of its Cause.
+    cause: str = ""
+
+
+def unshared(name: str, origin: str, outcome: str, reason: str | Uncacheable) -> Event:
+    """Makes the event of a compile that stored nothing. A reason that is plain text stands for an unknown input."""
+    cause = reason.cause if isinstance(reason, Uncacheable) else Cause.UNKNOWN_INPUT
+    return Event(name, origin, outcome, reason=str(reason), cause="" if outcome == MISS else cause.value)
 
 
 class Events:
@@ -49,7 +58,7 @@ class Events:
 
     def emit(self, event: Event, compile_number: int = 0) -> None:
         """Logs an event, and counts it if it is about a kernel."""
-        if event.outcome == BYPASS:
+        if event.outcome == BYPASS and event.role != MEMO:
             inform(lambda: printable(f"{event.name} is not cached: {event.reason}"))
         elif event.outcome == RETRACED:
             inform(lambda: printable(f"{event.name} is retraced: {event.reason}"))
@@ -74,8 +83,10 @@ class Events:
             journal.note(journal.EVENT, **event._asdict(), compile=compile_number)
 
     def take_back(self, hit: Event) -> None:
-        """Undoes `emit` for a hit outside memory whose entry did not load, and so saved nothing."""
-        if hit.role == KERNEL:
+        """Undoes `emit` for a hit that its caller has rejected, and which so saved nothing."""
+        if hit.role == KERNEL and hit.tier == MEMORY:
+            self.counters.memory_hits -= 1
+        elif hit.role == KERNEL:
             self.counters.add(**{f"{hit.tier}_hits": -1}, saved_seconds=-hit.seconds)
             if is_in_a_run():
                 journal.take_back(**hit._asdict(), compile=0)

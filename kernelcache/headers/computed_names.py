@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers.lexer import Directives, words_in
 from kernelcache.headers.macros import can_spell, reach
 
@@ -22,7 +22,7 @@ def computed_names(files: Collection[Directives], folders: Iterable[str]) -> set
     """Returns the names that lead to a file from one of the folders, and that the files' computed includes can make.
 
     Those are the names that can be put together from the includes' tokens, and from those of the macros that they
-    reach. Raises Unknowable if there are too many.
+    reach. Raises Uncacheable if there are too many.
     """
     if not (includes := [text for each in files for text in each.computed]):
         return set()
@@ -52,7 +52,7 @@ def _files_under(root: str, names_in: Callable[[str], list[str]]) -> Iterator[st
     while pending:
         prefix, passed = pending.pop()
         if (count := count + 1) > _MAX_FOLDERS:
-            raise Unknowable(f"a macro can name too many of the files under {root}")
+            raise Uncacheable(f"a macro can name too many of the files under {root}")
         for name in names_in(passed[-1]):
             if os.path.isfile(path := os.path.join(passed[-1], name)):
                 yield prefix + name

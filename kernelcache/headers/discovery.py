@@ -11,7 +11,7 @@ from functools import cache
 from itertools import combinations_with_replacement
 from string import digits
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import installed
 from kernelcache.headers.computed_names import computed_names
 from kernelcache.headers.disk import Disk
@@ -29,7 +29,7 @@ _TOKEN = re.compile(r"\w+")
 def discover(source: Source, search: Search, listed: list[str] | None, cache_folder: Folder | None) -> Replay:
     """Makes the lookups that cover a compile. `listed` is NVRTC's list of headers, or None if it gave none.
 
-    Raises Unknowable if no lookups can, and OSError or ArgumentError if a header cannot be read.
+    Raises Uncacheable if no lookups can, and OSError or ArgumentError if a header cannot be read.
     """
     if listed is None:
         return _FromFolders(source.text, Replay(search, cache_folder)).run()
@@ -50,7 +50,7 @@ def discover(source: Source, search: Search, listed: list[str] | None, cache_fol
         covered = {search.disk.inode(path) for path in replay.paths if path}
         if not (left := [path for path in read if search.disk.inode(path) not in covered]):
             return replay
-    raise Unknowable(f"it is not known which include reached {left[0]}")
+    raise Uncacheable(f"it is not known which include reached {left[0]}")
 
 
 def directives_in(disk: Disk, path: str) -> Directives:
@@ -91,7 +91,7 @@ class _Discovery:
             if path is None or self.counts(path):
                 directives = directives_of(self.source) if path is None else directives_in(self.search.disk, path)
                 if directives.hazards:
-                    raise Unknowable(f"{path or 'the source'} uses {directives.hazards[0]}")
+                    raise Uncacheable(f"{path or 'the source'} uses {directives.hazards[0]}")
                 self.files[number] = directives
                 self.follow(number, directives)
 
@@ -201,7 +201,7 @@ class _FromFolders(_Discovery):
         for word in words:
             places = folders if word.strip("./") and _leaves_its_folder(word) else ()
             if any(disk.is_folder(os.path.join(folder, word)) for folder in places):
-                raise Unknowable(f"this NVRTC does not list the headers that it reads, and a macro names {word}")
+                raise Uncacheable(f"this NVRTC does not list the headers that it reads, and a macro names {word}")
         for beside in (None, *includers):
             folder = self.replay.folder_of(beside)
             for word in words:

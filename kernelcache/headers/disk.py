@@ -5,7 +5,7 @@ import stat
 from typing import NamedTuple
 
 from kernelcache.entries.key import digest
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers.source import MAX_SOURCE_BYTES
 
 # A device and an inode, which is how `#pragma once` tells files apart.
@@ -86,12 +86,12 @@ class Disk:
         return listing is None or first in listing or first in ("", ".", "..")
 
     def read(self, path: str) -> bytes:
-        """Returns a file's bytes. Raises OSError, or Unknowable once too much has been read."""
+        """Returns a file's bytes. Raises OSError, or Uncacheable once too much has been read."""
         if (status := self.status(path)) is None:
             raise FileNotFoundError(f"{path} is gone")
         if status.inode not in self._contents:
             if self._bytes_read + status.size > MAX_SOURCE_BYTES:
-                raise Unknowable(f"its headers come to more than {MAX_SOURCE_BYTES >> 20} MiB")
+                raise Uncacheable(f"its headers come to more than {MAX_SOURCE_BYTES >> 20} MiB")
             self._bytes_read += status.size
             with open(path, "rb", buffering=0) as file:
                 self._contents[status.inode] = file.readall()

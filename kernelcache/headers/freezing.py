@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from functools import lru_cache
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import installed, macros
 from kernelcache.headers.installed import Tree
 from kernelcache.headers.lexer import Reference, definitions_in, scan
@@ -40,7 +40,7 @@ class Freezer:
     def run(self, source: bytes, beside: str | None) -> bytes:
         """Resolves every include that the source and the pre-includes can reach, and returns the source's copy.
 
-        Raises Unknowable, or OSError or ArgumentError if a header cannot be read.
+        Raises Uncacheable, or OSError or ArgumentError if a header cannot be read.
         """
         source = self._rewrite(source, beside if self.options.search_beside else None, "the source")
         if self.options.pre_includes:
@@ -54,7 +54,7 @@ class Freezer:
             self._read_pending()
         texts = (source, definitions_in(self.options.others), *self.headers.values())
         if macros.pasted_in(texts) or macros.may_ask_through_a_macro(texts):
-            raise Unknowable("a macro may hide a __has_include or the clock")
+            raise Uncacheable("a macro may hide a __has_include or the clock")
         return source
 
     def _read_pending(self) -> None:
@@ -63,20 +63,20 @@ class Freezer:
             text = read_source(path)
             self.size += len(text)
             if self.size > MAX_SOURCE_BYTES:
-                raise Unknowable(f"its headers come to more than {MAX_SOURCE_BYTES >> 20} MiB")
+                raise Uncacheable(f"its headers come to more than {MAX_SOURCE_BYTES >> 20} MiB")
             self.headers[name] = self._rewrite(text, place if self.options.search_beside else None, path)
 
     def _rewrite(self, text: bytes, beside: str | None, label: str) -> bytes:
         """Gives each include the name under which the program holds its file."""
         references, unknowable = scan(text)
         if unknowable:
-            raise Unknowable(unknowable.replace("it", label, 1))
+            raise Uncacheable(unknowable.replace("it", label, 1))
         return _with_names(text, {each: os.fsencode(self._resolve(each, beside)) for each in references})
 
     def _resolve(self, reference: Reference, beside: str | None) -> str:
         name = os.fsdecode(reference.name)
         if not name.isprintable() or ">" in name or name.startswith("[") or name == installed.NOT_IDENTIFIED:
-            raise Unknowable(f"the header name {name!r} cannot be kept")
+            raise Uncacheable(f"the header name {name!r} cannot be kept")
         plain = not os.path.isabs(name) and ".." not in name.split("/")
         for place in (*([beside] if reference.quoted and beside is not None else ()), *self.search, "/"):
             if (place != "/" or os.path.isabs(name)) and os.path.isfile(path := os.path.join(place, name)):
@@ -106,7 +106,7 @@ class Freezer:
             self.pending.append((ours, path, place))
         ours, first_place = self.seen[real]
         if place != first_place and any(each.quoted for each in scan(read_source(path)).references):
-            raise Unknowable(f"{path} is reached through links from two folders")
+            raise Uncacheable(f"{path} is reached through links from two folders")
         return ours
 
     def _alias_what_trees_would_find(self) -> None:
@@ -119,7 +119,7 @@ class Freezer:
             place = next(place for place in self.search if os.path.isfile(os.path.join(place, name)))
             if self.search[place] is None:
                 if any(name in each.relative for each in wanted):
-                    raise Unknowable(f"{os.path.join(place, name)} hides an installed header from only some others")
+                    raise Uncacheable(f"{os.path.join(place, name)} hides an installed header from only some others")
                 self.headers[name] = b"#include <%s>\n" % os.fsencode(self._found(name, os.path.join(place, name)))
 
     def _user_files_among(self, names: frozenset[str]) -> Iterator[str]:

@@ -8,7 +8,7 @@ import os
 import re
 from functools import cache
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import file_macros, macros
 from kernelcache.headers.file_macros import BUILTINS, MACROS, Owner
 from kernelcache.headers.lexer import CLOCKS, Directives, code_of, definitions_in, directives_of, words_in
@@ -20,7 +20,7 @@ _REPORTS = re.compile(r"print|assert|debug|message|error|fail|warn|cout|cerr", r
 
 
 def add_lookups(source: Source, replay: Replay, binary: bytes) -> None:
-    """Makes a lookup for each path that the cubin may hold. Raises Unknowable if it may hold the time."""
+    """Makes a lookup for each path that the cubin may hold. Raises Uncacheable if it may hold the time."""
     disk, owner_of = replay.search.disk, cache(file_macros.owner_of)
     paths = dict(enumerate([source.path or "", *filter(None, replay.paths)]))
     texts = {number: clean(disk.read(path), path) if number else source.text for number, path in paths.items()}
@@ -28,7 +28,7 @@ def add_lookups(source: Source, replay: Replay, binary: bytes) -> None:
     options = definitions_in(source.options.others)
     code = "\n".join(map(code_of, (options, *map(texts.__getitem__, own))))
     if clock := macros.pasted_builtin(CLOCKS, code):
-        raise Unknowable(f"it may paste together {clock}")
+        raise Uncacheable(f"it may paste together {clock}")
 
     endings = {number: ("/" if number else "") + os.path.basename(path) for number, path in paths.items() if path}
     in_cubin = file_macros.held_in(binary, endings.values())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgpack
 
 from kernelcache.entries.key import digest
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import file_macros, installed
 from kernelcache.headers.disk import Disk, Inode
 from kernelcache.headers.source import Options
@@ -147,7 +147,7 @@ class Replay:
         return None if number is None else self.search.beside(self.paths[number])
 
     def make(self, lookup: Lookup) -> None:
-        """Makes one lookup. Raises OSError or Unknowable if a header cannot be read."""
+        """Makes one lookup. Raises OSError or Uncacheable if a header cannot be read."""
         kind, beside, name = lookup
         folder = self.folder_of(beside)
         outcome: object
@@ -251,7 +251,7 @@ def _headers_under(disk: Disk, root: str) -> Iterator[str]:
         prefix, above = pending.pop()
         listing = disk.listing(os.path.join(root, prefix[:-1]) if prefix else root)
         if listing is None or (count := count + len(listing)) > _MAX_LISTED:
-            raise Unknowable(f"this NVRTC does not list the headers that it reads, and {root} cannot be hashed whole")
+            raise Uncacheable(f"this NVRTC does not list the headers that it reads, and {root} cannot be hashed whole")
         for name in (prefix + each for each in listing if not each.startswith(".")):
             path = os.path.join(root, name)
             # `disk` is not asked about other files, or a log that grows would count as a change during the compile.

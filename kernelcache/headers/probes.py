@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers.lexer import HEADER_NAME, HEADER_TESTS, Directives, Include, Macro, include_of
 from kernelcache.headers.macros import is_pasted_from, reach_of_conditions
 
@@ -32,7 +32,7 @@ class Probes(NamedTuple):
 
 
 def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False) -> Probes:
-    """Lists what these files may ask. Raises Unknowable if a macro makes up the question, or the header's name.
+    """Lists what these files may ask. Raises Uncacheable if a macro makes up the question, or the header's name.
 
     With `follows_names`, a macro that is defined as a header's whole name may stand for it.
     """
@@ -54,7 +54,7 @@ def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False)
                 # On its way through a macro, a name in angle brackets is expanded like any other text.
                 words = set() if is_direct or name.startswith('"') else set(re.findall(r"\w+|\(", name))
                 if not HEADER_NAME.fullmatch(name) or words & replaced or words & {"(", *parameters}:
-                    raise Unknowable(f"a header's name is computed in {text.strip()[:100]}")
+                    raise Uncacheable(f"a header's name is computed in {text.strip()[:100]}")
                 asked.append(Probe(asker, include_of(name)))
     return Probes(asked, uses_next)
 
@@ -63,7 +63,7 @@ def _refuse_pasted(askers: set[str], files: Mapping[int, Directives]) -> None:
     reached = reach_of_conditions(files.values())
     for name in sorted(askers):
         if reached.pastes and is_pasted_from(name, reached.words):
-            raise Unknowable(f"an #if may paste together {name}")
+            raise Uncacheable(f"an #if may paste together {name}")
 
 
 def _mentioning(words: set[str], files: Mapping[int, Directives]) -> dict[int, Directives]:

@@ -8,8 +8,9 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from kernelcache.errors import describe
 from kernelcache.integrations import registry
-from kernelcache.integrations.registry import Adapter
+from kernelcache.integrations.registry import Registered
 from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
 from kernelcache.support.threads import Pool
 
@@ -26,7 +27,7 @@ class Checked(NamedTuple):
     state: str
 
 
-def check_adapters(adapters: dict[str, Adapter]) -> dict[str, Checked]:
+def check_adapters(adapters: dict[str, Registered]) -> dict[str, Checked]:
     """Tries each adapter on the library that is installed."""
     with Pool(len(adapters), "check") as pool:
         return dict(zip(adapters, pool.map(_check, adapters.values())))
@@ -41,9 +42,9 @@ def try_here(modules: str, function: str) -> None:
                 library, package = importlib.import_module(name), sys.modules[name.partition(".")[0]]
                 number = getattr(library, "__version__", None) or getattr(package, "__version__", "unknown")
                 versions[package.__name__] = str(number)
-                Adapter(name, function).load()(library)
+                Registered(name, function).load()(library)
     except Exception as error:
-        fault = registry.describe_fault(error)
+        fault = describe(error)
     has_one_library = len({name.partition(".")[0] for name in modules.split(",")}) == 1
     version = ", ".join(number if has_one_library else f"{name} {number}" for name, number in versions.items()) or None
     print("\n" + json.dumps([version, fault]), flush=True)
@@ -55,7 +56,7 @@ def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module.partition(".")[0]) is not None
 
 
-def _check(adapter: Adapter) -> Checked:
+def _check(adapter: Registered) -> Checked:
     if not any(map(_is_installed, adapter.awaited)):
         return Checked(None, False, "not installed")
     command = [sys.executable, "-c", _PROGRAM, ",".join(adapter.awaited), adapter.function, *sys.path]

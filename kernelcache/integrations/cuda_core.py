@@ -1,26 +1,25 @@
 """A cache for cuda.core: `Program(...).compile("cubin", cache=ProgramCache())`."""
 
 import re
-import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import cuda.core
 from cuda.core.utils import ProgramCacheResource
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import check_cache, client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.default import check_cache, or_default
+from kernelcache.cache.query import Query
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
-from kernelcache.errors import CacheMissError
+from kernelcache.errors import CacheMissError, NotRecognised
 from kernelcache.integrations import cuda_core_keys, registry
-from kernelcache.integrations.common import report_fault, still_running
 
 ORIGIN = "cuda.core"
 _TITLE = "a cuda.core program"
@@ -34,7 +33,7 @@ _TARGET = re.compile(rb"(?:-arch|\.target) (sm_\d+[af]?)")
 def install(library: ModuleType) -> None:
     """Checks that cuda.core can use a ProgramCache. It has no default cache to take the place of."""
     if missing := sorted(ProgramCache.__abstractmethods__):
-        raise registry.NotRecognised(f"cuda.core {library.__version__} needs methods that are not known: {missing}")
+        raise NotRecognised(f"cuda.core {library.__version__} needs methods that are not known: {missing}")
     cuda_core_keys.watch()
 
 
@@ -44,31 +43,31 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
     def __init__(self, cache: Cache | None = None) -> None:
         """With the adapter turned off, it keeps programs in memory only."""
         check_cache(cache)
-        self._client = client_of(cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False))
+        self._cache = or_default(cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False))
+        self._adapter = Adapter(ORIGIN, cache=self._cache)
         # cuda.core compiles between a miss and the store that follows it, on one thread.
         self._thread = threading.local()
         try:
             cuda_core_keys.watch()
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
+            self._adapter.fail(error)
 
     def __getitem__(self, key: bytes | str) -> bytes:
         ours = _key(key)
         self._take_claim(None)
         try:
             if gap := cuda_core_keys.gap_in(_digest(key)):
-                self._client.bypass(_TITLE, ORIGIN, gap)
+                self._adapter.bypass(_TITLE, gap)
             else:
-                in_progress = still_running(_caller(), same_call=True)
-                request = Request(ours, _TITLE, ORIGIN, in_progress=in_progress, comparable=_comparable)
-                claim = self._client.claim(request)
+                # No lock: cuda.core says nothing when a compile fails, and its compile cannot be wrapped.
+                claim = self._adapter.find(Query(ours, _TITLE, comparable=_comparable)).acquire(lock=False)
                 if claim.entry:
                     return claim.entry.binary
                 self._thread.miss = ours, claim
         except CacheMissError:
             raise
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
+            self._adapter.fail(error)
         raise KeyError(key)
 
     def __setitem__(self, key: bytes | str, value: Any) -> None:
@@ -83,24 +82,24 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
             claim = self._take_claim(ours)
             # As in any mapping, the last value wins.
             if claim is None or claim.publish(entry).binary != binary:
-                self._client.keep(entry, replace=True)
+                self._cache.insert(entry, replace=True)
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
+            self._adapter.fail(error)
 
     def __delitem__(self, key: bytes | str) -> None:
-        if not self._client.holds(ours := _key(key)):
+        if (ours := _key(key)) not in self._cache:
             raise KeyError(key)
-        self._client.remove([ours])
+        self._cache.remove([ours])
 
     def __len__(self) -> int:
-        return len(self._client.keys_with_part(_PART))
+        return len(self._cache.keys_with(_PART))
 
     def __bool__(self) -> bool:
         return True
 
     def clear(self) -> None:
         """Removes cuda.core's entries from the cache folder."""
-        self._client.remove(self._client.keys_with_part(_PART))
+        self._cache.remove(self._cache.keys_with(_PART))
 
     def close(self) -> None:
         """Ends this thread's open miss, if it has one."""
@@ -114,14 +113,6 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
             return None
         taken: Claim | None = claim
         return taken
-
-
-def _caller() -> FrameType:
-    """Finds the frame that called cuda.core, whose `compile` is not written in Python and so has none."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda.core"):
-        frame = frame.f_back
-    return frame
 
 
 def _key(key: bytes | str) -> Key:

@@ -13,13 +13,12 @@ from typing import Any
 import cuda.core
 from cuda.core.utils import InMemoryProgramCache
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import snapshot
-from kernelcache.errors import Unknowable
+from kernelcache.errors import NotRecognised, Uncacheable, describe
 from kernelcache.headers.lexer import scan
 from kernelcache.headers.source import clean
-from kernelcache.integrations.registry import NotRecognised, describe_fault
-from kernelcache.integrations.seams import Seam, wrap_all
 from kernelcache.support.imports import import_now
 
 # It reads no file, unlike other options with "time" in their names.
@@ -32,7 +31,7 @@ _gaps: dict[bytes, str] = {}
 def watch() -> None:
     """Has each key checked that `Program.compile` makes from now on. Raises NotRecognised."""
     keys = import_now("cuda.core.utils._program_cache")
-    wrap_all(f"cuda.core {cuda.core.__version__}", Seam(keys, "make_program_cache_key", _make_key))
+    Adapter("cuda.core").wrap((keys, "make_program_cache_key", _make_key), library=f"cuda.core {cuda.core.__version__}")
 
 
 def gap_in(key: bytes) -> str:
@@ -48,7 +47,7 @@ def _make_key(original: Callable[..., bytes], *arguments: Any, **given: Any) -> 
         try:
             _gaps[key] = _gap_in_program(**given)
         except Exception as error:
-            _gaps[key] = f"its inputs cannot be checked ({describe_fault(error)})"
+            _gaps[key] = f"its inputs cannot be checked ({describe(error)})"
     return key
 
 
@@ -63,7 +62,7 @@ def _gap_in_program(
     words = [os.fsdecode(word) for word in options.as_bytes("nvrtc", target_type) if word != _LINK_TIME]
     try:
         snapshot(text, None, parse_options(words), (), None)
-    except Unknowable as reason:
+    except Uncacheable as reason:
         return str(reason)
     return ""
 

@@ -11,22 +11,21 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.cache import Cache
-from kernelcache.cache.client import Client, Obtained, check_cache, client_of
-from kernelcache.cache.loading import NoBuildLoads, load_or_rebuild
+from kernelcache.cache.default import check_cache
 from kernelcache.compilers.compile_cuda import kernel_name
 from kernelcache.compilers.gpu import import_cupy, refusable
-from kernelcache.compilers.nvrtc.job import request_for_source
+from kernelcache.compilers.nvrtc.job import query_for_source
 from kernelcache.compilers.nvrtc.obtaining import obtain_source
 from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import snapshot
 from kernelcache.compilers.nvrtc.toolchain import cupy_major
 from kernelcache.compilers.targets import stand_ins
 from kernelcache.entries.entry import Entry
-from kernelcache.errors import ArgumentError, CacheMissError, CompileError
+from kernelcache.errors import ArgumentError, CacheMissError, Cause, CompileError, LoadError, NotRecognised, Uncacheable
 from kernelcache.headers.source import Options, Source, clean
 from kernelcache.integrations import cupy_folder, registry
-from kernelcache.integrations.common import Uncacheable, report_fault
 from kernelcache.support.log import warn_once
 
 ORIGIN = "cupy"
@@ -71,8 +70,8 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
         return False
     try:
         _patch(cupy, cache)
-    except registry.NotRecognised as problem:
-        warn_once(ORIGIN, f"{problem}, so it keeps its own cache. {registry.way_out(ORIGIN)}")
+    except NotRecognised as problem:
+        warn_once(ORIGIN, f"{problem}, so it keeps its own cache. KERNELCACHE_ADAPTERS=-cupy turns its adapter off.")
         return False
     return True
 
@@ -87,19 +86,20 @@ def _patch(cupy: Any, cache: Cache | None) -> None:
     compiler = cupy.cuda.compiler
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
     if not _is_recognised(cupy, original):
-        raise registry.NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
+        raise NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
     cupy_folder.install(cupy)
+    adapter = Adapter(ORIGIN, cache=cache)
     signature = inspect.signature(original)
     defaults = {name: each.default for name, each in signature.parameters.items()}
 
     @functools.wraps(original)
     def compile_module(*args: Any, **kwargs: Any) -> Any:
-        client, name = client_of(cache), "module"
+        name = "module"
         try:
             given = defaults | signature.bind(*args, **kwargs).arguments
             source = given["source"].encode(errors="surrogateescape")
             name = kernel_name(source, tuple(given["name_expressions"] or ()))
-            return _our_module(cupy, client, source, name, given)
+            return _our_module(cupy, adapter.cache, source, name, given)
         except CacheMissError:
             raise
         except (Uncacheable, ArgumentError) as unhandled:
@@ -112,17 +112,17 @@ def _patch(cupy: Any, cache: Cache | None) -> None:
         module = cupy_folder.compile_by_cupy(compiler, original, args, kwargs)
         # Only now is it known that the fault was not the caller's or the driver's.
         if fault:
-            report_fault(client, ORIGIN, fault)
+            adapter.fail(fault)
         # Where kernelcache-cc has been put in front of nvcc, it counts the compile.
         if reason != "it uses the nvcc back end" or not hasattr(compiler._run_cc, "__wrapped__"):
-            client.bypass(name, ORIGIN, reason)
+            adapter.bypass(name, reason)
         return module
 
     compile_module.is_kernelcache = True  # type: ignore[attr-defined]
     setattr(compiler, _SEAM, compile_module)
 
 
-def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict[str, Any]) -> Any:
+def _our_module(cupy: Any, cache: Cache, source: bytes, name: str, given: dict[str, Any]) -> Any:
     compiler = cupy.cuda.compiler
     options = parse_options(_options_below_the_seam(compiler, given))
     if reason := _why_not_handled(cupy, given, options):
@@ -130,31 +130,32 @@ def _our_module(cupy: Any, client: Client, source: bytes, name: str, given: dict
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
     target = f"sm_{given['arch'] or _current_architecture(compiler)}"
 
-    wanted = request_for_source(target, client.folder, name, ORIGIN)
+    wanted = query_for_source(target, cache.folder, name, ORIGIN)
     if not wanted.any_toolchain and not wanted.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
         raise Uncacheable(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
     wanted = wanted._replace(other_targets=stand_ins(given["arch"], target))
     # CuPy compiles in an empty temporary folder, so nothing is beside the source.
     whole = Source(source, None, options, expressions)
-    freeze = functools.partial(snapshot, source, None, options, expressions, client.folder)
+    freeze = functools.partial(snapshot, source, None, options, expressions, cache.folder)
 
-    def obtain_and_log(rejected: tuple[Entry, ...]) -> Obtained:
-        # A bypass is compiled here too, since CuPy's own cache would go on serving it after a header has changed.
-        entry, compiled = obtain_source(client, whole, freeze, wanted._replace(rejected=rejected))
-        if compiled and given["log_stream"] is not None:
-            given["log_stream"].write(entry.log)
-        return Obtained(entry, compiled)
+    modules = []
 
-    def load(entry: Entry) -> Any:
+    def load(entry: Entry) -> None:
         module = compiler.function.Module()
         refusable(cupy, module.load, entry.binary)
         module._set_mapping(dict(entry.lowered_names) or None)
-        return module
+        modules.append(module)
 
-    try:
-        return load_or_rebuild(obtain_and_log(()), load, obtain_and_log, client, "this GPU")
-    except NoBuildLoads as refusal:
-        raise Uncacheable(f"the driver refuses a new build too ({refusal})") from None
+    # A bypass is compiled here too, since CuPy's own cache would go on serving it after a header has changed.
+    entry, is_new = obtain_source(cache, whole, freeze, wanted._replace(load=load))
+    if is_new:
+        if given["log_stream"] is not None:
+            given["log_stream"].write(entry.log)
+        try:
+            load(entry)
+        except LoadError as refusal:
+            raise Uncacheable(f"the driver refuses a new build too ({refusal})", Cause.NOT_STORABLE) from None
+    return modules[-1]
 
 
 def _options_below_the_seam(compiler: Any, given: dict[str, Any]) -> tuple[str, ...]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.headers.installed import installed_trees
-from kernelcache.integrations.seams import Seam, wrap_all
 
 _READS_A_FILE = re.compile(r"(?:#|%:)(?:\s|/\*.*?\*/)*(?:include|import|embed)|__has_include|incbin", re.DOTALL | re.I)
 # A header's name that can only be found below a folder of the include path.
@@ -27,7 +27,7 @@ def install(cupy: Any) -> None:
     """Makes CuPy's folder one that can be passed over. Before 14.1 a compile is given another folder instead."""
     backend = getattr(cupy.cuda.compiler, "_DiskKernelCacheBackend", None)
     if backend and not hasattr(backend.load, "__wrapped__"):
-        wrap_all(f"CuPy {cupy.__version__}", Seam(backend, "load", _load_from_folder))
+        Adapter("cupy").wrap((backend, "load", _load_from_folder), library=f"CuPy {cupy.__version__}")
 
 
 def compile_by_cupy(compiler: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelcache.errors import describe
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import warn_once
@@ -20,9 +21,9 @@ from kernelcache.support.log import warn_once
 if TYPE_CHECKING:
     from importlib import metadata
 
-    from kernelcache.cache import closed_origins
+    from kernelcache.cache import adapter as kit
 else:
-    closed_origins = late("kernelcache.cache.closed_origins")
+    kit = late("kernelcache.cache.adapter")
     metadata = late("importlib.metadata")
 
 ENTRY_POINT_GROUP = "kernelcache.adapters"
@@ -30,7 +31,7 @@ ENTRY_POINT_GROUP = "kernelcache.adapters"
 _OTHER_ORIGINS = ("jit", "cuda")
 
 
-class Adapter(NamedTuple):
+class Registered(NamedTuple):
     """One library's adapter, which is not imported until it is needed."""
 
     # The origin of its entries, which is also the library's import name unless it has `modules`.
@@ -61,10 +62,10 @@ class Adapter(NamedTuple):
 BUILT_IN = {
     adapter.name: adapter
     for adapter in (
-        Adapter("cupy", "kernelcache.integrations.cupy:install"),
-        Adapter("cuda.core", "kernelcache.integrations.cuda_core:install", by_hand="pass cache=ProgramCache()"),
-        Adapter("triton", "kernelcache.integrations.triton.manager:install"),
-        Adapter(
+        Registered("cupy", "kernelcache.integrations.cupy:install"),
+        Registered("cuda.core", "kernelcache.integrations.cuda_core:install", by_hand="pass cache=ProgramCache()"),
+        Registered("triton", "kernelcache.integrations.triton.manager:install"),
+        Registered(
             "inductor",
             "kernelcache.integrations.inductor.hooks:install",
             modules=(
@@ -74,9 +75,9 @@ BUILT_IN = {
                 "torch._dynamo.convert_frame",
             ),
         ),
-        Adapter("jax", "kernelcache.integrations.jax.hooks:install"),
-        Adapter("warp", "kernelcache.integrations.warp.hooks:install"),
-        Adapter(
+        Registered("jax", "kernelcache.integrations.jax.hooks:install"),
+        Registered("warp", "kernelcache.integrations.warp.hooks:install"),
+        Registered(
             "cc",
             "kernelcache.integrations.launcher.wiring:install",
             modules=("torch.utils.cpp_extension", "flashinfer.jit.core", "deep_gemm", "cupy.cuda.compiler"),
@@ -85,12 +86,12 @@ BUILT_IN = {
 }
 
 
-def all_adapters() -> dict[str, Adapter]:
+def all_adapters() -> dict[str, Registered]:
     """Lists the built-in adapters and those of installed packages, by name. A built-in one cannot be replaced."""
     adapters = dict(BUILT_IN)
     try:
         for point in metadata.entry_points(group=ENTRY_POINT_GROUP) if _may_have_other_adapters() else ():
-            adapters.setdefault(point.name, Adapter(point.name, point.value.partition("[")[0].replace(" ", "")))
+            adapters.setdefault(point.name, Registered(point.name, point.value.partition("[")[0].replace(" ", "")))
     # Any package's broken metadata ends the whole search.
     except Exception as error:
         warn_once(ENTRY_POINT_GROUP, f"other packages' adapters cannot be listed: {error!r}.")
@@ -133,7 +134,7 @@ def _chosen_words(_: tuple[str, ...]) -> tuple[str, ...]:
     return read_settings().adapters
 
 
-def misspelt_names(adapters: dict[str, Adapter]) -> list[str]:
+def misspelt_names(adapters: dict[str, Registered]) -> list[str]:
     """Describes each word of KERNELCACHE_ADAPTERS that names no adapter."""
     known = {"all", "none", *_OTHER_ORIGINS, *(name.lower() for name in adapters)}
     return [
@@ -157,21 +158,6 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
             adapter.load()(library)
     except Exception as error:
         # It may have patched a part of the library, or another of its modules.
-        closed_origins.closed.add(name)
-        warn_once(name, f"{name} keeps its own cache: {describe_fault(error)}. {way_out(name)}")
-        return name, f"its adapter does not work: {describe_fault(error)}"
+        kit.Adapter(name).step_aside(error)
+        return name, f"its adapter does not work: {describe(error)}"
     return name, ""
-
-
-def describe_fault(error: BaseException) -> str:
-    """Says why an adapter raised."""
-    return (str(error) if isinstance(error, NotRecognised) else f"{type(error).__name__}: {error}").rstrip(".")
-
-
-def way_out(name: str) -> str:
-    """Says how to silence an adapter that does not work."""
-    return f"KERNELCACHE_ADAPTERS=-{name} turns its adapter off."
-
-
-class NotRecognised(Exception):
-    """A library is not as its adapter expects, so the adapter leaves it alone."""

@@ -49,7 +49,7 @@ class Executable:
         self._signature = call.signature
         self._parameters = parameters
         self._kernels = kernels
-        self._counters = kernels.client.events.counters
+        self._counters = kernels.cache.events.counters
         self._layouts: Table[layouts.Strides, Layout] = Table(_LAYOUTS)
         # By layout, by device and by which arguments overlap.
         self._runners: Table[tuple[Layout, Device, tuple[int, ...]], Runner] = Table(_LAYOUTS)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, ParamSpec, Self, SupportsIndex, TypeVar, overload
 
 from kernelcache.cache.cache import Cache
-from kernelcache.cache.client import check_cache, client_of
+from kernelcache.cache.default import check_cache, or_default
 from kernelcache.compilers.targets import stand_ins
 from kernelcache.errors import ArgumentError
 from kernelcache.jitting import dynamo
@@ -175,7 +175,7 @@ class Jitted(Generic[P, R]):
         return functools.partial(self._compile, call, resolved, stand_ins(target, resolved), for_later=True)
 
     def _compile(self, call: Call, target: str, other_targets: tuple[str, ...], for_later: bool = False) -> Executable:
-        kernels = Kernels(self._name, target, other_targets, client_of(self._cache))
+        kernels = Kernels(self._name, target, other_targets, or_default(self._cache))
         with kernels.timed("trace"):
             traced = self._trace(call)
             if for_later and traced.reads.changed():

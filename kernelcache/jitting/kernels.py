@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from kernelcache.cache.client import Client, Obtained
-from kernelcache.cache.loading import load_or_rebuild
-from kernelcache.cache.request import Request
+from kernelcache.cache import verifying
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.claim import Claim, Obtained
+from kernelcache.cache.query import Query
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.targets import is_cuda, older_compatible
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import LINE, POSITION, Entry
+from kernelcache.errors import DeviceError, LoadError
 from kernelcache.jitting import remembered_plans
 from kernelcache.jitting.codegen.job import make_job
 from kernelcache.jitting.devices.device import Device, IndexCheck, Launcher
@@ -33,18 +35,20 @@ _jobs: Table[tuple[object, ...], Job] = Table(4096)
 class Kernels:
     """All that one Executable has needed so far, with the seconds that each stage took."""
 
-    def __init__(self, name: str, target: str, other_targets: tuple[str, ...], client: Client) -> None:
+    def __init__(self, name: str, target: str, other_targets: tuple[str, ...], cache: Cache) -> None:
         self.name = name
         self.target = target
-        self.client = client
+        self.cache = cache
         self.timings = dict.fromkeys(("trace", "lookup", "compile", "load"), 0.0)
         self.compiled_any = False
         self.entries: dict[Kernel, Entry] = {}
+        # Their lookups. A kernel is loaded only at its first launch, and may be rejected then.
+        self._claims: dict[Kernel, Claim] = {}
         # There are none where a target was asked for by name. A traced kernel's source is the same for every GPU.
         self._other_targets = (*other_targets, *older_compatible(target)) if other_targets else ()
         self._source_digests: dict[Kernel, str] = {}
         with self.timed("lookup"):
-            self._toolchain = find_toolchain(target, client.folder)
+            self._toolchain = find_toolchain(target, cache.folder)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -55,12 +59,12 @@ class Kernels:
 
     def plan(self, graph: Graph, strides: Sequence[Shape | None]) -> Plan:
         """Returns the plan for arguments that do not overlap: remembered, or else made and remembered."""
-        folder, limit = self.client.folder, self.client.settings.max_size
+        folder, limit = self.cache.folder, self.cache.settings.max_size
         if folder is None or remembered_plans.CODE_DIGEST is None:
             return make_plan(graph, strides)
         memo = remembered_plans.PlanMemo(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
         # `run --verify` trusts no earlier work, and a remembered plan names the keys that are looked up.
-        if not self.client.is_verifying and (recalled := memo.recall()):
+        if not verifying.is_under_way() and (recalled := memo.recall()):
             self._source_digests |= recalled.source_digests
             return recalled.plan
         plan = make_plan(graph, strides)
@@ -70,25 +74,24 @@ class Kernels:
     def obtain(self, plan: Plan) -> None:
         """Looks up or compiles each kernel that a plan needs on this target."""
         carrier = plan.carrier_of_check if is_cuda(self.target) else None
-        self._obtain([*plan.launches, carrier] if carrier else plan.launches)
-
-    def _obtain(self, launches: list[Launch], rejected: tuple[Entry, ...] = ()) -> bool:
-        """Looks each kernel up, and compiles the missing ones side by side. Returns whether it compiled any."""
-        requests: dict[Kernel, Request] = {}
+        launches = [*plan.launches, carrier] if carrier else plan.launches
+        claims: dict[Kernel, Claim] = {}
         with self.timed("lookup"):
             positions = {kernel: at for at, kernel in enumerate(dict.fromkeys(each.kernel for each in launches), 1)}
             for launch in launches:
-                if launch.kernel not in requests and (rejected or launch.kernel not in self.entries):
-                    # A kernel that does not load is asked for alone.
-                    position = "" if rejected else f"{positions[launch.kernel]} of {len(positions)}"
-                    requests[launch.kernel] = self._request(launch, position, rejected)
-            claims = {kernel: self.client.begin(request) for kernel, request in requests.items()}
+                if launch.kernel not in claims and launch.kernel not in self.entries:
+                    position = f"{positions[launch.kernel]} of {len(positions)}"
+                    claims[launch.kernel] = self.cache.find(self._query(launch, position))
+        self._finish(claims)
+        self._claims |= claims
+
+    def _finish(self, claims: dict[Kernel, Claim]) -> bool:
+        """Takes the kernels that have hit, and compiles the others side by side. Returns whether it compiled any."""
         found = {kernel: claim.entry for kernel, claim in claims.items()}
         missing = [kernel for kernel, entry in found.items() if entry is None]
 
         def compile_once(kernel: Kernel) -> Obtained:
-            labels = requests[kernel].labels
-            return self.client.finish(claims[kernel], lambda: self._job(kernel).build(self.name, labels))
+            return claims[kernel].obtain(lambda: self._job(kernel).build(self.name, claims[kernel].query.labels))
 
         started = time.perf_counter()
         built = dict(zip(missing, side_by_side(compile_once, missing)))
@@ -114,28 +117,33 @@ class Kernels:
 
     def _load(self, launch: Launch, device: Device, use: Callable[[Any, str], T]) -> T:
         """Loads a launch's kernel, and returns `use(module, symbol)`. One that the device refuses is built again."""
+        kernel, is_new = launch.kernel, False
+        while True:
+            entry = self.entries[kernel]
+            try:
+                with self.timed("load"):
+                    return use(device.load(entry), self._job(kernel).symbol)
+            except LoadError as error:
+                problem = f"it does not load on {device} ({error})"
+                if is_new:
+                    raise DeviceError(f"{entry.name} was built by {entry.toolchain}, and {problem}") from error
+            # Another thread may be using the first claim.
+            claim = self._claims.pop(kernel, None) or self.cache.find(self._query(launch, ""))
+            if claim.entry == entry:
+                claim.reject(problem)
+            is_new = self._finish({kernel: claim})
+            self._claims[kernel] = claim
 
-        def load(entry: Entry) -> T:
-            with self.timed("load"):
-                return use(device.load(entry), self._job(launch.kernel).symbol)
-
-        def another(rejected: tuple[Entry, ...]) -> Obtained:
-            compiled = self._obtain([launch], rejected)
-            return Obtained(self.entries[launch.kernel], compiled)
-
-        return load_or_rebuild(Obtained(self.entries[launch.kernel], False), load, another, self.client, device)
-
-    def _request(self, launch: Launch, position: str, rejected: tuple[Entry, ...]) -> Request:
+    def _query(self, launch: Launch, position: str) -> Query:
         labels = {f"array {at}": place.buffer.name for at, place in enumerate(launch.arrays) if place.buffer.name}
         labels |= {label: text for label, text in ((LINE, launch.line), (POSITION, position)) if text}
         job = self._job(launch.kernel)
-        return Request(
+        return Query(
             job.key,
             self.name,
             ORIGIN,
             labels=labels,
             any_toolchain=not job.can_build,
-            rejected=rejected,
             other_targets=self._other_targets,
         )
 

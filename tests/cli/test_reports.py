@@ -83,7 +83,7 @@ def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mod
     assert "retraced: late (mylib): a collective ran" in printed
     assert "nothing went through" not in printed
     monkeypatch.setenv("KERNELCACHE_STRICT", "1")
-    early = "from kernelcache.cache.client import client_of\nclient_of(None).retrace('early', 'mylib', 'a custom op')"
+    early = "kc.Adapter('mylib').retrace('early', 'a custom op')"
     assert "0 hits, 0 misses, 1 retraced" in cli("run", "--require-warm", *job(early))
     report = cli("report", "--json")
     assert [report[name] for name in ("hits", "misses", "bypassed", "retraced")] == [0, 0, 0, 1]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kernelcache.compilers.nvrtc import library, toolchain
-from kernelcache.errors import CompileError, Unknowable
+from kernelcache.errors import CompileError, Uncacheable
 from kernelcache.headers import lexer
 from kernelcache.headers.probes import find_probes
 from kernelcache.integrations.launcher.survey import read_repeatable
@@ -89,7 +89,7 @@ def test_a_raw_string_that_hides_a_directive_only_from_the_lexer_is_refused(star
     assert "it is there" in nvrtc_says(text)
     assert lexer.UNCLEAR_RAW_STRING in lexer.scan(text.encode()).unknowable
     assert lexer.UNCLEAR_RAW_STRING in lexer.directives_of(text.encode()).hazards
-    with pytest.raises(Unknowable, match="raw string"):
+    with pytest.raises(Uncacheable, match="raw string"):
         read_repeatable(text.encode(), "it")
 
 
@@ -135,5 +135,5 @@ def test_a_question_that_the_compilers_answer_is_found_or_refused(way):
         if name:
             assert {each.header.name for each in find_probes(files, follows_names=True).asked} == {name}
         else:
-            with pytest.raises(Unknowable, match=r"computed|paste"):
+            with pytest.raises(Uncacheable, match=r"computed|paste"):
                 find_probes(files, follows_names=True)

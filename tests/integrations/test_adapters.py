@@ -122,7 +122,7 @@ def test_the_setting_as_people_type_it(monkeypatch, text, on):
 def test_doctor_tries_each_adapter(example, cli, monkeypatch):
     example.write_text("def install(library):\n    raise RuntimeError('its seam has moved')")
     monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-cupy")
-    found = cli("doctor", "--json")["adapters"]
+    found = cli("doctor", "--json", with_adapters=True)["adapters"]
     assert found["triton"] == {"version": importlib.metadata.version("triton"), "works": True, "state": "works"}
     assert found["cupy"]["state"] == "turned off by KERNELCACHE_ADAPTERS"
     assert "ProgramCache" in found["cuda.core"]["state"]
@@ -133,7 +133,7 @@ def test_doctor_tries_each_adapter(example, cli, monkeypatch):
     }
     (example.parent / "tinycc.py").unlink()
     importlib.invalidate_caches()
-    assert re.search(r"tinycc +- +not installed", cli("doctor"))
+    assert re.search(r"tinycc +- +not installed", cli("doctor", with_adapters=True))
 
 
 def test_doctor_reports_a_library_that_does_not_import(folder, tmp_path):

@@ -5,17 +5,14 @@ import sys
 import pytest
 
 import kernelcache as kc
-from kernelcache.integrations.registry import NotRecognised
-from kernelcache.integrations.seams import Seam, wrap_all
 from tests.artifacts import key
 from tests.processes import PRELUDE, finish, run, start
 
 pytestmark = pytest.mark.interpreter
 
 FAULT = """
-from kernelcache.cache.client import client_of
-from kernelcache.integrations.common import report_fault
-cache, client = kc.Cache(), client_of(None)
+
+cache, adapter = kc.Cache(), kc.Adapter("mylib")
 
 def ours(name, **options):
     return kc.Entry(key(name), binary(name), origin="mylib", **options)
@@ -24,14 +21,14 @@ def claim(name, **options):
     return cache.claim(key(name), origin="mylib", **options)
 
 def fail():
-    report_fault(client, "mylib", RuntimeError("its seam has moved"))
+    adapter.fail(RuntimeError("its seam has moved"))
 """
 
 
 def test_nothing_is_served_or_published_by_any_way_in(folder):
     code = """
 for role in ("kernel", "tuning", "memo"):
-    cache.insert(ours(role, role=role)), client.keep(ours(role, role=role))
+    cache.insert(ours(role, role=role)), adapter.cache.insert(ours(role, role=role))
 cache.insert(entry("another origin's"))
 open_before = claim("open")
 fail()
@@ -40,13 +37,13 @@ if child := os.fork():
 for each in (cache, kc.Cache(strict=True)):
     for role in ("kernel", "tuning", "memo"):
         late = each.claim(key(role), origin="mylib", role=role)
-        assert late.entry is None and key(role) not in each and not client.holds(key(role))
+        assert late.entry is None and key(role) not in each and key(role) not in adapter.cache
         assert late.publish(b"new").binary == b"new"
 assert cache.get(key("kernel")) is None and cache.get(key("another origin's"))
 assert open_before.publish(b"new").binary == b"new"
-cache.insert(ours("inserted")), client.keep(kc.Entry(key("kernel"), b"new", origin="mylib"), replace=True)
+cache.insert(ours("inserted")), adapter.cache.insert(kc.Entry(key("kernel"), b"new", origin="mylib"), replace=True)
 cache.get_or_compile(key("unnamed"), lambda: ours("unnamed"))
-assert client.is_closed("mylib") and not client.is_closed("other")
+assert adapter.is_closed and not kc.Adapter("other").is_closed
 if child:
     print(json.dumps([kc.stats().bypassed, kc.stats().compiles]))
 """
@@ -72,7 +69,7 @@ def test_a_job_whose_adapter_failed_does_not_pass_for_warm(folder, cli):
     assert "its seam has moved" in cli("report", "--json")["not_covered_because"]["mylib"]
 
 
-@pytest.mark.parametrize(("last", "error"), [((dict, "moved"), NotRecognised), ((dict, "get"), TypeError)])
+@pytest.mark.parametrize(("last", "error"), [((dict, "moved"), kc.NotRecognised), ((dict, "get"), TypeError)])
 def test_seams_are_patched_all_or_not_at_all(last, error):
     class Base:
         def inherited(self):
@@ -85,6 +82,6 @@ def test_seams_are_patched_all_or_not_at_all(last, error):
 
     seams = [(Library, "own"), (Library, "inherited"), last]
     with pytest.raises(error):
-        wrap_all("mylib", *(Seam(*each, lambda original, *arguments: "ours") for each in seams))
+        kc.Adapter("mylib").wrap(*((*each, lambda original, *arguments: "ours") for each in seams))
     assert Library().own() == Library().inherited() == "the library's"
     assert "inherited" not in vars(Library)

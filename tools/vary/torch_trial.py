@@ -141,7 +141,7 @@ def main():
     warnings.simplefilter("ignore")
     verifying._note = note_comparison
     # Kernels are keyed on their source, which the graphs have, so they may hit.
-    verifying.is_a_kernel = lambda request, found: "proof key" in found.key.parts
+    verifying.is_a_kernel = lambda query, found: "proof key" in found.key.parts
     if without:
         leave_out_of_proofs(without)
     fake_torch_gpu.plug_in("A card")

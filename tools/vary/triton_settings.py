@@ -36,7 +36,7 @@ from elftools.elf.elffile import ELFFile
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 import kernelcache
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton import switches
 
 @triton.jit

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from kernelcache.cache.client import Client
+from kernelcache.cache.cache import cache_with
 from kernelcache.cli.formatting import output
 from kernelcache.cli.options import FILE, open_cache
 from kernelcache.errors import PrewarmError
@@ -44,7 +44,7 @@ def prewarm(
 
     It builds every kernel that a command uses, or that a recording holds, for each target.
     """
-    client = Client(open_cache().settings)
+    cache = cache_with(open_cache().settings)
     try:
         report = run_prewarm(
             targets,
@@ -53,7 +53,7 @@ def prewarm(
             imports,
             path,
             jobs,
-            client,
+            cache,
             lambda builds, total: output.progress(builds, "Building", total),
         )
     except PrewarmError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.compilers.job import NO_TOOLCHAIN, Job, key_for
 from kernelcache.compilers.nvrtc import program
 from kernelcache.compilers.nvrtc.snapshot import Snapshot
@@ -11,10 +11,10 @@ from kernelcache.entries.entry import Content, Entry, Recipe
 from kernelcache.settings.folder import Folder
 
 
-def request_for_source(target: str, folder: Folder | None, name: str, origin: str) -> Request:
-    """Makes a request whose key has a target and this machine's toolchain, and no parts yet."""
+def query_for_source(target: str, folder: Folder | None, name: str, origin: str) -> Query:
+    """Makes a query whose key has a target and this machine's toolchain, and no parts yet."""
     key = key_for({}, target, find_toolchain(target, folder))
-    return Request(key, name, origin, any_toolchain=key.toolchain == NO_TOOLCHAIN, comparable=_repeatable_parts)
+    return Query(key, name, origin, any_toolchain=key.toolchain == NO_TOOLCHAIN, comparable=_repeatable_parts)
 
 
 def _repeatable_parts(entry: Entry) -> Mapping[str, Content] | None:

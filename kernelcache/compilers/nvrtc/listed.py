@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import msgpack
 
-from kernelcache.cache.client import Client, Obtained
-from kernelcache.cache.request import Request
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.claim import Obtained
+from kernelcache.cache.query import Query
 from kernelcache.compilers.job import Built, key_for
 from kernelcache.compilers.nvrtc import layout, packs
 from kernelcache.compilers.nvrtc.program import source_parts
@@ -19,7 +20,7 @@ from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import Entry, Recipe
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import ArgumentError, CompileError, Unknowable
+from kernelcache.errors import ArgumentError, CompileError, Uncacheable
 from kernelcache.headers import held_paths, lookups
 from kernelcache.headers.discovery import discover
 from kernelcache.headers.disk import Disk, Statuses
@@ -50,8 +51,8 @@ def key_of(source: Source, target: str, folder: Folder | None) -> Key:
     return key_for(parts, target, find_toolchain(target, folder))
 
 
-def request_for(source: Source, wanted: Request, folder: Folder | None) -> Request:
-    """Makes the request for the sibling whose headers are those that are here now. It takes the rest from `wanted`."""
+def query_for(source: Source, wanted: Query, folder: Folder | None) -> Query:
+    """Makes the query for the sibling whose headers are those that are here now. It takes the rest from `wanted`."""
     search = Search(Disk(), source.options, source.path)
     found: dict[bytes, Mapping[str, str]] = {}
     details: dict[str, str] = {}
@@ -61,7 +62,7 @@ def request_for(source: Source, wanted: Request, folder: Folder | None) -> Reque
         if stored not in found:
             try:
                 found[stored] = _replayed(stored, search, folder).details()
-            except (OSError, Unknowable, LookupError, TypeError, ValueError):
+            except (OSError, Uncacheable, LookupError, TypeError, ValueError):
                 found[stored] = {}
         if not details:
             # So that the message of a miss can name the header that differs from the latest build's.
@@ -72,38 +73,35 @@ def request_for(source: Source, wanted: Request, folder: Folder | None) -> Reque
         key=key_of(source, wanted.key.target, folder),
         details=details,
         accept=accept,
-        check=None,
         sources=lambda: [source.text],
-        sibling_of=lambda entry: _sibling(entry.files[LOOKUPS], entry.details),
+        sibling=lambda entry: _sibling(entry.files[LOOKUPS], entry.details),
     )
 
 
-def obtain(client: Client, source: Source, wanted: Request, recipe: Recipe | None = None) -> Obtained:
+def obtain(cache: Cache, source: Source, wanted: Query, recipe: Recipe | None = None) -> Obtained:
     """Finds or compiles a source. A rebuild gives its `recipe`. What turns out to be unknowable is a bypass."""
-    request = request_for(source, wanted, client.folder)
-    if client.settings.strict:
-        # No bundle can hold what will be bypassed. Finding that out is slow, so it is left until a miss.
-        if entry := client.begin(request).entry:
-            return Obtained(entry, False)
-        request = request._replace(is_required=not _may_be_unknowable(source))
-    with client.claim(request) as claim:
+    query = query_for(source, wanted, cache.folder)
+    claim = cache.find(query)
+    # No bundle can hold what will be bypassed. Finding that out is slow, so it is left until a strict miss.
+    is_required = claim.is_cached or not (cache.settings.strict and _may_be_uncacheable(source))
+    with claim.acquire(required=is_required):
         if claim.entry:
             return Obtained(claim.entry, False)
-        compiled = build(source, request, client.folder, recipe)
+        compiled = build(source, query, cache.folder, recipe)
         if compiled.unknowable:
             claim.bypass(compiled.unknowable)
             return Obtained(compiled.entry, True)
         for each in compiled.packs:
-            client.keep(each)
+            cache.insert(each)
         # They are of another build's lookups, and would be added to this one's.
-        assert isinstance(request.details, dict)
-        request.details.clear()
+        assert isinstance(query.details, dict)
+        query.details.clear()
         return Obtained(claim.publish(compiled.entry), True)
 
 
-def build(source: Source, request: Request, folder: Folder | None, recipe: Recipe | None = None) -> Compiled:
+def build(source: Source, query: Query, folder: Folder | None, recipe: Recipe | None = None) -> Compiled:
     """Compiles a source from its real files, and works out its lookups. Raises CompileError."""
-    key, name = request.key, request.name
+    key, name = query.key, query.name
     nvrtc = find_toolchain(key.target, folder)
     if not isinstance(nvrtc, Nvrtc):
         raise CompileError(f"{name} is not cached for {key.target}, and {nvrtc}")
@@ -120,8 +118,8 @@ def build(source: Source, request: Request, folder: Folder | None, recipe: Recip
             held_paths.add_lookups(source, replay, built.binary)
             found: Statuses = {path: each for path, each in after.disk.statuses.items() if each and each.is_file}
             if changed := watch.changed(found, _asked(replay, has_a_list=read is not None)):
-                raise Unknowable(f"{changed} changed during the compile")
-        except (Unknowable, OSError, ArgumentError) as error:
+                raise Uncacheable(f"{changed} changed during the compile")
+        except (Uncacheable, OSError, ArgumentError) as error:
             return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
     needed: list[Entry] = []
     if recipe is None and reachable:
@@ -145,7 +143,7 @@ def packs_of(source: Source, entry: Entry, folder: Folder | None) -> list[Entry]
     try:
         search = Search(Disk(), source.options, source.path)
         return _recipe(source, Reachable(source.text, search), _replayed(entry.files[LOOKUPS], search, folder))[1]
-    except (Unknowable, OSError):
+    except (Uncacheable, OSError):
         return []
 
 
@@ -187,7 +185,7 @@ def _recipe(source: Source, reachable: Reachable, replay: Replay) -> tuple[Recip
         reachable.add(replay.seen)
         recipe, needed = layout.make_recipe(source, reachable.search, reachable.paths)
         msgpack.packb(recipe.data)
-    except (Unknowable, OSError, UnicodeEncodeError):
+    except (Uncacheable, OSError, UnicodeEncodeError):
         return None, []
     return recipe, needed
 
@@ -195,14 +193,14 @@ def _recipe(source: Source, reachable: Reachable, replay: Replay) -> tuple[Recip
 def _reachable(source: Source, search: Search) -> Reachable | None:
     try:
         return Reachable(source.text, search)
-    except (Unknowable, OSError):
+    except (Uncacheable, OSError):
         return None
 
 
-def _may_be_unknowable(source: Source) -> bool:
+def _may_be_uncacheable(source: Source) -> bool:
     try:
         files = Reachable(source.text, Search(Disk(), source.options, source.path)).files
         find_probes(dict(enumerate(files)))
-    except (Unknowable, OSError):
+    except (Uncacheable, OSError):
         return True
     return any(each.hazards for each in files)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelcache.compilers.job import Built
 from kernelcache.compilers.nvrtc.program import Program
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
-from kernelcache.errors import ArgumentError, Unknowable
+from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers import installed
 from kernelcache.headers.freezing import Freezer
 from kernelcache.headers.lexer import names_in_line_directives, scan
@@ -24,7 +24,7 @@ else:
 INSTALLED_READ = "installed headers read"
 
 
-class NeedsTheCompiler(Unknowable):
+class NeedsTheCompiler(Uncacheable):
     """Raised when a source cannot be frozen, though NVRTC may be able to tell which headers it reads."""
 
 
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
     has_user_folders: bool = False
 
     def compile(self, nvrtc: Nvrtc, target: str) -> Built:
-        """Compiles the program. Raises Unknowable if installed headers have changed since they were hashed."""
+        """Compiles the program. Raises Uncacheable if installed headers have changed since they were hashed."""
         if not self.roots:
             return self.program.compile(nvrtc, target, self.roots)
         built, read = time_trace.compile_and_list(
@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
         )
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
-                raise Unknowable(f"the headers in {root} changed while this process was running")
+                raise Uncacheable(f"the headers in {root} changed while this process was running")
         if read is None:
             return built
         # Every file is opened by an absolute path. Any other name is that of a header in memory, or is from #line.
@@ -70,17 +70,17 @@ class Snapshot(NamedTuple):
 def snapshot(
     source: bytes, beside: str | None, options: Options, name_expressions: tuple[str, ...], folder: Folder | None
 ) -> Snapshot:
-    """Freezes a source and the headers that it can reach. Raises NeedsTheCompiler or Unknowable.
+    """Freezes a source and the headers that it can reach. Raises NeedsTheCompiler or Uncacheable.
 
     `beside` is where the source's own quoted includes are looked for first.
     """
     if reason := options.unknowable or _why_options_are_unknowable(options):
-        raise Unknowable(reason)
+        raise Uncacheable(reason)
     try:
         found = Freezer(options, folder)
         source = found.run(source, beside)
         trees = {name: installed.presumed_identity(tree, folder) for tree, name in found.tree_names.items()}
-    except (Unknowable, OSError, ArgumentError) as error:
+    except (Uncacheable, OSError, ArgumentError) as error:
         # The compiler may never reach the file that is in the way.
         raise NeedsTheCompiler(str(error)) from None
     others = tuple(options.others)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcache.entries.entry import Entry
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof.values import Values
 
 _GIST = "gist.txt"

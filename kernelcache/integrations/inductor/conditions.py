@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor import torch_state
 from kernelcache.integrations.inductor.proof import modules
 from kernelcache.support.imports import import_now

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import Entry
-from kernelcache.integrations.common import Uncacheable, faults_reported
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor import cpp_comparing, cpp_key, describing, torch_state
-from kernelcache.integrations.inductor.torch_state import ORIGIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER
 from kernelcache.support.imports import import_now
 from kernelcache.support.locks import Lock
 
@@ -39,7 +38,7 @@ class _PutOffHeader(str):
 def note_context(original: Original, self: Any, *rest: Any, **more: Any) -> None:
     """Remembers for which kernel, and under which settings, a CppBuilder was made."""
     original(self, *rest, **more)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         _contexts[self] = describing.cpp_kernel_name(), contextvars.copy_context()
 
 
@@ -69,7 +68,7 @@ def build_library(original: Original, lock_path: str, cpp_builders: Any) -> None
 
 def _obtain(name: str, builders: list[Any], target: str) -> None:
     claim = None
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         paths = cpp_comparing.Paths(builders)
         claim = _look_up(name, builders, target, paths)
     if claim is None:
@@ -79,44 +78,39 @@ def _obtain(name: str, builders: list[Any], target: str) -> None:
         with claim:
             # Even those whose output is there: nothing says how that was built.
             _build(builders)
-            with faults_reported(ORIGIN):
+            with ADAPTER.guard():
                 claim.publish(Path(target), files=paths.files())
 
 
 def _look_up(name: str, builders: list[Any], target: str, paths: cpp_comparing.Paths) -> Claim | None:
     """Returns a hit whose library is in place, or a miss to build. None leaves it to torch."""
-    client = client_of(None)
     try:
-        if client.is_closed(ORIGIN):
+        if ADAPTER.is_closed:
             raise Uncacheable("the adapter failed")
         if torch_state.is_caching_disabled():
             raise Uncacheable("torch's caches are turned off")
-        key = cpp_key.key_of(builders, client.folder)
+        key = cpp_key.key_of(builders, ADAPTER.cache.folder)
     except Uncacheable as reason:
-        client.bypass(name, ORIGIN, str(reason))
+        ADAPTER.bypass(name, str(reason))
         return None
-    request = Request(key, name, ORIGIN)
-    if client.is_verifying:
-        claim = client.claim(request._replace(check=paths.note, comparable=paths.comparable))
-        paths.build_as_stored()
-    else:
-        claim = client.claim(request)
-    while claim.entry is not None and (problem := _unpack(claim.entry, target)):
-        claim.reject(problem)
+    query = Query(key, name, load=lambda entry: _unpack(entry, target))
+    if not ADAPTER.is_verifying:
+        return ADAPTER.find(query).acquire()
+    claim = ADAPTER.find(query._replace(accept=paths.note, sibling=None, comparable=paths.comparable)).acquire()
+    paths.build_as_stored()
     return claim
 
 
-def _unpack(entry: Entry, target: str) -> str:
-    """Puts a library in torch's folder. If it does not load, removes it and says why."""
+def _unpack(entry: Entry, target: str) -> None:
+    """Puts a library in torch's folder. If it does not load, removes it and raises."""
     if not os.path.exists(target) or Path(target).read_bytes() != entry.binary:
         entry.write_to(target)
     try:
         # Torch would fail the job, as where this node's C++ library is older than the first node's.
         ctypes.CDLL(target)
-    except OSError as error:
+    except OSError:
         os.remove(target)
-        return str(error)
-    return ""
+        raise
 
 
 def _build(builders: list[Any]) -> None:

@@ -13,8 +13,8 @@ import torch
 
 from kernelcache.compilers.cc import compiler, toolchain
 from kernelcache.entries.key import Key, digest
+from kernelcache.errors import Uncacheable
 from kernelcache.headers.lexer import gnu_text, includes_anywhere
-from kernelcache.integrations.common import Uncacheable
 from kernelcache.settings.folder import Folder
 
 # They change which headers and libraries the compiler finds, or how it compiles.

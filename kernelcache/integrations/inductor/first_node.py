@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations.common import faults_reported
-from kernelcache.integrations.inductor.torch_state import ORIGIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER
 
 
 def load_kernels(original: Callable[..., Any], cls: Any, static_autotuners: Any) -> Any:
@@ -16,7 +15,7 @@ def load_kernels(original: Callable[..., Any], cls: Any, static_autotuners: Any)
 
     Those are in the Inductor folder of the node that compiled them, which may be another user's here, or not writable.
     """
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         for kernel in (each.kernel for each in static_autotuners or ()):
             kernel.filename = kernel.filename and _in_own_folder(kernel.filename)
             results = getattr(kernel.save_cache_hook, "__self__", None)

@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelcache.cache.claim import Claim, settle
-from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor import comparing, conditions, describing, unshareable
 from kernelcache.integrations.inductor.proof.facts import Proof
-from kernelcache.integrations.inductor.torch_state import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER, ORIGIN, TOOLCHAIN
 
 
 class GraphLookup:
@@ -41,7 +40,6 @@ class GraphLookup:
         self.is_shared = False
         self._claim: Claim | None = None
         self._lines = lines
-        self._client = client_of(None)
         self._started = time.perf_counter(), time.thread_time()
         self._seconds: float | None = None
 
@@ -54,7 +52,9 @@ class GraphLookup:
             self.doubt = str(reason)
         self._started = time.perf_counter(), time.thread_time()
 
-    def look(self, evaluate_guards: Callable[[str, Any], object], sizes: Any) -> Claim | None:
+    def look(
+        self, evaluate_guards: Callable[[str, Any], object], sizes: Any, load: Callable[[Entry], Any]
+    ) -> Claim | None:
         """Makes the first look, among the siblings, for a graph that is right for these sizes. None if unproven."""
         if self.doubt:
             return None
@@ -75,18 +75,17 @@ class GraphLookup:
         self._sizes = [str(each) for each in sizes]
         self._details = describing.LazyDetails(details)
         self._key = Key({"torch key": self.key, "proof key": self.proof_id}, toolchain=TOOLCHAIN)
-        request = Request(
+        query = Query(
             self._key,
             self.name,
             ORIGIN,
             self._details,
             accept=accept,
-            lock=False,
-            sibling_of=conditions.sibling_of,
-            timer=lambda: self._seconds or 0.0,
+            load=load,
+            sibling=conditions.sibling_of,
             comparable=lambda entry: comparing.parts_of(entry, self._sizes),
         )
-        self._claim = self._client.begin(request)
+        self._claim = ADAPTER.find(query)
         return self._claim
 
     def hit(self, entry: Entry) -> None:
@@ -111,17 +110,17 @@ class GraphLookup:
     def step_down(self, reason: str) -> None:
         """Counts it as retraced: it is compiled on every node, from parts that are cached."""
         self.doubt = reason
-        self._client.retrace(self.name, ORIGIN, reason)
+        ADAPTER.retrace(self.name, reason)
 
     def bypass(self, reason: str) -> None:
         """Counts it as compiled outside the cache."""
-        self._client.bypass(self.name, ORIGIN, reason)
+        ADAPTER.bypass(self.name, reason)
 
     def _publish(
         self, claim: Claim, pickled: bytes, needs: Mapping[str, object], compared: Mapping[str, bytes]
     ) -> None:
         files = {conditions.FILE: json.dumps(needs, indent=1).encode(), **compared}
-        claim.publish(Entry(self._key, pickled, files=files))
+        claim.publish(Entry(self._key, pickled, files=files), seconds=self._seconds or 0.0)
         self.is_shared = True
 
 
@@ -138,11 +137,11 @@ class FxLookup(GraphLookup):
 
     def miss(self) -> None:
         """Notes that torch is about to compile it. In strict mode that raises CacheMissError."""
-        if not self.doubt and self._client.settings.strict and (memo := self._client.begin(self._memo()).entry):
+        if not self.doubt and ADAPTER.cache.settings.strict and (memo := ADAPTER.find(self._memo()).entry):
             self.doubt = memo.binary.decode()
         super().miss()
         if self._claim and not self.doubt:
-            settle(self._claim)
+            self._claim.acquire(lock=False)
             self._timings = comparing.timings_so_far()
 
     def finish(self, graph: Any, pickled: bytes | None) -> None:
@@ -171,12 +170,12 @@ class FxLookup(GraphLookup):
 
     def _never_share(self, claim: Claim, reason: str) -> None:
         """Also notes that no node can share this graph, so that strict mode lets the others compile it."""
-        self._client.begin(self._memo()).publish(reason.encode(errors="replace"))
+        ADAPTER.find(self._memo()).publish(reason.encode(errors="replace"))
         claim.retrace(reason)
 
-    def _memo(self) -> Request:
+    def _memo(self) -> Query:
         key = Key({**self._key.parts, "outcome": "retraced"}, toolchain=TOOLCHAIN)
-        return Request(key, self.name, ORIGIN, role=MEMO)
+        return Query(key, self.name, ORIGIN, role=MEMO)
 
 
 class AutogradLookup(GraphLookup):
@@ -239,7 +238,9 @@ class AutogradLookup(GraphLookup):
         else:
             proofs = {each.key: each.proof_id for each in proven}
             needs = conditions.of_autograd(entry, proofs, self.proof.modules)
-            self._publish(settle(self._claim), pickled, needs, comparing.files_of_autograd(entry, proofs, self._sizes))
+            self._publish(
+                self._claim.acquire(lock=False), pickled, needs, comparing.files_of_autograd(entry, proofs, self._sizes)
+            )
 
 
 def _lines_in(compiled_pass: Any) -> object:

@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kernelcache.cache.client import client_of
-from kernelcache.integrations.common import faults_reported
+from kernelcache.entries.entry import Entry
+from kernelcache.errors import LoadError
 from kernelcache.integrations.inductor import describing, loaded, retaining, torch_state
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
-from kernelcache.integrations.inductor.torch_state import ORIGIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER
 
 Original = Callable[..., Any]
 # An AOTAutograd entry is saved just after its last graph, and has two.
@@ -49,7 +49,7 @@ _unsaved: list[AutogradLookup] = []
 def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwargs: Any, *rest: Any, **more: Any) -> Any:
     """Announces the lookup of an FX graph, or counts one that torch refuses to cache."""
     result = original(gm, example_inputs, fx_kwargs, *rest, **more)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         key, lines = result[0] or ("", [])
         if _thread.autograd:
             _thread.autograd.stop_clock()
@@ -81,7 +81,7 @@ def load_graph(
     **more: Any,
 ) -> Any:
     """Announces the lookup of a graph that an AOTAutograd entry names. No key is prepared for that."""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if evaluate_guards is not None:
             _thread.announced = None
             if _thread.autograd and (proof_id := _thread.autograd.proof_of_graph(key)):
@@ -97,10 +97,10 @@ def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest:
     try:
         result = original(module, inputs, *rest, **more)
     except Exception as refusal:
-        with faults_reported(ORIGIN):
+        with ADAPTER.guard():
             AutogradLookup("", list).step_down(f"torch does not cache it: {' '.join(str(refusal).split())}")
         raise
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         key, lines = result
         lookup, _thread.autograd_lines = AutogradLookup(key, _thread.autograd_lines or lines.copy), None
         if not _has_failed():
@@ -129,7 +129,7 @@ def find_entry(
 
     lookup, _thread.announced = _thread.announced, None
     if lookup is not None and lookup.key == key:
-        with faults_reported(ORIGIN):
+        with ADAPTER.guard():
             if local:
                 return _find(lookup, cls, find_among, evaluate_guards, hints)
             lookup.bypass("torch's local cache of graphs is turned off")
@@ -157,7 +157,7 @@ def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **
     """Publishes the FX graph that torch saves."""
     lookup = next((each for each in reversed(_thread.graphs) if each.key == key and each.is_compiling), None)
     pickled = _written_by(lambda: original(key, compiled_graph, *rest, **more), lookup)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if lookup:
             lookup.finish(compiled_graph, pickled)
 
@@ -165,10 +165,10 @@ def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **
 def save_autograd(original: Original, key: str, entry: Any, *rest: Any, **more: Any) -> None:
     """Publishes the AOTAutograd entry that torch saves."""
     lookup = None
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         lookup = next((each for each in list(_unsaved) if each.key == key and each.has_traced(entry)), None)
     pickled = _written_by(lambda: original(key, entry, *rest, **more), lookup)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if lookup:
             _unsaved.remove(lookup)
             lookup.finish(entry, pickled, list(_thread.graphs))
@@ -176,20 +176,24 @@ def save_autograd(original: Original, key: str, entry: Any, *rest: Any, **more: 
 
 def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: Any, hints: Any) -> Any:
     lookup.is_in_torchs_folder = os.path.isdir(cls._get_tmp_dir_for_key(lookup.key))
-    claim = lookup.look(evaluate_guards, hints)
-    while claim and (entry := claim.entry) is not None:
+
+    def load(entry: Entry) -> Any:
         _written_by(lambda: cls._write_to_local_cache(lookup.key, entry.binary), None)
-        if (found := find_among(entry.binary.__eq__))[0] is not None:
-            lookup.hit(entry)
-            if isinstance(lookup, AutogradLookup):
-                retaining.allow_in(found[0])
-            _follow(lookup)
-            return found
-        claim.reject("torch could not load it")
+        if (found := find_among(entry.binary.__eq__))[0] is None:
+            raise LoadError("torch could not load it")
+        return found
+
+    claim = lookup.look(evaluate_guards, hints, load)
+    if claim and claim.entry:
+        lookup.hit(claim.entry)
+        if isinstance(lookup, AutogradLookup):
+            retaining.allow_in(claim.loaded[0])
+        _follow(lookup)
+        return claim.loaded
     may_load = None if lookup.is_by_key else loaded.test_for(lookup.key)
     found = find_among(may_load, in_folder=may_load is not None)
     if found[0] is not None:
-        client_of(None).bypass(lookup.name, ORIGIN, "the job has loaded it itself")
+        ADAPTER.bypass(lookup.name, "the job has loaded it itself")
     elif not lookup.is_by_key:
         lookup.miss()
         _follow(lookup)
@@ -224,7 +228,7 @@ def _started(lookup: FxLookup) -> FxLookup:
 
 
 def _has_failed() -> bool:
-    return client_of(None).is_closed(ORIGIN)
+    return ADAPTER.is_closed
 
 
 def _written_by(save: Callable[[], None], lookup: GraphLookup | None) -> bytes | None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kernelcache.cache.client import strict_misses_raised
+from kernelcache.errors import NotRecognised
 from kernelcache.integrations.inductor import cpp, first_node, graphs, probes, tuning
 from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
-from kernelcache.integrations.inductor.torch_state import TOOLCHAIN
-from kernelcache.integrations.registry import NotRecognised
-from kernelcache.integrations.seams import Seam, wrap_all
+from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
+
+Seam = tuple[Any, str, Callable[..., Any]]
 
 _OLDEST = (2, 8)
 _hooked: set[str] = set()
@@ -25,7 +25,7 @@ def install(module: ModuleType) -> None:
     name = module.__name__.rpartition(".")[2]
     # An AOTAutograd entry is of no use without its graphs. Their module is imported first, and has had its warning.
     if name not in _hooked and (name != "autograd_cache" or "codecache" in _hooked):
-        wrap_all(TOOLCHAIN, *_SEAMS[name](module))
+        ADAPTER.wrap(*_SEAMS[name](module), library=TOOLCHAIN)
         _hooked.add(name)
 
 
@@ -35,58 +35,58 @@ def _in_codecache(module: Any) -> list[Seam]:
     vector_isa = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
     best_configs = sys.modules["torch._inductor.runtime.autotune_cache"].AutotuneCache
     return [
-        Seam(module.FxGraphCache, "prepare_key", graphs.prepare_graph_key),
-        Seam(module.FxGraphCache, "load_with_key", graphs.load_graph),
-        Seam(module.FxGraphCache, "_save_graph", graphs.save_graph),
+        (module.FxGraphCache, "prepare_key", graphs.prepare_graph_key),
+        (module.FxGraphCache, "load_with_key", graphs.load_graph),
+        (module.FxGraphCache, "_save_graph", graphs.save_graph),
         *_of_guarded_cache(module.FxGraphCache),
-        Seam(module.FxGraphCachePickler, "__init__", ranks.pickle_meshes_alike),
-        Seam(torch.library.Library, "impl", dispatcher.note_registration),
-        Seam(torch.library.Library, "fallback", dispatcher.note_registration),
-        Seam(builder, "__init__", cpp.note_context),
-        Seam(module, "_precompile_header", cpp.put_off_header),
-        Seam(module, "_worker_compile_cpp", cpp.build_library),
-        Seam(vector_isa, "check_build", probes.check_build),
-        Seam(module.TritonBundler, "load_autotuners", first_node.load_kernels),
-        Seam(best_configs, "create", tuning.note_kernel),
-        Seam(best_configs, "_read", tuning.read_best_config),
-        Seam(best_configs, "save", tuning.save_best_config),
-        Seam(module.PersistentCache, "lookup", tuning.look_up_timings),
-        Seam(module.LocalCache, "lookup", tuning.look_up_value),
-        Seam(module.LocalCache, "set_value", tuning.set_value),
+        (module.FxGraphCachePickler, "__init__", ranks.pickle_meshes_alike),
+        (torch.library.Library, "impl", dispatcher.note_registration),
+        (torch.library.Library, "fallback", dispatcher.note_registration),
+        (builder, "__init__", cpp.note_context),
+        (module, "_precompile_header", cpp.put_off_header),
+        (module, "_worker_compile_cpp", cpp.build_library),
+        (vector_isa, "check_build", probes.check_build),
+        (module.TritonBundler, "load_autotuners", first_node.load_kernels),
+        (best_configs, "create", tuning.note_kernel),
+        (best_configs, "_read", tuning.read_best_config),
+        (best_configs, "save", tuning.save_best_config),
+        (module.PersistentCache, "lookup", tuning.look_up_timings),
+        (module.LocalCache, "lookup", tuning.look_up_value),
+        (module.LocalCache, "set_value", tuning.set_value),
     ]
 
 
 def _in_autograd_cache(module: Any) -> list[Seam]:
-    seams = [
-        Seam(module, "autograd_cache_key", graphs.prepare_autograd_key),
-        Seam(module.AOTAutogradCache, "save", graphs.save_autograd),
+    seams: list[Seam] = [
+        (module, "autograd_cache_key", graphs.prepare_autograd_key),
+        (module.AOTAutogradCache, "save", graphs.save_autograd),
         *_of_guarded_cache(module.AOTAutogradCache),
     ]
     # Until it had this function, torch returned the lines with the key.
     if hasattr(module, "_get_debug_lines_for_cache_key"):
-        seams.append(Seam(module, "_get_debug_lines_for_cache_key", graphs.note_autograd_lines))
+        seams.append((module, "_get_debug_lines_for_cache_key", graphs.note_autograd_lines))
     return seams
 
 
 def _of_guarded_cache(cache: type) -> list[Seam]:
     return [
-        Seam(cache, "find_guarded_entry", graphs.find_entry),
-        Seam(cache, "iterate_over_candidates", graphs.candidates),
-        Seam(cache, "_write_to_local_cache", graphs.write_entry),
+        (cache, "find_guarded_entry", graphs.find_entry),
+        (cache, "iterate_over_candidates", graphs.candidates),
+        (cache, "_write_to_local_cache", graphs.write_entry),
     ]
 
 
 def _in_compile_fx(module: Any) -> list[Seam]:
-    return [Seam(module, "compile_fx", compiles.compile_whole), Seam(module, "_compile_fx_inner", compiles.compile_one)]
+    return [(module, "compile_fx", compiles.compile_whole), (module, "_compile_fx_inner", compiles.compile_one)]
 
 
 def _in_dynamo(module: Any) -> list[Seam]:
-    return [Seam(module.CatchErrorsWrapper, "__call__", _compile_frame)]
+    return [(module.CatchErrorsWrapper, "__call__", _compile_frame)]
 
 
 def _compile_frame(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Lets a strict miss out. AOTAutogradCache swallows every exception, and so does Dynamo under suppress_errors."""
-    with strict_misses_raised():
+    with ADAPTER.strict_misses_raised():
         return original(*arguments, **options)
 
 

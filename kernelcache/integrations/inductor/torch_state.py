@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from kernelcache.cache.client import client_of
+from kernelcache.cache.adapter import Adapter
 from kernelcache.compilers.cc.levels import cpu_flags
 from kernelcache.entries.key import digest
 from kernelcache.storage.local import memo_files
 from kernelcache.support.imports import import_now
 
 ORIGIN = "inductor"
+ADAPTER = Adapter(ORIGIN)
 TOOLCHAIN = f"torch {torch.__version__}"
 
 # How the CPU flags begin that Inductor's code generation can depend on.
@@ -78,7 +79,7 @@ def gpu_model() -> str:
 
     A compile worker must not start CUDA, so it reads the name that its parent has left in the cache folder.
     """
-    folder = client_of(None).folder
+    folder = ADAPTER.cache.folder
     place = digest(ascii((os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode()).replace(":", "-gpu-")
     noted = memo_files.read(folder, memo_files.TOOLCHAINS, place) if folder else None
     workers = sys.modules.get("torch._inductor.compile_worker.utils")

@@ -19,14 +19,12 @@ from typing import Any
 
 import torch
 
-from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.common import faults_reported
 from kernelcache.integrations.inductor import loaded, torch_state
 from kernelcache.integrations.inductor.proof import ranks
-from kernelcache.integrations.inductor.torch_state import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER, ORIGIN, TOOLCHAIN
 
 Original = Callable[..., Any]
 
@@ -39,7 +37,7 @@ _WAYS_TO_WAIT = re.compile(r"\bwhile\b|atomic_|volatile|cache_modifier|inline_as
 def note_kernel(original: Original, inductor_meta: Any, filename: str, *rest: Any, **more: Any) -> Any:
     """Marks the results of a kernel that cannot wait for another rank. No others are shared."""
     cache = original(inductor_meta, filename, *rest, **more)
-    with faults_reported(ORIGIN), suppress(OSError):
+    with ADAPTER.guard(), suppress(OSError):
         if cache is not None:
             is_users = inductor_meta.get("grid_type") in _GRIDS_OF_USERS_KERNELS
             cache.cannot_wait = not is_users or not _WAYS_TO_WAIT.search(Path(filename).read_text())
@@ -48,7 +46,7 @@ def note_kernel(original: Original, inductor_meta: Any, filename: str, *rest: An
 
 def read_best_config(original: Original, self: Any) -> Any:
     """Returns the launch configuration that was fastest for a Triton kernel."""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if _is_in_charge() and (key := _best_config_key(self)):
             files, path = self.local_cache
             if (shared := _find(key)) is not None:
@@ -61,7 +59,7 @@ def read_best_config(original: Original, self: Any) -> Any:
 def save_best_config(original: Original, self: Any, *rest: Any, **more: Any) -> None:
     """Publishes the launch configuration that has just won."""
     original(self, *rest, **more)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if getattr(self, "cannot_wait", False) and (key := _best_config_key(self)):
             files, path = self.local_cache
             _publish(key, "best launch configuration", files.get(path))
@@ -71,7 +69,7 @@ def look_up_timings(
     original: Original, self: Any, choices: Any, op: str, inputs: str, benchmark: Any, *rest: Any, **more: Any
 ) -> Any:
     """Returns the time of each of max-autotune's choices for an op. `benchmark` is None if none may be measured."""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if _is_in_charge():
             self = copy.copy(self)
             self.get_local_cache, self.update_local_cache = dict, bool
@@ -84,7 +82,7 @@ def look_up_timings(
 
 def look_up_value(original: Original, self: Any, *keys: str) -> Any:
     """Returns a lone result, such as whether padding a matrix product pays."""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if _is_in_charge():
             return _find(_value_key(keys)) if _is_shared() else None
     return original(self, *keys)
@@ -93,7 +91,7 @@ def look_up_value(original: Original, self: Any, *keys: str) -> Any:
 def set_value(original: Original, self: Any, *keys: str, **more: Any) -> None:
     """Publishes a lone result."""
     original(self, *keys, **more)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if _is_shared():
             _publish(_value_key(keys), "benchmark result", more["value"])
 
@@ -107,7 +105,7 @@ def _with_shared_timings(key: Key, choices: Any, benchmark: Any) -> Any:
 
     def measure(choices: Any) -> Any:
         timings = benchmark(choices)
-        with faults_reported(ORIGIN):
+        with ADAPTER.guard():
             measured = {choice.hash_key(): seconds for choice, seconds in timings.items()}
             # Torch gives a choice that fails an infinite time. If all fail, the fault may be this node's.
             if any(map(math.isfinite, measured.values())):
@@ -147,7 +145,7 @@ def _triton_variables() -> str:
 
 
 def _is_in_charge() -> bool:
-    return not (torch_state.is_caching_disabled() or client_of(None).is_closed(ORIGIN))
+    return not (torch_state.is_caching_disabled() or ADAPTER.is_closed)
 
 
 def _is_shared() -> bool:
@@ -155,13 +153,13 @@ def _is_shared() -> bool:
 
 
 def _find(key: Key) -> Any:
-    entry = client_of(None).begin(Request(key, origin=ORIGIN, role=TUNING)).entry
+    entry = ADAPTER.find(Query(key, origin=ORIGIN, role=TUNING)).entry
     return json.loads(entry.binary) if entry else None
 
 
 def _publish(key: Key, name: str, result: object) -> None:
     entry = Entry(key, json.dumps(result).encode(), name=name, origin=ORIGIN, role=TUNING)
-    client_of(None).keep(entry, replace=True)
+    ADAPTER.cache.insert(entry, replace=True)
 
 
 @cache

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelcache.cache.client import client_of
+from kernelcache.cache.adapter import Adapter
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations import registry
-from kernelcache.integrations.common import Uncacheable
 
 _STARTED = time.time()
 
@@ -25,7 +25,7 @@ def of_code(graph: Any) -> str:
 def check_kernels(graph: Any) -> None:
     """Raises Uncacheable if a Triton kernel that travels in a graph may not have been built as its key says."""
     # Triton's adapter sees to that, where it is at work.
-    if registry.is_on("triton") and not client_of(None).is_closed("triton"):
+    if registry.is_on("triton") and not Adapter("triton").is_closed:
         return
     for kernel in getattr(graph._triton_bundle, "kernel_artifacts", ()):
         folder = sys.modules["torch._inductor.runtime.cache_dir_utils"].triton_cache_dir(kernel.device)

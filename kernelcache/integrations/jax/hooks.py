@@ -12,17 +12,14 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import client_of
+from kernelcache.cache.adapter import Adapter
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
-from kernelcache.events import recording
-from kernelcache.integrations.common import Uncacheable, faults_reported, load_or_compile
+from kernelcache.errors import NotRecognised, Uncacheable
 from kernelcache.integrations.jax import comparing, keys, registrations, serializing
-from kernelcache.integrations.registry import NotRecognised
-from kernelcache.integrations.seams import Seam, wrap_all
 
 ORIGIN = "jax"
+ADAPTER = Adapter(ORIGIN)
 # Those for which JAX itself trusts a serialized executable.
 _PLATFORMS = ("cpu", "gpu", "tpu", "neuron")
 # The module for which this thread may now look in JAX's own folder.
@@ -39,13 +36,13 @@ def install(jax: ModuleType) -> None:
     )
     if missing := keys.missing_helpers() + serializing.missing_methods(binding._jax):
         raise NotRecognised(f"{missing[0]} of {library} is not recognised")
-    wrap_all(
-        library,
-        Seam(compiler, "backend_compile_and_load", _compile),
-        Seam(compiler, "compile_or_get_cached", _noting_the_module),
-        Seam(compiler, "_cache_read", _read_folder),
-        Seam(bridge, "_init_backend", _start_backend),
-        Seam(compiler, "_cache_write", _write_folder),
+    ADAPTER.wrap(
+        (compiler, "backend_compile_and_load", _compile),
+        (compiler, "compile_or_get_cached", _noting_the_module),
+        (compiler, "_cache_read", _read_folder),
+        (bridge, "_init_backend", _start_backend),
+        (compiler, "_cache_write", _write_folder),
+        library=library,
     )
     serializing.install(binding._jax)
     registrations.install(jax, binding)
@@ -73,12 +70,12 @@ def _compile(
         _seconds_saved.set(entry.compile_seconds)
         return executable
 
-    def publish(claim: Claim, executable: Any) -> None:
+    def save(executable: Any) -> Entry:
         try:
             binary = executable.serialize()
         except RuntimeError as error:
             raise Uncacheable(f"XLA cannot serialize it ({error})") from None
-        claim.publish(Entry(key_once(), binary, details={"operations": _operations(module)}))
+        return Entry(key_once(), binary, details={"operations": _operations(module)})
 
     def comparable(entry: Entry) -> dict[str, bytes] | None:
         # Elsewhere XLA chooses among kernels by timing them.
@@ -89,7 +86,7 @@ def _compile(
 
     key_once = functools.cache(key)
     build = functools.partial(original, backend, module, executable_devices, options, host_callbacks)
-    return load_or_compile(name, ORIGIN, key=key_once, load=load, build=build, publish=publish, comparable=comparable)
+    return ADAPTER.run(name, key=key_once, load=load, build=build, save=save, comparable=comparable)
 
 
 def _noting_the_module(original: Callable[..., Any], backend: Any, computation: Any, *rest: Any, **options: Any) -> Any:
@@ -112,7 +109,7 @@ def _read_folder(
 ) -> Any:
     """Looks in JAX's own cache folder, but only for what kernelcache cannot hold."""
     reason = ""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         reason = _why_folder_is_kept(backend, executable_devices, compile_options)
     if not reason:
         return None, None
@@ -120,12 +117,12 @@ def _read_folder(
         module_name, cache_key, compile_options, backend, executable_devices, *rest, **options
     )
     if executable is not None:
-        client_of(None).bypass(module_name, ORIGIN, reason)
+        ADAPTER.bypass(module_name, reason)
     return executable, seconds
 
 
 def _why_folder_is_kept(backend: Any, devices: Any, options: Any) -> str:
-    if client_of(None).folder is None and not recording.is_under_way():
+    if ADAPTER.keeps_nothing:
         return "KERNELCACHE_DISABLE is set, and JAX's own folder had it"
     # With this setting the program has vouched for its partitioners.
     is_vouched_for = importlib.import_module("jax").config.jax_remove_custom_partitioning_ptr_from_cache_key
@@ -142,7 +139,7 @@ def _write_folder(
 
 
 def _start_backend(original: Callable[..., Any], platform: str) -> Any:
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         keys.note_start()
     return original(platform)
 

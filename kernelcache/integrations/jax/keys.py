@@ -18,7 +18,7 @@ from jax._src import cache_key, lib
 
 from kernelcache.compilers.cc.levels import cpu_flags, host_target
 from kernelcache.entries.key import Key, digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.jax import registrations
 
 # The functions of `cache_key` that are used, with their numbers of parameters. Another parameter may be another input.

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 
 _PASSES = ("register_xla_transform", "register_xla_transform_c_api")
 # The custom calls that jaxlib registers for itself.

@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.launcher import depfile, options
-from kernelcache.integrations.launcher.command import Command, Dependencies, Uncacheable
+from kernelcache.integrations.launcher.command import Command, Dependencies
 from kernelcache.support.files import read_file
 from kernelcache.support.limits import cause_of
 

@@ -7,9 +7,10 @@ import os
 import re
 import subprocess
 
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import inline_assembly
 from kernelcache.integrations.launcher import depfile
-from kernelcache.integrations.launcher.command import Command, Uncacheable
+from kernelcache.integrations.launcher.command import Command
 from kernelcache.integrations.launcher.toolchain import Toolchain
 
 # gcc keeps the assembler's options in an object with code for the link or for a device, and uses them again there.

@@ -2,13 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelcache.errors import Unknowable
-
 ORIGIN = "cc"
-
-
-class Uncacheable(Unknowable):
-    """No key can cover this command. The message says why."""
 
 
 class Dependencies(NamedTuple):

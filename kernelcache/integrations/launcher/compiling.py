@@ -10,17 +10,17 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import Client
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry_of
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.launcher import depfile, toolchain
-from kernelcache.integrations.launcher.command import ORIGIN, Command, Uncacheable
+from kernelcache.integrations.launcher.command import ORIGIN, Command
 from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
 from kernelcache.integrations.launcher.places import Places
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
@@ -41,6 +41,7 @@ else:
     disk = late("kernelcache.headers.disk")
     watch = late("kernelcache.headers.watch")
 
+ADAPTER = Adapter(ORIGIN)
 _MANIFEST_PARTS = {"manifest": "2"}
 # The entry's file that says how the compiler's messages spelled each path.
 _SPELLINGS = "paths.json"
@@ -52,18 +53,18 @@ _START_OF_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
 
 
 class Compile:
-    """One command's lookup and compile. Making one raises Unknowable if no key can cover the command."""
+    """One command's lookup and compile. Making one raises Uncacheable if no key can cover the command."""
 
     # The exit status, from the moment when the command's work has been done.
     status: int | None = None
 
-    def __init__(self, client: Client, command: Command) -> None:
-        self._client, self._command = client, command
+    def __init__(self, command: Command) -> None:
+        self._command = command
         self._name = os.path.basename(command.source)
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
         self._source = source
-        self._toolchain = toolchain.probe(command, client.folder)
+        self._toolchain = toolchain.probe(command, ADAPTER.cache.folder)
         defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
         self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
@@ -75,25 +76,21 @@ class Compile:
         self._kept_source = {_KEPT_SOURCE + os.path.splitext(self._name)[1]: source} if is_kept else {}
         self._details = {"implied options": _implied_options(self._toolchain.commands, command.options)}
         self._manifest: Manifest | None = None
-        self._found: Entry | None = None
+        # The lookup of the output that a manifest has led to.
+        self._output: Claim | None = None
 
     def run(self) -> None:
         """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
-        key = self._key({})
-        request = Request(
-            key,
-            self._name,
-            ORIGIN,
-            self._details,
-            sources=self._kept_source.values,
-            look=self._look,
-            comparable=self._comparable,
-        )
-        with self._client.claim(request) as claim:
-            if claim.entry is None:
-                self._compile(claim)
-            else:
-                self._replay(claim.entry)
+        query = Query(self._key(_MANIFEST_PARTS), self._name, role=MEMO, accept=self._leads_to_output)
+        # The output's key is not known yet, so it is the manifests that others wait for.
+        with ADAPTER.find(query).acquire() as manifests:
+            if self._output and self._output.entry:
+                self._replay(self._output.entry)
+                return
+            output = self._output if self._output and self._output.is_cached else self._find_output(self._key({}))
+            output.reason = manifests.reason or (self._output.reason if self._output else "")
+            with output.acquire(lock=False):
+                self._compile(manifests, output)
 
     def _parts_of(self, source: bytes) -> dict[str, str]:
         command, places = self._command, self._places
@@ -116,16 +113,16 @@ class Compile:
         if command.is_relocatable:
             # nvcc makes a module's name from its path. Two copies of one source must not share it in one link.
             parts["output"] = os.path.relpath(command.output)
-        if self._client.settings.cc_keep_paths:
+        if ADAPTER.cache.settings.cc_keep_paths:
             parts["paths"] = _lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
         return {name: encodable(text) for name, text in parts.items()}
 
     def _key(self, more_parts: dict[str, str]) -> Key:
         return Key(self._parts | more_parts, toolchain=self._toolchain.identity)
 
-    def _claim_manifest(self, accept: Callable[[Entry], bool]) -> Claim:
-        """Looks among this command's manifests for one that `accept` takes."""
-        return self._client.begin(Request(self._key(_MANIFEST_PARTS), self._name, ORIGIN, role=MEMO, accept=accept))
+    def _find_output(self, key: Key) -> Claim:
+        sources = self._kept_source.values
+        return ADAPTER.find(Query(key, self._name, details=self._details, sources=sources, comparable=self._comparable))
 
     def _key_of_output(self, manifest: Manifest, states: dict[str, str]) -> Key:
         parts = {"headers key": _digest_of(states)}
@@ -137,32 +134,28 @@ class Compile:
             parts["twin headers key"] = _digest_of(twins)
         return self._key(parts)
 
-    def _look(self) -> Entry | None:
-        """Tries each manifest of this command, the latest first."""
-
-        def leads_to_output(stored: Entry) -> bool:
-            self._manifest = unpacked(stored.binary)
-            states = self._states.of(self._manifest)
-            key = self._key_of_output(self._manifest, states)
-            self._found = self._client.begin(Request(key, self._name, ORIGIN)).entry
-            if self._found is None and "headers" not in self._details:
-                # For the explanation of a miss.
-                self._details.update(self._described(self._manifest, states))
-            return self._found is not None
-
-        self._claim_manifest(leads_to_output)
-        self._client.explain_by(self._key(_MANIFEST_PARTS), self._key({}))
-        return self._found
+    def _leads_to_output(self, stored: Entry) -> bool:
+        """Looks for the output that a manifest's files give as they are now."""
+        self._manifest = unpacked(stored.binary)
+        states = self._states.of(self._manifest)
+        output = self._find_output(self._key_of_output(self._manifest, states))
+        if output.is_cached or output.reason or self._output is None:
+            self._output = output
+        if not output.is_cached and "headers" not in self._details:
+            # For the explanation of a miss.
+            self._details.update(self._described(self._manifest, states))
+        return output.is_cached
 
     def _comparable(self, entry: Entry) -> dict[str, bytes] | None:
         """Gives `run --verify` the parts of the entry that was found, or of the new build, without its messages."""
-        assert self._found is not None
+        stored = self._output and self._output.set_aside
+        assert stored is not None
         folders = {
             form(path) for path in ("", *self._places.folders.values()) for form in (os.path.abspath, os.path.realpath)
         }
         folders |= set(filter(os.path.isabs, self._places.folders.values()))
         fresh = content_at(self._command.output) or b""
-        return comparing.parts_to_compare(self._found.binary, fresh, self._command.source, folders)(entry.binary)
+        return comparing.parts_to_compare(stored.binary, fresh, self._command.source, folders)(entry.binary)
 
     def _replay(self, entry: Entry) -> None:
         entry.write_to(self._command.output)
@@ -177,7 +170,7 @@ class Compile:
         self.status = 0
         _print(*messages)
 
-    def _compile(self, claim: Claim) -> None:
+    def _compile(self, manifests: Claim, claim: Claim) -> None:
         command, places = self._command, self._places
         written = [command.output, *(command.dependencies[:1] if command.dependencies else ())]
         folders = [*places.folders.values(), *places.missing_folders, *map(os.path.dirname, written), "."]
@@ -214,14 +207,17 @@ class Compile:
                 manifest = self._survey(listed, assembling)
                 states = States(self._places).of(manifest)
                 if changed := self._changed(watching, manifest, states):
-                    raise Unknowable(f"{changed} may have changed during the compile")
-            except Unknowable as reason:
-                claim.bypass(str(reason))
+                    raise Uncacheable(f"{changed} may have changed during the compile")
+            except Uncacheable as reason:
+                claim.bypass(reason)
+                manifests.bypass(reason)
             else:
                 self._publish(claim, listed, manifest, states, {"stdout": stdout, "stderr": stderr})
+                # Last, so that those who wait for it find the output.
+                manifests.publish(manifest.packed())
 
     def _survey(self, listed: list[str], assembling: "assembler.Assembler") -> Manifest:
-        """Works out all that decided the compile that has just ended. Raises Unknowable."""
+        """Works out all that decided the compile that has just ended. Raises Uncacheable."""
         macros = survey.read_repeatable(self._macros, "an option")
         surveyed = survey.Survey(self._places, listed, macros, is_nvcc=self._command.is_nvcc)
         manifest = surveyed.manifest()
@@ -255,8 +251,6 @@ class Compile:
         contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files, **self._kept_source}
         details = self._details | self._described(manifest, states)
         entry = entry_of(self._key_of_output(manifest, states), contents, details=details, built_for=self._target())
-        # First, so that those who wait for this compile can find it.
-        self._claim_manifest(lambda _: False).publish(manifest.packed())
         claim.publish(entry)
 
     def _write_depfile(self, paths: list[str], manifest: Manifest | None) -> None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import file_macros, macros
 from kernelcache.headers.file_macros import BUILTINS, MACROS, Owner
 from kernelcache.headers.lexer import CLOCKS, Directives, Macro, code_of, words_in
@@ -37,9 +37,9 @@ class Texts:
         return "asm" in self._own_code or "##" in self._own_code
 
     def check_for_a_pasted_clock(self) -> None:
-        """Raises Unknowable if the user's files have the pieces of __DATE__ or its like."""
+        """Raises Uncacheable if the user's files have the pieces of __DATE__ or its like."""
         if clock := macros.pasted_builtin(CLOCKS, self._own_code):
-            raise Unknowable(f"it may paste together {clock}")
+            raise Uncacheable(f"it may paste together {clock}")
 
     def held(self, output: str) -> Held:
         """Returns the files whose paths the output may hold."""

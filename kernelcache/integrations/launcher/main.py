@@ -5,13 +5,11 @@ import signal
 import sys
 from typing import NoReturn
 
-from kernelcache.cache.client import client_of
-from kernelcache.errors import CacheMissError, Unknowable
+from kernelcache.errors import CacheMissError, Uncacheable
 from kernelcache.integrations import registry
-from kernelcache.integrations.common import faults_reported
 from kernelcache.integrations.launcher import arguments
 from kernelcache.integrations.launcher.command import ORIGIN
-from kernelcache.integrations.launcher.compiling import Compile
+from kernelcache.integrations.launcher.compiling import ADAPTER, Compile
 from kernelcache.support import interrupts
 from kernelcache.support.log import printable
 
@@ -52,16 +50,15 @@ def _run(words: list[str]) -> NoReturn:
 def _through_the_cache(words: list[str]) -> int | None:
     """Returns the compiler's status, or None if it has yet to be run."""
     job = None
-    with faults_reported(ORIGIN):
-        client = client_of(None)
-        if client.settings.disable or not registry.is_on(ORIGIN):
+    with ADAPTER.guard():
+        if ADAPTER.cache.settings.disable or not registry.is_on(ORIGIN):
             return None
         try:
             if command := arguments.parse(words):
-                job = Compile(client, command)
+                job = Compile(command)
                 job.run()
-        except Unknowable as reason:
-            client.bypass(arguments.name_in(words), ORIGIN, str(reason))
+        except Uncacheable as reason:
+            ADAPTER.bypass(arguments.name_in(words), reason)
     return job.status if job else None
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from kernelcache.integrations.launcher.command import Uncacheable
+from kernelcache.errors import Uncacheable
 
 LANGUAGES = {".c": "c", ".cu": "cu"} | dict.fromkeys((".cc", ".cp", ".cpp", ".cxx", ".c++", ".C", ".CPP"), "c++")
 # The options that ask for one output, with its default suffix.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import product
 
-from kernelcache.errors import Unknowable
+from kernelcache.errors import Uncacheable
 from kernelcache.headers.computed_names import computed_names
 from kernelcache.headers.disk import Disk, Inode
 from kernelcache.headers.lexer import (
@@ -36,21 +36,21 @@ _ASSEMBLER_INCLUDE = re.compile(r'\.incbin\b|\.include(?:\s|\\t)*\\?"')
 
 
 def read_repeatable(content: bytes, label: str) -> Directives:
-    """Reads a file's directives. Raises Unknowable if it has a clock, #import, or assembly that reads a file."""
+    """Reads a file's directives. Raises Uncacheable if it has a clock, #import, or assembly that reads a file."""
     file = Directives(gnu_text(content))
     if joining_ends_a_raw_string(content, file.text):
-        raise Unknowable(f"{label} uses {UNCLEAR_RAW_STRING}")
+        raise Uncacheable(f"{label} uses {UNCLEAR_RAW_STRING}")
     for hazard in file.hazards:
         # #import skips the copies of any header.
         if hazard in (*CLOCKS, "#import", UNCLEAR_RAW_STRING):
-            raise Unknowable(f"{label} uses {hazard}")
+            raise Uncacheable(f"{label} uses {hazard}")
     if b".inc" in file.text and _ASSEMBLER_INCLUDE.search(code_of(file.text)):
-        raise Unknowable(f"{label} has the assembler read a file")
+        raise Uncacheable(f"{label} has the assembler read a file")
     return file
 
 
 class Survey:
-    """Makes the manifest of one compile. Raises Unknowable if that cannot be complete."""
+    """Makes the manifest of one compile. Raises Uncacheable if that cannot be complete."""
 
     def __init__(self, places: Places, listed: list[str], macros: Directives, *, is_nvcc: bool) -> None:
         """`listed` are the depfile's paths, and `macros` the command's -D options as directives."""
@@ -114,7 +114,7 @@ class Survey:
     def _load(self, path: str) -> Inode:
         content, file = content_at(path), self._disk.inode(path)
         if content is None or file is None:
-            raise Unknowable(f"the compiler names {path}, which is not a plain file")
+            raise Uncacheable(f"the compiler names {path}, which is not a plain file")
         self._files[file] = read = read_repeatable(content, path)
         if b"once" in read.text:
             self._read_once.setdefault(len(content), {})[read.text] = read
@@ -124,7 +124,7 @@ class Survey:
         if name in self._read:
             return
         if len(name) > _MAX_NAME_LENGTH or (file := self._file(name)) is None or file not in self._files:
-            raise Unknowable(f"it is not known whether the compiler read {self._places.path(name)[:200]}")
+            raise Uncacheable(f"it is not known whether the compiler read {self._places.path(name)[:200]}")
         self._read[name] = file
         self._pending.append(name)
 
@@ -196,7 +196,7 @@ class Survey:
         """Accounts for a file that a macro named, or that the compiler includes by itself."""
         names = [name for name in self._places.names_of(path) if self._file(name) == file]
         if not names and not os.path.isabs(path):
-            raise Unknowable(f"it is not known how the compiler found {path}")
+            raise Uncacheable(f"it is not known how the compiler found {path}")
         for name in names or [path]:
             self._add(self._shortest(name))
             self._search(Include(name.partition("/")[2], quoted=True), None)
@@ -244,7 +244,7 @@ class Survey:
             for name in _up_to(chain, lambda name: self._kind(name) == "file"):
                 for precompiled in (f"{name}.gch", f"{name}.pch"):
                     if self._kind(precompiled) != ABSENT:
-                        raise Unknowable(f"it may use the precompiled header {places.path(precompiled)}")
+                        raise Uncacheable(f"it may use the precompiled header {places.path(precompiled)}")
                     self._seek(precompiled)
 
     def _names_for_depfile(self, files: dict[str, Inode]) -> list[str]:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import xxhash
 
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.launcher import options
-from kernelcache.integrations.launcher.command import Command, Uncacheable
+from kernelcache.integrations.launcher.command import Command
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.memo_files import remembered
 

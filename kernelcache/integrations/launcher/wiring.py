@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     import pathlib
     import shlex
 
+    from kernelcache.cache import adapter as kit
     from kernelcache.events import recording
-    from kernelcache.integrations import seams
 else:
     pathlib = late("pathlib")
     recording = late("kernelcache.events.recording")
     shlex = late("shlex")
-    seams = late("kernelcache.integrations.seams")
+    kit = late("kernelcache.cache.adapter")
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 # Not the console script, which names the Python that it was installed for, and fails where it cannot import.
@@ -77,7 +77,7 @@ def install(module: ModuleType) -> None:
         "flashinfer": {"write_if_different": _write_for_flashinfer},
         "cupy": {"_run_cc": _run_for_cupy, "compile_using_nvcc": _compile_for_cupy},
     }
-    seams.wrap_all(library, *(seams.Seam(module, name, wrapper) for name, wrapper in wrappers[library].items()))
+    kit.Adapter("cc").wrap(*((module, *each) for each in wrappers[library].items()), library=library)
 
 
 def _write_for_torch(original: Callable[..., None], filename: Any, new_content: str) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from kernelcache.cache.client import client_of
 from kernelcache.compilers.targets import StandInUse
+from kernelcache.errors import NotRecognised
 from kernelcache.integrations import registry
 from kernelcache.integrations.triton import failed_configs, stand_in
 from kernelcache.integrations.triton.entries import ORIGIN
@@ -51,7 +51,7 @@ def install() -> None:
     if any(_parameters(getattr(Autotuner, name, None)) != expected for name, expected in _SEAM.items()) or any(
         _parameters(function)[-1:] != [_SETTING] or not function.__defaults__ for function in with_setting
     ):
-        raise registry.NotRecognised(f"the autotuner of Triton {triton.__version__} is not recognised")
+        raise NotRecognised(f"the autotuner of Triton {triton.__version__} is not recognised")
     for function in with_setting:
         function.__defaults__ = (*function.__defaults__[:-1], _NOT_GIVEN)
     Autotuner.__init__ = _noting_the_choice(Autotuner.__init__)
@@ -79,7 +79,7 @@ def _noting_the_choice(original: Callable[..., None]) -> Callable[..., None]:
 def _remembering_failures(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with failed_configs.remembered(client_of(None)):
+        with failed_configs.remembered():
             return original(tuner, *args, **kwargs)
 
     return bench

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernelcache.entries.index_row import MAX_INDEXED_PART
-from kernelcache.integrations.registry import NotRecognised
+from kernelcache.errors import NotRecognised
 
 # The options whose defaults follow from the target, and would only repeat that it differs.
 _FROM_THE_TARGET = (

@@ -7,17 +7,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelcache.cache.client import Client
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.triton.entries import ORIGIN, name_of
+from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, name_of
 
 _this_thread = threading.local()
 
 
 @contextmanager
-def remembered(client: Client) -> Iterator[None]:
+def remembered() -> Iterator[None]:
     """Stores a memo for each compile that the block begins and does not finish, unless the block itself raises."""
     outer = getattr(_this_thread, "unfinished", None)
     unfinished: set[Key] = set()
@@ -27,7 +26,7 @@ def remembered(client: Client) -> Iterator[None]:
     finally:
         _this_thread.unfinished = outer
     for key in unfinished:
-        client.keep(Entry(_memo_key(key), b"", name=name_of(key.parts["file"]), origin=ORIGIN, role=MEMO))
+        ADAPTER.cache.insert(Entry(_memo_key(key), b"", name=name_of(key.parts["file"]), origin=ORIGIN, role=MEMO))
 
 
 def note_compile(key: Key, *, is_finished: bool) -> None:
@@ -41,11 +40,11 @@ def note_compile(key: Key, *, is_finished: bool) -> None:
         unfinished.add(key)
 
 
-def is_known(client: Client, key: Key) -> bool:
+def is_known(key: Key) -> bool:
     """Whether the autotuner is trying a config that has failed before."""
     if getattr(_this_thread, "unfinished", None) is None:
         return False
-    return client.begin(Request(_memo_key(key), origin=ORIGIN, role=MEMO)).entry is not None
+    return ADAPTER.find(Query(_memo_key(key), origin=ORIGIN, role=MEMO)).entry is not None
 
 
 def _memo_key(key: Key) -> Key:

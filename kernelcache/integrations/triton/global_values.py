@@ -11,6 +11,7 @@ from typing import Any
 
 import triton.language as tl
 
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function
 
 # What these modules compute depends only on its arguments, but for the builtins below.
@@ -26,10 +27,6 @@ _SEQUENCES = (tuple, list)
 # The library classes that hold nothing but what `Writer` reads of an instance.
 _TRANSPARENT_BASES = (object, int, float, str, tuple, list, dict, set, frozenset, types.SimpleNamespace)
 _MODULES_OF_STATELESS_BASES = ("abc", "enum", "typing")
-
-
-class Unknowable(Exception):
-    """A value cannot be written down, such as a tensor, a file or a whole module. The message names it."""
 
 
 def is_tritons(module: str) -> bool:
@@ -90,7 +87,7 @@ class Writer:
         self.named: list[Any] = []
 
     def text(self, value: Any) -> str:
-        """Returns a value's text, or raises Unknowable."""
+        """Returns a value's text, or raises Uncacheable."""
         if id(value) in self._enclosing:
             return f"(itself, {self._enclosing.index(id(value))})"
         self._enclosing.append(id(value))
@@ -104,7 +101,7 @@ class Writer:
             return self.text(value.value)
         if isinstance(value, types.ModuleType):
             if not is_trusted(value.__name__):
-                raise Unknowable(f"the whole module {value.__name__}")
+                raise Uncacheable(f"the whole module {value.__name__}")
             self.named.append(value)
             return value.__name__
         if is_plain(value):
@@ -132,12 +129,12 @@ class Writer:
             self.named += [] if wrapped else [value]
             return self.text(wrapped) if wrapped else f"{home}.{name}"
         if home.partition(".")[0] in sys.stdlib_module_names or isinstance(value, types.BuiltinFunctionType):
-            raise Unknowable(f"what {home}.{name} gives")
+            raise Uncacheable(f"what {home}.{name} gives")
         if not isinstance(value, type):
             return self._write_function(value)
         members = list(_members(value))
         if any(isinstance(each, types.MethodDescriptorType | types.WrapperDescriptorType) for _, each in members):
-            raise Unknowable(f"a {name}")
+            raise Uncacheable(f"a {name}")
         return f"{name}({', '.join(f'{member}={self.text(each)}' for member, each in members)})"
 
     def _instance(self, value: Any) -> str:
@@ -145,7 +142,7 @@ class Writer:
         for base in kind.__mro__:
             is_library = is_tritons(base.__module__) or base.__module__.partition(".")[0] in sys.stdlib_module_names
             if is_library and base not in _TRANSPARENT_BASES and base.__module__ not in _MODULES_OF_STATELESS_BASES:
-                raise Unknowable(f"a {kind.__name__}")
+                raise Uncacheable(f"a {kind.__name__}")
         of_class = self.text(kind)
         if isinstance(value, enum.Enum):
             return f"{value.name}={self.text(value.value)} of {of_class}"

@@ -23,7 +23,7 @@ from kernelcache.entries.key import digest
 from kernelcache.integrations.triton.details import is_jit_function, listed, names_in, readable
 from kernelcache.integrations.triton.global_values import (
     IMPURE_BUILTINS,
-    Unknowable,
+    Uncacheable,
     Writer,
     home_of,
     is_plain,
@@ -74,7 +74,7 @@ def globals_of(kernel: Any, constants: Iterable[tuple[str, object]] = ()) -> Glo
     """Returns what a kernel reads, given its constexpr arguments by name. Triton must have hashed it already."""
     try:
         return _Search(kernel).run(constants)
-    except Unknowable as reason:
+    except Uncacheable as reason:
         return Globals(unknown=f"it reads {reason}, which no key can hold")
     # The user's properties are run, and may raise anything.
     except Exception as error:
@@ -91,14 +91,14 @@ class Reach(NamedTuple):
 
 
 def reach_of(kernel: Any, constants: Iterable[tuple[str, object]]) -> Reach:
-    """Returns the code that a kernel can run, given its constexpr arguments by name. Raises Unknowable."""
+    """Returns the code that a kernel can run, given its constexpr arguments by name. Raises Uncacheable."""
     search = _Search(kernel)
     search.run(constants)
     return search.reach()
 
 
 def written_out(value: object) -> str:
-    """Writes a value, with the source of each function in it and all that those read. Raises Unknowable."""
+    """Writes a value, with the source of each function in it and all that those read. Raises Uncacheable."""
     return _Search(None).run([("value", value)]).unhashed
 
 
@@ -168,15 +168,15 @@ class _Search:
     def _write_function(self, function: Any) -> str:
         self._follow(function, is_in_digest=False)
         if sum(not is_jit_function(each) for each in self._functions.values()) > _MAX_PYTHON_FUNCTIONS:
-            raise Unknowable(f"what more than {_MAX_PYTHON_FUNCTIONS} Python functions give")
+            raise Uncacheable(f"what more than {_MAX_PYTHON_FUNCTIONS} Python functions give")
         text = f"{source_of(function)} {getattr(function, 'noinline', None)}"
         return f"{function.__name__} {digest(text.encode())}"
 
     def _note(self, scope: int, name: str, value: object) -> None:
         try:
             text = "(not defined)" if value is _MISSING else self._writer.text(value)
-        except Unknowable as reason:
-            raise Unknowable(f"{reason} through {name}") from None
+        except Uncacheable as reason:
+            raise Uncacheable(f"{reason} through {name}") from None
         if len(text) > _MAX_VALUE_LENGTH:
             text = f"{text[:_MAX_VALUE_LENGTH]}... {digest(text.encode())}"
         self._unhashed[scope, name] = text
@@ -185,7 +185,7 @@ class _Search:
         python = function.fn if is_jit_function(function) else function
         source = _parsed(source_of(function))
         if module := next((each for each in source.imported if not is_trusted(each)), None):
-            raise Unknowable(f"the module {module} by an import in {python.__name__}")
+            raise Uncacheable(f"the module {module} by an import in {python.__name__}")
         closure = {}
         for name, cell in zip(python.__code__.co_freevars, python.__closure__ or ()):
             with suppress(ValueError):
@@ -194,7 +194,7 @@ class _Search:
             scope = closure if reference.name in closure else python.__globals__
             if reference.name not in scope:
                 if reference.name in IMPURE_BUILTINS and reference.name in _globals_loaded_by(python.__code__):
-                    raise Unknowable(f"what {reference.name} gives")
+                    raise Uncacheable(f"what {reference.name} gives")
             elif scope is closure:
                 self._read(function, id(function), reference, closure[reference.name])
             elif not _is_local(function, source, reference.name):
@@ -302,14 +302,14 @@ def source_of(function: Any) -> str:
             return textwrap.dedent(inspect.getsource(function.__code__))
     except OSError:
         pass
-    raise Unknowable(f"the function {function.__name__}, whose source cannot be found")
+    raise Uncacheable(f"the function {function.__name__}, whose source cannot be found")
 
 
 @lru_cache(maxsize=1024)
 def _parsed(text: str) -> _Source:
     definition = ast.parse(text).body[0]
     if not isinstance(definition, ast.FunctionDef):
-        raise Unknowable("a function that is not made by `def`")
+        raise Uncacheable("a function that is not made by `def`")
     nodes = [node for statement in definition.body for node in ast.walk(statement)]
     imported = [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
     imported += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]

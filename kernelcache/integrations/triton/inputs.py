@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import Compile, constexprs_of, listed
 from kernelcache.integrations.triton.globals_read import Globals, globals_of_source
 from kernelcache.integrations.triton.switches import PACKAGE, checked_options, conditions_beyond, content_of

@@ -17,12 +17,10 @@ from typing import Any, NamedTuple
 import triton
 import xxhash
 
-from kernelcache.cache.client import Client, client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO
 from kernelcache.entries.key import Key
-from kernelcache.integrations.common import report_fault
-from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, TOOLCHAIN
 from kernelcache.storage.local.memo_files import remembered
 
 # The function is defined in the first of these that has it, and bound in the others.
@@ -58,13 +56,12 @@ def install() -> None:
     @functools.cache
     @functools.wraps(original.__wrapped__)
     def remembering() -> str:
-        client = client_of(None)
         try:
-            return _recall(client, original.__wrapped__)
+            return _recall(original.__wrapped__)
         except _ChangedMeanwhile:
             pass
         except Exception as error:
-            report_fault(client, ORIGIN, error)
+            ADAPTER.fail(error)
         return str(original())
 
     for module in modules:
@@ -81,7 +78,7 @@ def _modules_with_the_function() -> list[Any]:
     return [sys.modules[name] for name in _MODULES if hasattr(sys.modules.get(name), "triton_key")]
 
 
-def _recall(client: Client, compute: Callable[[], str]) -> str:
+def _recall(compute: Callable[[], str]) -> str:
     root = os.path.dirname(os.path.abspath(triton.__file__))
     files = _identify(root)
 
@@ -93,13 +90,13 @@ def _recall(client: Client, compute: Callable[[], str]) -> str:
         return result
 
     def from_this_machine() -> str:
-        return remembered(client.folder, ("triton_key", triton.__version__, root, files), compute_checked)
+        return remembered(ADAPTER.cache.folder, ("triton_key", triton.__version__, root, files), compute_checked)
 
     if not files.recorded_hash:
         return from_this_machine()
     parts = {"triton": triton.__version__, "modules": files.modules, "library": files.recorded_hash}
-    request = Request(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO)
-    with client.claim(request) as claim:
+    query = Query(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO)
+    with ADAPTER.find(query).acquire(lock=False) as claim:
         if claim.entry is not None:
             return claim.entry.binary.decode()
         result = from_this_machine()

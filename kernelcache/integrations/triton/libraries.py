@@ -8,7 +8,7 @@ from types import FrameType
 
 import triton
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 
 _BUILDER = "triton.runtime.build"
 _SYSTEM_HEADER = re.compile(r"\s*<(Python|dlfcn|math|std\w+|string)\.h>")

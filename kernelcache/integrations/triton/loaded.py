@@ -18,9 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import faults_reported
-from kernelcache.integrations.seams import Seam, wrap_all
-from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.integrations.triton.entries import ADAPTER
 from kernelcache.support import forks
 
 _BUNDLER = "torch._inductor.triton_bundler"
@@ -71,8 +69,8 @@ def _watch(module: ModuleType) -> None:
     if module in _wrapped:
         return
     _wrapped.append(module)
-    with faults_reported(ORIGIN):
-        wrap_all("torch", Seam(module.TritonBundler, "read_and_emit", _emit))
+    with ADAPTER.guard():
+        ADAPTER.wrap((module.TritonBundler, "read_and_emit", _emit), library="torch")
         if _VARIABLE not in os.environ:
             notes, process = os.path.join(tempfile.gettempdir(), f"kernelcache-{os.urandom(12).hex()}"), os.getpid()
             os.environ[_VARIABLE] = notes
@@ -81,12 +79,12 @@ def _watch(module: ModuleType) -> None:
 
 def _emit(original: Callable[..., Any], bundle: Any) -> Any:
     """Lets torch write a graph's kernels. Where Triton's folder has one already torch keeps that, so it is replaced."""
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         bundle = _without_strangers(bundle)
     result = original(bundle)
     # None means that bundling is off, and that nothing was written.
     if result is not None:
-        with faults_reported(ORIGIN):
+        with ADAPTER.guard():
             for kernel in bundle.kernel_artifacts:
                 _put_in_place(kernel)
     return result

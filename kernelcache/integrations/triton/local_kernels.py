@@ -8,8 +8,9 @@ from typing import Any
 
 import triton.language as tl
 
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function
-from kernelcache.integrations.triton.global_values import Unknowable, home_of, is_plain, is_tritons
+from kernelcache.integrations.triton.global_values import home_of, is_plain, is_tritons
 from kernelcache.integrations.triton.globals_read import reach_of, source_of
 
 # Each of these ends by itself. An atomic that only accumulates is no way to wait, where every loop is counted.
@@ -36,7 +37,7 @@ def doubt_about(kernel: Any, arguments: Iterable[tuple[str, object]]) -> str:
     constants = [(name, each) for name, value in arguments for each in _code_in(value)]
     try:
         functions, library = reach_of(kernel, constants)
-    except Unknowable as reason:
+    except Uncacheable as reason:
         return str(reason)
     # The user's properties are run, and may raise anything.
     except Exception as error:

@@ -4,6 +4,7 @@ Files are unpacked into Triton's folder, since Inductor's static launcher and bu
 holds already is never taken on trust, as nothing says how it was built.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -16,15 +17,11 @@ from typing import Any, TypeVar
 import triton
 from triton.runtime.cache import FileCacheManager
 
-from kernelcache.cache import closed_origins
-from kernelcache.cache.claim import Claim, settle, would_hit
-from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.claim import Claim
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import Entry
-from kernelcache.errors import CacheMissError
-from kernelcache.events import recording
+from kernelcache.errors import CacheMissError, Cause, NotRecognised, Uncacheable
 from kernelcache.integrations import registry
-from kernelcache.integrations.common import Uncacheable, report_fault, still_running
 from kernelcache.integrations.triton import (
     autotuner,
     comparing,
@@ -38,7 +35,7 @@ from kernelcache.integrations.triton import (
     stand_in,
 )
 from kernelcache.integrations.triton.details import Compile, compile_under_way, details_of, target_name
-from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN
 from kernelcache.integrations.triton.inputs import BACKENDS, Inputs, inputs_of, is_proven
 from kernelcache.integrations.triton.recipes import is_inductors
 from kernelcache.integrations.triton.switches import switch_in_use
@@ -64,13 +61,13 @@ _PROVEN = {"inputs": "all were read"}
 def install(library: ModuleType) -> None:
     """Makes TritonCacheManager Triton's manager. Raises NotRecognised if the user has chosen another."""
     if problem := _seam_problem():
-        raise registry.NotRecognised(problem)
+        raise NotRecognised(problem)
     if os.environ.get("TRITON_CACHE_MANAGER") != _OUR_NAME:
         chosen = library.knobs.cache.manager_class
         if chosen is None:
             library.knobs.cache.manager_class = TritonCacheManager
         elif not issubclass(chosen, TritonCacheManager):
-            raise registry.NotRecognised(f"TRITON_CACHE_MANAGER names {chosen.__name__}")
+            raise NotRecognised(f"TRITON_CACHE_MANAGER names {chosen.__name__}")
     _patch_the_rest()
     loaded.install()
 
@@ -83,7 +80,7 @@ def _patch_the_rest() -> None:
         autotuner.install()
         # Only after that, which keeps the stand-in's timings from being stored.
         stand_in.install()
-    except registry.NotRecognised as problem:
+    except NotRecognised as problem:
         warn_once(ORIGIN, f"Triton's kernels are cached, but its tuning results are not: {problem}.")
 
 
@@ -96,7 +93,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         if override or dump or not registry.is_on(ORIGIN):
             return FileCacheManager(key, override=override, dump=dump)
         if problem := _seam_problem():
-            warn_once(ORIGIN, f"{ORIGIN} keeps its own cache: {problem}. {registry.way_out(ORIGIN)}")
+            ADAPTER.step_aside(NotRecognised(problem))
             return FileCacheManager(key)
         # Under TRITON_CACHE_MANAGER alone, nothing has called `install`.
         _patch_the_rest()
@@ -104,14 +101,13 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         return super().__new__(cls)
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
-        self._client = client_of(None)
         try:
             super().__init__(key, override=override, dump=dump)
         except OSError as error:
             # A job with no home folder can still run, as the files of a hit only need some place.
-            if self._client.folder is None:
+            if ADAPTER.cache.folder is None:
                 raise
-            self.cache_dir = self._client.folder.make(LIBRARY_FILES, key)
+            self.cache_dir = ADAPTER.cache.folder.make(LIBRARY_FILES, key)
             self.lock_path = os.path.join(self.cache_dir, "lock")
             place = os.path.dirname(self.cache_dir)
             warn_once(
@@ -124,7 +120,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         self._call: Compile | None = None
         self._inputs = Inputs()
         self._seen_targets: list[Any] = []
-        self._request: Request | None = None
+        self._query: Query | None = None
         # The miss that Triton is now compiling.
         self._claim: Claim | None = None
         # Why what Triton is now compiling is not shared.
@@ -144,8 +140,8 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
 
     def put_group(self, filename: str, group: dict[str, str]) -> Any:
         """Publishes a kernel's files, and then notes them in Triton's folder."""
-        if self._request:
-            failed_configs.note_compile(self._request.key, is_finished=True)
+        if self._query:
+            failed_configs.note_compile(self._query.key, is_finished=True)
             self._guarded(self._check_the_compile)
         self._guarded(lambda: self._end(filename, {name: self._written[name] for name in group}))
         if self._bypass and not switch_in_use() and self._call and is_inductors(self._call.src):
@@ -172,49 +168,49 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             self.cache_dir = folders.temporary()
         elif not self._is_group:
             self._guarded(lambda: self._end(filename, {filename: content}))
-        elif self._request and not self._bypass and (other := self._other_gpu()):
+        elif self._query and not self._bypass and (other := self._other_gpu()):
             self._bypass = f"its tl.target_info saw {other}, and not the target that it was compiled for"
             self.cache_dir = folders.temporary()
         path: str = super().put(content, filename, binary)
         return path
 
     def _find_kernel(self, filename: str, caller: FrameType) -> dict[str, str] | None:
-        if self._client.is_closed(ORIGIN):
-            raise Uncacheable(closed_origins.REASON)
+        if ADAPTER.is_closed:
+            raise Uncacheable("the adapter failed", Cause.ADAPTER_FAILED)
         self._seen_targets = seen_targets.watch()
         self._call = call = compile_under_way(caller)
         if call is None or call.target.backend not in BACKENDS:
             # Nothing is known of how it is made, so it keeps Triton's folder.
-            self._client.bypass(entries.name_of(filename), ORIGIN, "its compiler or its back end is not known")
+            ADAPTER.bypass(entries.name_of(filename), "its compiler or its back end is not known")
             return self._own_group(filename)
         self._inputs = inputs_of(call)
         usual = self._own_group(filename) if is_inductors(call.src) else None
         if parts := self._inputs.parts():
             self.cache_dir = folders.beside(self._usual_folder, repr(sorted(parts.items())).encode())
         own = self._own_group(filename)
-        claim = self._first_look(filename, call, caller)
-        if not would_hit(claim):
+        claim = self._first_look(filename, call)
+        if not claim.is_cached:
             if brought := next((each for each in (own, usual) if each and loaded.is_loaded(each)), None):
                 return brought
             if own and self._keeps_nothing():
                 return own
-            settle(claim)
+            self._acquire(claim, caller)
         if claim.entry is not None:
             return self._unpack(filename, claim.entry, own or {})
         self._claim = claim
-        if self._request:
-            failed_configs.note_compile(self._request.key, is_finished=False)
+        if self._query:
+            failed_configs.note_compile(self._query.key, is_finished=False)
         return None
 
     def _keeps_nothing(self) -> bool:
         """Whether the cache is disabled, so that without Triton's folder every process would compile."""
-        return self._client.folder is None and not recording.is_under_way()
+        return ADAPTER.keeps_nothing
 
     def _own_group(self, filename: str) -> dict[str, str] | None:
         group: dict[str, str] | None = super().get_group(filename)
         return group
 
-    def _first_look(self, filename: str, call: Compile, caller: FrameType) -> Claim:
+    def _first_look(self, filename: str, call: Compile) -> Claim:
         """Looks a kernel up. If an entry that is not proven has taken its key, it gets another."""
         unproven = []
 
@@ -223,14 +219,14 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
                 unproven.append(entry.id)
             return is_right
 
-        self._request = self._request_for(filename, self._inputs.parts(), caller)._replace(check=check)
-        claim = self._client.begin(self._request)
-        if would_hit(claim) or self._inputs.parts():
+        self._query = self._query_for(filename, self._inputs.parts())._replace(accept=check, sibling=None)
+        claim = ADAPTER.find(self._query)
+        if claim.is_cached or self._inputs.parts():
             return claim
         other = entries.key_of(self.key, filename, _PROVEN)
-        if unproven or (self._inputs.read.relies_on_names and self._client.holds(other)):
-            self._request = self._request_for(filename, _PROVEN, caller)
-            return self._client.begin(self._request)
+        if unproven or (self._inputs.read.relies_on_names and other in ADAPTER.cache):
+            self._query = self._query_for(filename, _PROVEN)
+            return ADAPTER.find(self._query)
         return claim
 
     def _find_library(self, filename: str, own: str | None, caller: FrameType) -> str | None:
@@ -241,15 +237,15 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             # Triton's folder would go on serving it after a header has changed.
             self.cache_dir = folders.temporary()
             raise
-        self._request = self._request_for(filename, {}, caller)
-        claim = self._client.begin(self._request)
+        self._query = self._query_for(filename, {})
+        claim = ADAPTER.find(self._query)
         if claim.entry is None and own and (self._keeps_nothing() or not libraries.can_be_built()):
-            self._client.bypass(name, ORIGIN, "only Triton's own folder has it, and it cannot be built and kept here")
+            ADAPTER.bypass(name, "only Triton's own folder has it, and it cannot be built and kept here")
             return own
-        if entry := settle(claim).entry:
+        if entry := self._acquire(claim, caller).entry:
             return self._unpack(filename, entry, {filename: own} if own else {})[filename]
         self._claim = claim
-        if self._client.settings.strict and not would_hit(claim):
+        if ADAPTER.cache.settings.strict and not claim.is_cached:
             warn_once(
                 (ORIGIN, name),
                 f"Triton's library {name} is not cached. It is built although KERNELCACHE_STRICT is set, "
@@ -257,19 +253,22 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             )
         return None
 
-    def _request_for(self, filename: str, parts: dict[str, str], caller: FrameType) -> Request:
+    def _query_for(self, filename: str, parts: dict[str, str]) -> Query:
         key, call = entries.key_of(self.key, filename, parts), self._call
-        is_strict = self._client.settings.strict
-        return Request(
+        return Query(
             key,
             entries.name_of(filename),
             ORIGIN,
             details_of(call) | self._inputs.read.details() if call else {},
             comparable=comparing.parts_of_kernel if call else comparing.parts_of_library,
-            in_progress=still_running(caller),
-            # A lone file is a library that links to the driver, so no prewarm without a GPU can have built it.
-            is_required=self._is_group and not (is_strict and failed_configs.is_known(self._client, key)),
         )
+
+    def _acquire(self, claim: Claim, caller: FrameType) -> Claim:
+        is_strict = ADAPTER.cache.settings.strict
+        # A lone file is a library that links to the driver, so no prewarm without a GPU can have built it.
+        is_required = self._is_group and not (is_strict and failed_configs.is_known(claim.query.key))
+        self._is_running = _still_running(caller)
+        return claim.acquire(required=is_required, in_progress=self._is_running)
 
     def _other_gpu(self) -> str:
         """Names a GPU that `tl.target_info` saw in this compile and that is not its target, or returns ""."""
@@ -303,14 +302,14 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         if self._bypass and self._claim:
             self._claim.bypass(self._bypass)
         elif self._bypass:
-            self._client.bypass(entries.name_of(filename), ORIGIN, self._bypass)
-        elif self._request:
-            entry = entries.entry_with(self._request.key, files, self._call, self._inputs.read)
+            ADAPTER.bypass(entries.name_of(filename), self._bypass)
+        elif self._query:
+            entry = entries.entry_with(self._query.key, files, self._call, self._inputs.read)
             if self._claim:
                 self._claim.publish(entry)
             else:
                 # Triton builds a library again if the cached one does not load.
-                self._client.keep(entry, replace=True)
+                ADAPTER.cache.insert(entry, replace=True)
 
     def _guarded(self, action: Callable[[], T]) -> T | None:
         """Runs a step. If it fails, Triton compiles, and nothing is shared."""
@@ -321,9 +320,22 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         except Uncacheable as reason:
             self._bypass = str(reason)
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
-            self._bypass = closed_origins.REASON
+            ADAPTER.fail(error)
+            self._bypass = "the adapter failed"
         return None
+
+
+def _still_running(frame: FrameType) -> Callable[[], bool]:
+    """Returns a test of whether a frame is still running. Triton says nothing when a compile fails."""
+    watched = [frame]
+
+    def is_running() -> bool:
+        # CPython hands a frame to its collector when it ends.
+        if watched and gc.is_tracked(watched[0]):
+            watched.clear()
+        return bool(watched)
+
+    return is_running
 
 
 @cache
@@ -339,6 +351,6 @@ def _seam_problem() -> str:
         return f"the tl.target_info of Triton {triton.__version__} is not recognised"
     try:
         folders.install()
-    except registry.NotRecognised as problem:
+    except NotRecognised as problem:
         return str(problem)
     return ""

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import triton
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function
-from kernelcache.integrations.triton.global_values import Unknowable, home_of
+from kernelcache.integrations.triton.global_values import home_of
 from kernelcache.integrations.triton.globals_read import written_out
 
 _COMPILER = ("triton.compiler", "triton.backends", "triton.language", "triton.experimental.gluon", "triton._C")
@@ -55,7 +55,7 @@ def text_of(place: str, code: object) -> str:
     """Returns a digest of foreign code and of the values that it reads. Raises Uncacheable if those are not known."""
     try:
         return digest(written_out(code).encode())
-    except Unknowable as reason:
+    except Uncacheable as reason:
         raise Uncacheable(f"Triton's {place.removeprefix('triton.')} is foreign code that reads {reason}") from None
     # The user's properties are run, and may raise anything.
     except Exception as error:

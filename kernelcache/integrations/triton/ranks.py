@@ -13,7 +13,7 @@ import triton
 import triton.testing
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton import local_kernels, local_python
 from kernelcache.integrations.triton.global_values import home_of, is_tritons
 

@@ -12,8 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from kernelcache.compilers.nvrtc import cubin
 from kernelcache.compilers.targets import PREWARM_VARIABLE, STAND_IN_VARIABLE, StandInUse, capability_of
-from kernelcache.errors import DeviceError
-from kernelcache.integrations.registry import NotRecognised
+from kernelcache.errors import DeviceError, NotRecognised
 from kernelcache.support.imports import import_now
 from kernelcache.support.log import warn_once
 

@@ -17,7 +17,7 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton import patches
 
 # Under these the user wants a real compile, or gets a binary that no key describes.

@@ -16,15 +16,13 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler.compiler import make_backend
 
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import client_of
-from kernelcache.cache.request import Request
+from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key, digest
-from kernelcache.events import recording
-from kernelcache.integrations.common import Uncacheable, report_fault
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton import failed_configs, installation, ranks
 from kernelcache.integrations.triton.details import function_details, listed, readable, target_name
-from kernelcache.integrations.triton.entries import ORIGIN, TOOLCHAIN
+from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, TOOLCHAIN
 from kernelcache.integrations.triton.globals_read import globals_of
 from kernelcache.integrations.triton.gpu_model import gpu_model
 from kernelcache.integrations.triton.switches import compiler_conditions
@@ -39,20 +37,19 @@ class Tuning:
         self._tuning_key = tuning_key
         self._configs = configs
         self._benchmark = benchmark
-        self._client = client_of(None)
 
     def recall_or_run(self) -> bool:
         """Gives the autotuner its result, and returns whether that came from the cache."""
         claim, timings = None, None
         try:
-            request = self._request()
-            claim = self._client.claim(request)
+            query = self._query()
+            claim = ADAPTER.find(query).acquire(lock=False)
             timings = claim.entry and self._usable_timings(claim.entry)
         except Uncacheable as reason:
             message = f"The tuning of {self._tuner.base_fn.__name__} is not shared: {reason}."
             inform(lambda: message)
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
+            ADAPTER.fail(error)
         if timings:
             self._adopt(timings)
             self._complete_the_recording()
@@ -60,7 +57,7 @@ class Tuning:
         try:
             self._benchmark()
             if claim:
-                self._publish(claim, request)
+                self._publish(claim, query)
         finally:
             if claim:
                 claim.release()
@@ -68,9 +65,9 @@ class Tuning:
 
     def _complete_the_recording(self) -> None:
         """After a hit, looks up the configs that lost. Another model of GPU will have to time them all."""
-        if recording.is_under_way():
+        if ADAPTER.is_recording:
             for config in self._configs:
-                with failed_configs.remembered(self._client), suppress(Exception):
+                with failed_configs.remembered(), suppress(Exception):
                     self._compile(config)
 
     def _launch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -78,7 +75,7 @@ class Tuning:
         variables = inspect.getclosurevars(self._benchmark).nonlocals
         return variables["args"], variables["kwargs"]
 
-    def _request(self) -> Request:
+    def _query(self) -> Query:
         """Raises Uncacheable where no key can say what was timed, or where a rank could wait in the benchmark."""
         if self._launch()[1].get("warmup") or any(getattr(config, "ir_override", None) for config in self._configs):
             raise Uncacheable("it does not launch what its source says")
@@ -114,7 +111,7 @@ class Tuning:
             parts["compiler"] = listed(others)
         key = Key(parts | read.parts(), target_name(target.backend, target.arch), TOOLCHAIN)
         details = function_details(function) | read.details()
-        return Request(key, function.__name__, ORIGIN, details, TUNING)
+        return Query(key, function.__name__, ORIGIN, details, TUNING)
 
     def _usable_timings(self, entry: Entry) -> dict[Any, Any] | None:
         """Returns each config's timing, unless the best cannot run this launch, which may differ outside the key."""
@@ -144,7 +141,7 @@ class Tuning:
         tuner.configs_timings, tuner.bench_time = timings, 0.0
         tuner.pre_hook({**tuner.nargs, **self._launch()[1], **best.all_kwargs()}, reset_only=True)
 
-    def _publish(self, claim: Claim, request: Request) -> None:
+    def _publish(self, claim: Claim, query: Query) -> None:
         try:
             timings = [self._tuner.configs_timings[config] for config in self._configs]
             best = self._tuner.cache[self._tuning_key]
@@ -153,6 +150,6 @@ class Tuning:
             if not math.isfinite(fastest[0] if isinstance(fastest, list | tuple) else fastest):
                 return
             content = json.dumps({"timings": timings}, default=float).encode()
-            claim.publish(Entry(request.key, content, log=f"The best config: {best}"))
+            claim.publish(Entry(query.key, content, log=f"The best config: {best}"))
         except Exception as error:
-            report_fault(self._client, ORIGIN, error)
+            ADAPTER.fail(error)

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelcache.entries.key import digest
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers import lexer, macros
 from kernelcache.headers.disk import Statuses, status_of
 from kernelcache.headers.source import clean
-from kernelcache.integrations.common import Uncacheable
 
 
 class Reached(NamedTuple):

@@ -16,19 +16,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache.cache.claim import Claim
-from kernelcache.cache.client import client_of
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
+from kernelcache.errors import NotRecognised, Uncacheable
 from kernelcache.headers.disk import Statuses
 from kernelcache.headers.watch import Watch
-from kernelcache.integrations.common import Uncacheable, load_or_compile
-from kernelcache.integrations.registry import NotRecognised
-from kernelcache.integrations.seams import Seam, wrap_all
 from kernelcache.integrations.warp import comparing, keys, own_folder
+from kernelcache.integrations.warp.own_folder import ADAPTER
 
-ORIGIN = "warp"
 _LTO = ".lto"
 # Each state of Warp's own headers that this process has seen.
 _installations: set[str] = set()
@@ -48,15 +44,15 @@ def install(warp: ModuleType) -> None:
     foreign = []
     if importlib.util.find_spec("warp._src.cutile"):
         cutile = importlib.import_module("warp._src.cutile")
-        foreign.append(Seam(cutile, "_codegen_warp_source", own_folder.source_of_foreign_function))
-    wrap_all(
-        library,
-        Seam(build, "build_cuda", _build_cuda),
-        Seam(build, "build_cpu", _build_cpu),
-        Seam(build, "_build_lto_base", _build_lto),
-        Seam(build, "init_kernel_cache", own_folder.init_kernel_cache),
-        Seam(context.Module, "_compile", own_folder.compile_module),
+        foreign.append((cutile, "_codegen_warp_source", own_folder.source_of_foreign_function))
+    ADAPTER.wrap(
+        (build, "build_cuda", _build_cuda),
+        (build, "build_cpu", _build_cpu),
+        (build, "_build_lto_base", _build_lto),
+        (build, "init_kernel_cache", own_folder.init_kernel_cache),
+        (context.Module, "_compile", own_folder.compile_module),
         *foreign,
+        library=library,
     )
     if getattr(context, "runtime", None) is not None:
         own_folder.make_writable()
@@ -96,10 +92,10 @@ def _build_module(
             changed.append(watch.changed(before, asked=before))
         return result
 
-    def publish(claim: Claim, _: object) -> None:
+    def save(_: object) -> Path:
         if key_of(given.arguments, {}) != first_key() or any(changed):
             raise Uncacheable("a header changed during its compile")
-        claim.publish(Path(output))
+        return Path(output)
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
     given.apply_defaults()
@@ -109,13 +105,12 @@ def _build_module(
     changed: list[str | None] = []
     # The file is named wp_MODULE_HASH.
     name = re.sub(r"^wp_|_[0-9a-f]{7}$", "", Path(source).stem)
-    return load_or_compile(
+    return ADAPTER.run(
         name,
-        ORIGIN,
         key=first_key,
         load=lambda entry: entry.write_to(output),
         build=build,
-        publish=publish,
+        save=save,
         comparable=comparable,
     )
 
@@ -130,7 +125,7 @@ def _build_lto(
     original: Callable[..., Any], lto_symbol: str, compile_func: Any, builder: Any, extra_files: Any = None
 ) -> Any:
     """Gets one matrix product, solver or FFT, as a success flag, the code, and a value for each extra file."""
-    if client_of(None).settings.disable:
+    if ADAPTER.cache.settings.disable:
         return original(lto_symbol, compile_func, builder, extra_files)
     readers = dict(extra_files or {})
 
@@ -159,21 +154,20 @@ def _build_lto(
 
         return run(write_files)
 
-    def publish(claim: Claim, result: tuple[Any, ...]) -> None:
+    def save(result: tuple[Any, ...]) -> dict[str, bytes]:
         is_built, code, *extras = result
         if not is_built:
             raise Uncacheable("libmathdx cannot build it")
         # A number is an FFT's shared memory, which Warp keeps as JSON.
         contents = (json.dumps({lto_symbol: each}).encode() if isinstance(each, int) else each for each in extras)
-        claim.publish(code, files={f"code{ending}": each for ending, each in zip(readers, contents, strict=True)})
+        return {"binary": code} | {f"code{ending}": each for ending, each in zip(readers, contents, strict=True)}
 
-    return load_or_compile(
+    return ADAPTER.run(
         lto_symbol,
-        ORIGIN,
         key=functools.partial(keys.lto_key, lto_symbol, compile_func),
         load=load,
         build=functools.partial(run, compile_func),
-        publish=publish,
+        save=save,
         # Warp tries variants that are bound to fail, and no bundle holds those.
-        is_required=False,
+        required=False,
     )

@@ -12,10 +12,10 @@ from typing import Any
 
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.entries.key import Key, digest
+from kernelcache.errors import Uncacheable
 from kernelcache.headers import file_macros, inline_assembly, macros
 from kernelcache.headers.disk import Statuses
 from kernelcache.headers.lexer import definitions_in, words_in
-from kernelcache.integrations.common import Uncacheable
 from kernelcache.integrations.warp import headers
 
 _IN_BOTH = {"optimization_level", "verify_fp", "fast_math", "fuse_fp", "use_precompiled_headers"}

@@ -13,9 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from kernelcache.cache.client import client_of
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.cache.adapter import Adapter
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.warp import keys
+
+ORIGIN = "warp"
+ADAPTER = Adapter(ORIGIN)
 
 
 def compile_module(
@@ -25,11 +28,12 @@ def compile_module(
     # This settles where its folder is.
     importlib.import_module("warp").init()
     folder = _config().kernel_cache_dir if output_dir is None else output_dir
-    client = client_of(None)
-    if client.settings.disable or _is_read_only(folder):
+    if ADAPTER.cache.settings.disable or _is_read_only(folder):
         # Only a folder that the job has named can be read-only. It holds what the job compiled ahead of time.
-        if (was_built := original(module, device, output_dir, *rest, **more)) is False and not client.settings.disable:
-            client.bypass(module.name, "warp", f"the read-only folder {folder} has it already")
+        if (
+            was_built := original(module, device, output_dir, *rest, **more)
+        ) is False and not ADAPTER.cache.settings.disable:
+            ADAPTER.bypass(module.name, f"the read-only folder {folder} has it already")
         return was_built
     empty = os.path.join(folder, f"wp_build_{os.urandom(4).hex()}")
     try:
@@ -53,7 +57,7 @@ def source_of_foreign_function(original: Callable[..., str], func: Any, *rest: A
     Warp's folder and cuTile's own cache both go by a hash of that source.
     """
     source = original(func, *rest, **more)
-    if client_of(None).settings.disable:
+    if ADAPTER.cache.settings.disable:
         return source
     try:
         identity = keys.digest_of_headers(source, func.module.resolve_options(_config()))
@@ -72,7 +76,7 @@ def init_kernel_cache(original: Callable[..., Any], *rest: Any, **more: Any) -> 
 def make_writable() -> None:
     """Gives Warp a temporary folder in place of a read-only one. Links to the old files serve `load_aot_module`."""
     root = _config().kernel_cache_dir
-    if not root or not os.path.isdir(root) or client_of(None).settings.disable:
+    if not root or not os.path.isdir(root) or ADAPTER.cache.settings.disable:
         return
     # In a folder that several users share, a module's may be another's.
     modules = [each.name for each in os.scandir(root) if each.name.startswith("wp_") and each.is_dir()]

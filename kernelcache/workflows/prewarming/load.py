@@ -1,10 +1,10 @@
 """load: puts a cached cubin on the current GPU."""
 
+from contextlib import suppress
 from typing import Any
 
 from kernelcache.cache.cache import Cache
-from kernelcache.cache.client import Obtained, client_of
-from kernelcache.cache.loading import load_or_rebuild
+from kernelcache.cache.default import or_default
 from kernelcache.compilers.gpu import Gpu, current_gpu
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, DeviceError, LoadError
@@ -38,12 +38,15 @@ def load(entry: Entry, *, cache: Cache | None = None) -> Module:
     gpu = current_gpu()
     if not gpu.runs(entry.target):
         raise ArgumentError(f"{entry.name} was compiled for {entry.target}, and {gpu} is {gpu.target}")
-    client = client_of(cache)
-
-    def another(rejected: tuple[Entry, ...]) -> Obtained:
-        try:
-            return obtain_again(client, job_for(entry, entry.target, client.folder, finder_in(client)), entry, rejected)
-        except CannotRebuild as reason:
-            raise DeviceError(f"{entry.name} does not load on {gpu}, and cannot be built again: {reason}") from reason
-
-    return load_or_rebuild(Obtained(entry, False), lambda each: Module(each, gpu, gpu.load(each)), another, client, gpu)
+    cache = or_default(cache)
+    with suppress(LoadError):
+        return Module(entry, gpu, gpu.load(entry))
+    try:
+        # The lookup finds that the stored one is refused too, and so replaces it.
+        job = job_for(entry, entry.target, cache.folder, finder_in(cache))
+        other = obtain_again(cache, job, entry, gpu.load).entry
+        return Module(other, gpu, gpu.load(other))
+    except CannotRebuild as reason:
+        raise DeviceError(f"{entry.name} does not load on {gpu}, and cannot be built again: {reason}") from reason
+    except LoadError as error:
+        raise DeviceError(f"{entry.name} does not load on {gpu}, even when it is built again: {error}") from error

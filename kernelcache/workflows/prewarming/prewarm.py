@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kernelcache.cache.cache import Cache
-from kernelcache.cache.client import Client, Obtained, client_of
+from kernelcache.cache.cache import Cache, cache_with, finish_uploads
+from kernelcache.cache.claim import Obtained
+from kernelcache.cache.default import or_default
 from kernelcache.compilers.job import Job
 from kernelcache.compilers.nvrtc.files_job import FilesJob
 from kernelcache.compilers.targets import fits, is_cuda, resolve_targets
@@ -60,7 +61,7 @@ def prewarm(
     A recorded Triton kernel is rebuilt only if `imports` names its module or a package above it, as that runs code.
     """
     bundles = [] if from_bundle is None else [from_bundle]
-    return run_prewarm(targets, command, bundles, imports, output, jobs, client_of(cache), lambda builds, _: builds)
+    return run_prewarm(targets, command, bundles, imports, output, jobs, or_default(cache), lambda builds, _: builds)
 
 
 def run_prewarm(
@@ -70,7 +71,7 @@ def run_prewarm(
     imports: str | Iterable[str],
     output: Path | None,
     jobs: int | None,
-    client: Client,
+    cache: Cache,
     progress: Progress,
 ) -> Report:
     """Does the work of `prewarm`, and passes the builds through `progress`."""
@@ -83,23 +84,23 @@ def run_prewarm(
         raise ArgumentError(f"jobs must be a whole number above 0, not {jobs!r}")
     if output is not None:
         check_destination(output)
-    signing_key = client.settings.signing_key
+    signing_key = cache.settings.signing_key
     bundles = BundleSet(from_bundles, signing_key)
     if command:
         words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
-        source = used_by(words, wanted, client.settings.directory, report)
+        source = used_by(words, wanted, cache.settings.directory, report)
     else:
         source = Used([record.entry for record in bundles.records(bundles.rows())], has_stood_in=False)
     used = source.entries
     # Its whole purpose is to compile, and with this machine's compiler.
-    client = Client(client.settings._replace(strict=False, toolchain="exact"))
-    planned, entries = _plan([each for each in used if not is_triton_kernel(each)], wanted, client, report)
-    entries |= _triton_kernels(source, wanted, modules, client, jobs or usable_cores(), report, started)
-    entries |= _build(planned, {entry.key: entry for entry in used}, client, report, jobs, progress)
+    cache = cache_with(cache.settings._replace(strict=False, toolchain="exact"))
+    planned, entries = _plan([each for each in used if not is_triton_kernel(each)], wanted, cache, report)
+    entries |= _triton_kernels(source, wanted, modules, cache, jobs or usable_cores(), report, started)
+    entries |= _build(planned, {entry.key: entry for entry in used}, cache, report, jobs, progress)
     # Memos only travel with kernels.
     if all(each.role == MEMO for each in entries.values()):
         entries = {}
-    is_shared = _share(entries, client, report)
+    is_shared = _share(entries, cache, report)
     if output is not None and entries:
         in_place = real_path(output) in map(real_path, bundles.bundles)
         if in_place and report.failed:
@@ -118,7 +119,7 @@ def run_prewarm(
 
 
 def _triton_kernels(
-    used: Used, targets: list[str], modules: list[str], client: Client, jobs: int, report: Report, started: float
+    used: Used, targets: list[str], modules: list[str], cache: Cache, jobs: int, report: Report, started: float
 ) -> dict[str, Entry]:
     """Returns the Triton kernels for the targets: those that the stand-in or a rebuild made, and any that fit."""
     recorded = list(filter(is_triton_kernel, used.entries))
@@ -134,22 +135,22 @@ def _triton_kernels(
         ]
     else:
         # A rebuild then finds them.
-        fitting = [client.keep(each) for each in fitting]
-        made = rebuild(recorded, targets, modules, client.settings.directory, jobs, report)
+        fitting = [cache.insert(each) for each in fitting]
+        made = rebuild(recorded, targets, modules, cache.settings.directory, jobs, report)
     kernels = {each.id: each for each in made if is_triton_kernel(each)}
     compiled = sum(each.created >= started for each in kernels.values())
     report.compiled += compiled
     report.cached += len(kernels) - compiled
     report.carried += sum(each.id not in kernels for each in fitting)
-    return {each.id: client.keep(each) for each in (*fitting, *made)}
+    return {each.id: cache.insert(each) for each in (*fitting, *made)}
 
 
-def _plan(used: list[Entry], targets: list[str], client: Client, report: Report) -> tuple[_Planned, dict[str, Entry]]:
+def _plan(used: list[Entry], targets: list[str], cache: Cache, report: Report) -> tuple[_Planned, dict[str, Entry]]:
     """Returns the distinct jobs, each with the entry that it came from, and the entries that are carried over."""
     planned: _Planned = {}
     carried: dict[str, Entry] = {}
     changed: Counter[str] = Counter()
-    recorded, find_cached = {entry.key: entry for entry in used}, finder_in(client)
+    recorded, find_cached = {entry.key: entry for entry in used}, finder_in(cache)
 
     def find_pack(key: Key) -> Entry | None:
         if pack := recorded.get(key) or find_cached(key):
@@ -161,7 +162,7 @@ def _plan(used: list[Entry], targets: list[str], client: Client, report: Report)
         if entry.recipe is None:
             # One with no target, such as Triton's launcher, serves them all.
             if not entry.target or any(fits(entry.target, target) for target in targets):
-                carried[entry.id] = client.keep(entry)
+                carried[entry.id] = cache.insert(entry)
             elif entry.role == TUNING:
                 report.left_out.append((name, entry.target, "it is a tuning result, which only a real GPU can make"))
             elif entry.role == KERNEL:
@@ -172,11 +173,11 @@ def _plan(used: list[Entry], targets: list[str], client: Client, report: Report)
         for target in targets:
             try:
                 if builds_for(entry, target):
-                    job = job_for(entry, target, client.folder, find_pack)
+                    job = job_for(entry, target, cache.folder, find_pack)
                     planned.setdefault(job.key, (job, entry))
             except CannotRebuild as reason:
                 if isinstance(reason, HeadersMissing) and entry.target == target:
-                    carried[entry.id] = client.keep(entry)
+                    carried[entry.id] = cache.insert(entry)
                 else:
                     report.failed.append((name, target, str(reason)))
     for job, entry in planned.values():
@@ -203,19 +204,19 @@ def _plan(used: list[Entry], targets: list[str], client: Client, report: Report)
 def _build(
     planned: _Planned,
     recorded: dict[Key, Entry],
-    client: Client,
+    cache: Cache,
     report: Report,
     jobs: int | None,
     progress: Progress,
 ) -> dict[str, Entry]:
     # Recorded builds of a FilesJob are found by their lookups, unless the installed headers here are others.
     families = {key.id[:SIBLING_PREFIX] for key, (job, _) in planned.items() if isinstance(job, FilesJob)}
-    built = {entry.id: client.keep(entry) for entry in recorded.values() if entry.id[:SIBLING_PREFIX] in families}
+    built = {entry.id: cache.insert(entry) for entry in recorded.values() if entry.id[:SIBLING_PREFIX] in families}
 
     def obtain(job: Job | FilesJob, source: Entry) -> Obtained:
         if job.key in recorded:
-            return Obtained(client.keep(recorded[job.key]), False)
-        return obtain_again(client, job, source)
+            return Obtained(cache.insert(recorded[job.key]), False)
+        return obtain_again(cache, job, source)
 
     # Threads serve, since NVRTC releases the GIL and the C compiler is a process.
     with Pool(jobs or usable_cores(), "prewarm") as pool:
@@ -237,14 +238,14 @@ def _build(
     return built
 
 
-def _share(entries: dict[str, Entry], client: Client, report: Report) -> bool:
+def _share(entries: dict[str, Entry], cache: Cache, report: Report) -> bool:
     """Makes sure that each remote has a sound copy of each entry, those that were cached included."""
     problems = []
-    for address in client.finish_uploads() if entries and not client.settings.remote_read_only else ():
-        assert client.folder is not None
+    for address in finish_uploads(cache) if entries and not cache.settings.remote_read_only else ():
+        assert cache.folder is not None
         try:
-            remote = RemoteEntries(address, client.settings, lambda items, *_: items)
-            copied = remote.push(store_in(client.folder), list(entries), lambda entry_id: encode(entries[entry_id]))
+            remote = RemoteEntries(address, cache.settings, lambda items, *_: items)
+            copied = remote.push(store_in(cache.folder), list(entries), lambda entry_id: encode(entries[entry_id]))
             problems += [cause for _, cause in copied.failed]
         except RemoteFault as fault:
             problems.append(str(fault))

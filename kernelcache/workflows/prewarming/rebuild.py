@@ -1,12 +1,14 @@
 """Builds a stored entry again from its recipe."""
 
 import dataclasses
+from collections.abc import Callable
 from itertools import islice
 
 import msgpack
 
-from kernelcache.cache.client import Client, Obtained
-from kernelcache.cache.request import Request
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.claim import Obtained
+from kernelcache.cache.query import Query
 from kernelcache.compilers import triton_recipe
 from kernelcache.compilers.job import NO_TOOLCHAIN, Job, key_for
 from kernelcache.compilers.nvrtc import layout, listed, packs, program
@@ -46,9 +48,9 @@ def builds_for(entry: Entry, target: str) -> bool:
     return is_cuda(target) or entry.recipe.kind not in (program.RECIPE_KIND, layout.RECIPE_KIND)
 
 
-def finder_in(client: Client) -> packs.FindEntry:
+def finder_in(cache: Cache) -> packs.FindEntry:
     """Returns a function that looks for a pack in all of a cache's tiers."""
-    return lambda key: client.begin(Request(key, role=MEMO)).entry
+    return lambda key: cache.find(Query(key, role=MEMO)).entry
 
 
 def job_for(entry: Entry, target: str, folder: Folder | None, find: packs.FindEntry) -> Job | FilesJob:
@@ -77,17 +79,20 @@ def job_for(entry: Entry, target: str, folder: Folder | None, find: packs.FindEn
     raise CannotRebuild("its kind of recipe is not known to this version of kernelcache")
 
 
-def obtain_again(client: Client, job: Job | FilesJob, recorded: Entry, rejected: tuple[Entry, ...] = ()) -> Obtained:
-    """Finds or builds the kernel of a job that was made from `recorded`. Raises CompileError or CannotRebuild."""
+def obtain_again(
+    cache: Cache, job: Job | FilesJob, recorded: Entry, load: Callable[[Entry], object] | None = None
+) -> Obtained:
+    """Finds or builds the kernel of a job that was made from `recorded`. Raises CompileError or CannotRebuild.
+
+    With `load`, a cached one must load.
+    """
     labels = {part: label for part, label in recorded.labels.items() if part in job.key.parts or part in _KEPT_LABELS}
-    has_no_compiler = job.key.toolchain == NO_TOOLCHAIN and not rejected
-    request = Request(
-        job.key, recorded.name, recorded.origin, labels=labels, any_toolchain=has_no_compiler, rejected=rejected
-    )
+    has_no_compiler = job.key.toolchain == NO_TOOLCHAIN and not load
+    query = Query(job.key, recorded.name, recorded.origin, load=load, labels=labels, any_toolchain=has_no_compiler)
     if isinstance(job, Job):
-        return client.obtain(request, lambda: job.build(recorded.name, labels))
+        return cache.find(query).obtain(lambda: job.build(recorded.name, labels))
     with job.laid_out() as source:
-        obtained = listed.obtain(client, source, request, job.recipe)
+        obtained = listed.obtain(cache, source, query, job.recipe)
     if not obtained.entry.key.sibling:
         raise CannotRebuild("no key can cover the headers that it reads here; KERNELCACHE_LOG=info says why")
     return obtained
@@ -114,9 +119,9 @@ def compiles_to_the_same_bytes(entry: Entry, folder: Folder | None, find: packs.
 def _binary_from_the_same_files(job: FilesJob, entry: Entry, folder: Folder | None) -> bytes:
     try:
         with job.laid_out() as source:
-            request = listed.request_for(source, Request(job.key, entry.name), folder)
-            if request.accept and request.accept(entry):
-                return listed.build(source, request, folder, job.recipe).entry.binary
+            query = listed.query_for(source, Query(job.key, entry.name), folder)
+            if query.accept and query.accept(entry):
+                return listed.build(source, query, folder, job.recipe).entry.binary
     except CompileError as error:
         if error.log:
             raise

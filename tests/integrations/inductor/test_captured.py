@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof.captured import Describer
 
 pytestmark = pytest.mark.interpreter

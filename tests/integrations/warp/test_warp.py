@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.warp import headers, keys
 from tests.nodes import FreshNode, script
 from tests.processes import require

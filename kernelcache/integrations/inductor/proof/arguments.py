@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof import ownership
 from kernelcache.integrations.inductor.proof.values import Values
 

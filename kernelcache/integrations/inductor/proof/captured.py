@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis), type(NotImplemented))
 CACHED_FUNCTION = type(functools.cache(abs))

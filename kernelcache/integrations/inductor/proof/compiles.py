@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kernelcache.integrations.common import faults_reported
 from kernelcache.integrations.inductor.proof import modules, ownership
-from kernelcache.integrations.inductor.torch_state import ORIGIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER
 
 
 class Compile:
@@ -61,7 +60,7 @@ def compile_one(original: Callable[..., Any], *arguments: Any, **options: Any) -
 @contextmanager
 def _under_way(given: dict[str, object] | None) -> Iterator[None]:
     outer, compile = _thread.compile, Compile(given)
-    with faults_reported(ORIGIN):
+    with ADAPTER.guard():
         if not outer:
             look_again()
     _thread.compile = compile
@@ -69,7 +68,7 @@ def _under_way(given: dict[str, object] | None) -> Iterator[None]:
         yield
     finally:
         try:
-            with faults_reported(ORIGIN):
+            with ADAPTER.guard():
                 for callback in compile.at_end:
                     callback()
                 if not outer:

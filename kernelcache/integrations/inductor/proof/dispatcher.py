@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof import ownership
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof import (
     arguments,
     compiles,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof import arguments, ownership, ranks
 from kernelcache.integrations.inductor.proof.captured import PLAIN
 from kernelcache.integrations.inductor.proof.values import Values

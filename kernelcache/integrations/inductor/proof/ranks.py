@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations.common import Uncacheable
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.torch_state import setting
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "device_mesh", "fsdp", "symm_mem")

@@ -6,22 +6,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from kernelcache.integrations.registry import NotRecognised
+from kernelcache.errors import NotRecognised
+
+# The attribute in which a replacement names the origin that has put it there.
+_MARK = "_wrapped_for"
 
 
 class Seam(NamedTuple):
-    """A function of a module or a class, and the wrapper that is to be called in its place.
-
-    The wrapper takes the library's function, and then that function's arguments. Those that it names must be the
-    function's first, under the same names. Positional-only ones may have any name.
-    """
+    """A function of a module or a class, and the wrapper that is to be called in its place."""
 
     owner: Any
     name: str
     wrapper: Callable[..., Any]
 
 
-def wrap_all(library: str, *seams: Seam) -> None:
+def wrap_all(origin: str, library: str, seams: list[Seam]) -> None:
     """Puts every wrapper in place. It raises NotRecognised if one does not fit. If it raises, nothing changes."""
     for seam in seams:
         if not _fits(seam):
@@ -29,7 +28,8 @@ def wrap_all(library: str, *seams: Seam) -> None:
     # An owner may refuse, as a compiled class does.
     with ExitStack() as undoing:
         for seam in seams:
-            undoing.callback(_wrap(seam))
+            if getattr(_function_of(seam), _MARK, None) != origin:
+                undoing.callback(_wrap(seam, origin))
         undoing.pop_all()
 
 
@@ -51,7 +51,7 @@ def _function_of(seam: Seam) -> Any:
     return found.__func__ if isinstance(found, staticmethod | classmethod) else found
 
 
-def _wrap(seam: Seam) -> Callable[[], None]:
+def _wrap(seam: Seam, origin: str) -> Callable[[], None]:
     """Puts a wrapper in place, and returns what takes it away again."""
     is_inherited = seam.name not in vars(seam.owner)
     found, original = inspect.getattr_static(seam.owner, seam.name), _function_of(seam)
@@ -60,6 +60,7 @@ def _wrap(seam: Seam) -> Callable[[], None]:
     def replacement(*arguments: Any, **options: Any) -> Any:
         return seam.wrapper(original, *arguments, **options)
 
+    setattr(replacement, _MARK, origin)
     is_described = isinstance(found, staticmethod | classmethod)
     setattr(seam.owner, seam.name, type(found)(replacement) if is_described else replacement)
     return lambda: delattr(seam.owner, seam.name) if is_inherited else setattr(seam.owner, seam.name, found)

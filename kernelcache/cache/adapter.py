@@ -1,0 +1,255 @@
+"""Adapter: the kit with which a library's compiles are sent through the cache."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
+from kernelcache.cache.cache import Cache
+from kernelcache.cache.claim import Artifact, Claim
+from kernelcache.cache.default import check_cache, or_default
+from kernelcache.cache.query import Query
+from kernelcache.entries.entry import BINARY, KERNEL, MEMO, TUNING, Entry
+from kernelcache.entries.key import Key
+from kernelcache.errors import ArgumentError, CacheMissError, Cause, LoadError, Uncacheable, describe
+from kernelcache.events import recording
+from kernelcache.events.event import unshared
+from kernelcache.events.outcomes import RETRACED
+from kernelcache.support.log import warn_once
+
+T = TypeVar("T")
+# What `save` returns: a binary, files by name with "binary" among them, or a whole entry.
+Saved = Artifact | Mapping[str, Artifact] | Entry
+
+_MAX_FAULT_CHARACTERS = 300
+
+
+class Adapter:
+    """Sends one library's compiles through the cache, and keeps the adapter's own faults from the job.
+
+    `origin` names the library, as it is imported. Without a `cache`, each call uses the one that the environment then
+    describes. After a fault, the origin is closed: this process neither serves nor publishes for it again.
+    """
+
+    def __init__(self, origin: str, *, cache: Cache | None = None) -> None:
+        if not (isinstance(origin, str) and origin):
+            raise ArgumentError(f"an adapter's origin is the name of its library, not {origin!r:.80}")
+        check_cache(cache)
+        self.origin = origin
+        self._cache = cache
+        self._scope: ContextVar[list[Claim] | None] = ContextVar(f"{origin} scope", default=None)
+
+    def __repr__(self) -> str:
+        return f"Adapter({self.origin!r})"
+
+    @property
+    def cache(self) -> Cache:
+        """The cache that it uses now."""
+        return or_default(self._cache)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has had a fault in this process. It should then leave its library alone."""
+        return self.origin in closed_origins.closed
+
+    @property
+    def is_verifying(self) -> bool:
+        """Whether `run --verify` is under way, so that no shortcut may go round a lookup."""
+        return verifying.is_under_way()
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether `run --record` or `prewarm` is noting each entry that is looked up."""
+        return recording.is_under_way()
+
+    @property
+    def keeps_nothing(self) -> bool:
+        """Whether no entry outlives this process. The library's own folder should then stay in use."""
+        return self.cache.folder is None and not self.is_recording
+
+    def wrap(self, *wrapped: tuple[Any, str, Callable[..., Any]], library: str = "") -> None:
+        """Replaces functions of modules or classes, each given as (owner, name, wrapper): all of them, or none.
+
+        A wrapper takes the library's function, and then that function's arguments. Those that it names must be the
+        function's first, under the same names, unless they are positional-only. It must take all the others too.
+        Otherwise this raises NotRecognised, whose message calls the library `library`. A second call changes nothing.
+        """
+        seams.wrap_all(self.origin, library or self.origin, [seams.Seam(*each) for each in wrapped])
+
+    def run(
+        self,
+        name: str,
+        *,
+        key: Callable[[], Key],
+        build: Callable[[], T],
+        save: Callable[[T], Saved],
+        load: Callable[[Entry], T],
+        lock: bool = True,
+        required: bool = True,
+        **options: Any,
+    ) -> T:
+        """Returns what `load` makes of a cached entry, or else what the library's own `build` returns.
+
+        `save` turns that into what is stored: bytes, a Path, a dict of them with a "binary", or an Entry. `key` and
+        `save` may raise Uncacheable, which is a bypass. An entry that `load` raises for is built again. Only the
+        exceptions of `build` reach the caller, and a strict miss. `lock` and `required` are those of `Claim.acquire`,
+        and the `options` are further fields of a Query.
+        """
+        claim, fault = None, None
+        # A misspelt option is raised, since no job could be cached with it.
+        query = Query(_NO_KEY, str(name), load=load, **options)
+        reason = closed_origins.REASON
+        try:
+            if not self.is_closed:
+                claim = self.find(query._replace(key=key())).acquire(lock=lock, required=required)
+        except CacheMissError:
+            raise
+        except Uncacheable as refusal:
+            reason = refusal.with_traceback(None)
+        except Exception as error:
+            fault = error
+        if claim is None:
+            built = build()
+            # Only now is it known that the fault was not the caller's, as with an argument that the library refuses.
+            if fault:
+                self.fail(fault)
+            if query.role == KERNEL:
+                self.bypass(name, reason)
+            return built
+        with claim:
+            if claim.entry is not None:
+                loaded: T = claim.loaded
+                return loaded
+            built = build()
+            with self.guard(claim):
+                _publish(claim, save(built))
+            return built
+
+    def memo(self, name: str, key: Key, compute: Callable[[], T]) -> T:
+        """Remembers a fact, such as the result of probing a compiler, as JSON. None is returned, but is not kept."""
+        return self._remember(name, key, compute, MEMO, None)
+
+    def tuning(self, name: str, key: Key, measure: Callable[[], T], accept: Callable[[T], bool] | None = None) -> T:
+        """Shares a tuning result as `memo` does. If `accept` refuses the stored one, a new one takes its place."""
+        return self._remember(name, key, measure, TUNING, accept)
+
+    def find(self, query: Query) -> Claim:
+        """Does what `Cache.find` does, for this origin. Any exception of the query's `load` rejects the entry."""
+        load = query.load and partial(_load_or_reject, query.load)
+        claim = self.cache.find(query._replace(origin=self.origin, load=load))
+        if (claims := self._scope.get()) is not None:
+            claims.append(claim)
+        return claim
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Goes round one compile of a library whose lookup and store are separate hooks.
+
+        Such a library says nothing when its compile fails. So the claims that `find` has made in the block end with it.
+        """
+        claims: list[Claim] = []
+        token = self._scope.set(claims)
+        try:
+            yield
+        finally:
+            for claim in claims:
+                claim.release()
+            self._scope.reset(token)
+
+    @contextmanager
+    def guard(self, claim: Claim | None = None) -> Iterator[None]:
+        """Goes round the adapter's own code. Any exception but a strict miss is a fault, and ends the block quietly.
+
+        Given a claim, the block may also raise Uncacheable. Either way the claim ends as a bypass.
+        """
+        try:
+            yield
+        except CacheMissError:
+            raise
+        except Exception as error:
+            if claim and isinstance(error, Uncacheable):
+                claim.bypass(error)
+            else:
+                self.fail(error)
+
+    @contextmanager
+    def strict_misses_raised(self) -> Iterator[None]:
+        """Ends its block with CacheMissError if strict mode refused a compile during it, whoever caught that error."""
+        messages: list[str] = []
+        misses.strict_watchers.append(messages)
+        try:
+            yield
+        except Exception:
+            if not messages:
+                raise
+        finally:
+            misses.strict_watchers[:] = [each for each in misses.strict_watchers if each is not messages]
+        if messages:
+            raise CacheMissError(messages[0])
+
+    def bypass(self, name: str, reason: str | Uncacheable) -> None:
+        """Counts a compile that is left to the library, with no claim."""
+        self.cache.bypass(reason, name=name, origin=self.origin)
+
+    def retrace(self, name: str, reason: str | Uncacheable) -> None:
+        """Counts a result that cannot be shared whole, but whose parts have claims of their own."""
+        self.cache.events.emit(unshared(name, self.origin, RETRACED, reason))
+
+    def fail(self, error: BaseException) -> None:
+        """Counts a fault in the adapter, warns of the first, and closes the origin."""
+        origin, events, why = self.origin, self.cache.events, describe(error)
+        self._close()
+        events.note_failed_adapter(origin, why[:_MAX_FAULT_CHARACTERS])
+        message = f"the adapter for {origin} failed, so {origin} goes on by itself: {why}. {self._way_out()}"
+        events.fault(("adapter", origin), message)
+
+    def step_aside(self, error: BaseException) -> None:
+        """Closes the origin, with one warning, because the adapter cannot be installed."""
+        self._close()
+        warn_once(self.origin, f"{self.origin} keeps its own cache: {describe(error)}. {self._way_out()}")
+
+    def _close(self) -> None:
+        closed_origins.closed.add(self.origin)
+        open_miss.bypass_all_of(self.origin, closed_origins.REASON)
+
+    def _way_out(self) -> str:
+        return f"KERNELCACHE_ADAPTERS=-{self.origin} turns its adapter off."
+
+    def _remember(
+        self, name: str, key: Key, compute: Callable[[], T], role: str, accept: Callable[[T], bool] | None
+    ) -> T:
+        def save(value: T) -> bytes:
+            if value is None:
+                raise Uncacheable("it has no result", Cause.NOT_STORABLE)
+            return json.dumps(value).encode()
+
+        def load(entry: Entry) -> T:
+            value: T = json.loads(entry.binary)
+            return value
+
+        options: dict[str, Any] = {"role": role, "sibling": None}
+        if accept:
+            options["accept"] = lambda entry: accept(load(entry))
+        return self.run(name, key=lambda: key, build=compute, save=save, load=load, lock=False, **options)
+
+
+_NO_KEY = Key({})
+
+
+def _load_or_reject(load: Callable[[Entry], T], entry: Entry) -> T:
+    try:
+        return load(entry)
+    except (CacheMissError, LoadError):
+        raise
+    except Exception as error:
+        raise LoadError(describe(error)) from error
+
+
+def _publish(claim: Claim, saved: Saved) -> None:
+    if isinstance(saved, Mapping):
+        claim.publish(saved[BINARY], files={name: each for name, each in saved.items() if name != BINARY})
+    else:
+        claim.publish(saved)

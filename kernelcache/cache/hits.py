@@ -1,0 +1,34 @@
+"""What follows once a hit has been put to use: it is counted, noted for the run, and kept in memory."""
+
+from kernelcache.cache import verifying
+from kernelcache.cache.query import Query
+from kernelcache.cache.tiers import Tiers
+from kernelcache.cache.walk import Hit
+from kernelcache.entries.entry import NEEDS, Entry
+from kernelcache.events import recording
+from kernelcache.events.event import Event
+from kernelcache.events.outcomes import HIT
+
+
+def count(tiers: Tiers, query: Query, hit: Hit) -> tuple[Entry, Event | None]:
+    """Returns the entry for the caller, and the event if one was emitted."""
+    entry, tier, record = hit
+    name, origin = query.name or entry.name, query.origin or entry.origin
+    if record is None:
+        tiers.events.emit(event := Event(name, origin, HIT, tier, role=query.role))
+        return entry, event
+    tiers.events.note_use(entry.id)
+    if tiers.local and NEEDS in entry.labels:
+        tiers.local.mark_used(entry.labels[NEEDS].split())
+    recording.note(record)
+    event = Event(name, origin, HIT, tier, entry.compile_seconds, "", query.role, entry.id, entry.target)
+    if verifying.is_under_way() and verifying.is_a_kernel(query, entry):
+        # It saves no time. It stays out of memory, and so may be found again.
+        if not tiers.verified.get(entry.id):
+            tiers.verified.insert(entry.id, True)
+            tiers.events.emit(event._replace(seconds=0.0))
+        return entry, None
+    tiers.events.emit(event)
+    # Another target's build must not be taken for this one's by a query that names it.
+    has_own_key = query.has_siblings or entry.key.target != query.key.target
+    return tiers.remember(entry.key if has_own_key else query.key, entry, len(record.data)), event
