@@ -52,6 +52,7 @@ if _typing.TYPE_CHECKING:
     from kernelcache.jitting.jitted import Jitted, jit
     from kernelcache.jitting.tracing.spec import Spec
     from kernelcache.jitting.tracing.trace import constant
+    from kernelcache.workflows.conformance import check_adapter
     from kernelcache.workflows.prewarming.load import Module, load
     from kernelcache.workflows.prewarming.prewarm import Report, prewarm
 else:
@@ -72,6 +73,7 @@ else:
             "jitting.jitted": ["Jitted", "jit"],
             "jitting.tracing.spec": ["Spec"],
             "jitting.tracing.trace": ["constant"],
+            "workflows.conformance": ["check_adapter"],
             "workflows.prewarming.load": ["Module", "load"],
             "workflows.prewarming.prewarm": ["Report", "prewarm"],
         }.items()
@@ -120,6 +122,7 @@ __all__ = [
     "TraceError",
     "Uncacheable",
     "add_bundle",
+    "check_adapter",
     "compile_cuda",
     "constant",
     "install",

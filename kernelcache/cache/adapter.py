@@ -18,6 +18,7 @@ from kernelcache.errors import ArgumentError, CacheMissError, Cause, LoadError, 
 from kernelcache.events import recording
 from kernelcache.events.event import unshared
 from kernelcache.events.outcomes import RETRACED
+from kernelcache.storage.local import memo_files
 from kernelcache.support.log import warn_once
 
 T = TypeVar("T")
@@ -135,6 +136,10 @@ class Adapter:
     def tuning(self, name: str, key: Key, measure: Callable[[], T], accept: Callable[[T], bool] | None = None) -> T:
         """Shares a tuning result as `memo` does. If `accept` refuses the stored one, a new one takes its place."""
         return self._remember(name, key, measure, TUNING, accept)
+
+    def local_memo(self, facts: object, compute: Callable[[], str]) -> str:
+        """Remembers a text on this machine alone, while `facts`, such as a file's path and times, stay the same."""
+        return memo_files.remembered(self.cache.folder, facts, compute)
 
     def find(self, query: Query) -> Claim:
         """Does what `Cache.find` does, for this origin. Any exception of the query's `load` rejects the entry."""

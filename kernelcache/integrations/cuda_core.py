@@ -13,7 +13,6 @@ from cuda.core.utils import ProgramCacheResource
 from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.default import check_cache, or_default
 from kernelcache.cache.query import Query
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
@@ -42,8 +41,9 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
 
     def __init__(self, cache: Cache | None = None) -> None:
         """With the adapter turned off, it keeps programs in memory only."""
-        check_cache(cache)
-        self._cache = or_default(cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False))
+        self._cache = Adapter(
+            ORIGIN, cache=cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False)
+        ).cache
         self._adapter = Adapter(ORIGIN, cache=self._cache)
         # cuda.core compiles between a miss and the store that follows it, on one thread.
         self._thread = threading.local()

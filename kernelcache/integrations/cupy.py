@@ -13,7 +13,6 @@ from typing import Any
 
 from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.cache import Cache
-from kernelcache.cache.default import check_cache
 from kernelcache.compilers.compile_cuda import kernel_name
 from kernelcache.compilers.gpu import import_cupy, refusable
 from kernelcache.compilers.nvrtc.job import query_for_source
@@ -64,12 +63,12 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
     Returns False, and leaves CuPy as it is, if KERNELCACHE_ADAPTERS leaves it out, or with a warning if this
     version of CuPy is not recognised.
     """
-    check_cache(cache)
+    adapter = Adapter(ORIGIN, cache=cache)
     cupy = import_cupy()
     if not registry.is_on(ORIGIN):
         return False
     try:
-        _patch(cupy, cache)
+        _patch(cupy, adapter)
     except NotRecognised as problem:
         warn_once(ORIGIN, f"{problem}, so it keeps its own cache. KERNELCACHE_ADAPTERS=-cupy turns its adapter off.")
         return False
@@ -79,16 +78,15 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
 def install(library: ModuleType) -> None:
     """Sends CuPy's kernels through the default cache, unless `install_cupy` has chosen one."""
     if not hasattr(getattr(library.cuda.compiler, _SEAM, None), "is_kernelcache"):
-        _patch(library, None)
+        _patch(library, Adapter(ORIGIN))
 
 
-def _patch(cupy: Any, cache: Cache | None) -> None:
+def _patch(cupy: Any, adapter: Adapter) -> None:
     compiler = cupy.cuda.compiler
     original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
     if not _is_recognised(cupy, original):
         raise NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
     cupy_folder.install(cupy)
-    adapter = Adapter(ORIGIN, cache=cache)
     signature = inspect.signature(original)
     defaults = {name: each.default for name, each in signature.parameters.items()}
 

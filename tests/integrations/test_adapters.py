@@ -57,13 +57,43 @@ def example(folder, tmp_path, monkeypatch):
 
 def test_the_example_is_short_public_and_caches_an_unchanged_program(example, cli):
     source = example.read_text()
-    assert source.count("\n") < 40
+    assert source.count("\n") < 30
     assert set(re.findall(r"\bkc\.(\w+)", source)) <= set(kc.__all__)
     assert "kernelcache." not in source
     cold, warm = python(JOB), python(JOB)
     assert (cold.stdout, warm.stdout) == ("compiling\n42\n", "42\n")
     assert "kernelcache: 1 hit, 0 misses" in warm.stderr
     assert [row["origin"] for row in cli("ls", "--json")] == ["tinycc"]
+
+
+def conformance_test(tmp_path, monkeypatch):
+    """Returns the test that the guide shows."""
+    (tmp_path / "job.py").write_text(JOB)
+    monkeypatch.chdir(tmp_path)
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)[1], names := {"kc": kc})
+    # The results must not say whether it was compiled.
+    library = tmp_path / "site/tinycc.py"
+    library.write_text(LIBRARY.replace('print("compiling")', "pass"))
+    return names["test_the_adapter_conforms"]
+
+
+def test_the_example_conforms(example, tmp_path, monkeypatch):
+    conformance_test(tmp_path, monkeypatch)()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "check"),
+    [
+        ('"level": str(level)', '"level": str(output)', "a fresh node: k was compiled again"),
+        ("entry.write_to(output)", "None", "ended with status 1"),
+        ("    adapter.wrap(", "    print(", "racing ranks: the job printed"),
+        ('adapter.wrap((tinycc, "build", build))', "tinycc.build = build.__get__(tinycc.build)", "an unknown version"),
+    ],
+)
+def test_the_conformance_check_names_what_an_adapter_gets_wrong(right, wrong, check, example, tmp_path, monkeypatch):
+    example.write_text(example.read_text().replace(right, wrong))
+    with pytest.raises(AssertionError, match=check):
+        conformance_test(tmp_path, monkeypatch)()
 
 
 def test_the_hook_reaches_a_worker_whose_path_is_rebuilt_from_sys_path(example):

@@ -64,7 +64,7 @@ class Compile:
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
         self._source = source
-        self._toolchain = toolchain.probe(command, ADAPTER.cache.folder)
+        self._toolchain = toolchain.probe(command)
         defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
         self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
@@ -148,7 +148,7 @@ class Compile:
 
     def _comparable(self, entry: Entry) -> dict[str, bytes] | None:
         """Gives `run --verify` the parts of the entry that was found, or of the new build, without its messages."""
-        stored = self._output and self._output.set_aside
+        stored = self._output.set_aside if self._output else None
         assert stored is not None
         folders = {
             form(path) for path in ("", *self._places.folders.values()) for form in (os.path.abspath, os.path.realpath)

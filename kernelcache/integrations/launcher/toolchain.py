@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import xxhash
 
+from kernelcache.cache.adapter import Adapter
 from kernelcache.errors import Uncacheable
 from kernelcache.integrations.launcher import options
-from kernelcache.integrations.launcher.command import Command
-from kernelcache.settings.folder import Folder
-from kernelcache.storage.local.memo_files import remembered
+from kernelcache.integrations.launcher.command import ORIGIN, Command
 
 # nvcc's dry run does not open its input.
 _PROBE = "kernelcache_probe"
@@ -63,7 +62,7 @@ class Toolchain(NamedTuple):
     has_gnu_assembler: bool
 
 
-def probe(command: Command, folder: Folder | None) -> Toolchain:
+def probe(command: Command) -> Toolchain:
     """Asks a command's compiler about itself. Raises Uncacheable if it is unknown, or refuses the options."""
     programs = [_located(command.compiler, None)]
     commands: list[list[str]] = []
@@ -114,7 +113,7 @@ def probe(command: Command, folder: Folder | None) -> Toolchain:
     by_name: dict[str, str] = {}
     for program in dict.fromkeys(map(os.path.realpath, programs)):
         name = os.path.basename(program)
-        by_name[name] = f"{by_name.get(name, '')} {_digest_of_program(program, folder)}".strip()
+        by_name[name] = f"{by_name.get(name, '')} {_digest_of_program(program)}".strip()
     return Toolchain(
         ", ".join([*versions, " ".join(version.groups())]),
         by_name,
@@ -257,7 +256,7 @@ def _located(program: str, path: str | None) -> str:
     return found
 
 
-def _digest_of_program(path: str, folder: Folder | None) -> str:
+def _digest_of_program(path: str) -> str:
     status = os.stat(path)
 
     def read() -> str:
@@ -274,4 +273,6 @@ def _digest_of_program(path: str, folder: Folder | None) -> str:
 
     if status.st_size < _REMEMBERED_BYTES or abs(time.time() - status.st_ctime) < _SETTLED_SECONDS:
         return read()
-    return remembered(folder, (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), read)
+    return Adapter(ORIGIN).local_memo(
+        (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), read
+    )

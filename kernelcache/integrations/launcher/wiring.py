@@ -17,10 +17,8 @@ if TYPE_CHECKING:
     import shlex
 
     from kernelcache.cache import adapter as kit
-    from kernelcache.events import recording
 else:
     pathlib = late("pathlib")
-    recording = late("kernelcache.events.recording")
     shlex = late("shlex")
     kit = late("kernelcache.cache.adapter")
 
@@ -105,7 +103,7 @@ def _is_built(build_file: Any, content: str) -> bool:
     path = pathlib.Path(build_file)
     has_run = path.with_name(".ninja_log").exists() and path.exists()
     # A recording must hold every kernel.
-    return has_run and path.read_text() == content and not recording.is_under_way()
+    return has_run and path.read_text() == content and not kit.Adapter("cc").is_recording
 
 
 def _run_for_cupy(original: Callable[..., str], cmd: list[str], cwd: str, backend: str, *rest: Any, **more: Any) -> str:

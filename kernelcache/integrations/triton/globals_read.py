@@ -20,10 +20,10 @@ import triton
 import triton.language as tl
 
 from kernelcache.entries.key import digest
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function, listed, names_in, readable
 from kernelcache.integrations.triton.global_values import (
     IMPURE_BUILTINS,
-    Uncacheable,
     Writer,
     home_of,
     is_plain,

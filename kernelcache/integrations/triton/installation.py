@@ -21,7 +21,6 @@ from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO
 from kernelcache.entries.key import Key
 from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, TOOLCHAIN
-from kernelcache.storage.local.memo_files import remembered
 
 # The function is defined in the first of these that has it, and bound in the others.
 _MODULES = ("triton.runtime.cache", "triton.compiler.compiler", "triton.runtime.autotuner")
@@ -90,7 +89,7 @@ def _recall(compute: Callable[[], str]) -> str:
         return result
 
     def from_this_machine() -> str:
-        return remembered(ADAPTER.cache.folder, ("triton_key", triton.__version__, root, files), compute_checked)
+        return ADAPTER.local_memo(("triton_key", triton.__version__, root, files), compute_checked)
 
     if not files.recorded_hash:
         return from_this_machine()

@@ -1,0 +1,169 @@
+"""check_adapter: the checks that every adapter must pass, for its own tests to call."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kernelcache.errors import ArgumentError
+from kernelcache.support.threads import side_by_side
+
+_RANKS = 2
+# Our own settings, and the variables by which libraries are usually told where their folders are.
+_NOT_INHERITED = re.compile(r"_?KERNELCACHE_.*|.*_CACHE_(DIR|PATH|HOME)|TRITON_HOME")
+_INSTALL_AND_RUN = """
+import kernelcache, runpy, sys
+kernelcache.install()
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def check_adapter(
+    origin: str,
+    job: str | os.PathLike[str],
+    *,
+    unknown_version: str | None,
+    files: Iterable[str | os.PathLike[str]] = (),
+    compiles_once: bool = True,
+    timeout: float = 600,
+) -> None:
+    """Runs a job on several fresh nodes, and raises AssertionError, naming the check, if its adapter misbehaves.
+
+    `job` is the path of a script that compiles something with the library and prints its results, the same each time.
+    `files` are copied beside it. `unknown_version` is Python code that imports the library and changes it into one that
+    the adapter must not recognise, or None if the adapter patches nothing. `compiles_once` is False for an adapter that
+    takes no lock. `timeout` is the seconds that one run may take.
+    """
+    paths = [Path(each) for each in (job, *files)]
+    if missing := [path for path in paths if not os.path.isfile(path)]:
+        raise ArgumentError(f"the job and its files are given as paths, and there is no file {str(missing[0])!r:.80}")
+    with tempfile.TemporaryDirectory(prefix="kernelcache-check-") as scratch:
+        trial = _Trial(origin, paths, Path(scratch), timeout)
+        trial.without_the_adapter()
+        trial.racing_ranks(compiles_once)
+        trial.fresh_node()
+        trial.verify()
+        if unknown_version is not None:
+            trial.unknown_version(unknown_version)
+        trial.damaged_entries()
+
+
+class _Node:
+    """A fresh node for one check: its own empty home, TMPDIR and store, with the job at a path of its own."""
+
+    def __init__(self, trial: "_Trial", check: str) -> None:
+        self._trial, self._check = trial, check
+        self._root = trial.scratch / check.replace(" ", "-")
+        for name in ("home", "tmp", "job"):
+            (self._root / name).mkdir(parents=True)
+        self.script, *_ = [shutil.copy(path, self._root / "job") for path in trial.paths]
+        self._environment = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+        self._environment |= {
+            "HOME": str(self._root / "home"),
+            "TMPDIR": str(self._root / "tmp"),
+            # Packages that were installed below the real home stay importable.
+            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in _given_python_path()),
+            "KERNELCACHE_CONFIG": "none",
+            "KERNELCACHE_REMOTE": str(trial.remote),
+            # A busy machine must not pass for a slow remote.
+            "KERNELCACHE_REMOTE_TIMEOUT": "60",
+        }
+
+    def expect(self, holds: object, otherwise: str) -> None:
+        """Fails the check unless something holds."""
+        if not holds:
+            raise AssertionError(f"{self._trial.origin}, {self._check}: {otherwise}")
+
+    def python(self, *words: object) -> str:
+        """Runs Python, which must succeed, and returns its output."""
+        try:
+            finished = subprocess.run(
+                [sys.executable, *map(str, words)],
+                env=self._environment,
+                cwd=self._root / "job",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=self._trial.timeout,
+            )
+        except subprocess.TimeoutExpired:
+            self.expect(False, f"it did not end within {self._trial.timeout:g} s")
+        self.expect(finished.returncode == 0, f"it ended with status {finished.returncode}:\n{finished.stderr}")
+        return finished.stdout
+
+    def job(self, *words: object) -> None:
+        """Runs Python, which must print what the job printed without the adapter."""
+        output, expected = self.python(*words, self.script), self._trial.expected
+        self.expect(output == expected, f"the job printed {output!r:.500}, and without the adapter {expected!r:.500}")
+
+    def run(self, *options: str, rank: int = 0) -> dict[str, Any]:
+        """Runs the job under `kernelcache run`, and returns the report with only this origin's events."""
+        path, origin = self._root / f"report-{rank}.json", self._trial.origin
+        self.job("-m", "kernelcache", "run", "--report", path, *options, "--", sys.executable)
+        report: dict[str, Any] = json.loads(path.read_text())
+        why = report["not_covered_because"].get(origin)
+        self.expect(not why, f"the library is not covered: {why}")
+        return report | {"events": [each for each in report["events"] if each["origin"] == origin]}
+
+
+class _Trial:
+    """The checks of one adapter. They share a remote, which the racing ranks fill."""
+
+    expected = ""
+
+    def __init__(self, origin: str, paths: list[Path], scratch: Path, timeout: float) -> None:
+        self.origin, self.paths, self.scratch, self.timeout = origin, paths, scratch, timeout
+        self.remote = scratch / "remote"
+
+    def without_the_adapter(self) -> None:
+        node = _Node(self, "without the adapter")
+        self.expected = node.python(node.script)
+        node.expect(self.expected.strip(), "the job prints nothing, so its results cannot be compared")
+
+    def racing_ranks(self, compiles_once: bool) -> None:
+        node = _Node(self, "racing ranks")
+        reports = side_by_side(lambda rank: node.run(rank=rank), range(_RANKS), threads=_RANKS)
+        built = [each["id"] for report in reports for each in _with_outcome(report, "miss")]
+        node.expect(built, "nothing of this origin was compiled through the cache; is its entry point installed?")
+        node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
+
+    def fresh_node(self) -> None:
+        node = _Node(self, "a fresh node")
+        report = node.run()
+        for each in _with_outcome(report, "miss") + _with_outcome(report, "bypass"):
+            node.expect(False, f"{each['name']} was compiled again: {each['reason']}")
+        node.expect(_with_outcome(report, "hit"), "nothing hit")
+
+    def verify(self) -> None:
+        # The run fails if a new build differs.
+        node = _Node(self, "run --verify")
+        node.expect(_with_outcome(node.run("--verify"), "hit"), "nothing would have hit")
+
+    def unknown_version(self, change: str) -> None:
+        node = _Node(self, "an unknown version")
+        node.job("-c", change + _INSTALL_AND_RUN)
+        rows = json.loads(node.python("-m", "kernelcache", "ls", "--json"))
+        node.expect(all(row["origin"] != self.origin for row in rows), "entries were served or stored for it")
+
+    def damaged_entries(self) -> None:
+        for path in self.remote.rglob("*.kce"):
+            os.truncate(path, path.stat().st_size // 2)
+        node = _Node(self, "damaged entries")
+        node.expect(_with_outcome(node.run(), "miss"), "nothing was compiled again")
+
+
+def _with_outcome(report: dict[str, Any], outcome: str) -> list[dict[str, Any]]:
+    return [each for each in report["events"] if each["outcome"] == outcome]
+
+
+def _given_python_path() -> list[str]:
+    return list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
