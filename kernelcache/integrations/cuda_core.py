@@ -41,9 +41,8 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
 
     def __init__(self, cache: Cache | None = None) -> None:
         """With the adapter turned off, it keeps programs in memory only."""
-        self._cache = Adapter(
-            ORIGIN, cache=cache if registry.is_on(ORIGIN) else Cache(disable=True, strict=False)
-        ).cache
+        given = Adapter(ORIGIN, cache=cache).cache
+        self._cache = given if registry.is_on(ORIGIN) else Cache(disable=True, strict=False)
         self._adapter = Adapter(ORIGIN, cache=self._cache)
         # cuda.core compiles between a miss and the store that follows it, on one thread.
         self._thread = threading.local()

@@ -131,7 +131,7 @@ class _Trial:
 
     def racing_ranks(self, compiles_once: bool) -> None:
         node = _Node(self, "racing ranks")
-        reports = side_by_side(lambda rank: node.run(rank=rank), range(_RANKS), threads=_RANKS)
+        reports = side_by_side(lambda rank: node.run(rank=rank), range(_RANKS), _RANKS)
         built = [each["id"] for report in reports for each in _with_outcome(report, "miss")]
         node.expect(built, "nothing of this origin was compiled through the cache; is its entry point installed?")
         node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
