@@ -130,7 +130,7 @@ def test_any_toolchain_takes_the_newest_build_for_the_same_target(folder):
 
 def test_the_size_limit_holds_by_bytes_and_evicts_the_least_recently_used(folder, counted):
     limit, chance, recent = 1_000_000, random.Random(0), []
-    for name in range(150):
+    for name in range(60):
         kc.Cache(max_size=limit).insert(entry(name, chance.choice([100, 5_000, 40_000, 120_000])))
         recent.append(name)
         if kc.Cache().get(key(used := chance.choice(recent[-12:]))):

@@ -10,32 +10,10 @@ import pytest
 
 import kernelcache as kc
 from tests.artifacts import binary, entry, key, record_files, store_of
+from tests.cache.ranks import HOLDER, WAITER, started
 from tests.processes import ROOT, finish, race, run, start, wait_until
 
 pytestmark = pytest.mark.interpreter
-
-HOLDER = """
-    def build():
-        {before}
-        print(flush=True)
-        sys.stdin.readline()
-        return binary("a")
-    kc.Cache().get_or_compile(key("a"), build)
-"""
-WAITER = """
-    from kernelcache.storage.local import compile_lock as locks
-    locks.ANNOUNCE_SECONDS = 1e6
-    {before}
-    locks.inform = lambda _: print(flush=True)
-    assert kc.Cache().get_or_compile(key("a"), lambda: binary("a")).binary == binary("a")
-    print(kc.stats().compiles)
-"""
-
-
-def started(code, before="pass"):
-    process = start(code.format(before=before))
-    process.stdout.readline()
-    return process
 
 
 def test_16_processes_compile_one_cold_kernel_once(folder, cli):

@@ -12,7 +12,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.storage.local import compile_lock
 from tests.artifacts import entry, key
-from tests.cache.test_races import HOLDER, WAITER, started
+from tests.cache.ranks import HOLDER, WAITER, started
 from tests.processes import finish, start
 
 pytestmark = pytest.mark.interpreter
