@@ -40,6 +40,12 @@ _TOKEN = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"\n[ \t\f\v]*#[ \t\f\v]*(include_next|include|import|embed|define|if|elif)\b[ \t\f\v]*(.*)")
+_DIRECTIVE_LINE = re.compile(rb"\n[ \t\f\v]*#.*")
+# The same, without the many that name a header and nothing else, or close a branch.
+_MACRO_LINE = re.compile(rb"\n[ \t\f\v]*#(?!include %s|endif|else|pragma).*" % _NAME)
+_COMMENT_MARK = re.compile(rb"\*(?:/|(?<=/\*))")
+# What matters outside directives too. Each starts with a fixed byte, for a quick search.
+_IN_ANY_LINE = [re.compile(each) for each in (rb"__(?:has_[ie]|DATE|TIME)", rb'"(?<=R")', rb"\?\?")]
 _DEFINITION = re.compile(r"(\w+)(?:\(([^)]*)\))?(.*)")
 _DEFINE_OPTION = re.compile(r"(?:-D|--define-macro)[= ]*([^=]*)=?(.*)", re.DOTALL)
 _WORD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|(\w+)""")
@@ -113,7 +119,6 @@ class Directives:
         self.text = _joined(text)
         # What it has that a list of headers cannot cover: a clock, "#import", "a trigraph" and the like.
         self.hazards = [UNCLEAR_RAW_STRING] if joining_ends_a_raw_string(text, self.text) else []
-        self.includes: list[Include] = []
         # The names in #include_next.
         self.next_names: list[str] = []
         # What follows each #include that names no file itself.
@@ -121,11 +126,8 @@ class Directives:
         self.macros: list[Macro] = []
         # What follows each #if and #elif, and any other line with __has_include in it.
         self.conditions: list[str] = []
-        code = _code(self.text, self.hazards)
-        if isinstance(text, GnuText):
-            # The command decides which reading holds, so what any of them has counts.
-            code = "\n".join([code, *(_code(each, self.hazards) for each in text.other_readings())])
-        for word, rest in _DIRECTIVE.findall(f"\n{code}"):
+        code = self._code_in(_MACRO_LINE, self.hazards)
+        for word, rest in _DIRECTIVE.findall(code):
             if word == "define":
                 if match := _DEFINITION.match(rest):
                     self.macros.append(Macro(match[1], match[2], match[3].strip()))
@@ -133,7 +135,14 @@ class Directives:
                 self.conditions.append(rest)
             else:
                 self._add_include(word, rest)
-        self.conditions += _plain_lines_with(HEADER_TESTS, code)
+        self.conditions += _plain_lines_with(HEADER_TESTS, code) if "__has_" in code else ()
+
+    def _code_in(self, wanted: re.Pattern[bytes], hazards: list[str]) -> str:
+        """Returns code that has at least the wanted lines."""
+        lines = _only(wanted, self.text)
+        # For gcc and clang the command decides which reading holds, so what any of them has counts.
+        readings = [lines, *lines.other_readings()] if isinstance(lines, GnuText) else [lines]
+        return "".join([f"\n{_code(each, hazards)}" for each in readings])
 
     def _add_include(self, word: str, rest: str) -> None:
         name = HEADER_NAME.match(rest)
@@ -143,10 +152,14 @@ class Directives:
             self.hazards.append(f"#include_next {rest.strip()}")
         if not name:
             self.computed.append(rest)
-        elif word == "include":
-            self.includes.append(include_of(name[0]))
         elif word == "include_next":
             self.next_names.append(name[0][1:-1])
+
+    @cached_property
+    def includes(self) -> list[Include]:
+        """The names that its #includes spell out."""
+        found = _DIRECTIVE.findall(self._code_in(_DIRECTIVE_LINE, []))
+        return [include_of(name[0]) for word, rest in found if word == "include" and (name := HEADER_NAME.match(rest))]
 
     def plain_lines_with(self, words: Collection[str]) -> list[str]:
         """Returns the lines that have one of some words and are no directives."""
@@ -192,9 +205,10 @@ def words_in(code: str) -> set[str]:
 
 
 @lru_cache(maxsize=8192)
-def include_of(spelled: str) -> Include:
+def include_of(spelled: str | bytes) -> Include:
     """Takes a name with its quotes or angle brackets."""
-    return Include(spelled[1:-1], spelled.startswith('"'))
+    text = os.fsdecode(spelled)
+    return Include(text[1:-1], text.startswith('"'))
 
 
 def includes_anywhere(text: bytes) -> tuple[list[Include], bool]:
@@ -203,7 +217,7 @@ def includes_anywhere(text: bytes) -> tuple[list[Include], bool]:
     It is quicker than `Directives`, and misses nothing under any options.
     """
     found = re.findall(_INCLUDE, _joined(text))
-    return [include_of(os.fsdecode(each)) for each in found if len(each) > 2], b"" in found
+    return [include_of(each) for each in found if len(each) > 2], b"" in found
 
 
 def names_in_line_directives(texts: Iterable[bytes]) -> set[str]:
@@ -265,6 +279,23 @@ def _without_digraphs(text: bytes) -> bytes:
     return text.replace(b"%:%:", b"  ##").replace(b"%:", b" #") if b"%" in text else text
 
 
+def _only(wanted: re.Pattern[bytes], joined: bytes) -> bytes:
+    """Leaves out the lines that are not wanted and cannot change how others are read, since tokenizing is slow.
+
+    Without raw strings, only a line that may start or end a block comment can do that.
+    """
+    if any(each.search(joined) for each in _IN_ANY_LINE):
+        return joined
+    text, lines, position = b"\n%s\n" % joined, list[bytes](), 0
+    while mark := _COMMENT_MARK.search(text, position):
+        start = text.rfind(b"\n", 0, mark.start())
+        lines += wanted.findall(text, position, start)
+        position = text.find(b"\n", mark.end())
+        lines.append(text[start:position])
+    # An empty line follows each, so that no backslash reaches a line that was not the next.
+    return type(joined)(b"\n".join([*lines, *wanted.findall(text, position)]))
+
+
 def _tokens(joined: bytes) -> Iterator[re.Match[bytes]]:
     position = 0
     while token := _TOKEN.search(joined, position):
@@ -314,7 +345,5 @@ def _code(joined: bytes, hazards: list[str]) -> str:
 
 
 def _plain_lines_with(words: Collection[str], code: str) -> list[str]:
-    if not any(word in code for word in words):
-        return []
     lines = (line for line in code.split("\n") if any(word in line for word in words))
     return [line for line in lines if not line.lstrip().startswith("#") and not words_in(line).isdisjoint(words)]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kernelcache.headers.lexer import CLOCKS, HEADER_TESTS, Directives, Macro, code_of, directives_of, words_in
 
 _BUILTINS = (*CLOCKS, *HEADER_TESTS)
+_WORD = re.compile(r"\w+")
 _CONDITION = re.compile(rb"(?:#|%:)[^\n]{0,80}?if\b|\*/\s*(?:el)?if\b")
 # No expression has these. A header's name does.
 _PART_OF_A_NAME = re.compile(r'"|[\w)]\.\w|(?:^|[(,])\s*<')
@@ -108,11 +109,10 @@ def pasted_builtin(builtins: tuple[str, ...], text: str) -> str:
 
 def leading_to(words: Iterable[str], macros: Iterable[Macro]) -> set[str]:
     """Returns some words, and the name of each macro that expands to one of them, directly or through others."""
-    found, candidates = set(words), list(macros)
+    found, candidates = set(words), [(each, _all_words(each.body)) for each in macros]
     new = set(found)
     while new:
-        hint = re.compile("|".join(map(re.escape, new)))
-        new = {each.name for each in candidates if hint.search(each.body) and each.words() & new} - found
+        new = {each.name for each, its in candidates if not new.isdisjoint(its) and each.words() & new} - found
         found |= new
     return found
 
@@ -122,6 +122,12 @@ def _reached_by_conditions(texts: tuple[bytes, ...]) -> list[str]:
     if not any(_CONDITION.search(text.replace(b"\\\n", b"")) for text in texts):
         return []
     return reach_of_conditions(list(map(directives_of, texts))).texts
+
+
+@lru_cache(maxsize=1 << 15)
+def _all_words(body: str) -> list[str]:
+    """Returns a body's words, those in literals included, which is quicker than `Macro.words`."""
+    return _WORD.findall(body)
 
 
 def _expanded_part(condition: str) -> str:

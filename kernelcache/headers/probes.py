@@ -36,9 +36,9 @@ def find_probes(files: Mapping[int, Directives], *, follows_names: bool = False)
 
     With `follows_names`, a macro that is defined as a header's whole name may stand for it.
     """
-    askers = _askers(files)
-    _refuse_pasted(askers - {_OF_OLD_GCC}, files)
     macros = [macro for each in files.values() for macro in each.macros]
+    askers = _askers(macros)
+    _refuse_pasted(askers - {_OF_OLD_GCC}, files)
     replaced = {macro.name for macro in macros if macro.parameters is None and macro.body != macro.name}
     use, asked, uses_next = _use_of(askers), [], False
     for asker, text, macro in _texts(_mentioning(askers, files), askers - _BUILT_IN):
@@ -79,12 +79,12 @@ def _texts(files: Mapping[int, Directives], wrappers: set[str]) -> Iterator[tupl
         yield from ((None, macro.body, macro) for macro in each.macros)
 
 
-def _askers(files: Mapping[int, Directives]) -> set[str]:
+def _askers(macros: list[Macro]) -> set[str]:
     """Returns __has_include and every macro that stands for it, such as CCCL's _CCCL_HAS_INCLUDE."""
     askers, new = set[str](), set(_BUILT_IN)
     while new:
         askers |= new
-        use, macros = _use_of(new), (macro for each in _mentioning(new, files).values() for macro in each.macros)
+        use = _use_of(new)
         new = {each.name for each in macros for match in use.finditer(each.body) if _passes_on(each, *match.groups())}
         new -= askers
     return askers

@@ -137,3 +137,14 @@ def test_a_question_that_the_compilers_answer_is_found_or_refused(way):
         else:
             with pytest.raises(Uncacheable, match=r"computed|paste"):
                 find_probes(files, follows_names=True)
+
+
+def test_lines_that_are_skipped_for_speed_change_no_directive():
+    text = (
+        b'/* starts\n#define IN_A_COMMENT\nmore\n*/ #define A 1 /* goes\non */ + 2\nchar b[] = "/*";\n'
+        b'// /*\n/*/\n#define IN_ANOTHER\n*/\n#include "v.h"\nint c;\n#if A\n#include NAME\n#endif'
+    )
+    for read in (text, lexer.gnu_text(text)):
+        file = lexer.Directives(read)
+        assert [(each.name, each.body.split()) for each in file.macros] == [("A", ["1", "+", "2"])]
+        assert (file.includes, file.conditions, file.computed) == ([("v.h", True)], ["A"], ["NAME"])

@@ -1,5 +1,6 @@
 """The command `kernelcache-cc COMPILER ARGS...`. Whatever goes wrong in the cache, the compiler still runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ KERNELCACHE_LOG=info says why a compile missed, or was not cached."""
 
 def main() -> None:
     """Runs the command that follows its own name, and ends as that would."""
+    # One compile makes many small objects and keeps them all, so collecting only costs time.
+    gc.disable()
     interrupts.quietly(lambda: _run(sys.argv[1:]))
 
 
