@@ -1,8 +1,6 @@
-"""The objects outside a function that it has got hold of, and what it has read of them.
+"""Reads an outside object's attributes as Python would, and the whole of one as code in C could.
 
-An object is outside if the function found it, and did not make it: it is the function itself, a static argument or a
-module, or was read from one that is outside. Holding an object reads nothing. Its attributes and items are read one by
-one where the code names them, and any other use reads all of it.
+Attributes and items are read one by one where the code names them. Any other use of an object reads all of it.
 """
 
 import contextlib
@@ -10,13 +8,11 @@ import contextvars
 import functools
 import gc
 import io
-import re
-import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,36 +20,24 @@ import numpy as np
 
 from kernelcache.jitting.state import caches, sources
 from kernelcache.jitting.state.authors import Author, author_of, author_of_class, is_watched, native_base
+from kernelcache.jitting.state.held import ATOMS, CONTAINERS, NO_ATTRIBUTES, PLAIN_CONTAINERS, attributes_of
+from kernelcache.jitting.state.places import UNKNOWN, Places, is_array, or_unknown
 from kernelcache.jitting.state.reads import (
     ABSENT,
     ClassSlot,
     Contents,
     Field,
-    Part,
     Read,
-    Slot,
     array_digest,
     native_state,
 )
-from kernelcache.jitting.tracing.libraries import SPECS, library_of
-from kernelcache.jitting.tracing.tracer import Traced, TracedArray
 
-# Stands for a value that cannot be told without running code.
-UNKNOWN: Any = object()
-CONTAINERS = (list, dict, set, deque)
-# Their methods are all written in C, so that it is known what each one does.
-PLAIN_CONTAINERS = frozenset({*CONTAINERS, OrderedDict, defaultdict})
 # Methods that change a container or a stream, and tell nothing about it.
 WRITERS = frozenset({"append", "appendleft", "extend", "add", "update", "write", "writelines", "flush"})
 # Those that replace what is there, rather than add to a log.
 SETTERS = ("add", "update")
 
-_ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None), range, slice, type(...), object})
-_STATELESS = (
-    *(np.number, np.bool_, np.dtype, np.ufunc, re.Pattern, types.CodeType, types.FrameType, types.GenericAlias),
-    *(type(threading.Lock()), type(threading.RLock())),
-)
-# All that these hold is in attributes, or is followed by `Outside.hold`.
+# All that these hold is in attributes, or is followed by `Held.hold`.
 _TRANSPARENT = (
     *(object, int, float, str, bytes, type, types.ModuleType, types.SimpleNamespace, threading.local),
     *(types.FunctionType, property, staticmethod, classmethod, weakref.ref, weakref.ProxyType),
@@ -62,148 +46,18 @@ _TRANSPARENT = (
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class Outside:
-    """What one trace has held and read."""
+class Outside(Places):
+    """All that one trace has held, read and written."""
 
     def __init__(self, where: Callable[[], tuple[str, bool]]) -> None:
-        """`where` returns the user's current line, and whether a package's code is running."""
-        self._where = where
-        # By id, each with its name.
-        self._held: dict[int, tuple[Any, str]] = {}
-        self._with_attributes: list[Any] = []
-        self.reads: dict[Hashable, Read] = {}
-        # The places that the function set before it read them. What it finds there is its own.
-        self._overwritten: set[Hashable] = set()
-        # For each of those places, what makes a read of it.
-        self.written_places: dict[Hashable, Callable[[], Read]] = {}
+        super().__init__(where)
         # Attributes that it set on objects that cannot be told. UNKNOWN stands for any name.
         self.written_names: set[Any] = set()
         # Containers and arrays in which it set items that cannot be told.
         self.written_objects: list[Any] = []
-        # Whether code in C may have read any attribute of any object.
-        self.has_unnamed_reads = False
-        # Containers as they were before the function first wrote to them.
-        self._originals: dict[int, Contents] = {}
-        # The same for arrays, as hashes.
-        self._original_arrays: dict[int, Read] = {}
-        self._wholly_read: set[int] = set()
-        self._cells: defaultdict[str, list[types.CellType]] = defaultdict(list)
-        self._functions: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
         # Each functools cache, by the code behind it, which runs once in the plain function too.
         self.caches: defaultdict[types.CodeType, list[Any]] = defaultdict(list)
-        # The kc.constants of earlier traces that the function has kept.
-        self.kept_constants: list[TracedArray] = []
-        # Whether the arguments of a kc.constant are being computed.
-        self.is_freezing = False
-
-    def __contains__(self, value: Any) -> bool:
-        return id(value) in self._held
-
-    def name_of(self, value: Any) -> str:
-        """Returns the name by which an object was first reached."""
-        return self._held[id(value)][1]
-
-    def hold(self, value: Any, name: str) -> None:
-        """Notes that a value is outside the function, and so is all that calling it would hand on."""
-        kind = type(value)
-        if kind in _ATOMS or id(value) in self._held or issubclass(kind, _STATELESS):
-            return
-        if issubclass(kind, Traced):
-            if kind is TracedArray and value.node.op == "constant":
-                self.kept_constants.append(value)
-            return
-        if value is sys.stdout or value is sys.stderr:
-            return
-        self._held[id(value)] = value, name
-        if kind not in PLAIN_CONTAINERS and kind is not tuple:
-            self._with_attributes.append(value)
-            for part, part_name in self._parts(value, name):
-                self.hold(part, part_name)
-
-    def _parts(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
-        """Yields what Python code can get from an object without naming an attribute of it."""
-        kind: Any = type(value)
-        if kind is types.FunctionType:
-            if is_watched(author_of(value.__globals__)):
-                self._functions[value.__code__].append(value)
-            yield from self._parts_of_function(value)
-        elif kind is types.MethodType:
-            yield from [(value.__self__, "self"), (value.__func__, name)]
-        elif kind is property:
-            yield from [(value.fget, name), (value.fset, name)]
-        elif kind in (staticmethod, classmethod):
-            yield value.__func__, name
-        elif issubclass(kind, partial):
-            yield from [(value.func, name), *[(each, f"{name}.args[{at}]") for at, each in enumerate(value.args)]]
-            yield from [(each, keyword) for keyword, each in value.keywords.items()]
-        elif issubclass(kind, weakref.ref):
-            yield weakref.ref.__call__(value), name
-        elif kind in weakref.ProxyTypes:
-            yield value.__repr__.__self__, name
-        elif issubclass(kind, type):
-            if is_watched(author_of_class(value)):
-                yield from [(base, base.__name__) for base in value.__bases__]
-                # Python calls these for operators, and for attributes that have none of their own.
-                yield from [(each, key) for key, each in vars(value).items() if key[:2] == "__" and callable(each)]
-        elif not issubclass(kind, types.ModuleType):
-            yield from [(kind, kind.__name__), (_attributes_of(value).get("__wrapped__"), name)]
-
-    def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[Any, str]]:
-        code = function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            self._cells[name].append(cell)
-        yield from zip(reversed(function.__defaults__ or ()), reversed(code.co_varnames[: code.co_argcount]))
-        yield from [(each, name) for name, each in (function.__kwdefaults__ or {}).items()]
-        yield vars(function).get("__wrapped__"), function.__name__
-
-    def note(self, place: Hashable, make: Callable[[], Read]) -> Read | None:
-        """Returns the read of a place, which is made at its first use. Returns None if the function set it first."""
-        if place in self._overwritten:
-            return None
-        if place not in self.reads:
-            read = self.reads[place] = make()
-            read.line, read.is_a_packages = self._where()
-        return self.reads[place]
-
-    def overwrite(self, owner: Any, key: Hashable) -> None:
-        """Notes that the function has set a dict's item or an object's field."""
-        if (place := (id(owner), key)) not in self.reads:
-            self._overwritten.add(place)
-            if make := _maker_of_read(owner, key):
-                self.written_places[place] = make
-
-    def _value_at(self, place: Hashable, make: Callable[[], Read], now: Any) -> Any:
-        """Reads a place that has the value `now`, and returns that."""
-        if read := self.note(place, make):
-            self.hold(read.found, read.name)
-        return now
-
-    def read_call(self, code: types.CodeType) -> None:
-        """Reads the code and the default values of a function that starts to run."""
-        for function in self._functions.pop(code, ()):
-            for field in ("__code__", "__defaults__", "__kwdefaults__"):
-                if getattr(function, field):
-                    self.note((id(function), field), partial(Field, f"{function.__name__}.{field}", function, field))
-
-    def read_slot(self, mapping: Any, key: Any, name: str) -> Any:
-        """Reads one item of a dict, such as a global. Returns it, or ABSENT."""
-
-        def make() -> Read:
-            read = Slot(name, mapping, key)
-            if original := self._originals.get(id(mapping)):
-                read.found = original.as_found().get(key, ABSENT)
-            return read
-
-        return self._value_at((id(mapping), key), make, dict.get(mapping, key, ABSENT))
-
-    def cells_of(self, name: str, value: Any) -> list[types.CellType]:
-        """Returns the cells of outside functions that a free variable with this name and value may be."""
-        return [cell for cell in self._cells.get(name, ()) if _contents_of(cell) is value]
-
-    def read_cell(self, name: str, value: Any) -> None:
-        """Reads a free variable."""
-        for cell in self.cells_of(name, value):
-            self._value_at((id(cell), "cell_contents"), partial(Field, name, cell, "cell_contents"), value)
+        self._wholly_read: set[int] = set()
 
     def read_attribute(self, owner: Any, key: str, *, if_absent: bool = True) -> Any:
         """Reads an attribute as Python looks it up. Returns it, or UNKNOWN if it is absent or code computes it.
@@ -214,7 +68,7 @@ class Outside:
         classes = (*owner.__mro__, *type(owner).__mro__) if is_class else type(owner).__mro__
         count = next((at for at, each in enumerate(classes, 1) if key in vars(each)), len(classes))
         inherited = vars(classes[count - 1]).get(key, ABSENT)
-        own = _attributes_of(owner) if owner in self and not is_class else {}
+        own = attributes_of(owner) if owner in self and not is_class else {}
         if not (if_absent or key in own or inherited is not ABSENT):
             return UNKNOWN
         if owner in self and not is_class:
@@ -224,8 +78,8 @@ class Outside:
                 return own
             if type(inherited) is types.MemberDescriptorType and native_base(type(owner)) is object:
                 now = Field(name, owner, key).found
-                return _or_unknown(self._value_at((id(owner), key), partial(Field, name, owner, key), now))
-            if key in own or (own is not _NO_ATTRIBUTES and type(inherited) is not functools.cached_property):
+                return or_unknown(self._value_at((id(owner), key), partial(Field, name, owner, key), now))
+            if key in own or (own is not NO_ATTRIBUTES and type(inherited) is not functools.cached_property):
                 self.note((id(owner), "__dict__"), partial(Field, self.name_of(owner), owner, "__dict__"))
                 if (value := self.read_slot(own, key, name)) is not ABSENT and not hasattr(type(inherited), "__set__"):
                     return value
@@ -238,12 +92,12 @@ class Outside:
         is_computed = hasattr(type(inherited), "__get__") or not (is_class or owner in self)
         if is_computed and inherited in self:
             self.read_whole(inherited)
-        return UNKNOWN if is_computed else _or_unknown(inherited)
+        return UNKNOWN if is_computed else or_unknown(inherited)
 
     def set_attribute(self, owner: Any, key: str) -> None:
         """Notes that the function has set an attribute."""
         if owner in self:
-            own = {} if issubclass(type(owner), type) else _attributes_of(owner)
+            own = {} if issubclass(type(owner), type) else attributes_of(owner)
             self.overwrite(own if key in own else owner, key)
         elif owner is UNKNOWN:
             self.written_names.add(key)
@@ -266,12 +120,8 @@ class Outside:
 
     def read_unnamed_attributes(self) -> None:
         """Notes that code in C reads attributes. Reading those of the held objects shows state that is carried."""
-        self.has_unnamed_reads = True
+        self.taken.setdefault(sources.UNNAMED, "")
         self.read_all_attributes()
-
-    def read_decimal_context(self) -> None:
-        """Reads the precision and the other settings of decimal arithmetic."""
-        self.note(sources.decimal_settings, partial(Read, "decimal.getcontext()", sources.decimal_settings))
 
     def writes(self) -> list[Read]:
         """Returns each place that the function set, with what it left there. Call it once, after the trace.
@@ -295,35 +145,6 @@ class Outside:
                 self.read_attribute_of_any(key, if_absent=True)
         return writes
 
-    def write_to(self, container: Any) -> None:
-        """Notes that the function is about to change a container or an array without reading it."""
-        name = self.name_of(container)
-        if is_array(container):
-            if id(container) not in self._original_arrays:
-                self._original_arrays[id(container)] = Read(name, partial(array_digest, container))
-        elif id(container) not in self._originals:
-            self._originals[id(container)] = Contents(name, container)
-
-    def read_item(self, container: Any, key: Any) -> Any:
-        """Reads one item of a plain dict, a list or a NumPy vector. Returns it, or UNKNOWN."""
-        name = f"{self.name_of(container)}[{key!r}]"
-        if issubclass(type(container), dict):
-            return _or_unknown(self.read_slot(container, key, name))
-        if id(container) in self._original_arrays:
-            self.read_whole(container)
-
-        def item(sequence: Any) -> Any:
-            return sequence[key] if -len(sequence) <= key < len(sequence) else ABSENT
-
-        return _or_unknown(self._value_at((id(container), key), self._part(name, container, item), item(container)))
-
-    def read_length(self, container: Any) -> None:
-        """Reads only how many items a container has."""
-        self.note((id(container), len), self._part(self.name_of(container), container, len))
-
-    def _part(self, name: str, container: Any, part: Callable[[Any], Any]) -> Callable[[], Read]:
-        return partial(Part, name, container, part, partial(self._originals.get, id(container)))
-
     def read_whole(self, value: Any) -> None:
         """Reads all that code written in C could: the items and the hidden state of an object, and of those."""
         pending = [value]
@@ -346,10 +167,7 @@ class Outside:
         if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
             return _named(name, list(enumerate(native_base(kind).__iter__(value))))  # type: ignore[attr-defined]
         if is_array(value):
-            original = self._original_arrays.get(id(value))
-            read = self.note(id(value), lambda: original or Read(name, partial(array_digest, value)))
-            if read and self.is_freezing:
-                read.is_guarded = False
+            self.read_array(value)
             return _named(name, list(enumerate(value.flat))) if kind is np.ndarray and value.dtype.hasobject else []
         if sources.generator_state(value):
             self.read_generators([value])
@@ -419,56 +237,10 @@ class Outside:
         self.read_whole(result)
         self.is_freezing = was_freezing
 
-    def freeze(self, array: Any) -> None:
-        """Notes that kc.constant has been called with this array, whose later changes are not to be followed."""
-        self.is_freezing = False
-        if is_array(array) and id(array) in self.reads:
-            self.reads[id(array)].is_guarded = False
-
-    def read_generators(self, generators: list[Any]) -> None:
-        """Reads the state of random generators."""
-        for each in generators:
-            name = self.name_of(each) if each in self else "the default generator"
-            if (look := sources.generator_state(each)) and (read := self.note(id(each), partial(Read, name, look))):
-                read.is_random, read.is_guarded = True, False
-
-    def seed(self, generators: list[Any]) -> None:
-        """Notes that the function seeds these generators. Unless it has drawn already, their state does not matter."""
-        for each in generators:
-            if id(each) not in self.reads or not self.reads[id(each)].has_changed():
-                self.reads.pop(id(each), None)
-                self._overwritten.add(id(each))
-
-
-_NO_ATTRIBUTES: dict[str, Any] = {}
-
-
-def is_array(value: Any) -> bool:
-    """Whether a value is an array that has values, of any library."""
-    return issubclass(type(value), np.ndarray) or library_of(value) not in (None, SPECS)
-
 
 def is_only_written(value: Any) -> bool:
     """Whether the methods among WRITERS are known to tell nothing about this object."""
     return type(value) in PLAIN_CONTAINERS or issubclass(type(value), io.IOBase)
-
-
-def _attributes_of(value: Any) -> dict[str, Any]:
-    """Returns an object's `__dict__` without running any code of its class."""
-    with contextlib.suppress(AttributeError, TypeError):
-        if type(attributes := native_base(type(value)).__getattribute__(value, "__dict__")) is dict:  # type: ignore[call-arg]
-            return attributes
-    return _NO_ATTRIBUTES
-
-
-def _maker_of_read(owner: Any, key: Any) -> Callable[[], Read] | None:
-    """Returns what reads an item or a field that has been set, or None if a setter has taken the value instead."""
-    if issubclass(type(owner), dict):
-        return partial(Slot, str(key), owner, key) if dict.__contains__(owner, key) else None
-    if issubclass(type(owner), type):
-        return partial(ClassSlot, owner, key)
-    is_field = any(type(vars(each).get(key)) is types.MemberDescriptorType for each in type(owner).__mro__)
-    return partial(Field, key, owner, key) if is_field or type(owner) is types.CellType else None
 
 
 def _has_watched_attributes(value: Any) -> bool:
@@ -494,21 +266,10 @@ def _state_of(value: Any) -> tuple[Any, ...]:
     return native_state(value)
 
 
-def _contents_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
-
-
-def _or_unknown(value: Any) -> Any:
-    return UNKNOWN if value is ABSENT else value
-
-
 def _named(name: str, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, str]]:
     """Names those of a container's items that can have state."""
     return [
         (each, f"{name}[{key!r}]" if type(key) in (int, str) else f"{name}[...]")
         for key, each in pairs
-        if type(each) not in _ATOMS
+        if type(each) not in ATOMS
     ]

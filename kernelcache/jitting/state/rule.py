@@ -16,6 +16,7 @@ from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
     from kernelcache.jitting.state import sources, watching
+    from kernelcache.jitting.state.outside import Outside
 else:
     sources, watching = late("kernelcache.jitting.state.sources"), late("kernelcache.jitting.state.watching")
 
@@ -49,30 +50,30 @@ def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any
     if not aliases and (reads := reads_if_plain(roots.values())) is not None:
         return WatchedTrace(trace(aliases), Reads(reads, ""))
     watch = watching.Watch(roots)
+    outside = watch.outside
     try:
         traced = watch.run(lambda: trace(aliases))
     except TraceError as error:
         # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
-        if (refusal := _refusal(watch)) and CHANGED_ARGUMENT not in str(error):
+        if (refusal := _refusal(outside)) and CHANGED_ARGUMENT not in str(error):
             raise refusal.with_traceback(error.__traceback__) from None
         raise
-    if refusal := _refusal(watch):
+    if refusal := _refusal(outside):
         raise refusal
     writes = watch.writes()
-    taken = [*watch.taken, sources.UNNAMED if watch.outside.has_unnamed_reads else ""]
-    guarded = [read for read in watch.outside.reads.values() if read.is_guarded]
-    found = Reads([*guarded, *watch.outside.reads_of_caches()], taken[0], writes)
-    return WatchedTrace(traced, found, aliases if aliases or watch.sees_identity else None)
+    guarded = [read for read in outside.reads.values() if read.is_guarded]
+    found = Reads([*guarded, *outside.reads_of_caches()], next(iter(outside.taken), ""), writes)
+    return WatchedTrace(traced, found, aliases if aliases or outside.sees_identity else None)
 
 
-def _refusal(watch: "watching.Watch") -> TraceError | None:
+def _refusal(outside: "Outside") -> TraceError | None:
     """Returns the error for a function that has changed what it read, and puts back what it can."""
-    changed = [read for read in watch.outside.reads.values() if read.has_changed() and not _is_set_up(read)]
+    changed = [read for read in outside.reads.values() if read.has_changed() and not _is_set_up(read)]
     for read in changed:
         read.restore()
     draws = [(f"`{read.name}`" if " " not in read.name else read.name, read.line) for read in changed if read.is_random]
-    if sources.ENTROPY in watch.taken:
-        draws.append(("the system", watch.taken[sources.ENTROPY]))
+    if sources.ENTROPY in outside.taken:
+        draws.append(("the system", outside.taken[sources.ENTROPY]))
     if draws:
         return blame.located(
             f"the function draws random numbers from {draws[0][0]}, which would be the same at every call; "
@@ -87,7 +88,7 @@ def _refusal(watch: "watching.Watch") -> TraceError | None:
             "new value. For a value that is computed once, use functools.cache or cached_property",
             changed[0].line or blame.current_line(),
         )
-    return watch.refusal
+    return outside.refusal
 
 
 def _is_set_up(read: Read) -> bool:

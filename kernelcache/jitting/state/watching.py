@@ -12,14 +12,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
-from kernelcache.errors import TraceError
 from kernelcache.jitting.state import sources
 from kernelcache.jitting.state.authors import Author, author_of, author_of_class, is_watched
 from kernelcache.jitting.state.bytecode import listing_of
 from kernelcache.jitting.state.frames import Frame
 from kernelcache.jitting.state.outside import Outside
 from kernelcache.jitting.state.reads import Read
-from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.trace import constant, keep_constant
 
 T = TypeVar("T")
@@ -42,15 +40,10 @@ class Watch:
         """`roots` names the function and its static arguments."""
         self._roots = roots
         self.outside = Outside(self._where)
-        # Each of the kinds of value in `sources` that was read, with the user's line.
-        self.taken: dict[str, str] = {}
-        self.sees_identity = False
-        self.refusal: TraceError | None = None
         self._authors: dict[int, Author] = {}
         # The frames that are being followed, with the innermost last.
         self._running: list[tuple[FrameType, Frame, Author]] = []
         self._is_muted = False
-        self._has_unused_entropy = False
         # A debugger's or a coverage tool's trace function.
         self._theirs: Any = None
         self._ours: Tracer = self._on_call
@@ -74,7 +67,7 @@ class Watch:
             if (current := sys.gettrace()) is self._ours or current is None:
                 sys.settrace(self._theirs)
             if current is not self._ours:
-                self.taken.setdefault(_UNWATCHED, "")
+                self.outside.taken.setdefault(_UNWATCHED, "")
             self._running.clear()
 
     def writes(self) -> list[Read]:
@@ -82,21 +75,6 @@ class Watch:
         with self._guarded():
             return self.outside.writes()
         return []
-
-    def take(self, source: str) -> None:
-        """Notes that the function reads a clock, a file or the system's random numbers."""
-        if source == sources.ENTROPY and self._has_unused_entropy:
-            self._has_unused_entropy = False
-        elif source == sources.ENTROPY or not self.outside.is_freezing:
-            self.taken.setdefault(source, self._where()[0])
-
-    def refuse(self, cause: str) -> None:
-        """Keeps the first error, which the function must not get a chance to catch."""
-        self.refusal = self.refusal or blame.located(cause, self._where()[0])
-
-    def expect_unused_entropy(self) -> None:
-        """Excuses one read of the system's random numbers, which NumPy's `RandomState` makes before it takes a seed."""
-        self._has_unused_entropy = True
 
     def _where(self) -> tuple[str, bool]:
         users = [frame for frame, _, author in self._running if is_watched(author)]
@@ -115,7 +93,7 @@ class Watch:
         handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise error
-        self.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
+        self.outside.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         theirs: Tracer | None = None
@@ -152,10 +130,10 @@ class Watch:
         if author is Author.QUIET or code is _CACHED_PROPERTY or code in self.outside.caches or _is_aside(frame):
             return self._muting(frame, theirs)
         if code.co_qualname == "Random.seed" and frame.f_locals.get("a", 0) is None:
-            self.take(sources.ENTROPY)
+            self.outside.take(sources.ENTROPY)
         if author is Author.LIBRARY and sources.waits_for_another_thread(frame):
-            self.take(sources.NATIVE)
-        self._running.append((frame, Frame(frame, author, self.outside, self), author))
+            self.outside.take(sources.NATIVE)
+        self._running.append((frame, Frame(frame, author, self.outside), author))
         self.outside.read_call(code)
         self._adopt_constants()
         frame.f_trace = following = self._following(self._running[-1][1], theirs)
@@ -224,7 +202,7 @@ class Watch:
         elif result is not None and is_watched(author):
             is_the_tools = author_of_class(type(result)) is Author.QUIET
             if not is_the_tools and not listing_of(caller.f_code).discards_result(caller.f_lasti):
-                self.take(sources.TOOL)
+                self.outside.take(sources.TOOL)
 
     def _adopt_constants(self) -> None:
         while self.outside.kept_constants:

@@ -42,11 +42,6 @@ def located(cause: str, line: str, kind: type[TraceError] = TraceError) -> Trace
     return kind(f"{cause}\n  at {line}\n    {linecache.getline(file, int(number)).strip()}".rstrip())
 
 
-def location_in(error: Exception) -> str:
-    """Returns the lines that `located` has added to an error's message, or "" if there are none."""
-    return "".join(str(error).partition("\n  at ")[1:]) if isinstance(error, TraceError) else ""
-
-
 def as_trace_error(error: Exception) -> TraceError | None:
     """Converts an error that tracing caused into a TraceError at the user's line.
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from kernelcache.jitting.tracing.dispatch import call_ufunc
 from kernelcache.jitting.tracing.dtypes import BOOL
-from kernelcache.jitting.tracing.tracer import TracedArray, TracedNumber, call_ufunc, on_host
+from kernelcache.jitting.tracing.tracer import TracedArray, TracedNumber, on_host
 
 _BINARY = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,

@@ -1,20 +1,21 @@
-"""What a traced function holds in place of its arrays and numbers, and how NumPy and CuPy hand calls to it."""
+"""What a traced function holds in place of its arrays and numbers.
+
+`operators` gives these classes Python's operators, and `dispatch` the methods by which NumPy and CuPy hand them calls.
+"""
 
 import dis
 import math
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing import advice, blame, elementwise, reductions, views
+from kernelcache.jitting.tracing import advice, blame, views
 from kernelcache.jitting.tracing.dtypes import DType, is_ml_scalar, supported
 from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph
-from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, as_node, compute, literal
-from kernelcache.jitting.tracing.ops import COMPARISONS, OPS
+from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, compute, literal
 
 # NumPy's functions by name, and the function behind each array method. `functions` fills them in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -25,11 +26,6 @@ _INTO_PLAIN_ARRAY = (
     "a traced value is not known until the kernel runs, so it cannot go into a plain array, nor index one; make that "
     "array with like=, as in np.zeros(shape, like=x) or np.array([a, b], like=x), or freeze it with kc.constant(...)"
 )
-
-_REDUCE = {
-    np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
-    np.logical_or: "any", np.logical_and: "all",
-}  # fmt: skip
 
 
 class _UnknownAttribute(TraceError, AttributeError):
@@ -50,43 +46,11 @@ def _attribute_error(name: str, real_type: type, what: str) -> TraceError:
 
 
 class Traced:
-    """The base of traced arrays and numbers. It intercepts NumPy and CuPy calls, and refuses to give a value."""
+    """The base of traced arrays and numbers. It refuses to give a value."""
 
     __slots__ = ("graph",)
     graph: Graph
     _advice = ""
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        if method == "reduce" and ufunc in _REDUCE:
-            return call_function(_REDUCE[ufunc], *inputs, **{"axis": 0, **options})
-        if f"ufunc.{method}" in FUNCTIONS:
-            return call_function(f"ufunc.{method}", ufunc, *inputs, **options)
-        if method != "__call__":
-            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced; {advice.instead_of(method)}")
-        first = inputs[0]
-        if ufunc.__name__ in COMPARISONS and type(first) is np.ndarray and not first.shape:
-            # A NumPy scalar on the left of a comparison arrives as an array.
-            inputs = (first[()], *inputs[1:])
-        return call_ufunc(self.graph, ufunc, *inputs, **options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        name, module = function.__name__, function.__module__
-        owner, listed = (np.linalg, f"linalg.{name}") if module == "numpy.linalg" else (np, name)
-        if listed not in FUNCTIONS or getattr(owner, name, None) is not function:
-            raise TraceError(f"{module}.{name} cannot be traced; {advice.instead_of(name)}")
-        return call_function(listed, *args, **kwargs)
-
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        """Returns NumPy's namespace, in which the functions that make new arrays make traced ones."""
-        return call_function(".__array_namespace__")
-
-    def __cupy_override_elementwise_kernel__(self, kernel: Any, /, *inputs: Any, **options: Any) -> Any:
-        if kernel.name == "cupy_where":
-            return call_function("where", *inputs, **options)
-        ufunc = _ufunc_like(kernel)
-        if len(inputs) > ufunc.nin:
-            inputs, options["out"] = inputs[: ufunc.nin], inputs[ufunc.nin :]
-        return call_ufunc(self.graph, ufunc, *inputs, **options)
 
     def __bool__(self) -> bool:
         raise TraceError(
@@ -367,42 +331,3 @@ def call_function(name: str, /, *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         graph.in_function = was_in_function
-
-
-def call_ufunc(
-    graph: Graph, ufunc: np.ufunc, /, *inputs: Any, out: Any = None, dtype: Any = None, **options: Any
-) -> Any:
-    """Traces a ufunc call. A plain call on numbers alone goes to the host program."""
-    name = ufunc.__name__
-    casting = options.pop("casting", "same_kind")
-    if options:
-        option = next(iter(options))
-        raise TraceError(f"{name} cannot be traced with {option}=; {advice.instead_of(option, 'leave it out')}")
-    operands = [operand(graph, value) for value in inputs]
-    if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
-        return on_host(graph, ufunc, *inputs)
-    graph.note_place(2)
-    if ufunc is np.matmul and dtype is None:
-        node = reductions.matmul(graph, *[as_node(graph, each) for each in operands])
-    elif ufunc is np.divmod and out is None and dtype is None:
-        return tuple(call_ufunc(graph, each, *inputs) for each in (np.floor_divide, np.remainder))
-    elif _ufunc_named(name) is ufunc:
-        node = elementwise.apply(graph, ufunc, *operands, dtype=None if dtype is None else supported(dtype))
-    else:
-        raise TraceError(f"the ufunc {name} cannot be traced; {advice.instead_of(name)}")
-    return computed(graph, node, out, casting)
-
-
-def _ufunc_named(name: str) -> Any:
-    if name not in OPS:
-        return None
-    return getattr(np, name, None) or getattr(sys.modules.get("scipy.special"), name, None)
-
-
-@cache
-def _ufunc_like(kernel: Any) -> np.ufunc:
-    """Returns the NumPy ufunc for a CuPy kernel. It matches by identity, as a user's kernel can have any name."""
-    for name in OPS:
-        if getattr(sys.modules["cupy"], name, None) is kernel and isinstance(ufunc := getattr(np, name), np.ufunc):
-            return ufunc
-    raise TraceError(f"the CuPy kernel {kernel.name} cannot be traced; {advice.REWRITE}")

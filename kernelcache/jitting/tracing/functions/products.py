@@ -10,12 +10,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from kernelcache.errors import TraceError
+from kernelcache.jitting.tracing.dispatch import call_ufunc
 from kernelcache.jitting.tracing.dtypes import FLOAT32, DType, is_narrow, supported
 from kernelcache.jitting.tracing.functions.basic import as_array
 from kernelcache.jitting.tracing.functions.creation import from_nested
 from kernelcache.jitting.tracing.functions.subscripts import diagonal
 from kernelcache.jitting.tracing.operands import as_node
-from kernelcache.jitting.tracing.tracer import TracedArray, call_ufunc, computed
+from kernelcache.jitting.tracing.tracer import TracedArray, computed
 from kernelcache.jitting.tracing.views import private_reshape
 
 # The name of each axis: a letter, or for one that `...` stands for, its distance from the last of those.
