@@ -8,6 +8,9 @@ import pytest
 
 import kernelcache as kc
 from tests.backend import Backend, random
+from tests.processes import run
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 CPU = Backend(np.copy, np.asarray)
 X, Y, ROW, CUBE = random(4, 6), random(4, 6, seed=1), random(6), random(3, 4, 5)
@@ -196,6 +199,7 @@ def converts(x, rate):
     return np.array(x) * np.float32(rate), np.asarray(x, np.float64), np.array([x[0, 0], rate]), scalars, kinds
 
 
+@pytest.mark.interpreter
 def test_conversions_of_traced_values_are_traced():
     CPU.check(converts, X, 0.3, exact=True)
     jitted = kc.jit(converts)
@@ -218,3 +222,23 @@ def test_other_threads_keep_numpys_own_conversions():
 
     kc.jit(with_a_thread)(X)
     assert set(seen) == {(np.asarray, np.float32)}
+
+
+@pytest.mark.interpreter
+def test_only_a_call_of_a_conversion_is_traced():
+    def function(x):
+        return np.asarray(x) * (2 if x.dtype.type is np.float32 else abs(-3)), np.float32.__name__.upper()
+
+    result, name = kc.jit(function)(X)
+    assert (result.tolist(), name) == ((X * 2).tolist(), "FLOAT32")
+
+
+@pytest.mark.interpreter
+def test_a_conversion_is_refused_where_python_keeps_no_columns():
+    code = """
+    try:
+        kc.jit(lambda x: np.asarray(x) * (2 if x.dtype.type is np.float32 else abs(-3)))(np.ones(1, "f"))
+    except kc.TraceError as error:
+        print(json.dumps(str(error)))
+    """
+    assert "like=x" in run(code, env={"PYTHONNODEBUGRANGES": 1, "PYTHONDONTWRITEBYTECODE": 1})[0]

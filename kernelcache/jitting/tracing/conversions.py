@@ -90,10 +90,19 @@ def _standing_in(scope: dict[str, Any], name: str) -> Iterator[None]:
 
 @lru_cache(256)
 def _is_called_at_once(code: CodeType, offset: int) -> bool:
-    """Whether the attribute that an instruction loads is the function of a call, which starts at the same column."""
-    instructions = [each for each in dis.get_instructions(code) if each.offset >= offset]
-    starts = [each.positions and (each.positions.lineno, each.positions.col_offset) for each in instructions]
-    return any(each.opname.startswith("CALL") and start == starts[0] for each, start in zip(instructions, starts))
+    """Whether the attribute that an instruction loads is the function of a call, which starts at the same column.
+
+    Under `-X no_debug_ranges` there are no columns. The answer is then no, and NumPy's own conversion is refused.
+    """
+    load, *later = (each for each in dis.get_instructions(code) if each.offset >= offset)
+    # In `np.float32.mro()` the call starts there too.
+    if None in _start_of(load) or later[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return False
+    return any(each.opname.startswith("CALL") and _start_of(each) == _start_of(load) for each in later)
+
+
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    return (instruction.positions.lineno, instruction.positions.col_offset) if instruction.positions else (None, None)
 
 
 def _convert(name: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
