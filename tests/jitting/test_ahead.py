@@ -11,9 +11,10 @@ import kernelcache as kc
 from kernelcache.compilers.job import Job
 from kernelcache.support import threads
 from tests.backend import random
+from tests.jitting.cuda_tools import keep_busy
 from tests.processes import run
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 X = random(3, 4)
 
@@ -160,12 +161,6 @@ def test_host_inputs_and_futures_on_a_gpu(cupy_on_gpu):
         assert (result.get() == x[:, ::2] * 2).all()
 
 
-def keep_busy(cupy):
-    """Queues about a second of work on the current stream."""
-    source = 'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 1500000000;); }'
-    cupy.RawKernel(source, "spin")((1,), (1,), ())
-
-
 @pytest.mark.gpu
 def test_a_pinned_buffer_is_read_at_the_call_on_a_gpu(cupy_on_gpu):
     import cupyx
@@ -195,7 +190,7 @@ def test_submit_makes_no_context_on_another_gpu(cupy_on_gpu):
 def test_submit_follows_a_per_thread_default_stream_on_a_gpu(cupy_on_gpu):
     code = """
     import cupy
-    from tests.jitting.test_ahead import keep_busy
+    from tests.jitting.cuda_tools import keep_busy
     jitted, x = kc.jit(np.negative), cupy.zeros(1000)
     x.fill(0), jitted.submit(x).result()
     keep_busy(cupy)

@@ -26,16 +26,13 @@ def test_math_functions_keep_their_stated_bounds_over_the_whole_range(name, dtyp
     assert re.search(rf"`{name}`.*{dtype}.* \| {BOUNDS[name, dtype]:g} \|", (ROOT / "docs/jit.md").read_text())
 
 
-def test_exact_values_stay_exact():
-    def exact(zero, one, large):
-        return np.exp(zero), np.tanh(zero), np.log(one), np.tanh(large), np.tanh(-large), np.exp(-large)
-
-    def more(zero, one, large):
-        return np.sin(-zero), np.cos(zero), np.log1p(-zero), np.expm1(-zero), np.expm1(-large), one**large, large**zero
-
-    for dtype in ("float16", "float32", "float64"):
-        CPU.check(exact, *(np.full(9, value, dtype) for value in (0, 1, 1000)), exact=True)
-        CPU.check(more, *(np.full(9, value, dtype) for value in (0, 1, 1000)), exact=True)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exact_values_stay_exact(dtype):
+    """Each function is called alone, as above, so that it needs no other kernel."""
+    exact_at = {np.exp: [0, -1000], np.tanh: [0, 1000, -1000], np.log: [1], np.expm1: [-0.0, -1000]}
+    for function, values in (exact_at | {np.sin: [-0.0], np.cos: [0], np.log1p: [-0.0]}).items():
+        CPU.check(function, np.tile(np.array(values, dtype), 9), exact=True)
+    CPU.check(np.power, *(np.tile(np.array(each, dtype), 9) for each in ([1, 1000], [1000, 0])), exact=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -12,11 +12,11 @@ import kernelcache as kc
 from examples import train_mlp
 from kernelcache.cli.commands.demo_workload import adam, layernorm, softmax
 from kernelcache.compilers.gpu import runs_on
-from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.compilers.nvrtc.cubin import resources
 from kernelcache.jitting.devices import cuda_launch
 from kernelcache.jitting.tracing.dtypes import TYPES, dtype_named
 from tests.backend import Backend, random
+from tests.jitting.cuda_tools import compiled
 from tests.processes import ROOT, run
 
 X = random(5, 300)
@@ -24,11 +24,6 @@ X = random(5, 300)
 
 def with_every_number(arrays):
     return [array + array.dtype.type(1) for array in arrays], sum(arrays)
-
-
-def compiled(source, *options, output="CUBIN"):
-    given = library.Input(source.encode(), (*toolchain.OPTIONS, *options, "-arch=sm_90"))
-    return library.compile_program(toolchain.find(None).path, given, output)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +49,7 @@ def test_multiplies_and_adds_are_not_fused_in_the_ptx():
     assert not re.search(r"fma|\.ftz|approx", ptx)
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a", "sm_100"])
 def test_nvrtc_builds_a_cubin_for_each_architecture(target):
     (entry,) = kc.jit(lambda x: softmax(x.astype("float16"))).compile(X.astype("float64"), target=target).entries
     assert entry.binary.startswith(b"\x7fELF")

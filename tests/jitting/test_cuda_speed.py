@@ -16,7 +16,7 @@ from kernelcache.jitting.planning.plan import make_plan
 from kernelcache.jitting.tracing.trace import trace
 from kernelcache.jitting.tracing.trees import Static
 from tests.backend import Backend, random
-from tests.jitting.test_cuda import compiled
+from tests.jitting.cuda_tools import compiled
 
 ROWS, ROW = kc.Spec((16384, 4096), "float32"), kc.Spec(4096, "float32")
 FOUR = {bias_gelu: (ROWS, ROW), softmax: (ROWS,), layernorm: (ROWS, ROW, ROW), adam: (*[ROWS] * 4, 0.1, 1)}

@@ -16,6 +16,8 @@ from kernelcache.jitting.devices.cpu import CPU
 from tests.backend import random
 from tests.processes import require
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, BIAS = random(8, 16), random(16)
 SPECS = kc.Spec((8, 16), "float32"), kc.Spec(16, np.float32)
 

@@ -10,6 +10,8 @@ from kernelcache.jitting.planning.plan import make_plan
 from kernelcache.jitting.tracing.trace import trace
 from tests.backend import random
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, Y, ROW = random(6, 70), random(6, 70, seed=1), random(70)
 
 

@@ -10,6 +10,8 @@ from examples import train_gpt
 from kernelcache.jitting.tracing.trees import map_leaves
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 SMALL = train_gpt.parse_options(["--steps=4", "--batch=3", "--length=8", "--width=16", "--vocabulary=20"])
 
 

@@ -14,7 +14,7 @@ from kernelcache.jitting.devices.cpu import Cpu
 from tests.backend import assert_same, leaves, random
 from tests.processes import NOT_ROOT, run
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -8,6 +8,8 @@ from kernelcache.jitting.devices import cuda_indices
 from tests.backend import random
 from tests.processes import run
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 TABLE = random(11, 3)
 IDS = np.array([3, -11, 10])
 

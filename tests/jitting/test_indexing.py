@@ -22,6 +22,7 @@ def test_a_gather_fuses_with_what_follows_it(backend):
     backend.check(lambda p, y: p[np.arange(len(y), like=p), y].min(), TABLE, IDS.ravel() % 8, exact=True, launches=1)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_subscripts_follow_numpys_rules():
     def read(x, i, j, n):
         together = x[i], x[:, i], x[..., j], x[i, i], x[:, i[:, None], j], x[1:, 0, j], x[None, i, ::-2]

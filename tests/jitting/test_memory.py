@@ -7,6 +7,7 @@ import kernelcache as kc
 from tests.backend import random
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_views_of_arguments_and_results(backend):
     def views(x):
         y = x * 2
@@ -36,6 +37,7 @@ def test_strides_need_no_kernel_of_their_own(folder, counted):
     assert counted("compiles") == 1
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_zero_dimensional_arrays_and_scalars(backend):
     def update(step, x):
         before = x[0]
@@ -126,6 +128,7 @@ def test_one_executable_notices_when_its_arguments_begin_to_overlap():
 
 
 @pytest.mark.parametrize("views", [lambda x: (x,), lambda x: (x.T,), lambda x: (x[:, ::2],), lambda x: (x[:, :3],)])
+@pytest.mark.usefixtures("unoptimized")
 def test_a_reshape_shares_memory_exactly_when_numpys_does(backend, views):
     def update(x):
         flat, raveled = x.reshape(-1), x.ravel()
@@ -178,11 +181,13 @@ def test_misaligned_arrays_are_refused(array):
         lambda x: x.ravel(),
     ],
 )
+@pytest.mark.usefixtures("unoptimized")
 def test_a_returned_reshape_shares_memory_exactly_when_numpys_does(reshape):
     x = random(2, 3, 4)
     assert np.shares_memory(kc.jit(reshape)(x), x) == np.shares_memory(reshape(x), x)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_what_numpy_makes_an_array_of_can_be_changed_in_place(backend):
     def update(x):
         boxed, copied, in_c_order = x.max()[...], np.copy(x.min()), x.T.copy()

@@ -70,6 +70,7 @@ def test_every_ufunc_agrees_with_numpy_on_edge_values(backend, dtype):
             np.testing.assert_allclose(got.astype("d"), wanted.astype("d"), TOLERANCES[dtype], 2 * tiny, err_msg=name)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_every_pair_of_dtypes_promotes_as_in_numpy(backend):
     def pairs(arrays):
         return [(a + b, a < b) for a, b in itertools.combinations(arrays, 2)]
@@ -78,6 +79,7 @@ def test_every_pair_of_dtypes_promotes_as_in_numpy(backend):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "bfloat16", "float32"])
+@pytest.mark.usefixtures("unoptimized")
 def test_python_numbers_are_weak_and_numpy_scalars_are_not(backend, dtype):
     def mixed(x, whole, fraction, strong):
         return [x + 1, 2.5 * x, x / 3, x * whole, x - fraction, x + True, x * strong, np.float64(2) * x, x**2, x**3]
@@ -128,6 +130,7 @@ def test_bfloat16_is_rounded_once_and_to_even(backend):
         np.testing.assert_array_equal(got.astype("f"), expected)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_bfloat16_has_numpys_result_dtypes_and_wider_sums(backend):
     def mixed(x):
         return x @ x.T, np.dot(x, x.T), np.clip(x, 0, 1), x.clip(0), x * ml_dtypes.bfloat16(3), x.var(0), x.max(1)
@@ -150,6 +153,7 @@ def test_a_multiply_and_an_add_round_separately(backend):
 
 
 @pytest.mark.parametrize("number", [-1, 3, 256, 2**70, -(2**70)])
+@pytest.mark.usefixtures("unoptimized")
 def test_a_python_int_compares_exactly_even_outside_the_dtype(backend, number):
     def compare(x, n):
         tests = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt)
@@ -162,6 +166,7 @@ def test_int64_and_uint64_compare_exactly(backend):
     backend.check(lambda a, b: (a < b, b <= a, a == b), edges("int64")[:, None], edges("uint64"), exact=True)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_where_and_clip_take_integers_outside_the_dtype(backend):
     def limits(x, high):
         return np.where(x > 0, x, 100), np.clip(x, -1000, high), x.clip(min=2), np.clip(x, 5, 1), np.clip(x, 0.5, None)

@@ -30,7 +30,7 @@ import kernelcache as kc
 from kernelcache.jitting import jitted as jitted_module
 from tests import backend
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 X = backend.random(3, 4)
 SCALE, lazy_math = 2, None

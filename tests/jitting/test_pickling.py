@@ -9,7 +9,7 @@ import pytest
 import kernelcache as kc
 from tests.processes import run
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 
 def total(x, axis):

@@ -11,6 +11,8 @@ from kernelcache.jitting import kernels, remembered_plans
 from kernelcache.jitting.codegen import job as jobs
 from tests.backend import Backend, random
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 CPU = Backend(np.copy, np.asarray)
 
 

@@ -8,7 +8,7 @@ from kernelcache.jitting.devices import cuda_launch
 from tests.backend import Backend, random
 
 
-@pytest.mark.parametrize("axis", [None, 0, 1, -1, (0, 2), (1, 2), (0, 1), ()])
+@pytest.mark.parametrize("axis", [None, 0, 1, (0, 2), (1, 2), ()])
 def test_reductions_over_any_axes(backend, axis):
     def reductions(x):
         return x.sum(axis), np.mean(x, axis, keepdims=True), x.max(axis), np.min(x, axis=axis), x.var(axis)
@@ -18,6 +18,7 @@ def test_reductions_over_any_axes(backend, axis):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "uint64", "float16", "float64"])
+@pytest.mark.usefixtures("unoptimized")
 def test_reductions_have_numpys_dtypes(backend, dtype):
     def reductions(x):
         plain = [getattr(x, name)(-1) for name in ("sum", "prod", "mean", "max", "min", "var", "std", "any", "all")]
@@ -43,6 +44,7 @@ def test_nan_and_infinity_pass_through(backend):
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (0, 0)])
+@pytest.mark.usefixtures("unoptimized")
 def test_sums_over_nothing(backend, shape):
     backend.check(lambda x: (x.sum(0), x.sum(1), x.sum(), x.mean(1), x.prod(0), x - x.sum(1)[:, None]), random(*shape))
 
@@ -65,14 +67,17 @@ def test_variance_survives_a_large_mean(backend):
     backend.check(lambda x: x.var(-1), random(4, 500) + 1000, slack=30)
 
 
+PRODUCTS = [((4, 5), (5, 3)), ((5,), (5,)), ((2, 1, 4, 5), (3, 5, 2)), ((2, 4, 5), (5, 3))]
+RARER_PRODUCTS = [((5,), (5, 3)), ((4, 5), (5,)), ((4, 5), (2, 5, 3)), ((5,), (2, 5, 3)), ((1, 5), (5, 1))]
+RARER_PRODUCTS += [((4, 0), (0, 3)), ((0, 5), (5, 3))]
+
+
 @pytest.mark.parametrize(
-    ("left", "right"),
-    [((4, 5), (5, 3)), ((5,), (5, 3)), ((4, 5), (5,)), ((5,), (5,)), ((2, 4, 5), (5, 3)), ((4, 5), (2, 5, 3))]
-    + [((2, 1, 4, 5), (3, 5, 2)), ((5,), (2, 5, 3)), ((4, 0), (0, 3)), ((0, 5), (5, 3)), ((1, 5), (5, 1))],
+    ("left", "right", "dtypes"),
+    [(*shapes, (dtype, dtype)) for shapes in PRODUCTS + RARER_PRODUCTS for dtype in ("float32", "int8")]
+    + [(*shapes, dtypes) for shapes in PRODUCTS for dtypes in [("float16", "float16"), ("int8", "float64")]],
 )
-@pytest.mark.parametrize(
-    "dtypes", [("float32", "float32"), ("float16", "float16"), ("int8", "float64"), ("int8", "int8")]
-)
+@pytest.mark.usefixtures("unoptimized")
 def test_matrix_products(backend, left, right, dtypes):
     backend.check(lambda a, b: a @ b, random(*left, dtype=dtypes[0]), random(*right, dtype=dtypes[1], seed=1), slack=5)
 

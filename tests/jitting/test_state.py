@@ -24,7 +24,7 @@ import pytest
 import kernelcache as kc
 from tests import backend
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 X = backend.random(3, 4)
 CARRIED = "state is carried from call to call"

@@ -6,7 +6,7 @@ import torch
 
 import kernelcache as kc
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 X = np.ones(2)
 

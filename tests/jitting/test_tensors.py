@@ -21,7 +21,7 @@ from tests.backend import Backend, random
 from tests.jitting import simulated_torch_gpu
 from tests.processes import ROOT, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
 X = random(4, 6)
 
@@ -430,3 +430,17 @@ def test_the_examples_in_the_docs_run():
     code = "".join(re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL))
     assert "autograd.Function" in code
     exec(compile(code, page, "exec"), {"__name__": __name__})
+
+
+def test_a_bad_index_raises_before_anything_is_written(device):
+    @kc.jit
+    def step(table, ids):
+        table[ids] += 1
+        return table[ids]
+
+    table = tensor(np.array([10, 20, 30]), device)
+    for bad in (3, 100, -100):
+        with pytest.raises(IndexError, match=f"index {bad} is out of bounds for axis 0 with size 3"):
+            step(table, tensor(np.array([0, bad]), device))
+        result = step(table, tensor(np.array([0, -1]), device))
+    assert (result.tolist(), table.tolist()) == ([13, 33], [13, 20, 33])

@@ -18,7 +18,7 @@ from kernelcache.jitting.tracing.tracer import FUNCTIONS
 from tests.backend import random
 from tests.processes import ROOT
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("unoptimized")]
 
 X = random(3, 4)
 Pair = collections.namedtuple("Pair", "first second")
@@ -324,3 +324,14 @@ def test_the_docs_list_every_function_and_ufunc():
     words = set(re.findall(r"\w+", (ROOT / "docs/jit.md").read_text()))
     functions = {name.rpartition(".")[2] for name in FUNCTIONS} - {"__getitem__", "__setitem__", "scalar"}
     assert {*functions, *(name for name in OPS if hasattr(np, name))} - words == set()
+
+
+@pytest.mark.parametrize("store", ["plain[0] = x[0, 0]", "plain[:1] = [x[0, 0]]"])
+def test_a_store_into_a_plain_array_is_told_from_a_call_of_float(store):
+    """NumPy asks for a float in both cases, and only the running instruction shows which it is."""
+    scope = {"np": np}
+    exec(f"def function(x):\n    plain = np.zeros(2)\n    {store}", scope)
+    with pytest.raises(kc.TraceError, match="cannot go into a plain array"):
+        kc.jit(scope["function"])(X)
+    with pytest.raises(kc.TraceError, match="cannot become a Python number"):
+        kc.jit(lambda x: float(x[0, 0]))(X)

@@ -11,6 +11,8 @@ import kernelcache as kc
 from kernelcache.jitting import kernels, remembered_plans
 from tests.artifacts import entries_in, write_bundle
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 JOB = """
 import numpy as np
 import kernelcache as kc

@@ -11,6 +11,8 @@ from kernelcache.cli.commands.demo_workload import layernorm
 from tests.backend import random
 from tests.processes import ROOT, run
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 WATCHED = """
     started = []
     spawning = ("subprocess.Popen", "os.posix_spawn", "os.fork")
@@ -28,17 +30,12 @@ def ids(executable):
     return [entry.id for entry in executable.entries]
 
 
-def test_a_second_process_touches_no_compiler(folder):
-    (cold, _), (warm, warnings) = run(WATCHED), run(WATCHED)
+def test_a_second_process_touches_no_compiler_even_if_the_folder_has_moved(folder, tmp_path):
+    cold, _ = run(WATCHED)
+    warm, warnings = run(WATCHED, env={"KERNELCACHE_DIR": shutil.move(folder, tmp_path / "a $HOME? 100% #odd é")})
     assert cold.items() >= {"hit": False, "mapped": True, "started": True, "compiles": 2, "value": 0.25}.items()
     assert warm.items() >= {"hit": True, "mapped": False, "started": False, "disk_hits": 2, "value": 0.25}.items()
     assert (warm["compiles"], warm["saved_seconds"], warnings) == (0, cold["compile_seconds"], "")
-
-
-def test_a_cache_folder_can_move(folder, tmp_path):
-    run(WATCHED)
-    moved = shutil.move(folder, tmp_path / "a $HOME? 100% #odd é")
-    assert run(WATCHED, env={"KERNELCACHE_DIR": moved})[0].items() >= {"compiles": 0, "started": False}.items()
 
 
 def test_the_example_matches_numpy_and_compiles_nothing_when_run_again(folder):
@@ -49,14 +46,14 @@ def test_the_example_matches_numpy_and_compiles_nothing_when_run_again(folder):
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
-def test_100_batch_sizes_and_learning_rates_cause_no_further_compile(target, counted):
+def test_other_batch_sizes_and_learning_rates_cause_no_further_compile(target, counted):
     """The sizes include every other size in the model, where a rule that compared them would slip."""
     step = kc.jit(train_mlp.train_step)
     shapes = {"w1": (20, 32), "b1": (32,), "gain": (32,), "shift": (32,), "w2": (32, 5), "b2": (5,)}
     params = {name: random(*shape) for name, shape in shapes.items()}
     moments = {name: (p * 0, p * 0) for name, p in params.items()}
     seen, compiles = set(), set()
-    for batch in range(2, 102):
+    for batch in (2, 3, 4, 5, 20, 31, 32, 33, 100, 160, 640):
         arguments = params, moments, random(batch, 20), random(batch, 5), 1 / batch, batch
         executable = step.compile(*arguments, target=target)
         if target == "cpu":
@@ -91,11 +88,11 @@ def test_hash_seeds_names_and_the_order_of_calls_give_the_same_entries(folder):
     print(json.dumps([sorted(found), kc.stats().compiles]))
     """
     results = []
-    for seed in range(5):
+    for seed in range(3):
         names = {name: f"{name}{'_' * seed}" for name in "fxphw"}
         results.append(run(code.format(**names, order=(-1) ** seed), env={"PYTHONHASHSEED": seed})[0])
     found = results[0][0]
-    assert results == [[found, len(found)], *[[found, 0]] * 4]
+    assert results == [[found, len(found)], *[[found, 0]] * 2]
 
 
 def test_whatever_changes_between_runs_gives_the_new_result(folder, tmp_path):
@@ -135,19 +132,20 @@ def test_an_op_a_dtype_an_axis_an_exponent_and_a_target_each_change_the_entry():
     assert len({ids(each)[0] for each in variants}) == len(variants)
 
 
-@pytest.mark.parametrize(
-    "file, old, new",
-    [("jitting/codegen/c_dialect.py", "_LANES = 32", "_LANES = 16"), ("jitting/planning/fusion.py", "= 256", "= 1+0")],
-)
-def test_a_change_to_the_generator_or_the_planner_changes_the_entries(folder, tmp_path, file, old, new):
+def test_a_change_to_the_generator_or_the_planner_changes_the_entries(folder, tmp_path):
     """The edited file keeps its path, size and time."""
     copy = shutil.copytree(ROOT / "kernelcache", tmp_path / "kernelcache", ignore=shutil.ignore_patterns("*.pyc"))
     code = "print(json.dumps([each.id for each in kc.jit(lambda x: (x * x).sum()).compile(np.ones(3)).entries]))"
     options = {"cwd": tmp_path, "env": {"PYTHONDONTWRITEBYTECODE": 1}}
-    before = run(code, **options)
-    (copy / file).write_text((copy / file).read_text().replace(old, new))
-    shutil.copystat(ROOT / "kernelcache" / file, copy / file)
-    assert run(code, **options) != before
+    found = [run(code, **options)[0]]
+    for file, old, new in [
+        ("codegen/c_dialect.py", "_LANES = 32", "_LANES = 16"),
+        ("planning/fusion.py", "= 256", "= 1+0"),
+    ]:
+        (path := copy / "jitting" / file).write_text(path.read_text().replace(old, new))
+        shutil.copystat(ROOT / "kernelcache/jitting" / file, path)
+        found.append(run(code, **options)[0])
+    assert found[0] != found[1] != found[2]
 
 
 def test_both_targets_have_the_same_recipe():

@@ -4,7 +4,9 @@ Arrays are real cupy.ndarrays over host memory, and kernelcache's own device cod
 CuPy calls that need the driver are replaced. Any other one, such as a kernel of CuPy's own, fails.
 """
 
+import contextlib
 import ctypes
+import os
 import re
 import subprocess
 import threading
@@ -45,7 +47,11 @@ def build_library(folder, source, *options):
     path = folder / f"{xxhash.xxh3_64_hexdigest(source.encode())}.so"
     if not path.exists():
         flags = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", f"-I{HERE}", *options]
-        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path, *LIBRARIES], input=source.encode(), check=True)
+        # Another process may be building the same library.
+        draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", draft, *LIBRARIES], input=source.encode(), check=True)
+        with contextlib.suppress(FileExistsError):
+            path.hardlink_to(draft)
     return path
 
 
