@@ -21,7 +21,7 @@ from kernelcache.entries import record
 from kernelcache.entries.envelope import open_envelope
 from kernelcache.entries.run_entries import list_key
 from kernelcache.errors import Uncacheable
-from kernelcache.events import report_file
+from kernelcache.events import report_file, report_reader
 from kernelcache.integrations.launcher import arguments
 from kernelcache.support.blob import Blob
 from kernelcache.workflows.sharing import shared_runs
@@ -266,9 +266,9 @@ def test_what_would_be_refused_is_not_written(folder, caplog, monkeypatch):
 
     monkeypatch.setattr(report_file, "MAX_BYTES", 1 << 20)
     long = report("job", *(event("k", seconds=number, reason="[{," * 1000) for number in range(1000)))
-    read = report_file.read_report(report_file.report_bytes(long))
+    read = report_reader.read_report(report_file.report_bytes(long))
     assert (len(read.events) + read.events_left_out, read.totals) == (1000, long.totals)
-    assert read.events[0] == long.events[-1]
+    assert read.events[-1] == long.events[-1]
 
 
 def test_a_bundle_that_another_tool_has_compressed_opens(tmp_path):

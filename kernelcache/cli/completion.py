@@ -9,7 +9,7 @@ from click.shell_completion import CompletionItem
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import short_ids, shown
 from kernelcache.errors import KernelCacheError
-from kernelcache.events import run_log
+from kernelcache.events.run_log import RunLog
 from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.bundle_set import BundleSet
@@ -35,7 +35,7 @@ def ids_and_names(context: click.Context, _: click.Parameter, start: str) -> lis
 def run_ids(context: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
     """Completes a run's id."""
     with suppress(KernelCacheError, OSError):
-        runs = [each for each in run_log.summaries(_folder(context)) if _PLAIN_WORD.fullmatch(each.id)]
+        runs = [each for each in RunLog(_folder(context)).summaries() if _PLAIN_WORD.fullmatch(each.id)]
         return [CompletionItem(each.id[:8], help=printable(each.job)) for each in runs if each.id.startswith(start)]
     return []
 

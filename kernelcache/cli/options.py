@@ -2,14 +2,13 @@
 
 import functools
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import click
 
 from kernelcache.cli.formatting import output
-from kernelcache.compilers.targets import target_patterns
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import ArgumentError
 from kernelcache.events.counters import RUN_VARIABLE
@@ -21,6 +20,7 @@ from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.local.store import Store
 from kernelcache.support import units
 from kernelcache.support.units import encodable
+from kernelcache.workflows.queries import filter_of
 from kernelcache.workflows.run import job_names
 from kernelcache.workflows.sharing.transfer import DEFAULT_JOBS, RemoteEntries
 
@@ -177,26 +177,11 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
             # An unset shell variable must not turn into "every entry".
             if "" in fields[f"{name}s"]:
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")
-        fields["targets"] = tuple(
-            target for text in fields["targets"] for each in _listed(text) for target in _targets(each)
-        )
-        fields["origins"] = tuple(each.strip() for text in fields["origins"] for each in _listed(text))
-        command(wanted=Filter(**fields), **options)
+
+        def rows() -> Iterable[IndexRow]:
+            remote = options.get("remote")
+            return (open_remote(remote) if remote else open_entries(options.get("bundles", ()))).rows()
+
+        command(wanted=filter_of(fields, rows), **options)
 
     return with_filter
-
-
-def _listed(text: str) -> list[str]:
-    return [each for each in re.split(r"[,;]", units.tidy(text)) if each.strip()] or [text]
-
-
-def _targets(text: str) -> list[str]:
-    try:
-        return target_patterns(text)
-    except ArgumentError as error:
-        # Entries put in through kc.Cache can have any target.
-        given = click.get_current_context().params
-        source = open_remote(given["remote"]) if given.get("remote") else open_entries(given.get("bundles", ()))
-        if text.strip() and Filter(targets=(text.strip(),)).select(source.rows()):
-            return [text.strip()]
-        raise click.BadParameter(str(error), param_hint="--target") from None

@@ -105,19 +105,23 @@ def short_ids(entry_ids: list[str]) -> dict[str, str]:
 
 
 def is_like_an_id(text: str) -> bool:
-    """Whether a text has a form that `resolve_id` takes."""
+    """Whether a text has a form that `with_id` and `resolve_id` take."""
     return bool(re.fullmatch(_TYPED_ID, tidy(text).lower()))
 
 
+def with_id(text: str, entry_ids: Iterable[str]) -> list[str]:
+    """Returns the ids that `text` is the start or the short form of."""
+    start, _, after_dash = tidy(text).lower().partition("-")
+    starting = sorted({each for each in entry_ids if each.startswith(start)})
+    found = [each for each in starting if each.startswith(after_dash, HALF_ID)]
+    return found or [each for each in starting if each.startswith(after_dash, SIBLING_PREFIX)]
+
+
 def resolve_id(text: str, *places: Listing) -> str:
-    """Returns the one id that `text` is the start or the short form of."""
-    match = re.fullmatch(_TYPED_ID, tidy(text).lower())
-    if not match:
+    """Returns the one id in these places that `text` is the start or the short form of."""
+    if not (match := re.fullmatch(_TYPED_ID, tidy(text).lower())):
         raise ArgumentError(f"{text!r} is not an id; `kernelcache ls` lists them")
-    starting = {each for place in places for each in place.ids(match[1])}
-    after_dash = match[2] or ""
-    found = [each for each in sorted(starting) if each.startswith(after_dash, HALF_ID)]
-    found = found or [each for each in sorted(starting) if each.startswith(after_dash, SIBLING_PREFIX)]
+    found = with_id(text, (each for place in places for each in place.ids(match[1])))
     if not found:
         raise NoSuchEntry(f"no entry has the id {match[0]}; `kernelcache ls` lists them")
     if len(found) > 1:

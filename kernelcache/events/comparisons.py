@@ -9,7 +9,6 @@ VERIFY_VARIABLE = "_KERNELCACHE_VERIFY"
 NOT_COMPARED, SAME, DIFFERENT = VERDICTS = ("not compared", "same", "different")
 # The reason that stands for an entry from its lookup until there is a better one.
 NOT_BUILT = "its new build failed, was given up, or was never finished"
-_MAX_LISTED = 20_000
 _MAX_DIFFS = 100
 
 
@@ -48,11 +47,11 @@ class Verification(NamedTuple):
 
 
 def verification_of(comparisons: Iterable[Comparison]) -> Verification:
-    """Counts verdicts, and lists as many as a report may hold, the differences first."""
+    """Counts verdicts, and lists them, the differences first."""
     ordered = sorted(comparisons, key=lambda each: (each.verdict != DIFFERENT, each.verdict == SAME))
     verdicts = [each.verdict for each in ordered]
     listed = tuple(
         each._replace(detail="") if each.verdict == DIFFERENT and at >= _MAX_DIFFS else each
-        for at, each in enumerate(ordered[:_MAX_LISTED])
+        for at, each in enumerate(ordered)
     )
     return Verification(verdicts.count(SAME), verdicts.count(DIFFERENT), verdicts.count(NOT_COMPARED), listed)

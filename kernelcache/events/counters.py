@@ -26,7 +26,7 @@ COUNTERS = {
     "retraced": "Graphs that could not be proven whole, and were served from their parts.",
 }
 
-# Set by `kernelcache run`: more folders to count in, each for one run.
+# Set by `kernelcache run`: the folders of the runs that are under way, separated as in PATH.
 RUN_VARIABLE = "_KERNELCACHE_RUNS"
 
 
@@ -53,9 +53,7 @@ class Counters:
     """This process's counts for one folder."""
 
     def __init__(self, folder: Folder | None) -> None:
-        self._files = [_slot_file(folder)] if folder else []
-        runs = filter(None, os.environ.get(RUN_VARIABLE, "").split(os.pathsep))
-        self._runs = {path: _slot_file(Folder(path, private=True)) for path in runs}
+        self._file = folder and _slot_file(folder)
         self.reset()
 
     def reset(self) -> None:
@@ -65,27 +63,22 @@ class Counters:
         self._counts = dict.fromkeys(COUNTERS, 0.0)
 
     def add(self, **amounts: float) -> None:
-        """Adds to the named counters, here and in the counter files."""
+        """Adds to the named counters, here and in the folder's counter file."""
         with forks.no_fork(), _mutex:
             amounts["memory_hits"] = self.memory_hits - self._counts["memory_hits"]
             if any(amounts.values()):
                 for name, amount in amounts.items():
                     self._counts[name] += amount
-                in_order = [amounts.get(name, 0) for name in COUNTERS]
-                for file in self._files:
-                    _keep_open(file)
-                    file.add(in_order)
-                # A process that outlives its run must not make that run's folder again.
-                for path, file in self._runs.items():
-                    if os.path.isdir(path):
-                        file.add(in_order)
+                if self._file:
+                    _keep_open(self._file)
+                    self._file.add([amounts.get(name, 0) for name in COUNTERS])
 
     def close(self) -> None:
         """Writes what is still unwritten, and closes the folder's counter file until the next count."""
         with forks.no_fork(), _mutex:
             self.add()
-            for file in self._files:
-                file.release()
+            if self._file:
+                self._file.release()
 
     def counts(self) -> list[float]:
         """Returns this process's counts, in the order of COUNTERS."""

@@ -89,7 +89,7 @@ class Events:
         elif hit.role == KERNEL:
             self.counters.add(**{f"{hit.tier}_hits": -1}, saved_seconds=-hit.seconds)
             if is_in_a_run():
-                journal.take_back(**hit._asdict(), compile=0)
+                journal.note(journal.EVENT, times=-1, **hit._asdict(), compile=0)
 
     def note_start(self, event: Event, compile_number: int) -> None:
         """Tells the run that a compile begins. Its event will have the same number."""
@@ -126,8 +126,14 @@ class Events:
 
     def fault(self, topic: Hashable, message: str) -> None:
         """Counts a fault that was worked around, and warns of the first on each topic."""
-        self.counters.add(errors=1)
+        self.count_fault()
         warn_once((self._folder, topic), message)
+
+    def count_fault(self) -> None:
+        """Counts a fault, and warns of nothing."""
+        self.counters.add(errors=1)
+        if is_in_a_run():
+            journal.note(journal.ERROR)
 
 
 def is_in_a_run() -> bool:

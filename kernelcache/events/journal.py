@@ -1,65 +1,88 @@
-"""The journal of a run: a file to which each process of the job appends a line of JSON for each event.
+"""The journal of a run: a file to which each process of the job appends lines of JSON. The report is made of it.
 
-A line is written at once, so a job that is killed loses none. A repeat of an event is only counted.
+A line is written at once, so a job that is killed loses none, but for the last few repeats of a frequent event.
 """
 
 import json
 import os
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.support import forks
+from kernelcache.support.locks import Lock
 
 FILE = "journal"
-# The kinds of line: an event, the start of a compile, an entry that was used, a store or a bundle that was searched.
-EVENT, STARTED, USED, FOLDER, BUNDLE = "event", "started", "used", "folder", "bundle"
-# A folder in which uploads are noted as owed, and an event that no longer counts.
-LEDGER, TAKEN_BACK = "ledger", "taken back"
-# And those that decide a run's status: a verdict of `run --verify`, and an adapter's fault.
+# The kinds of line that are counted: an event, and a fault that was worked around.
+EVENT, ERROR = "event", "error"
+# The start of a compile, an entry that was used, a store or a bundle that was searched, a folder of owed uploads.
+STARTED, USED, FOLDER, BUNDLE, LEDGER = "started", "used", "folder", "bundle", "ledger"
+# A library with no working adapter. The start-up hook writes these, without importing kernelcache.
+UNCOVERED = "uncovered"
+# A verdict of `run --verify`, and an adapter's fault. Both decide a run's status.
 COMPARED, FAILED = "compared", "failed"
-# A job may make new kernels without end, so its journal stops here. The counters go on, as do those two.
-MAX_BYTES = 64 << 20
+# A job may make new kernels without end. Past either limit, its events are only summed by their outcome.
+_MAX_BYTES, _MAX_LINES = 64 << 20, 100_000
 _MAX_TEXT = 500
-_MAX_REMEMBERED = 100_000
+# Repeats wait until they come to this share of those that are written, so a million take about a thousand lines.
+_UNWRITTEN_SHARE = 0.01
 # As torchrun, Slurm, Open MPI and MPICH set them.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
 
-# How often each line has come again since it was written, by the runs that it was written for.
-_repeats: Counter[tuple[str, str, tuple[tuple[str, object], ...]]] = Counter()
+# The runs that it is for, its kind, and its fields.
+_Line = tuple[str, str, tuple[tuple[str, Any], ...]]
 
 
-def note(kind: str, **fields: object) -> None:
-    """Adds a line to the journal of each run that is under way, unless this process has written the same."""
-    line = os.environ.get(RUN_VARIABLE, ""), kind, tuple(fields.items())
-    if line in _repeats:
-        _repeats[line] += kind == EVENT
+class _Tally:
+    """How often a line has been written, and what has yet to be."""
+
+    written, times, seconds = 0, 0, 0.0
+
+
+# Re-entrant, as a signal handler may count too.
+_mutex = Lock()
+_tallies: dict[_Line, _Tally] = defaultdict(_Tally)
+_is_full = False
+
+
+def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None:
+    """Adds a line to the journal of each run that is under way. One of a kind that is not counted is written once.
+
+    A negative `times` takes an event back.
+    """
+    if _is_full and kind == EVENT:
+        fields = {"outcome": fields["outcome"]}
+    elif _is_full and kind not in (ERROR, COMPARED, FAILED):
         return
-    if len(_repeats) < _MAX_REMEMBERED:
-        _repeats[line] = 0
-    _write(line[0], kind, fields)
+    line = os.environ.get(RUN_VARIABLE, ""), kind, tuple(fields.items())
+    with forks.no_fork(), _mutex:
+        tally = _tallies[line]
+        if kind in (EVENT, ERROR) or not tally.written:
+            tally.times += times
+            tally.seconds += times * seconds
+            if abs(tally.times) > tally.written * _UNWRITTEN_SHARE:
+                _write(line, tally)
 
 
-def take_back(**fields: object) -> None:
-    """Undoes one `note` of an event."""
-    line = os.environ.get(RUN_VARIABLE, ""), EVENT, tuple(fields.items())
-    if _repeats[line]:
-        _repeats[line] -= 1
-    else:
-        del _repeats[line]
-        _write(line[0], TAKEN_BACK, fields)
-
-
-def _write(runs: str, kind: str, fields: dict[str, object]) -> None:
-    if kind in (EVENT, STARTED, TAKEN_BACK):
-        fields = {name: value[:_MAX_TEXT] if isinstance(value, str) else value for name, value in fields.items()}
-        fields |= {"rank": _rank(), "process": os.getpid()}
-    data = f"{json.dumps({'kind': kind} | fields)}\n".encode()
+def _write(line: _Line, tally: _Tally) -> None:
+    """Appends a line. If no journal takes it, it is tried again with its next repeat, and at the end."""
+    global _is_full
+    runs, kind, items = line
+    fields = {name: value[:_MAX_TEXT] if kind == EVENT and type(value) is str else value for name, value in items}
+    times, seconds = tally.times, tally.seconds
+    if kind in (EVENT, ERROR, STARTED):
+        fields |= {"times": times, "seconds": seconds, "rank": _rank(), "process": os.getpid()}
+    # The first newline ends a line that a full disk has cut short.
+    data, sizes = f"\n{json.dumps({'kind': kind} | fields)}\n".encode(), []
     for folder in filter(None, runs.split(os.pathsep)):
         # One append is never mixed with another process's.
         with suppress(OSError), open(os.path.join(folder, FILE), "ab", buffering=0) as file:
-            if file.tell() < MAX_BYTES or kind in (COMPARED, FAILED):
-                file.write(data)
+            if file.write(data) == len(data):
+                sizes.append(file.tell())
+    if sizes:
+        tally.written, tally.times, tally.seconds = tally.written + times, tally.times - times, tally.seconds - seconds
+    _is_full = _is_full or max(sizes, default=0) >= _MAX_BYTES or len(_tallies) >= _MAX_LINES
 
 
 def _rank() -> int | None:
@@ -67,13 +90,12 @@ def _rank() -> int | None:
     return next((int(text) for text in texts if text.isdecimal() and len(text) < 10), None)
 
 
-def _write_repeats() -> None:
-    for line, count in list(_repeats.items()):
-        if count:
-            _repeats[line] = 0
-            runs, kind, fields = line
-            _write(runs, kind, dict(fields, times=count))
+def _write_the_rest() -> None:
+    with forks.no_fork(), _mutex:
+        for line, tally in list(_tallies.items()):
+            if tally.times:
+                _write(line, tally)
 
 
-os.register_at_fork(after_in_child=_repeats.clear)
-forks.at_any_exit(_write_repeats)
+os.register_at_fork(after_in_child=_tallies.clear)
+forks.at_any_exit(_write_the_rest)

@@ -8,13 +8,12 @@ from typing import Any
 
 from kernelcache.events import journal
 from kernelcache.events.comparisons import Comparison
-from kernelcache.events.report import ReportedEvent
+from kernelcache.events.outcomes import OUTCOMES
+from kernelcache.events.report import ReportedEvent, Totals, totals_of
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
 
-# Written by the start-up hook, which cannot import kernelcache: a library, a tab, and why it is not covered.
-_LIBRARIES_FILE = "libraries"
-
+_TEXTS = ("name", "origin", "tier", "reason", "id", "target")
 # A process, and the number of one of its compiles.
 _Compile = tuple[int, int]
 
@@ -36,6 +35,13 @@ class JournalReader:
         self.comparisons: dict[str, Comparison] = {}
         # The first fault of each adapter that has failed, by its origin.
         self.failed_adapters: dict[str, str] = {}
+        # Whether the job may have had no room to write all of it.
+        self.may_lack_lines = False
+        # How many faults were worked around.
+        self.errors = 0
+        self._uncovered: dict[str, str] = {}
+        # The events past the journal's limits, which have only their outcomes.
+        self.nameless: dict[ReportedEvent, ReportedEvent] = {}
         # By all of their fields but the seconds and the count.
         self._events: dict[ReportedEvent, ReportedEvent] = {}
         # Each with the time when its start was read.
@@ -51,7 +57,7 @@ class JournalReader:
         except OSError:
             return False
         self._offset += len(whole_lines) + len(newline)
-        for line in whole_lines.splitlines():
+        for line in filter(None, whole_lines.splitlines()):
             # A full disk cuts a line short, and another version of kernelcache may write other fields.
             with suppress(ValueError, LookupError, TypeError):
                 self._take(json.loads(line))
@@ -61,10 +67,14 @@ class JournalReader:
         """Lists the events, each once, in the order in which they first happened."""
         return list(self._events.values())
 
+    def totals(self) -> Totals:
+        """Sums all events. A compile that has not ended is a miss."""
+        return totals_of([*self.events(), *self.nameless.values(), *self.unfinished()])
+
     def unfinished(self) -> list[ReportedEvent]:
         """Lists the compiles that have begun and not ended, each with the time since it began."""
-        if self._offset >= journal.MAX_BYTES:
-            # Their ends may not have been written.
+        if self.nameless:
+            # Their ends may be among those.
             return []
         now = time.monotonic()
         return [event._replace(seconds=now - started) for event, started in self._compiling.values()]
@@ -75,21 +85,18 @@ class JournalReader:
         for which, (event, started) in self._compiling.items():
             if now - started >= ANNOUNCE_SECONDS and which not in self._announced:
                 self._announced.add(which)
-                if self._offset < journal.MAX_BYTES and _is_alive(which[0]):
+                if not self.nameless and _is_alive(which[0]):
                     slow.append(event)
         return slow
 
     def not_covered(self) -> dict[str, str]:
         """Returns why each library that compiles had no working adapter, by the library's name."""
-        try:
-            with open(os.path.join(self._folder, _LIBRARIES_FILE), encoding="utf-8", errors="replace") as file:
-                rows = [line.rstrip("\n").partition("\t") for line in file]
-        except OSError:
-            rows = []
-        failed = {
-            name: f"its adapter failed, and shared nothing more: {why}" for name, why in self.failed_adapters.items()
-        }
-        return {name: why for name, _, why in sorted(rows) if why} | failed
+        libraries = dict(sorted(self._uncovered.items()))
+        for name, why in self.failed_adapters.items():
+            libraries[name] = f"its adapter failed, and shared nothing more: {why}"
+        if libraries.pop("cuda.core", "") and all(each.origin != "cuda.core" for each in self._events):
+            libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
+        return libraries
 
     def _take(self, line: dict[str, Any]) -> None:
         if line["kind"] == journal.USED:
@@ -105,20 +112,33 @@ class JournalReader:
             self.comparisons[new.id] = max(self.comparisons.get(new.id, new), new, key=lambda each: each.weight)
         elif line["kind"] == journal.FAILED:
             self.failed_adapters.setdefault(line["origin"], line["why"])
-        else:
-            event, which = ReportedEvent.from_json(line), (line["process"], line["compile"])
-            if line["kind"] == journal.STARTED:
-                self._compiling[which] = event, time.monotonic()
-                return
-            self._compiling.pop(which, None)
-            blank = event._replace(seconds=0.0, times=0)
-            earlier = self._events.get(blank, blank)
-            times = -event.times if line["kind"] == journal.TAKEN_BACK else event.times
-            self._events[blank] = event._replace(
-                seconds=max(earlier.seconds + event.seconds * times, 0.0), times=earlier.times + times
-            )
-            if self._events[blank].times <= 0:
-                del self._events[blank]
+        elif line["kind"] == journal.UNCOVERED:
+            self._uncovered[line["name"]] = line["why"]
+        elif line["kind"] == journal.ERROR:
+            self.errors += line["times"]
+        elif line["kind"] == journal.STARTED:
+            self._compiling[line["process"], line["compile"]] = _event_in(line), time.monotonic()
+        elif line["kind"] == journal.EVENT:
+            self._compiling.pop((line["process"], line.get("compile", 0)), None)
+            _add(_event_in(line), self._events if "name" in line else self.nameless)
+
+
+def _event_in(line: dict[str, Any]) -> ReportedEvent:
+    if line["outcome"] not in OUTCOMES:
+        raise ValueError("its outcome is not known")
+    texts = {name: str(line.get(name, "")) for name in _TEXTS}
+    return ReportedEvent(
+        **texts, outcome=line["outcome"], seconds=line["seconds"], rank=line["rank"], times=line.get("times", 1)
+    )
+
+
+def _add(event: ReportedEvent, sums: dict[ReportedEvent, ReportedEvent]) -> None:
+    """Adds an event to its repeats. One that is taken back has a negative count."""
+    blank = event._replace(seconds=0.0, times=0)
+    earlier = sums.get(blank, blank)
+    sums[blank] = event._replace(seconds=max(earlier.seconds + event.seconds, 0.0), times=earlier.times + event.times)
+    if sums[blank].times <= 0:
+        del sums[blank]
 
 
 def _is_alive(process: int) -> bool:

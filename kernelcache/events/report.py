@@ -1,14 +1,15 @@
 """RunReport: what one job compiled and why. Its JSON is specified in docs/commands.md."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from kernelcache.events.comparisons import Comparison, Verification
-from kernelcache.events.outcomes import BYPASS, HIT, MISS, OUTCOMES, RETRACED
+from kernelcache.events.comparisons import Verification
+from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED, Outcome
 
-# Past this many, hits are left out first.
-MAX_EVENTS = 20_000
-_MAX_NUMBER = 1e11
+# How many events a report lists, and how many comparisons.
+MAX_LISTED = 20_000
 
 
 class ReportedEvent(NamedTuple):
@@ -16,7 +17,7 @@ class ReportedEvent(NamedTuple):
 
     name: str
     origin: str
-    outcome: str
+    outcome: Outcome
     tier: str
     # The compile time that its hits avoided, or that its misses took.
     seconds: float
@@ -25,15 +26,6 @@ class ReportedEvent(NamedTuple):
     target: str
     rank: int | None
     times: int = 1
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "ReportedEvent":
-        """Reads an event. Raises KeyError, TypeError or ValueError if it is none."""
-        texts = {name: _text(data[name]) for name in ("name", "origin", "outcome", "tier", "reason", "id", "target")}
-        if texts["outcome"] not in OUTCOMES:
-            raise ValueError("an event's outcome is not known")
-        rank = None if data["rank"] is None else int(_number(data["rank"]))
-        return cls(**texts, seconds=_number(data["seconds"]), rank=rank, times=int(_number(data.get("times", 1))))
 
     @property
     def title(self) -> str:
@@ -60,10 +52,6 @@ class Totals(NamedTuple):
     def is_empty(self) -> bool:
         """Whether nothing went through the cache."""
         return not self.compiles_asked_for and not self.retraced
-
-    def plus(self, other: "Totals") -> "Totals":
-        """Adds two sums."""
-        return Totals._make(ours + theirs for ours, theirs in zip(self, other))
 
 
 class RunReport(NamedTuple):
@@ -98,29 +86,15 @@ class RunReport(NamedTuple):
             data |= {"events": [event._asdict() for event in self.events], "events_left_out": self.events_left_out}
         return data
 
-    @classmethod
-    def from_json(cls, data: Any) -> "RunReport":
-        """Reads a report, with or without its events. Raises ValueError if it is none, as anyone may have made it."""
-        try:
-            counts = (int(_number(data[name])) for name in ("hits", "misses", "bypassed"))
-            seconds = (_number(data[name]) for name in ("compile_seconds", "saved_seconds"))
-            return cls(
-                id=_text(data["id"]),
-                job=_text(data["job"]),
-                host=_text(data["host"]),
-                started=_number(data["started"]),
-                seconds=_number(data["seconds"]),
-                status=None if data["status"] is None else int(_number(data["status"] + 256)) - 256,
-                totals=Totals._make([*counts, *seconds, int(_number(data.get("retraced", 0)))]),
-                errors=int(_number(data["errors"])),
-                not_covered={_text(name): _text(why) for name, why in data["not_covered_because"].items()},
-                events=tuple(map(ReportedEvent.from_json, data.get("events", ()))),
-                events_left_out=int(_number(data.get("events_left_out", 0))),
-                verify=_verification_in(data["verify"]) if data.get("verify") else None,
-                owed=int(_number(data.get("owed", 0))),
-            )
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"it is not a run report ({error!r})") from None
+    def cut_to(self, count: int) -> "RunReport":
+        """Lists at most so many events, and as many comparisons. Hits are left out first, and all stay counted."""
+        events = self.events
+        by_worth = sorted(range(len(events)), key=lambda at: (events[at].outcome == HIT, -events[at].seconds))
+        return self._replace(
+            events=tuple(events[at] for at in sorted(by_worth[:count])),
+            events_left_out=self.events_left_out + len(by_worth[count:]),
+            verify=self.verify and self.verify._replace(entries=self.verify.entries[:count]),
+        )
 
     def with_outcome(self, outcome: str) -> list[ReportedEvent]:
         """Lists the events with one outcome, the costliest first."""
@@ -136,45 +110,21 @@ class RunReport(NamedTuple):
         return f"exit {self.status}" if self.status else "ok"
 
 
+def totals_of(events: Iterable[ReportedEvent]) -> Totals:
+    """Sums events."""
+    times, seconds = Counter[str](), defaultdict[str, float](float)
+    for event in events:
+        times[event.outcome] += event.times
+        seconds[event.outcome] += event.seconds
+    return Totals(times[HIT], times[MISS], times[BYPASS], seconds[MISS], seconds[HIT], times[RETRACED])
+
+
 def totals_by(events: Iterable[ReportedEvent], group_of: Callable[[ReportedEvent], str]) -> dict[str, Totals]:
     """Sums events by group, in the order of the groups' names."""
-    sums: dict[str, Totals] = {}
-    for event in events:
-        amounts = {
-            HIT: Totals(hits=event.times, saved_seconds=event.seconds),
-            MISS: Totals(misses=event.times, compile_seconds=event.seconds),
-            BYPASS: Totals(bypassed=event.times),
-            RETRACED: Totals(retraced=event.times),
-        }
-        sums[group_of(event)] = sums.get(group_of(event), Totals()).plus(amounts[event.outcome])
-    return dict(sorted(sums.items()))
-
-
-def within_the_limit(events: list[ReportedEvent]) -> tuple[ReportedEvent, ...]:
-    """Returns at most MAX_EVENTS of the events, in their order. Hits are the first to be left out."""
-    by_worth = sorted(range(len(events)), key=lambda at: (events[at].outcome == HIT, -events[at].seconds))
-    return tuple(events[at] for at in sorted(by_worth[:MAX_EVENTS]))
+    return {name: totals_of(group) for name, group in groupby(sorted(events, key=group_of), group_of)}
 
 
 def _verification_to_json(verification: Verification, with_entries: bool) -> dict[str, Any]:
     data = verification._asdict()
     entries = data.pop("entries")
     return data | ({"entries": [each._asdict() for each in entries]} if with_entries else {})
-
-
-def _verification_in(data: Mapping[str, Any]) -> Verification:
-    counts = (int(_number(data[name])) for name in ("same", "different", "not_compared"))
-    entries = (Comparison._make(_text(each[name]) for name in Comparison._fields) for each in data.get("entries", ()))
-    return Verification._make([*counts, tuple(entries)])
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{type(value).__name__} is not text")
-    return value
-
-
-def _number(value: Any) -> float:
-    if not 0 <= value < _MAX_NUMBER:
-        raise ValueError("a number is out of range")
-    return float(value)

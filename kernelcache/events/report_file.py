@@ -1,51 +1,61 @@
-"""A run's report as the bytes of JSON, within the limits that every reader holds it to."""
+"""Writes a run's report as JSON, within the limits that every reader holds it to."""
 
 import json
+import os
 
-from kernelcache.events.outcomes import HIT
+from kernelcache.errors import KernelCacheError
 from kernelcache.events.report import RunReport
-from kernelcache.support.log import warn_once
-from kernelcache.support.masking import masked
-from kernelcache.support.unpacking import OverLimit, parse_json
+from kernelcache.settings.folder import can_write
+from kernelcache.support.files import draft_in
+from kernelcache.support.limits import cause_of
 
 MAX_BYTES = 64 << 20
-TOO_LONG = "it is over the limit of 64 MiB"
-_MAX_ITEMS = 1_000_000
 
 
 def report_bytes(report: RunReport, indent: int | None = None) -> bytes:
-    """Writes a report. Past the limits, its cheapest events and its last comparisons are left out, but stay counted."""
-    verify = report.verify
-    comparisons = len(verify.entries) if verify else 0
-    while True:
-        if verify:
-            report = report._replace(verify=verify._replace(entries=verify.entries[:comparisons]))
-        data = json.dumps(report.to_json(), indent=indent).encode()
-        if len(data) < MAX_BYTES or not (report.events or comparisons):
-            return data
-        events = sorted(report.events, key=lambda event: (event.outcome == HIT, -event.seconds))
-        kept, comparisons = tuple(events[: len(events) // 2]), comparisons // 2
-        report = report._replace(events=kept, events_left_out=report.events_left_out + len(events) - len(kept))
+    """Returns a report's JSON. Past the limit, it lists fewer of its events and comparisons."""
+    count = max(len(report.events), len(report.verify.entries if report.verify else ()))
+    while len(data := json.dumps(report.to_json(), indent=indent).encode()) >= MAX_BYTES and count:
+        report = report.cut_to(count := count // 2)
+    return data
 
 
-def read_report(data: bytes) -> RunReport:
-    """Reads a report, or raises ValueError. It is masked here too, since an earlier release may have written it."""
-    if len(data) > MAX_BYTES:
-        raise OverLimit(TOO_LONG)
-    report = RunReport.from_json(parse_json(data, _MAX_ITEMS))
-    events = tuple(event._replace(name=masked(event.name), reason=masked(event.reason)) for event in report.events)
-    if verify := report.verify:
-        entries = tuple(each._replace(name=masked(each.name), detail=masked(each.detail)) for each in verify.entries)
-        verify = verify._replace(entries=entries)
-    return report._replace(events=events, verify=verify)
-
-
-def report_or_none(data: bytes, place: str) -> RunReport | None:
-    """Reads a stored report. One that is damaged is passed over, with a warning if it is past a limit."""
+def write(path: str, report: RunReport) -> str:
+    """Writes the file of `run --report`, whole or not at all. Returns why it could not, or ""."""
+    data = report_bytes(report, indent=1) + b"\n"
     try:
-        return read_report(data)
-    except OverLimit as error:
-        warn_once(place, f"the report {place} is refused: {error}.")
-    except ValueError:
-        pass
-    return None
+        if is_a_stream(path):
+            # Opened anew, these would have an offset of their own in a file that the shell has redirected them to.
+            ours = {"/dev/stdout": 1, "/dev/stderr": 2}.get(path)
+            with open(ours or path, "ab", closefd=not ours) as stream:
+                stream.write(data)
+            return ""
+        os.makedirs(folder := os.path.dirname(path := os.path.realpath(path)), exist_ok=True)
+        with draft_in(folder) as (file, draft):
+            file.write(data)
+            file.flush()
+            os.replace(draft, path)
+    except OSError as error:
+        return f"the report cannot be written to {path}: {cause_of(error)}"
+    return ""
+
+
+def check_destination(path: str) -> None:
+    """Raises before the job starts, and not after days of it, if its report cannot go there."""
+    if os.path.isdir(path):
+        raise KernelCacheError(f"the report cannot be written to {path}: it is a folder")
+    if not is_a_stream(path) and not can_write(os.path.dirname(os.path.realpath(path))):
+        raise KernelCacheError(f"the report cannot be written to {path}: its folder is read-only")
+    if not is_a_stream(path) and os.path.exists(path) and not may_be_a_report(path):
+        raise KernelCacheError(f"{path} is not a report, so it is not overwritten; choose another name")
+
+
+def is_a_stream(path: str) -> bool:
+    """Whether it is such as a pipe or /dev/stdout, which a rename would destroy."""
+    return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def may_be_a_report(path: str) -> bool:
+    """Whether a file is empty or JSON, and not such as a script."""
+    with open(path, "rb") as file:
+        return path.lower().endswith(".json") or file.read(1) in (b"", b"{")

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from kernelcache.server.served import Served
 from kernelcache.storage.summary import GAUGES, MEANINGS, summary_of
 from kernelcache.support.log import printable
+from kernelcache.workflows.queries import groups_of
 
 # Uploaders choose the targets, so these bound the series that they can make.
 _MAX_TARGETS = 50
@@ -43,10 +44,10 @@ class Metrics(Collector):
             family = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
             yield family(f"kernelcache_{name}", MEANINGS[name], value)
         tallies = {"entries": Tally[str](), "bytes": Tally[str]()}
-        for rank, (target, count, size) in enumerate(served.by_target()):
-            label = printable(target)[:_MAX_LABEL] if rank < _MAX_TARGETS else "(other)"
-            tallies["entries"][label] += count
-            tallies["bytes"][label] += size
+        for rank, group in enumerate(groups_of(served.rows(), "target")):
+            label = printable(group.name)[:_MAX_LABEL] if rank < _MAX_TARGETS else "(other)"
+            tallies["entries"][label] += group.entries
+            tallies["bytes"][label] += group.bytes
         for name, tally in tallies.items():
             gauge = GaugeMetricFamily(f"kernelcache_target_{name}", f"The {name} of each target.", labels=["target"])
             for label, value in tally.items():

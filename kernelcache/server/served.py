@@ -115,14 +115,6 @@ class Served:
                     self._rows_good_until = started + took * _REUSE
             return self._rows
 
-    def by_target(self) -> list[tuple[str, int, int]]:
-        """Lists each target with its entries and bytes, the largest first."""
-        totals: dict[str, tuple[int, int]] = {}
-        for row in self.rows():
-            count, size = totals.get(row.target, (0, 0))
-            totals[row.target] = count + 1, size + row.bytes
-        return sorted(((target, *total) for target, total in totals.items()), key=lambda each: -each[2])
-
     def mending(self, action: Callable[[], T]) -> T:
         """Runs `action`, in a new database if this one is ruined, as a job does."""
         return self.store.mending(action, self._events)

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from kernelcache.events import journal_reader, run_log
-from kernelcache.events.report import RunReport, Totals
+from kernelcache.events.report import ReportedEvent, RunReport, Totals
 from kernelcache.settings.folder import choose_folder
 from kernelcache.workflows.run.job_names import job_name
 from tests.processes import TIMEOUT, wait_until
@@ -93,12 +93,10 @@ def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mod
     assert "RETRACED" in cli("runs")
     stats = cli("stats", "--by", "origin", "--json")
     assert stats["retraced"] == stats["by_origin"][0]["retraced"] == 2
-    del report["retraced"]
-    assert RunReport.from_json(report).totals.retraced == 0
 
 
-@pytest.mark.slow
-def test_a_library_that_compiles_with_no_adapter_is_named(job, cli, monkeypatch):
+def test_a_library_that_compiles_with_no_adapter_is_named(job, cli, tmp_path, monkeypatch):
+    (tmp_path / "numba.py").touch()
     monkeypatch.setenv("KERNELCACHE_STRICT", "1")
     printed = cli("run", "--report", "r.json", *job("import numba"))
     assert "nothing went through the cache" in printed
@@ -126,20 +124,58 @@ def test_a_report_is_there_when_run_is_killed_with_its_job(job):
     assert (report_in("r.json")["status"], report_in("r.json")["events"][0]["name"]) == (None, "first")
 
 
-def test_a_million_hot_calls_write_no_more_events_than_there_are_kernels(job, cli):
-    code = """
-import numpy as np
-from kernelcache.events.counters import RUN_VARIABLE
-negate, x = kc.jit(np.negative), np.ones(2)
-for _ in range(1_000_000):
-    negate(x)
-with open(os.environ[RUN_VARIABLE] + "/journal") as journal, open("lines", "w") as copy:
-    copy.write(journal.read())
+COUNTS_ITS_JOURNALS_LINES = """
+from kernelcache.events import journal
+with open(f"{os.environ[journal.RUN_VARIABLE]}/{journal.FILE}") as written, open("lines", "w") as count:
+    print(sum(line.startswith("{") for line in written), file=count)
 """
-    cli("run", *job(code))
-    assert len(cli("report", "--json")["events"]) == 1
-    with open("lines") as lines:
-        assert [json.loads(line)["kind"] for line in lines].count("event") == 1
+
+
+def test_hot_calls_add_nothing_to_the_journal_and_repeats_add_little_and_are_all_counted(job, cli):
+    code = """
+cache, key = kc.Cache(), kc.Key({})
+for _ in range(20_000):
+    cache.get_or_compile(key, lambda: b""), cache.bypass("why", name="often")
+"""
+    assert "0 hits, 1 miss, 20,000 bypassed" in cli("run", *job(code + COUNTS_ITS_JOURNALS_LINES))
+    assert [each["times"] for each in cli("report", "--json")["events"]] == [1, 20_000]
+    assert report_in("lines") < 1000
+
+
+def test_repeats_and_faults_are_counted_though_the_job_ends_with_no_exit_handlers(job, cli):
+    code = """
+cache = kc.Cache(bundles="absent.kcb")
+[cache.bypass("why") for _ in range(50)], cache.get(kc.Key({})), os._exit(0)
+"""
+    assert "0 hits, 1 miss, 50 bypassed, 1 error" in cli("run", *job(code))
+
+
+@pytest.mark.parametrize("limit", ["_MAX_BYTES = 2000", "_MAX_LINES = 10"])
+def test_past_the_journals_limits_the_totals_go_on(job, cli, limit):
+    command = job(f"from kernelcache.events import journal\njournal.{limit}\n[use(f'k{{n}}') for n in range(30)]")
+    assert "0 hits, 30 misses" in cli("run", *command)
+    report = cli("report", "--json")
+    assert len(report["events"]) + report["events_left_out"] == 30 > len(report["events"]) > 0
+    assert "30 hits, 0 misses" in cli("run", "--require-warm", *command)
+
+
+def test_require_warm_fails_if_there_was_no_room_to_note_a_miss(job, cli, monkeypatch):
+    cli("run", *job("use('k')"))
+    monkeypatch.setattr("kernelcache.workflows.run.command.is_full", lambda _: True)
+    assert "may not have been noted" in cli("run", "--require-warm", *job("use('k')"), status=1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"hits": "1"}, {"hits": -1}, {"seconds": float("nan")}, {"job": None}, {"events": [{}]}, {"events": 1}]
+    + [{"verify": {"same": 1}}, {"not_covered_because": {"numba": 1}}, {"status": 1.5}, {"outcome": "other"}],
+    ids=str,
+)
+def test_a_file_with_a_wrong_field_is_no_report(tmp_path, cli, damage):
+    event = ReportedEvent("k", "", damage.get("outcome", "hit"), "", 0.0, "", "", "", None)
+    report = RunReport("1", "job", "host", 1.0, 1.0, -9, Totals(), 0, {}, (event,)).to_json()
+    (path := tmp_path / "r.json").write_text(json.dumps(report | damage))
+    assert "is not a run's report" in cli("report", path, status=1)
 
 
 def test_a_long_compile_is_named_once(job, cli, monkeypatch, caplog):
@@ -214,7 +250,7 @@ def test_the_log_is_bounded_and_a_damaged_report_is_passed_over(folder, cli, mon
     monkeypatch.setattr(run_log, "MAX_RUNS", 3)
     for number in range(5):
         report = RunReport(f"{number:016}", "job", "host", 1000.0 + number, 1.0, 0, Totals(), 0, {})
-        run_log.add(choose_folder(str(folder)), report)
+        run_log.RunLog(choose_folder(str(folder))).add(report)
     assert [each["started"] for each in cli("runs", "--json")] == [1004, 1003, 1002]
     max(folder.glob("*/runs/*")).write_text("[")
     assert [each["started"] for each in cli("runs", "--json", "-n", "1")] == [1003]

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import kernelcache as kc
-from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
+from kernelcache.events.report import ReportedEvent, RunReport, totals_of
 from kernelcache.workflows.sharing import shared_runs
 from tests.processes import require
 from tests.servers import SECRET, Service
@@ -67,7 +67,7 @@ def event(name, outcome="miss", seconds=1.0, reason="", **others):
 
 
 def report(job, *events, days_ago=0.0, **others):
-    totals = totals_by(events, lambda _: "").get("", Totals())
+    totals = totals_of(events)
     started = time.time() - days_ago * 86_400
     return RunReport(os.urandom(8).hex(), job, "node", started, 60.0, 0, totals, 0, {}, events)._replace(**others)
 

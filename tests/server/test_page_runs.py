@@ -7,8 +7,8 @@ import time
 import pytest
 
 import kernelcache as kc
-from kernelcache.events import run_log
 from kernelcache.events.comparisons import Comparison, verification_of
+from kernelcache.events.run_log import RunLog
 from kernelcache.server.page.hit_rate import format_rate
 from kernelcache.settings.folder import Folder
 from kernelcache.workflows.sharing import shared_runs
@@ -104,7 +104,7 @@ def test_the_chart_and_the_list_of_runs(page, service):
     local = report("numba job", days_ago=1, not_covered={"numba": "it has no adapter"})
     add_reports(service, broken, warm, report("train", event("gemm", "hit", times=89), days_ago=100))
     for each in (local, warm):
-        run_log.add(Folder(str(service.store), private=False), each)
+        RunLog(Folder(str(service.store), private=False)).add(each)
     assert hit_rate(page) == "27.3%"
     assert page.inner_text("#saved b") == "100 h"
     bars = page.locator(".bars .used")

@@ -74,7 +74,7 @@ def test_a_service_with_keys_takes_reports_and_lists_unsigned_and_nothing_else(t
         monkeypatch.setenv("KERNELCACHE_REMOTE", service.url)
         monkeypatch.setenv("KERNELCACHE_TRUSTED_KEYS", PUBLIC)
         cli("run", "--job", "train", "--", "true")
-        assert [each.job for each in shared_runs.summaries(connect(service.url), None, 5)] == ["train"]
+        assert [each.job for each in shared_runs.SharedRuns(connect(service.url)).summaries(None, 5)] == ["train"]
         a_list = kc.Entry(list_key("train", "sm_90"), b"", role="memo")
         assert status_of(a_list) == 201
         assert connect(service.url).get(a_list.id) == packed(a_list)

@@ -2,8 +2,9 @@
 
 import click
 
-from kernelcache.cli.formatting import layout, output
+from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.entry_table import MAX_NAME, explanation_json, row_json
+from kernelcache.cli.formatting.tables import shortened
 from kernelcache.cli.options import FILE, all_option, json_option
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import short_ids
@@ -30,7 +31,7 @@ def diff(old_path: str, new_path: str, with_memos: bool, as_json: bool) -> None:
     short = short_ids(sorted({*old.ids(), *new.ids()}))
 
     def cells(word: str, row: IndexRow, reason: str = "") -> tuple[str, ...]:
-        return word, short[row.id], layout.shortened(masked(row.name), MAX_NAME) or "-", row.target or "-", reason
+        return word, short[row.id], shortened(masked(row.name), MAX_NAME) or "-", row.target or "-", reason
 
     def with_reason(word: str, change: Change) -> tuple[str, ...]:
         row, nearest = change.explanation.wanted, change.explanation.nearest

@@ -4,13 +4,14 @@ import gc
 import os
 import resource
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from kernelcache.cli.formatting.run_summary import step_summary, summary_lines, total_line
 from kernelcache.errors import KernelCacheError
 from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import RunReport
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.support import interrupts
@@ -64,7 +65,7 @@ def run_and_end(
         _say([printable(str(error))])
         sys.exit(error.status)
     lines, total = summary_lines(report, in_full=require_warm), total_line(report)
-    failures = [report_fault, _why_not_warm(report, finished.observed.journal.failed_adapters) if require_warm else ""]
+    failures = [report_fault, _why_not_warm(report, finished.journal) if require_warm else ""]
     if differences := report.verify.different if report.verify else 0:
         failures.append(f"--verify fails: {counted(differences, 'entry')} would have hit, and a new build differs")
     lines += filter(None, failures)
@@ -80,12 +81,14 @@ def run_and_end(
     _end(finished.status or int(any(failures) or bool(finished.recording_fault)))
 
 
-def _why_not_warm(report: RunReport, failed_adapters: Collection[str]) -> str:
+def _why_not_warm(report: RunReport, journal: JournalReader) -> str:
     totals = report.totals
-    if failed_adapters:
-        return f"--require-warm fails, as the adapter for {', '.join(failed_adapters)} failed"
+    if journal.failed_adapters:
+        return f"--require-warm fails, as the adapter for {', '.join(journal.failed_adapters)} failed"
     if totals.misses or totals.bypassed:
         return f"--require-warm fails: {counted(totals.misses, 'miss')}, {totals.bypassed:,} bypassed"
+    if journal.may_lack_lines:
+        return "--require-warm fails, as a miss may not have been noted"
     return "--require-warm fails, as the job asked the cache for nothing" if totals.is_empty else ""
 
 

@@ -8,18 +8,15 @@ import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
-from kernelcache.cli.options import (
-    bundle_option,
-    json_option,
-    open_entries,
-)
+from kernelcache.cli.options import bundle_option, json_option, open_entries
 from kernelcache.entries.entry import BINARY, KERNEL, Entry, as_stream, contents_of
-from kernelcache.entries.selection import Filter, NoSuchEntry, resolve_id, short_ids, shown
+from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store
 from kernelcache.support.units import format_size, tidy
 from kernelcache.workflows.explaining.describe import describe, resources_of, sizes_of
+from kernelcache.workflows.queries import named
 
 _OTHERS_NAMED = 7
 _SETTINGS_SHOWN = 10
@@ -85,9 +82,8 @@ def _ids_for(which: str, store: Store | BundleSet) -> list[str]:
 
 
 def _named(name: str, store: Store | BundleSet) -> list[str]:
-    rows = Filter(names=(tidy(name),)).select(shown(store.rows(), with_memos=False))
-    exact = [row for row in rows if row.name == name]
-    return [row.id for row in sorted(exact or rows, key=lambda row: (row.role != KERNEL, -row.created))]
+    rows = named(name, shown(store.rows()))
+    return [row.id for row in sorted(rows, key=lambda row: (row.role != KERNEL, -row.created))]
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:

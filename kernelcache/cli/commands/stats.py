@@ -7,18 +7,22 @@ from typing import Any
 import click
 
 from kernelcache.cli.formatting import output
-from kernelcache.cli.formatting.entry_table import group_columns, groups_of
-from kernelcache.cli.formatting.fitting import Column, fitted
+from kernelcache.cli.formatting.entry_table import group_json, print_groups
+from kernelcache.cli.formatting.tables import Column
 from kernelcache.cli.options import json_option, open_cache
 from kernelcache.entries.selection import shown
-from kernelcache.events import counters, run_log
+from kernelcache.events import counters
 from kernelcache.events.report import Totals, totals_by
+from kernelcache.events.run_log import RunLog
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.summary import GAUGES, MEANINGS, hits_and_lookups, summary_of
 from kernelcache.support.units import format_seconds, format_size
+from kernelcache.workflows.queries import Group, groups_of
 
 _FIELDS = ("origin", "target")
 _OUTCOMES = ("hits", "misses", "bypassed", "retraced")
+# The entries with one origin or target, each with the sums of its events.
+_Sums = dict[Group, Totals]
 
 
 @click.command()
@@ -46,8 +50,8 @@ def stats(zero: bool, prometheus: bool, fields: tuple[str, ...], as_json: bool) 
         counters.zero(store.folder)
     summary = summary_of(store, settings.max_size)
     if as_json:
-        groups = _groups(store, fields) if fields else {}
-        output.as_json(summary | {f"by_{field}": each for field, each in groups.items()})
+        by_field = _sums_by(fields, store) if fields else {}
+        output.as_json(summary | {f"by_{field}": _sums_json(field, sums) for field, sums in by_field.items()})
     elif prometheus:
         for name, meaning in MEANINGS.items():
             kind, metric = (
@@ -56,34 +60,38 @@ def stats(zero: bool, prometheus: bool, fields: tuple[str, ...], as_json: bool) 
             click.echo(f"# HELP {metric} {meaning}\n# TYPE {metric} {kind}\n{metric} {summary[name]}")
     else:
         output.table(None, [("folder", store.folder.path), *_rows(summary)])
-        _print_groups(_groups(store, fields or _FIELDS))
+        _print_sums(_sums_by(fields or _FIELDS, store))
 
 
-def _groups(store: Store, fields: Iterable[str]) -> dict[str, list[dict[str, Any]]]:
+def _sums_by(fields: Iterable[str], store: Store) -> dict[str, _Sums]:
     """Sums the entries by each field. The counters have no such parts, so hits and misses are the logged runs'."""
     rows = shown(store.rows(), with_memos=True)
-    reports = (run_log.whole(store.folder, summary.id) for summary in run_log.summaries(store.folder))
-    events = [event for report in reports if report for event in report.events]
+    events = [event for report in RunLog(store.folder).reports() for event in report.events]
     by_field = {}
     for field in fields:
-        stored, used = {each[field]: each for each in groups_of(rows, field)}, totals_by(events, attrgetter(field))
-        by_field[field] = [
-            {field: value}
-            | {name: stored.get(value, {}).get(name, 0) for name in ("entries", "bytes", "compile_seconds")}
-            | {name: getattr(used.get(value, Totals()), name) for name in _OUTCOMES}
-            for value in sorted(stored.keys() | used.keys())
-        ]
+        stored, used = {group.name: group for group in groups_of(rows, field)}, totals_by(events, attrgetter(field))
+        by_field[field] = {
+            stored.get(name, Group([], name)): used.get(name, Totals()) for name in sorted(stored | used)
+        }
     return by_field
 
 
-def _print_groups(by_field: dict[str, list[dict[str, Any]]]) -> None:
-    met = {name for groups in by_field.values() for each in groups for name in _OUTCOMES if each[name]}
-    names = [name for name in _OUTCOMES if name != "retraced" or name in met] if met else []
-    for field, groups in by_field.items():
-        if groups:
-            outcomes = [Column(name.upper(), [f"{each[name]:,}" for each in groups], is_number=True) for name in names]
+def _sums_json(field: str, sums: _Sums) -> list[dict[str, Any]]:
+    return [group_json(group, field) | {name: getattr(sums[group], name) for name in _OUTCOMES} for group in sums]
+
+
+def _print_sums(by_field: dict[str, _Sums]) -> None:
+    used = {group: totals for sums in by_field.values() for group, totals in sums.items()}
+    met = {name for totals in used.values() for name in _OUTCOMES if getattr(totals, name)}
+
+    def column(outcome: str) -> Column[Group]:
+        return Column(outcome.upper(), lambda group: f"{getattr(used[group], outcome):,}", is_number=True)
+
+    columns = [column(name) for name in _OUTCOMES if name != "retraced" or name in met] if met else []
+    for field, sums in by_field.items():
+        if sums:
             output.line()
-            output.headed_lines(fitted(group_columns(groups, field) + outcomes, output.width()))
+            print_groups(list(sums), field, columns)
     if met:
         output.line("The columns from HITS on count only the runs that are still in the log.")
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import click
 
-from kernelcache.cli.formatting.layout import table_lines
+from kernelcache.cli.formatting.tables import Column, fitted_lines, table_lines
 from kernelcache.support.log import printable
 
 T = TypeVar("T")
@@ -41,13 +41,13 @@ def lines(text: str, indent: str = "", *, err: bool = False) -> None:
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> None:
     """Prints one line for each row, never wrapped or cut, so that it serves grep too. `right` aligns columns."""
-    for number, text in enumerate(table_lines(header, rows, right)):
+    for number, text in enumerate(table_lines([header, *rows] if header else rows, right)):
         line(text, bold=bool(header) and number == 0)
 
 
-def headed_lines(texts: Iterable[str]) -> None:
-    """Prints the lines of a table that has a header."""
-    for number, text in enumerate(texts):
+def fitted_table(items: Sequence[T], columns: Iterable[Column[T]]) -> None:
+    """Prints a header and a line for each item, within the terminal's width."""
+    for number, text in enumerate(fitted_lines(items, columns, width())):
         line(text, bold=number == 0)
 
 

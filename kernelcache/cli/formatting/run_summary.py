@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kernelcache.cli.formatting import layout
+from kernelcache.cli.formatting.tables import table_lines
 from kernelcache.events.comparisons import DIFFERENT, NOT_COMPARED, Verification
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import ReportedEvent, RunReport, Totals, totals_by
@@ -29,7 +29,7 @@ def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
     """Sums a run up by origin, and names all but its hits, and what was not covered. `in_full` omits none."""
     lines = []
     if report.events:
-        lines += totals_table("origin", totals_by(report.events, lambda event: event.origin or "-"))
+        lines += _origins_table(totals_by(report.events, lambda event: event.origin or "-"))
         lines.append("Both times are sums over kernels, not wall time.")
     elif report.totals.is_empty:
         lines.append("nothing went through the cache")
@@ -48,8 +48,8 @@ def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def totals_table(heading: str, groups: dict[str, Totals]) -> list[str]:
-    """Writes a line for each group of events, under a header. Few jobs retrace, so only they get that column."""
+def _origins_table(groups: dict[str, Totals]) -> list[str]:
+    """Writes a line for each origin, under a header. Few jobs retrace, so only they get that column."""
     counts = ["hits", "misses", "bypassed", *(["retraced"] if any(sums.retraced for sums in groups.values()) else [])]
     rows = [
         (
@@ -60,8 +60,8 @@ def totals_table(heading: str, groups: dict[str, Totals]) -> list[str]:
         )
         for name, sums in groups.items()
     ]
-    header = (heading, *counts, "compiling", "avoided")
-    return layout.table_lines(header, rows, right=tuple(range(1, len(header))))
+    header = ("origin", *counts, "compiling", "avoided")
+    return table_lines([header, *rows], right=range(1, len(header)))
 
 
 def total_line(report: RunReport) -> str:

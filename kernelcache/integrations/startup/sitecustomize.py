@@ -23,7 +23,8 @@ _BUILT_IN = (
 UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,tilelang,cutlass,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
 # The folders of the runs that are under way, separated as in PATH.
 _RUN_VARIABLE = "_KERNELCACHE_RUNS"
-_MAX_NOTES_BYTES = 1 << 20
+# No library is noted in a longer journal.
+_MAX_JOURNAL_BYTES = 64 << 20
 
 
 def watch(names: "list[str]") -> None:
@@ -109,12 +110,16 @@ def _import_registry() -> "Any":
 
 
 def _note_not_covered(name: str, why: str) -> None:
+    """Adds a line to each run's journal, as kernelcache/events/journal.py would."""
+    import json
+
+    line = json.dumps({"kind": "uncovered", "name": name, "why": " ".join(why.split())[:300]})
     for folder in filter(None, os.environ.get(_RUN_VARIABLE, "").split(os.pathsep)):
         # Importing contextlib would slow every start.
         try:
-            with open(os.path.join(folder, "libraries"), "ab", buffering=0) as file:
-                if file.tell() < _MAX_NOTES_BYTES:
-                    file.write(f"{name}\t{' '.join(why.split())[:300]}\n".encode(errors="replace"))
+            with open(os.path.join(folder, "journal"), "ab", buffering=0) as file:
+                if file.tell() < _MAX_JOURNAL_BYTES:
+                    file.write(f"{line}\n".encode())
         except OSError:
             continue
 

@@ -1,76 +1,48 @@
 """What the page shows of entries: their totals, a list of them, and one in full."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from kernelcache.entries.entry import BINARY, MEMO, TUNING, Entry
+from kernelcache.entries.entry import BINARY, TUNING, Entry
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids
+from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError
 from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.search import FILTERS, search
-from kernelcache.server.page.sorting import Column, sort
+from kernelcache.server.page.sorting import sort
 from kernelcache.server.served import Served
 from kernelcache.support.masking import masked
 from kernelcache.support.unpacking import parse_json
 from kernelcache.workflows.explaining.describe import describe, resources_of, sizes_of
 from kernelcache.workflows.explaining.stored import Explainer
 from kernelcache.workflows.explaining.variants import variants_of
+from kernelcache.workflows.queries import ENTRY_ORDERS, Group, groups_of
 
 _ROWS_ON_A_PAGE = 100
 _GROUPS_SHOWN = 20
 # Thousands of entries can have one name, and some of them are enough to show what varies.
 _MAX_COMPARED = 2000
 _MAX_TUNING_BYTES = 10_000
-# By the names that `ls --sort` has for them.
-_COLUMNS: dict[str, Column[IndexRow]] = {
-    "name": Column("Name", lambda row: (row.name.casefold(), row.target)),
-    "origin": Column("Origin", lambda row: row.origin),
-    # The length puts sm_100 after sm_90.
-    "target": Column("Target", lambda row: (row.target[:3], len(row.target.rstrip("af")), row.target)),
-    "toolchain": Column("Toolchain", lambda row: row.toolchain),
-    "size": Column("Size", lambda row: row.bytes, is_number=True),
-    "compile-time": Column("Compile", lambda row: row.compile_seconds, is_number=True),
-    "age": Column("Last used", lambda row: row.last_used, is_number=True),
-}
 
 
-class Group(NamedTuple):
-    """The sums over some entries. `name` is None for those that are left over."""
-
-    name: str | None
-    entries: int
-    bytes: int
-    compile_seconds: float
-
-
-def without_memos(rows: Iterable[IndexRow]) -> list[IndexRow]:
-    """Returns the rows that `ls` shows."""
-    return [row for row in rows if row.role != MEMO]
-
-
-def totals_by(rows: Iterable[IndexRow], group_of: Callable[[IndexRow], str]) -> list[Group]:
-    """Sums entries by group, the largest first. Uploaders choose the groups, so the smallest are summed as one."""
-    members: dict[str, list[IndexRow]] = {}
-    for row in rows:
-        members.setdefault(group_of(row), []).append(row)
-    groups = sorted((_summed(name, its_rows) for name, its_rows in members.items()), key=lambda group: -group.bytes)
-    if rest := groups[_GROUPS_SHOWN:]:
-        groups[_GROUPS_SHOWN:] = [_summed(None, [row for group in rest for row in members[group.name or ""]])]
-    return groups
+def largest_groups(rows: Sequence[IndexRow], field: str) -> list[tuple[Group, bool]]:
+    """Sums entries by a field. Uploaders choose its values, so the smallest groups are one, which is marked."""
+    groups = groups_of(rows, field)
+    rest = [row for group in groups[_GROUPS_SHOWN:] for row in group.rows]
+    return [(group, False) for group in groups[:_GROUPS_SHOWN]] + ([(Group(rest), True)] if rest else [])
 
 
 def entry_list(all_rows: Sequence[IndexRow], query: Query) -> dict[str, Any]:
     """Returns the values of entry_list.html. A bad filter is its `problem`, so that the form can still be mended."""
-    rows = all_rows if query.get("all") else without_memos(all_rows)
+    rows = shown(all_rows, with_memos=bool(query.get("all")))
     try:
         found, problem = search(rows, query), ""
     except ArgumentError as error:
         found, problem = [], str(error)
-    ordered, headings = sort(found, _COLUMNS, "age", query)
+    ordered, headings = sort(found, ENTRY_ORDERS, "age", query)
     page = paged(ordered, query, _ROWS_ON_A_PAGE)
     starts = {row.id[:8] for row in page.shown}
     return {
@@ -79,7 +51,7 @@ def entry_list(all_rows: Sequence[IndexRow], query: Query) -> dict[str, Any]:
         "problem": problem,
         "headings": headings,
         "page": page,
-        "found": _summed(None, found),
+        "found": Group(found),
         "short_ids": short_ids([row.id for row in all_rows if row.id[:8] in starts]),
         "variants": _variants(page.shown, rows),
     }
@@ -115,15 +87,11 @@ def one_entry(served: Served, text: str) -> dict[str, Any]:
     }
 
 
-def _summed(name: str | None, rows: Sequence[IndexRow]) -> Group:
-    return Group(name, len(rows), sum(row.bytes for row in rows), sum(row.compile_seconds for row in rows))
-
-
-def _variants(shown: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:
+def _variants(listed: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:
     """Says, by id, what tells each entry that is shown from the others of its name."""
-    families = {(row.name, row.target) for row in shown}
+    families = {(row.name, row.target) for row in listed}
     others = islice((row for row in rows if (row.name, row.target) in families), _MAX_COMPARED)
-    return variants_of({row.id: row for row in (*shown, *others)}.values())
+    return variants_of({row.id: row for row in (*listed, *others)}.values())
 
 
 def _choice(entry: Entry) -> str:

@@ -3,36 +3,36 @@
 from typing import Any
 
 from kernelcache.entries.selection import NoSuchEntry, matches
-from kernelcache.errors import ArgumentError
 from kernelcache.events.outcomes import OUTCOMES
 from kernelcache.events.report import ReportedEvent, RunReport, totals_by
 from kernelcache.server.page.hit_rate import history_of
 from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.reports import Reports
-from kernelcache.server.page.sorting import Column, sort
+from kernelcache.server.page.sorting import sort
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backends.names import ID
+from kernelcache.workflows.queries import Order, run_with_id
 
 _RUNS_ON_A_PAGE = 25
 _EVENTS_ON_A_PAGE = 200
-_RUN_COLUMNS: dict[str, Column[RunReport]] = {
-    "job": Column("Job", lambda run: run.job.casefold()),
-    "host": Column("Host", lambda run: run.host.casefold()),
-    "status": Column("Status", lambda run: (run.status == 0, run.ending)),
-    "hits": Column("Hits", lambda run: run.totals.hits, is_number=True),
-    "misses": Column("Misses", lambda run: run.totals.misses, is_number=True),
-    "bypassed": Column("Bypassed", lambda run: run.totals.bypassed, is_number=True),
-    "retraced": Column("Retraced", lambda run: run.totals.retraced, is_number=True),
-    "compile-time": Column("Compiling", lambda run: run.totals.compile_seconds, is_number=True),
-    "age": Column("Started", lambda run: run.started, is_number=True),
+_RUN_COLUMNS: dict[str, Order[RunReport]] = {
+    "job": Order("Job", lambda run: run.job.casefold()),
+    "host": Order("Host", lambda run: run.host.casefold()),
+    "status": Order("Status", lambda run: (run.status == 0, run.ending)),
+    "hits": Order("Hits", lambda run: run.totals.hits, is_number=True),
+    "misses": Order("Misses", lambda run: run.totals.misses, is_number=True),
+    "bypassed": Order("Bypassed", lambda run: run.totals.bypassed, is_number=True),
+    "retraced": Order("Retraced", lambda run: run.totals.retraced, is_number=True),
+    "compile-time": Order("Compiling", lambda run: run.totals.compile_seconds, is_number=True),
+    "age": Order("Started", lambda run: run.started, is_number=True),
 }
-_EVENT_COLUMNS: dict[str, Column[ReportedEvent]] = {
-    "name": Column("Kernel", lambda event: event.title.casefold()),
-    "outcome": Column("Outcome", lambda event: (OUTCOMES.index(event.outcome), event.tier)),
-    "origin": Column("Origin", lambda event: event.origin),
-    "target": Column("Target", lambda event: event.target),
-    "rank": Column("Rank", lambda event: -1 if event.rank is None else event.rank, is_number=True),
-    "compile-time": Column("Compile", lambda event: event.seconds, is_number=True),
+_EVENT_COLUMNS: dict[str, Order[ReportedEvent]] = {
+    "name": Order("Kernel", lambda event: event.title.casefold()),
+    "outcome": Order("Outcome", lambda event: (OUTCOMES.index(event.outcome), event.tier)),
+    "origin": Order("Origin", lambda event: event.origin),
+    "target": Order("Target", lambda event: event.target),
+    "rank": Order("Rank", lambda event: -1 if event.rank is None else event.rank, is_number=True),
+    "compile-time": Order("Compile", lambda event: event.seconds, is_number=True),
 }
 
 
@@ -56,13 +56,9 @@ def run_list(reports: Reports, query: Query, length: int = _RUNS_ON_A_PAGE) -> d
 
 def one_run(reports: Reports, store: Store, query: Query) -> dict[str, Any]:
     """Returns the values of run.html. Raises ArgumentError or NoSuchEntry."""
-    text = query.get("run")
-    found = [run for run in reports.summaries() if run.id.lower().startswith(text.lower())]
-    if len(found) > 1:
-        raise ArgumentError(f"{len(found):,} runs have an id that starts with {text}")
-    if not found:
-        raise NoSuchEntry(f"no run has the id {text}. Only the latest runs are kept")
-    if (run := reports.whole(found[0])) is None:
+    if (summary := run_with_id(query.get("run"), reports.summaries())) is None:
+        raise NoSuchEntry(f"no run has the id {query.get('run')}. Only the latest runs are kept")
+    if (run := reports.whole(summary)) is None:
         raise NoSuchEntry("this run's report is damaged or over a limit, or has just been removed")
     ordered, headings = sort(sorted(run.events, key=lambda event: -event.seconds), _EVENT_COLUMNS, "outcome", query)
     page = paged(ordered, query, _EVENTS_ON_A_PAGE)

@@ -1,23 +1,23 @@
 """Picks the entries that a query asks for: by the command line's filters, and by the words in the search box."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from kernelcache.compilers.targets import target_patterns
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
 from kernelcache.entries.masked_entries import masked_row
-from kernelcache.entries.selection import Filter
+from kernelcache.entries.selection import Filter, is_like_an_id, with_id
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.server.page.query import Query
 from kernelcache.support.units import parse_age
+from kernelcache.workflows.queries import filter_of
 
 # Named as the options of `ls` are.
 FILTERS = ("name", "target", "toolchain", "origin", "older-than", "newer-than")
 _MAX_WORDS = 10
-# The start of an id, or the form with a dash that `ls` prints.
-_ID = re.compile(r"([0-9a-f]{4,64})(?:-([0-9a-f]{1,32}))?")
+# A shorter word would be the start of too many ids.
+_SHORTEST_ID = 4
 # Triton has its own names for NumPy's and torch's dtypes.
 _DTYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _SYNONYMS = _DTYPES | {triton: numpy for numpy, triton in _DTYPES.items()}
@@ -25,35 +25,16 @@ _SYNONYMS = _DTYPES | {triton: numpy for numpy, triton in _DTYPES.items()}
 
 def search(rows: Sequence[IndexRow], query: Query) -> list[IndexRow]:
     """Returns the rows that pass every filter and have every word. Raises ArgumentError for a bad value."""
-    found = Filter(
-        names=query.all("name"),
-        targets=tuple(pattern for text in _listed(query.all("target")) for pattern in _target_filter(text, rows)),
-        toolchains=query.all("toolchain"),
-        origins=_listed(query.all("origin")),
-        older_than=_age(query.get("older-than")),
-        newer_than=_age(query.get("newer-than")),
-    ).select(rows)
+    typed = {f"{name}s": query.all(name) for name in ("name", "target", "toolchain", "origin")}
+    ages = {"older_than": _age(query.get("older-than")), "newer_than": _age(query.get("newer-than"))}
+    found = filter_of(typed | ages, lambda: rows).select(rows)
     for word in _words(query.get("q").casefold()):
         found = _having(word, found)
     return found
 
 
-def _listed(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(each.strip() for text in texts for each in re.split("[,;]", text) if each.strip())
-
-
 def _age(text: str) -> float | None:
     return parse_age(text) if text else None
-
-
-def _target_filter(text: str, rows: Sequence[IndexRow]) -> list[str]:
-    try:
-        return target_patterns(text)
-    except ArgumentError:
-        # Entries put in through kc.Cache can have any target.
-        if Filter(targets=(text,)).select(rows):
-            return [text]
-        raise
 
 
 def _as_targets(word: str) -> tuple[str, ...]:
@@ -79,8 +60,8 @@ def _having(word: str, rows: list[IndexRow]) -> list[IndexRow]:
     if not targets:
         filters.append(Filter(toolchains=pattern))
     ids = {row.id for each in filters for row in each.select(rows)}
-    if as_id := _ID.fullmatch(word):
-        ids.update(row.id for row in rows if _has_id(row.id, as_id[1], as_id[2] or ""))
+    if len(word) >= _SHORTEST_ID and is_like_an_id(word):
+        ids.update(with_id(word, (row.id for row in rows)))
     # A word such as 90 stands in many parts where it means no GPU.
     if not targets:
         spellings = {word, _SYNONYMS.get(word, word)}
@@ -94,7 +75,3 @@ def _having(word: str, rows: list[IndexRow]) -> list[IndexRow]:
         # A match inside a secret would confirm a guess of it.
         ids.update(row.id for row in rows if has_word(row) and ((shown := masked_row(row)) is row or has_word(shown)))
     return [row for row in rows if row.id in ids]
-
-
-def _has_id(entry_id: str, start: str, after_dash: str) -> bool:
-    return entry_id.startswith(start) and any(entry_id.startswith(after_dash, at) for at in (HALF_ID, SIBLING_PREFIX))

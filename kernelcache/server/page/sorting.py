@@ -1,19 +1,12 @@
 """Sorts a table by the column that a query names."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from kernelcache.server.page.query import Query
+from kernelcache.workflows.queries import Order
 
 T = TypeVar("T")
-
-
-class Column(NamedTuple, Generic[T]):
-    """A column that can be sorted by. One of numbers starts with the largest, and one of text with A."""
-
-    heading: str
-    key: Callable[[T], Any]
-    is_number: bool = False
 
 
 class Heading(NamedTuple):
@@ -28,7 +21,7 @@ class Heading(NamedTuple):
 
 
 def sort(
-    items: Iterable[T], columns: Mapping[str, Column[T]], default: str, query: Query
+    items: Iterable[T], columns: Mapping[str, Order[T]], default: str, query: Query
 ) -> tuple[list[T], list[Heading]]:
     """Returns the items in the order that a query asks for, and the table's headings. Equals keep their order."""
     chosen = name if (name := query.get("sort").lower()) in columns else default
@@ -43,4 +36,4 @@ def sort(
         )
         for name, column in columns.items()
     ]
-    return sorted(items, key=columns[chosen].key, reverse=descends), headings
+    return columns[chosen].of(items, reverse=is_reversed), headings

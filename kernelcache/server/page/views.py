@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from kernelcache.entries.selection import NoSuchEntry
+from kernelcache.entries.selection import NoSuchEntry, shown
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.server.page import entries, runs
 from kernelcache.server.page.query import Query
@@ -57,14 +57,14 @@ class Page:
         figures = served.mending(lambda: summary_of(served.store, served.limit))
         hits, lookups = hits_and_lookups(figures)
         all_rows = served.rows()
-        rows = entries.without_memos(all_rows)
+        rows = shown(all_rows)
         return {
             "query": query,
             "figures": figures,
             "hits": hits,
             "lookups": lookups,
-            "origins": entries.totals_by(rows, lambda row: row.origin),
-            "targets": entries.totals_by(rows, lambda row: row.target),
+            "origins": entries.largest_groups(rows, "origin"),
+            "targets": entries.largest_groups(rows, "target"),
             "runs": runs.run_list(self._reports, Query([("view", "runs"), *query.pairs]), _LATEST_RUNS),
             "entries": entries.entry_list(all_rows, Query([])),
         }

@@ -184,7 +184,7 @@ class RemoteTier:
 
     def _report(self, fault: RemoteFault) -> None:
         if self._breaker.is_old_news:
-            self._events.counters.add(errors=1)
+            self._events.count_fault()
             return
         self._events.fault(
             # Neither of these may hide the warning that it is dead, or be hidden by that.

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.selection import Filter, NoSuchEntry, is_like_an_id, resolve_id, shown
-from kernelcache.events import run_log
+from kernelcache.entries.selection import NoSuchEntry, is_like_an_id, resolve_id, shown, with_id
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
+from kernelcache.events.run_log import RunLog
 from kernelcache.storage.local import refused_misses
 from kernelcache.storage.local.store import Store
-from kernelcache.support.units import tidy
+from kernelcache.workflows.queries import named
 
 # A larger store is searched through its indexes, if they find enough.
 _LISTED_WHOLE = 2000
@@ -51,16 +51,16 @@ def _lately_stored(store: Store, name: str | None) -> list[IndexRow]:
 
 
 def _last_misses(store: Store) -> list[ReportedEvent]:
-    reports = (run_log.whole(store.folder, summary.id) for summary in run_log.summaries(store.folder)[:1])
-    return [event for report in reports if report for event in report.with_outcome(MISS)]
+    report = next(RunLog(store.folder).reports(), None)
+    return report.with_outcome(MISS) if report else []
 
 
 def _called(text: str, rows: list[IndexRow], store: Store) -> list[IndexRow]:
-    if named := [row for row in rows if row.name == text] or Filter(names=(tidy(text),)).select(rows):
-        return named
+    if found := named(text, rows):
+        return found
     if not is_like_an_id(text):
         reasons = (f"in the last run it missed, as {each.reason}" for each in _last_misses(store) if each.name == text)
         raise NoSuchEntry(f"no entry is named {text!r}; {next(reasons, '`kernelcache ls` lists them')}")
     # A refused miss has no bytes.
-    refused = [row for row in rows if not row.bytes and row.id.startswith(tidy(text).lower())]
+    refused = [row for row in rows if not row.bytes and with_id(text, [row.id])]
     return refused or list(store.rows(resolve_id(text, store)))

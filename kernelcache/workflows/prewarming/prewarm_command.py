@@ -37,8 +37,8 @@ def used_by(command: Sequence[str], targets: list[str], directory: str | None, r
         finished, uses = _run(command, gpu, directory, report)
         entries |= {record.entry.id: record.entry for record in finished.records}
         report.left_out += bypasses_in(finished, gpu or targets[0])
-        bypassed = max(bypassed, finished.observed.counts.bypassed)
-        not_covered |= finished.observed.not_covered
+        bypassed = max(bypassed, finished.journal.totals().bypassed)
+        not_covered |= finished.journal.not_covered()
         if StandInUse.TARGET not in uses:
             break
         uses_by_gpu[gpu] = uses
@@ -52,7 +52,7 @@ def used_by(command: Sequence[str], targets: list[str], directory: str | None, r
 
 def bypasses_in(finished: Finished, target: str) -> list[tuple[str, str, str]]:
     """Lists a command's bypasses as kernels that are left out for a target."""
-    bypasses = [event for event in finished.observed.journal.events() if event.outcome == BYPASS]
+    bypasses = [event for event in finished.journal.events() if event.outcome == BYPASS]
     causes = ((each.title, f"it bypassed the cache: {each.reason}") for each in bypasses)
     return [(name, target, cause) for name, cause in dict.fromkeys(causes)]
 

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import slow_compiles
-from kernelcache.events.counters import RUN_VARIABLE, Stats, totals
+from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ReportedEvent
 from kernelcache.integrations.installing import add_hook_to
-from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn, warn_once
@@ -28,6 +27,7 @@ else:
 
 _NEWS_SECONDS = 2.0
 _QUIET_SECONDS = 60.0
+_Listener = Callable[[JournalReader], None]
 
 
 class CannotStart(KernelCacheError):
@@ -39,21 +39,12 @@ class CannotStart(KernelCacheError):
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
-class Observed(NamedTuple):
-    """What a command has done with the cache so far."""
-
-    counts: Stats
-    journal: JournalReader
-    # Why each library that compiles had no working adapter, by the library's name.
-    not_covered: dict[str, str]
-
-
 class Finished(NamedTuple):
     """How a command ended, and what it did with the cache."""
 
     # Negative for a signal.
     status: int
-    observed: Observed
+    journal: JournalReader
     # Every entry that it used, in the order of their ids, if it was recorded.
     records: list["Record"]
     # Why the recording is not whole, or "".
@@ -66,8 +57,8 @@ def run_command(
     *,
     record: bool = False,
     variables: Mapping[str, str] | None = None,
-    on_start: Callable[[JournalReader], None] | None = None,
-    on_news: Callable[[Observed], None] | None = None,
+    on_start: _Listener | None = None,
+    on_news: _Listener | None = None,
 ) -> Finished:
     """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
 
@@ -84,18 +75,19 @@ def run_command(
             environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
-        watcher = _Watcher(tally, on_start, on_news)
+        journal = JournalReader(tally)
         try:
-            status = supervise(command, environment, watcher.look)
+            status = supervise(command, environment, _Watcher(journal, on_start, on_news).look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        if is_full(tally):
+        journal.may_lack_lines = is_full(tally)
+        if journal.may_lack_lines:
             warn(f"the run's counts and report may be incomplete, as {os.path.dirname(tally)} is full.")
-        observed = watcher.observed()
+        journal.read()
         try:
-            return Finished(status, observed, list(recording.noted(tally)) if record else [])
+            return Finished(status, journal, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:
-            return Finished(status, observed, [], str(error))
+            return Finished(status, journal, [], str(error))
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -112,12 +104,9 @@ def _inherited_environment() -> dict[str, str]:
 class _Watcher:
     """Reads the journal while the command runs."""
 
-    def __init__(
-        self, tally: str, on_start: Callable[[JournalReader], None] | None, on_news: Callable[[Observed], None] | None
-    ) -> None:
+    def __init__(self, journal: JournalReader, on_start: _Listener | None, on_news: _Listener | None) -> None:
+        self._journal = journal
         self._on_start = on_start
-        self._tally = tally
-        self._journal = JournalReader(tally)
         self._on_news = on_news
         self._has_news = False
         self._next_news = 0.0
@@ -143,16 +132,8 @@ class _Watcher:
         # A compile that is under way gets longer with no new line.
         if self._has_news or self._journal.unfinished() or time.monotonic() >= self._next_news + _QUIET_SECONDS:
             self._has_news = False
-            self._on_news(self.observed())
+            self._on_news(self._journal)
             self._next_news = time.monotonic() + _NEWS_SECONDS
-
-    def observed(self) -> Observed:
-        """Returns all that is known now."""
-        self._journal.read()
-        libraries = self._journal.not_covered()
-        if libraries.pop("cuda.core", "") and all(each.origin != "cuda.core" for each in self._journal.events()):
-            libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
-        return Observed(totals(Folder(self._tally, private=True)), self._journal, libraries)
 
     def _announce(self, event: ReportedEvent) -> None:
         # Every rank compiles a graph for itself. An outer run reads the same lines, and announces them.

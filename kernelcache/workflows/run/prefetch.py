@@ -3,7 +3,6 @@
 All of it is only a help. A fault is logged at the info level, since the job's own lookups warn of a bad remote.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from kernelcache.storage.remote.job_lists import JobList, Use
 from kernelcache.storage.remote.progress import GRACE_TIMEOUTS
 from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.log import inform, printable
+from kernelcache.support.threads import side_by_side
 from kernelcache.support.units import counted, format_size
 from kernelcache.workflows.sharing.job_transfer import PARALLEL_FETCHES, uses_of
 
@@ -123,15 +123,7 @@ class Prefetch:
         small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
         large = deque(use.id for use in wanted if use.bytes >= _LARGE_BYTES)
         queues = [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE)
-        threads = []
-        # No more can start at the process's limit.
-        with suppress(RuntimeError):
-            for queue in queues:
-                thread = threading.Thread(target=self._fetch_from, args=(queue,), daemon=True)
-                thread.start()
-                threads.append(thread)
-        for thread in threads:
-            thread.join()
+        side_by_side(self._fetch_from, queues, len(queues))
 
     def _fetch_from(self, queue: deque[str]) -> None:
         try:
@@ -169,12 +161,12 @@ class Prefetch:
             if not ids or not is_news or self._breaker.is_down():
                 return
             uses = uses_of(ids, self._store)
-            # Side by side, as the end of the job waits for both.
-            wait_for_marks = _beside(lambda: self._tell(lambda remote: remote.mark_used([use.id for use in uses])))
             since = max(self._started, now - _STALE_SECONDS)
+            actions: list[Callable[[Remote], None]] = [lambda remote: remote.mark_used([use.id for use in uses])]
             if not self._settings.remote_read_only:
-                self._tell(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
-            wait_for_marks()
+                actions.append(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
+            # The end of the job waits for both.
+            side_by_side(self._tell, actions, len(actions))
             if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now
 

@@ -7,22 +7,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.errors import KernelCacheError
-from kernelcache.events import run_log
+from kernelcache.events import report_file
 from kernelcache.events.comparisons import NOT_COMPARED, VERIFY_VARIABLE, Comparison, verification_of
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
-from kernelcache.events.report import ReportedEvent, RunReport, Totals, within_the_limit
-from kernelcache.events.report_file import report_bytes
-from kernelcache.settings.folder import Folder, can_write, choose_folder
+from kernelcache.events.report import MAX_LISTED, ReportedEvent, RunReport, Totals
+from kernelcache.events.run_log import RunLog
+from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import Settings
-from kernelcache.support.files import draft_in
 from kernelcache.support.imports import late
-from kernelcache.support.limits import cause_of
 from kernelcache.support.log import log_to_stderr, warn
 from kernelcache.support.masking import masked
 from kernelcache.support.units import encodable
-from kernelcache.workflows.run.command import CannotStart, Finished, Observed, run_command
+from kernelcache.workflows.run.command import CannotStart, Finished, run_command
 from kernelcache.workflows.run.secrets import Masks
 from kernelcache.workflows.run.supervising.late_signals import unless_hurried
 
@@ -65,9 +62,9 @@ def run_job(
     reporter = _Reporter(command, job, verify)
     folder = None if settings.disable else choose_folder(settings.directory)
 
-    def write_so_far(observed: Observed | None, status: int | None = None) -> None:
-        if report_path and not _is_a_stream(report_path):
-            _write(report_path, reporter.report(observed, status, {}))
+    def write_so_far(journal: JournalReader | None, status: int | None = None) -> None:
+        if report_path and not report_file.is_a_stream(report_path):
+            report_file.write(report_path, reporter.report(journal, status, {}))
 
     breakers: list[CircuitBreaker] = []
     ahead: prefetch.Prefetch | None = None
@@ -82,7 +79,7 @@ def run_job(
             ahead.start()
 
     if report_path:
-        _check_destination(report_path)
+        report_file.check_destination(report_path)
         write_so_far(None)
     try:
         finished = run_command(
@@ -95,26 +92,26 @@ def run_job(
         )
     except CannotStart as error:
         if report_path:
-            _write(report_path, reporter.report(None, error.status, {}))
+            report_file.write(report_path, reporter.report(None, error.status, {}))
         raise
-    observed = finished.observed
+    journal = finished.journal
     reporter.stop_clock()
     if ahead:
         unless_hurried(ahead.stop, None)
     ledgers = [ledger.path for ledger in debts.ledgers_of(folder, settings)] if folder and breakers else []
     if folder and any(debts.count_in(path) for path in ledgers):
         # A scheduler that has just ended the job may not wait for this.
-        write_so_far(observed, finished.status)
+        write_so_far(journal, finished.status)
         owed_uploads.send(folder, settings, breakers)
     used_before = ahead.used_before if ahead else []
-    compiled = [event for event in observed.journal.events() if event.outcome == MISS and not event.reason]
+    compiled = [event for event in journal.events() if event.outcome == MISS and not event.reason]
     reasons: dict[str, str] = {}
     if compiled:
-        explain = partial(miss_reasons.reasons_for, compiled, observed.journal, used_before, breakers, reporter.started)
+        explain = partial(miss_reasons.reasons_for, compiled, journal, used_before, breakers, reporter.started)
         reasons = unless_hurried(explain, reasons) if breakers else explain()
-    owed = sum(debts.count_in(path) for path in {*ledgers, *observed.journal.ledgers})
-    report = reporter.report(observed, finished.status, reasons)._replace(owed=owed)
-    report_fault = _write(report_path, report) if report_path else ""
+    owed = sum(debts.count_in(path) for path in {*ledgers, *journal.ledgers})
+    report = reporter.report(journal, finished.status, reasons)._replace(owed=owed)
+    report_fault = report_file.write(report_path, report) if report_path else ""
     if folder:
         _keep(report, folder, breakers, settings)
     if ahead:
@@ -139,32 +136,23 @@ class _Reporter:
         """Notes that the job has ended."""
         self._clock_stopped = time.monotonic()
 
-    def report(self, observed: Observed | None, status: int | None, reasons: dict[str, str]) -> RunReport:
+    def report(self, journal: JournalReader | None, status: int | None, reasons: dict[str, str]) -> RunReport:
         """Makes a report. `reasons` are those of the misses that were compiled, by their entries' ids."""
-        if observed is None:
+        if journal is None:
             return self._blank._replace(status=status)
-        counts, journal = observed.counts, observed.journal
         unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
-        events = [*(self._with_reason(event, reasons) for event in journal.events()), *unfinished]
-        kept = tuple(event._replace(name=masked(event.name)) for event in within_the_limit(events))
-        totals = Totals(
-            counts.disk_hits + counts.bundle_hits + counts.remote_hits,
-            counts.misses + len(unfinished),
-            counts.bypassed,
-            counts.compile_seconds + sum(event.seconds for event in unfinished),
-            counts.saved_seconds,
-            counts.retraced,
-        )
-        return self._blank._replace(
+        report = self._blank._replace(
             seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
             status=status,
-            totals=totals,
-            errors=counts.errors,
-            not_covered={name: self._masks.of_free_text(why, name) for name, why in observed.not_covered.items()},
-            events=kept,
-            events_left_out=len(events) - len(kept),
+            totals=journal.totals(),
+            errors=journal.errors,
+            not_covered={name: self._masks.of_free_text(why, name) for name, why in journal.not_covered().items()},
+            events=(*journal.events(), *unfinished),
+            events_left_out=sum(event.times for event in journal.nameless.values()),
             verify=verification_of(map(self._masked, journal.comparisons.values())) if self._verify else None,
-        )
+        ).cut_to(MAX_LISTED)
+        events = (self._with_reason(event, reasons)._replace(name=masked(event.name)) for event in report.events)
+        return report._replace(events=tuple(events))
 
     def _masked(self, comparison: Comparison) -> Comparison:
         if comparison.verdict == NOT_COMPARED:
@@ -184,49 +172,8 @@ def _keep(report: RunReport, folder: Folder, breakers: "list[CircuitBreaker]", s
     """Puts a report in the folder's log and in the remotes. A job that has met a fault has warned of it already."""
     # A read-only cache is meant to stay as it is.
     with suppress(OSError):
-        run_log.add(folder, report)
+        RunLog(folder).add(report)
     if breakers and not settings.remote_read_only:
         for fault in unless_hurried(lambda: shared_runs.share(report, breakers, settings), None) or ():
             if not report.errors:
                 warn(f"the run's report is not shared, as {fault}.")
-
-
-def _is_a_stream(path: str) -> bool:
-    """Whether it is such as a pipe or /dev/stdout, which a rename would destroy."""
-    return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or (os.path.exists(path) and not os.path.isfile(path))
-
-
-def _check_destination(path: str) -> None:
-    """Raises before the job starts, and not after days of it."""
-    if os.path.isdir(path):
-        raise KernelCacheError(f"the report cannot be written to {path}: it is a folder")
-    if not _is_a_stream(path) and not can_write(os.path.dirname(os.path.realpath(path))):
-        raise KernelCacheError(f"the report cannot be written to {path}: its folder is read-only")
-    if not _is_a_stream(path) and os.path.exists(path) and not may_be_a_report(path):
-        raise KernelCacheError(f"{path} is not a report, so it is not overwritten; choose another name")
-
-
-def may_be_a_report(path: str) -> bool:
-    """Whether a file is empty or JSON, and not such as a script."""
-    with open(path, "rb") as file:
-        return path.lower().endswith(".json") or file.read(1) in (b"", b"{")
-
-
-def _write(path: str, report: RunReport) -> str:
-    """Writes a report's JSON, whole or not at all. Returns why it could not, or ""."""
-    data = report_bytes(report, indent=1) + b"\n"
-    try:
-        if _is_a_stream(path):
-            # Opened anew, these would have an offset of their own in a file that the shell has redirected them to.
-            ours = {"/dev/stdout": 1, "/dev/stderr": 2}.get(path)
-            with open(ours or path, "ab", closefd=not ours) as stream:
-                stream.write(data)
-            return ""
-        os.makedirs(folder := os.path.dirname(path := os.path.realpath(path)), exist_ok=True)
-        with draft_in(folder) as (file, draft):
-            file.write(data)
-            file.flush()
-            os.replace(draft, path)
-    except OSError as error:
-        return f"the report cannot be written to {path}: {cause_of(error)}"
-    return ""

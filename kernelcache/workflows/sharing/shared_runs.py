@@ -4,6 +4,7 @@ import json
 import os
 import zlib
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.index_row import IndexRow
@@ -18,8 +19,14 @@ from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.support.imports import late
 from kernelcache.support.log import warn_once
 from kernelcache.support.threads import side_by_side
+
+if TYPE_CHECKING:
+    from kernelcache.events import report_reader
+else:
+    report_reader = late("kernelcache.events.report_reader")
 
 MAX_RUNS = 5000
 MAX_BYTES = 200_000_000
@@ -70,21 +77,27 @@ def trim(remote: Remote) -> None:
         remote.remove(oldest)
 
 
-def summaries(remote: Remote, job: str | None, limit: int) -> list[RunReport]:
-    """Lists the latest runs, or those of one job, without their events."""
-    prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
-    latest = sorted(remote.list(prefix), key=lambda each: -each.time)[:limit]
-    found = filter(None, map(summary_in, side_by_side(remote.row, latest, _READERS)))
-    return sorted(found, key=lambda report: -report.started)
+class SharedRuns:
+    """The runs of a remote, as a `RunLog` has those of a folder."""
 
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self.place = str(remote.address)
 
-def whole(remote: Remote, summary: RunReport) -> RunReport | None:
-    """Fetches a run's report. Returns None if it is gone or damaged."""
-    entry_id = entry_id_of(summary)
-    with suppress(DamagedRecord):
-        if (data := remote.get(entry_id, use=False)) is not None:
-            return report_in(decode(data, entry_id).entry)
-    return None
+    def summaries(self, job: str | None, limit: int) -> list[RunReport]:
+        """Lists the latest runs, or those of one job, without their events."""
+        prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
+        latest = sorted(self._remote.list(prefix), key=lambda each: -each.time)[:limit]
+        found = filter(None, map(summary_in, side_by_side(self._remote.row, latest, _READERS)))
+        return sorted(found, key=lambda report: -report.started)
+
+    def whole(self, summary: RunReport) -> RunReport | None:
+        """Returns a run with its events, or None if it is gone or damaged."""
+        entry_id = entry_id_of(summary)
+        with suppress(DamagedRecord):
+            if (data := self._remote.get(entry_id, use=False)) is not None:
+                return report_in(decode(data, entry_id).entry)
+        return None
 
 
 def entry_id_of(report: RunReport) -> str:
@@ -107,7 +120,7 @@ def entry_for(report: RunReport) -> Entry:
 
 def summary_in(row: IndexRow) -> RunReport | None:
     """Reads the totals in a report's index row. Returns None if it has none."""
-    report = report_file.report_or_none(row.details.get(_SUMMARY, "").encode(), row.id)
+    report = report_reader.report_or_none(row.details.get(_SUMMARY, "").encode(), row.id)
     return report if report and entry_id_of(report) == row.id else None
 
 
@@ -116,9 +129,9 @@ def report_in(entry: Entry) -> RunReport | None:
     name = f"of the job {entry.name[:100]}"
     # A record of a few kilobytes may hold gigabytes, so its size is checked before it is read.
     if size_of(entry) > report_file.MAX_BYTES:
-        warn_once(entry.id, f"the report {name} is refused: {report_file.TOO_LONG}.")
+        warn_once(entry.id, f"the report {name} is refused: {report_reader.TOO_LONG}.")
         return None
     with suppress(zlib.error):
         data = zlib.decompressobj().decompress(entry.binary, report_file.MAX_BYTES + 1)
-        return report_file.report_or_none(data, name)
+        return report_reader.report_or_none(data, name)
     return None

@@ -24,7 +24,7 @@ from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, open_remote
 from kernelcache.storage.upkeep import check_room
 from kernelcache.support.imports import late
-from kernelcache.support.threads import Pool
+from kernelcache.support.threads import side_by_side
 from kernelcache.workflows.sharing.needs import ids_needed, selected
 from kernelcache.workflows.sharing.remote_copies import seems_sound
 
@@ -207,9 +207,8 @@ class RemoteEntries:
         """Lists at least those of these entries that are there."""
         if len(ids) > _FEW:
             return self.client.entries()
-        with Pool(self._jobs, "remote") as pool:
-            parts = pool.map(self.client.entries, {entry_id[:HALF_ID] for entry_id in ids})
-            return {entry_id: each for part in parts for entry_id, each in part.items()}
+        parts = side_by_side(self.client.entries, {entry_id[:HALF_ID] for entry_id in ids}, self._jobs)
+        return {entry_id: each for part in parts for entry_id, each in part.items()}
 
     def _has_an_earlier_shared_key(self, store: Store, listed: list[Listed]) -> bool:
         """Whether KERNELCACHE_SIGNING_KEY has been changed. An HMAC does not name its key, so the oldest is checked."""
@@ -302,5 +301,4 @@ class RemoteEntries:
         return listed
 
     def _each(self, function: Callable[[T], R], items: Sequence[T], description: str, jobs: int) -> list[R]:
-        with Pool(jobs, "remote") as pool:
-            return list(self._progress(pool.map(function, items), description, len(items)))
+        return side_by_side(function, items, jobs, lambda results: self._progress(results, description, len(items)))
