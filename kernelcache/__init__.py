@@ -83,15 +83,13 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # If an adapter imported us first, this is the first sign that the program uses us itself.
-        _imports.import_all_if_root()
         return globals().setdefault(name, getattr(_ON_FIRST_USE[name], name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_ON_FIRST_USE})
 
 
-_imports.import_all_if_root()
+_imports.import_all_before_root_is_dropped()
 
 __version__ = "0.4.0"
 

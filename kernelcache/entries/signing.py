@@ -133,7 +133,7 @@ def signers_of(signature: object) -> set[bytes]:
 
 
 def _ed25519() -> Any:
-    """Imports Ed25519. It is no late module, as root may preload all of those, and most jobs never need this one."""
+    """Imports Ed25519, which most jobs never need."""
     try:
         return import_now("kernelcache.entries.ed25519")
     except (ImportError, OSError) as error:

@@ -9,10 +9,12 @@ A module declares one at its top, in a form that mypy and import-linter can foll
 """
 
 import errno
+import functools
 import importlib
 import os
 import stat
-import sys
+from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -20,23 +22,8 @@ import xxhash
 
 from kernelcache.support import forks, interrupts
 from kernelcache.support.limits import cause_of
-from kernelcache.support.program import is_our_command
 
 _declared: list["_LateModule"] = []
-# These import no outside module that the others do not, so they can wait wherever kernelcache itself stays readable.
-_NEED_NOTHING_MORE = (
-    "kernelcache.compilers.nvrtc.listed",
-    "kernelcache.compilers.nvrtc.packs",
-    "kernelcache.compilers.nvrtc.time_trace",
-    "kernelcache.integrations.cupy",
-    "kernelcache.integrations.installing",
-    "kernelcache.storage.local.debts",
-    "kernelcache.storage.local.leftovers",
-    "kernelcache.storage.local.migration",
-    "kernelcache.storage.remote.tier",
-    "kernelcache.workflows.prewarming.load",
-    "kernelcache.workflows.prewarming.prewarm",
-)
 
 
 class _LateModule:
@@ -74,28 +61,30 @@ def import_now(name: str) -> ModuleType:
         raise OSError(errno.EMFILE, cause_of(error)) from None
 
 
-def import_all_if_root() -> None:
-    """Imports every late module now, if this process could lose the right to read them.
+def import_all_before_root_is_dropped() -> None:
+    """Has `os.setuid` and its like import every late module first, if no other user could read them.
 
-    Root may drop its privileges later, and all that is under /root is closed to every other user. xxhash
-    stands for the installed packages.
+    All that is under /root, where pyenv and uv put root's Python, is closed to others. xxhash stands for the installed
+    packages.
     """
-    if os.geteuid() != 0 or is_our_command() or _is_for_an_adapter():
-        return
-    ours_is_open = _is_open_to_all(__file__)
-    if not (ours_is_open and _is_open_to_all(os.__file__) and _is_open_to_all(xxhash.__file__)):
+    if os.geteuid() == 0 and not all(map(_is_open_to_all, (__file__, os.__file__, xxhash.__file__))):
+        for name in vars(os).keys() & {"setuid", "seteuid", "setreuid", "setresuid"}:
+            setattr(os, name, _after_importing_all(getattr(os, name)))
+
+
+def _after_importing_all(change_user: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(change_user)
+    def wrapper(*ids: int) -> None:
         # Each import may declare more, which this loop then reaches too.
         for module in _declared:
-            if not (ours_is_open and module._names[-1] in _NEED_NOTHING_MORE):
-                module._load()
+            # Whoever needs a module that does not import gets the error.
+            with suppress(Exception):
+                module._module or module._load()
+        change_user(*ids)
 
-
-def _is_for_an_adapter() -> bool:
-    """Whether the start-up hook is importing us, and not the program.
-
-    An adapter that can no longer import leaves its library to go on alone, so the job need not pay for that case.
-    """
-    return any(getattr(finder, "kernelcache_is_importing", False) for finder in sys.meta_path)
+    # So that it can still be pickled.
+    wrapper.__module__ = os.__name__
+    return wrapper
 
 
 def _is_open_to_all(path: str) -> bool:
