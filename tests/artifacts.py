@@ -1,5 +1,6 @@
 """Entries that need no compiler, and ways to get at a store from outside."""
 
+import dataclasses
 import random
 import sqlite3
 from contextlib import closing
@@ -35,6 +36,18 @@ def packed(entry):
 
 def unpacked(data, entry_id):
     return record.decode(Blob(data), entry_id).entry
+
+
+def taken_apart(data):
+    """The five fields of a record's envelope, and the files that follow."""
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(data)
+    return *unpacker.unpack(), data[unpacker.tell() :]
+
+
+def with_binary(file, entry_id, data):
+    """Gives the record in a file another binary, and leaves it sound."""
+    file.write_bytes(packed(dataclasses.replace(unpacked(file.read_bytes(), entry_id), binary=data)))
 
 
 def write_bundle(path, entries):

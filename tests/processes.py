@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -25,7 +26,11 @@ def start(code, *args, env=None, wrapper=(), prelude=PRELUDE, **options):
     """A variable set to None in `env` is removed."""
     environment = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [*wrapper, sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
+    source, args = prelude + textwrap.dedent(code), [*map(str, args)]
+    # Importing NumPy takes longer than most of these processes do.
+    if len(re.findall(r"\bnp\b", " ".join([source, *args]))) == 1:
+        source = source.replace("import numpy as np\n", "\n")
+    command = [*wrapper, sys.executable, "-c", source, *args]
     return subprocess.Popen(command, env=environment, text=True, **pipes, **options)
 
 

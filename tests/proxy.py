@@ -71,6 +71,9 @@ class Proxy:
         if self._listener:
             self._listener.close()
             self._listener = None
+        # A connection that has just been accepted takes a few turns of the loop to become a task of ours.
+        for _ in range(5):
+            await asyncio.sleep(0)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

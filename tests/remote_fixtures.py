@@ -38,9 +38,14 @@ def _as_a_new_process(monkeypatch, tmp_path):
     stop_uploads()
 
 
+def tier_of(kind):
+    """Returns the marks of a kind of remote. Some servers take long to start, so their tests are slow."""
+    return [pytest.mark.slow] if kind in ("s3", "azure") else []
+
+
 def with_tiers(kinds):
-    """Makes parameters of kinds of remote. Some servers take long to start, so their tests are slow."""
-    return [pytest.param(kind, marks=pytest.mark.slow) if kind in ("s3", "azure") else kind for kind in kinds]
+    """Makes parameters of kinds of remote."""
+    return [pytest.param(kind, marks=tier_of(kind)) for kind in kinds]
 
 
 def stop_uploads():

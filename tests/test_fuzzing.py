@@ -110,6 +110,8 @@ def test_records(rng, pack):
             outcomes.add("read")
             assert (describe(found).facts["id"], resources_of(found)) == (SAMPLE.id, [])
             assert decode_index(encode_index(found), found.id, 0, 0).name == found.name
+            assert isinstance(found.binary, bytes)
+            assert not found.recipe or isinstance(found.recipe.kind, str)
     assert outcomes == {"refused", "read"}
 
 

@@ -11,9 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import kernelcache as kc
 from kernelcache.entries.selection import short_ids
 from kernelcache.events.counters import COUNTERS
-from tests.artifacts import entry, key, record_file, record_files, snapshot, sql, store_of
+from tests.artifacts import entry, key, record_file, record_files, snapshot, sql, store_of, with_binary
 from tests.processes import run
-from tests.storage.test_damage import with_binary
 
 DAY = 86_400
 HOSTILE = '[red]<script>"\n\x1b[2J\u202e'

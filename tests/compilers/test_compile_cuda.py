@@ -17,10 +17,9 @@ from kernelcache.compilers.nvrtc import library, toolchain
 from kernelcache.headers import freezing, installed
 from kernelcache.headers.lexer import Scan
 from kernelcache.headers.source import MAX_SOURCE_BYTES
-from tests.artifacts import record_file
+from tests.artifacts import record_file, with_binary
 from tests.compilers.projects import BASE, KERNEL, TEMPLATE, build, defines, project, toolkit, value_of, write  # noqa: F401
 from tests.processes import run
-from tests.storage.test_damage import with_binary
 
 
 def test_a_cubin_with_its_lowered_names(counted):

@@ -6,13 +6,10 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.entries.entry import Recipe
-from kernelcache.entries.envelope import open_envelope
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.folder import choose_folder
 from kernelcache.storage.local.opening import store_in
@@ -37,12 +34,6 @@ ENTRY = kc.Entry(
 RECORD = packed(ENTRY)
 OLD_RECORD = packed_by_0_2(ENTRY)
 LARGE = kc.Entry(key("a"), bytes(300_000), files={"empty": b"", "noise": noise(1000)})
-POSITIONS = st.integers(0, len(RECORD))
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | st.text(max_size=3) | st.binary(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=4,
-)
 
 
 def taken_apart(data):
@@ -76,15 +67,6 @@ def test_a_record_round_trips():
     assert (decoded.origin, decoded.details, decoded.role) == ("mylib", {"tile": "128"}, "kernel")
 
 
-@settings(max_examples=2000)
-@given(st.lists(st.tuples(POSITIONS, st.integers(0, 8), st.binary(max_size=8)), min_size=1, max_size=4))
-def test_a_mutated_record_is_rejected_or_is_the_original(edits):
-    data = bytearray(RECORD)
-    for start, length, replacement in edits:
-        data[start : start + length] = replacement
-    assert rejects_or_returns_the_original(bytes(data))
-
-
 @pytest.mark.parametrize("data", [RECORD, OLD_RECORD, packed(LARGE)], ids=["plain", "version 1", "compressed"])
 def test_every_flipped_bit_and_every_truncation(data):
     for position in range(len(data)):
@@ -93,25 +75,6 @@ def test_every_flipped_bit_and_every_truncation(data):
             flipped = bytearray(data)
             flipped[position] ^= 1 << bit
             assert rejects_or_returns_the_original(bytes(flipped), data)
-
-
-@settings(max_examples=500)
-@given(st.data(), st.sampled_from([RECORD, OLD_RECORD]))
-def test_a_well_checksummed_header_of_another_shape_never_crashes_the_decoder(data, original):
-    version, header, files = taken_apart(original)
-    place = header
-    name = data.draw(st.sampled_from(sorted(place)))
-    while isinstance(place[name], dict) and data.draw(st.booleans()):
-        place, name = place[name], data.draw(st.sampled_from(sorted(place[name])))
-    place[name] = data.draw(VALUES)
-    try:
-        decoded = unpacked(put_together(version, header, files), ENTRY.id)
-    except DamagedRecord:
-        return
-    assert decoded.key == ENTRY.key
-    assert isinstance(decoded.binary, bytes)
-    assert isinstance(decoded.name, str)
-    assert decoded.recipe is None or (isinstance(decoded.recipe.kind, str) and isinstance(decoded.recipe.version, int))
 
 
 def test_a_newer_format_is_refused():
@@ -123,13 +86,6 @@ def test_small_entries_are_plain_and_others_compressed():
     assert RECORD.endswith(ENTRY.binary + ENTRY.files["kernel.cu"])
     assert len(packed(LARGE)) < 2000
     assert unpacked(packed(LARGE), LARGE.id) == LARGE
-
-
-def test_the_header_can_be_read_without_the_files():
-    data = packed(LARGE)
-    start = Blob(data[: -len(taken_apart(data)[2])])
-    header = record.read_header(start, open_envelope(start))
-    assert [(name, size) for name, size, _ in header["files"]] == [("binary", 300_000), ("empty", 0), ("noise", 1000)]
 
 
 @pytest.mark.parametrize(

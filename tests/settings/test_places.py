@@ -11,6 +11,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.settings import mounts
+from kernelcache.settings.folder import choose_folder
 from tests.artifacts import entry, key, snapshot, store_of
 from tests.processes import require_privilege, run, start
 
@@ -195,12 +196,17 @@ def mount_table(path, mounts_by_point):
     return str(path)
 
 
-@pytest.mark.parametrize("kind", ["nfs4", "lustre", "gpfs", "fuse.sshfs"])
-def test_on_a_network_file_system_the_store_moves_to_the_node(place, cli, monkeypatch, kind):
+@pytest.mark.parametrize("kind", ["lustre", "gpfs", "fuse.sshfs"])
+def test_a_clusters_file_system_is_no_place_for_the_store(place, monkeypatch, kind):
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", mount_table(place / "mountinfo", {"/": "ext4", place / "cache": kind}))
+    assert Path(choose_folder(str(place / "cache")).path).parent == place / "tmp"
+
+
+def test_on_a_network_file_system_the_store_moves_to_the_node(place, cli, monkeypatch):
     home = place / "net home"
     home.mkdir()
     (place / "link").symlink_to(home)
-    table = mount_table(place / "mountinfo", {"/": "ext4", home: kind, f"{home}2": "ext4"})
+    table = mount_table(place / "mountinfo", {"/": "ext4", home: "nfs4", f"{home}2": "ext4"})
     monkeypatch.setenv("KERNELCACHE_DIR", str(place / "link/cache"))
     monkeypatch.setattr(mounts, "MOUNT_TABLE", table)
     code = f"from kernelcache.settings import mounts; mounts.MOUNT_TABLE = {table!r}" + JOB
@@ -211,7 +217,7 @@ def test_on_a_network_file_system_the_store_moves_to_the_node(place, cli, monkey
     assert stat.S_IMODE(local.stat().st_mode) == 0o700
     store = cli("doctor", "--json")["store"]
     assert store["folder"] == str(local)
-    assert f"network file system ({kind})" in store["moved_because"]
+    assert "network file system (nfs4)" in store["moved_because"]
     assert len(cli("ls", "--json")) == 1
 
 

@@ -1,6 +1,6 @@
 """Damaged, edited and vanishing stores. The job always gets a correct kernel."""
 
-import dataclasses
+import functools
 import os
 import pickle
 import shutil
@@ -10,12 +10,16 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.storage.local.record_files import RecordFiles
-from tests.artifacts import binary, entry, key, packed, record_file, record_files, sql, store_of, unpacked
+from tests.artifacts import binary, entry, key, packed, record_file, record_files, sql, store_of, with_binary
 from tests.backend import random
 from tests.processes import race, run
 
 JOB = """
     assert kc.jit(lambda x: x * 2 + 1)(np.arange(3.0)).tolist() == [1, 3, 5]
+    print(json.dumps([kc.stats().compiles, kc.stats().errors]))
+"""
+LIGHT_JOB = """
+    assert kc.Cache().get_or_compile(key("a"), lambda: binary("a")).binary == binary("a")
     print(json.dumps([kc.stats().compiles, kc.stats().errors]))
 """
 
@@ -24,10 +28,20 @@ def flip(data):
     return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
 
 
-def with_binary(file, entry_id, data):
-    file.write_bytes(packed(dataclasses.replace(unpacked(file.read_bytes(), entry_id), binary=data)))
+@pytest.fixture(scope="module")
+def after_the_job(tmp_path_factory):
+    path = tmp_path_factory.mktemp("warm") / "cache"
+    run(JOB, env={"KERNELCACHE_DIR": path})
+    return path
 
 
+@pytest.fixture
+def warm(folder, after_the_job):
+    """The cache folder, as one run of JOB leaves it."""
+    return shutil.copytree(after_the_job, folder)
+
+
+@functools.cache
 def another_kernel():
     return kc.jit(np.negative, cache=kc.Cache(disable=True)).compile(np.ones(3)).entries[0]
 
@@ -47,8 +61,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_one_rebuild_replaces_a_bad_entry(folder, cli, damage):
-    run(JOB)
+def test_one_rebuild_replaces_a_bad_entry(folder, warm, cli, damage):
     (row,) = cli("ls", "--json")
     DAMAGE[damage](record_file(folder, row["id"]), row["id"])
     counts, warnings = run(JOB)
@@ -92,22 +105,22 @@ RUIN = {
 
 @pytest.mark.parametrize("ruin", RUIN)
 def test_a_ruined_database_is_made_anew(folder, ruin):
-    run(JOB)
+    run(LIGHT_JOB)
     RUIN[ruin](store_of(folder))
-    counts, warnings = run(JOB)
+    counts, warnings = run(LIGHT_JOB)
     assert counts == [1, 1]
     assert warnings.count("\n") == 1
     assert "Starting a new one" in warnings
-    assert run(JOB) == ([0, 0], "")
+    assert run(LIGHT_JOB) == ([0, 0], "")
     assert len(record_files(folder)) == 1
     assert not list(folder.glob("kc-v2/old-*"))
 
 
 def test_processes_that_find_the_same_ruin_end_with_a_warm_store(folder):
-    run(JOB)
+    run(LIGHT_JOB)
     RUIN["garbage"](store_of(folder))
-    race([JOB] * 8)
-    assert run(JOB) == ([0, 0], "")
+    race([LIGHT_JOB] * 8)
+    assert run(LIGHT_JOB) == ([0, 0], "")
 
 
 def test_a_folder_removed_in_mid_run_is_made_anew(folder, cli):
@@ -149,8 +162,7 @@ def test_a_job_that_copies_its_own_cache_loses_no_later_write(folder, tmp_path):
     assert run(code, folder, tmp_path / "copy") == (2, "")
 
 
-def test_a_path_that_starts_with_two_slashes_is_the_same_folder(folder):
-    run(JOB)
+def test_a_path_that_starts_with_two_slashes_is_the_same_folder(folder, warm):
     assert run(JOB, env={"KERNELCACHE_DIR": f"/{folder}"}) == ([0, 0], "")
 
 
@@ -168,8 +180,7 @@ def test_sweeping_removes_only_names_that_the_cache_could_have_made(folder, tmp_
 
 
 @pytest.mark.parametrize("name", ["counters", "toolchains/*"])
-def test_a_damaged_side_file_does_no_harm(folder, cli, name):
-    run(JOB)
+def test_a_damaged_side_file_does_no_harm(folder, warm, cli, name):
     (file,) = folder.glob(f"kc-v2/{name}")
     file.write_bytes(flip(file.read_bytes()))
     assert run(JOB) == ([0, 0], "")

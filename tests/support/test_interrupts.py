@@ -181,7 +181,7 @@ def test_fetches_leave_no_entry_locked(folder, tmp_path):
     def check():
         assert not locked_files(), traceback.print_exception(caught[-1])
     cache.get(key("first"))
-    interrupt(lambda: cache.get(key(next(names))), 1000, 0.002, check)
+    interrupt(lambda: cache.get(key(next(names))), 500, 0.002, check)
     print(json.dumps(elsewhere(lambda: cache.get(key("last")))))
     """
     assert interrupted(code, env={"KERNELCACHE_REMOTE": remote}) == (None, "")

@@ -13,10 +13,9 @@ from cupy.cuda import compiler
 
 import kernelcache as kc
 from kernelcache.headers import installed
-from tests.artifacts import entries_in, record_file, write_bundle
+from tests.artifacts import entries_in, record_file, with_binary, write_bundle
 from tests.compilers.projects import KERNEL, TEMPLATE, defines, write
 from tests.processes import ROOT, race, run
-from tests.storage.test_damage import with_binary
 from tools import cupy_modules
 from tools.cupy_modules import compile_module, compile_source
 

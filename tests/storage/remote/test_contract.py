@@ -8,10 +8,13 @@ import pytest
 import kernelcache as kc
 from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
-from tests.remote_fixtures import with_tiers
+from tests.remote_fixtures import tier_of, with_tiers
 from tests.servers import CONTRACT_KINDS, SECRET, connect
 
-JOB = """
+STORING = """
+right = all(kc.Cache().get_or_compile(key(name), lambda: binary(name)).binary == binary(name) for name in "ab")
+"""
+COMPILING = """
 @kc.jit
 def softmax(x):
     e = np.exp(x - x.max(-1, keepdims=True))
@@ -19,6 +22,8 @@ def softmax(x):
 
 right = bool(np.allclose(softmax(np.ones((3, 4), "float32")), 0.25))
 softmax.compile(kc.Spec((3, 4), "float32"), target="sm_90")
+"""
+COUNTS = """
 print(json.dumps([right, kc.stats().compiles, kc.stats().remote_hits, kc.stats().disk_hits, kc.stats().errors]))
 """
 
@@ -107,9 +112,13 @@ def test_removing_takes_only_what_is_named(url):
     assert put(remote, entry("a")) == [True]
 
 
-def test_what_one_process_compiles_another_with_an_empty_store_does_not(url, tmp_path):
+def test_what_one_process_compiles_another_with_an_empty_store_does_not(kind, url, tmp_path):
     def job(store):
-        return run(JOB, env={"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": tmp_path / store})
+        # A back end sees only records, so one of them gets those of real compilers.
+        return run(
+            (COMPILING if kind == "service" else STORING) + COUNTS,
+            env={"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": tmp_path / store},
+        )
 
     assert job("a") == ([True, 2, 0, 0, 0], "")
     assert job("b") == ([True, 0, 2, 0, 0], "")
@@ -148,7 +157,10 @@ def test_a_read_only_node_hits_and_uploads_nothing(url, node, uploaded, counted)
     assert (counted("remote_hits"), counted("uploads")) == (1, 0)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    "kind, method",
+    [("redis", "spawn"), *(pytest.param(each, "fork", marks=tier_of(each)) for each in CONTRACT_KINDS)],
+)
 def test_workers_fetch_and_upload_after_their_parent_has(url, folder, tmp_path, method):
     """Leaving the pool's block ends its workers with SIGTERM."""
     (tmp_path / "job.py").write_text(

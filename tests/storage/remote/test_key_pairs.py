@@ -21,11 +21,9 @@ from kernelcache.errors import DamagedRecord
 from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
-from tests.artifacts import binary, entry, key, packed
+from tests.artifacts import binary, entry, key, packed, taken_apart
 from tests.processes import NOT_ROOT, PRELUDE, run
 from tests.servers import connect
-from tests.storage.remote.test_signing import signed as signed_with_hmac
-from tests.storage.remote.test_signing import taken_apart
 
 (PRIVATE, PUBLIC), (OTHER_PRIVATE, OTHER_PUBLIC) = new_key_pair(), new_key_pair()
 
@@ -55,7 +53,7 @@ UNTRUSTED = {
         signed(stored, OTHER_PRIVATE), lambda its: bytes.fromhex(PUBLIC[-64:]) + its[32:]
     ),
     "after it was signed": lambda _: signed(entry("b")),
-    "none is set here": lambda stored: signed_with_hmac(stored, PUBLIC),
+    "none is set here": lambda stored: sign(Blob(packed(stored)), stored.id, Keys(Secret(PUBLIC.encode()))).read(),
 }
 
 

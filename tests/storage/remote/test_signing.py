@@ -13,7 +13,7 @@ from kernelcache.entries.signing import Keys
 from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
-from tests.artifacts import entry, key, packed
+from tests.artifacts import entry, key, packed, taken_apart
 from tests.remote_fixtures import with_tiers
 from tests.servers import connect
 
@@ -22,13 +22,6 @@ KEY = "the team's key"
 
 def signed(stored, signing_key=KEY):
     return sign(Blob(packed(stored)), stored.id, Keys(Secret(signing_key.encode()))).read()
-
-
-def taken_apart(data):
-    """The five fields of a record's envelope, and the files that follow."""
-    unpacker = msgpack.Unpacker()
-    unpacker.feed(data)
-    return *unpacker.unpack(), data[unpacker.tell() :]
 
 
 def altered(stored):
