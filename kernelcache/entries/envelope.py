@@ -8,7 +8,7 @@ import msgpack
 import xxhash
 
 from kernelcache.entries.signing import Keys, only_trusts
-from kernelcache.entries.versions import FORMAT_VERSION, VERSIONS
+from kernelcache.entries.versions import FORMAT_VERSION, MAX_HEADER_BYTES, VERSIONS
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob
 
@@ -17,7 +17,7 @@ MAGIC = "kernelcache"
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, msgpack.UnpackException)
 
 # Room for all that comes before the header.
-_MAX_ENVELOPE_BYTES = 4096
+MAX_ENVELOPE_BYTES = 4096
 # MessagePack's marker of an array of five.
 _FIVE_ITEMS = b"\x95"
 # MessagePack's three markers of a bin, and the width of the length that follows each.
@@ -57,8 +57,8 @@ def checksum_of(data: Blob, start: int = 0) -> bytes:
 
 
 def open_envelope(data: Blob) -> Envelope:
-    """Reads a record's envelope, or raises one of MALFORMED or DamagedRecord."""
-    head = data.view(0, _MAX_ENVELOPE_BYTES)
+    """Reads the envelope from a record or its first bytes, or raises one of MALFORMED or DamagedRecord."""
+    head = data.view(0, MAX_ENVELOPE_BYTES)
     # Making an Unpacker would take a tenth of a hit's time, so an unsigned envelope is read at its known length.
     if head[_UNSIGNED_BYTES - 1 : _UNSIGNED_BYTES] == _NIL:
         (magic, version, checksum, signature), marker = (
@@ -66,7 +66,7 @@ def open_envelope(data: Blob) -> Envelope:
             _UNSIGNED_BYTES,
         )
     else:
-        fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
+        fields = msgpack.Unpacker(max_buffer_size=MAX_ENVELOPE_BYTES)
         fields.feed(head[1:])
         magic, version, checksum, signature = fields.unpack(), fields.unpack(), fields.unpack(), fields.unpack()
         marker = 1 + fields.tell()
@@ -74,17 +74,16 @@ def open_envelope(data: Blob) -> Envelope:
         raise DamagedRecord(f"it is not a kernelcache record of a format version up to {FORMAT_VERSION}")
     start = marker + 1 + _BIN_LENGTH_BYTES[bytes(head[marker : marker + 1])]
     end = start + int.from_bytes(head[marker + 1 : start])
-    if end > len(data):
-        raise ValueError("its length is wrong")
+    if end - start > MAX_HEADER_BYTES[version]:
+        raise DamagedRecord(f"its header is over the limit of {MAX_HEADER_BYTES[version] >> 20} MiB")
     return Envelope(version, checksum, signature, marker, start, end)
 
 
 def signature_in(read: Callable[[int, int], bytes]) -> object:
     """Returns a record's signature, or None. It reads only the first bytes, with `read(start, stop)`."""
-    fields = msgpack.Unpacker(max_buffer_size=_MAX_ENVELOPE_BYTES)
-    fields.feed(read(0, _MAX_ENVELOPE_BYTES)[1:])
-    with suppress(*MALFORMED):
-        return [fields.unpack() for _ in range(4)][-1]
+    head = Blob(read(0, MAX_ENVELOPE_BYTES))
+    with suppress(DamagedRecord, *MALFORMED):
+        return open_envelope(head).signature
     return None
 
 

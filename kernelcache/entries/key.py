@@ -1,5 +1,6 @@
 """Key: everything that can change a binary, as named parts that a person can read."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ import xxhash
 
 from kernelcache.errors import ArgumentError
 
+ID = re.compile(r"[0-9a-f]{64}")
 # Hex digits in each half of an id.
 HALF_ID = 32
 # Hex digits that the ids of siblings share.

@@ -11,7 +11,7 @@ from kernelcache.entries.envelope import MALFORMED, Envelope, check_signature, c
 from kernelcache.entries.index_row import MAX_HEADER_ITEMS, origin_in_version_1
 from kernelcache.entries.key import Key
 from kernelcache.entries.signing import Keys
-from kernelcache.entries.versions import FORMAT_VERSION
+from kernelcache.entries.versions import FORMAT_VERSION, MAX_HEADER_BYTES
 from kernelcache.errors import ArgumentError, DamagedRecord, UnreadableRecord
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch, Spool, TooLarge
 from kernelcache.support.imports import late
@@ -29,8 +29,6 @@ MAX_ENTRY_BYTES = 8 << 30
 ENTRY_LIMIT = "8 GiB"
 # A record unpacks to at most this much, and this many times its own size.
 _UNPACKED_BYTES, _UNPACKED_RATIO = 256 << 20, 50
-# A header is read into memory, so this bounds what one damaged or foreign file can claim.
-MAX_HEADER_BYTES = {2: 256 << 20, 1: 1 << 30}
 # With room for the header, and for files that compression makes a little longer.
 MAX_RECORD_BYTES = 9 << 30
 # An entry up to this size is not compressed, so that a warm start of small kernels need not import zstd.
@@ -82,32 +80,36 @@ def encode(entry: Entry, scratch: Scratch = None) -> Record:
 def decode(data: Blob, entry_id: str, keys: Keys | None = None) -> Record:
     """Checks all of a record, and returns its entry exactly as it was encoded. Otherwise raises DamagedRecord."""
     try:
-        envelope = open_envelope(data)
+        envelope = open_envelope(data := data.loaded())
         if keys is not None:
             check_signature(data, envelope, entry_id, keys)
         header = read_header(data, envelope)
-        key, recipe, stated = header["key"], header["recipe"], header["meta"]
-        if envelope.version == 1:
-            if envelope.end != len(data):
-                raise ValueError("its length is wrong")
-            meta = {name: stated[name] for name in _META_IN_VERSION_1} | {"origin": origin_in_version_1(key["parts"])}
-            contents = header["files"]
-        else:
-            meta, contents = {name: stated[name] for name in _META}, _contents(header, data, envelope.end)
-        entry = entry_of(
-            Key(key["parts"], key["target"], key["toolchain"], sibling=key.get("sibling", "")),
-            contents,
-            recipe=None if recipe is None else Recipe(recipe["kind"], recipe["version"], recipe["data"]),
-            log=header["log"],
-            **meta,
-        )
+        if envelope.version == 1 and envelope.end != len(data):
+            raise ValueError("its length is wrong")
+        contents = header["files"] if envelope.version == 1 else _contents(header, data, envelope.end)
+        return Record(entry_in(header, envelope.version, contents, entry_id), data)
     except MALFORMED as error:
         raise malformed(error) from None
     except (OSError, MemoryError) as error:
         raise UnreadableRecord(f"it cannot be read ({cause_of(error)})") from None
+
+
+def entry_in(header: Mapping[str, Any], version: int, contents: Mapping[str, Content], entry_id: str) -> Entry:
+    """Makes the entry that a header describes. Raises one of MALFORMED, or DamagedRecord if it has another id."""
+    key, recipe = header["key"], header["recipe"]
+    meta = {name: header["meta"][name] for name in (_META_IN_VERSION_1 if version == 1 else _META)}
+    if version == 1:
+        meta["origin"] = origin_in_version_1(key["parts"])
+    entry = entry_of(
+        Key(key["parts"], key["target"], key["toolchain"], sibling=key.get("sibling", "")),
+        contents,
+        recipe=None if recipe is None else Recipe(recipe["kind"], recipe["version"], recipe["data"]),
+        log=header["log"],
+        **meta,
+    )
     if entry.id != entry_id:
         raise DamagedRecord("it is filed under another key")
-    return Record(entry, data)
+    return entry
 
 
 def is_sound(read: Callable[[], Blob | None], entry_id: str, keys: Keys | None = None) -> bool:
@@ -137,8 +139,8 @@ def malformed(error: Exception) -> DamagedRecord:
 
 def read_header(data: Blob, envelope: Envelope) -> dict[str, Any]:
     """Checks and unpacks a header. In version 2 that takes none of the bytes of the files."""
-    if envelope.end - envelope.start > MAX_HEADER_BYTES[envelope.version]:
-        raise DamagedRecord(f"its header is over the limit of {MAX_HEADER_BYTES[envelope.version] >> 20} MiB")
+    if envelope.end > len(data):
+        raise ValueError("its length is wrong")
     packed = data.view(envelope.start, envelope.end)
     if envelope.checksum != xxhash.xxh3_128_digest(packed):
         raise DamagedRecord("its checksum does not match")

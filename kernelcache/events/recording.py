@@ -52,7 +52,7 @@ def noted(folder: str) -> Iterator[Record]:
         raise KernelCacheError(f"not every kernel could be recorded in {folder}; set TMPDIR to a folder with room")
     for name in names:
         if name.endswith(".kce"):
-            yield decode(Blob.of_file(open_plain_file(os.path.join(folder, name))), name.removesuffix(".kce"))
+            yield decode(Blob.in_file(open_plain_file(os.path.join(folder, name))), name.removesuffix(".kce"))
 
 
 def _folders() -> list[str]:

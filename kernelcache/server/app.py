@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.events.event import Events
@@ -28,7 +28,6 @@ from kernelcache.server.transfers import Transfers, body_of
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, USED
 from kernelcache.support.log import warn_once
 

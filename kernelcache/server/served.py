@@ -19,13 +19,18 @@ from kernelcache.events.event import DISK, Event, Events
 from kernelcache.events.outcomes import HIT
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
+from kernelcache.storage.remote.headers import read_description, read_length
 from kernelcache.support.blob import Blob
+from kernelcache.support.table import Table
 
 T = TypeVar("T")
 
+# A record up to this size is handled in memory. A longer one moves in pieces of this size, from or to a file.
+SHORT_BYTES = 512 << 10
 # A listing that takes longer than this is reused, so that pages and scrapes take a tenth of the service's time.
 _SLOW_SECONDS = 0.2
 _REUSE = 10
+_REMEMBERED_SIGNATURES = 10_000
 
 
 class Served:
@@ -39,33 +44,48 @@ class Served:
         self._events = Events(store.folder)
         # Found damaged, and not yet replaced. Listings leave these out, so that a push sends them.
         self._damaged: set[str] = set()
+        # What long records start with once they are signed, by id and stored start. So only a first reader waits.
+        self._signed_starts: Table[tuple[str, bytes], bytes] = Table(_REMEMBERED_SIGNATURES)
         self._listing = threading.Lock()
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
 
     def get(self, entry_id: str, *, use: bool) -> Blob | None:
-        """Returns a checked record. With `use`, a hit is counted.
+        """Returns a record as it is stored. With `use`, a hit is counted.
 
-        It is signed anew only if the service vouches for it, or a new key would bless what a stolen one had signed.
+        Of a long one only the header is checked, or its reader, who checks it all, would take the wait for silence.
         """
+        self._damaged.discard(entry_id)
         try:
-            record = self.mending(lambda: self.store.get(entry_id, use=use))
+            if (data := self.mending(lambda: self.store.read(entry_id, use=use))) is None:
+                return None
+            entry, data = decode(data, entry_id) if len(data) <= SHORT_BYTES else _by_its_header(data, entry_id)
         except DamagedRecord as damage:
             self._events.fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
             self._damaged.add(entry_id)
-            record = None
-        else:
-            self._damaged.discard(entry_id)
-        if use and record:
-            entry = record.entry
+            return None
+        if use:
             self._events.emit(Event(entry.name, entry.origin, HIT, DISK, entry.compile_seconds, role=entry.role))
-        if record and self._can_sign and self._can_vouch_for(record):
-            return sign(record.data, entry_id, self._keys_for(entry_id))
-        return record and record.data
+        return data
 
-    def size(self, entry_id: str) -> int:
-        """Returns the bytes of an entry's record without reading it, or 0 if there is none."""
-        return next((row.bytes for row in self.mending(lambda: list(self.store.rows(entry_id)))), 0)
+    def would_sign(self, entry_id: str, data: Blob) -> bool:
+        """Whether a record must go through `signed`. A long one is spared if it names the service's own signers."""
+        if not self._can_sign or (keys := self._keys_for(entry_id)) is None:
+            return False
+        return len(data) <= SHORT_BYTES or signers_of(open_envelope(data).signature) != keys.signers()
+
+    def signed(self, entry_id: str, data: Blob) -> Blob:
+        """Signs a record anew only if the service vouches for it, or a new key would bless what a stolen one signed."""
+        envelope = open_envelope(data)
+        name, rest = (entry_id, data.part(0, envelope.start).read()), data.part(envelope.marker)
+        if start := self._signed_starts.get(name):
+            return Blob(start) + rest
+        if not self._can_vouch_for(entry_id, data):
+            return data
+        data = sign(data, entry_id, self._signing_key)
+        if len(data) > SHORT_BYTES:
+            self._signed_starts.insert(name, data.part(0, len(data) - len(rest)).read())
+        return data
 
     def unchecked(self, entry_id: str) -> Blob | None:
         """Returns a record as it is stored, for a client that reads only its header."""
@@ -83,7 +103,9 @@ class Served:
         if is_run_data(entry_id) and (record.entry.role not in RUN_ROLES or record.entry.recipe):
             raise DamagedRecord("its id is kept for a run's report or a job's list")
         stored = self.mending(lambda: self.store.put(record, self.limit))
-        if not stored.is_new and (not self._can_vouch_for(stored.record) or self._adds_a_signer(record, stored.record)):
+        if not stored.is_new and (
+            not self._can_vouch_for(entry_id, stored.record.data) or self._adds_a_signer(record, stored.record)
+        ):
             stored = self.mending(lambda: self.store.put(record, self.limit, replace=True))
         self._damaged.discard(entry_id)
         self._events.counters.add(uploads=stored.is_new and not is_run_data(entry_id), evictions=stored.evicted)
@@ -122,13 +144,13 @@ class Served:
     def _keys_for(self, entry_id: str) -> Keys | None:
         return None if is_run_data(entry_id) else self._signing_key
 
-    def _can_vouch_for(self, record: Record) -> bool:
+    def _can_vouch_for(self, entry_id: str, data: Blob) -> bool:
         """Whether a stored record has a signature that is still trusted, or has none and the service can sign it."""
-        if (keys := self._keys_for(record.entry.id)) is None:
+        if (keys := self._keys_for(entry_id)) is None:
             return True
-        if open_envelope(record.data).signature is None:
+        if open_envelope(data).signature is None:
             return self._can_sign
-        return is_trusted(record.data, record.entry.id, keys)
+        return is_trusted(data, entry_id, keys)
 
     def _adds_a_signer(self, upload: Record, stored: Record) -> bool:
         """Whether a trusted upload has a signature that the stored record lacks, as when a key is rotated."""
@@ -136,6 +158,17 @@ class Served:
             return False
         held = signers_of(open_envelope(stored.data).signature) or keys.signers()
         return not signers_of(open_envelope(upload.data).signature) <= held
+
+
+def _by_its_header(data: Blob, entry_id: str) -> Record:
+    """Returns a record whose entry has no files. Raises DamagedRecord if its header or its length is wrong."""
+
+    def read(start: int, stop: int) -> bytes:
+        return data.part(start, stop).read()
+
+    if read_length(read) != len(data):
+        raise DamagedRecord("it is cut short or malformed (its length is wrong)")
+    return Record(read_description(read, entry_id), data)
 
 
 def _described(rows: list[IndexRow]) -> list[dict[str, object]]:

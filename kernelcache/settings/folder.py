@@ -10,7 +10,7 @@ import xxhash
 from kernelcache.entries.versions import FORMAT_VERSION, OLD_LAYOUT
 from kernelcache.settings import mounts
 from kernelcache.settings.address import FOLDER, Address
-from kernelcache.support.files import OpenFile, open_file
+from kernelcache.support.files import OpenFile, open_file, remove_file
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -138,8 +138,7 @@ def is_real_folder(path: str) -> bool:
 
 def remove_tree(path: str) -> None:
     """Removes what it can of a file or a folder. A link is removed, not followed."""
-    with suppress(OSError):
-        os.unlink(path)
+    remove_file(path)
     with suppress(OSError):
         shutil.rmtree(path, ignore_errors=True)
 

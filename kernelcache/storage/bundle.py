@@ -171,8 +171,7 @@ class Bundle:
 
     def _record_bytes(self, entry_id: str) -> Blob:
         if self._table:
-            data = self._table.record_at(self._table.starting_with(entry_id)[0])
-            return data if len(data) > MAX_IN_MEMORY else Blob(bytes(data.view()))
+            return self._table.record_at(self._table.starting_with(entry_id)[0])
         member = self._zip.getinfo(_member(entry_id))
         if member.compress_type == zipfile.ZIP_STORED and member.file_size > MAX_IN_MEMORY:
             # It is read in place. A member's local header ends with the lengths of the two fields that follow it.

@@ -97,20 +97,12 @@ class Blob(Stream):
         self._length = sum(map(_length, self._pieces))
 
     @classmethod
-    def of_file(cls, file: OpenFile, limit: int | None = None) -> "Blob":
-        """Takes over an open file. A short one is read and closed at once."""
+    def in_file(cls, file: OpenFile, limit: int | None = None) -> "Blob":
+        """Stands for all of an open file, and reads none of it yet. Raises TooLarge if it is past the limit."""
         size = os.fstat(file.fileno()).st_size
-        if size > MAX_IN_MEMORY and (limit is None or size <= limit):
-            return cls(_FilePart(file, range(size)))
-        with file:
-            if limit is not None and size > limit:
-                raise TooLarge(limit)
-            return cls(file.readall())
-
-    @classmethod
-    def in_file(cls, file: OpenFile) -> "Blob":
-        """Stands for all of an open file, and reads none of it yet."""
-        return cls(_FilePart(file, range(os.fstat(file.fileno()).st_size)))
+        if limit is not None and size > limit:
+            raise TooLarge(limit)
+        return cls(_FilePart(file, range(size)))
 
     @classmethod
     def collect(cls, chunks: Iterable[Chunk], limit: int, scratch: Scratch = None) -> "Blob":
@@ -123,10 +115,11 @@ class Blob(Stream):
     def __len__(self) -> int:
         return self._length
 
-    @property
-    def bytes_in_memory(self) -> int:
-        """How many of its bytes are not in a file."""
-        return sum(len(piece) for piece in self._pieces if isinstance(piece, memoryview))
+    def loaded(self) -> "Blob":
+        """Returns the same bytes in memory, which keeps no file open. Long ones are left where they are."""
+        if self._length > MAX_IN_MEMORY or _FilePart not in map(type, self._pieces):
+            return self
+        return Blob(b"".join(self.chunks(MAX_IN_MEMORY)))
 
     def __add__(self, other: "Blob") -> "Blob":
         return Blob(*self._pieces, *other._pieces)

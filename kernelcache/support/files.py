@@ -44,6 +44,26 @@ def read_file(path: str, limit: int) -> bytes:
         return file.readall()
 
 
+def remove_file(path: str) -> None:
+    """Removes a file, if it is there and that is allowed."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def names_in(folder: str) -> list[str]:
+    """Lists a folder. One that is missing or closed has no names."""
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def age_of(path: str) -> float:
+    """Returns the seconds since a file or a folder last changed, or 0 if it is gone."""
+    with suppress(OSError):
+        return time.time() - os.lstat(path).st_mtime
+    return 0.0
+
+
 def is_same_file(file: io.FileIO, path: str) -> bool:
     """Whether `path` still names this open file."""
     try:
@@ -75,23 +95,20 @@ def draft_in(folder: str) -> Iterator[tuple[io.BufferedWriter, str]]:
                     yield io.BufferedWriter(file), path
                     return
             finally:
-                with suppress(OSError):
-                    os.unlink(path)
+                remove_file(path)
 
 
 def abandoned_drafts(folder: str, *, delete: bool) -> int:
     """Counts, and may delete, the drafts that killed processes left in a folder."""
     count = 0
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            if match := re.fullmatch(re.escape(_DRAFT) + r"([0-9a-f]{8})-[0-9a-f]{16}", name):
-                with suppress(OSError), open_plain_file(os.path.join(folder, name)) as file:
-                    is_old = os.fstat(file.fileno()).st_mtime < time.time() - ABANDONED_SECONDS
-                    # Another machine's lock may not show here.
-                    if (match[1] == _host_tag() or is_old) and try_to_lock(file):
-                        count += 1
-                        if delete:
-                            os.unlink(os.path.join(folder, name))
+    for name in names_in(folder):
+        if match := re.fullmatch(re.escape(_DRAFT) + r"([0-9a-f]{8})-[0-9a-f]{16}", name):
+            with suppress(OSError), open_plain_file(path := os.path.join(folder, name)) as file:
+                # Another machine's lock may not show here.
+                if (match[1] == _host_tag() or age_of(path) > ABANDONED_SECONDS) and try_to_lock(file):
+                    count += 1
+                    if delete:
+                        os.unlink(path)
     return count
 
 

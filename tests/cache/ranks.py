@@ -11,7 +11,7 @@ HOLDER = """
     kc.Cache().get_or_compile(key("a"), build)
 """
 WAITER = """
-    from kernelcache.storage.local import compile_lock as locks
+    from kernelcache.storage.local import compile_lock as locks, lock_file
     locks.ANNOUNCE_SECONDS = 1e6
     {before}
     locks.inform = lambda _: print(flush=True)

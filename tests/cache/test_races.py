@@ -52,7 +52,7 @@ def test_different_kernels_compile_side_by_side(folder):
 @pytest.mark.parametrize("before", ["pass", "os.fork() or (os.close(1), os.close(2), sys.stdin.read(), os._exit(0))"])
 def test_a_waiter_takes_over_from_a_killed_compile_even_if_its_child_lives(folder, before):
     holder = started(HOLDER, before)
-    waiter = started(WAITER, "locks.SILENCE_SECONDS = 1e6")
+    waiter = started(WAITER, "lock_file.SILENCE_SECONDS = 1e6")
     holder.kill()
     compiles, warnings = finish(waiter)
     holder.communicate()
@@ -78,7 +78,9 @@ def test_one_waiter_takes_over_from_a_stopped_compile(folder):
 
 def test_a_long_compile_is_waited_for_but_not_forever(folder):
     holder = started(HOLDER)
-    compiles, warnings = finish(started(WAITER, "locks.SILENCE_SECONDS = 3; os.environ['KERNELCACHE_MAX_WAIT'] = '4s'"))
+    compiles, warnings = finish(
+        started(WAITER, "lock_file.SILENCE_SECONDS = 3; os.environ['KERNELCACHE_MAX_WAIT'] = '4s'")
+    )
     finish(holder)
     assert compiles == 1
     assert "has not finished in 4 s" in warnings

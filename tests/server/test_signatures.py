@@ -7,13 +7,13 @@ import pytest
 import kernelcache as kc
 from kernelcache.entries.envelope import is_trusted, sign
 from kernelcache.entries.record import decode
-from kernelcache.entries.signing import Keys, new_key_pair, parse_private_key
+from kernelcache.entries.signing import Keys, new_key_pair, parse_private_key, public_key_of
 from kernelcache.server.served import Served
 from kernelcache.settings.folder import choose_folder
 from kernelcache.storage.local.opening import store_in
 from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
-from tests.artifacts import key, packed, packed_by_0_2
+from tests.artifacts import key, noise, packed, packed_by_0_2
 
 ID = key("a").id
 PAIRS = [Keys(private=parse_private_key(new_key_pair()[0])) for _ in "ab"]
@@ -35,6 +35,8 @@ def upload(binary, keys, version=2):
 def accepted(served, keys):
     """Returns the binary that a node with these keys would run."""
     data = served.get(ID, use=True)
+    if served.would_sign(ID, data):
+        data = served.signed(ID, data)
     return decode(data, ID).entry.binary if data and is_trusted(data, ID, keys) else None
 
 
@@ -55,6 +57,13 @@ def test_it_signs_and_keeps_what_is_unsigned_in_its_own_store(service, keys):
     service(None).put(ID, upload(b"its own", None))
     assert not service(keys).put(ID, upload(b"later", keys))
     assert accepted(service(keys), keys) == b"its own"
+
+
+@pytest.mark.parametrize("signer", [None, PAIRS[0], PAIRS[1]], ids=["unsigned", "its own", "trusted"])
+def test_every_reader_of_a_long_record_gets_the_services_signature(service, signer):
+    service(None).put(ID, upload(noise(1_000_000), signer))
+    served = service(PAIRS[0]._replace(trusted=(public_key_of(PAIRS[1].private),)))
+    assert [accepted(served, PAIRS[0]) for _ in range(2)] == [noise(1_000_000)] * 2
 
 
 def test_it_signs_what_a_key_that_it_still_trusts_has_signed(service):

@@ -23,13 +23,17 @@ def service(running):
     return running("service")
 
 
-def test_a_large_record_reaches_many_readers_whole_and_a_damaged_one_reaches_none(service):
+def test_a_large_record_reaches_many_readers_whole_and_a_damaged_one_is_replaced(service, node, uploaded):
     remote, large = connect(service.url), kc.Entry(key("large"), noise(9_000_000))
     data = packed(large)
     assert remote.put(large.id, data)
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: remote.get(large.id) == data, range(8)))
     record_file(service.store, large.id).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert node(service.url).get_or_compile(large.key, lambda: b"rebuilt").binary == b"rebuilt"
+    uploaded()
+    assert node(service.url).get(large.key).binary == b"rebuilt"
+    record_file(service.store, large.id).write_bytes(data[:-1])
     assert remote.get(large.id) is None
 
 

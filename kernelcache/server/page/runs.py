@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kernelcache.entries.key import ID
 from kernelcache.entries.selection import NoSuchEntry, matches
 from kernelcache.events.outcomes import OUTCOMES
 from kernelcache.events.report import ReportedEvent, RunReport, totals_by
@@ -10,7 +11,6 @@ from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.reports import Reports
 from kernelcache.server.page.sorting import sort
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.names import ID
 from kernelcache.workflows.queries import Order, run_with_id
 
 _RUNS_ON_A_PAGE = 25

@@ -8,18 +8,26 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local.lock_file import FINISHED, RELEASED, LockFile, note_of
+from kernelcache.storage.local.lock_file import (
+    BUSY,
+    DIED,
+    FINISHED,
+    HEARTBEAT_SECONDS,
+    RELEASED,
+    SILENCE_SECONDS,
+    STOPPED,
+    LockFile,
+    note_of,
+)
 from kernelcache.support.locks import Flag
 from kernelcache.support.log import inform, printable, warn
 from kernelcache.support.threads import in_background, raise_if_interrupted
 
-# A holder touches its lock file at this interval, so that a long compile can be told from a stopped one.
-HEARTBEAT_SECONDS = 0.5
-SILENCE_SECONDS = 5.0
 # A wait this long is a warning, since people take silence for a hang.
 ANNOUNCE_SECONDS = 5.0
 _MAX_PAUSE_SECONDS = 0.02
 _OPEN_TRIES = 5
+_TROUBLES = {DIED: "ended before it finished", STOPPED: f"has shown no sign of life for {SILENCE_SECONDS:g} s"}
 
 # This process's locks, by their scope and their entry's id.
 _held: dict[tuple[Hashable, str], "CompileLock"] = {}
@@ -61,10 +69,10 @@ class CompileLock:
         finally:
             if self._waiting_since is not None:
                 self._note_on_other_locks(awaits="")
-        if self._file or in_progress:
+        if in_progress:
             # A thread that outlives the program must not keep a library's objects alive.
-            watched = weakref.ref(in_progress) if in_progress else None
-            in_background(lambda: self._beat(watched), "lock")
+            watched = weakref.ref(in_progress)
+            in_background(lambda: self._watch(watched), "lock")
         return self._waiting_since is not None
 
     def release(self, *, is_finished: bool) -> None:
@@ -101,13 +109,15 @@ class CompileLock:
 
     def _take_from_processes(self, folder: Folder) -> None:
         while True:
-            file = self._open_file(folder)
-            try:
-                if not self._wait_on(file):
-                    return
-            finally:
-                if self._file is not file:
-                    file.close()
+            self._file = file = self._open_file(folder)
+            ending = file.take(self._may_wait_for)
+            if ending in _TROUBLES:
+                self._warn_of_taking_over(file.holder, _TROUBLES[ending])
+            if file.is_held:
+                return
+            file.end()
+            if ending == BUSY or not self._should_take_over(ending):
+                return
 
     def _open_file(self, folder: Folder) -> LockFile:
         # A holder may remove the file between our attempts to create and to open it.
@@ -115,32 +125,6 @@ class CompileLock:
             with suppress(FileNotFoundError):
                 return LockFile(folder, self._entry_id)
         return LockFile(folder, self._entry_id)
-
-    def _wait_on(self, file: LockFile) -> bool:
-        """Waits for one holder, and takes the lock if it can. Returns whether to try again with a new file."""
-        last_signs, heard, pause = None, time.monotonic(), 0.001
-        while not (is_locked := file.try_to_lock()) and file.is_current():
-            holder = file.note().holder or "another process"
-            if (signs := file.signs_of_life()) != last_signs:
-                # The jitter keeps waiters that began together from all taking over together.
-                last_signs, heard = signs, time.monotonic() - os.urandom(1)[0] / 256 * HEARTBEAT_SECONDS
-            if time.monotonic() - heard >= SILENCE_SECONDS:
-                self._warn_of_taking_over(holder, f"has shown no sign of life for {SILENCE_SECONDS:g} s")
-                # The stopped holder keeps its lock on a file with no name; the waiters race for a new one.
-                file.remove()
-                return not file.is_current()
-            if not self._may_wait_for(holder):
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.5, _MAX_PAUSE_SECONDS)
-        note = file.note()
-        if not (is_locked and file.is_current()):
-            return self._should_take_over(note.ending)
-        if note.holder and not note.ending:
-            self._warn_of_taking_over(note.holder, "ended before it finished")
-        self._file = file
-        file.write_note()
-        return False
 
     def _should_take_over(self, ending: str) -> bool:
         if ending == RELEASED:
@@ -187,13 +171,7 @@ class CompileLock:
             entry_id = (holder and holder._awaits) or (note_of(self._folder, entry_id).awaits if self._folder else "")
         return entry_id in mine - {self._entry_id}
 
-    def _beat(self, watched: "weakref.ref[Callable[[], bool]] | None") -> None:
+    def _watch(self, watched: "weakref.ref[Callable[[], bool]]") -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):
-            if watched and not _is_true(watched()):
+            if not (watched() or bool)():
                 self.release(is_finished=False)
-            elif self._file:
-                self._file.beat()
-
-
-def _is_true(test: Callable[[], bool] | None) -> bool:
-    return test is not None and test()

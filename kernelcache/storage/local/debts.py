@@ -21,7 +21,16 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.folder import OWED, Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
-from kernelcache.support.files import abandoned_drafts, draft_in, is_same_file, open_file, try_to_lock
+from kernelcache.support.files import (
+    abandoned_drafts,
+    age_of,
+    draft_in,
+    is_same_file,
+    names_in,
+    open_file,
+    remove_file,
+    try_to_lock,
+)
 
 # For a record that is too large for the remote or the link. No other failure ends a debt.
 MAX_TRIES = 10
@@ -76,8 +85,7 @@ class Debt(NamedTuple):
 
     def end(self) -> None:
         """Removes the debt."""
-        with suppress(OSError):
-            os.unlink(self.path)
+        remove_file(self.path)
 
     def note_too_large(self) -> bool:
         """Counts a try that failed for the record's size, and returns whether the debt has ended for that."""
@@ -119,7 +127,7 @@ class Ledger:
     def is_due(self) -> bool:
         """Whether a job should send what is owed."""
         # Whoever cannot remove a debt would send it in every job.
-        if not any(map(_NAME.fullmatch, _names_in(self.path))) or not os.access(self.path, os.W_OK):
+        if not any(map(_NAME.fullmatch, names_in(self.path))) or not os.access(self.path, os.W_OK):
             return False
         with suppress(OSError):
             setbacks = os.stat(self._setbacks)
@@ -136,8 +144,7 @@ class Ledger:
 
     def note_success(self) -> None:
         """Notes that the remote has taken an upload."""
-        with suppress(OSError):
-            os.unlink(self._setbacks)
+        remove_file(self._setbacks)
 
     def settle(self, entry_ids: Collection[str]) -> None:
         """Ends the debts of entries that the remote is known to have."""
@@ -176,20 +183,20 @@ def count_in(path: str) -> int:
 def sweep(store: Store) -> None:
     """Ends the debts that are too old, or whose entries have left the store. Raises StoreFault as the store does."""
     root = os.path.join(store.folder.root, OWED)
-    for path in (os.path.join(root, name) for name in _names_in(root)):
+    for path in (os.path.join(root, name) for name in names_in(root)):
         abandoned_drafts(path, delete=True)
         for debt in _debts_in(path):
             with debt.taken() as is_ours:
-                if is_ours and (_is_old(debt.path) or not store.ids(debt.entry_id)):
+                if is_ours and (age_of(debt.path) > _MAX_AGE_SECONDS or not store.ids(debt.entry_id)):
                     debt.end()
-        if _is_old(path):
+        if age_of(path) > _MAX_AGE_SECONDS:
             Ledger(store.folder, os.path.basename(path)).note_success()
             with suppress(OSError):
                 os.rmdir(path)
 
 
 def _debts_in(path: str) -> list[Debt]:
-    matches = filter(None, map(_NAME.fullmatch, _names_in(path)))
+    matches = filter(None, map(_NAME.fullmatch, names_in(path)))
     return [Debt(os.path.join(path, each[0]), each[1], each[2], int(each[3]), bool(each[4])) for each in matches]
 
 
@@ -203,16 +210,3 @@ def _add_one_to(path: str) -> int:
         file.write(b".")
         return file.tell()
     return 0
-
-
-def _is_old(path: str) -> bool:
-    with suppress(OSError):
-        return os.lstat(path).st_mtime < time.time() - _MAX_AGE_SECONDS
-    return False
-
-
-def _names_in(path: str) -> list[str]:
-    try:
-        return os.listdir(path)
-    except OSError:
-        return []

@@ -2,13 +2,11 @@
 
 import os
 import re
-import time
-from contextlib import suppress
 
 from kernelcache.settings.folder import remove_tree
 from kernelcache.storage.local.connection import Connection
 from kernelcache.storage.local.database import OURS, Database
-from kernelcache.support.files import ABANDONED_SECONDS, abandoned_drafts
+from kernelcache.support.files import ABANDONED_SECONDS, abandoned_drafts, age_of, remove_file
 
 _UNFINISHED_STORE = r"(?:new|old)-[0-9a-f]{16}"
 
@@ -23,11 +21,10 @@ def sweep(connection: Connection, *, delete: bool) -> int:
         connection.write(lambda database: database.query(f"DELETE {foreign}"))
     for name in os.listdir(root):
         path = os.path.join(root, name)
-        with suppress(FileNotFoundError):
-            if re.fullmatch(_UNFINISHED_STORE, name) and os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS:
-                found += 1
-                if delete:
-                    remove_tree(path)
+        if re.fullmatch(_UNFINISHED_STORE, name) and age_of(path) > ABANDONED_SECONDS:
+            found += 1
+            if delete:
+                remove_tree(path)
     found += abandoned_drafts(root, delete=delete)
     return found + sum(_sweep_shard(connection, f"{shard:02x}", delete) for shard in range(256))
 
@@ -39,8 +36,7 @@ def remove_orphans(database: Database, shard: str) -> int:
     """
     paths = _orphans(database, shard)
     for path in paths:
-        with suppress(OSError):
-            os.unlink(path)
+        remove_file(path)
     return len(paths)
 
 

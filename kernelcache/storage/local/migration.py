@@ -7,7 +7,6 @@ each entry is in one store or both, any process can finish what another began, a
 import os
 import re
 import stat
-import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -23,7 +22,7 @@ from kernelcache.storage.local.database import BATCH, OURS, Database
 from kernelcache.storage.local.record_files import RecordFiles
 from kernelcache.storage.local.store import KnownRows, Store
 from kernelcache.support.blob import Blob
-from kernelcache.support.files import ABANDONED_SECONDS
+from kernelcache.support.files import ABANDONED_SECONDS, age_of
 
 # What the old folder has besides its store, its counters and `shared`, which holds the records of a remote.
 _DISPOSABLE = r"locks|toolchains|plans|unpacked|old-[0-9a-f]{16}"
@@ -111,13 +110,9 @@ def _clear_away(old: Folder, new: Folder) -> None:
             # Unlike adding them up, a rename counts them exactly once, whoever is killed.
             with suppress(OSError):
                 os.rename(path, os.path.join(new.make(), f"{name}-{os.urandom(8).hex()}"))
-        elif re.fullmatch(_DISPOSABLE, name) or (re.fullmatch(_UNFINISHED, name) and _is_abandoned(path)):
+        elif re.fullmatch(_DISPOSABLE, name) or (re.fullmatch(_UNFINISHED, name) and age_of(path) > ABANDONED_SECONDS):
             remove_tree(path)
     os.rmdir(old.root)
-
-
-def _is_abandoned(path: str) -> bool:
-    return os.lstat(path).st_mtime < time.time() - ABANDONED_SECONDS
 
 
 class _WithUnmoved(Store):

@@ -19,7 +19,7 @@ from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import REMOTE
 from kernelcache.settings.folder import Folder
 from kernelcache.support.blob import Blob
-from kernelcache.support.files import abandoned_drafts, draft_in, open_plain_file
+from kernelcache.support.files import abandoned_drafts, draft_in, names_in, open_plain_file, remove_file
 
 _PREFETCHED = "prefetched"
 # A run removes its own when it ends. What a killed one left is not used after this long, as it may be out of date.
@@ -55,7 +55,7 @@ class Prefetched:
         if self.has(entry_id):
             with suppress(OSError, DamagedRecord):
                 self._folder.check_owner()
-                return decode(Blob.of_file(open_plain_file(self._path_of(entry_id))), entry_id, self._keys)
+                return decode(Blob.in_file(open_plain_file(self._path_of(entry_id))), entry_id, self._keys)
         return None
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
@@ -78,8 +78,7 @@ class Prefetched:
     def remove(self, entry_ids: Collection[str] | None) -> None:
         """Removes these records, or all for None."""
         for entry_id in self._ids() if entry_ids is None else entry_ids:
-            with suppress(OSError):
-                os.unlink(self._path_of(entry_id))
+            remove_file(self._path_of(entry_id))
 
     def close(self) -> None:
         """Does nothing, as it keeps no file open."""
@@ -87,22 +86,15 @@ class Prefetched:
     def sweep(self) -> None:
         """Deletes what killed runs left, from any remote."""
         abandoned_drafts(self._path, delete=True)
-        for name in self._names():
+        for name in names_in(self._path):
             if not _is_fresh(path := os.path.join(self._path, name)):
-                with suppress(OSError):
-                    os.unlink(path)
+                remove_file(path)
 
     def _path_of(self, entry_id: str) -> str:
         return os.path.join(self._path, entry_id + self._suffix)
 
     def _ids(self) -> list[str]:
-        return [name.removesuffix(self._suffix) for name in self._names() if name.endswith(self._suffix)]
-
-    def _names(self) -> list[str]:
-        try:
-            return os.listdir(self._path)
-        except OSError:
-            return []
+        return [name.removesuffix(self._suffix) for name in names_in(self._path) if name.endswith(self._suffix)]
 
 
 def _is_fresh(path: str) -> bool:

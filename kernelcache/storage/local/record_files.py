@@ -11,7 +11,7 @@ from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.folder import Folder, is_real_folder
 from kernelcache.support.blob import Blob
-from kernelcache.support.files import open_plain_file
+from kernelcache.support.files import open_plain_file, remove_file
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class RecordFiles:
         if mode != _IN_A_FILE or path is None:
             raise DamagedRecord("its row does not name a record file")
         try:
-            record = Blob.of_file(open_plain_file(path), MAX_RECORD_BYTES)
+            record = Blob.in_file(open_plain_file(path), MAX_RECORD_BYTES)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise
@@ -97,8 +97,7 @@ class RecordFiles:
     def remove(self, name: object) -> None:
         """Deletes a row's file, if it can."""
         if path := self.path(name):
-            with suppress(OSError):
-                os.unlink(path)
+            remove_file(path)
 
     def last_used(self, name: object) -> float:
         """Returns when a row's record was last stored or read, or 0 if its file is gone."""

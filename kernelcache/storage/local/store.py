@@ -66,7 +66,7 @@ class Store:
         return os.path.isdir(self.folder.root)
 
     def read(self, entry_id: str, *, use: bool) -> Blob | None:
-        """Returns a record, unchecked. With `use`, it counts as recently used."""
+        """Opens a record, and neither reads nor checks it. With `use`, it counts as recently used."""
         return self.connection.read(lambda database: database.get_record(entry_id, use), None)
 
     def get(self, entry_id: str, *, use: bool = False) -> Record | None:
@@ -75,7 +75,7 @@ class Store:
         return None if data is None else decode(data, entry_id)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
-        """Counts those of these entries that are there as used. It unpacks none."""
+        """Counts those of these entries that are there as used. It reads none."""
         for entry_id in entry_ids:
             with suppress(DamagedRecord):
                 self.read(entry_id, use=True)

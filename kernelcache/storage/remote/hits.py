@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from kernelcache.errors import KernelCacheError
 from kernelcache.storage.remote import job_lists
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.locks import Flag, Lock
+from kernelcache.support.threads import in_background
 
 # Hits come in bursts, so they are gathered for this long, or until the process ends.
 GATHER_SECONDS = 30.0
@@ -39,7 +40,7 @@ class Hits:
         with self._lock:
             if not self._untold:
                 hurry, told = Flag(), Flag()
-                if not in_background(lambda: self._tell(hurry, told)):
+                if not in_background(lambda: self._tell(hurry, told), "remote"):
                     return
                 self._hurry, self._told = hurry, told
             self._untold += entry_ids

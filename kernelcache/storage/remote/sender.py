@@ -3,9 +3,11 @@
 import os
 import random
 import re
+import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
@@ -19,11 +21,17 @@ from kernelcache.storage.local import debts
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.debts import Debt
 from kernelcache.storage.local.opening import store_in
-from kernelcache.storage.remote.backend import Oversized, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote import progress
+from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
+from kernelcache.support.blob import MAX_IN_MEMORY
+from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn_once
 
+# What a dead remote can make a job hold in memory. A record in a file holds a descriptor, and counts as a fixed size.
+MAX_WAITING_BYTES = 256_000_000
+_BYTES_FOR_A_FILE = 2_000_000
 # A folder that the cache looks after is trimmed one shard at a time, so that no upload takes long. Each is
 # measured about this often while uploads add up to its share of the limit.
 _SHARDS, _TRIMS = 256, 20
@@ -59,14 +67,14 @@ class Sender:
 
     def send(self, record: Record, debt: Debt, *, replace: bool) -> None:
         """Queues a record. If too much is in memory already, it waits in the store instead."""
-
-        def send() -> None:
-            # Even if another process is at it, since that one may end first.
-            with debt.taken(), self._counting_refusals(debt):
-                self._upload(record, debt, replace=replace)
-
-        if not self._uploads.add(Upload(send, debt.size, self._report_upload, debt.entry_id)):
-            self._uploads.add(self._from_the_store(debt, self._report_upload))
+        weight = debt.size if debt.size <= MAX_IN_MEMORY else _BYTES_FOR_A_FILE
+        if self._uploads.weight() + weight > MAX_WAITING_BYTES:
+            self._queue_from_the_store(debt, self._report_upload)
+        else:
+            send = partial(self._send, record, debt, replace, self._report_upload)
+            self._uploads.add(Upload(debt.entry_id, debt.size, weight, send, self._report_upload, lambda: None))
+        if _may_end_unannounced():
+            self._uploads.wait()
         if int.from_bytes(os.urandom(4)) % _SWEEP_EVERY == 0:
             with suppress(StoreFault):
                 debts.sweep(self._store)
@@ -78,43 +86,42 @@ class Sender:
         random.SystemRandom().shuffle(owed)
         report = partial(self._report_old_upload, time.monotonic())
         self._refusals_in_a_row = 0
-        self._uploads.add_all([self._from_the_store(debt, report) for debt in owed])
+        for debt in owed:
+            self._queue_from_the_store(debt, report)
 
-    def _from_the_store(self, debt: Debt, report: Callable[[RemoteFault], None]) -> Upload:
+    def _queue_from_the_store(self, debt: Debt, report: Callable[[RemoteFault], None]) -> None:
         def send() -> None:
             with debt.taken() as is_ours:
                 if is_ours and self._refusals_in_a_row < _MAX_REFUSALS and (record := self._stored(debt)):
-                    with self._counting_refusals(debt), self._blaming_the_upload():
-                        self._upload(record, debt, replace=debt.is_repair)
+                    self._send(record, debt, debt.is_repair, report)
 
         too_slow = partial(self._note_too_large, debt, f"the remote {self._breaker.address} takes too long over it")
-        return Upload(send, debt.size, report, debt.entry_id, holds_record=False, if_overdue=too_slow)
+        self._uploads.add(Upload(debt.entry_id, debt.size, 0, send, report, too_slow))
 
-    @contextmanager
-    def _blaming_the_upload(self) -> Iterator[None]:
-        """Takes a fault for a refusal if the remote still answers, as when a proxy cuts off what it finds too large.
-
-        Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
-        """
+    def _send(self, record: Record, debt: Debt, replace: bool, report: Callable[[RemoteFault], None]) -> None:
+        """Uploads a record, or reports why the remote does not take it. Raises RemoteFault if that is down."""
+        # Importing its library is no silence of the remote's.
+        progress.moved(extra_seconds=SOCKET_TIMEOUT_SECONDS)
+        remote = self._breaker.remote()
+        progress.moved()
         try:
-            yield
-        except Refusal:
-            raise
-        except RemoteFault as fault:
-            self._breaker.remote().probe()
-            raise Refusal(str(fault)) from None
-
-    @contextmanager
-    def _counting_refusals(self, debt: Debt) -> Iterator[None]:
-        try:
-            yield
+            # Even if another process is at it, since that one may end first.
+            with debt.taken():
+                self._upload(remote, record, debt, replace=replace)
+            self._refusals_in_a_row = 0
         except Oversized as refusal:
             self._note_too_large(debt, str(refusal))
-            raise
-        except Refusal:
+            report(refusal)
+        except RemoteFault as fault:
+            if not isinstance(fault, Refusal):
+                # If the remote still answers, the upload is to blame, as when a proxy cuts off what it finds too
+                # large. Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
+                with suppress(Refusal):
+                    remote.probe()
             self._refusals_in_a_row += 1
-            raise
-        self._refusals_in_a_row = 0
+            report(Refusal(str(fault)))
+        except (OSError, MemoryError, DamagedRecord) as error:
+            report(Refusal(f"its entry cannot be read ({cause_of(error)})"))
 
     def _note_too_large(self, debt: Debt, cause: str) -> None:
         if debt.note_too_large():
@@ -133,8 +140,8 @@ class Sender:
         debt.end()
         return None
 
-    def _upload(self, record: Record, debt: Debt, *, replace: bool) -> None:
-        remote, entry = self._breaker.remote(), record.entry
+    def _upload(self, remote: Remote, record: Record, debt: Debt, *, replace: bool) -> None:
+        entry = record.entry
         is_later = entry.role == TUNING and not replace and self._supersedes_what_is_in(remote, entry)
         is_new = remote.upload(record, self._settings.signing_key, replace=replace or is_later)
         debt.end()
@@ -174,3 +181,16 @@ class Sender:
             if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
                 remote.remove([row.id for row in oldest])
                 self._events.counters.add(evictions=len(oldest))
+
+
+def _may_end_unannounced() -> bool:
+    """Whether this process cannot count on its exit handlers, because they have run or it is a pool's worker.
+
+    A pool may end its workers with SIGTERM once it has their results.
+    """
+    processes = sys.modules.get("multiprocessing.process")
+    is_worker = processes and (
+        processes.current_process().daemon
+        or (processes.parent_process() and "concurrent.futures.process" in sys.modules)
+    )
+    return bool(is_worker) or not threading.main_thread().is_alive()

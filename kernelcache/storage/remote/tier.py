@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import MEMO, NEEDS, TUNING, Entry, content_digest
+from kernelcache.entries.entry import NEEDS, TUNING, Entry, content_digest
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events.counters import RUN_VARIABLE
@@ -16,15 +16,15 @@ from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.debts import Debt, may_upload
-from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
-from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow, side_by_side
+from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.hits import Hits
 from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.sender import Sender
 from kernelcache.storage.remote.uploads import Unsent, Uploads
 from kernelcache.support import forks
 from kernelcache.support.table import Table
+from kernelcache.support.threads import side_by_side
 
 T = TypeVar("T")
 
@@ -79,7 +79,6 @@ class RemoteTier:
             raise
         if record:
             self._shared.insert(entry_id, True)
-            self._weigh(record.entry)
             if use:
                 self._note_hit(record.entry)
         return record
@@ -98,7 +97,7 @@ class RemoteTier:
                 listed = remote.entries_like([wanted])
             latest = sorted(listed.values(), key=lambda each: -each.time)
             rows.extend(remote.row(each, fetch=False) for each in latest[_COMPARED:])
-            side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED])
+            side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED], REQUESTS_AT_ONCE)
 
         self._for_explaining(gather)
         return rows.copy()
@@ -120,7 +119,6 @@ class RemoteTier:
     def put(self, record: Record, *, replace: bool) -> Record:
         """Queues an upload. Other machines may rely on what is there, so it replaces only bad or tuning entries."""
         entry = record.entry
-        self._weigh(entry)
         if debt := self._debt_for(record):
             self._shared.insert(entry.id, True)
             self._bad.discard(entry.id)
@@ -164,13 +162,8 @@ class RemoteTier:
         if not (self._settings.remote_read_only or os.environ.get(RUN_VARIABLE) or self._is_service):
             self._hits.add([entry.id, *filter(ID.fullmatch, entry.labels.get(NEEDS, "").split())])
 
-    def _weigh(self, entry: Entry) -> None:
-        """Sets the latest waits against what an entry took to build. A memo's wait is part of its kernel's."""
-        if entry.role != MEMO:
-            self._breaker.note_compile(entry.compile_seconds)
-
     def _for_explaining(self, action: Callable[[Remote], T]) -> T | None:
-        if not self._breaker.is_tripped():
+        if not self._breaker.is_down():
             with suppress(RemoteFault):
                 return self._breaker.in_time(action, at_most=_EXPLAINING_TIMEOUTS * self._breaker.timeout)
         return None
@@ -187,8 +180,8 @@ class RemoteTier:
             self._events.count_fault()
             return
         self._events.fault(
-            # Neither of these may hide the warning that it is dead, or be hidden by that.
-            (self.place, type(fault).__name__) if isinstance(fault, TooSlow | Unsent) else self.place,
+            # The count of unsent uploads may not hide the warning that it is dead, or be hidden by that.
+            (self.place, isinstance(fault, Unsent)),
             f"{fault}. Going on without it for now; see KERNELCACHE_{'DIR' if self._is_own else 'REMOTE'}. "
             "Uploads are tried again later, and `kernelcache push` sends what it lacks.",
         )

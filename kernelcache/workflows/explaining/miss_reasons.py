@@ -14,8 +14,9 @@ from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.opening import store_in
-from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, side_by_side
+from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Remote, RemoteFault
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.support.threads import side_by_side
 from kernelcache.workflows.explaining.stored import Explainer, readable_bundles
 
 # The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
@@ -98,7 +99,7 @@ def _remote_rows(
             rows.extend(row for row in map(remote.row, listed) if row.name in names or row.id[:HALF_ID] in kernels)
             return
         listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
-        side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS])
+        side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS], REQUESTS_AT_ONCE)
 
     for breaker in breakers:
         with suppress(RemoteFault):

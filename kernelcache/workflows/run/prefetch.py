@@ -17,12 +17,12 @@ from kernelcache.storage.local.prefetched import Prefetched
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, in_background
+from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.job_lists import JobList, Use
 from kernelcache.storage.remote.progress import GRACE_TIMEOUTS
 from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.log import inform, printable
-from kernelcache.support.threads import side_by_side
+from kernelcache.support.threads import in_background, side_by_side
 from kernelcache.support.units import counted, format_size
 from kernelcache.workflows.sharing.job_transfer import PARALLEL_FETCHES, uses_of
 
@@ -64,7 +64,7 @@ class Prefetch:
 
     def start(self) -> None:
         """Begins to fetch, and returns at once."""
-        in_background(self._work)
+        in_background(self._work, "remote")
 
     def stop(self) -> None:
         """Stops fetching, drops what the job did not take, and begins to send its uses."""
@@ -189,7 +189,7 @@ def _beside(work: Callable[[], None]) -> Callable[[], object]:
         finally:
             done.set()
 
-    if not in_background(work_to_the_end):
+    if not in_background(work_to_the_end, "remote"):
         work_to_the_end()
     return done.wait
 

@@ -8,12 +8,12 @@ from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.compilers.targets import capability_of, distinct_gpus, fits, is_cuda
 from kernelcache.entries.entry import NEEDS
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import ID
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Remote
-from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.job_lists import Use
 
 # At a round trip of 150 ms, this fetches 200 entries a second.

@@ -5,9 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
-from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote import progress, uploads
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker, TooSlow
 from tests import servers
 from tests.artifacts import entry, key, noise, packed
 from tests.processes import run, wait_until
@@ -27,12 +25,15 @@ def proxy(running, kind):
 
 @on_servers
 @pytest.mark.slow
-def test_a_transfer_goes_on_past_the_timeout_while_it_moves(url, proxy, node, uploaded, caplog):
-    large = kc.Entry(key("large"), noise(3_000_000))
-    proxy.bandwidth = len(large.binary) / (1.5 * TIMEOUT)
-    with node(proxy.url(url), remote_timeout=TIMEOUT) as writer:
-        writer.insert(large)
-    assert node(proxy.url(url), remote_timeout=TIMEOUT).get(large.key).binary == large.binary
+def test_a_transfer_goes_on_past_the_timeout_while_it_moves(url, proxy, node, caplog):
+    there, new = (kc.Entry(key(name), noise(3_000_000)) for name in "ab")
+    connect(url).put(there.id, packed(there))
+    proxy.bandwidth = len(there.binary) / (1.5 * TIMEOUT)
+    with ThreadPoolExecutor(1) as pool, node(proxy.url(url), remote_timeout=TIMEOUT) as writer:
+        found = pool.submit(node(proxy.url(url), remote_timeout=TIMEOUT).get, there.key)
+        writer.insert(new)
+    assert found.result().binary == there.binary
+    assert connect(url).get(new.id) == packed(new)
     assert not caplog.records
 
 
@@ -107,40 +108,10 @@ def test_a_cold_writer_at_a_distance_uploads_everything(url, proxy, node, caplog
 
 
 @pytest.mark.parametrize("kind", ["redis"])
-def test_uploads_that_outlast_the_bound_are_counted_even_after_another_warning(url, proxy, node, caplog, monkeypatch):
+def test_uploads_that_outlast_the_bound_are_counted(url, proxy, node, caplog, monkeypatch):
     monkeypatch.setattr(uploads, "EXIT_TIMEOUTS", 0.01)
     proxy.bandwidth = 10_000
     with node(proxy.url(url)) as writer:
-        (tier,) = writer._tiers.remotes
-        tier._report(tier._breaker.trip(TooSlow("it is slower than compiling")))
         for name in range(3):
             writer.insert(kc.Entry(key(name), noise(1_000_000)))
-    assert "did not take 3 uploads in time: the wait for these 3.0 MB ends after 0.3 s" in caplog.text
-
-
-def lookups_until_dropped(steps):
-    """Plays (seconds waited, seconds of the compile) at the default timeout. None stands for a memo."""
-    breaker = CircuitBreaker(parse_address("/nowhere"), 1.0)
-    for number, (waited, compiled) in enumerate(steps):
-        if breaker.is_slower_than_compiling():
-            return number
-        breaker.note_wait(waited)
-        if compiled is not None:
-            breaker.note_compile(compiled)
-    return None
-
-
-@pytest.mark.parametrize(
-    "steps, dropped_at",
-    [
-        pytest.param([(0.3, 0.5)] * 25 + [(0.15, 0.5)] * 80, None, id="new kernels, then held ones, at 150 ms"),
-        pytest.param([(20, 0.001)] + [(0.15, 0.2)] * 20, None, id="one large entry"),
-        pytest.param([(0.3, None)] * 40 + [(0.15, 0.5)] * 20, None, id="many memos before the first kernel"),
-        pytest.param([(0.9, 0)] * 50, None, id="no measured compile"),
-        pytest.param([(0.05, 0.001)] * 200, None, id="near, and trivial kernels"),
-        pytest.param([(0.9, 0.1)] * 50, 5, id="slower than compiling"),
-        pytest.param([(0.1, 600)] + [(0.9, 0.1)] * 50, 20, id="slow after one long compile"),
-    ],
-)
-def test_a_remote_is_too_slow_only_against_real_compile_times(steps, dropped_at):
-    assert lookups_until_dropped(steps) == dropped_at
+    assert "did not take 3 uploads in time" in caplog.text

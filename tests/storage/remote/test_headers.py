@@ -46,8 +46,8 @@ def test_a_description_has_all_that_an_index_row_does(part, binary, other, recip
     found, reads = described((packed if version == 2 else packed_by_0_2)(stored), stored.id)
     assert encode_index(found) == encode_index(stored)
     assert found.key == stored.key
-    assert sum(reads) <= 2 * (part + recipe) + 5 * 4096
-    assert version == 1 or len(reads) <= 2
+    assert version == 1 or sum(reads) <= part + recipe + 4096
+    assert len(reads) <= 2
 
 
 @given(st.sampled_from([packed, packed_by_0_2]), st.integers(0, 400), st.none() | st.binary(min_size=1, max_size=5))
@@ -71,7 +71,7 @@ def test_ls_why_filters_and_a_strict_miss_download_no_binary(running, kind, url,
         # So long a part stands in an index row as a digest, and has to be read in full to be explained.
         return kc.Entry(kc.Key({"source": "x\n" * 9000 + last_line}, "sm_90"), binary, name="gemm")
 
-    held, old = gemm("held", noise(LARGE)), kc.Entry(key("old", target="sm_80"), noise(LARGE), name="old")
+    held, old = gemm("held", noise(LARGE)), kc.Entry(key("old", target="sm_80"), b"", name="old")
     connect(url).put(held.id, packed(held))
     connect(url).put(old.id, packed_by_0_2(old))
     with Proxy(running(kind).port) as proxy:

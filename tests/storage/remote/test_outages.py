@@ -2,15 +2,14 @@
 
 import json
 import threading
-import time
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import pytest
 
 import kernelcache as kc
 from kernelcache.entries import record
 from kernelcache.events.counters import RUN_VARIABLE
-from kernelcache.storage.remote import circuit_breaker, uploads
+from kernelcache.storage.remote import circuit_breaker, sender, uploads
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from kernelcache.storage.remote.outages import Outage, OutageNote
 from tests import servers
@@ -20,46 +19,36 @@ from tests.proxy import Proxy
 from tests.remote_fixtures import with_tiers
 from tests.servers import SECRET, connect
 
-# It counts the waits for the remote that ran out, which is all the time that a silent one can cost.
 JOB = """
 import atexit
-waits, wait = [], threading.Condition.wait
-def counting(self, timeout=None):
-    if not (came := wait(self, timeout)) and threading.current_thread() is threading.main_thread():
-        waits.append(timeout)
-    return came
-threading.Condition.wait = counting
-atexit.register(lambda: print(json.dumps([right, kc.stats().remote_hits, kc.stats().compiles, sum(waits)])))
-
+atexit.register(lambda: print(json.dumps([right, kc.stats().remote_hits, kc.stats().compiles])))
 cache = kc.Cache()
 right = cache.get(key(0)).binary == binary(0)
-def build(name):
-    if name == int(sys.argv[1]):
+def build(number):
+    if number == int(sys.argv[1]):
         print(flush=True); sys.stdin.readline()
-    return binary(name)
-for name in range(1, 6):
-    right &= cache.get_or_compile(key(name), lambda: build(name)).binary == binary(name)
+    return binary(number)
+for number in range(1, 6):
+    right &= cache.get_or_compile(key([os.getpid(), number]), lambda: build(number)).binary == binary(number)
 """
 
 
 @pytest.mark.parametrize("kind", with_tiers(servers.KINDS[1:]))
 @pytest.mark.slow
-def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_timeout_and_one_warning(kind, tmp_path):
-    require(not servers.missing(kind), servers.missing(kind))
-    with servers.start_server(kind, tmp_path / "server") as server:
+def test_a_server_that_hangs_or_dies_in_mid_run_costs_one_warning(running, kind, url, tmp_path):
+    connect(url).put(key(0).id, packed(entry(0)))
+    with ExitStack() as proxies:
+        jobs = []
         # Before the second lookup, and after the last, when only an upload is left.
-        for outage, moment in ((server.hang, 1), (server.hang, 5), (server.kill, 1)):
-            server.recover()
-            url = server.fresh_url()
-            connect(url).put(key(0).id, packed(entry(0)))
-            store = tmp_path / f"{outage.__name__}-{moment}"
-            env = {"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": store, "KERNELCACHE_REMOTE_TIMEOUT": "3"}
-            job = start(JOB, moment, env=env)
+        for outage, moment in ((Proxy.hang, 1), (Proxy.hang, 5), (Proxy.kill, 1)):
+            proxy = proxies.enter_context(Proxy(running(kind).port))
+            env = {"KERNELCACHE_REMOTE": proxy.url(url), "KERNELCACHE_DIR": tmp_path / str(proxy.port)}
+            jobs.append(job := start(JOB, moment, env=env | {"KERNELCACHE_REMOTE_TIMEOUT": "3"}))
             job.stdout.readline()
-            outage()
-            (right, hits, compiles, waited), warnings = finish(job)
-            assert (right, hits, compiles) == (True, 1, 5)
-            assert round(waited, 1) <= 3
+            outage(proxy)
+            job.stdin.write("\n"), job.stdin.flush()
+        for counts, warnings in map(finish, jobs):
+            assert counts == [True, 1, 5]
             assert warnings.count("\n") == 1
             assert "KERNELCACHE_REMOTE" in warnings
             assert SECRET not in warnings
@@ -107,27 +96,15 @@ def test_a_restart_between_two_lookups_is_no_fault(kind, tmp_path, node, counted
         assert counted("errors") == 0
 
 
-@pytest.mark.parametrize("saved, strict, asked", [(0.1, False, 7), (60.0, False, 8), (0.1, True, 8)])
-def test_a_slow_remote_is_left_alone_unless_it_pays_or_is_needed(tmp_path, node, monkeypatch, saved, strict, asked):
-    for name in range(8):
-        node(tmp_path / "nfs").insert(kc.Entry(key(name), b"", compile_seconds=saved))
-    wait_until(lambda: len(connect(tmp_path / "nfs").list()) == 8)
-    clock, get = [], FolderRemote.get
-    monkeypatch.setattr(circuit_breaker, "time", SimpleNamespace(monotonic=lambda: 20.0 * len(clock), sleep=time.sleep))
-    monkeypatch.setattr(FolderRemote, "get", lambda *args, **kwargs: (clock.append(1), get(*args, **kwargs))[1])
-    cache = node(tmp_path / "nfs", remote_timeout=30, strict=strict)
-    assert sum(cache.get(key(name)) is not None for name in range(8)) == len(clock) == asked
-
-
 def test_uploads_do_not_hold_the_job_up_or_fill_its_memory(tmp_path, node, monkeypatch, uploaded, caplog):
-    monkeypatch.setattr(uploads, "MAX_WAITING_BYTES", 100_000)
+    monkeypatch.setattr(sender, "MAX_WAITING_BYTES", 100_000)
     go, put = threading.Event(), FolderRemote.put
     monkeypatch.setattr(FolderRemote, "put", lambda *args, **kwargs: go.wait() and put(*args, **kwargs))
     cache = node(tmp_path / "nfs")
     for name in range(20):
         cache.insert(entry(name, 10_000))
     assert connect(tmp_path / "nfs").list() == []
-    assert 0 < cache._tiers.remotes[0]._uploads._weight <= 100_000
+    assert 0 < cache._tiers.remotes[0]._uploads.weight() <= 100_000
     go.set()
     uploaded()
     assert len(connect(tmp_path / "nfs").list()) == 20

@@ -292,10 +292,10 @@ def test_a_hung_remote_costs_all_steps_of_a_run_one_request_and_one_warning(runn
 
 
 RANK = """
-    from kernelcache.storage.local import fetch_lock
+    from kernelcache.storage.local import lock_file
     # Says when it has joined a fetch, which the test holds up until then.
-    wait = fetch_lock._wait_for
-    fetch_lock._wait_for = lambda file: print("joined", flush=True) or wait(file)
+    said = []
+    lock_file.raise_if_interrupted = lambda: said or said.append(print("joined", flush=True))
     cache = kc.Cache()
     found = [cache.get(key(name)) for name in sys.argv[1:]]
     print(json.dumps([each and len(each.binary) for each in found]))
@@ -351,7 +351,7 @@ def test_a_rank_fetches_for_itself_when_the_one_it_joined_is_killed(held_up):
 
 
 def test_a_rank_does_not_wait_for_a_stopped_one(held_up, monkeypatch):
-    monkeypatch.setattr("kernelcache.storage.local.fetch_lock.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("kernelcache.storage.local.lock_file.SILENCE_SECONDS", 0.05)
     first = start(RANK, "a")
     try:
         wait_until(lambda: held_up.sent)
@@ -363,14 +363,16 @@ def test_a_rank_does_not_wait_for_a_stopped_one(held_up, monkeypatch):
         first.communicate()
 
 
-def test_a_rank_that_sat_through_anothers_timeout_leaves_the_remote_alone(held_up, folder, caplog):
+def test_a_rank_that_sat_through_anothers_timeout_leaves_the_remote_alone(held_up, folder, caplog, monkeypatch):
+    has_joined = threading.Event()
+    monkeypatch.setattr("kernelcache.storage.local.lock_file.raise_if_interrupted", has_joined.set)
     url = os.environ["KERNELCACHE_REMOTE"]
     cache = kc.Cache(remote_timeout=0.01)
     with FetchLock(choose_folder(str(folder)), str(parse_address(url)), key("a").id) as lock:
         assert lock.take_if_free()
         rank = threading.Thread(target=lambda: [cache.get(key(name)) for name in "ab"])
         rank.start()
-        wait_until(lambda: sys._current_frames()[rank.ident].f_code.co_name == "_wait_for")
+        wait_until(has_joined.is_set)
         time.sleep(0.01)
         lock.outcome = UNANSWERED
     rank.join()
@@ -530,7 +532,8 @@ def test_writers_that_all_read_the_same_list_lose_no_use(url, monkeypatch):
         write(*arguments)
 
     def add(name):
-        job_lists.add_uses(client(url), "train", "sm_90", [Use(key(name).id, 0, time.time())], since=time.time())
+        # In the past, as the clock may be set back meanwhile.
+        job_lists.add_uses(client(url), "train", "sm_90", [Use(key(name).id, 0, time.time() - 60)], since=time.time())
 
     monkeypatch.setattr(job_lists, "_write", colliding)
     # A busy test machine must not pass for a writer that stalls.

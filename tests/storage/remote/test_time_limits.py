@@ -50,9 +50,8 @@ ANSWERS = {
     "chunks": ("http", answer(CHUNKED), chunk(b"x" * 1000), FAST),
     "chunks that drip": ("http", answer(CHUNKED), chunk(b"x"), SLOW),
     "more after a record": ("http", answer() + WHOLE, b"x", FAST),
-    "padding": ("http", answer("kernelcache-padding: 999999999"), b"\0", FAST),
-    "padding that drips": ("http", answer("kernelcache-padding: 999999999"), b"\0", SLOW),
-    "padding for ever": ("http", answer("kernelcache-padding: inf"), b"\0", SLOW),
+    "zeros": ("http", answer(), b"\0", FAST),
+    "zeros that drip": ("http", answer(), b"\0", SLOW),
     "a huge length": ("http", answer(f"content-length: {HUGE}"), b"x", FAST),
     "a huge record": ("http", answer(HONEST_LENGTH) + CLAIM, b"x", FAST),
     "a huge record with no length": ("http", answer() + CLAIM, b"x", FAST),
@@ -100,7 +99,6 @@ def test_a_job_compiles_and_ends_whatever_its_remote_sends(endless, folder, tmp_
 
 def test_a_request_that_nobody_watches_ends_itself_and_hangs_up(endless, monkeypatch):
     monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.05)
-    monkeypatch.setattr(progress, "_MAX_ALLOWED_TIMEOUTS", 0.05)
     monkeypatch.setattr(backend, "SOCKET_TIMEOUT_SECONDS", 0)
     requests = {
         "get": lambda remote: remote.get(key("a").id),
@@ -124,7 +122,7 @@ def test_a_request_that_nobody_watches_ends_itself_and_hangs_up(endless, monkeyp
 
 @pytest.mark.parametrize(
     "name, cause",
-    [("padding", "padding"), ("a huge record", "of 8.0 GB"), ("a line", "no declared size"), ("chunks", "malformed")],
+    [("a huge record", "of 8.0 GB"), ("a line", "no declared size"), ("chunks", "not a kernelcache record")],
 )
 def test_the_warning_names_the_cause(endless, node, caplog, monkeypatch, name, cause):
     monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.1)
@@ -132,14 +130,12 @@ def test_the_warning_names_the_cause(endless, node, caplog, monkeypatch, name, c
     assert cause in caplog.text
 
 
-@pytest.mark.parametrize("padding", [b"", b"\0\0\0"])
-def test_a_record_with_no_length_earns_time_by_its_own_header(endless, node, monkeypatch, padding):
+def test_a_record_with_no_length_earns_time_by_its_own_header(endless, node, monkeypatch):
     monkeypatch.setattr(progress, "GRACE_TIMEOUTS", 0.1)
     stored = kc.Entry(key("a"), noise(200_000))
-    data = padding + packed(stored)
-    headers = [CHUNKED, "kernelcache-padding: 10"] if padding else [CHUNKED]
+    data = packed(stored)
     pieces = [chunk(data[start : start + 4000]) for start in range(0, len(data), 4000)]
-    server = endless("http", answer(*headers), [*pieces, chunk(b"")], None)
+    server = endless("http", answer(CHUNKED), [*pieces, chunk(b"")], None)
     assert node(server.url, remote_timeout=5).get(stored.key).binary == stored.binary
 
 
@@ -158,10 +154,10 @@ def test_a_download_from_a_bucket_outlasts_its_first_request(monkeypatch):
     [(0, 10**9, 5), (50_000, 50_000, 10), (50_000, 10**9, 10), (50_000, 10_000, 6), (HUGE, HUGE // 100, 11)],
 )
 def test_only_declared_bytes_earn_time_and_only_as_they_arrive(declared, arrived, seconds):
-    watch = Progress()
+    watch = Progress(1.0)
     watch.expect(declared)
     watch.note(arrived)
-    assert watch.seconds_justified(1.0) == pytest.approx(seconds)
+    assert watch.seconds_justified() == pytest.approx(seconds)
 
 
 def test_a_jobs_list_that_is_too_long_is_not_fetched(endless, caplog):

@@ -43,8 +43,6 @@ _NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 # obstore counts the time to send a request as silence, so one with more bytes than this gets more time.
 _QUICKLY_SENT_BYTES, _SENDING_TIMEOUTS = 256 << 10, 12
 _PARTS_AT_ONCE = 4
-# A job waits a second longer for a listing for each page of this many objects.
-_LISTED_A_SECOND = 1000
 # Not the job's own generator, which it may have seeded.
 _chance = random.SystemRandom()
 
@@ -229,23 +227,20 @@ class BucketRemote(Remote):
         return self._open(name, head=True) is not None
 
     def _list(self, prefix: str) -> Collection[Listed]:
-        store, root, listing = self.store(), self._root, progress.Listing(self.socket_timeout)
+        store, listed = self.store(), dict[str, Listed]()
 
-        def read_pages() -> Collection[Listed]:
-            listed = {}
-            for batch in store.list(root + prefix[:2]):
-                progress.moved()
-                progress.allow(len(batch) / _LISTED_A_SECOND)
+        def read_pages() -> None:
+            for batch in store.list(self._root + prefix[:2]):
+                before = len(listed)
                 for found in batch:
-                    if entry_id := id_of(found["path"].removeprefix(root)):
+                    if entry_id := id_of(found["path"].removeprefix(self._root)):
                         listed[entry_id] = Listed(entry_id, found["size"], found["last_modified"].timestamp())
-                listing.entries = len(listed)
+                progress.listed(before, len(listed))
             progress.moved()
-            return [each for each in listed.values() if each.id.startswith(prefix)]
 
         # obstore does not return between pages that are empty.
-        with listing.watching():
-            return progress.aside(read_pages)
+        progress.Progress(self.socket_timeout).wait_for(read_pages)
+        return [each for each in listed.values() if each.id.startswith(prefix)]
 
     def _put_whole(self, name: str, data: Blob, replace: bool) -> bool:
         store = self.store("long uploads" if len(data) > _QUICKLY_SENT_BYTES else "")

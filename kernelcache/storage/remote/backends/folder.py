@@ -5,7 +5,6 @@ import io
 import os
 import re
 import stat
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -27,13 +26,11 @@ from kernelcache.storage.remote.backends.folder_files import (
 from kernelcache.storage.remote.backends.names import SHARED, id_of, name_of
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.storage.remote.headers import read_length
-from kernelcache.support.blob import Blob, Scratch, TooLarge
-from kernelcache.support.files import ABANDONED_SECONDS, open_plain_file
+from kernelcache.support.blob import Blob, Scratch
+from kernelcache.support.files import ABANDONED_SECONDS, age_of, open_plain_file, remove_file
 
 _REFUSED = (*PASSING, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TRIES = 3
-# A listing declares no size. It is allowed a second for this many files.
-_LISTED_A_SECOND = 100
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _DRAFT = re.compile(r"[0-9a-f]{2}/\.draft-[0-9a-f]{16}")
 _RENAME_TEST = ".rename-test"
@@ -86,9 +83,8 @@ class FolderRemote(Remote):
         """Deletes the drafts of killed writers."""
         with self.faults():
             for name in filter(_DRAFT.fullmatch, self._names()):
-                with suppress(OSError):
-                    if os.lstat(path := f"{self._root}/{name}").st_mtime < time.time() - ABANDONED_SECONDS:
-                        os.unlink(path)
+                if age_of(path := f"{self._root}/{name}") > ABANDONED_SECONDS:
+                    remove_file(path)
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Tells a folder that is closed or full from one that is gone."""
@@ -101,8 +97,7 @@ class FolderRemote(Remote):
                 if entry_id and entry_id.startswith(prefix):
                     with passing():
                         status = os.lstat(series_of(f"{self._root}/{name_of(entry_id)}", names)[-1])
-                        progress.moved()
-                        progress.allow(1 / _LISTED_A_SECOND)
+                        progress.listed(0, 1)
                         yield Listed(entry_id, status.st_size, status.st_mtime)
 
     def _unlink(self, path: str) -> None:
@@ -147,8 +142,7 @@ class FolderRemote(Remote):
             return error.errno not in UNSUPPORTED
         finally:
             for path in (test, draft):
-                with suppress(OSError):
-                    os.unlink(path)
+                remove_file(path)
         return True
 
     def _write_and_rename(self, draft: str, path: str, data: Blob) -> bool:
@@ -160,11 +154,9 @@ class FolderRemote(Remote):
                 os.rename(draft, path)
                 return True
         except BaseException:
-            with suppress(OSError):
-                os.unlink(draft)
+            remove_file(draft)
             raise
-        with suppress(OSError):
-            os.unlink(draft)
+        remove_file(draft)
         self._can_rename = False
         return False
 
@@ -183,9 +175,7 @@ class FolderRemote(Remote):
 def _open_record(path: str) -> Blob:
     """Opens a record's file, and reads none of it yet."""
     try:
-        if len(record := Blob.in_file(open_plain_file(path))) > MAX_RECORD_BYTES:
-            raise TooLarge(MAX_RECORD_BYTES)
-        return record
+        return Blob.in_file(open_plain_file(path), MAX_RECORD_BYTES)
     except OSError as error:
         # If the file can be seen, the fault is its own and not the folder's.
         if error.errno in (None, errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path):

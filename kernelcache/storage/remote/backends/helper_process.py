@@ -22,7 +22,7 @@ from kernelcache.storage.remote.backend import Listed, Remote, RemoteFault, open
 from kernelcache.support.blob import Blob, Chunk, Scratch
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
-_ANSWER, _RECORD, _MOVED, _EXPECTED, _ALLOWED = "answer", "record", "moved", "expected", "allowed"
+_ANSWER, _RECORD, _MOVED, _EXPECTED = "answer", "record", "moved", "expected"
 
 
 class RemoteInHelper(Remote):
@@ -98,8 +98,6 @@ def _answer(connection: Connection, scratch: Scratch) -> Any:
             progress.moved(value[0], extra_seconds=value[1])
         elif kind == _EXPECTED:
             progress.expect(value)
-        elif kind == _ALLOWED:
-            progress.allow(value)
         elif kind == _RECORD:
             return Blob.collect(_received(connection), MAX_RECORD_BYTES, scratch)
         elif isinstance(value, Exception):
@@ -132,10 +130,6 @@ class _PassedOn(progress.Progress):
     def expect(self, size: int) -> None:
         """Sends a declared size."""
         self._connection.send((_EXPECTED, size))
-
-    def allow(self, seconds: float) -> None:
-        """Sends an allowance."""
-        self._connection.send((_ALLOWED, seconds))
 
 
 def serve(descriptor: int) -> None:

@@ -1,6 +1,5 @@
 """The client of `kernelcache serve`. It follows no redirect, so a token goes to one host only."""
 
-import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,12 +12,12 @@ import urllib3
 from urllib3 import exceptions
 
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import ID
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
-from kernelcache.storage.remote.backends.names import ID
-from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, PAD, PADDING, USED
+from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, USED
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
 from kernelcache.support.threads import side_by_side
@@ -33,8 +32,6 @@ _MAX_TEXT_BYTES = 1000
 _MAX_LISTING_BYTES = 1 << 30
 # No listing is denser than this. One of empty maps would take 25 times its size in memory.
 _BYTES_AN_ITEM = 6
-# The service pads with ten bytes a second, for half an hour at most.
-_MAX_PADDING_BYTES = 20_000
 
 # 507 is the service's own word for a full or read-only store.
 _KINDS: dict[int, type[RemoteFault]] = {413: Oversized, 507: Refusal}
@@ -57,10 +54,9 @@ class HttpRemote(Remote):
 
     def get(self, entry_id: str, *, use: bool = True, scratch: Scratch = None) -> Blob | None:
         """Returns a record, unchecked."""
-        path, read = f"/{entry_id}{'' if use else '?use=0'}", partial(_record, scratch=scratch)
-        status, data = self._request("GET", path, (200, 404), headers={PADDING: "1"}, read=read)
-        # Padding with nothing after it is a miss.
-        return data if status == 200 and data else None
+        path, read = f"/{entry_id}{'' if use else '?use=0'}", partial(receive, scratch=scratch)
+        status, data = self._request("GET", path, (200, 404), read=read)
+        return data if status == 200 else None
 
     def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record. A proxy that drops the range has the service send all of it."""
@@ -159,42 +155,14 @@ class HttpRemote(Remote):
         try:
             progress.moved()
             if read and response.status in (200, 206) and MARK in response.headers:
-                return response, read(_content(response), _declared_size(response))
+                size = None if "content-encoding" in response.headers else response.length_remaining
+                return response, read(progress.watched(iter(partial(response.read1, CHUNK_BYTES), b"")), size)
             # These bytes are no sign of life, so a message that drips is silence.
             return response, Blob(response.read(_MAX_TEXT_BYTES))
         finally:
             # The connection of an answer that was read to its end is back in the pool by now, and stays open.
             response.close()
             response.release_conn()
-
-
-def _declared_size(response: urllib3.BaseHTTPResponse) -> int | None:
-    """Returns the length of an answer's content, or None if its headers do not give that."""
-    is_other_length = PADDING in response.headers or "content-encoding" in response.headers
-    return None if is_other_length else response.length_remaining
-
-
-def _content(response: urllib3.BaseHTTPResponse) -> Iterator[Chunk]:
-    """Yields an answer's bytes as they come, without the padding before them."""
-    is_padding, padding_bytes = PADDING in response.headers, 0
-    # Padding is slow on purpose, for at most as many seconds as the header says.
-    if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get(PADDING, "")):
-        progress.allow(int(seconds))
-    while arrived := response.read1(CHUNK_BYTES):
-        chunk = arrived.lstrip(PAD) if is_padding else arrived
-        progress.moved(len(chunk))
-        if (padding_bytes := padding_bytes + len(arrived) - len(chunk)) > _MAX_PADDING_BYTES:
-            raise OSError("its answer has more padding than the service ever sends")
-        if chunk:
-            is_padding = False
-            yield chunk
-
-
-def _record(chunks: Iterator[Chunk], size: int | None, scratch: Scratch) -> Blob:
-    if size is not None:
-        return receive(chunks, size, scratch)
-    first = next(chunks, None)
-    return Blob() if first is None else receive(itertools.chain([first], chunks), None, scratch)
 
 
 def _first_bytes(count: int, chunks: Iterator[Chunk], size: int | None) -> Blob:

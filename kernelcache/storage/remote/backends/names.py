@@ -1,9 +1,8 @@
 """Where an entry lies in a shared folder or a bucket. The two are alike, so one can be copied to the other."""
 
-import re
+from kernelcache.entries.key import ID
 
 SHARED = "shared"
-ID = re.compile(r"[0-9a-f]{64}")
 
 
 def name_of(entry_id: str) -> str:

@@ -7,11 +7,10 @@ from collections.abc import Collection
 import redis
 from redis.exceptions import ClusterDownError, RedisClusterException
 
-from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
-from kernelcache.storage.remote.backends.names import ID
 from kernelcache.storage.remote.backends.redis_client import MAX_VALUE_BYTES, RedisClient
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 
@@ -93,11 +92,12 @@ class RedisRemote(Remote):
 
     def _first_halves(self) -> set[str]:
         pattern = self._place("")[0] + "[0-9a-f]" * HALF_ID
-        halves, listing = set(), progress.Listing(self.socket_timeout)
-        with listing.watching():
+        halves = set[str]()
+        with progress.bounded(self.socket_timeout):
             for key in self._client.hashes(pattern):
+                before = len(halves)
                 halves.add(key[-HALF_ID:].decode())
-                listing.entries = len(halves)
+                progress.listed(before, len(halves))
         return halves
 
 

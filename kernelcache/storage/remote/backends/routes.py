@@ -6,10 +6,6 @@ ENTRIES = f"/v{FORMAT_VERSION}/entries"
 # On every answer of the service, with its format version. It tells a miss from another server's 404.
 MARK = "kernelcache-format"
 NO_SUCH_ENTRY = "there is no such entry"
-# The header by which a client accepts padding before a large record, and the service announces it.
-PADDING = "kernelcache-padding"
-# No record starts with this byte.
-PAD = b"\0"
 # Below ENTRIES: where a job says which entries it has used. The service notes each in about 0.1 ms.
 USED = "/used"
 MAX_USED_IDS = 2000
