@@ -25,7 +25,8 @@ def parameters(name, function):
     """One line for each parameter, so that a new one changes no other's line."""
     for position, each in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if each.kind is each.KEYWORD_ONLY else f"{each.kind.description} {position}"
-        yield f"{name}({each.name}{'' if each.default is each.empty else f'={each.default!r}'}): {place}"
+        default = each.default.__name__ if inspect.isfunction(each.default) else repr(each.default)
+        yield f"{name}({each.name}{'' if each.default is each.empty else f'={default}'}): {place}"
 
 
 def python_names():

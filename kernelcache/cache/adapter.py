@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -75,9 +75,12 @@ class Adapter:
         """Replaces functions of modules or classes, each given as (owner, name, wrapper): all of them, or none.
 
         A wrapper takes the library's function, and then that function's arguments. Those that it names must be the
-        function's first, under the same names, unless they are positional-only. It must take all the others too.
-        Otherwise this raises NotRecognised, whose message calls the library `library`. A second call changes nothing.
+        function's first, with the same defaults and, unless they are positional-only, the same names. It must take all
+        the others too. Otherwise this raises NotRecognised, whose message calls the library `library`. A second call
+        changes nothing.
         """
+        if not all(isinstance(each, tuple) and len(each) == len(seams.Seam._fields) for each in wrapped):
+            raise ArgumentError('wrap takes a tuple for each function, as in wrap((library, "build", wrapper))')
         seams.wrap_all(self.origin, library or self.origin, [seams.Seam(*each) for each in wrapped])
 
     def run(
@@ -104,6 +107,9 @@ class Adapter:
         query = Query(_NO_KEY, str(name), load=load, **options)
         reason = closed_origins.REASON
         try:
+            if isinstance(query.details, dict):
+                # This checks them now, and not after a long compile.
+                Entry(_NO_KEY, b"", details=query.details)
             if not self.is_closed:
                 claim = self.find(query._replace(key=key())).acquire(lock=lock, required=required)
         except CacheMissError:
@@ -130,7 +136,10 @@ class Adapter:
             return built
 
     def memo(self, name: str, key: Key, compute: Callable[[], T]) -> T:
-        """Remembers a fact, such as the result of probing a compiler, as JSON. None is returned, but is not kept."""
+        """Remembers a fact, such as the result of probing a compiler, as JSON. None is returned, but is not kept.
+
+        `name` is for people. Only the key tells one fact from another.
+        """
         return self._remember(name, key, compute, MEMO, None)
 
     def tuning(self, name: str, key: Key, measure: Callable[[], T], accept: Callable[[T], bool] | None = None) -> T:
@@ -143,8 +152,7 @@ class Adapter:
 
     def find(self, query: Query) -> Claim:
         """Does what `Cache.find` does, for this origin. Any exception of the query's `load` rejects the entry."""
-        load = query.load and partial(_load_or_reject, query.load)
-        claim = self.cache.find(query._replace(origin=self.origin, load=load))
+        claim = self.cache.find(query._replace(origin=self.origin, load=partial(_loaded, query)))
         if (claims := self._scope.get()) is not None:
             claims.append(claim)
         return claim
@@ -237,16 +245,26 @@ class Adapter:
 
         options: dict[str, Any] = {"role": role, "sibling": None}
         if accept:
-            options["accept"] = lambda entry: accept(load(entry))
-        return self.run(name, key=lambda: key, build=compute, save=save, load=load, lock=False, **options)
+            options["accept"] = partial(_or_reject, lambda entry: accept(load(entry)))
+        result = self.run(name, key=lambda: key, build=compute, save=save, load=load, lock=False, **options)
+        # A miss gives what a hit would, such as lists for tuples.
+        with suppress(TypeError, ValueError):
+            result = json.loads(json.dumps(result))
+        return result
 
 
 _NO_KEY = Key({})
 
 
-def _load_or_reject(load: Callable[[Entry], T], entry: Entry) -> T:
+def _loaded(query: Query, entry: Entry) -> Any:
+    if entry.role != query.role:
+        raise ArgumentError(f"{query.title} has one key for two roles, {entry.role} and {query.role}")
+    return _or_reject(query.load, entry) if query.load else None
+
+
+def _or_reject(step: Callable[[Entry], T], entry: Entry) -> T:
     try:
-        return load(entry)
+        return step(entry)
     except (CacheMissError, LoadError):
         raise
     except Exception as error:
@@ -255,6 +273,8 @@ def _load_or_reject(load: Callable[[Entry], T], entry: Entry) -> T:
 
 def _publish(claim: Claim, saved: Saved) -> None:
     if isinstance(saved, Mapping):
+        if BINARY not in saved:
+            raise ArgumentError(f"the files that `save` returns must have one that is named {BINARY!r}")
         claim.publish(saved[BINARY], files={name: each for name, each in saved.items() if name != BINARY})
     else:
         claim.publish(saved)

@@ -8,7 +8,7 @@ from kernelcache.cache import closed_origins, hits, keeping, misses, verifying, 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers, added_bundles
-from kernelcache.entries.entry import KERNEL, Entry, supersedes
+from kernelcache.entries.entry import KERNEL, ROLES, Entry, supersedes
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.events.counters import RUN_VARIABLE
@@ -178,6 +178,8 @@ class Cache:
         """
         if not (isinstance(query, Query) and isinstance(query.key, Key)):
             raise ArgumentError(f"find takes a kernelcache.Query of a Key, such as Query(key), not {query!r:.80}")
+        if query.role not in ROLES:
+            raise ArgumentError(f"a query's role must be one of {', '.join(ROLES)}, not {query.role!r}")
         return Claim(self._tiers, query)
 
     def bypass(self, reason: str | Uncacheable, *, name: str = "", origin: str = "") -> None:

@@ -51,6 +51,8 @@ def serves(entry: Entry, query: Query) -> bool:
     asked, found = query.key, entry.key
     if found is not asked and found.parts != asked.parts:
         return False
-    if not (bool(found.sibling) if query.has_siblings else found.sibling == asked.sibling):
+    if (query.origin or entry.origin) in closed:
         return False
-    return (query.origin or entry.origin) not in closed and (query.accept is None or query.accept(entry))
+    if query.accept and query.has_siblings:
+        return bool(found.sibling) and query.accept(entry)
+    return found.sibling == asked.sibling

@@ -59,8 +59,8 @@ class Claim:
     _miss: OpenMiss | None = None
     # Under `run --verify`, what would have hit.
     _set_aside: verifying.SetAside | None = None
-    # How it was acquired, which a miss after a rejection repeats.
-    _takes_lock = _is_required = True
+    # Once it has been acquired: whether with a lock, and whether as required. A miss after a rejection repeats that.
+    _acquired_as: tuple[bool, bool] | None = None
 
     def __init__(self, tiers: Tiers, query: Query) -> None:
         self._tiers = tiers
@@ -95,10 +95,12 @@ class Claim:
 
         It waits for whoever is compiling the key, and looks again, so the claim may then be a hit. With `lock=False`
         nobody waits. In strict mode a kernel's miss raises CacheMissError, unless it is not `required`: that is for
-        what no bundle can be expected to hold.
+        what no bundle can be expected to hold. A second call does nothing.
         """
         tiers, query = self._tiers, self.query
-        self._takes_lock, self._is_required = lock, required
+        if self._acquired_as:
+            return self
+        self._acquired_as = lock, required
         if self.is_cached:
             return self
         if query.origin in closed_origins.closed:
@@ -126,27 +128,35 @@ class Claim:
         """Takes a claim to its end: returns its hit, or publishes what `build()` returns if nobody else compiles it."""
         # Not `with`: an interrupt can land in a claim's `__enter__`, and skip its exit.
         try:
-            if self._miss is None:
-                self.acquire()
+            self.acquire()
             return Obtained(self.entry, False) if self.entry else Obtained(self.publish(build()), True)
         finally:
             self.release()
 
     def publish(
-        self, binary: Artifact | Entry, *, files: Mapping[str, Artifact] | None = None, seconds: float | None = None
+        self,
+        binary: Artifact | Entry,
+        *,
+        files: Mapping[str, Artifact] | None = None,
+        seconds: float | None = None,
+        own_key: bool = False,
     ) -> Entry:
         """Stores and shares what was compiled, and ends the claim. Returns the entry, which is also `self.entry`.
 
         `binary` and each of `files` is bytes, or the Path of a file, which is copied in little memory. An Entry with
-        the claim's key may stand for them all, and its key may have more parts, for inputs that only the compile has
-        shown. If the key has a kernel already, that one stays and is returned. `seconds` is the compile's time, where
-        that is not the time since the miss.
+        the claim's key may stand for them all. If the key has a kernel already, that one stays and is returned.
+        `seconds` is the compile's time, where that is not the time since the miss. With `own_key` the Entry may have
+        another key, for inputs that only the compile has shown.
 
         Raises ArgumentError if a file is missing. An entry that cannot be stored is a warning, never an error.
         """
         tiers, query = self._tiers, self.query
         if self.entry is not None and query.role != TUNING and not query.has_siblings:
             return self.entry
+        if isinstance(binary, Entry) and binary.key != query.key and not own_key:
+            raise ArgumentError("the entry's key is not the one that was asked for")
+        if query.role == KERNEL:
+            self.acquire(lock=False)
         miss = self._miss or OpenMiss(tiers.events, query, None)
         seconds = (self._set_aside or miss).seconds() if seconds is None else seconds
         entry = self._described(binary, files, seconds)
@@ -193,29 +203,42 @@ class Claim:
         if self._counted:
             self._tiers.events.take_back(self._counted)
         self._pass_over(self.entry, reason)
+        lock, required = self._acquired_as or (True, True)
+        self._acquired_as = None
         self._look()
-        self.acquire(lock=self._takes_lock, required=self._is_required)
+        self.acquire(lock=lock, required=required)
 
     def _look(self, *, remotely: bool = True) -> None:
         """Sets `entry` to the first that loads, and counts the hit. Under `run --verify` it is set aside instead."""
         tiers, query = self._tiers, self.query
         self.entry = self._counted = None
         while isinstance(found := walk.find(tiers, query, self._rejected, remotely=remotely), walk.Hit):
-            if verifying.is_under_way():
-                self._set_aside = verifying.set_aside(tiers, query, found)
-            if query.load and not self._set_aside:
-                try:
-                    self.loaded = query.load(found.entry)
-                except LoadError as refusal:
-                    self._pass_over(found.entry, f"it does not load ({refusal})")
-                    continue
-            entry, self._counted = hits.count(tiers, query, found)
-            self.entry, self.reason = None if self._set_aside else entry, ""
-            break
+            if self._takes(found):
+                entry, self._counted = hits.count(tiers, query, found, is_contested=bool(self._rejected))
+                self.entry, self.reason = None if self._set_aside else entry, ""
+                break
         else:
             self.reason = self.reason or found.reason
         # Only now, so that a remote that the lookup has found down gets no more requests.
         tiers.send_owed()
+
+    def _takes(self, hit: walk.Hit) -> bool:
+        """Offers an entry to the query's `accept` and `load`. One that either refuses is not offered again."""
+        query = self.query
+        try:
+            # The walk has asked already about a sibling, which is no worse for not fitting here.
+            if query.accept and not query.has_siblings and not query.accept(hit.entry):
+                self._rejected += (hit.entry,)
+                self.reason = "it does not fit this process"
+                return False
+            if verifying.is_under_way():
+                self._set_aside = verifying.set_aside(self._tiers, query, hit)
+            if query.load and not self._set_aside:
+                self.loaded = query.load(hit.entry)
+        except LoadError as refusal:
+            self._pass_over(hit.entry, f"it does not load ({refusal})")
+            return False
+        return True
 
     def _pass_over(self, entry: Entry, reason: str) -> None:
         self._tiers.events.fault("load", f"entry {entry.id[:8]} ({entry.name}) is not used: {reason}.")
@@ -225,15 +248,11 @@ class Claim:
             self._tiers.table.discard(key)
 
     def _keep(self, entry: Entry) -> Entry:
-        query = self.query
         if self.reason:
             entry = changed(entry, labels={**entry.labels, REBUILT: self.reason})
-        kept = keeping.keep(self._tiers, entry, replace=bool(self._rejected) or entry.role == TUNING)
-        # The first entry of a key stays, but not one that this caller would refuse.
-        if query.accept and not query.has_siblings and kept.created != entry.created and not query.accept(kept):
+        if self._rejected:
             self._tiers.table.discard(entry.key)
-            kept = keeping.keep(self._tiers, entry, replace=True)
-        return kept
+        return keeping.keep(self._tiers, entry, replace=bool(self._rejected) or entry.role == TUNING)
 
     def _exit(self, *_: object) -> None:
         """Ends a block that began with a hit. `_open_miss` replaces it."""
@@ -250,6 +269,7 @@ class Claim:
         return miss
 
     def _end_unshared(self, outcome: str, reason: str | Uncacheable) -> None:
+        self.acquire(lock=False, required=False)
         if self._set_aside:
             self._set_aside.give_up(f"its new build is not shared: {reason}")
         elif self._miss:
@@ -261,8 +281,6 @@ class Claim:
         query = self.query
         if not isinstance(binary, Entry):
             entry = _entry_with(query.key, binary, {} if files is None else files)
-        elif not (_extends(binary.key, query.key) or self._set_aside):
-            raise ArgumentError("the entry's key is not the one that was asked for")
         elif files is not None:
             raise ArgumentError("an Entry has its own files, so files= does not go with one")
         else:
@@ -278,12 +296,6 @@ class Claim:
         if query.accept and query.sibling and not keeping.is_too_large(entry):
             entry = changed(entry, key=dataclasses.replace(entry.key, sibling=query.sibling(entry)))
         return entry
-
-
-def _extends(key: Key, asked: Key) -> bool:
-    """Whether a key is the one that was asked for, perhaps with more parts."""
-    is_alike = (key.target, key.toolchain, key.sibling) == (asked.target, asked.toolchain, asked.sibling)
-    return is_alike and asked.parts.items() <= key.parts.items()
 
 
 def _release(misses: list[OpenMiss]) -> None:

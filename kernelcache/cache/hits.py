@@ -10,8 +10,11 @@ from kernelcache.events.event import Event
 from kernelcache.events.outcomes import HIT
 
 
-def count(tiers: Tiers, query: Query, hit: Hit) -> tuple[Entry, Event | None]:
-    """Returns the entry for the caller, and the event if one was emitted."""
+def count(tiers: Tiers, query: Query, hit: Hit, *, is_contested: bool = False) -> tuple[Entry, Event | None]:
+    """Returns the entry for the caller, and the event if one was emitted.
+
+    If it `is_contested`, the caller has refused another entry, which memory may hold under the same key.
+    """
     entry, tier, record = hit
     name, origin = query.name or entry.name, query.origin or entry.origin
     if record is None:
@@ -31,4 +34,7 @@ def count(tiers: Tiers, query: Query, hit: Hit) -> tuple[Entry, Event | None]:
     tiers.events.emit(event)
     # Another target's build must not be taken for this one's by a query that names it.
     has_own_key = query.has_siblings or entry.key.target != query.key.target
-    return tiers.remember(entry.key if has_own_key else query.key, entry, len(record.data)), event
+    key = entry.key if has_own_key else query.key
+    if is_contested:
+        tiers.table.discard(key)
+    return tiers.remember(key, entry, len(record.data)), event

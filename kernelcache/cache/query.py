@@ -18,7 +18,7 @@ class Query(NamedTuple):
     details: Mapping[str, str] = {}
     role: str = KERNEL
     accept: Callable[[Entry], bool] | None = None
-    # With `accept`, names a new entry among its siblings. With None the key has one entry, which `accept` may refuse.
+    # With `accept`, names a new entry among its siblings. With None the key has one, replaced if it is refused.
     sibling: Callable[[Entry], str] | None = content_digest
     # Puts an entry to use, before it counts as a hit. If it raises LoadError, the lookup goes on.
     load: Callable[[Entry], Any] | None = None

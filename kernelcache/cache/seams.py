@@ -4,12 +4,22 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 from kernelcache.errors import NotRecognised
 
 # The attribute in which a replacement names the origin that has put it there.
 _MARK = "_wrapped_for"
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# What a wrapper needs, to take a parameter of each kind that it does not name.
+_TAKEN_BY: dict[object, set[object]] = {
+    Parameter.POSITIONAL_ONLY: {Parameter.VAR_POSITIONAL},
+    Parameter.VAR_POSITIONAL: {Parameter.VAR_POSITIONAL},
+    Parameter.POSITIONAL_OR_KEYWORD: {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD},
+    Parameter.KEYWORD_ONLY: {Parameter.VAR_KEYWORD},
+    Parameter.VAR_KEYWORD: {Parameter.VAR_KEYWORD},
+}
 
 
 class Seam(NamedTuple):
@@ -34,16 +44,30 @@ def wrap_all(origin: str, library: str, seams: list[Seam]) -> None:
 
 
 def _fits(seam: Seam) -> bool:
+    """Whether the wrapper takes each call that the library's function does, and gives each name the same value."""
     try:
-        theirs = list(inspect.signature(_function_of(seam)).parameters)
+        theirs = list(inspect.signature(_function_of(seam)).parameters.values())
     except (AttributeError, TypeError, ValueError):
         return False
     _, *ours = inspect.signature(seam.wrapper).parameters.values()
-    named = [each for each in ours if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    takes_more = any(each.kind == each.VAR_POSITIONAL for each in ours)
-    if len(theirs) < len(named) or (len(theirs) > len(named) and not takes_more):
+    kinds = {each.kind for each in ours}
+    in_order = [each for each in ours if each.kind in _POSITIONAL]
+    by_keyword = {each.name: each for each in ours if each.kind == each.KEYWORD_ONLY}
+    if len(theirs) < len(in_order) or not all(map(_stands_for, in_order, theirs)):
         return False
-    return all(each.kind == each.POSITIONAL_ONLY or each.name == name for each, name in zip(named, theirs))
+    for other in theirs[len(in_order) :]:
+        if other.name in by_keyword:
+            if other.kind != other.KEYWORD_ONLY or not _stands_for(by_keyword.pop(other.name), other):
+                return False
+        elif not _TAKEN_BY[other.kind] <= kinds:
+            return False
+    return not by_keyword
+
+
+def _stands_for(ours: Parameter, theirs: Parameter) -> bool:
+    is_alike = theirs.kind in _POSITIONAL if ours.kind in _POSITIONAL else theirs.kind == ours.kind
+    has_its_name = ours.kind == ours.POSITIONAL_ONLY or ours.name == theirs.name
+    return is_alike and has_its_name and repr(ours.default) == repr(theirs.default)
 
 
 def _function_of(seam: Seam) -> Any:

@@ -12,7 +12,15 @@ from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
 from kernelcache.cache.walk import Hit
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
-from kernelcache.events.comparisons import DIFFERENT, NOT_BUILT, NOT_COMPARED, SAME, VERIFY_VARIABLE, Comparison
+from kernelcache.events.comparisons import (
+    DIFFERENT,
+    NOT_BUILT,
+    NOT_COMPARED,
+    NOT_REPEATABLE,
+    SAME,
+    VERIFY_VARIABLE,
+    Comparison,
+)
 from kernelcache.events.event import MEMORY
 from kernelcache.support.imports import late
 
@@ -55,7 +63,7 @@ class SetAside:
             return NOT_COMPARED, f"its new build cannot be read ({type(error).__name__}: {error})"
         try:
             if new is None or (old := self._query.comparable(self.stored)) is None:
-                return NOT_COMPARED, "its build is not repeatable"
+                return NOT_COMPARED, NOT_REPEATABLE
             diff = file_diff.diff_of(old, new)
         except Exception as error:
             return DIFFERENT, f"the stored entry cannot be read as its new build is ({type(error).__name__}: {error})"

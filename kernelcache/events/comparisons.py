@@ -9,6 +9,7 @@ VERIFY_VARIABLE = "_KERNELCACHE_VERIFY"
 NOT_COMPARED, SAME, DIFFERENT = VERDICTS = ("not compared", "same", "different")
 # The reason that stands for an entry from its lookup until there is a better one.
 NOT_BUILT = "its new build failed, was given up, or was never finished"
+NOT_REPEATABLE = "its build is not repeatable"
 _MAX_DIFFS = 100
 
 

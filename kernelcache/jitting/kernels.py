@@ -129,9 +129,10 @@ class Kernels:
                     raise DeviceError(f"{entry.name} was built by {entry.toolchain}, and {problem}") from error
             # Another thread may be using the first claim.
             claim = self._claims.pop(kernel, None) or self.cache.find(self._query(launch, ""))
-            if claim.entry == entry:
-                claim.reject(problem)
-            is_new = self._finish({kernel: claim})
+            with claim:
+                if claim.entry == entry:
+                    claim.reject(problem)
+                is_new = self._finish({kernel: claim})
             self._claims[kernel] = claim
 
     def _query(self, launch: Launch, position: str) -> Query:

@@ -8,19 +8,23 @@ import site
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from kernelcache.cache.claim import Claim
+from kernelcache.entries.entry import KERNEL
 from kernelcache.errors import ArgumentError
+from kernelcache.events.comparisons import NOT_REPEATABLE, SAME
 from kernelcache.support.threads import side_by_side
 
 _RANKS = 2
 # Our own settings, and the variables by which libraries are usually told where their folders are.
 _NOT_INHERITED = re.compile(r"_?KERNELCACHE_.*|.*_CACHE_(DIR|PATH|HOME)|TRITON_HOME")
-_INSTALL_AND_RUN = """
-import kernelcache, runpy, sys
-kernelcache.install()
+_MEETING_SECONDS = 60
+_RUN = """
+import runpy, sys
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -56,15 +60,33 @@ def check_adapter(
         trial.damaged_entries()
 
 
+def meet_at_the_first_miss(origin: str, folder: str) -> None:
+    """Makes this rank wait at its first miss until the other has got there too, so that they really race."""
+    acquire = Claim.acquire
+
+    def meeting(claim: Claim, **options: Any) -> Claim:
+        if (claim.query.origin, claim.query.role, claim.is_cached) == (origin, KERNEL, False):
+            Claim.acquire = acquire  # type: ignore[method-assign]
+            Path(folder, str(os.getpid())).touch()
+            deadline = time.monotonic() + _MEETING_SECONDS
+            while len(os.listdir(folder)) < _RANKS and time.monotonic() < deadline:
+                time.sleep(0.001)
+        return acquire(claim, **options)
+
+    Claim.acquire = meeting  # type: ignore[method-assign,assignment]
+
+
 class _Node:
     """A fresh node for one check: its own empty home, TMPDIR and store, with the job at a path of its own."""
 
-    def __init__(self, trial: "_Trial", check: str) -> None:
+    def __init__(self, trial: "_Trial", check: str, rank: int = 0) -> None:
+        """Another `rank` of the same check is on the same node, but works in a folder of its own."""
         self._trial, self._check = trial, check
         self._root = trial.scratch / check.replace(" ", "-")
-        for name in ("home", "tmp", "job"):
-            (self._root / name).mkdir(parents=True)
-        self.script, *_ = [shutil.copy(path, self._root / "job") for path in trial.paths]
+        self._folder = self._root / f"job-{rank}"
+        for path in (self._root / "home", self._root / "tmp", self._folder):
+            path.mkdir(parents=True, exist_ok=True)
+        self.script, *_ = [shutil.copy(path, self._folder) for path in trial.paths]
         self._environment = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
         self._environment |= {
             "HOME": str(self._root / "home"),
@@ -89,7 +111,7 @@ class _Node:
             finished = subprocess.run(
                 [sys.executable, *map(str, words)],
                 env=self._environment,
-                cwd=self._root / "job",
+                cwd=self._folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
@@ -105,10 +127,11 @@ class _Node:
         output, expected = self.python(*words, self.script), self._trial.expected
         self.expect(output == expected, f"the job printed {output!r:.500}, and without the adapter {expected!r:.500}")
 
-    def run(self, *options: str, rank: int = 0) -> dict[str, Any]:
+    def run(self, *options: str, before: str = "") -> dict[str, Any]:
         """Runs the job under `kernelcache run`, and returns the report with only this origin's events."""
-        path, origin = self._root / f"report-{rank}.json", self._trial.origin
-        self.job("-m", "kernelcache", "run", "--report", path, *options, "--", sys.executable)
+        path, origin = self._folder.with_suffix(".json"), self._trial.origin
+        words = ("-c", before + _RUN) if before else ()
+        self.job("-m", "kernelcache", "run", "--report", path, *options, "--", sys.executable, *words)
         report: dict[str, Any] = json.loads(path.read_text())
         why = report["not_covered_because"].get(origin)
         self.expect(not why, f"the library is not covered: {why}")
@@ -123,6 +146,8 @@ class _Trial:
     def __init__(self, origin: str, paths: list[Path], scratch: Path, timeout: float) -> None:
         self.origin, self.paths, self.scratch, self.timeout = origin, paths, scratch, timeout
         self.remote = scratch / "remote"
+        # The names of what the job compiles that the adapter leaves to its library.
+        self._bypassed: set[str] = set()
 
     def without_the_adapter(self) -> None:
         node = _Node(self, "without the adapter")
@@ -130,8 +155,11 @@ class _Trial:
         node.expect(self.expected.strip(), "the job prints nothing, so its results cannot be compared")
 
     def racing_ranks(self, compiles_once: bool) -> None:
-        node = _Node(self, "racing ranks")
-        reports = side_by_side(lambda rank: node.run(rank=rank), range(_RANKS), _RANKS)
+        node, _ = ranks = [_Node(self, "racing ranks", rank) for rank in range(_RANKS)]
+        (meeting := self.scratch / "meeting").mkdir()
+        before = f"from {__name__} import meet_at_the_first_miss as meet; meet({self.origin!r}, {str(meeting)!r})"
+        reports = side_by_side(lambda rank: rank.run(before=before), ranks, _RANKS)
+        self._bypassed = {each["name"] for report in reports for each in _with_outcome(report, "bypass")}
         built = [each["id"] for report in reports for each in _with_outcome(report, "miss")]
         node.expect(built, "nothing of this origin was compiled through the cache; is its entry point installed?")
         node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
@@ -139,18 +167,21 @@ class _Trial:
     def fresh_node(self) -> None:
         node = _Node(self, "a fresh node")
         report = node.run()
-        for each in _with_outcome(report, "miss") + _with_outcome(report, "bypass"):
+        newly_bypassed = [each for each in _with_outcome(report, "bypass") if each["name"] not in self._bypassed]
+        for each in _with_outcome(report, "miss") + newly_bypassed:
             node.expect(False, f"{each['name']} was compiled again: {each['reason']}")
         node.expect(_with_outcome(report, "hit"), "nothing hit")
 
     def verify(self) -> None:
         # The run fails if a new build differs.
         node = _Node(self, "run --verify")
-        node.expect(_with_outcome(node.run("--verify"), "hit"), "nothing would have hit")
+        verdicts = [each for each in node.run("--verify")["verify"]["entries"] if each["origin"] == self.origin]
+        is_compared = any(each["verdict"] == SAME or each["detail"] == NOT_REPEATABLE for each in verdicts)
+        node.expect(is_compared, f"nothing was compared: {'; '.join({each['detail'] for each in verdicts})}")
 
     def unknown_version(self, change: str) -> None:
         node = _Node(self, "an unknown version")
-        node.job("-c", change + _INSTALL_AND_RUN)
+        node.job("-c", f"{change}\nimport kernelcache; kernelcache.install(){_RUN}")
         rows = json.loads(node.python("-m", "kernelcache", "ls", "--json"))
         node.expect(all(row["origin"] != self.origin for row in rows), "entries were served or stored for it")
 

@@ -1,6 +1,7 @@
 """The adapter kit, as an outside adapter uses it."""
 
 import types
+from contextlib import nullcontext
 
 import pytest
 
@@ -91,11 +92,48 @@ def test_a_tuning_result_that_does_not_fit_is_replaced(adapter):
     assert kc.Cache().get(key("a")).binary == b"128"
 
 
-def test_an_entry_that_accept_refuses_does_not_come_back_from_publish(folder):
-    (cache := kc.Cache()).insert(kc.Entry(key("a"), b"old"))
+def test_an_entry_that_accept_refuses_is_never_served_and_is_replaced_on_the_remote(folder, tmp_path):
     query = kc.Query(key("a"), accept=lambda entry: entry.binary != b"old", sibling=None)
-    assert cache.find(query).obtain(lambda: b"new") == (kc.Cache().get(key("a")), True)
-    assert cache.get(key("a")).binary == b"new"
+    with kc.Cache(remote=tmp_path / "remote") as first:
+        first.insert(kc.Entry(key("a"), b"old"))
+    with kc.Cache(tmp_path / "second", remote=tmp_path / "remote") as second:
+        assert second.find(query).obtain(lambda: b"new").entry.binary == b"new"
+    # Its memory and its store still hold the old one.
+    assert first.get(key("a")).binary == b"old"
+    assert first.find(query).entry.binary == b"new"
+    first.close()
+
+
+def test_a_rejected_entry_does_not_come_back_from_publish(folder):
+    (cache := kc.Cache()).insert(kc.Entry(key("a"), b"old"))
+    with cache.claim(key("a")) as claim:
+        claim.reject("it does not load")
+        cache.get(key("a"))
+        assert claim.publish(b"new").binary == cache.get(key("a")).binary == b"new"
+
+
+def test_one_key_for_two_roles_is_a_fault_and_replaces_nothing(adapter, folder):
+    compiled(adapter, [])
+    assert adapter.tuning("k", key("a"), lambda: 128) == 128
+    assert adapter.is_closed
+    assert [path.read_bytes().count(b"built") for path in record_files(folder)] == [1]
+
+
+def test_a_remembered_value_is_the_same_cold_and_warm(adapter):
+    assert [adapter.memo("k", key("a"), lambda: {128: (4, 2)}) for _ in range(2)] == [{"128": [4, 2]}] * 2
+
+
+def test_a_tuning_result_that_accept_cannot_read_is_replaced(adapter):
+    adapter.tuning("k", key("a"), lambda: 256)
+    for measure in (lambda: {"block": 128}, raising(AssertionError)):
+        assert adapter.tuning("k", key("a"), measure, accept=lambda best: best["block"] < 200) == {"block": 128}
+
+
+def test_a_miss_is_counted_once_however_often_it_is_acquired(folder, counted):
+    kc.Cache().find(kc.Query(key("a"))).publish(b"")
+    kc.Cache().find(kc.Query(key("b"))).acquire().acquire().obtain(bytes)
+    kc.Cache().find(kc.Query(key("c"))).bypass("it reads the clock")
+    assert (counted("misses"), counted("bypassed")) == (2, 1)
 
 
 def test_a_scope_ends_the_claims_of_a_compile_that_failed(adapter, counted):
@@ -116,13 +154,34 @@ def test_find_neither_counts_a_miss_nor_raises_and_the_miss_has_its_reason(folde
         claim.acquire()
 
 
-def test_an_entry_may_have_more_key_parts_than_its_claim_but_no_others(folder):
-    asked = kc.Key({"source": "a"})
-    with kc.Cache().claim(asked) as claim:
+def test_an_entry_has_its_claims_key_unless_it_is_to_keep_its_own(folder):
+    with kc.Cache().claim(key("a")) as claim:
         with pytest.raises(kc.ArgumentError):
-            claim.publish(kc.Entry(kc.Key({"source": "b", "headers": "h"}), b""))
-        whole = claim.publish(kc.Entry(kc.Key({"source": "a", "headers": "h"}), b"")).key
-    assert (asked in kc.Cache(), whole in kc.Cache()) == (False, True)
+            claim.publish(kc.Entry(key("b"), b""))
+        claim.publish(kc.Entry(key("b"), b""), own_key=True)
+    assert (key("a") in kc.Cache(), key("b") in kc.Cache()) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "fits"),
+    [
+        ("source, level=2", "source, level=2", True),
+        ("source, *, level=2", "source, *, level=2", True),
+        ("text, level=2, *, debug=False", "source, /, *rest, **more", True),
+        ("source, level=0", "source, level=2", False),
+        ("source, level=2", "source, level", False),
+        ("source, *, level=2", "source, level=2", False),
+        ("source, level=2", "source, *, level=2", False),
+        ("source, level=2", "source, *rest", False),
+        ("source", "source, *, level=2", False),
+    ],
+)
+def test_a_wrapper_must_take_each_call_as_the_library_does(adapter, theirs, ours, fits):
+    library = types.ModuleType("library")
+    library.build = eval(f"lambda {theirs}: 'theirs'")
+    with nullcontext() if fits else pytest.raises(kc.NotRecognised):
+        adapter.wrap((library, "build", eval(f"lambda original, {ours}: 'ours'")))
+    assert library.build("k") == ("ours" if fits else "theirs")
 
 
 def test_wrapping_twice_wraps_once(adapter):

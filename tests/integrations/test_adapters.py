@@ -73,7 +73,7 @@ def conformance_test(tmp_path, monkeypatch):
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)[1], names := {"kc": kc})
     # The results must not say whether it was compiled.
     library = tmp_path / "site/tinycc.py"
-    library.write_text(LIBRARY.replace('print("compiling")', "pass"))
+    library.write_text(LIBRARY.replace('print("compiling")', "import time; time.sleep(0.2)"))
     return names["test_the_adapter_conforms"]
 
 
@@ -84,7 +84,9 @@ def test_the_example_conforms(example, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("right", "wrong", "check"),
     [
-        ('"level": str(level)', '"level": str(output)', "a fresh node: k was compiled again"),
+        ('"level": str(level)', '"level": str(output)', "a fresh node: k.so was compiled again"),
+        ("            key=key,", "key=key, lock=False,", "both compiled the same kernel"),
+        ("            key=key,", "key=key, comparable=int,", "nothing was compared"),
         ("entry.write_to(output)", "None", "ended with status 1"),
         ("    adapter.wrap(", "    print(", "racing ranks: the job printed"),
         ('adapter.wrap((tinycc, "build", build))', "tinycc.build = build.__get__(tinycc.build)", "an unknown version"),

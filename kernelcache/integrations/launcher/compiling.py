@@ -251,7 +251,7 @@ class Compile:
         contents = {BINARY: output if len(output) > MAX_IN_MEMORY else output.read(), **files, **self._kept_source}
         details = self._details | self._described(manifest, states)
         entry = entry_of(self._key_of_output(manifest, states), contents, details=details, built_for=self._target())
-        claim.publish(entry)
+        claim.publish(entry, own_key=True)
 
     def _write_depfile(self, paths: list[str], manifest: Manifest | None) -> None:
         if wanted := self._command.dependencies:
