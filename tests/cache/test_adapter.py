@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import kernelcache as kc
-from tests.artifacts import key, record_files
+from tests.artifacts import key, record_files, unpacked
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_one_key_for_two_roles_is_a_fault_and_replaces_nothing(adapter, folder):
     compiled(adapter, [])
     assert adapter.tuning("k", key("a"), lambda: 128) == 128
     assert adapter.is_closed
-    assert [path.read_bytes().count(b"built") for path in record_files(folder)] == [1]
+    assert [unpacked(path.read_bytes(), key("a").id).binary for path in record_files(folder)] == [b"built"]
 
 
 def test_a_remembered_value_is_the_same_cold_and_warm(adapter):

@@ -82,6 +82,6 @@ def test_seams_are_patched_all_or_not_at_all(last, error):
 
     seams = [(Library, "own"), (Library, "inherited"), last]
     with pytest.raises(error):
-        kc.Adapter("mylib").wrap(*((*each, lambda original, *arguments: "ours") for each in seams))
+        kc.Adapter("mylib").wrap(*((*each, lambda original, *rest, **more: "ours") for each in seams))
     assert Library().own() == Library().inherited() == "the library's"
     assert "inherited" not in vars(Library)
