@@ -91,6 +91,7 @@ class Adapter:
         build: Callable[[], T],
         save: Callable[[T], Saved],
         load: Callable[[Entry], T],
+        on_miss: Callable[[Claim], object] | None = None,
         lock: bool = True,
         required: bool = True,
         **options: Any,
@@ -99,8 +100,9 @@ class Adapter:
 
         `save` turns that into what is stored: bytes, a Path, a dict of them with a "binary", or an Entry. `key` and
         `save` may raise Uncacheable, which is a bypass. An entry that `load` raises for is built again. Only the
-        exceptions of `build` reach the caller, and a strict miss. `lock` and `required` are those of `Claim.acquire`,
-        and the `options` are further fields of a Query.
+        exceptions of `build` reach the caller, and a strict miss. `on_miss` gets the claim just before a build that
+        is to be published or verified. `lock` and `required` are those of `Claim.acquire`, and the `options` are
+        further fields of a Query.
         """
         claim, fault = None, None
         # A misspelt option is raised, since no job could be cached with it.
@@ -130,6 +132,9 @@ class Adapter:
             if claim.entry is not None:
                 loaded: T = claim.loaded
                 return loaded
+            with self.guard(claim):
+                if on_miss:
+                    on_miss(claim)
             built = build()
             with self.guard(claim):
                 _publish(claim, save(built))
@@ -170,6 +175,8 @@ class Adapter:
         finally:
             for claim in claims:
                 claim.release()
+            # A copy of the context may keep the list for good.
+            claims.clear()
             self._scope.reset(token)
 
     @contextmanager
