@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.cache.claim import Claim
-from kernelcache.cache.query import Query
-from kernelcache.entries.entry import Entry
-from kernelcache.errors import Uncacheable
-from kernelcache.integrations.inductor import cpp_comparing, cpp_key, describing, torch_state
+from kernelcache.entries.entry import BINARY, Entry
+from kernelcache.integrations.inductor import cpp_comparing, cpp_key, describing
 from kernelcache.integrations.inductor.torch_state import ADAPTER
 from kernelcache.support.imports import import_now
 from kernelcache.support.locks import Lock
 
 Original = Callable[..., Any]
 
-# Each CppBuilder's name and context. Torch builds on a thread pool, where its settings' variables do not follow it.
-_contexts: "weakref.WeakKeyDictionary[Any, tuple[str, contextvars.Context]]" = weakref.WeakKeyDictionary()
+# The name of the kernel that CppCodeCache is loading.
+_kernel = contextvars.ContextVar("kernelcache_kernel", default="")
+# Each of its CppBuilders' context. Torch builds on a thread pool, where its settings' variables do not follow it.
+_contexts: "weakref.WeakKeyDictionary[Any, contextvars.Context]" = weakref.WeakKeyDictionary()
 # The libraries that this process has dealt with. Torch asks twice for each.
 _finished: set[str] = set()
 # Without it, each thread of the pool would preprocess the header to learn its name.
@@ -35,16 +35,27 @@ class _PutOffHeader(str):
     build: Callable[[], str]
 
 
+def load_library(original: Original, *arguments: Any, **options: Any) -> Any:
+    """Wraps `CppCodeCache.load_async`, all of whose builds go through `build_library`."""
+    token = _kernel.set("")
+    with ADAPTER.guard():
+        _kernel.set(describing.cpp_kernel_name())
+    try:
+        return original(*arguments, **options)
+    finally:
+        _kernel.reset(token)
+
+
 def note_context(original: Original, self: Any, *rest: Any, **more: Any) -> None:
     """Remembers for which kernel, and under which settings, a CppBuilder was made."""
     original(self, *rest, **more)
-    with ADAPTER.guard():
-        _contexts[self] = describing.cpp_kernel_name(), contextvars.copy_context()
+    if _kernel.get():
+        _contexts[self] = contextvars.copy_context()
 
 
 def put_off_header(original: Original, header: str, *rest: Any, **more: Any) -> str:
-    """Returns a stand-in for a precompiled header, if its user will go through `build_library`."""
-    if sys._getframe(2).f_code.co_name != "load_async":
+    """Returns a stand-in for a kernel's precompiled header."""
+    if not _kernel.get():
         return str(original(header, *rest, **more))
     stand_in = _PutOffHeader(header)
     stand_in.build = functools.partial(original, header, *rest, **more)
@@ -58,47 +69,23 @@ def build_library(original: Original, lock_path: str, cpp_builders: Any) -> None
     if not target.endswith(".so") or builders[-1] not in _contexts:
         original(lock_path, cpp_builders)
     elif not (target in _finished and os.path.exists(target)):
-        name, context = _contexts[builders[-1]]
         codecache = sys.modules["torch._inductor.codecache"]
         # Torch's own lock, since a process without the adapter may share the folder.
         with import_now("torch.utils._filelock").FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):
-            context.copy().run(_obtain, name, builders, target)
+            _contexts[builders[-1]].copy().run(_obtain, builders, target)
         _finished.add(target)
 
 
-def _obtain(name: str, builders: list[Any], target: str) -> None:
-    claim = None
-    with ADAPTER.guard():
-        paths = cpp_comparing.Paths(builders)
-        claim = _look_up(name, builders, target, paths)
-    if claim is None:
-        if not os.path.exists(target):
-            _build([builder for builder in builders if not os.path.exists(builder.get_target_file_path())])
-    elif claim.entry is None:
-        with claim:
-            # Even those whose output is there: nothing says how that was built.
-            _build(builders)
-            with ADAPTER.guard():
-                claim.publish(Path(target), files=paths.files())
-
-
-def _look_up(name: str, builders: list[Any], target: str, paths: cpp_comparing.Paths) -> Claim | None:
-    """Returns a hit whose library is in place, or a miss to build. None leaves it to torch."""
-    try:
-        if ADAPTER.is_closed:
-            raise Uncacheable("the adapter failed")
-        if torch_state.is_caching_disabled():
-            raise Uncacheable("torch's caches are turned off")
-        key = cpp_key.key_of(builders, ADAPTER.cache.folder)
-    except Uncacheable as reason:
-        ADAPTER.bypass(name, str(reason))
-        return None
-    query = Query(key, name, load=lambda entry: _unpack(entry, target))
-    if not ADAPTER.is_verifying:
-        return ADAPTER.find(query).acquire()
-    claim = ADAPTER.find(query._replace(accept=paths.note, sibling=None, comparable=paths.comparable)).acquire()
-    paths.build_as_stored()
-    return claim
+def _obtain(builders: list[Any], target: str) -> None:
+    ADAPTER.run(
+        _kernel.get(),
+        key=lambda: cpp_key.key_of(builders),
+        load=lambda entry: _unpack(entry, target),
+        on_miss=lambda claim: _start_afresh(builders, claim),
+        build=lambda: None if os.path.exists(target) else _build_what_is_missing(builders),
+        save=lambda _: {BINARY: Path(target), **cpp_comparing.files_of(builders)},
+        comparable=cpp_comparing.sections_of,
+    )
 
 
 def _unpack(entry: Entry, target: str) -> None:
@@ -113,13 +100,21 @@ def _unpack(entry: Entry, target: str) -> None:
         raise
 
 
-def _build(builders: list[Any]) -> None:
+def _start_afresh(builders: list[Any], claim: Claim) -> None:
+    """Removes what torch's folder has of a library that is to be shared, since nothing says how that was built."""
     for builder in builders:
+        Path(builder.get_target_file_path()).unlink(missing_ok=True)
+    if claim.set_aside:
+        cpp_comparing.build_like(claim.set_aside, builders)
+
+
+def _build_what_is_missing(builders: list[Any]) -> None:
+    for builder in builders:
+        if os.path.exists(builder.get_target_file_path()):
+            continue
         header = builder._build_option.precompiled_header
         if isinstance(header, _PutOffHeader):
             with _header_lock:
                 path = builder._build_option.precompiled_header = header.build()
             builder._include_dirs_args = builder._include_dirs_args.replace(f"-include {header} ", f"-include {path} ")
-        # A linker would write into a file that another process may have loaded.
-        Path(builder.get_target_file_path()).unlink(missing_ok=True)
         builder.build()

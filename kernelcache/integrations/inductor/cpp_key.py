@@ -13,9 +13,9 @@ import torch
 
 from kernelcache.compilers.cc import compiler, toolchain
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers.lexer import gnu_text, includes_anywhere
-from kernelcache.settings.folder import Folder
+from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled
 
 # They change which headers and libraries the compiler finds, or how it compiles.
 _HEADER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
@@ -23,8 +23,10 @@ _VARIABLES = (*_HEADER_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERR
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 
 
-def key_of(builders: list[Any], folder: Folder | None) -> Key:
+def key_of(builders: list[Any]) -> Key:
     """Makes the key of what these CppBuilders make, one after the other. Raises Uncacheable."""
+    if is_caching_disabled():
+        raise Uncacheable("torch's caches are turned off", Cause.TURNED_OFF)
     made = {builder.get_target_file_path(): f"$OUTPUT{number}" for number, builder in enumerate(builders)}
     sources = [path for builder in builders for path in shlex.split(builder._sources_args) if path not in made]
     names = made | {path: f"$SOURCE{number}" for number, path in enumerate(sources)}
@@ -44,7 +46,7 @@ def key_of(builders: list[Any], folder: Folder | None) -> Key:
     }
     if native := next((word for word in words if word.endswith("=native")), None):
         parts["cpu"] = _native_features(command, native)
-    return Key(parts, toolchain=toolchain.identity_of(command, folder))
+    return Key(parts, toolchain=toolchain.identity_of(command, ADAPTER.cache.folder))
 
 
 def _header_folders() -> tuple[str, ...]:

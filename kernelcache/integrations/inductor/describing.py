@@ -5,9 +5,8 @@ import linecache
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
-from functools import cached_property
 from itertools import islice
 from types import CodeType
 
@@ -27,26 +26,6 @@ _OF_THE_GRAPH = ("gm", "example_inputs", "fx_kwargs", "user_defined_triton_sourc
 _MAX_DETAIL = 1 << 20
 # A graph's code is no further up the stack than this.
 _MAX_FRAMES = 16
-
-
-class LazyDetails(Mapping[str, str]):
-    """Details that are worked out when they are first read, which a hit never does."""
-
-    def __init__(self, make: Callable[[], dict[str, str]]) -> None:
-        self._make = make
-
-    @cached_property
-    def _details(self) -> dict[str, str]:
-        return self._make()
-
-    def __getitem__(self, name: str) -> str:
-        return self._details[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._details)
-
-    def __len__(self) -> int:
-        return len(self._details)
 
 
 def traced_function() -> str:

@@ -2,17 +2,19 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.inductor import comparing, conditions, describing, unshareable
 from kernelcache.integrations.inductor.proof.facts import Proof
-from kernelcache.integrations.inductor.torch_state import ADAPTER, ORIGIN, TOOLCHAIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
+
+_NOT_SAVED = "torch could not save it"
 
 
 class GraphLookup:
@@ -32,14 +34,16 @@ class GraphLookup:
         self.is_by_key = bool(proof_id)
         self.proof: Proof | None = None
         self.proof_id = proof_id
-        # Why it is left to the level below, or "".
-        self.doubt = ""
+        # Why it is left to the level below.
+        self.doubt: Uncacheable | None = None
         self.is_compiling = False
         self.is_in_torchs_folder = False
         # Whether the cache has it, by a hit or by now.
         self.is_shared = False
         self._claim: Claim | None = None
         self._lines = lines
+        # Only a miss needs more of them than the conditions that were not met.
+        self._details: dict[str, str] = {}
         self._started = time.perf_counter(), time.thread_time()
         self._seconds: float | None = None
 
@@ -49,7 +53,7 @@ class GraphLookup:
             self.proof = Proof(module, inputs, is_traced=self.is_traced, is_backward=self.is_backward)
             self.proof_id = self.proof.id
         except Uncacheable as reason:
-            self.doubt = str(reason)
+            self.doubt = reason.with_traceback(None)
         self._started = time.perf_counter(), time.thread_time()
 
     def look(
@@ -58,28 +62,20 @@ class GraphLookup:
         """Makes the first look, among the siblings, for a graph that is right for these sizes. None if unproven."""
         if self.doubt:
             return None
-        unfit: dict[str, str] = {}
 
         def accept(entry: Entry) -> bool:
             if differences := conditions.unmet_by_this_process(entry):
-                unfit.update(differences)
+                self._details.update(differences)
                 return False
             guards = conditions.guards_of(entry)
             return not guards or bool(evaluate_guards(guards, sizes))
 
-        def details() -> dict[str, str]:
-            symbolic = {"sizes": ", ".join(map(str, sizes))} if sizes else {}
-            facts = self.proof.facts if self.proof else {}
-            return describing.details_of(self._lines(), facts) | symbolic | conditions.for_details() | unfit
-
         self._sizes = [str(each) for each in sizes]
-        self._details = describing.LazyDetails(details)
         self._key = Key({"torch key": self.key, "proof key": self.proof_id}, toolchain=TOOLCHAIN)
         query = Query(
             self._key,
             self.name,
-            ORIGIN,
-            self._details,
+            details=self._details,
             accept=accept,
             load=load,
             sibling=conditions.sibling_of,
@@ -98,8 +94,7 @@ class GraphLookup:
         if self.doubt:
             self.step_down(self.doubt)
         else:
-            # Tracing changes the module that they describe.
-            len(self._details)
+            self._describe()
 
     def stop_clock(self, *, with_waits: bool = False) -> None:
         """Ends the compile's time. Waits for C++ are left out, since each such kernel is an entry with its own time."""
@@ -107,14 +102,18 @@ class GraphLookup:
             wall, own = self._started
             self._seconds = time.perf_counter() - wall if with_waits else time.thread_time() - own
 
-    def step_down(self, reason: str) -> None:
+    def step_down(self, reason: Uncacheable) -> None:
         """Counts it as retraced: it is compiled on every node, from parts that are cached."""
-        self.doubt = reason
+        self.doubt = reason.with_traceback(None)
         ADAPTER.retrace(self.name, reason)
 
-    def bypass(self, reason: str) -> None:
-        """Counts it as compiled outside the cache."""
-        ADAPTER.bypass(self.name, reason)
+    def _describe(self) -> None:
+        """Fills in the query's details. That cannot wait, since tracing changes the module that they describe."""
+        symbolic = {"sizes": ", ".join(self._sizes)} if self._sizes else {}
+        facts = self.proof.facts if self.proof else {}
+        details = describing.details_of(self._lines(), facts) | symbolic | conditions.for_details() | self._details
+        self._details.clear()
+        self._details.update(details)
 
     def _publish(
         self, claim: Claim, pickled: bytes, needs: Mapping[str, object], compared: Mapping[str, bytes]
@@ -138,7 +137,7 @@ class FxLookup(GraphLookup):
     def miss(self) -> None:
         """Notes that torch is about to compile it. In strict mode that raises CacheMissError."""
         if not self.doubt and ADAPTER.cache.settings.strict and (memo := ADAPTER.find(self._memo()).entry):
-            self.doubt = memo.binary.decode()
+            self.doubt = Uncacheable(*json.loads(memo.binary))
         super().miss()
         if self._claim and not self.doubt:
             self._claim.acquire(lock=False)
@@ -151,31 +150,26 @@ class FxLookup(GraphLookup):
             return
         # Its Triton kernels travel inside it, so a hit spares their time too.
         self.stop_clock(with_waits=bool(getattr(graph._triton_bundle, "kernel_artifacts", None)))
+        is_so_on_any_node = True
         try:
-            if reason := self.proof.doubt_after_compile() or unshareable.of_code(graph):
-                self._never_share(self._claim, reason)
-            elif pickled is None:
-                self._never_share(self._claim, "torch could not save it")
-            else:
-                unshareable.check_kernels(graph)
-                compared = comparing.files_of_graph(graph, self._sizes, self._timings)
-                self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared)
+            self.proof.check_compile()
+            unshareable.check_code(graph)
+            if pickled is None:
+                raise Uncacheable(_NOT_SAVED, Cause.NOT_STORABLE)
+            is_so_on_any_node = False
+            unshareable.check_kernels(graph)
+            compared = comparing.files_of_graph(graph, self._sizes, self._timings)
+            self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared)
         except Uncacheable as reason:
-            self._claim.retrace(str(reason))
-
-    def abandon(self) -> None:
-        """Ends a miss whose compile has failed."""
-        if self.is_compiling and self._claim:
-            self._claim.release()
-
-    def _never_share(self, claim: Claim, reason: str) -> None:
-        """Also notes that no node can share this graph, so that strict mode lets the others compile it."""
-        ADAPTER.find(self._memo()).publish(reason.encode(errors="replace"))
-        claim.retrace(reason)
+            if is_so_on_any_node:
+                # With this, strict mode lets the other nodes compile it.
+                ADAPTER.find(self._memo()).publish(json.dumps([str(reason), reason.cause]).encode())
+            self.doubt = reason.with_traceback(None)
+            self._claim.retrace(reason)
 
     def _memo(self) -> Query:
-        key = Key({**self._key.parts, "outcome": "retraced"}, toolchain=TOOLCHAIN)
-        return Query(key, self.name, ORIGIN, role=MEMO)
+        key = Key({**self._key.parts, "outcome": "not shared"}, toolchain=TOOLCHAIN)
+        return Query(key, self.name, role=MEMO)
 
 
 class AutogradLookup(GraphLookup):
@@ -206,7 +200,7 @@ class AutogradLookup(GraphLookup):
     def lose_graph(self) -> None:
         """Notes that a graph of the entry is missing, so that torch traces it after all and saves another."""
         self._proofs, self.is_compiling = {}, True
-        len(self._details)
+        self._describe()
 
     def has_traced(self, entry: Any) -> bool:
         """Whether an entry that torch saves is this lookup's. Another of the same key may have other facts."""
@@ -216,8 +210,10 @@ class AutogradLookup(GraphLookup):
         """Checks what the compile has done, before the job goes on. Returns whether torch may still save it."""
         if self.proof and not (self.doubt or self._is_checked):
             self._is_checked = True
-            unshared = next((each for each in self.graphs if not each.is_shared), None)
-            if reason := self.proof.doubt_after_compile() or (unshared and _lacks(unshared)):
+            try:
+                self.proof.check_compile()
+                _check_are_shared(self.graphs)
+            except Uncacheable as reason:
                 self.step_down(reason)
         return bool(self.graphs)
 
@@ -228,31 +224,38 @@ class AutogradLookup(GraphLookup):
             return
         passes = [_lines_in(each) for each in (entry.compiled_fw, entry.compiled_bw) if each]
         graphs = [next((each for each in (*self.graphs, *recent) if each.lines is lines), None) for lines in passes]
-        proven = [each for each in graphs if each and each.is_shared]
-        if pickled is None:
-            self.step_down("torch could not save it")
-        elif len(proven) < len(graphs):
-            self.step_down(_lacks(graphs[-1]))
-        elif changed := _changes_between(proven[0], proven[-1]):
-            self.step_down(f"{changed[0]} changed between its forward and its backward pass")
-        else:
-            proofs = {each.key: each.proof_id for each in proven}
-            needs = conditions.of_autograd(entry, proofs, self.proof.modules)
-            self._publish(
-                self._claim.acquire(lock=False), pickled, needs, comparing.files_of_autograd(entry, proofs, self._sizes)
-            )
+        try:
+            if pickled is None:
+                raise Uncacheable(_NOT_SAVED, Cause.NOT_STORABLE)
+            proven = _check_are_shared(graphs)
+            _check_nothing_changed(proven[0], proven[-1])
+        except Uncacheable as reason:
+            return self.step_down(reason)
+        proofs = {each.key: each.proof_id for each in proven}
+        needs = conditions.of_autograd(entry, proofs, self.proof.modules)
+        compared = comparing.files_of_autograd(entry, proofs, self._sizes)
+        self._publish(self._claim.acquire(lock=False), pickled, needs, compared)
 
 
 def _lines_in(compiled_pass: Any) -> object:
     return getattr(compiled_pass, "fx_graph_cache_info", (None, None))[1]
 
 
-def _lacks(graph: FxLookup | None) -> str:
-    return f"its graph {graph.name} is not shared" if graph else "one of its graphs is not shared"
+def _check_are_shared(graphs: Sequence[FxLookup | None]) -> list[FxLookup]:
+    """Returns an AOTAutograd entry's graphs. Raises Uncacheable unless the cache has them all."""
+    for graph in graphs:
+        if graph is None:
+            raise Uncacheable("one of its graphs is not shared")
+        if not graph.is_shared:
+            cause = graph.doubt.cause if graph.doubt else Cause.UNKNOWN_INPUT
+            raise Uncacheable(f"its graph {graph.name} is not shared", cause)
+    return list(filter(None, graphs))
 
 
-def _changes_between(forward: FxLookup, backward: FxLookup) -> list[str]:
-    """Names the settings that differ. A hit loads both graphs at once, and must not bring the first job's along."""
+def _check_nothing_changed(forward: FxLookup, backward: FxLookup) -> None:
+    """Raises Uncacheable if a setting differs. A hit loads both graphs, and must not bring the first job's along."""
     first, second = (describing.settings_in(each.lines) for each in (forward, backward))
     changed = sorted(name for name in first.keys() & second.keys() if first[name] != second[name])
-    return changed + (backward.proof.changes_since(forward.proof) if forward.proof and backward.proof else [])
+    changed += backward.proof.changes_since(forward.proof) if forward.proof and backward.proof else []
+    if changed:
+        raise Uncacheable(f"{changed[0]} changed between its forward and its backward pass", Cause.CHANGED_INPUT)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kernelcache.entries.entry import Entry
-from kernelcache.errors import LoadError
+from kernelcache.errors import Cause, LoadError, Uncacheable
 from kernelcache.integrations.inductor import describing, loaded, retaining, torch_state
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
@@ -55,13 +55,11 @@ def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwarg
             _thread.autograd.stop_clock()
         lookup = _started(FxLookup(key, lines, is_backward=fx_kwargs.get("is_backward", False)))
         if not key:
-            lookup.step_down(f"torch does not cache it: {result[1].get('cache_bypass_reason')}")
-        elif not _has_failed():
+            lookup.step_down(_refusal(result[1].get("cache_bypass_reason")))
+        elif not ADAPTER.is_closed:
             lookup.prove(gm, example_inputs)
             _thread.announced = lookup
             _thread.graphs.append(lookup)
-            if compile := compiles.current():
-                compile.at_end.append(lookup.abandon)
             if _thread.autograd:
                 _thread.autograd.graphs.append(lookup)
     return result
@@ -98,12 +96,12 @@ def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest:
         result = original(module, inputs, *rest, **more)
     except Exception as refusal:
         with ADAPTER.guard():
-            AutogradLookup("", list).step_down(f"torch does not cache it: {' '.join(str(refusal).split())}")
+            AutogradLookup("", list).step_down(_refusal(refusal))
         raise
     with ADAPTER.guard():
         key, lines = result
         lookup, _thread.autograd_lines = AutogradLookup(key, _thread.autograd_lines or lines.copy), None
-        if not _has_failed():
+        if not ADAPTER.is_closed:
             lookup.prove(module, inputs)
             _thread.announced = lookup
     return result
@@ -132,9 +130,9 @@ def find_entry(
         with ADAPTER.guard():
             if local:
                 return _find(lookup, cls, find_among, evaluate_guards, hints)
-            lookup.bypass("torch's local cache of graphs is turned off")
+            ADAPTER.bypass(lookup.name, Uncacheable("torch's local cache of graphs is turned off", Cause.TURNED_OFF))
     # The job names the key itself, as CompiledArtifact.load does, or the adapter has stepped aside.
-    return find_among(None if _has_failed() else loaded.test_for(key), remote=remote_cache)
+    return find_among(None if ADAPTER.is_closed else loaded.test_for(key), remote=remote_cache)
 
 
 def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -193,7 +191,7 @@ def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: 
     may_load = None if lookup.is_by_key else loaded.test_for(lookup.key)
     found = find_among(may_load, in_folder=may_load is not None)
     if found[0] is not None:
-        ADAPTER.bypass(lookup.name, "the job has loaded it itself")
+        ADAPTER.bypass(lookup.name, Uncacheable("the job has loaded it itself", Cause.LIBRARY_HAD_IT))
     elif not lookup.is_by_key:
         lookup.miss()
         _follow(lookup)
@@ -227,8 +225,8 @@ def _started(lookup: FxLookup) -> FxLookup:
     return lookup
 
 
-def _has_failed() -> bool:
-    return ADAPTER.is_closed
+def _refusal(torchs_reason: object) -> Uncacheable:
+    return Uncacheable(f"torch does not cache it: {' '.join(str(torchs_reason).split())}", Cause.UNSUPPORTED)
 
 
 def _written_by(save: Callable[[], None], lookup: GraphLookup | None) -> bytes | None:

@@ -15,18 +15,15 @@ from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 Seam = tuple[Any, str, Callable[..., Any]]
 
 _OLDEST = (2, 8)
-_hooked: set[str] = set()
 
 
 def install(module: ModuleType) -> None:
     """Hooks into one of the modules that the registry lists for this adapter."""
     if torch.__version__ < _OLDEST:
         raise NotRecognised(f"{TOOLCHAIN} is older than {'.'.join(map(str, _OLDEST))}")
-    name = module.__name__.rpartition(".")[2]
-    # An AOTAutograd entry is of no use without its graphs. Their module is imported first, and has had its warning.
-    if name not in _hooked and (name != "autograd_cache" or "codecache" in _hooked):
-        ADAPTER.wrap(*_SEAMS[name](module), library=TOOLCHAIN)
-        _hooked.add(name)
+    # One module's hooks are of no use without the others'.
+    if not ADAPTER.is_closed:
+        ADAPTER.wrap(*_SEAMS[module.__name__.rpartition(".")[2]](module), library=TOOLCHAIN)
 
 
 def _in_codecache(module: Any) -> list[Seam]:
@@ -42,6 +39,7 @@ def _in_codecache(module: Any) -> list[Seam]:
         (module.FxGraphCachePickler, "__init__", ranks.pickle_meshes_alike),
         (torch.library.Library, "impl", dispatcher.note_registration),
         (torch.library.Library, "fallback", dispatcher.note_registration),
+        (module.CppCodeCache, "load_async", cpp.load_library),
         (builder, "__init__", cpp.note_context),
         (module, "_precompile_header", cpp.put_off_header),
         (module, "_worker_compile_cpp", cpp.build_library),

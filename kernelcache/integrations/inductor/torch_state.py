@@ -2,7 +2,9 @@
 
 import os
 import sys
+from contextlib import suppress
 from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,11 +12,9 @@ import torch
 from kernelcache.cache.adapter import Adapter
 from kernelcache.compilers.cc.levels import cpu_flags
 from kernelcache.entries.key import digest
-from kernelcache.storage.local import memo_files
 from kernelcache.support.imports import import_now
 
-ORIGIN = "inductor"
-ADAPTER = Adapter(ORIGIN)
+ADAPTER = Adapter("inductor")
 TOOLCHAIN = f"torch {torch.__version__}"
 
 # How the CPU flags begin that Inductor's code generation can depend on.
@@ -29,6 +29,11 @@ def setting(path: str) -> Any:
 def is_caching_disabled() -> bool:
     """Whether the user has turned all of torch's caches off."""
     return bool(setting("_inductor.config.force_disable_caches"))
+
+
+def own_folder() -> str:
+    """Returns the path of Inductor's folder."""
+    return str(torch._inductor.runtime.cache_dir_utils.cache_dir())
 
 
 @cache
@@ -77,15 +82,17 @@ def device_libraries() -> str:
 def gpu_model() -> str:
     """Names the GPU, or returns "" if there is none or it is not known.
 
-    A compile worker must not start CUDA, so it reads the name that its parent has left in the cache folder.
+    A compile worker must not start CUDA, so it reads the name that its parent has left in Inductor's folder.
     """
-    folder = ADAPTER.cache.folder
-    place = digest(ascii((os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode()).replace(":", "-gpu-")
-    noted = memo_files.read(folder, memo_files.TOOLCHAINS, place) if folder else None
+    place = digest(ascii((os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode())
+    note = Path(own_folder(), f"kernelcache-gpu-{place.partition(':')[2]}")
+    noted = note.read_text() if note.exists() else ""
     workers = sys.modules.get("torch._inductor.compile_worker.utils")
     if workers and not workers.in_toplevel_process():
-        return (noted or b"").decode()
-    model = str(torch._inductor.codecache.CacheBase.get_system().get("device", {}).get("name") or "")
-    if folder and model and noted != model.encode():
-        memo_files.write(folder, memo_files.TOOLCHAINS, place, model.encode())
+        return noted
+    codecache = torch._inductor.codecache
+    model = str(codecache.CacheBase.get_system().get("device", {}).get("name") or "")
+    if model != noted:
+        with suppress(OSError):
+            codecache.write_atomic(str(note), model)
     return model

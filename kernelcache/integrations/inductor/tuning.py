@@ -24,7 +24,7 @@ from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.inductor import loaded, torch_state
 from kernelcache.integrations.inductor.proof import ranks
-from kernelcache.integrations.inductor.torch_state import ADAPTER, ORIGIN, TOOLCHAIN
+from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 
 Original = Callable[..., Any]
 
@@ -153,12 +153,12 @@ def _is_shared() -> bool:
 
 
 def _find(key: Key) -> Any:
-    entry = ADAPTER.find(Query(key, origin=ORIGIN, role=TUNING)).entry
+    entry = ADAPTER.find(Query(key, role=TUNING)).entry
     return json.loads(entry.binary) if entry else None
 
 
 def _publish(key: Key, name: str, result: object) -> None:
-    entry = Entry(key, json.dumps(result).encode(), name=name, origin=ORIGIN, role=TUNING)
+    entry = Entry(key, json.dumps(result).encode(), name=name, origin=ADAPTER.origin, role=TUNING)
     ADAPTER.cache.insert(entry, replace=True)
 
 

@@ -5,21 +5,19 @@ import sys
 import time
 from typing import Any
 
-import torch
-
 from kernelcache.cache.adapter import Adapter
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations import registry
+from kernelcache.integrations.inductor.torch_state import own_folder
 
 _STARTED = time.time()
 
 
-def of_code(graph: Any) -> str:
-    """Says what any other node would lack, or returns ""."""
-    folder = torch._inductor.runtime.cache_dir_utils.cache_dir()
+def check_code(graph: Any) -> None:
+    """Raises Uncacheable if a graph's code needs files that any other node would lack."""
+    folder = own_folder()
     if any(folder in line and not line.lstrip().startswith(("#", "//")) for line in graph.source_code.splitlines()):
-        return f"its code names files in {folder}"
-    return ""
+        raise Uncacheable(f"its code names files in {folder}", Cause.NOT_STORABLE)
 
 
 def check_kernels(graph: Any) -> None:
@@ -31,4 +29,4 @@ def check_kernels(graph: Any) -> None:
         folder = sys.modules["torch._inductor.runtime.cache_dir_utils"].triton_cache_dir(kernel.device)
         paths = (os.path.join(folder, kernel.kernel_hash, each.filename) for each in kernel.artifacts)
         if min(map(os.path.getmtime, paths), default=_STARTED) < _STARTED:
-            raise Uncacheable("it holds a kernel that Triton's own folder had already")
+            raise Uncacheable("it holds a kernel that Triton's own folder had already", Cause.LIBRARY_HAD_IT)

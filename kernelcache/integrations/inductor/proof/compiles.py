@@ -65,7 +65,8 @@ def _under_way(given: dict[str, object] | None) -> Iterator[None]:
             look_again()
     _thread.compile = compile
     try:
-        yield
+        with ADAPTER.scope():
+            yield
     finally:
         try:
             with ADAPTER.guard():

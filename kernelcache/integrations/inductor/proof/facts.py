@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcache.entries.key import digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.inductor.proof import (
     arguments,
     compiles,
@@ -36,7 +36,7 @@ class Proof:
 
     def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool, is_backward: bool = False) -> None:
         if reason := ranks.reason_to_compile_together():
-            raise Uncacheable(reason)
+            raise Uncacheable(reason, Cause.COLLECTIVE)
         if is_traced:
             compiles.look_again()
         else:
@@ -80,26 +80,22 @@ class Proof:
             changed | {name for name in both if self.modules[name].rstrip("?") != other.modules[name].rstrip("?")}
         )
 
-    def doubt_after_compile(self) -> str:
-        """Says what the compile has done that a hit would not do, or returns "" if there is nothing."""
-        try:
-            if ranks.collectives_so_far() != self._collectives_before:
-                return "a collective ran while it compiled, so the ranks compile together"
-            if self._shape_env:
-                arguments.check_guards_are_kept(self._shape_env.guards[self._guards_before :], self._inputs)
-        except Uncacheable as reason:
-            return str(reason)
+    def check_compile(self) -> None:
+        """Raises Uncacheable if the compile has done something that a hit would not do."""
+        if ranks.collectives_so_far() != self._collectives_before:
+            raise Uncacheable("a collective ran while it compiled, so the ranks compile together", Cause.COLLECTIVE)
+        if self._shape_env:
+            arguments.check_guards_are_kept(self._shape_env.guards[self._guards_before :], self._inputs)
         # The modules that the compile has imported count too, in case a reader has changed one.
         compiles.look_again()
         self.modules = modules.digests() | self.modules
-        return ""
 
 
 def _check_can_skip_tracing(inputs: Sequence[Any]) -> None:
     if setting("_functorch.config.bundled_autograd_cache") or setting("_dynamo.config.caching_precompile"):
-        raise Uncacheable("bundled_autograd_cache is set")
+        raise Uncacheable("bundled_autograd_cache is set", Cause.UNSUPPORTED)
     if not (compile := compiles.current()) or compile.given is None:
-        raise Uncacheable("it is not compiled by Inductor's compile_fx")
+        raise Uncacheable("it is not compiled by Inductor's compile_fx", Cause.UNSUPPORTED)
     for each in inputs:
         arguments.check_class(each)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.inductor.proof import arguments, ownership, ranks
 from kernelcache.integrations.inductor.proof.captured import PLAIN
 from kernelcache.integrations.inductor.proof.values import Values
@@ -113,7 +113,9 @@ def _triton_kernel(index: int) -> str:
     kernel = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.get_kernel(index)
     configs = getattr(kernel, "configs", ())
     if len(configs) > 1 and torch._inductor.config.triton.autotune_at_compile_time:
-        raise Uncacheable("a Triton kernel of the user's is timed while it compiles, and may wait for another rank")
+        raise Uncacheable(
+            "a Triton kernel of the user's is timed while it compiles, and may wait for another rank", Cause.COLLECTIVE
+        )
     function = kernel.fn if configs else kernel
     unspecialized = [getattr(function, each, None) for each in ("do_not_specialize", "do_not_specialize_on_alignment")]
     settings = [getattr(kernel, each, None) for each in _KERNEL_SETTINGS]

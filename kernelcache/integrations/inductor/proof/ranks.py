@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.inductor.torch_state import setting
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "device_mesh", "fsdp", "symm_mem")
@@ -83,7 +83,8 @@ def collectives_so_far() -> dict[str, int]:
         except RuntimeError:
             # That one stands in for the other ranks, and reaches none.
             if (backend := torch.distributed.get_backend(group)) != "fake":
-                raise Uncacheable(f"the {backend} back end does not say whether a collective has run") from None
+                reason = f"the {backend} back end does not say whether a collective has run"
+                raise Uncacheable(reason, Cause.COLLECTIVE) from None
     return counts
 
 
