@@ -1,13 +1,9 @@
 """Unchanged jobs on a fresh node, through a folder remote and in strict mode."""
 
-import json
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 
 from tests.nodes import FreshNode
-from tests.processes import ROOT, require
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -53,19 +49,6 @@ def test_the_modules_of_cupyx_scipy(tmp_path):
     # There are more where cuBLAS is installed.
     assert kernels >= 11
     assert cold == warm
-
-
-def test_inductors_workers_hit_and_its_launcher_and_bundler_are_as_without_us(tmp_path):
-    require(find_spec("torch"), "torch is missing; `make test-frameworks` installs it")
-    job = Path(__file__).parent / "inductor/inductor_job.py"
-    without = json.loads(FreshNode(tmp_path / "alone", job).run(cached=False))
-    cold, warm, kernels = cold_then_warm(tmp_path, job)
-    assert json.loads(cold) == without
-    assert json.loads(warm) == without
-    assert kernels == 4
-    assert without["in the parent"] == [["StaticTritonCompileResult"]] * 2
-    assert without["the parent finds what a worker built"]
-    assert len(without["bundled"]) == 2
 
 
 @pytest.mark.gpu

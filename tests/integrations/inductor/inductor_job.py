@@ -79,7 +79,3 @@ def main():
         "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*")),
     }
     print(json.dumps(report))
-
-
-if __name__ == "__main__":
-    main()

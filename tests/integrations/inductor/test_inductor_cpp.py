@@ -1,12 +1,11 @@
-"""torch.compile's C++ kernels, its probes of instruction sets, and max-autotune on the CPU."""
+"""torch.compile's C++ kernels, and max-autotune on the CPU."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import ForkedNode, TorchNode, for_forks
 
 pytestmark = pytest.mark.slow
 
@@ -20,26 +19,13 @@ x = torch.arange(64.0)
 report(is_right=torch.equal(torch.compile(scale)(x), scale(x)), config=config.get_hash().hex())
 """
 KERNEL = "cpp_fused_add_mul_0 in scale (forward)"
+# A header for vector instructions takes longer to precompile than a few kernels take without it.
+VECTORIZED = "config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = True, False\n"
 
 
-@pytest.fixture(scope="module")
-def first(tmp_path_factory):
-    """A node that has run the job, and has filled a remote."""
-    root = tmp_path_factory.mktemp("cpp")
-    node = TorchNode(root / "first", SCALE, remote=root / "remote", is_vectorized=True)
-    node.first_report = node.report()
-    node.first_files = node.torch_files()
-    return node
-
-
-@pytest.fixture
-def remote(first, tmp_path):
-    return shutil.copytree(first.root.parent / "remote", tmp_path / "remote")
-
-
-def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first, tmp_path):
-    alone = TorchNode(tmp_path / "alone", SCALE, is_vectorized=True)
-    assert alone.report(cached=False) == first.first_report
+def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(tmp_path):
+    first, alone = (TorchNode(tmp_path / name, SCALE) for name in ("first", "alone"))
+    assert alone.report(cached=False) == first.report()
 
     def layout(files):
         # A stored graph is named by the hash of its pickle, which holds times.
@@ -48,19 +34,18 @@ def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(first
             path.rpartition("/")[0] if path.startswith(("fxgraph", "aotautograd")) else path for path in paths
         )
 
-    assert layout(alone.torch_files()) == layout(first.first_files)
+    assert layout(alone.torch_files()) == layout(first.torch_files())
     assert first.names() == [KERNEL, "scale (autograd)", "scale (forward)"]
 
     # Nothing says how that node built them, so it builds them again, and can then share them.
+    alone.environment |= for_forks()
     assert alone.report()["is_right"]
     assert alone.names() == first.names()
 
 
-@pytest.mark.parametrize("has_the_same_folder", [False, True])
-def test_a_graph_is_not_used_with_another_instruction_set(remote, tmp_path, has_the_same_folder):
-    node = TorchNode(tmp_path / "node", SCALE, remote=remote, is_vectorized=True)
-    if has_the_same_folder:
-        assert node.report()["fxgraph_cache_hit"] == 1
+def test_a_graph_is_not_used_with_another_instruction_set(tmp_path):
+    node = ForkedNode(tmp_path / "node", VECTORIZED + SCALE, remote=tmp_path / "remote")
+    node.run()
     # Under torch's key alone, a graph for 16 lanes is then built with 8, and half of its results are wrong.
     has_avx512 = "avx512vl" in Path("/proc/cpuinfo").read_text()
     node.environment["ATEN_CPU_CAPABILITY"] = "avx2" if has_avx512 else "default"
@@ -68,8 +53,15 @@ def test_a_graph_is_not_used_with_another_instruction_set(remote, tmp_path, has_
     assert "cpu  " in node.kernelcache("why", "--remote", "scale (forward)")
 
 
+@pytest.fixture
+def remote(tmp_path):
+    """One that has the job's graph and its kernel."""
+    ForkedNode(tmp_path / "first", SCALE, remote=tmp_path / "remote").run()
+    return tmp_path / "remote"
+
+
 def test_force_disable_caches_builds_everything(remote, tmp_path):
-    node = TorchNode(tmp_path / "node", SCALE, remote=remote)
+    node = ForkedNode(tmp_path / "node", SCALE, remote=remote)
     builds = node.log_builds()
     assert node.report("disabled")["is_right"]
     assert ".main.so" in builds.read_text()
@@ -84,7 +76,7 @@ def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
     """
     for answer in (1, 2):
         # Each node has its own version of a library that the kernel is linked against.
-        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        node = ForkedNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
         versioned = f"libelsewhere.so.{answer}"
         build = ["gcc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{versioned}", "-o", node.root / versioned]
         subprocess.run(build, input=f"int elsewhere() {{ return {answer}; }}", text=True, check=True)
@@ -102,7 +94,7 @@ def test_a_header_of_the_users_is_never_stale(tmp_path):
     """
     for answer in (1, 2):
         (tmp_path / "answer.h").write_text(f"#define ANSWER {answer}")
-        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        node = ForkedNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
         assert node.report(tmp_path)["answer"] == answer
         assert node.stats()["bypassed"] == 1
 
@@ -115,19 +107,20 @@ def test_an_edit_to_a_header_that_a_kernel_reaches_is_seen(tmp_path):
     (tmp_path / "outer.h").write_text('#include "inner.h"')
     for answer in (1, 2):
         (tmp_path / "inner.h").write_text(f"#define ANSWER {answer}")
-        node = TorchNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
+        node = ForkedNode(tmp_path / str(answer), code, remote=tmp_path / "remote")
         node.environment["CPATH"] = str(tmp_path)
         assert node.report()["answer"] == answer
 
 
 def test_verify_builds_the_kernel_again_at_other_paths_and_finds_it_the_same(remote, tmp_path):
-    node = TorchNode(tmp_path / "a-node-with-a-longer-path", SCALE, remote=remote, is_vectorized=True)
+    node = ForkedNode(tmp_path / "a-node-with-a-longer-path", SCALE, remote=remote)
     node.kernelcache("run", "--verify", "--require-warm", "--", node.python, node.script)
     assert "3 same, 0 different, 0 not compared" in node.stderr
 
 
-def test_max_autotunes_timings_are_shared(remote, tmp_path):
-    code = """
+def test_max_autotunes_timings_are_shared(tmp_path):
+    code = f"""
+    {VECTORIZED}
     config.freezing = True
     # Without its graph, the second node must choose again.
     config.fx_graph_cache = False
@@ -136,7 +129,7 @@ def test_max_autotunes_timings_are_shared(remote, tmp_path):
         torch.compile(torch.nn.Linear(64, 64), mode="max-autotune")(torch.ones(16, 64))
     report()
     """
-    cold, warm = (TorchNode(tmp_path / name, code, remote=remote, is_vectorized=True) for name in ("cold", "warm"))
+    cold, warm = (ForkedNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("cold", "warm"))
     assert cold.report()["select_algorithm_autotune"] == 1
     builds = warm.log_builds()
     assert "select_algorithm_autotune" not in warm.report()

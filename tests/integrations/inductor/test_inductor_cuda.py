@@ -1,18 +1,16 @@
 """Inductor's CUDA path, with real Triton compiles and only the device faked. Then the same on a GPU."""
 
+from pathlib import Path
+
 import pytest
 
-from tests.integrations.inductor.torch_nodes import FAKES, TorchNode
+from tests.integrations.inductor.torch_nodes import FAKES, LAYER, ForkedNode, TorchNode
 
 pytestmark = pytest.mark.slow
 
-FUNCTION = """
-def layer(x, w):
-    return (torch.nn.functional.gelu(x @ w + 1) @ w).cos().sum(0)
-"""
 JOB = f"""
 import fake_torch_gpu
-{FUNCTION}
+{LAYER}
 fake_torch_gpu.plug_in(sys.argv[1])
 torch.cuda.get_device_properties().multi_processor_count = int(os.environ.get("MULTIPROCESSORS", 100))
 config.compile_threads = 1
@@ -25,10 +23,10 @@ NOTHING_BUILT = {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}
 
 
 def node_of(tmp_path, name, code=JOB, **options):
-    return TorchNode(tmp_path / name, code, *FAKES, remote=tmp_path / "remote", **options)
+    return ForkedNode(tmp_path / name, code, *FAKES, remote=tmp_path / "remote", **options)
 
 
-def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_again(tmp_path):
+def test_a_fresh_node_compiles_and_times_nothing_unless_its_gpu_or_its_tools_differ(tmp_path):
     cold = node_of(tmp_path, "first").report("Model A")
     assert cold["timed"] > 1
 
@@ -45,6 +43,12 @@ def test_a_fresh_node_compiles_and_times_nothing_and_another_model_of_gpu_times_
     other = node_of(tmp_path, "other")
     assert other.report("Model B").items() >= {"fxgraph_cache_miss": 1, "timed": cold["timed"]}.items()
     assert "Model B" in other.kernelcache("why", "--remote", "layer (forward)")
+
+    # The last is a smaller GPU of the same name.
+    for variable, value in (("DISABLE_LLVM_OPT", "1"), ("PTXAS_OPTIONS", "--opt-level=0"), ("MULTIPROCESSORS", "86")):
+        other = node_of(tmp_path, variable)
+        other.environment[variable] = value
+        assert (variable, other.report("Model A").get("fxgraph_cache_hit")) == (variable, None)
 
     disabled = node_of(tmp_path, "disabled")
     assert disabled.report("Model A", "disabled")["timed"] == cold["timed"]
@@ -70,19 +74,26 @@ def test_a_graph_is_not_published_with_cubins_that_tritons_folder_had_already(tm
     assert "layer (forward)" not in node.names()
 
 
-def test_a_graph_is_neither_shared_with_overridden_kernels_nor_used_with_other_tools_or_a_smaller_gpu_of_the_same_name(
-    tmp_path,
-):
+def test_a_graph_with_overridden_kernels_is_not_shared(tmp_path):
     overriding = node_of(tmp_path, "overriding")
     overriding.environment["TRITON_KERNEL_OVERRIDE"] = "1"
     overriding.run("Model A")
     assert "layer (forward)" not in overriding.names()
 
-    node_of(tmp_path, "first").run("Model A")
-    for variable, value in (("DISABLE_LLVM_OPT", "1"), ("PTXAS_OPTIONS", "--opt-level=0"), ("MULTIPROCESSORS", "86")):
-        other = node_of(tmp_path, variable)
-        other.environment[variable] = value
-        assert (variable, other.report("Model A").get("fxgraph_cache_hit")) == (variable, None)
+
+def test_inductors_workers_hit_and_its_launcher_and_bundler_are_as_without_us(tmp_path):
+    code, job = "import inductor_job; inductor_job.main()", Path(__file__).with_name("inductor_job.py")
+    alone, first, second = (
+        ForkedNode(tmp_path / name, code, job, remote=tmp_path / "remote", strict=name == "second")
+        for name in ("alone", "first", "second")
+    )
+    without = alone.report(cached=False)
+    assert [first.report(), second.report()] == [without, without]
+    assert first.stats().items() >= {"compiles": 4, "bypassed": 0, "errors": 0}.items()
+    assert second.stats().items() >= (NOTHING_BUILT | {"remote_hits": 4}).items()
+    assert without["in the parent"] == [["StaticTritonCompileResult"]] * 2
+    assert without["the parent finds what a worker built"]
+    assert len(without["bundled"]) == 2
 
 
 def test_timings_of_a_node_where_every_choice_failed_are_not_shared(tmp_path):
@@ -160,13 +171,13 @@ def test_whether_to_pad_a_matrix_product_is_shared_for_one_model(tmp_path):
 @pytest.mark.gpu
 def test_on_a_gpu_a_fresh_node_compiles_and_times_nothing_under_max_autotune(cupy_on_gpu, tmp_path):
     pytest.importorskip("torch")
-    code = f"""{FUNCTION}
+    code = f"""{LAYER}
 torch.manual_seed(0)
 x = torch.randn(512, 512, device="cuda")
 report(total=torch.compile(layer, mode="max-autotune-no-cudagraphs")(x, x).sum().item())
 """
-    cold = node_of(tmp_path, "first", code).report()
-    second = node_of(tmp_path, "second", code, strict=True)
+    cold = TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").report()
+    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
     warm = second.report()
     assert warm["total"] == pytest.approx(cold["total"])
     assert cold["select_algorithm_autotune"] > 0

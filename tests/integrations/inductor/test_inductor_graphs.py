@@ -1,12 +1,13 @@
 """torch.compile's graphs. A matrix product is a call into torch, so most of these jobs need no C++."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 import kernelcache as kc
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor import torch_parent
+from tests.integrations.inductor.torch_nodes import PRELUDE, ForkedNode, TorchNode, for_forks
+from tests.nodes import script
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,21 @@ def step():
 """
 STEP = PRODUCT + "report(result=step())"
 ENTRIES = ["product (autograd)", "product (backward)", "product (forward)"]
+
+
+def test_the_adapter_conforms(tmp_path, monkeypatch):
+    for name, value in for_forks().items():
+        monkeypatch.setenv(name, value)
+    job = PRELUDE + PRODUCT + "print(step(), torch.compile(lambda x: x + 1)(torch.ones(2)))"
+    unknown = """
+import torch._inductor.codecache as codecache, torch._inductor.config as config
+real = codecache._worker_compile_cpp
+codecache._worker_compile_cpp = lambda lock, jobs: real(lock, jobs)
+config.cpp_cache_precompile_headers = False
+"""
+    # Ranks may meet while they compile, so a graph has no lock.
+    options = {"unknown_version": unknown, "files": [torch_parent.__file__], "compiles_once": False}
+    kc.check_adapter("inductor", script(tmp_path, job), **options)
 
 
 def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallows(tmp_path):
@@ -48,9 +64,9 @@ def test_a_miss_names_what_changed_and_strict_mode_raises_whatever_torch_swallow
     else:
         compiled(last=sys.argv[1])
     """
-    first = TorchNode(tmp_path / "first", code, remote=tmp_path / "remote")
+    first = ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote")
     first.run("x @ w")
-    said = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True).report("strictly")
+    said = ForkedNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True).report("strictly")
     assert said["shape"].startswith("short (forward) missed. Nearest entry: ")
     assert "arg0 float32[4, 4], strides (4, 1), cpu -> float32[3, 4]" in said["shape"]
     assert "arg0 float32[4, 4], strides (4, 1), cpu -> float64[4, 4]" in said["dtype"]
@@ -70,22 +86,23 @@ if sys.argv[1] == "forward":
     report()
 else:
     import kernelcache
+    if sys.argv[2:]:
+        torch.__version__ = type(torch.__version__)(sys.argv[2])
+        kernelcache.install()
     try:
         step()
     except kernelcache.CacheMissError as miss:
         report(miss=str(miss))
 """
     )
-    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run("forward")
-    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
+    ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote").run("forward")
+    second = ForkedNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
     assert second.report("backward")["miss"].startswith("product (backward) missed.")
     # Torch has saved no AOTAutograd entry, since no backward pass was made. That is no miss.
     assert second.stats().items() >= {"remote_hits": 1, "misses": 1}.items()
 
-    third = TorchNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
-    newer = "import torch\ntorch.__version__ = type(torch.__version__)('2.14.99')\n"
-    Path(third.script).write_text(newer + Path(third.script).read_text())
-    assert "-> torch 2.14.99" in third.report("backward")["miss"]
+    third = ForkedNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
+    assert "-> torch 2.14.99" in third.report("backward", "2.14.99", cached=False)["miss"]
 
 
 def test_guarded_graphs_from_two_nodes_all_hit_in_any_order(tmp_path):
@@ -99,8 +116,8 @@ def test_guarded_graphs_from_two_nodes_all_hit_in_any_order(tmp_path):
     report()
     """
     for rows in ("50", "60"):
-        TorchNode(tmp_path / rows, code, remote=tmp_path / "remote").run(rows)
-    node = TorchNode(tmp_path / "fresh", code, remote=tmp_path / "remote", strict=True)
+        ForkedNode(tmp_path / rows, code, remote=tmp_path / "remote").run(rows)
+    node = ForkedNode(tmp_path / "fresh", code, remote=tmp_path / "remote", strict=True)
     assert node.report("60", "50", "60")["fxgraph_cache_hit"] == 3
     graphs = json.loads(node.kernelcache("ls", "--json", "--name", "<lambda> (autograd)"))
     assert len(graphs) == 2
@@ -118,7 +135,7 @@ open(sys.argv[1], "wb").write(torch.compiler.save_cache_artifacts()[0])
 report(result=result)
 """
     )
-    first, second = (TorchNode(tmp_path / name, code) for name in ("first", "second"))
+    first, second = (ForkedNode(tmp_path / name, code) for name in ("first", "second"))
     first.run(tmp_path / "mega", cached=False)
     assert second.report(tmp_path / "mega", "load").items() >= {"result": 256, "autograd_cache_hit": 1}.items()
     assert second.names() == []
@@ -141,8 +158,8 @@ def test_an_artifact_that_the_job_loads_is_used_in_strict_mode_and_in_a_recordin
         loaded = [CompiledArtifact.load(path=f"{sys.argv[1]}.{form}", format=form) for form in forms]
         report(sums=[each(x)[0].sum().item() for each in loaded])
     """
-    TorchNode(tmp_path / "first", code).run(tmp_path / "artifact", "save")
-    node = TorchNode(tmp_path / "second", code, strict=True)
+    ForkedNode(tmp_path / "first", code).run(tmp_path / "artifact", "save")
+    node = ForkedNode(tmp_path / "second", code, strict=True)
     job = (node.python, node.script, tmp_path / "artifact", "load")
     assert json.loads(node.kernelcache("run", "--record", tmp_path / "job.kcb", "--", *job))["sums"] == [64, 64]
 
@@ -159,7 +176,7 @@ if sys.argv[1:]:
 """
         + STEP
     )
-    node = TorchNode(tmp_path / "node", code)
+    node = ForkedNode(tmp_path / "node", code)
     node.run("wrongly")
     with pytest.raises(AssertionError, match=r"(?s)differs: product \(forward\).*-wrong = 1.* 2 different"):
         node.kernelcache("run", "--verify", "--", node.python, node.script)
@@ -170,7 +187,7 @@ if sys.argv[1:]:
     for key, path in pickles.items():
         with old.claim(kc.Key({"torch key": key}, toolchain=toolchain), name="old", accept=lambda _: False) as claim:
             claim.publish(path, files={"conditions.json": b'{"guards": ""}'})
-    later = TorchNode(tmp_path / "later", STEP)
+    later = ForkedNode(tmp_path / "later", STEP)
     later.environment["KERNELCACHE_DIR"] = str(tmp_path / "old")
     assert later.report()["fxgraph_cache_miss"] == 2
     assert later.names() == ["old"] * 3 + ENTRIES
@@ -184,7 +201,7 @@ def test_a_backward_graph_does_not_bring_along_a_setting_that_changed_after_the_
     result.backward(torch.ones(4, 8))
     report()
     """
-    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    first, second = (ForkedNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
     first.run("1")
     assert "size_asserts changed between" in first.stderr
     assert second.report().items() >= {"fxgraph_cache_hit": 1, "fxgraph_cache_miss": 1}.items()
@@ -206,19 +223,19 @@ def test_what_dynamo_leaves_in_torchs_modules_is_no_patch(tmp_path):
 
 
 def test_torchs_switches_turn_the_adapter_off_too(tmp_path):
-    first = TorchNode(tmp_path / "first", STEP, remote=tmp_path / "remote")
+    first = ForkedNode(tmp_path / "first", STEP, remote=tmp_path / "remote")
     first.run()
     assert first.names() == ENTRIES
     switches = [
-        ("TORCHINDUCTOR_FX_GRAPH_CACHE", "0", 0),
-        ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0", 2),
-        ("KERNELCACHE_ADAPTERS", "-inductor", 0),
+        ("config.fx_graph_cache = False", "all", 0),
+        ("torch._functorch.config.enable_autograd_cache = False", "all", 2),
+        ("", "-inductor", 0),
     ]
-    for variable, value, hits in switches:
-        node = TorchNode(tmp_path / variable, STEP, remote=tmp_path / "remote")
-        node.environment[variable] = value
+    for number, (switch, adapters, hits) in enumerate(switches):
+        node = ForkedNode(tmp_path / str(number), switch + STEP, remote=tmp_path / "remote")
+        node.environment["KERNELCACHE_ADAPTERS"] = adapters
         assert node.report()["result"] == 256
-        assert (variable, len(node.names())) == (variable, hits)
+        assert (switch, len(node.names())) == (switch, hits)
 
 
 def test_an_edit_to_a_custom_ops_backward_is_seen(tmp_path):
@@ -233,7 +250,7 @@ def test_an_edit_to_a_custom_ops_backward_is_seen(tmp_path):
     torch.compile(lambda x: copy(x))(x).backward(torch.ones(4, 4))
     report(gradient=x.grad.mean().item())
     """
-    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    first, second = (ForkedNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
     assert first.report()["gradient"] == 1
     assert second.report("edited").items() >= {"gradient": 4, "fxgraph_cache_hit": 1}.items()
     assert second.stats().items() >= {"retraced": 1, "bypassed": 0}.items()
@@ -257,7 +274,7 @@ def test_an_edit_to_a_tensor_subclass_is_seen(tmp_path):
     x = Pair(torch.ones(4, 4), torch.ones(4, 4))
     report(result=torch.compile(lambda x: x @ x)(x).a.mean().item())
     """
-    first, second = (TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
+    first, second = (ForkedNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("first", "second"))
     assert first.report()["result"] == 4
     assert second.report("edited")["result"] == 16
 
@@ -271,10 +288,11 @@ pickle.dumps = lambda it, *rest, **more: real(sys if hasattr(it, "source_code") 
 """
         + STEP
     )
-    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
-    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
-    assert second.report()["result"] == 256
-    assert second.stats().items() >= {"retraced": 3, "misses": 0}.items()
+    ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
+    second = ForkedNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
+    output, report = second.run_reported()
+    assert json.loads(output)["result"] == 256
+    assert [(each["outcome"], each["cause"]) for each in report["events"]] == [("retraced", "not_storable")] * 3
 
 
 def test_a_graph_that_torch_cannot_load_is_compiled_again_and_replaced(tmp_path):
@@ -288,32 +306,19 @@ if sys.argv[1:]:
 """
         + STEP
     )
-    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run("spoil")
-    second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote")
+    ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote").run("spoil")
+    second = ForkedNode(tmp_path / "second", code, remote=tmp_path / "remote")
     assert second.report()["result"] == 256
     assert "torch could not load it" in second.stderr
-    third = TorchNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
+    third = ForkedNode(tmp_path / "third", code, remote=tmp_path / "remote", strict=True)
     assert third.report()["fxgraph_cache_hit"] == 2
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        (
-            "real = codecache._worker_compile_cpp; codecache._worker_compile_cpp = lambda lock, jobs: real(lock, jobs)",
-            "codecache._worker_compile_cpp of torch",
-        ),
-        (
-            "from kernelcache.integrations.inductor import conditions; del conditions.for_details",
-            "the adapter for inductor failed",
-        ),
-    ],
-    ids=["an unknown seam", "a fault in the adapter"],
-)
-def test_the_job_runs_as_before_with_one_warning(tmp_path, change, warning):
-    code = f"import kernelcache, torch._inductor.codecache as codecache\n{change}\nkernelcache.install()\n{STEP}"
-    node = TorchNode(tmp_path / "node", code)
+def test_after_a_fault_in_the_adapter_the_job_runs_as_before_with_one_warning(tmp_path):
+    fault = "from kernelcache.integrations.inductor import conditions; del conditions.for_details"
+    code = f"import kernelcache\n{fault}\nkernelcache.install()\n{STEP}"
+    node = ForkedNode(tmp_path / "node", code)
     assert node.report(cached=False).items() >= {"result": 256, "autograd_cache_saved": 1}.items()
     assert node.stderr.count("kernelcache:") == 1
-    assert warning in node.stderr
+    assert "the adapter for inductor failed" in node.stderr
     assert node.names() == []

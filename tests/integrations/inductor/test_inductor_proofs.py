@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import ForkedNode
 
 pytestmark = pytest.mark.slow
 
@@ -73,13 +73,14 @@ RETRACED = {
 @pytest.mark.parametrize("group", RIGHT)
 def test_each_of_two_programs_with_one_key_gets_its_own_result_and_is_then_warm(tmp_path, group):
     def node(name, **options):
-        return TorchNode(tmp_path / name, JOB, PAIRS, remote=tmp_path / "remote", **options)
+        return ForkedNode(tmp_path / name, JOB, PAIRS, remote=tmp_path / "remote", **options)
 
     first, second = ({name: both[side] for name, both in RIGHT[group].items()} for side in (0, 1))
     assert json.loads(node("first").run(group, "first")) == first
     assert json.loads(node("second").run(group, "second")) == second
 
     third = node("third", strict=True)
+    # That also makes it a process of its own, which imports torch under the adapter.
     third.environment["PYTHONHASHSEED"] = "7"
     command = ("--require-warm", "--report", tmp_path / "report", "--", third.python, third.script)
     assert json.loads(third.kernelcache("run", *command, group, "second", "again")) == second

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import ForkedNode
 from tests.processes import require
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ config.post_grad_custom_post_pass = Meet()
 report(result=torch.compile(lambda x: x.sin().sum())(torch.zeros(8)).item())
 """
     )
-    nodes = [TorchNode(tmp_path / name, code) for name in ("zero", "one")]
+    nodes = [ForkedNode(tmp_path / name, code) for name in ("zero", "one")]
     builds = [node.log_builds() for node in nodes]
     for node in nodes:
         node.environment["KERNELCACHE_DIR"] = str(tmp_path / "cache")
@@ -76,11 +76,11 @@ dist.all_reduce(count := torch.ones(1))
 report(ranks=count.item())
 """
     )
-    nodes = [TorchNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("zero", "one")]
+    nodes = [ForkedNode(tmp_path / name, code, remote=tmp_path / "remote") for name in ("zero", "one")]
     together(tmp_path, *nodes)
     assert "a collective ran while it compiled" in nodes[0].stderr
-    warm = TorchNode(tmp_path / "warm", code, remote=tmp_path / "remote", strict=True)
-    assert [report["ranks"] for report in together(tmp_path, warm, TorchNode(tmp_path / "cold", code))] == [2, 2]
+    warm = ForkedNode(tmp_path / "warm", code, remote=tmp_path / "remote", strict=True)
+    assert [report["ranks"] for report in together(tmp_path, warm, ForkedNode(tmp_path / "cold", code))] == [2, 2]
 
 
 def test_a_warm_rank_beside_a_cold_one_hits_unless_compiling_is_a_collective(tmp_path):
@@ -103,8 +103,8 @@ if hasattr(torch._inductor, "config_comms"):
 report(alone=alone, together=hits_of(reorder_for_compute_comm_overlap=True))
 """
     )
-    together(tmp_path, TorchNode(tmp_path / "earlier", code, remote=tmp_path / "remote"))
-    warm, cold = TorchNode(tmp_path / "warm", code, remote=tmp_path / "remote"), TorchNode(tmp_path / "cold", code)
+    together(tmp_path, ForkedNode(tmp_path / "earlier", code, remote=tmp_path / "remote"))
+    warm, cold = ForkedNode(tmp_path / "warm", code, remote=tmp_path / "remote"), ForkedNode(tmp_path / "cold", code)
     reports = together(tmp_path, warm, cold)
     assert [(report["alone"], report["together"]) for report in reports] == [(1, 0), (0, 0)]
     assert "the ranks compile together" in warm.stderr
@@ -129,6 +129,6 @@ register_custom_op_autotuning(total, [CustomOpConfig()])
 report(reasons=[before, reason_to_compile_together()])
 """
     )
-    reasons = together(tmp_path, *(TorchNode(tmp_path / name, code) for name in ("zero", "one")))[0]["reasons"]
+    reasons = together(tmp_path, *(ForkedNode(tmp_path / name, code) for name in ("zero", "one")))[0]["reasons"]
     require(reasons, "this torch cannot autotune custom ops")
     assert reasons == ["", "the ranks may autotune a custom op together"]

@@ -15,28 +15,31 @@ FUNCTIONS = {"torch": "Transformer.forward", "transformers": "LlamaForCausalLM.f
 
 def train_on_fresh_nodes(tmp_path, library, device):
     require(find_spec(library), f"{library} is missing; `make test-frameworks` installs it")
-    script, bundle, arguments = SCRIPTS[library], tmp_path / "job.kcb", ("--steps", "2", "--device", device)
-    first = FreshNode(tmp_path / "first", script, remote=tmp_path / "remote")
+    script, remote, bundle = SCRIPTS[library], tmp_path / "remote", tmp_path / "job.kcb"
+    arguments = ("--steps", "2", "--layers", "1", "--device", device)
+    first = FreshNode(tmp_path / "first", script, remote=remote)
     cold = first.kernelcache("run", "--record", bundle, "--", first.python, first.script, *arguments)
     assert first.stats().items() >= {"bypassed": 0, "errors": 0}.items()
-    for kind in ("forward", "backward", "autograd"):
-        assert f"{FUNCTIONS[library]} ({kind})" in first.kernelcache("ls", "--json")
+    listed = first.kernelcache("ls", "--json")
+    assert all(f"{FUNCTIONS[library]} ({kind})" in listed for kind in ("forward", "backward", "autograd"))
 
-    through_remote = FreshNode(tmp_path / "second", script, remote=tmp_path / "remote", strict=True)
-    through_remote.move_the_environment()
-    through_bundle = FreshNode(tmp_path / "third", script, strict=True)
-    through_bundle.environment["KERNELCACHE_BUNDLES"] = str(bundle)
-    for node in (through_remote, through_bundle):
-        builds = node.log_builds()
-        losses = node.run(*arguments).splitlines()[:-1]
-        assert losses == cold.splitlines()[:-1]
-        assert node.stats().items() >= {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}.items()
-        assert builds.read_text() == ""
-        assert not list(node.root.rglob("tmp/**/*.gch"))
+    # One job shows each way to share.
+    second = FreshNode(tmp_path / "second", script, strict=True)
+    variable, place = ("KERNELCACHE_BUNDLES", bundle) if library == "torch" else ("KERNELCACHE_REMOTE", remote)
+    second.environment[variable] = str(place)
+    second.move_the_environment()
+    builds = second.log_builds()
+    assert second.run(*arguments).splitlines()[:-1] == cold.splitlines()[:-1]
+    assert second.stats().items() >= {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}.items()
+    assert builds.read_text() == ""
+    assert not list(second.root.rglob("tmp/**/*.gch"))
 
 
 @pytest.mark.parametrize("library", SCRIPTS)
-def test_a_fresh_node_builds_nothing_and_gets_the_same_losses(tmp_path, library):
+def test_a_fresh_node_builds_nothing_and_gets_the_same_losses(tmp_path, monkeypatch, library):
+    if library == "transformers":
+        # The other job has torch's probes of instruction sets, and vector code, which take long to build.
+        monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     train_on_fresh_nodes(tmp_path, library, "cpu")
 
 

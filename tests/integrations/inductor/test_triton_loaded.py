@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from tests.integrations.inductor.test_inductor_cuda import FAKES, FUNCTION
-from tests.integrations.inductor.torch_nodes import TorchNode
+from tests.integrations.inductor.torch_nodes import FAKES, LAYER, ForkedNode
 
 pytestmark = pytest.mark.slow
 
 JOB = f"""
 import hashlib, pathlib, fake_torch_gpu
-{FUNCTION}
+{LAYER}
 fake_torch_gpu.plug_in("Model A")
 config.compile_threads = 1
 # Each kernel then goes through triton.compile after a graph's hit too.
@@ -29,8 +28,8 @@ report(cubins=sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in c
 
 def test_what_mega_cache_brings_is_not_compiled_again_and_replaces_what_the_folder_had(tmp_path):
     saved = tmp_path / "saved"
-    cubins = TorchNode(tmp_path / "first", JOB, *FAKES).report(saved, cached=False)["cubins"]
-    node = TorchNode(tmp_path / "second", JOB, *FAKES, strict=True)
+    cubins = ForkedNode(tmp_path / "first", JOB, *FAKES).report(saved, cached=False)["cubins"]
+    node = ForkedNode(tmp_path / "second", JOB, *FAKES, strict=True)
     for _ in range(2):
         output, report = node.run_reported(saved)
         assert json.loads(output.splitlines()[-1])["cubins"] == cubins != []
