@@ -13,7 +13,7 @@ from kernelcache.events.report import ReportedEvent, Totals, totals_of
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
 
-_TEXTS = ("name", "origin", "tier", "reason", "id", "target")
+_TEXTS = ("name", "origin", "tier", "reason", "id", "target", "cause")
 # A process, and the number of one of its compiles.
 _Compile = tuple[int, int]
 

@@ -26,6 +26,8 @@ class ReportedEvent(NamedTuple):
     target: str
     rank: int | None
     times: int = 1
+    # Of a bypass or a retrace: the name of its Cause.
+    cause: str = ""
 
     @property
     def title(self) -> str:

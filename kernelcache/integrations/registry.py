@@ -1,7 +1,7 @@
 """The adapters that there are, and which of them the settings turn on.
 
 An adapter is a function that takes a library's module, just after its import, and sends the library's compiles
-through `Cache.claim`. It raises if it cannot. Another package adds one as an entry point in the group
+through `kc.Adapter`. It raises if it cannot. Another package adds one as an entry point in the group
 `kernelcache.adapters`, named as the library is imported.
 """
 
@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import describe
+from kernelcache.integrations.startup import sitecustomize
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import warn_once
@@ -34,19 +35,17 @@ _OTHER_ORIGINS = ("jit", "cuda")
 class Registered(NamedTuple):
     """One library's adapter, which is not imported until it is needed."""
 
-    # The origin of its entries, which is also the library's import name unless it has `modules`.
+    # The origin of its entries, which is also the library's import name unless it is built in.
     name: str
     # The adapter's function, as "module:name".
     function: str
     # What a program must do itself, where the library has no place to hook into.
     by_hand: str = ""
-    # The function is called with each of these modules, just after its import.
-    modules: tuple[str, ...] = ()
 
     @property
     def awaited(self) -> tuple[str, ...]:
-        """The modules whose import runs the adapter."""
-        return self.modules or (self.name,)
+        """The modules whose import runs the adapter. Its function is called with each."""
+        return sitecustomize.BUILT_IN.get(self.name, (self.name,))
 
     def load(self) -> Callable[[ModuleType], object]:
         """Imports the adapter's function."""
@@ -65,23 +64,10 @@ BUILT_IN = {
         Registered("cupy", "kernelcache.integrations.cupy:install"),
         Registered("cuda.core", "kernelcache.integrations.cuda_core:install", by_hand="pass cache=ProgramCache()"),
         Registered("triton", "kernelcache.integrations.triton.manager:install"),
-        Registered(
-            "inductor",
-            "kernelcache.integrations.inductor.hooks:install",
-            modules=(
-                "torch._inductor.codecache",
-                "torch._functorch._aot_autograd.autograd_cache",
-                "torch._inductor.compile_fx",
-                "torch._dynamo.convert_frame",
-            ),
-        ),
+        Registered("inductor", "kernelcache.integrations.inductor.hooks:install"),
         Registered("jax", "kernelcache.integrations.jax.hooks:install"),
         Registered("warp", "kernelcache.integrations.warp.hooks:install"),
-        Registered(
-            "cc",
-            "kernelcache.integrations.launcher.wiring:install",
-            modules=("torch.utils.cpp_extension", "flashinfer.jit.core", "deep_gemm", "cupy.cuda.compiler"),
-        ),
+        Registered("cc", "kernelcache.integrations.launcher.wiring:install"),
     )
 }
 
@@ -149,7 +135,7 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
 
     Returns the adapter's name, and why the library is not covered, or "" if it is.
     """
-    name = next((adapter.name for adapter in BUILT_IN.values() if module_name in adapter.modules), module_name)
+    name = next((adapter.name for adapter in BUILT_IN.values() if module_name in adapter.awaited), module_name)
     if not is_on(name):
         # CuPy imports its compiler's module whether or not it will run nvcc.
         return name, "" if module_name == "cupy.cuda.compiler" else "KERNELCACHE_ADAPTERS leaves it out"

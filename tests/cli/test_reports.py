@@ -83,12 +83,12 @@ def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mod
     assert "retraced: late (mylib): a collective ran" in printed
     assert "nothing went through" not in printed
     monkeypatch.setenv("KERNELCACHE_STRICT", "1")
-    early = "kc.Adapter('mylib').retrace('early', 'a custom op')"
+    early = "kc.Adapter('mylib').retrace('early', kc.Uncacheable('a custom op', kc.Cause.UNSUPPORTED))"
     assert "0 hits, 0 misses, 1 retraced" in cli("run", "--require-warm", *job(early))
     report = cli("report", "--json")
     assert [report[name] for name in ("hits", "misses", "bypassed", "retraced")] == [0, 0, 0, 1]
-    assert [(each["name"], each["outcome"], each["reason"]) for each in report["events"]] == [
-        ("early", "retraced", "a custom op")
+    assert [(each["name"], each["outcome"], each["reason"], each["cause"]) for each in report["events"]] == [
+        ("early", "retraced", "a custom op", "unsupported")
     ]
     assert "RETRACED" in cli("runs")
     stats = cli("stats", "--by", "origin", "--json")

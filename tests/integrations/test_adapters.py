@@ -11,7 +11,6 @@ import pytest
 import kernelcache as kc
 from kernelcache.events import counters
 from kernelcache.integrations import registry
-from kernelcache.integrations.startup import sitecustomize
 from kernelcache.settings.folder import choose_folder
 from tests.cli.jobs import python
 from tests.processes import ROOT, run
@@ -177,8 +176,3 @@ def test_doctor_reports_a_library_that_does_not_import(folder, tmp_path):
     )
     assert report["adapters"]["cupy"]["state"] == "will not work: TypeError: it was built for another CUDA"
     assert "another CUDA" in report["machine"]["gpu"]
-
-
-def test_a_child_that_gets_only_the_hook_awaits_every_built_in_adapters_modules():
-    awaited = {name for each in registry.BUILT_IN.values() if not each.by_hand for name in each.awaited}
-    assert set(sitecustomize._BUILT_IN.split(",")) == awaited

@@ -13,11 +13,20 @@ if TYPE_CHECKING:
 
 # The libraries that have adapters, with commas between them. Reading entry points here would slow every start.
 WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
-# For a child that was given PYTHONPATH and no other variable.
-_BUILT_IN = (
-    "cupy,triton,torch._inductor.codecache,torch._functorch._aot_autograd.autograd_cache,torch._dynamo.convert_frame,"
-    "torch._inductor.compile_fx,torch.utils.cpp_extension,flashinfer.jit.core,deep_gemm,cupy.cuda.compiler,jax,warp"
-)
+# The modules whose import runs each built-in adapter. The list is here for a child that was given only PYTHONPATH.
+BUILT_IN = {
+    "cupy": ("cupy",),
+    "triton": ("triton",),
+    "inductor": (
+        "torch._inductor.codecache",
+        "torch._functorch._aot_autograd.autograd_cache",
+        "torch._inductor.compile_fx",
+        "torch._dynamo.convert_frame",
+    ),
+    "jax": ("jax",),
+    "warp": ("warp",),
+    "cc": ("torch.utils.cpp_extension", "flashinfer.jit.core", "deep_gemm", "cupy.cuda.compiler"),
+}
 # Libraries that compile and have no adapter here. A run's report names those that its job imported.
 # It names cuda.core only if the program did not ask for that adapter.
 UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,tilelang,cutlass,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
@@ -141,7 +150,7 @@ def _run_the_next_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    watch(os.environ.get(WATCHED_VARIABLE, _BUILT_IN).split(","))
+    watch(os.environ.get(WATCHED_VARIABLE, ",".join(map(",".join, BUILT_IN.values()))).split(","))
     if _RUN_VARIABLE in os.environ:
         watch(UNCOVERED.split(","))
     _run_the_next_sitecustomize()
