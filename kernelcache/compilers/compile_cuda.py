@@ -15,7 +15,7 @@ from kernelcache.compilers.nvrtc.options import parse_options
 from kernelcache.compilers.nvrtc.snapshot import snapshot
 from kernelcache.compilers.targets import is_cuda, resolve_target, stand_ins
 from kernelcache.entries.entry import Entry
-from kernelcache.errors import ArgumentError
+from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers.installed import installed_trees
 from kernelcache.headers.source import Options, Source, clean, read_source
 
@@ -56,7 +56,7 @@ def compile_cuda(
     except FrozenCompileError:
         pass
     # From the real files, the error has their real names.
-    return bypass(cache, given, wanted, "it compiles only from its real files").entry
+    return bypass(cache, given, wanted, Uncacheable("it compiles only from its real files")).entry
 
 
 def kernel_name(source: bytes, name_expressions: tuple[str, ...]) -> str:

@@ -20,7 +20,7 @@ from kernelcache.compilers.nvrtc.toolchain import Nvrtc
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import Entry, Recipe
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import ArgumentError, CompileError, Uncacheable
+from kernelcache.errors import ArgumentError, Cause, CompileError, Uncacheable
 from kernelcache.headers import held_paths, lookups
 from kernelcache.headers.discovery import discover
 from kernelcache.headers.disk import Disk, Statuses
@@ -41,7 +41,7 @@ class Compiled(NamedTuple):
     entry: Entry
     packs: list[Entry]
     # Why it cannot be cached, if it cannot.
-    unknowable: str = ""
+    refusal: Uncacheable | None = None
 
 
 def key_of(source: Source, target: str, folder: Folder | None) -> Key:
@@ -79,7 +79,7 @@ def query_for(source: Source, wanted: Query, folder: Folder | None) -> Query:
 
 
 def obtain(cache: Cache, source: Source, wanted: Query, recipe: Recipe | None = None) -> Obtained:
-    """Finds or compiles a source. A rebuild gives its `recipe`. What turns out to be unknowable is a bypass."""
+    """Finds or compiles a source. A rebuild gives its `recipe`. What turns out to be uncacheable is a bypass."""
     query = query_for(source, wanted, cache.folder)
     claim = cache.find(query)
     # No bundle can hold what will be bypassed. Finding that out is slow, so it is left until a strict miss.
@@ -88,8 +88,8 @@ def obtain(cache: Cache, source: Source, wanted: Query, recipe: Recipe | None = 
         if claim.entry:
             return Obtained(claim.entry, False)
         compiled = build(source, query, cache.folder, recipe)
-        if compiled.unknowable:
-            claim.bypass(compiled.unknowable)
+        if compiled.refusal:
+            claim.bypass(compiled.refusal)
             return Obtained(compiled.entry, True)
         for each in compiled.packs:
             cache.insert(each)
@@ -118,9 +118,10 @@ def build(source: Source, query: Query, folder: Folder | None, recipe: Recipe | 
             held_paths.add_lookups(source, replay, built.binary)
             found: Statuses = {path: each for path, each in after.disk.statuses.items() if each and each.is_file}
             if changed := watch.changed(found, _asked(replay, has_a_list=read is not None)):
-                raise Uncacheable(f"{changed} changed during the compile")
+                raise Uncacheable(f"{changed} changed during the compile", Cause.CHANGED_INPUT)
         except (Uncacheable, OSError, ArgumentError) as error:
-            return Compiled(not_cached(built, key.target, nvrtc, name), [], str(error))
+            refusal = error.with_traceback(None) if isinstance(error, Uncacheable) else Uncacheable(str(error))
+            return Compiled(not_cached(built, key.target, nvrtc, name), [], refusal)
     needed: list[Entry] = []
     if recipe is None and reachable:
         recipe, needed = _recipe(source, reachable, replay)

@@ -40,9 +40,9 @@ def obtain_source(cache: Cache, source: Source, freeze: Callable[[], Snapshot], 
     try:
         return _obtain_frozen(cache, source, freeze, wanted)
     except NeedsTheCompiler:
-        reason = ""
-    except Uncacheable as unknowable:
-        reason = str(unknowable)
+        reason = None
+    except Uncacheable as refusal:
+        reason = refusal.with_traceback(None)
     if reason:
         return bypass(cache, source, wanted, reason)
     obtained = listed.obtain(cache, source, wanted)
@@ -50,7 +50,7 @@ def obtain_source(cache: Cache, source: Source, freeze: Callable[[], Snapshot], 
     return obtained
 
 
-def bypass(cache: Cache, source: Source, wanted: Query, reason: str) -> Obtained:
+def bypass(cache: Cache, source: Source, wanted: Query, reason: Uncacheable) -> Obtained:
     """Lets NVRTC read the real files, stores nothing, and counts it."""
     nvrtc, target = toolchain.find(cache.folder), wanted.key.target
     entry = listed.not_cached(listed.compiler_of(source, target)(nvrtc, ()), target, nvrtc, wanted.name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelcache.compilers.job import Built
 from kernelcache.compilers.nvrtc.program import Program
 from kernelcache.compilers.nvrtc.toolchain import Nvrtc
-from kernelcache.errors import ArgumentError, Uncacheable
+from kernelcache.errors import ArgumentError, Cause, Uncacheable
 from kernelcache.headers import installed
 from kernelcache.headers.freezing import Freezer
 from kernelcache.headers.lexer import names_in_line_directives, scan
@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
         )
         for name, root in self.roots.items():
             if not installed.still_has(root, self.program.trees[name]):
-                raise Uncacheable(f"the headers in {root} changed while this process was running")
+                raise Uncacheable(f"the headers in {root} changed while this process was running", Cause.CHANGED_INPUT)
         if read is None:
             return built
         # Every file is opened by an absolute path. Any other name is that of a header in memory, or is from #line.
