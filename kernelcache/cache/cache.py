@@ -231,13 +231,13 @@ class Cache:
         """Removes entries from memory and from the folder. A remote keeps its own."""
         for key in keys:
             self._tiers.table.discard(_checked(key))
-        for tier in self._tiers.all():
+        for tier in self._tiers.writable():
             tier.remove([key.id for key in keys])
 
     def clear(self) -> None:
         """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""
         self._tiers.table.clear()
-        for tier in self._tiers.all():
+        for tier in self._tiers.writable():
             tier.remove(None)
 
     def close(self) -> None:

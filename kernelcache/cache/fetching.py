@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.tiers import Tiers
+from kernelcache.entries.entry import Entry
 from kernelcache.entries.record import Record
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.local.fetch_lock import FETCHED, MISSING, UNANSWERED, FetchLock
@@ -55,6 +56,14 @@ def _fetch_or_join(
         return remote, take_in(tiers, record)
     lock.outcome = UNANSWERED if remote.trouble else MISSING
     return remote, None
+
+
+def reject(tiers: Tiers, tier: Tier, entry: Entry) -> None:
+    """Notes that a remote's entry did not load, so that the next build takes its place there."""
+    tiers.prefetched(tier.place).remove([entry.id])
+    for remote in tiers.remotes:
+        if remote is tier:
+            remote.reject(entry)
 
 
 def take_in(tiers: Tiers, record: Record, *, replace: bool = False) -> Record:

@@ -24,7 +24,7 @@ def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
             return entry if is_streamed(entry) else tiers.remember(entry.key, entry)
         record = _store(tiers, record, replace=replace)
         for remote in tiers.remotes:
-            remote.put(record, replace=replace)
+            remote.share(record)
         recording.note(record)
         tiers.events.note_use(entry.id)
         return tiers.remember(entry.key, record.entry, len(record.data))

@@ -55,7 +55,8 @@ def log_miss(tiers: Tiers, query: Query, reason: str) -> None:
 def _searched(tiers: Tiers) -> list[str]:
     if tiers.settings.disable:
         return ["memory alone, as KERNELCACHE_DISABLE is set"]
-    places = [f"not a remote, as {tier.trouble}" if tier.trouble else tier.place for tier in tiers.all()]
+    down = {remote.place: f"not a remote, as {remote.trouble}" for remote in tiers.remotes if remote.trouble}
+    places = [down.get(tier.place, tier.place) for tier in tiers.all()]
     unread = [f"not {path}, which cannot be read" for path in tiers.settings.bundles if path not in places]
     if tiers.settings.config_fault:
         unread.append(f"no remote or bundle, as {tiers.settings.config_fault}")

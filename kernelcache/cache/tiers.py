@@ -87,9 +87,13 @@ class Tiers:
                 yield [self.prefetched(remote.place)]
                 yield [remote]
 
-    def all(self) -> list[Tier]:
-        """Lists every tier, the nearest first."""
-        return [*(tier for group in self.groups(remotely=False) for tier in group), *self.remotes]
+    def all(self) -> "list[LocalTier | bundle_files.Bundle | remote_tier.RemoteTier]":
+        """Lists the store, the bundles and the remotes."""
+        return [self.local, *self.bundles, *self.remotes] if self.local else []
+
+    def writable(self) -> "list[LocalTier | remote_tier.RemoteTier]":
+        """Lists the store and the remotes."""
+        return [self.local, *self.remotes] if self.local else []
 
     def prefetched(self, remote: str) -> "prefetched_files.Prefetched":
         """Returns what has been fetched ahead from one of the remotes."""
@@ -122,9 +126,10 @@ class Tiers:
 
     def close(self) -> None:
         """Closes the tiers that have been opened, and empties the table."""
-        opened: list[Tier | None] = [*(self._remotes or ()), *(self._own_bundles or ()), self.local]
-        for tier in filter(None, opened):
-            tier.close()
+        for remote in self._remotes or ():
+            remote.close()
+        if self.local:
+            self.local.close()
         self._own_bundles = None
         self._has_sent_owed = False
         self.table.clear()

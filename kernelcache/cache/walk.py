@@ -61,7 +61,8 @@ def find(
                     continue
                 has_read_any = True
                 if _is_among(record.entry, rejected):
-                    tier.reject(record.entry)
+                    if tier.kind == REMOTE:
+                        fetching.reject(tiers, tier, record.entry)
                 elif serves(record.entry, query):
                     if rejected and tier.kind == REMOTE:
                         record = fetching.take_in(tiers, record, replace=True)

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import IO, TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import Entry, size_of
+from kernelcache.entries.entry import size_of
 from kernelcache.entries.envelope import sign
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.key import HALF_ID
@@ -59,7 +59,6 @@ class Bundle:
     """
 
     kind = BUNDLE
-    trouble = ""
 
     def __init__(self, source: Any, signing_key: Keys | None = None) -> None:
         """`source` is a path, or a package's resource from importlib.resources."""
@@ -141,19 +140,6 @@ class Bundle:
         namesakes = (islice(table.named(wanted.name, target), _NAMESAKES) for target in (wanted.target, None))
         positions = {*table.starting_with(wanted.id[:HALF_ID]), *table.samples[:_NAMESAKES]}.union(*namesakes)
         return list(self._rows_at(table, sorted(positions)))
-
-    def put(self, record: Record, *, replace: bool) -> Record:
-        """Keeps nothing, as a bundle never changes."""
-        return record
-
-    def reject(self, entry: Entry) -> None:
-        """Does nothing, as a bundle never changes."""
-
-    def remove(self, entry_ids: Collection[str] | None) -> None:
-        """Does nothing, as a bundle never changes."""
-
-    def close(self) -> None:
-        """Does nothing. Other caches may share its file, which closes once all have dropped it."""
 
     def _rows_at(self, table: bundle_table.Table, positions: Iterable[int]) -> Iterator[IndexRow]:
         # Rows do not overlap, so together they are shorter than the file. Past that, a table is wrong.

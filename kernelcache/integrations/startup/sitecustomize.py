@@ -60,8 +60,6 @@ class _AfterImport:
 
     def __init__(self) -> None:
         self.kernelcache_names: set[str] = set()
-        # Read by kernelcache's own import.
-        self.kernelcache_is_importing = False
         # Another hook of this kind, which it asks, asks it in turn.
         self._finding: set[str] = set()
 
@@ -100,22 +98,14 @@ def _activate(name: str, library: "Any") -> None:
     if name in UNCOVERED.split(",") and name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
         return _note_not_covered(name, "there is no adapter for it")
     try:
-        name, why_not = _import_registry().activate(name, library)
+        from kernelcache.integrations import registry
+
+        name, why_not = registry.activate(name, library)
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
     if why_not:
         _note_not_covered(name, why_not)
-
-
-def _import_registry() -> "Any":
-    finder = _finder()
-    finder.kernelcache_is_importing = True
-    try:
-        from kernelcache.integrations import registry
-    finally:
-        finder.kernelcache_is_importing = False
-    return registry
 
 
 def _note_not_covered(name: str, why: str) -> None:

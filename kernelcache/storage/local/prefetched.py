@@ -11,8 +11,6 @@ from contextlib import suppress
 
 import xxhash
 
-from kernelcache.entries.entry import Entry
-from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record, decode
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import DamagedRecord
@@ -30,7 +28,6 @@ class Prefetched:
     """What has been fetched ahead from one remote, as a Tier that stands just before it."""
 
     kind = REMOTE
-    trouble = ""
 
     def __init__(self, folder: Folder, remote: str, keys: Keys | None) -> None:
         self.place = remote
@@ -60,28 +57,14 @@ class Prefetched:
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
         """Lists the ids with a prefix, each after the time when it was compiled."""
-        records = (self.get(entry_id) for entry_id in self._ids() if entry_id.startswith(prefix))
+        names = (name for name in names_in(self._path) if name.startswith(prefix) and name.endswith(self._suffix))
+        records = (self.get(name.removesuffix(self._suffix)) for name in names)
         return [(record.entry.created, record.entry.id) for record in records if record]
 
-    def rows_near(self, wanted: IndexRow, *, widely: bool) -> list[IndexRow]:
-        """Lists nothing, as the remote has all that is here."""
-        return []
-
-    def put(self, record: Record, *, replace: bool) -> Record:
-        """Takes nothing from a job."""
-        return record
-
-    def reject(self, entry: Entry) -> None:
-        """Drops an entry that did not load."""
-        self.remove([entry.id])
-
-    def remove(self, entry_ids: Collection[str] | None) -> None:
-        """Removes these records, or all for None."""
-        for entry_id in self._ids() if entry_ids is None else entry_ids:
+    def remove(self, entry_ids: Collection[str]) -> None:
+        """Removes these records."""
+        for entry_id in entry_ids:
             remove_file(self._path_of(entry_id))
-
-    def close(self) -> None:
-        """Does nothing, as it keeps no file open."""
 
     def sweep(self) -> None:
         """Deletes what killed runs left, from any remote."""
@@ -92,9 +75,6 @@ class Prefetched:
 
     def _path_of(self, entry_id: str) -> str:
         return os.path.join(self._path, entry_id + self._suffix)
-
-    def _ids(self) -> list[str]:
-        return [name.removesuffix(self._suffix) for name in names_in(self._path) if name.endswith(self._suffix)]
 
 
 def _is_fresh(path: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 
-from kernelcache.entries.entry import Entry, is_streamed
+from kernelcache.entries.entry import is_streamed
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Record
 from kernelcache.errors import DamagedRecord
@@ -21,7 +21,6 @@ class LocalTier:
     """The Tier on this machine's disk. This is the one place where a fault of the store becomes a warning."""
 
     kind = DISK
-    trouble = ""
 
     def __init__(self, folder: Folder, limit: int, events: Events) -> None:
         self.place = folder.path
@@ -59,9 +58,6 @@ class LocalTier:
             with suppress(DamagedRecord):
                 return self.get(record.entry.id, use=False, insist=False) or record
         return stored.record
-
-    def reject(self, entry: Entry) -> None:
-        """Does nothing, as the next build is put with `replace`."""
 
     def remove(self, entry_ids: Collection[str] | None) -> None:
         """Removes these entries. Given None it removes all, and raises StoreFault if it cannot."""

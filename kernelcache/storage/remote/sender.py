@@ -65,13 +65,13 @@ class Sender:
         self._has_had_setback = False
         self._refusals_in_a_row = 0
 
-    def send(self, record: Record, debt: Debt, *, replace: bool) -> None:
+    def send(self, record: Record, debt: Debt) -> None:
         """Queues a record. If too much is in memory already, it waits in the store instead."""
         weight = debt.size if debt.size <= MAX_IN_MEMORY else _BYTES_FOR_A_FILE
         if self._uploads.weight() + weight > MAX_WAITING_BYTES:
             self._queue_from_the_store(debt, self._report_upload)
         else:
-            send = partial(self._send, record, debt, replace, self._report_upload)
+            send = partial(self._send, record, debt, self._report_upload)
             self._uploads.add(Upload(debt.entry_id, debt.size, weight, send, self._report_upload, lambda: None))
         if _may_end_unannounced():
             self._uploads.wait()
@@ -93,12 +93,12 @@ class Sender:
         def send() -> None:
             with debt.taken() as is_ours:
                 if is_ours and self._refusals_in_a_row < _MAX_REFUSALS and (record := self._stored(debt)):
-                    self._send(record, debt, debt.is_repair, report)
+                    self._send(record, debt, report)
 
         too_slow = partial(self._note_too_large, debt, f"the remote {self._breaker.address} takes too long over it")
         self._uploads.add(Upload(debt.entry_id, debt.size, 0, send, report, too_slow))
 
-    def _send(self, record: Record, debt: Debt, replace: bool, report: Callable[[RemoteFault], None]) -> None:
+    def _send(self, record: Record, debt: Debt, report: Callable[[RemoteFault], None]) -> None:
         """Uploads a record, or reports why the remote does not take it. Raises RemoteFault if that is down."""
         # Importing its library is no silence of the remote's.
         progress.moved(extra_seconds=SOCKET_TIMEOUT_SECONDS)
@@ -107,7 +107,7 @@ class Sender:
         try:
             # Even if another process is at it, since that one may end first.
             with debt.taken():
-                self._upload(remote, record, debt, replace=replace)
+                self._upload(remote, record, debt)
             self._refusals_in_a_row = 0
         except Oversized as refusal:
             self._note_too_large(debt, str(refusal))
@@ -140,10 +140,10 @@ class Sender:
         debt.end()
         return None
 
-    def _upload(self, remote: Remote, record: Record, debt: Debt, *, replace: bool) -> None:
+    def _upload(self, remote: Remote, record: Record, debt: Debt) -> None:
         entry = record.entry
-        is_later = entry.role == TUNING and not replace and self._supersedes_what_is_in(remote, entry)
-        is_new = remote.upload(record, self._settings.signing_key, replace=replace or is_later)
+        replace = debt.is_repair or (entry.role == TUNING and self._supersedes_what_is_in(remote, entry))
+        is_new = remote.upload(record, self._settings.signing_key, replace=replace)
         debt.end()
         self.ledger.note_success()
         if is_new:
@@ -152,10 +152,11 @@ class Sender:
                 self._trim(remote, entry.id, len(record.data))
 
     def _supersedes_what_is_in(self, remote: Remote, entry: Entry) -> bool:
-        with suppress(DamagedRecord):
-            if (data := remote.get(entry.id, use=False)) is not None:
-                return supersedes(entry, decode(data, entry.id, self._settings.signing_key).entry)
-        return False
+        try:
+            data = remote.get(entry.id, use=False)
+            return data is not None and supersedes(entry, decode(data, entry.id, self._settings.signing_key).entry)
+        except DamagedRecord as damage:
+            return not isinstance(damage, UnreadableRecord)
 
     def _report_upload(self, fault: RemoteFault) -> None:
         if not isinstance(fault, Refusal):

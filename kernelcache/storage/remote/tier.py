@@ -108,7 +108,7 @@ class RemoteTier:
 
     @contextmanager
     def owing(self, record: Record) -> Iterator[Debt | None]:
-        """Notes that a record is owed, if `put` would upload it. The block stores the record."""
+        """Notes that a record is owed, if `share` would upload it. The block stores the record."""
         if debt := self._debt_for(record):
             self._events.note_debt(self.sender.ledger.path)
             with self.sender.ledger.noting(debt):
@@ -116,14 +116,12 @@ class RemoteTier:
         else:
             yield None
 
-    def put(self, record: Record, *, replace: bool) -> Record:
-        """Queues an upload. Other machines may rely on what is there, so it replaces only bad or tuning entries."""
-        entry = record.entry
+    def share(self, record: Record) -> None:
+        """Queues an upload. Others may rely on what is there, so it replaces only a bad entry or an earlier tuning."""
         if debt := self._debt_for(record):
-            self._shared.insert(entry.id, True)
-            self._bad.discard(entry.id)
-            self.sender.send(record, debt, replace=debt.is_repair or (replace and entry.role == TUNING))
-        return record
+            self._shared.insert(debt.entry_id, True)
+            self._bad.discard(debt.entry_id)
+            self.sender.send(record, debt)
 
     def reject(self, entry: Entry) -> None:
         """Notes that an entry did not load, so that a build with other bytes replaces it."""

@@ -10,7 +10,7 @@ import pytest
 from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends import bucket
 from tests.artifacts import entry, key
-from tests.processes import NOT_ROOT, PRELUDE, run
+from tests.processes import run
 from tests.servers import AWS, BUCKET, SECRET, Azurite, connect
 from tests.storage.remote.mock_cloud import MockCloud
 
@@ -164,7 +164,7 @@ def test_a_broken_settings_file_is_named_and_not_quoted(cloud, tmp_path):
 
 def test_with_keys_at_hand_botocore_is_not_imported(cloud, folder):
     code = "kc.Cache().get(key('a')); print(json.dumps(['obstore' in sys.modules, 'botocore' in sys.modules]))"
-    assert run(code, env={"KERNELCACHE_REMOTE": cloud.url}, prelude=NOT_ROOT + PRELUDE) == ([True, False], "")
+    assert run(code, env={"KERNELCACHE_REMOTE": cloud.url}) == ([True, False], "")
 
 
 DOMAIN = "objects.localhost"

@@ -22,7 +22,7 @@ from kernelcache.support.blob import Blob
 from kernelcache.support.units import Secret
 from tests import servers
 from tests.artifacts import binary, entry, key, packed, taken_apart
-from tests.processes import NOT_ROOT, PRELUDE, run
+from tests.processes import run
 from tests.servers import connect
 
 (PRIVATE, PUBLIC), (OTHER_PRIVATE, OTHER_PUBLIC) = new_key_pair(), new_key_pair()
@@ -244,7 +244,7 @@ def test_a_hit_in_the_store_imports_no_cryptography_and_without_it_nothing_is_tr
         print(json.dumps([is_light, kc.Cache().get(key("a")) is None]))
     """
     env = {"KERNELCACHE_REMOTE": shared, "KERNELCACHE_TRUSTED_KEYS": PUBLIC}
-    result, warnings = run(code, env=env, prelude=NOT_ROOT + PRELUDE)
+    result, warnings = run(code, env=env)
     assert result == [True, True]
     assert "needs the package cryptography" in warnings
 

@@ -4,7 +4,7 @@ import pytest
 
 import kernelcache as kc
 from tests.artifacts import entry
-from tests.processes import NOT_ROOT, run
+from tests.processes import run
 
 pytestmark = pytest.mark.interpreter
 
@@ -41,4 +41,4 @@ def test_a_job_imports_nothing_while_a_fork_could_happen(url, folder, tmp_path, 
     cli("export", tmp_path / "a.kcb")
     for node in ("compiles", "hits"):
         env = {"KERNELCACHE_REMOTE": url, "KERNELCACHE_DIR": tmp_path / node}
-        assert run(JOB, tmp_path / "a.kcb", env=env, prelude=NOT_ROOT) == ([[], 0], "")
+        assert run(JOB, tmp_path / "a.kcb", env=env, prelude="import os, sys\n") == ([[], 0], "")

@@ -14,7 +14,7 @@ from kernelcache.storage.remote.backends.folder import FolderRemote
 from kernelcache.storage.remote.outages import Outage, OutageNote
 from tests import servers
 from tests.artifacts import entry, key, packed
-from tests.processes import NOT_ROOT, PRELUDE, finish, require, run, start, wait_until
+from tests.processes import finish, require, run, start, wait_until
 from tests.proxy import Proxy
 from tests.remote_fixtures import with_tiers
 from tests.servers import SECRET, connect
@@ -118,7 +118,7 @@ def test_the_wait_at_exit_ends_even_if_uploads_trickle_on(tmp_path, node, monkey
     monkeypatch.setattr(FolderRemote, "put", lambda *_, **__: queued.wait() and over.wait(0.05))
     cache = node(tmp_path / "nfs", remote_timeout=0.1)
     for name in range(400):
-        cache._tiers.remotes[0].put(record.encode(entry(name)), replace=False)
+        cache._tiers.remotes[0].share(record.encode(entry(name)))
     queued.set()
     uploaded()
     over.set()
@@ -180,7 +180,7 @@ def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
     print(json.dumps([before, "redis" in sys.modules]))
     """
     env = {"KERNELCACHE_REMOTE": running("redis").fresh_url()}
-    assert run(code, env=env, prelude=NOT_ROOT + PRELUDE) == ([[], True], "")
+    assert run(code, env=env) == ([[], True], "")
 
 
 def test_the_processes_of_a_run_share_one_timeout_and_one_warning_for_each_back_off(running, tmp_path):

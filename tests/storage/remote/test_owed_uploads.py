@@ -18,7 +18,7 @@ from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from tests import servers
 from tests.artifacts import SOURCE, binary, entry, key, packed, unpacked
-from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start
+from tests.processes import TIMEOUT, finish, run, start
 from tests.proxy import Proxy
 from tests.remote_fixtures import stop_uploads
 from tests.servers import connect
@@ -358,4 +358,4 @@ def test_with_nothing_owed_a_warm_start_loads_nothing_of_the_remote(broken):
     broken.recover()
     job()
     code = JOB + "print(json.dumps([name for name in sys.modules if name.startswith('kernelcache.storage.remote')]))"
-    assert run(code, prelude=NOT_ROOT + PRELUDE) == ([], "")
+    assert run(code, prelude=PRELUDE) == ([], "")

@@ -29,7 +29,7 @@ from kernelcache.workflows.run import prefetch
 from kernelcache.workflows.sharing.shared_runs import breakers_for
 from tests import servers
 from tests.artifacts import binary, entry, key, noise, packed
-from tests.processes import NOT_ROOT, TIMEOUT, finish, run, start, wait_until
+from tests.processes import TIMEOUT, finish, run, start, wait_until
 from tests.proxy import Proxy
 from tests.servers import connect
 
@@ -427,7 +427,7 @@ def test_run_imports_none_of_it_without_a_remote(folder):
         except SystemExit:
             print(json.dumps(re.findall("fetch|job_lists|job_transfer", " ".join(sys.modules))))
     """
-    assert run(code, prelude=NOT_ROOT)[0] == []
+    assert run(code, prelude="import os, sys\n")[0] == []
 
 
 def test_an_init_container_pulls_a_jobs_entries_for_the_gpus_that_it_is_told_of(url, tmp_path, cli, gpus):
