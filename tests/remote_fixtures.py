@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack
 
 import pytest
 
@@ -58,19 +57,22 @@ def stop_uploads():
         uploads._waiting.clear()
 
 
+# Each conftest that imports a fixture gets one of its own, and some servers take long to start.
+_servers = {}
+
+
 @pytest.fixture(scope="session")
-def running(tmp_path_factory):
+def running(pytestconfig, tmp_path_factory):
     """Gives the server of a kind, which tests share."""
-    started = {}
-    with ExitStack() as stack:
 
-        def get(kind):
-            require(not servers.missing(kind), servers.missing(kind))
-            if kind not in started:
-                started[kind] = stack.enter_context(servers.start_server(kind, tmp_path_factory.mktemp(kind)))
-            return started[kind]
+    def get(kind):
+        require(not servers.missing(kind), servers.missing(kind))
+        if kind not in _servers:
+            _servers[kind] = servers.start_server(kind, tmp_path_factory.mktemp(kind))
+            pytestconfig.add_cleanup(_servers[kind].__exit__)
+        return _servers[kind]
 
-        yield get
+    return get
 
 
 @pytest.fixture(params=with_tiers(servers.KINDS))

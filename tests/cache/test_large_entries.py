@@ -19,7 +19,7 @@ from tests.processes import run
 
 # With 100 MB of address space to spare, any whole copy of the entry is a MemoryError.
 CONFINED = """
-    import resource, zstandard
+    import resource, numpy, zstandard
     from pathlib import Path
     from kernelcache.cli.main import main
     def confine():
