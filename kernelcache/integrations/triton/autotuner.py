@@ -3,13 +3,11 @@
 All of it runs only when the autotuner meets a new key. A launch that is tuned already pays nothing.
 """
 
-import functools
 import inspect
 import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import triton
@@ -18,18 +16,13 @@ from triton.runtime.autotuner import Autotuner
 from kernelcache.compilers.targets import StandInUse
 from kernelcache.errors import NotRecognised
 from kernelcache.integrations import registry
-from kernelcache.integrations.triton import failed_configs, stand_in
-from kernelcache.integrations.triton.entries import ORIGIN
+from kernelcache.integrations.triton import calls, failed_configs, stand_in, tuning
+from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY, ORIGIN
 from kernelcache.integrations.triton.switches import switch_in_use
-from kernelcache.integrations.triton.tuning import Tuning
 
 _SETTING = "cache_results"
 # The attribute that says whether the program itself set an autotuner's `cache_results`.
 _IS_CHOSEN = "_kernelcache_is_chosen"
-_SEAM = {
-    "check_disk_cache": ["self", "tuning_key", "configs", "bench_fn"],
-    "_bench": ["self", "args", "config", "meta"],
-}
 
 
 class _NotGiven:
@@ -48,77 +41,60 @@ _NOT_GIVEN = _NotGiven()
 def install() -> None:
     """Patches the class, which also reaches autotuners that exist already. Raises NotRecognised if it has changed."""
     with_setting = (triton.autotune, Autotuner.__init__)
-    if any(_parameters(getattr(Autotuner, name, None)) != expected for name, expected in _SEAM.items()) or any(
-        _parameters(function)[-1:] != [_SETTING] or not function.__defaults__ for function in with_setting
-    ):
-        raise NotRecognised(f"the autotuner of Triton {triton.__version__} is not recognised")
+    has_setting = all(_parameters(each)[-1:] == [_SETTING] and each.__defaults__ for each in with_setting)
+    # `wrap` checks no parameter that follows *args.
+    if not has_setting or "config" not in _parameters(getattr(Autotuner, "_bench", None)):
+        raise NotRecognised(f"the autotuner of {LIBRARY} is not recognised")
+    ADAPTER.wrap(
+        (Autotuner, "__init__", _initialise),
+        (Autotuner, "check_disk_cache", _check_disk_cache),
+        (Autotuner, "_bench", _bench),
+        library=LIBRARY,
+    )
     for function in with_setting:
         function.__defaults__ = (*function.__defaults__[:-1], _NOT_GIVEN)
-    Autotuner.__init__ = _noting_the_choice(Autotuner.__init__)
-    Autotuner._bench = _remembering_failures(Autotuner._bench)
-    Autotuner.check_disk_cache = _sharing(Autotuner.check_disk_cache)
     Autotuner.cache_results = property(_caches_results, _set_cache_results)
+
+
+def finish_unwrapped_call() -> str | None:
+    """Tunes for a call of `check_disk_cache` that began before `install`. Returns the file that it seeks."""
+    variables = calls.unwrapped_call(triton.runtime.autotuner, "self", "configs", "bench_fn")
+    if variables is None or not isinstance(vars(Autotuner).get(_SETTING), property):
+        return None
+    tuner = variables["self"]
+    _tune(tuner, variables["configs"], variables["bench_fn"])
+    return json.dumps({"configs_timings": [(vars(config), times) for config, times in tuner.configs_timings.items()]})
 
 
 def _parameters(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters) if function else []
 
 
-def _noting_the_choice(original: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def initialise(tuner: Any, *args: Any, **kwargs: Any) -> None:
-        original(tuner, *args, **kwargs)
-        given = signature.bind(tuner, *args, **kwargs).arguments.get(_SETTING, _NOT_GIVEN)
-        vars(tuner)[_IS_CHOSEN] = given is not _NOT_GIVEN
-
-    return initialise
+def _initialise(original: Callable[..., None], tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(tuner, *args, **kwargs)
+    given = inspect.signature(original).bind(tuner, *args, **kwargs).arguments.get(_SETTING, _NOT_GIVEN)
+    vars(tuner)[_IS_CHOSEN] = given is not _NOT_GIVEN
 
 
-def _remembering_failures(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with failed_configs.remembered():
-            return original(tuner, *args, **kwargs)
-
-    return bench
+def _check_disk_cache(original: Callable[..., bool], self: Any, tuning_key: Any, configs: Any, bench_fn: Any) -> bool:
+    return _tune(self, configs, bench_fn) if registry.is_on(ORIGIN) else original(self, tuning_key, configs, bench_fn)
 
 
-def _sharing(original: Callable[..., bool]) -> Callable[..., bool]:
-    @functools.wraps(original)
-    def check_disk_cache(self: Any, tuning_key: Any, configs: list[Any], bench_fn: Callable[[], None]) -> bool:
-        return (
-            tune(self, tuning_key, configs, bench_fn)
-            if registry.is_on(ORIGIN)
-            else original(self, tuning_key, configs, bench_fn)
-        )
-
-    return check_disk_cache
+def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+    with failed_configs.remembered():
+        stored = tuning.stored_timing(tuner, config, args, kwargs)
+        return original(tuner, *args, config=config, **kwargs) if stored is None else stored
 
 
-def tune(tuner: Any, tuning_key: Any, configs: list[Any], benchmark: Callable[[], None]) -> bool:
+def _tune(tuner: Any, configs: list[Any], benchmark: Callable[[], None]) -> bool:
     """Gives an autotuner its result, and returns whether that came from the cache."""
     if stand_in.is_in_use():
         _compile_each_config(tuner, benchmark)
     elif _may_share():
-        return Tuning(tuner, tuning_key, configs, benchmark).recall_or_run()
+        return tuning.Tuning(tuner, configs).run(benchmark)
     else:
         benchmark()
     return False
-
-
-def finish_call_in(frame: FrameType) -> str | None:
-    """Tunes for a call of Triton's own `check_disk_cache`, and returns the result in the format of Triton's file.
-
-    TRITON_CACHE_MANAGER can import this adapter from inside that call, too late to wrap it. Any other frame gives None.
-    """
-    is_installed = isinstance(vars(Autotuner).get(_SETTING), property)
-    if not is_installed or frame.f_code.co_qualname != "Autotuner.check_disk_cache":
-        return None
-    tuner, tuning_key, configs, benchmark = (frame.f_locals[name] for name in _SEAM["check_disk_cache"])
-    tune(tuner, tuning_key, configs, benchmark)
-    return json.dumps({"configs_timings": [(vars(config), times) for config, times in tuner.configs_timings.items()]})
 
 
 def _compile_each_config(tuner: Any, benchmark: Callable[[], None]) -> None:

@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from kernelcache.entries.index_row import MAX_INDEXED_PART
-from kernelcache.errors import NotRecognised
+from kernelcache.integrations.triton.calls import Compile
 
 # The options whose defaults follow from the target, and would only repeat that it differs.
 _FROM_THE_TARGET = (
@@ -19,46 +18,16 @@ _FROM_THE_TARGET = (
     "deprecated_fp8_dot_operand_dtypes",
     "max_num_imprecise_acc_default",
 )
-# A subclass of the manager, or a wrapper of one of its methods, comes between it and `triton.compile`.
-_FRAMES_SEARCHED = 4
 
 
-class Compile(NamedTuple):
-    """What `triton.compile` has in hand when it looks a kernel up, under the names of its local variables."""
-
-    src: Any
-    options: Any
-    env_vars: Mapping[str, str]
-    target: Any
-    backend: Any
-
-
-def compile_under_way(frame: FrameType | None) -> Compile | None:
-    """Finds the call of `triton.compile` at or just above a frame. Raises NotRecognised if its variables are others.
-
-    A wrapper would not do: TRITON_CACHE_MANAGER imports this adapter from inside the first such call.
-    """
-    for _ in range(_FRAMES_SEARCHED):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "compile" and frame.f_globals.get("__name__") == "triton.compiler.compiler":
-            variables = frame.f_locals
-            if not all(name in variables for name in Compile._fields):
-                raise NotRecognised(f"the compile function of Triton {triton.__version__} is not recognised")
-            return Compile(*(variables[name] for name in Compile._fields))
-        frame = frame.f_back
-    return None
-
-
-def details_of(call: Compile) -> dict[str, str]:
+def details_of(call: Compile, called: list[Any]) -> dict[str, str]:
     """Describes what Triton's digest is made from, but for the globals, and Triton itself, which is the toolchain."""
     function = getattr(call.src, "fn", None)
     if function is None:
         # A file of IR.
         details = dict(_in_pieces("source", call.src.src))
     else:
-        constants = sorted(call.src.constants.items())
-        details = function_details(function, [value for _, value in constants])
+        details = function_details(function, called)
         details["signature"] = listed(_signature(call.src))
         details["constexprs"] = constexprs_of(call.src)
     return details | {
@@ -74,12 +43,12 @@ def constexprs_of(source: Any) -> str:
     return listed((_argument(source.fn, path), readable(value)) for path, value in sorted(source.constants.items()))
 
 
-def function_details(function: Any, constants: Iterable[object] = ()) -> dict[str, str]:
-    """Describes a function, and those that it calls or is given as `constants`."""
+def function_details(function: Any, called: list[Any]) -> dict[str, str]:
+    """Describes a function, and those that it calls."""
     details = dict(_in_pieces("source", function.src))
     # Triton hashes where each function starts, since the binary has line numbers.
     details["first line"] = str(function.starting_line_number)
-    called = sorted(called_by(function, constants), key=lambda each: (each.__name__, each.src))
+    called = sorted(called, key=lambda each: (each.__name__, each.src))
     if called:
         details |= _in_pieces("called source", "\n".join(each.src for each in called))
         details["called first lines"] = listed((each.__name__, each.starting_line_number) for each in called)
@@ -146,43 +115,6 @@ def _options(call: Compile) -> Iterator[tuple[str, str]]:
             yield name, ", ".join(libraries)
         elif name in chosen or name not in _FROM_THE_TARGET:
             yield name, readable(value)
-
-
-def called_by(function: Any, constants: Iterable[object] = ()) -> list[Any]:
-    """Finds the functions that a kernel can reach by name, other than Triton's own."""
-    found: dict[int, Any] = {}
-    pending: list[Any] = [function, *(value.value if isinstance(value, tl.constexpr) else value for value in constants)]
-    while pending:
-        each = pending.pop()
-        if not is_jit_function(each) or id(each) in found:
-            continue
-        if each is not function and each.fn.__module__.partition(".")[0] == "triton":
-            continue
-        found[id(each)] = each
-        pending += [value for _, value in _named_in(each.fn)]
-    return [each for each in found.values() if each is not function]
-
-
-def _named_in(function: Any) -> list[tuple[str, object]]:
-    """Lists what a Python function's names may stand for: in its closure, its globals, and modules among those."""
-    names = names_in(function.__code__)
-    values = [
-        (name, cell.cell_contents) for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
-    ]
-    values += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
-    modules: set[ModuleType] = set()
-    # The list grows as modules are looked into.
-    for _, value in values:
-        if isinstance(value, ModuleType) and value not in modules and value.__name__.partition(".")[0] != "triton":
-            modules.add(value)
-            values += [(name, vars(value)[name]) for name in names if name in vars(value)]
-    return values
-
-
-def names_in(code: CodeType) -> list[str]:
-    """Lists the globals and attributes that code names, in its comprehensions too."""
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each))
-    return [*code.co_names, *inner]
 
 
 def _in_pieces(name: str, text: str) -> Iterator[tuple[str, str]]:

@@ -5,19 +5,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import triton
-
-from kernelcache.cache.adapter import Adapter
 from kernelcache.compilers.triton_recipe import NO_RECIPE
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.triton.details import Compile, target_name
+from kernelcache.integrations.triton.calls import Compile
+from kernelcache.integrations.triton.details import target_name
 from kernelcache.integrations.triton.globals_read import Globals
+from kernelcache.integrations.triton.origin import ORIGIN, TOOLCHAIN
 from kernelcache.integrations.triton.recipes import NotRepeatable, recipe_of
 
-ORIGIN = "triton"
-ADAPTER = Adapter(ORIGIN)
-TOOLCHAIN = f"triton {triton.__version__}"
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 # The label under which an entry keeps the file name of its binary.
 _BINARY_FILE = "binary file"

@@ -3,35 +3,34 @@
 Triton's autotuner tries each and passes over the failures. They have no entry, so strict mode would end the job.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, name_of
+from kernelcache.integrations.triton.calls import holding
+from kernelcache.integrations.triton.entries import name_of
+from kernelcache.integrations.triton.origin import ADAPTER, ORIGIN
 
-_this_thread = threading.local()
+# The keys of the compiles that a benchmark has begun and not finished. It is None outside one.
+_unfinished: ContextVar[set[Key] | None] = ContextVar("unfinished", default=None)
 
 
 @contextmanager
 def remembered() -> Iterator[None]:
     """Stores a memo for each compile that the block begins and does not finish, unless the block itself raises."""
-    outer = getattr(_this_thread, "unfinished", None)
     unfinished: set[Key] = set()
-    _this_thread.unfinished = unfinished
-    try:
+    with holding(_unfinished, unfinished):
         yield
-    finally:
-        _this_thread.unfinished = outer
     for key in unfinished:
         ADAPTER.cache.insert(Entry(_memo_key(key), b"", name=name_of(key.parts["file"]), origin=ORIGIN, role=MEMO))
 
 
 def note_compile(key: Key, *, is_finished: bool) -> None:
-    """Notes that this thread begins a compile, or has finished it."""
-    unfinished: set[Key] | None = getattr(_this_thread, "unfinished", None)
+    """Notes that a compile begins, or has finished."""
+    unfinished = _unfinished.get()
     if unfinished is None:
         return
     if is_finished:
@@ -42,9 +41,9 @@ def note_compile(key: Key, *, is_finished: bool) -> None:
 
 def is_known(key: Key) -> bool:
     """Whether the autotuner is trying a config that has failed before."""
-    if getattr(_this_thread, "unfinished", None) is None:
+    if _unfinished.get() is None:
         return False
-    return ADAPTER.find(Query(_memo_key(key), origin=ORIGIN, role=MEMO)).entry is not None
+    return ADAPTER.find(Query(_memo_key(key), role=MEMO)).entry is not None
 
 
 def _memo_key(key: Key) -> Key:

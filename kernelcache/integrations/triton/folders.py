@@ -16,7 +16,7 @@ from typing import Any
 
 import triton.compiler
 
-from kernelcache.integrations.triton.entries import ADAPTER
+from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY
 from kernelcache.support import forks
 
 # The digest that each such folder is named after, by its name.
@@ -25,7 +25,7 @@ _digests: dict[str, str] = {}
 
 def install() -> None:
     """Makes each kernel's `hash` name the folder that its files are in. Raises NotRecognised if it cannot."""
-    ADAPTER.wrap((triton.compiler.CompiledKernel, "__init__", _initialise), library=f"Triton {triton.__version__}")
+    ADAPTER.wrap((triton.compiler.CompiledKernel, "__init__", _initialise), library=LIBRARY)
 
 
 def beside(usual: str, inputs: bytes) -> str:

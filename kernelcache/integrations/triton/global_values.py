@@ -7,6 +7,7 @@ import numbers
 import sys
 import types
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import triton.language as tl
@@ -49,6 +50,15 @@ def home_of(value: Any) -> str:
         return value.__name__
     is_named = isinstance(value, type | types.BuiltinFunctionType)
     return str((value if is_named else type(value)).__module__ or "")
+
+
+def closure_of(function: types.FunctionType) -> dict[str, object]:
+    """Returns the variables of a function's closure that have a value."""
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):
+            closure[name] = cell.cell_contents
+    return closure
 
 
 def is_plain(value: Any) -> bool:

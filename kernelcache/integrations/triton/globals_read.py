@@ -11,7 +11,7 @@ import inspect
 import os
 import textwrap
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -21,10 +21,11 @@ import triton.language as tl
 
 from kernelcache.entries.key import digest
 from kernelcache.errors import Uncacheable
-from kernelcache.integrations.triton.details import is_jit_function, listed, names_in, readable
+from kernelcache.integrations.triton.details import is_jit_function, listed, readable
 from kernelcache.integrations.triton.global_values import (
     IMPURE_BUILTINS,
     Writer,
+    closure_of,
     home_of,
     is_plain,
     is_tritons,
@@ -43,15 +44,23 @@ _MISSING = object()
 _first_called: dict[tuple[str, str], str] = {}
 
 
-class Globals(NamedTuple):
+@dataclass(frozen=True)
+class Globals:
     """What a kernel reads from outside its arguments, as lines of `name: value`."""
 
     hashed: str = ""
     unhashed: str = ""
-    # Why a value cannot be known. The other fields are then empty.
-    unknown: str = ""
     # Whether it uses a builtin or a module under a name that another program, with the same digest, may bind otherwise.
     relies_on_names: bool = False
+    # The kernel, and then the user's other functions that it can run.
+    functions: list[Any] = field(default_factory=list, compare=False)
+    # The functions, classes and modules of Triton and of Python that those use.
+    library: list[Any] = field(default_factory=list, compare=False)
+
+    @property
+    def called(self) -> list[Any]:
+        """The user's Triton functions that the kernel can call."""
+        return list(filter(is_jit_function, self.functions[1:]))
 
     def details(self) -> dict[str, str]:
         """Returns the detail that shows those in Triton's digest, if there are any."""
@@ -71,35 +80,17 @@ def globals_of_source(source: Any) -> Globals:
 
 
 def globals_of(kernel: Any, constants: Iterable[tuple[str, object]] = ()) -> Globals:
-    """Returns what a kernel reads, given its constexpr arguments by name. Triton must have hashed it already."""
+    """Returns what a kernel reads, given its constexpr arguments by name. Raises Uncacheable if that cannot be known.
+
+    Triton must have hashed the kernel already. With no kernel, it writes out the values and all that they read.
+    """
     try:
         return _Search(kernel).run(constants)
     except Uncacheable as reason:
-        return Globals(unknown=f"it reads {reason}, which no key can hold")
+        raise Uncacheable(f"it reads {reason}, which no key can hold") from None
     # The user's properties are run, and may raise anything.
     except Exception as error:
-        return Globals(unknown=f"its globals cannot be read ({error!r})")
-
-
-class Reach(NamedTuple):
-    """All the code that a kernel can run."""
-
-    # The kernel, and the user's other functions.
-    functions: list[Any]
-    # The functions, classes and modules of Triton and of Python that those use.
-    library: list[Any]
-
-
-def reach_of(kernel: Any, constants: Iterable[tuple[str, object]]) -> Reach:
-    """Returns the code that a kernel can run, given its constexpr arguments by name. Raises Uncacheable."""
-    search = _Search(kernel)
-    search.run(constants)
-    return search.reach()
-
-
-def written_out(value: object) -> str:
-    """Writes a value, with the source of each function in it and all that those read. Raises Uncacheable."""
-    return _Search(None).run([("value", value)]).unhashed
+        raise Uncacheable(f"its globals cannot be read ({error!r})") from None
 
 
 class _Reference(NamedTuple):
@@ -150,11 +141,8 @@ class _Search:
                 searched.add(id(function))
                 self._search(function)
         unhashed = listed((name, text) for (_, name), text in self._unhashed.items())
-        return Globals(listed(sorted(self._hashed)), unhashed, relies_on_names=self._relies_on_names)
-
-    def reach(self) -> Reach:
-        """Returns the code that `run` has met."""
-        return Reach(list(self._functions.values()), [*self._library, *self._writer.named])
+        functions, library = list(self._functions.values()), [*self._library, *self._writer.named]
+        return Globals(listed(sorted(self._hashed)), unhashed, self._relies_on_names, functions, library)
 
     def _follow(self, function: Any, *, is_in_digest: bool) -> None:
         function = getattr(function, "__func__", function)
@@ -186,10 +174,7 @@ class _Search:
         source = _parsed(source_of(function))
         if module := next((each for each in source.imported if not is_trusted(each)), None):
             raise Uncacheable(f"the module {module} by an import in {python.__name__}")
-        closure = {}
-        for name, cell in zip(python.__code__.co_freevars, python.__closure__ or ()):
-            with suppress(ValueError):
-                closure[name] = cell.cell_contents
+        closure = closure_of(python)
         for reference in source.references:
             scope = closure if reference.name in closure else python.__globals__
             if reference.name not in scope:
@@ -285,9 +270,10 @@ def _is_local(function: Any, source: _Source, name: str) -> bool:
     # Unlike Python, Triton reads the global until the variable has been assigned.
     if python is not function and name not in source.parameters and isinstance(python.__globals__[name], tl.constexpr):
         return False
-    return name not in names_in(python.__code__) or name not in _globals_loaded_by(python.__code__)
+    return name not in _globals_loaded_by(python.__code__)
 
 
+@lru_cache(maxsize=1024)
 def _globals_loaded_by(code: CodeType) -> set[str]:
     names = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return names.union(*(_globals_loaded_by(each) for each in code.co_consts if isinstance(each, CodeType)))

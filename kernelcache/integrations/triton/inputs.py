@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import digest
-from kernelcache.errors import Uncacheable
-from kernelcache.integrations.triton.details import Compile, constexprs_of, listed
+from kernelcache.errors import Cause, Uncacheable
+from kernelcache.integrations.triton.calls import Compile
+from kernelcache.integrations.triton.details import constexprs_of, listed
 from kernelcache.integrations.triton.globals_read import Globals, globals_of_source
+from kernelcache.integrations.triton.recipes import is_inductors
 from kernelcache.integrations.triton.switches import PACKAGE, checked_options, conditions_beyond, content_of
 
 # The back ends whose variables and tools are known.
@@ -31,16 +33,15 @@ class Inputs(NamedTuple):
 
 def inputs_of(call: Compile) -> Inputs:
     """Finds a compile's other inputs. Raises Uncacheable if one cannot be known."""
+    if _has_torch_disabled_caches(call.src):
+        raise Uncacheable("TORCHINDUCTOR_FORCE_DISABLE_CACHES is set", Cause.TURNED_OFF)
+    compiler = conditions_beyond(call.env_vars) | _libraries(call.options)
     if getattr(call.options, "ir_override", None):
         raise Uncacheable("its ir_override file is not in Triton's key")
     checked_options(getattr(call.options, "ptx_options", None) or "")
-    compiler = conditions_beyond(call.env_vars) | _libraries(call.options)
     if getattr(getattr(call.src, "language", None), "name", "") == "GLUON":
         compiler["gluon"] = _gluon_files()
-    read = globals_of_source(call.src)
-    if read.unknown:
-        raise Uncacheable(read.unknown)
-    return Inputs(read, listed(compiler.items()))
+    return Inputs(globals_of_source(call.src), listed(compiler.items()))
 
 
 def is_proven(entry: Entry, call: Compile, inputs: Inputs) -> bool:
@@ -57,6 +58,15 @@ def is_proven(entry: Entry, call: Compile, inputs: Inputs) -> bool:
     if "constexprs" in entry.details:
         return entry.details["constexprs"] == constexprs_of(call.src)
     return not inputs.read.relies_on_names
+
+
+def _has_torch_disabled_caches(source: Any) -> bool:
+    """Whether Inductor generated a kernel with its caches off. A compile worker learns that only from the kernel."""
+    if not is_inductors(source):
+        return False
+    # In the generated module, the function's name stands for the autotuner that decorates it.
+    autotuner = source.fn.fn.__globals__.get(source.fn.fn.__name__)
+    return bool(getattr(autotuner, "inductor_meta", {}).get("force_disable_caches"))
 
 
 def _libraries(options: Any) -> dict[str, str]:

@@ -9,21 +9,21 @@ import functools
 import glob
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import xxhash
 
-from kernelcache.cache.query import Query
 from kernelcache.entries.entry import MEMO
 from kernelcache.entries.key import Key
-from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, TOOLCHAIN
+from kernelcache.errors import Cause, Uncacheable
+from kernelcache.integrations.triton import calls
+from kernelcache.integrations.triton.origin import ADAPTER, TOOLCHAIN
 
-# The function is defined in the first of these that has it, and bound in the others.
-_MODULES = ("triton.runtime.cache", "triton.compiler.compiler", "triton.runtime.autotuner")
+# Triton 3.4 has the function in the second.
+_MODULE = triton.runtime.cache if hasattr(triton.runtime.cache, "triton_key") else triton.compiler.compiler
 # The versions whose function is known to read nothing but the package's modules and this library.
 _KNOWN_VERSIONS = re.compile(r"3\.[4-9]\.")
 _LIBRARY = "_C/libtriton.so"
@@ -44,10 +44,9 @@ class _ChangedMeanwhile(Exception):
 
 def install() -> None:
     """Replaces Triton's function with one that remembers. An unknown version keeps its own, which is only slower."""
-    modules = _modules_with_the_function()
-    if not modules or not _KNOWN_VERSIONS.match(triton.__version__):
+    if not _KNOWN_VERSIONS.match(triton.__version__):
         return
-    original = modules[0].triton_key
+    original = _MODULE.triton_key
     # If it has run, or another program has replaced it, its result may not be that of the files as they are now.
     if not hasattr(original, "cache_info") or original.cache_info().currsize:
         return
@@ -55,33 +54,22 @@ def install() -> None:
     @functools.cache
     @functools.wraps(original.__wrapped__)
     def remembering() -> str:
-        try:
+        with ADAPTER.guard(), suppress(_ChangedMeanwhile):
             return _recall(original.__wrapped__)
-        except _ChangedMeanwhile:
-            pass
-        except Exception as error:
-            ADAPTER.fail(error)
         return str(original())
 
-    for module in modules:
-        if module.triton_key is original:
-            module.triton_key = remembering
+    calls.rebind("triton_key", original, remembering)
 
 
 def triton_key() -> str:
     """Returns Triton's digest of itself, wherever this version keeps the function."""
-    return str(_modules_with_the_function()[0].triton_key())
-
-
-def _modules_with_the_function() -> list[Any]:
-    return [sys.modules[name] for name in _MODULES if hasattr(sys.modules.get(name), "triton_key")]
+    return str(_MODULE.triton_key())
 
 
 def _recall(compute: Callable[[], str]) -> str:
     root = os.path.dirname(os.path.abspath(triton.__file__))
     files = _identify(root)
 
-    @functools.cache
     def compute_checked() -> str:
         result = compute()
         if _identify(root) != files:
@@ -91,18 +79,24 @@ def _recall(compute: Callable[[], str]) -> str:
     def from_this_machine() -> str:
         return ADAPTER.local_memo(("triton_key", triton.__version__, root, files), compute_checked)
 
+    def save(result: str) -> bytes:
+        # The result spells out the library's true hash, so a wrong RECORD cannot mislead other nodes.
+        if files.recorded_hash not in result:
+            raise Uncacheable("the wheel's RECORD has another hash", Cause.NOT_STORABLE)
+        return result.encode()
+
     if not files.recorded_hash:
         return from_this_machine()
     parts = {"triton": triton.__version__, "modules": files.modules, "library": files.recorded_hash}
-    query = Query(Key(parts, toolchain=TOOLCHAIN), "triton_key", ORIGIN, role=MEMO)
-    with ADAPTER.find(query).acquire(lock=False) as claim:
-        if claim.entry is not None:
-            return claim.entry.binary.decode()
-        result = from_this_machine()
-        # The result spells out the library's true hash, so a wrong RECORD cannot mislead other nodes.
-        if files.recorded_hash in result:
-            claim.publish(result.encode())
-        return result
+    return ADAPTER.run(
+        "triton_key",
+        key=lambda: Key(parts, toolchain=TOOLCHAIN),
+        build=from_this_machine,
+        save=save,
+        load=lambda entry: entry.binary.decode(),
+        lock=False,
+        role=MEMO,
+    )
 
 
 def _identify(root: str) -> _Files:

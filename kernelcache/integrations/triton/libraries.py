@@ -3,34 +3,27 @@
 import os
 import re
 import shutil
+import sys
 import sysconfig
-from types import FrameType
+from collections.abc import Mapping
+from typing import Any
 
 import triton
 
 from kernelcache.errors import Uncacheable
 
-_BUILDER = "triton.runtime.build"
+_OF_BACK_ENDS = ("cuda_utils", "hip_utils", "__triton_launcher")
 _SYSTEM_HEADER = re.compile(r"\s*<(Python|dlfcn|math|std\w+|string)\.h>")
 
 
-def is_asked_by_builder(frame: FrameType) -> bool:
-    """Whether a frame is of Triton's function that builds a library. Other programs keep files in its folder too."""
-    return frame.f_globals.get("__name__") == _BUILDER
-
-
-def check_all_is_known(builder: FrameType) -> None:
+def check_all_is_known(arguments: Mapping[str, Any]) -> None:
     """Raises Uncacheable unless a library is one of Triton's own back ends', or is made from its source alone."""
     if triton.knobs.build.impl:
         raise Uncacheable("triton.knobs.build.impl builds it")
-    caller: FrameType | None = builder
-    while caller is not None and is_asked_by_builder(caller):
-        caller = caller.f_back
-    if caller is not None and caller.f_globals.get("__name__", "").startswith("triton.backends."):
+    if _is_of_a_back_end(arguments):
         return
-    variables = builder.f_locals
-    source = variables["src"] if isinstance(variables["src"], str) else variables["src"].decode(errors="replace")
-    if any(variables.get(name) for name in ("include_dirs", "libraries", "ccflags")) or not all(
+    source = arguments["src"] if isinstance(arguments["src"], str) else arguments["src"].decode(errors="replace")
+    if any(arguments.get(name) for name in ("include_dirs", "libraries", "ccflags")) or not all(
         map(_SYSTEM_HEADER.match, re.split(r"include|incbin|embed", source, flags=re.IGNORECASE)[1:])
     ):
         raise Uncacheable("it is built with headers, libraries or flags of its own")
@@ -41,3 +34,10 @@ def can_be_built() -> bool:
     has_compiler = any(shutil.which(name) for name in ([os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     return has_compiler and os.path.isfile(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
+
+
+def _is_of_a_back_end(arguments: Mapping[str, Any]) -> bool:
+    """Whether a library has the name, and the very list of headers' folders, that one of Triton's drivers gives."""
+    drivers = (sys.modules.get(f"triton.backends.{name}.driver") for name in ("nvidia", "amd"))
+    has_its_headers = any(arguments.get("include_dirs") is getattr(each, "include_dirs", []) for each in drivers)
+    return has_its_headers and arguments["name"] in _OF_BACK_ENDS

@@ -13,17 +13,17 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kernelcache.entries.key import digest
-from kernelcache.integrations.triton.entries import ADAPTER
+from kernelcache.integrations.triton.origin import ADAPTER
 from kernelcache.support import forks
 
 _BUNDLER = "torch._inductor.triton_bundler"
 _VARIABLE = "_KERNELCACHE_LOADED_KERNELS"
-_wrapped: list[object] = []
 
 
 def install() -> None:
@@ -65,10 +65,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
+@cache
 def _watch(module: ModuleType) -> None:
-    if module in _wrapped:
-        return
-    _wrapped.append(module)
     with ADAPTER.guard():
         ADAPTER.wrap((module.TritonBundler, "read_and_emit", _emit), library="torch")
         if _VARIABLE not in os.environ:

@@ -8,10 +8,9 @@ from typing import Any
 
 import triton.language as tl
 
-from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function
 from kernelcache.integrations.triton.global_values import home_of, is_plain, is_tritons
-from kernelcache.integrations.triton.globals_read import reach_of, source_of
+from kernelcache.integrations.triton.globals_read import globals_of, source_of
 
 # Each of these ends by itself. An atomic that only accumulates is no way to wait, where every loop is counted.
 _OPERATIONS = frozenset(
@@ -33,17 +32,13 @@ _INDIRECT = ("getattr", "_semantic", "_builder", "_generator")
 
 
 def doubt_about(kernel: Any, arguments: Iterable[tuple[str, object]]) -> str:
-    """Names something that a kernel can run and that is not known to be local, or returns ""."""
-    constants = [(name, each) for name, value in arguments for each in _code_in(value)]
-    try:
-        functions, library = reach_of(kernel, constants)
-    except Uncacheable as reason:
-        return str(reason)
-    # The user's properties are run, and may raise anything.
-    except Exception as error:
-        return f"an argument that cannot be read ({error!r})"
-    doubts = [getattr(each, "__name__", repr(each)) for each in library if not _is_local(each)]
-    doubts += [doubt for each in functions for doubt in _doubts_in(ast.parse(source_of(each)))]
+    """Names something that a kernel can run and that is not known to be local, or returns "".
+
+    Raises Uncacheable if it cannot tell what the kernel runs.
+    """
+    read = globals_of(kernel, [(name, each) for name, value in arguments for each in _code_in(value)])
+    doubts = [getattr(each, "__name__", repr(each)) for each in read.library if not _is_local(each)]
+    doubts += [doubt for each in read.functions for doubt in _doubts_in(ast.parse(source_of(each)))]
     return doubts[0] if doubts else ""
 
 

@@ -9,11 +9,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from kernelcache.integrations.triton.global_values import is_plain
+from kernelcache.integrations.triton.global_values import closure_of, is_plain
 
 # By module. None of them loops without end, or calls anything but its arguments.
 _FUNCTIONS = {
@@ -69,7 +68,7 @@ class _Proof:
             raise _Doubt("too many values to check")
         inside: list[object]
         if type(value) is FunctionType:
-            self._check_code(value.__code__, value.__globals__, _closure_of(value))
+            self._check_code(value.__code__, value.__globals__, closure_of(value))
             inside = [value.__defaults__, value.__kwdefaults__]
         elif type(value) is functools.partial:
             inside = [value.func, value.args, value.keywords]
@@ -122,14 +121,6 @@ def _check_loops(instructions: list[dis.Instruction]) -> None:
             target = next(each for each in instructions if each.offset >= instruction.argval)
             if target.opname != "FOR_ITER" and "NO_INTERRUPT" not in instruction.opname:
                 raise _Doubt("a `while` loop")
-
-
-def _closure_of(function: FunctionType) -> dict[str, object]:
-    closure = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):
-            closure[name] = cell.cell_contents
-    return closure
 
 
 def _is_tensor_or_device(value: object) -> bool:

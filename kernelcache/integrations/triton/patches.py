@@ -13,14 +13,14 @@ from kernelcache.entries.key import digest
 from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton.details import is_jit_function
 from kernelcache.integrations.triton.global_values import home_of
-from kernelcache.integrations.triton.globals_read import written_out
+from kernelcache.integrations.triton.globals_read import globals_of
 
 _COMPILER = ("triton.compiler", "triton.backends", "triton.language", "triton.experimental.gluon", "triton._C")
 # What those modules hold that only calls the compiler, names its folder or launches its result.
 _AROUND_IT = frozenset(("compile", "CompiledKernel", "max_shared_mem", "get_cache_manager", "triton_key", "driver"))
-# Packages whose functions Triton's modules import, or that make its bindings.
+# Packages whose functions Triton's modules import, or that make its bindings. Our wrappers change no result.
 _OWN_PACKAGES = frozenset(
-    ("triton", "nanobind", "pybind11_builtins", "typing_extensions", "", *sys.stdlib_module_names)
+    ("triton", "kernelcache", "nanobind", "pybind11_builtins", "typing_extensions", "", *sys.stdlib_module_names)
 )
 
 
@@ -54,12 +54,9 @@ def foreign_code() -> list[tuple[str, object]]:
 def text_of(place: str, code: object) -> str:
     """Returns a digest of foreign code and of the values that it reads. Raises Uncacheable if those are not known."""
     try:
-        return digest(written_out(code).encode())
+        return digest(globals_of(None, [("value", code)]).unhashed.encode())
     except Uncacheable as reason:
-        raise Uncacheable(f"Triton's {place.removeprefix('triton.')} is foreign code that reads {reason}") from None
-    # The user's properties are run, and may raise anything.
-    except Exception as error:
-        raise Uncacheable(f"Triton's {place.removeprefix('triton.')} is foreign code ({error!r})") from None
+        raise Uncacheable(f"Triton's {place.removeprefix('triton.')} is foreign code, and {reason}") from None
 
 
 def is_method(member: object) -> bool:

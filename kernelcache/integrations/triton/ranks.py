@@ -13,7 +13,7 @@ import triton
 import triton.testing
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.triton import local_kernels, local_python
 from kernelcache.integrations.triton.global_values import home_of, is_tritons
 
@@ -28,14 +28,14 @@ def check_none_can_wait(tuner: Any, kernel: Any, configs: list[Any], given: Mapp
     hooks = [(name, hook) for name, hook in _hooks(tuner, kernel, configs) if not _is_tritons_own(hook)]
     # These are given the launch's tensors to work on, and there a tensor may be another rank's memory.
     if hooks and _has_several_ranks():
-        raise Uncacheable(f"the job's ranks may meet in its {hooks[0][0]}")
+        raise Uncacheable(f"the job's ranks may meet in its {hooks[0][0]}", Cause.COLLECTIVE)
     for name, code in (*hooks, *_other_python(tuner, kernel, given)):
         if not _is_tritons_own(code) and (doubt := local_python.doubt_about(code)):
-            raise Uncacheable(f"a rank may wait for another in its {name}, which has {doubt}")
+            raise Uncacheable(f"a rank may wait for another in its {name}, which has {doubt}", Cause.COLLECTIVE)
     arguments = [*given.items(), *(each for config in configs for each in config.kwargs.items())]
     arguments += [(each.name, each.default) for each in kernel.params if each.has_default]
     if doubt := local_kernels.doubt_about(kernel, [each for each in arguments if each[0] in kernel.arg_names]):
-        raise Uncacheable(f"its kernel has {doubt}, with which it may wait for another rank")
+        raise Uncacheable(f"its kernel has {doubt}, with which it may wait for another rank", Cause.COLLECTIVE)
 
 
 def _hooks(tuner: Any, kernel: Any, configs: list[Any]) -> Iterator[tuple[str, object]]:

@@ -16,9 +16,10 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from kernelcache.compilers.triton_recipe import why_not_imported
+from kernelcache.errors import Uncacheable
 from kernelcache.integrations.triton import manager
-from kernelcache.integrations.triton.details import called_by, is_jit_function
-from kernelcache.integrations.triton.globals_read import globals_of_source
+from kernelcache.integrations.triton.details import is_jit_function
+from kernelcache.integrations.triton.globals_read import globals_of, globals_of_source
 from kernelcache.integrations.triton.recipes import NotRepeatable, decode
 from kernelcache.integrations.triton.stand_in import StandIn
 
@@ -42,7 +43,7 @@ def main(tasks_file: str, results_file: str) -> None:
             result: dict[str, object]
             try:
                 result = {"has_changed": _build(recipe, functions)}
-            except NotRepeatable as reason:
+            except (NotRepeatable, Uncacheable) as reason:
                 result = {"left_out": str(reason)}
             except Exception as error:
                 result = {"failed": f"{type(error).__name__}: {error}"}
@@ -112,7 +113,7 @@ def _hash_as_recorded(function: Any, recorded: str) -> bool:
 
     Before Triton 3.8 the digest has a called function's globals only if the job had hashed that function earlier.
     """
-    called = called_by(function)
+    called = globals_of(function).called
 
     def digest_after(earlier: Iterable[Any]) -> str:
         for each in (function, *called):

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from kernelcache.compilers.triton_recipe import RECIPE_KIND, RECIPE_VERSION
 from kernelcache.entries.entry import Recipe
-from kernelcache.integrations.triton.details import Compile, chosen_options, is_jit_function
+from kernelcache.integrations.triton.calls import Compile
+from kernelcache.integrations.triton.details import chosen_options, is_jit_function
 from kernelcache.integrations.triton.globals_read import Globals
 
 _INDUCTORS_MODULES = "torch._inductor.runtime.compile_tasks."

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from kernelcache.compilers.nvrtc import cubin
 from kernelcache.compilers.targets import PREWARM_VARIABLE, STAND_IN_VARIABLE, StandInUse, capability_of
 from kernelcache.errors import DeviceError, NotRecognised
+from kernelcache.integrations.triton.origin import LIBRARY
 from kernelcache.support.imports import import_now
 from kernelcache.support.log import warn_once
 
@@ -32,7 +33,7 @@ def install() -> None:
     module: Any = sys.modules["triton.runtime.driver"]
     create_real = getattr(module, "_create_driver", None)
     if create_real is None:
-        raise NotRecognised(f"the way in which Triton {triton.__version__} finds its driver is not recognised")
+        raise NotRecognised(f"the way in which {LIBRARY} finds its driver is not recognised")
 
     # Triton calls this at first use. Asking for a GPU any sooner would start CUDA before the program can fork.
     def create_driver() -> Any:

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +16,7 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from kernelcache.entries.key import digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.triton import patches
 
 # Under these the user wants a real compile, or gets a binary that no key describes.
@@ -78,9 +77,7 @@ def conditions_beyond(hashed_variables: Mapping[str, str]) -> dict[str, str]:
 
 def switch_in_use() -> str:
     """Returns the variable of a switch that is on, or ""."""
-    if _has_torch_disabled_caches():
-        return "TORCHINDUCTOR_FORCE_DISABLE_CACHES"
-    return next((name for knob, name in _SWITCHES.items() if getattr(_all_knobs().compilation, knob, None)), "")
+    return next((name for knob, name in _SWITCHES.items() if getattr(triton.knobs.compilation, knob, None)), "")
 
 
 def checked_options(options: str) -> str:
@@ -101,23 +98,17 @@ def _digest_of(path: str, *stamps: int) -> str:
     return digest(Path(path).read_bytes())
 
 
-def _all_knobs() -> Any:
-    if not hasattr(triton, "knobs"):
-        raise Uncacheable(f"Triton {triton.__version__} is older than 3.4")
-    return triton.knobs
-
-
 def _variables() -> dict[str, str]:
     """Returns the variables that Triton's library reads. It refuses to read one that is not on its own list."""
     if switch := switch_in_use():
-        raise Uncacheable(f"{switch} is set")
+        raise Uncacheable(f"{switch} is set", Cause.TURNED_OFF)
     variables = dict(sorted(get_cache_invalidating_env_vars().items()))
     return {name: _text_of(name, value) for name, value in variables.items()}
 
 
 def _knobs(variables: Mapping[str, str], left_out: frozenset[str]) -> Iterator[tuple[str, str]]:
     """Yields each knob that is not at its default, unless one of `variables` says the same."""
-    knobs = _all_knobs()
+    knobs = triton.knobs
     for group_name, group in vars(knobs).items():
         if not isinstance(group, knobs.base_knobs) or group_name in left_out:
             continue
@@ -169,12 +160,3 @@ def _tool(knob: Any, path: str | None) -> str:
 
 def _code() -> dict[str, str]:
     return {name: patches.text_of(name, value) for name, value in patches.foreign_code()}
-
-
-def _has_torch_disabled_caches() -> bool:
-    """Whether Inductor is the caller, with its caches off. A compile worker learns that only from its kernel."""
-    if "torch._inductor.runtime.triton_heuristics" not in sys.modules:
-        return False
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "_precompile_config")
-    return bool(getattr(next(callers, None), "inductor_meta", {}).get("force_disable_caches"))

@@ -4,11 +4,11 @@ Triton's own files of results are not used. Their key has neither the constexprs
 rebuilds configs from JSON, which fails for tuples, dtypes and hooks.
 """
 
-import inspect
 import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import triton
@@ -19,75 +19,90 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Uncacheable
-from kernelcache.integrations.triton import failed_configs, installation, ranks
+from kernelcache.errors import Cause, Uncacheable
+from kernelcache.integrations.triton import calls, installation, ranks
 from kernelcache.integrations.triton.details import function_details, listed, readable, target_name
-from kernelcache.integrations.triton.entries import ADAPTER, ORIGIN, TOOLCHAIN
 from kernelcache.integrations.triton.globals_read import globals_of
 from kernelcache.integrations.triton.gpu_model import gpu_model
+from kernelcache.integrations.triton.origin import ADAPTER, TOOLCHAIN
 from kernelcache.integrations.triton.switches import compiler_conditions
 from kernelcache.support.log import inform
 
+_under_way: "ContextVar[Tuning | None]" = ContextVar("tuning", default=None)
+
+
+def stored_timing(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the stored timing of a launch with a config, or None if Triton must time it."""
+    tuning = _under_way.get()
+    return tuning.timing_of(config, args, kwargs) if tuning and tuning.tuner is tuner else None
+
 
 class Tuning:
-    """The choice among some configs for one launch. `benchmark` is Triton's function that times them and chooses."""
+    """The choice among some configs for one launch. Triton makes the choice, from stored timings if there are any."""
 
-    def __init__(self, tuner: Any, tuning_key: Any, configs: list[Any], benchmark: Callable[[], None]) -> None:
-        self._tuner = tuner
-        self._tuning_key = tuning_key
+    def __init__(self, tuner: Any, configs: list[Any]) -> None:
+        self.tuner = tuner
         self._configs = configs
-        self._benchmark = benchmark
+        # The launch's arguments and keywords, which Triton hands over only when it times the first config.
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+        self._claim: Claim | None = None
+        # By config. It is None before the lookup, and empty after a miss.
+        self._stored: dict[Any, Any] | None = None
 
-    def recall_or_run(self) -> bool:
-        """Gives the autotuner its result, and returns whether that came from the cache."""
-        claim, timings = None, None
+    def run(self, benchmark: Callable[[], None]) -> bool:
+        """Runs Triton's function that times the configs and chooses. Returns whether the cache had the timings."""
+        with ADAPTER.scope(), calls.holding(_under_way, self):
+            benchmark()
+            if self._claim and not self._stored:
+                with ADAPTER.guard():
+                    self._publish(self._claim)
+        return bool(self._stored)
+
+    def timing_of(self, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns a config's stored timing, or None. The first call looks them all up."""
+        if self._stored is None:
+            self._args, self._kwargs, self._stored = args, kwargs, {}
+            with ADAPTER.guard():
+                self._stored = self._look_up()
+        if self._stored and ADAPTER.is_recording:
+            # Another model of GPU will have to time the configs that lost, too.
+            with suppress(Exception):
+                self._compile(config)
+        return self._stored.get(config)
+
+    def _look_up(self) -> dict[Any, Any]:
+        """Returns the stored timings, unless the best cannot run this launch, which may differ outside the key."""
         try:
-            query = self._query()
-            claim = ADAPTER.find(query).acquire(lock=False)
-            timings = claim.entry and self._usable_timings(claim.entry)
+            self._claim = claim = ADAPTER.find(self._query()).acquire(lock=False)
         except Uncacheable as reason:
-            message = f"The tuning of {self._tuner.base_fn.__name__} is not shared: {reason}."
+            message = f"The tuning of {self.tuner.base_fn.__name__} is not shared: {reason}."
             inform(lambda: message)
-        except Exception as error:
-            ADAPTER.fail(error)
-        if timings:
-            self._adopt(timings)
-            self._complete_the_recording()
-            return True
+            return {}
+        if claim.entry is None:
+            return {}
+        timings = dict(zip(self._configs, json.loads(claim.entry.binary)["timings"], strict=True))
         try:
-            self._benchmark()
-            if claim:
-                self._publish(claim, query)
-        finally:
-            if claim:
-                claim.release()
-        return False
-
-    def _complete_the_recording(self) -> None:
-        """After a hit, looks up the configs that lost. Another model of GPU will have to time them all."""
-        if ADAPTER.is_recording:
-            for config in self._configs:
-                with failed_configs.remembered(), suppress(Exception):
-                    self._compile(config)
-
-    def _launch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Returns the launch's arguments and keywords, which Triton hands over only inside `benchmark`."""
-        variables = inspect.getclosurevars(self._benchmark).nonlocals
-        return variables["args"], variables["kwargs"]
+            if kernel := self._compile(min(timings, key=timings.__getitem__)):
+                kernel._init_handles()
+        # Triton's benchmark then meets the same error, and passes over that config or raises it.
+        except Exception:
+            return {}
+        return timings
 
     def _query(self) -> Query:
         """Raises Uncacheable where no key can say what was timed, or where a rank could wait in the benchmark."""
-        if self._launch()[1].get("warmup") or any(getattr(config, "ir_override", None) for config in self._configs):
-            raise Uncacheable("it does not launch what its source says")
-        function = self._tuner.fn
+        if self._kwargs.get("warmup") or any(getattr(config, "ir_override", None) for config in self._configs):
+            raise Uncacheable("it does not launch what its source says", Cause.UNSUPPORTED)
+        function = self.tuner.fn
         while not isinstance(function, triton.JITFunction):
             # Checking a stored winner would make an inner autotuner time launches that do not run.
             if isinstance(function, triton.runtime.Autotuner):
-                raise Uncacheable("it has another autotuner inside it")
+                raise Uncacheable("it has another autotuner inside it", Cause.UNSUPPORTED)
             function = function.fn
         target = triton.runtime.driver.active.get_current_target()
-        given = {**self._tuner.nargs, **self._launch()[1]}
-        names = [name for name in self._tuner.keys if name in given]
+        given = {**self.tuner.nargs, **self._kwargs}
+        names = [name for name in self.tuner.keys if name in given]
         # Triton leaves constexprs and options out of its key. One job seldom varies them, but two jobs do.
         names += [each.name for each in function.params if each.is_constexpr and each.name in given]
         names += sorted(given.keys() - {*function.arg_names, "grid", "warmup"})
@@ -104,52 +119,29 @@ class Tuning:
             "compiler key": digest((installation.triton_key() + make_backend(target).hash()).encode()),
         }
         read = globals_of(function)
-        if read.unknown or any(" at 0x" in text for text in parts.values()):
-            raise Uncacheable(read.unknown or "an object's address is part of its key")
-        ranks.check_none_can_wait(self._tuner, function, self._configs, given)
+        if any(" at 0x" in text for text in parts.values()):
+            raise Uncacheable("an object's address is part of its key")
+        ranks.check_none_can_wait(self.tuner, function, self._configs, given)
         if others := sorted(compiler_conditions().items() - get_cache_invalidating_env_vars().items()):
             parts["compiler"] = listed(others)
         key = Key(parts | read.parts(), target_name(target.backend, target.arch), TOOLCHAIN)
-        details = function_details(function) | read.details()
-        return Query(key, function.__name__, ORIGIN, details, TUNING)
-
-    def _usable_timings(self, entry: Entry) -> dict[Any, Any] | None:
-        """Returns each config's timing, unless the best cannot run this launch, which may differ outside the key."""
-        timings = dict(zip(self._configs, json.loads(entry.binary)["timings"], strict=True))
-        try:
-            if kernel := self._compile(min(timings, key=timings.__getitem__)):
-                kernel._init_handles()
-        # Triton's benchmark then meets the same error, and passes over that config or raises it.
-        except Exception:
-            return None
-        return timings
+        details = function_details(function, read.called) | read.details()
+        return Query(key, function.__name__, details=details, role=TUNING)
 
     def _compile(self, config: Any) -> Any:
         """Compiles the launch with a config, or looks it up, and runs nothing."""
-        args, kwargs = self._launch()
         if config.pre_hook:
             # It may set the block shape of a descriptor, which is part of the signature.
-            config.pre_hook({**self._tuner.nargs, **kwargs, **config.all_kwargs()})
-        kernel = self._tuner.fn.run(*args, **{**kwargs, **config.all_kwargs(), "warmup": True})
+            config.pre_hook({**self.tuner.nargs, **self._kwargs, **config.all_kwargs()})
+        kernel = self.tuner.fn.run(*self._args, **{**self._kwargs, **config.all_kwargs(), "warmup": True})
         # Under AsyncCompileMode it is a future.
         return kernel.result() if hasattr(kernel, "result") else kernel
 
-    def _adopt(self, timings: dict[Any, Any]) -> None:
-        """Leaves the autotuner as its benchmark would have, and the arguments in `reset_to_zero` too."""
-        tuner = self._tuner
-        tuner.cache[self._tuning_key] = best = min(timings, key=timings.__getitem__)
-        tuner.configs_timings, tuner.bench_time = timings, 0.0
-        tuner.pre_hook({**tuner.nargs, **self._launch()[1], **best.all_kwargs()}, reset_only=True)
-
-    def _publish(self, claim: Claim, query: Query) -> None:
-        try:
-            timings = [self._tuner.configs_timings[config] for config in self._configs]
-            best = self._tuner.cache[self._tuning_key]
-            fastest = self._tuner.configs_timings[best]
-            # Every config has failed, perhaps for a reason that will pass.
-            if not math.isfinite(fastest[0] if isinstance(fastest, list | tuple) else fastest):
-                return
-            content = json.dumps({"timings": timings}, default=float).encode()
-            claim.publish(Entry(query.key, content, log=f"The best config: {best}"))
-        except Exception as error:
-            ADAPTER.fail(error)
+    def _publish(self, claim: Claim) -> None:
+        timings = self.tuner.configs_timings
+        best = min(timings, key=timings.__getitem__)
+        fastest = timings[best]
+        # If every config has failed, it may be for a reason that will pass.
+        if math.isfinite(fastest[0] if isinstance(fastest, list | tuple) else fastest):
+            content = json.dumps({"timings": [timings[config] for config in self._configs]}, default=float).encode()
+            claim.publish(Entry(claim.query.key, content, log=f"The best config: {best}"))
