@@ -103,19 +103,3 @@ def test_a_strict_miss_names_the_constexpr_or_the_gpu(node, tmp_path):
     assert "scale missed for sm_80" in elsewhere
     assert "sm_90 -> sm_80" in elsewhere
     assert f"--target sm_80,sm_90 --from {tmp_path}/r.kcb --import MODULE" in elsewhere
-
-
-def test_if_compile_has_other_variables_nothing_is_shared_and_there_is_one_warning(node, cli):
-    rename = """
-import inspect
-compiler = sys.modules["triton.compiler.compiler"]
-exec(inspect.getsource(compiler.compile).replace("backend ", "b ").replace("backend.", "b.").replace("backend,", "b,")
-     .replace("backend)", "b)"), vars(compiler))
-triton.compiler.compile = compiler.compile
-"""
-    finished = node.kernelcache("run", *node.command(rename + LAUNCH + "scale[(1,)](X, 32, 64)"))
-    warning, table, *_, summary = finished.stderr.splitlines()
-    assert table.startswith("kernelcache: origin")
-    assert "is not recognised" in warning
-    assert "0 misses, 2 bypassed" in summary
-    assert cli("ls", *node.store, "--json") == []

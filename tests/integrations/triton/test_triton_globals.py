@@ -1,30 +1,16 @@
 """A global that Triton's digest leaves out is in the key, or else the kernel is bypassed."""
 
 import json
-import shutil
 
 import pytest
 
-from tests.integrations.triton.triton_nodes import HERE, IS_TRITON_3_4, TritonNode
+from tests.integrations.triton.triton_nodes import IS_TRITON_3_4
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
 START = "from triton_globals import *\nfake_gpu.plug_in()\n"
 ONE = START + "print(stored(module_int))"
 needs_constexpr_functions = pytest.mark.skipif(IS_TRITON_3_4, reason="its constexpr functions are of another kind")
-
-
-@pytest.fixture
-def fresh(tmp_path):
-    """Makes nodes that share a remote."""
-    numbers = iter(range(100))
-
-    def make(remote=tmp_path / "remote", **options):
-        node = TritonNode(tmp_path / f"node {next(numbers)}", remote=remote, **options)
-        shutil.copy(HERE / "triton_globals.py", node.folder)
-        return node
-
-    return make
 
 
 def counts(cli, node):

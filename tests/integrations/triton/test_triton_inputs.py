@@ -43,15 +43,6 @@ print(stored(kernel))
 )
 
 
-@pytest.fixture
-def fresh(tmp_path):
-    """Makes nodes that share a remote."""
-    numbers = iter(range(100))
-    return lambda remote=tmp_path / "remote", **options: TritonNode(
-        tmp_path / f"node {next(numbers)}", remote=remote, **options
-    )
-
-
 def recorded(node, code, bundle, **variables):
     node.kernelcache("run", "--record", bundle, *node.command(code), **variables)
     (kernel,) = (each for each in entries_in(bundle) if each.role == "kernel")

@@ -40,7 +40,7 @@ def installed(tmp_path):
 
 def test_a_fresh_node_hashes_no_library_and_any_change_is_seen(installed, tmp_path, cli):
     def node(name):
-        made = TritonNode(tmp_path / name, remote=tmp_path / "remote", strict=True)
+        made = TritonNode(tmp_path / name, remote=tmp_path / "remote", strict=True, with_tritons_hash=False)
         made.environment["PYTHONPATH"] = os.pathsep.join([str(installed), os.environ.get("PYTHONPATH", ".")])
         return made
 

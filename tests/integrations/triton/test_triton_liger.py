@@ -1,5 +1,6 @@
 """Kernels that we did not write: those of liger-kernel."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -10,6 +11,13 @@ from tests.processes import require
 pytestmark = pytest.mark.slow
 
 KERNELS = 10
+# The meta tensors name kernels that the step has already, so they add none.
+ON_CPU_AND_META = """
+import liger_job, torch
+liger_job.step("cpu")
+x = torch.ones(liger_job.ROWS, 256, dtype=torch.bfloat16, device="meta", requires_grad=True)
+liger_job.LigerSiLUMulFunction.apply(x * 2, x * 3).sum().backward()
+"""
 # The ranks are forked once the slow imports are done, and start together.
 RANKS = """
 import multiprocessing, liger_job
@@ -34,23 +42,10 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request):
-    """The target, and code that sets DEVICE: to a real GPU, or to the CPU with the test's own driver behind Triton."""
-    if request.param == "cpu":
-        require(find_spec("liger_kernel"), "liger-kernel is missing; `make test-frameworks` installs it")
-        return "sm_90", "DEVICE = 'cpu'\nfake_gpu.plug_in(90)\n"
-    cupy = request.getfixturevalue("cupy_on_gpu")
-    pytest.importorskip("liger_kernel")
-    return f"sm_{cupy.cuda.Device().compute_capability}", "DEVICE = 'cuda'\n"
-
-
-def test_prewarmed_with_no_gpu_they_all_hit_in_strict_mode(gpu, tmp_path):
-    target, setup = gpu
-    if len(target) > len("sm_90"):
-        pytest.skip("liger asks torch.cuda whether the GPU is a Blackwell, and then launches with other options")
+def prewarm_and_hit(tmp_path, target, setup):
+    """Prewarms them with no GPU, and runs them in strict mode after code that sets DEVICE. Returns the builder."""
     builder, bundle = TritonNode(tmp_path / "builder", with_torch=True), tmp_path / "k.kcb"
-    words = "prewarm", "--target", target, "-o", bundle, *builder.command("import liger_job\nliger_job.step('cpu')")
+    words = "prewarm", "--target", target, "-o", bundle, *builder.command(ON_CPU_AND_META)
     said = builder.kernelcache(*words, CUDA_VISIBLE_DEVICES="").stdout
     assert f"{KERNELS} compiled, 0 already cached, 0 carried over, 0 left out, 0 failed" in said
     code = """
@@ -63,37 +58,36 @@ print(json.dumps(hits))
     node = TritonNode(tmp_path / "fresh", with_torch=True, strict=True)
     assert node.job(setup + code, KERNELCACHE_BUNDLES=bundle) == [True] * KERNELS
     assert node.stats().items() >= {"bundle_hits": KERNELS, "bypassed": 0, "errors": 0}.items()
+    return builder
 
 
-def test_four_racing_ranks_compile_each_once(gpu, tmp_path):
-    node = TritonNode(tmp_path / "node", with_torch=True)
-    compiled = node.job(gpu[1] + RANKS)
+def race(node, setup, *options):
+    """Runs four ranks, which must compile each kernel once."""
+    compiled = json.loads(node.kernelcache("run", *options, *node.command(setup + RANKS)).stdout)
     assert len(compiled) == len(set(compiled)) == KERNELS
     assert node.stats().items() >= {"bypassed": 0, "errors": 0}.items()
 
 
-def test_meta_tensors_name_the_same_kernels_as_real_ones(tmp_path):
+def test_a_prewarm_a_launch_and_a_rebuild_of_racing_ranks_recording_all_have_the_same_keys(tmp_path):
     require(find_spec("liger_kernel"), "liger-kernel is missing; `make test-frameworks` installs it")
-    code = """
-    import torch
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
-    for device in ("meta", "cpu"):
-        x = torch.ones(4, 64, device=device, requires_grad=True)
-        LigerSiLUMulFunction.apply(x * 2, x * 3).sum().backward()
-    """
-    node = TritonNode(tmp_path / "node", with_torch=True)
-    said = node.kernelcache("prewarm", "--target", "sm_80", *node.command(code), CUDA_VISIBLE_DEVICES="").stdout
-    assert "2 compiled, 0 already cached" in said
+    builder = prewarm_and_hit(tmp_path, "sm_90", "DEVICE = 'cpu'\nfake_gpu.plug_in(90)\n")
+    recorder, recording = TritonNode(tmp_path / "recorder", with_torch=True), tmp_path / "r.kcb"
+    race(recorder, "DEVICE = 'cpu'\nfake_gpu.plug_in(80)\n", "--record", recording)
+    said = builder.kernelcache("prewarm", "--target", "90", "--from", recording, "--import", "liger_kernel").stdout
+    assert f"0 compiled, {KERNELS} already cached" in said
+    assert "0 left out, 0 failed" in said
 
 
-def test_a_recording_of_them_is_rebuilt_for_another_gpu(tmp_path):
-    require(find_spec("liger_kernel"), "liger-kernel is missing; `make test-frameworks` installs it")
-    step = "import liger_job\nliger_job.step('cpu')"
-    node = TritonNode(tmp_path / "node", with_torch=True)
-    node.kernelcache("run", "--record", "r.kcb", *node.command(f"fake_gpu.plug_in(80)\n{step}"))
-    node.kernelcache(
-        "prewarm", "--target", "90", "--from", "r.kcb", "--import", "liger_kernel", "-o", tmp_path / "k.kcb"
-    )
-    fresh = TritonNode(tmp_path / "fresh", with_torch=True, strict=True)
-    fresh.job(f"fake_gpu.plug_in(90)\n{step}", KERNELCACHE_BUNDLES=tmp_path / "k.kcb")
-    assert fresh.stats().items() >= {"bundle_hits": KERNELS, "misses": 0, "bypassed": 0}.items()
+@pytest.mark.gpu
+def test_prewarmed_with_no_gpu_they_all_hit_on_a_gpu(cupy_on_gpu, tmp_path):
+    pytest.importorskip("liger_kernel")
+    target = f"sm_{cupy_on_gpu.cuda.Device().compute_capability}"
+    if len(target) > len("sm_90"):
+        pytest.skip("liger asks torch.cuda whether the GPU is a Blackwell, and then launches with other options")
+    prewarm_and_hit(tmp_path, target, "DEVICE = 'cuda'\n")
+
+
+@pytest.mark.gpu
+def test_four_racing_ranks_compile_each_once_on_a_gpu(cupy_on_gpu, tmp_path):
+    pytest.importorskip("liger_kernel")
+    race(TritonNode(tmp_path / "node", with_torch=True), "DEVICE = 'cuda'\n")

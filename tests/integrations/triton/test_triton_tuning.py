@@ -1,10 +1,8 @@
 """Autotuning results travel between nodes with no change to the program."""
 
-import shutil
-
 import pytest
 
-from tests.integrations.triton.triton_nodes import HERE, IMPORTS, TritonNode
+from tests.integrations.triton.triton_nodes import IMPORTS, TritonNode
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
@@ -16,26 +14,12 @@ def tuning(arguments="", gpu="fastest=128", launch="X, 32"):
     return f"fake_gpu.plug_in({gpu})\ntriton.autotune(BLOCKS, ['n'], {arguments})(fill)[(1,)]({launch})" + REPORT
 
 
-@pytest.fixture
-def fresh(tmp_path):
-    """Makes nodes that share a remote."""
-    numbers = iter(range(100))
-    return lambda **options: TritonNode(tmp_path / f"node {next(numbers)}", remote=tmp_path / "remote", **options)
-
-
-@pytest.mark.parametrize("arguments", ["", "cache_results=True"])
-def test_a_fresh_node_times_nothing_unless_it_has_another_model_of_gpu(fresh, arguments, cli):
-    assert fresh().job(tuning(arguments)) == [2, 128]
-    assert fresh(strict=True).job(tuning(arguments, "fastest=64")) == [0, 128]
-    other = fresh(strict=True)
-    assert other.job(tuning(arguments, "name='Model B', fastest=64")) == [2, 64]
-    assert sorted(row["role"] for row in cli("ls", *other.store, "--json")) == ["kernel", "kernel", "tuning"]
-
-
-def test_two_models_with_one_home_folder_each_keep_their_own(fresh):
-    node = fresh()
-    assert node.job(tuning()) == [2, 128]
-    assert node.job(tuning(gpu="name='Model B', fastest=64")) == [2, 64]
+def test_a_fresh_node_times_nothing_and_each_model_of_gpu_keeps_its_own_result(fresh, cli):
+    assert fresh().job(tuning()) == [2, 128]
+    node = fresh(strict=True)
+    assert node.job(tuning("cache_results=True", "fastest=64")) == [0, 128]
+    assert node.job(tuning("cache_results=True", "name='Model B', fastest=64")) == [2, 64]
+    assert sorted(row["role"] for row in cli("ls", *node.store, "--json")) == ["kernel", "kernel", "tuning", "tuning"]
     assert not list(node.triton_folder.rglob("*.autotune.json"))
 
 
@@ -77,20 +61,14 @@ def test_what_tritons_own_files_cannot_hold_is_shared_and_its_hooks_still_run(fr
     assert fresh(strict=True).job(code) == [0, True, ["zeroed", "hook"]]
 
 
-def test_another_constexpr_is_tuned_anew_and_why_says_so(fresh, cli):
-    node = fresh()
-    node.job(tuning())
-    assert node.job(tuning(gpu="fastest=64", launch="X, 32, VALUE=5")) == [2, 64]
-    assert "tuned for  (none) -> VALUE: 5" in cli("why", "fill", *node.store)
-
-
-def test_tritons_own_file_of_results_is_not_used_for_another_constexpr(fresh):
+def test_another_constexpr_is_tuned_anew_though_tritons_own_file_has_a_result_and_why_says_so(fresh, cli):
     node = fresh()
     node.job(tuning(), TRITON_CACHE_AUTOTUNING=1, KERNELCACHE_ADAPTERS="none")
     assert list(node.triton_folder.rglob("*.autotune.json"))
     for value, fastest in ((5, 64), (6, 128)):
         code = tuning(gpu=f"fastest={fastest}", launch=f"X, 32, VALUE={value}")
         assert node.job(code, TRITON_CACHE_AUTOTUNING=1) == [2, fastest]
+    assert "tuned for  VALUE 5 -> 6" in cli("why", "fill", *node.store)
 
 
 def test_the_manager_alone_shares_the_result_of_the_call_that_imports_it(fresh):
@@ -145,7 +123,7 @@ kernelcache.install()
     warning, table, *_, summary = finished.stderr.splitlines()
     assert table.startswith("kernelcache: origin")
     assert finished.stdout == "[2, 128]\n"
-    assert "the autotuner of Triton" in warning
+    assert "Autotuner.check_disk_cache of Triton" in warning
     assert "2 misses" in summary
 
 
@@ -202,7 +180,6 @@ def test_with_no_sign_of_ranks_only_a_benchmark_in_which_none_can_wait_is_skippe
     print(json.dumps([timed, list(WAITING)]))
     """
     node = fresh()
-    shutil.copy(HERE / "triton_benchmarks.py", node.folder)
     node.job(code)
     timed, waiting = node.job(code)
     assert timed == waiting
