@@ -90,7 +90,7 @@ class Claim:
         """Under `run --verify`, the entry that would have hit. What is published is compared with it."""
         return self._set_aside.stored if self._set_aside else None
 
-    def acquire(self, *, lock: bool = True, required: bool = True, in_progress: Any = None) -> "Claim":
+    def acquire(self, *, lock: bool = True, required: bool = True) -> "Claim":
         """Turns a miss of `Cache.find` into the right to compile, and returns the claim. A hit stays as it is.
 
         It waits for whoever is compiling the key, and looks again, so the claim may then be a hit. With `lock=False`
@@ -113,7 +113,7 @@ class Claim:
         try:
             if held:
                 # During a wait, another machine may have shared it too.
-                self._look(remotely=held.acquire(in_progress))
+                self._look(remotely=held.acquire())
             if self.is_cached:
                 miss.unlock(is_finished=True)
             else:

@@ -3,8 +3,7 @@
 import os
 import threading
 import time
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 
 from kernelcache.settings.folder import Folder
@@ -12,7 +11,6 @@ from kernelcache.storage.local.lock_file import (
     BUSY,
     DIED,
     FINISHED,
-    HEARTBEAT_SECONDS,
     RELEASED,
     SILENCE_SECONDS,
     STOPPED,
@@ -21,7 +19,7 @@ from kernelcache.storage.local.lock_file import (
 )
 from kernelcache.support.locks import Flag
 from kernelcache.support.log import inform, printable, warn
-from kernelcache.support.threads import in_background, raise_if_interrupted
+from kernelcache.support.threads import raise_if_interrupted
 
 # A wait this long is a warning, since people take silence for a hang.
 ANNOUNCE_SECONDS = 5.0
@@ -57,11 +55,8 @@ class CompileLock:
         self._waiting_since: float | None = None
         self._has_announced = False
 
-    def acquire(self, in_progress: Callable[[], bool] | None = None) -> bool:
-        """Takes the lock or goes on without it, and returns whether it waited. Call `release` in either case.
-
-        The lock releases itself soon after `in_progress` returns False, or is dropped by the caller.
-        """
+    def acquire(self) -> bool:
+        """Takes the lock or goes on without it, and returns whether it waited. Call `release` in either case."""
         try:
             if self._take_from_threads() and self._folder:
                 with suppress(OSError):
@@ -69,10 +64,6 @@ class CompileLock:
         finally:
             if self._waiting_since is not None:
                 self._note_on_other_locks(awaits="")
-        if in_progress:
-            # A thread that outlives the program must not keep a library's objects alive.
-            watched = weakref.ref(in_progress)
-            in_background(lambda: self._watch(watched), "lock")
         return self._waiting_since is not None
 
     def release(self, *, is_finished: bool) -> None:
@@ -170,8 +161,3 @@ class CompileLock:
             holder = _held.get((self._scope, entry_id))
             entry_id = (holder and holder._awaits) or (note_of(self._folder, entry_id).awaits if self._folder else "")
         return entry_id in mine - {self._entry_id}
-
-    def _watch(self, watched: "weakref.ref[Callable[[], bool]]") -> None:
-        while not self._ended.wait(HEARTBEAT_SECONDS):
-            if not (watched() or bool)():
-                self.release(is_finished=False)
