@@ -116,10 +116,10 @@ class Blob(Stream):
         return self._length
 
     def loaded(self) -> "Blob":
-        """Returns the same bytes in memory, which keeps no file open. Long ones are left where they are."""
-        if self._length > MAX_IN_MEMORY or _FilePart not in map(type, self._pieces):
-            return self
-        return Blob(b"".join(self.chunks(MAX_IN_MEMORY)))
+        """Reads a short run of one file into memory, so that the file can close. Any other is returned as it is."""
+        if len(self._pieces) == 1 and isinstance(piece := self._pieces[0], _FilePart) and self._length <= MAX_IN_MEMORY:
+            return Blob(os.pread(piece.file.fileno(), self._length, piece.span.start))
+        return self
 
     def __add__(self, other: "Blob") -> "Blob":
         return Blob(*self._pieces, *other._pieces)
