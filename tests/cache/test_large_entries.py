@@ -49,8 +49,7 @@ def test_files_stream_through_the_store_a_bundle_and_a_folder_remote(folder, tmp
     command("export", here / "b.kcb"), command("verify"), command("show", key("a").id, "-o", here / "shown")
     kc.Cache(here / "node", remote=here / "nfs").get(key("a")).write_to(here / "remote")
     kc.Cache(here / "empty", bundles=here / "b.kcb").get(key("a")).write_to(here / "bundle")
-    with kc.Cache().claim(key("a")) as claim:
-        assert claim.query._replace(rejected=(claim.entry,)).has_rejected(kc.Cache().get(key("a")))
+    assert not kc.Cache().find(kc.Query(key("a"), accept=lambda _: False, sibling=None)).entry
     print(json.dumps(kc.Cache().get(key("a")).files["notes"].decode()))
     """
     assert run_confined(code, tmp_path) == ("n", "")

@@ -50,8 +50,6 @@ class Against:
 
     def imports(self):
         modes = {"": CPU_TIME, ", wall time": WALL_TIME}
-        if os.geteuid() == 0:
-            modes[", as root"] = CPU_TIME | {"BENCH_AS_ROOT": "1"}
         for suffix, mode in modes.items():
             self._row(f"Import and a first warm call{suffix}", "ms", self._pairs("imports", mode=mode), "kernelcache")
 

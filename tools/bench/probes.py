@@ -287,9 +287,8 @@ def gpu(rows, columns):
 
 
 if __name__ == "__main__":
-    # As root, kernelcache may import everything at once, in case privileges are dropped. That has a row of its own.
-    if os.geteuid() == 0 and not os.environ.get("BENCH_AS_ROOT"):
-        os.geteuid = lambda: 1000
+    # As root, earlier releases import everything at once, which would flatter a comparison with them.
+    os.geteuid = lambda: 1000
     figures = globals()[sys.argv[1]](*sys.argv[2:])
     if package := os.environ.get("BENCH_PACKAGE"):
         assert Path(sys.modules["kernelcache"].__file__).parent == Path(package), "another copy was measured"
