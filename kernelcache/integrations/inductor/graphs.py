@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import Cause, LoadError, Uncacheable
-from kernelcache.integrations.inductor import describing, loaded, retaining, torch_state
+from kernelcache.integrations.inductor import describing, own_folder, retaining, torch_state
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ADAPTER
@@ -132,7 +132,7 @@ def find_entry(
                 return _find(lookup, cls, find_among, evaluate_guards, hints)
             ADAPTER.bypass(lookup.name, Uncacheable("torch's local cache of graphs is turned off", Cause.TURNED_OFF))
     # The job names the key itself, as CompiledArtifact.load does, or the adapter has stepped aside.
-    return find_among(None if ADAPTER.is_closed else loaded.test_for(key), remote=remote_cache)
+    return find_among(None if ADAPTER.is_closed else own_folder.test_for(key), remote=remote_cache)
 
 
 def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -144,7 +144,7 @@ def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[
 def write_entry(original: Original, key: str, content: bytes) -> None:
     """Notes what torch writes. Outside a save, that is what the job loads with Mega-Cache."""
     if _thread.written is None:
-        loaded.note(key, content)
+        own_folder.note(key, content)
     else:
         _thread.written.append(content)
     if _thread.is_to_keep:
@@ -188,7 +188,7 @@ def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: 
             retaining.allow_in(claim.loaded[0])
         _follow(lookup)
         return claim.loaded
-    may_load = None if lookup.is_by_key else loaded.test_for(lookup.key)
+    may_load = None if lookup.is_by_key else own_folder.test_for(lookup.key)
     found = find_among(may_load, in_folder=may_load is not None)
     if found[0] is not None:
         ADAPTER.bypass(lookup.name, Uncacheable("the job has loaded it itself", Cause.LIBRARY_HAD_IT))

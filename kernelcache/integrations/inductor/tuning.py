@@ -22,7 +22,7 @@ import torch
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key
-from kernelcache.integrations.inductor import loaded, torch_state
+from kernelcache.integrations.inductor import own_folder, torch_state
 from kernelcache.integrations.inductor.proof import ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 
@@ -51,7 +51,7 @@ def read_best_config(original: Original, self: Any) -> Any:
             files, path = self.local_cache
             if (shared := _find(key)) is not None:
                 files.put(path, shared)
-            elif not loaded.has_any():
+            elif not own_folder.has_any():
                 return None
     return original(self)
 
