@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernelcache.integrations.inductor.torch_state import ADAPTER, own_folder
+from kernelcache.integrations.inductor.torch_state import ADAPTER, folder
 
 
 def load_kernels(original: Callable[..., Any], cls: Any, static_autotuners: Any) -> Any:
@@ -24,4 +24,4 @@ def load_kernels(original: Callable[..., Any], cls: Any, static_autotuners: Any)
 
 
 def _in_own_folder(path: str) -> str:
-    return os.path.join(own_folder(), *Path(path).parts[-2:])
+    return os.path.join(folder(), *Path(path).parts[-2:])

@@ -1,13 +1,12 @@
 """Puts the cache behind FxGraphCache and AOTAutogradCache. Each function here wraps one of theirs.
 
-A hit is written to torch's own folder, and torch loads it from there. The cache itself unpickles nothing. What else
-that folder holds is hidden from torch, unless the job has loaded it: torch's key alone does not prove that it fits.
+A hit is written to torch's own folder, and torch loads it from there. The cache itself unpickles nothing.
 """
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from kernelcache.entries.entry import Entry
@@ -34,11 +33,6 @@ class _ThreadState(threading.local):
         self.autograd: AutogradLookup | None = None
         # The FX graphs that were last looked up. The last may be compiling.
         self.graphs: deque[FxLookup] = deque(maxlen=_RECENT_GRAPHS)
-        # Which pickles in torch's folder it may load.
-        self.may_load: Callable[[bytes], bool] | None = None
-        # What torch has written during a save, and whether that is to reach its folder.
-        self.written: list[bytes] | None = None
-        self.is_to_keep = True
 
 
 _thread = _ThreadState()
@@ -119,11 +113,7 @@ def find_entry(
     """Looks in the cache, and then among what the job has loaded."""
 
     def find_among(may_load: Callable[[bytes], bool] | None, *, in_folder: bool = local, remote: Any = None) -> Any:
-        _thread.may_load = may_load
-        try:
-            return original(cls, key, in_folder, remote, evaluate_guards, hints)
-        finally:
-            _thread.may_load = None
+        return own_folder.found_by(lambda: original(cls, key, in_folder, remote, evaluate_guards, hints), may_load)
 
     lookup, _thread.announced = _thread.announced, None
     if lookup is not None and lookup.key == key:
@@ -132,23 +122,7 @@ def find_entry(
                 return _find(lookup, cls, find_among, evaluate_guards, hints)
             ADAPTER.bypass(lookup.name, Uncacheable("torch's local cache of graphs is turned off", Cause.TURNED_OFF))
     # The job names the key itself, as CompiledArtifact.load does, or the adapter has stepped aside.
-    return find_among(None if ADAPTER.is_closed else own_folder.test_for(key), remote=remote_cache)
-
-
-def candidates(original: Original, *arguments: Any, **options: Any) -> Iterator[Any]:
-    """Leaves out those of torch's stored graphs that it is not to load."""
-    may_load = _thread.may_load
-    return (each for each in original(*arguments, **options) if may_load is None or may_load(each[1]))
-
-
-def write_entry(original: Original, key: str, content: bytes) -> None:
-    """Notes what torch writes. Outside a save, that is what the job loads with Mega-Cache."""
-    if _thread.written is None:
-        own_folder.note(key, content)
-    else:
-        _thread.written.append(content)
-    if _thread.is_to_keep:
-        original(key, content)
+    return find_among(None if ADAPTER.is_closed else own_folder.loaded_by_job(key), remote=remote_cache)
 
 
 def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **more: Any) -> None:
@@ -176,7 +150,7 @@ def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: 
     lookup.is_in_torchs_folder = os.path.isdir(cls._get_tmp_dir_for_key(lookup.key))
 
     def load(entry: Entry) -> Any:
-        _written_by(lambda: cls._write_to_local_cache(lookup.key, entry.binary), None)
+        own_folder.written_by(lambda: cls._write_to_local_cache(lookup.key, entry.binary))
         if (found := find_among(entry.binary.__eq__))[0] is None:
             raise LoadError("torch could not load it")
         return found
@@ -188,7 +162,7 @@ def _find(lookup: GraphLookup, cls: Any, find_among: Original, evaluate_guards: 
             retaining.allow_in(claim.loaded[0])
         _follow(lookup)
         return claim.loaded
-    may_load = None if lookup.is_by_key else own_folder.test_for(lookup.key)
+    may_load = None if lookup.is_by_key else own_folder.loaded_by_job(lookup.key)
     found = find_among(may_load, in_folder=may_load is not None)
     if found[0] is not None:
         ADAPTER.bypass(lookup.name, Uncacheable("the job has loaded it itself", Cause.LIBRARY_HAD_IT))
@@ -231,10 +205,4 @@ def _refusal(torchs_reason: object) -> Uncacheable:
 
 def _written_by(save: Callable[[], None], lookup: GraphLookup | None) -> bytes | None:
     """Returns what torch writes. Of an unproven graph its folder keeps one copy, and not one for each run."""
-    _thread.written = written = list[bytes]()
-    _thread.is_to_keep = not (lookup and lookup.doubt and lookup.is_in_torchs_folder)
-    try:
-        save()
-    finally:
-        _thread.written, _thread.is_to_keep = None, True
-    return written[-1] if written else None
+    return own_folder.written_by(save, is_to_keep=not (lookup and lookup.doubt and lookup.is_in_torchs_folder))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelcache.errors import NotRecognised
-from kernelcache.integrations.inductor import cpp, first_node, graphs, probes, tuning
+from kernelcache.integrations.inductor import cpp, first_node, graphs, own_folder, probes, tuning
 from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 
@@ -69,8 +69,8 @@ def _in_autograd_cache(module: Any) -> list[Seam]:
 def _of_guarded_cache(cache: type) -> list[Seam]:
     return [
         (cache, "find_guarded_entry", graphs.find_entry),
-        (cache, "iterate_over_candidates", graphs.candidates),
-        (cache, "_write_to_local_cache", graphs.write_entry),
+        (cache, "iterate_over_candidates", own_folder.candidates),
+        (cache, "_write_to_local_cache", own_folder.write_entry),
     ]
 
 

@@ -31,7 +31,7 @@ def is_caching_disabled() -> bool:
     return bool(setting("_inductor.config.force_disable_caches"))
 
 
-def own_folder() -> str:
+def folder() -> str:
     """Returns the path of Inductor's folder."""
     return str(torch._inductor.runtime.cache_dir_utils.cache_dir())
 
@@ -85,7 +85,7 @@ def gpu_model() -> str:
     A compile worker must not start CUDA, so it reads the name that its parent has left in Inductor's folder.
     """
     place = digest(ascii((os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode())
-    note = Path(own_folder(), f"kernelcache-gpu-{place.partition(':')[2]}")
+    note = Path(folder(), f"kernelcache-gpu-{place.partition(':')[2]}")
     noted = note.read_text() if note.exists() else ""
     workers = sys.modules.get("torch._inductor.compile_worker.utils")
     if workers and not workers.in_toplevel_process():

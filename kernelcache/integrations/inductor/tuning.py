@@ -51,7 +51,7 @@ def read_best_config(original: Original, self: Any) -> Any:
             files, path = self.local_cache
             if (shared := _find(key)) is not None:
                 files.put(path, shared)
-            elif not own_folder.has_any():
+            elif not own_folder.has_job_loaded_any():
                 return None
     return original(self)
 

@@ -8,14 +8,14 @@ from typing import Any
 from kernelcache.cache.adapter import Adapter
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations import registry
-from kernelcache.integrations.inductor.torch_state import own_folder
+from kernelcache.integrations.inductor import torch_state
 
 _STARTED = time.time()
 
 
 def check_code(graph: Any) -> None:
     """Raises Uncacheable if a graph's code needs files that any other node would lack."""
-    folder = own_folder()
+    folder = torch_state.folder()
     if any(folder in line and not line.lstrip().startswith(("#", "//")) for line in graph.source_code.splitlines()):
         raise Uncacheable(f"its code names files in {folder}", Cause.NOT_STORABLE)
 
