@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.inductor.torch_nodes import ForkedNode, TorchNode, for_forks
+from tests.integrations.inductor.torch_nodes import ForkedNode
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +24,10 @@ VECTORIZED = "config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = True,
 
 
 def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(tmp_path):
-    first, alone = (TorchNode(tmp_path / name, SCALE) for name in ("first", "alone"))
+    first, alone = (ForkedNode(tmp_path / name, SCALE) for name in ("first", "alone"))
+    builds = first.log_builds()
     assert alone.report(cached=False) == first.report()
+    assert "/precompiled_headers/" in next(line for line in builds.read_text().splitlines() if ".main.so" in line)
 
     def layout(files):
         # A stored graph is named by the hash of its pickle, which holds times.
@@ -38,7 +40,6 @@ def test_torch_has_the_same_keys_settings_counters_and_files_as_without_us(tmp_p
     assert first.names() == [KERNEL, "scale (autograd)", "scale (forward)"]
 
     # Nothing says how that node built them, so it builds them again, and can then share them.
-    alone.environment |= for_forks()
     assert alone.report()["is_right"]
     assert alone.names() == first.names()
 
@@ -70,7 +71,9 @@ def test_force_disable_caches_builds_everything(remote, tmp_path):
 
 def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
     code = """
+    import ctypes
     from torch._inductor.codecache import CppCodeCache
+    ctypes.CDLL(os.path.join(os.environ["LIBRARY_PATH"], "libelsewhere.so"))
     source = 'extern "C" int elsewhere(); extern "C" int answer() { return elsewhere(); }'
     report(answer=CppCodeCache.load(source, extra_flags=["-Wl,--no-as-needed", "-lelsewhere"]).answer())
     """
@@ -81,7 +84,7 @@ def test_a_library_that_does_not_load_here_is_built_again(tmp_path):
         build = ["gcc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{versioned}", "-o", node.root / versioned]
         subprocess.run(build, input=f"int elsewhere() {{ return {answer}; }}", text=True, check=True)
         (node.root / "libelsewhere.so").symlink_to(versioned)
-        node.environment |= {"LIBRARY_PATH": str(node.root), "LD_LIBRARY_PATH": str(node.root)}
+        node.environment["LIBRARY_PATH"] = str(node.root)
         assert node.report()["answer"] == answer
     assert "libelsewhere.so.1: cannot open" in node.stderr
 

@@ -216,7 +216,7 @@ def test_what_dynamo_leaves_in_torchs_modules_is_no_patch(tmp_path):
     torch.compile(lambda x: layer(x))(torch.ones(2, 4)).backward(torch.ones(2, 4))
     report()
     """
-    TorchNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
+    ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
     second = TorchNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
     assert second.report()["autograd_cache_hit"] == 1
     assert "Linear.forward (autograd)" in second.names()
