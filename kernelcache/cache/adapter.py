@@ -1,7 +1,7 @@
 """Adapter: the kit with which a library's compiles are sent through the cache."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -24,6 +24,8 @@ from kernelcache.support.log import warn_once
 T = TypeVar("T")
 # What `save` returns: a binary, files by name with "binary" among them, or a whole entry.
 Saved = Artifact | Mapping[str, Artifact] | Entry
+# What `wrap` takes: an owner, a function's name, a wrapper, and perhaps the parameters that are known.
+Wrapped = tuple[Any, str, Callable[..., Any]] | tuple[Any, str, Callable[..., Any], Collection[str]]
 
 _MAX_FAULT_CHARACTERS = 300
 
@@ -71,15 +73,17 @@ class Adapter:
         """Whether no entry outlives this process. The library's own folder should then stay in use."""
         return self.cache.folder is None and not self.is_recording
 
-    def wrap(self, *wrapped: tuple[Any, str, Callable[..., Any]], library: str = "") -> None:
+    def wrap(self, *wrapped: Wrapped, library: str = "") -> None:
         """Replaces functions of modules or classes, each given as (owner, name, wrapper): all of them, or none.
 
         A wrapper takes the library's function, and then that function's arguments. Those that it names must be the
         function's first, with the same defaults and, unless they are positional-only, the same names. It must take all
         the others too. Otherwise this raises NotRecognised, whose message calls the library `library`. A second call
         changes nothing.
+
+        A new parameter may be a new input. Where a wrapper takes them all, a fourth item can list those that are known.
         """
-        if not all(isinstance(each, tuple) and len(each) == len(seams.Seam._fields) for each in wrapped):
+        if not all(isinstance(each, tuple) and len(each) in (3, 4) for each in wrapped):
             raise ArgumentError('wrap takes a tuple for each function, as in wrap((library, "build", wrapper))')
         seams.wrap_all(self.origin, library or self.origin, [seams.Seam(*each) for each in wrapped])
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ class Seam(NamedTuple):
     owner: Any
     name: str
     wrapper: Callable[..., Any]
+    # All the parameters that the function may have, where the wrapper does not name them.
+    known: Collection[str] | None = None
 
 
 def wrap_all(origin: str, library: str, seams: list[Seam]) -> None:
@@ -45,11 +47,16 @@ def wrap_all(origin: str, library: str, seams: list[Seam]) -> None:
 
 def _fits(seam: Seam) -> bool:
     """Whether the wrapper takes each call that the library's function does, and gives each name the same value."""
+    _, *ours = inspect.signature(seam.wrapper).parameters.values()
     try:
         theirs = list(inspect.signature(_function_of(seam)).parameters.values())
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError):
         return False
-    _, *ours = inspect.signature(seam.wrapper).parameters.values()
+    except ValueError:
+        # A compiled function has no signature, so it fits only a wrapper that names no parameter.
+        return seam.known is None and bool(ours) and ours[0].kind == Parameter.VAR_POSITIONAL
+    if seam.known is not None and any(each.name not in seam.known for each in theirs):
+        return False
     kinds = {each.kind for each in ours}
     in_order = [each for each in ours if each.kind in _POSITIONAL]
     by_keyword = {each.name: each for each in ours if each.kind == each.KEYWORD_ONLY}

@@ -85,3 +85,21 @@ def test_seams_are_patched_all_or_not_at_all(last, error):
         kc.Adapter("mylib").wrap(*((*each, lambda original, *rest, **more: "ours") for each in seams))
     assert Library().own() == Library().inherited() == "the library's"
     assert "inherited" not in vars(Library)
+
+
+def test_a_parameter_that_is_not_known_is_refused_and_a_compiled_function_is_wrapped():
+    class Library:
+        compiled = staticmethod(max)
+
+        def build(self, level=2, prelude=None):
+            return "the library's"
+
+    def ours(original, *arguments, **options):
+        return "ours"
+
+    with pytest.raises(kc.NotRecognised, match=r"Library\.build"):
+        kc.Adapter("mylib").wrap((Library, "build", ours, {"self", "level"}))
+    kc.Adapter("mylib").wrap(
+        (Library, "build", ours, {"self", "level", "prelude", "other"}), (Library, "compiled", ours)
+    )
+    assert Library().build() == Library.compiled(1, 2) == "ours"
