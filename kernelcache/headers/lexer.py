@@ -232,8 +232,17 @@ def definitions_in(options: list[str]) -> bytes:
 
 
 @lru_cache(maxsize=256)
-def scan(text: bytes) -> Scan:
-    """Finds the files that a text names in an #include or a __has_include, and where it does."""
+def scan(text: bytes, *, by_clang: bool = False) -> Scan:
+    """Finds the files that a text names in an #include or a __has_include, and where it does.
+
+    With `by_clang` it reads as clang does, and a reference's place does not count the blanks after a backslash.
+    """
+    if by_clang:
+        text, gnu = re.sub(rb"\\[ \t\f\v]+\n", b"\\\\\n", text), gnu_text(text)
+        if b"import" in text.replace(b"\\\n", b"") and "#import" in directives_of(gnu).hazards:
+            return Scan((), "it uses #import")
+        if gnu.as_clang_reads_it() != gnu:
+            return Scan((), "it has /* in a #warning")
     joined, joints = _joined(text), list(accumulate(map(len, text.split(b"\\\n")[:-1])))
     references = []
     unknowable = f"it uses {UNCLEAR_RAW_STRING}" if joining_ends_a_raw_string(text, joined) else ""
