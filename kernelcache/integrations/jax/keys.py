@@ -18,17 +18,9 @@ from jax._src import cache_key, lib
 
 from kernelcache.compilers.cc.levels import cpu_flags, host_target
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, NotRecognised, Uncacheable
 from kernelcache.integrations.jax import registrations
 
-# The functions of `cache_key` that are used, with their numbers of parameters. Another parameter may be another input.
-_HELPERS = {
-    "_hash_computation": 3,
-    "_hash_serialized_compile_options": 3,
-    "_hash_accelerator_config": 2,
-    "custom_hook": 0,
-    "get_flag_prefixes": 0,
-}
 # Custom calls that hold the address of a Python function, which the compiler calls.
 _COMPILE_TIME_CALLBACKS = (b"CustomSPMDPartitioning", b"InspectSharding")
 # Paths that do not change what the executable computes: XLA's own caches, and the toolkit, whose assembler is a part.
@@ -58,25 +50,13 @@ def note_start() -> None:
         _at_start.setdefault("variables", _lines(**_gpu_variables()))
 
 
-def missing_helpers() -> list[str]:
-    """Names the functions of JAX that a key is made with, and that are not as expected."""
-    return [
-        f"cache_key.{name}"
-        for name, count in _HELPERS.items()
-        if not hasattr(cache_key, name) or len(inspect.signature(getattr(cache_key, name)).parameters) != count
-    ]
-
-
 def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], options: Any) -> Key:
     """Makes the key of one compile. Raises Uncacheable."""
     devices = np.array(list(device_list), dtype=object)
-    computation = text_of(module)
-    if calls_python(computation):
-        raise Uncacheable("the compiler calls back into Python for it")
     parts = {
         "function": name,
         "arguments": _arguments(module),
-        "computation": digest(computation),
+        "computation": digest_of(module),
         "flags": _settings(_flags()),
         "options": _options(options, backend.platform),
         "devices": _lines(
@@ -103,31 +83,25 @@ def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], opt
     elif backend.platform == "gpu":
         variables = _gpu_variables()
         parts["cuda"] = _lines(
-            **_cuda_libraries(), **_other_toolkit(_option(options, "xla_gpu_cuda_data_dir")), **variables
+            **_cuda_libraries(), **_other_toolkit(option(options, "xla_gpu_cuda_data_dir")), **variables
         )
         if _at_start.get("variables", _lines(**variables)) != _lines(**variables):
             parts["variables at the start"] = _at_start["variables"]
     return Key(parts, _target(backend.platform, devices[0]), f"jaxlib {lib.version_str}")
 
 
-def text_of(module: Any) -> bytes:
-    """Returns a module's bytecode, without what JAX leaves out of its own key."""
+def digest_of(module: Any) -> str:
+    """Hashes a module's bytecode, without what JAX leaves out of its own key. Raises Uncacheable."""
     # Up to 0.10 this is an enum, and later a flag.
     keep_callbacks = cache_key.IgnoreCallbacks.NO if hasattr(cache_key, "IgnoreCallbacks") else False
-    return _hashed_by(cache_key._hash_computation, module, keep_callbacks)
+    computation = _hashed_by(cache_key._hash_computation, module, keep_callbacks)
+    if any(call in computation for call in _COMPILE_TIME_CALLBACKS):
+        raise Uncacheable("the compiler calls back into Python for it")
+    return digest(computation)
 
 
-def calls_python(computation: bytes) -> bool:
-    """Whether the compiler calls a Python function that a module names."""
-    return any(call in computation for call in _COMPILE_TIME_CALLBACKS)
-
-
-def uses_kernel_file(options: Any) -> bool:
-    """Whether XLA would take kernels from a file of its own, which says nothing of how they were built."""
-    return bool(_option(options, "xla_gpu_kernel_cache_file"))
-
-
-def _option(options: Any, name: str) -> str:
+def option(options: Any, name: str) -> str:
+    """Returns one of XLA's options, as a compile would see it."""
     overrides = dict(options.env_option_overrides)
     return str(overrides.get(name, getattr(options.executable_build_options.debug_options, name)))
 
@@ -139,6 +113,9 @@ def _gpu_variables() -> dict[str, str]:
 
 def _hashed_by(function: Callable[..., object], *arguments: Any) -> bytes:
     """Returns the bytes that one of JAX's functions would feed to its hash."""
+    # Another parameter may be another input.
+    if len(inspect.signature(function).parameters) != 1 + len(arguments):
+        raise NotRecognised(f"cache_key.{function.__name__} of this JAX is not recognised")
     pieces: list[bytes] = []
     function(SimpleNamespace(update=pieces.append), *arguments)
     return b"".join(pieces)
@@ -183,7 +160,7 @@ def _settings(settings: Iterable[tuple[str, object]]) -> str:
     # The sort is stable, so a repeated flag keeps its order, in which the last wins.
     for name, value in sorted(settings, key=lambda each: each[0]):
         if _WRITES_FILES.search(name) and str(value).lower() not in ("", "false"):
-            raise Uncacheable(f"{name} asks for files that only a compile writes")
+            raise Uncacheable(f"{name} asks for files that only a compile writes", Cause.UNSUPPORTED)
         if name in _PLACES or f"--{name}" in cache_key.xla_flags_to_exclude_from_cache_key:
             continue
         if isinstance(value, str) and (_NAMES_A_PATH.search(name) or "/" in value or _is_a_file(value)):

@@ -5,17 +5,11 @@ it is run. `jax.experimental.serialize_executable` and JAX's own cache folder wo
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from kernelcache.entries.entry import BINARY, Entry, contents_of
-
-_METHODS = (
-    ("LoadedExecutable", "serialize"),
-    ("LoadedExecutable", "keep_alive"),
-    ("Client", "serialize_executable"),
-    ("Client", "deserialize_executable"),
-)
 
 
 @dataclass
@@ -29,24 +23,10 @@ class _Source:
 _sources: "weakref.WeakValueDictionary[int, _Source]" = weakref.WeakValueDictionary()
 
 
-def missing_methods(binding: Any) -> list[str]:
-    """Names the methods that are needed, and that jaxlib's extension module lacks."""
-    return [f"{owner}.{name}" for owner, name in _METHODS if not hasattr(getattr(binding, owner, None), name)]
-
-
-def install(binding: Any) -> None:
-    """Makes both ways to serialize a remembered executable return the bytes that it was loaded from."""
-    by_itself, by_client = binding.LoadedExecutable.serialize, binding.Client.serialize_executable
-
-    def serialize(executable: Any) -> Any:
-        source = _sources.get(id(executable))
-        return binary_of(source.entry) if source else by_itself(executable)
-
-    def serialize_executable(client: Any, executable: Any) -> Any:
-        source = _sources.get(id(executable))
-        return binary_of(source.entry) if source else by_client(client, executable)
-
-    binding.LoadedExecutable.serialize, binding.Client.serialize_executable = serialize, serialize_executable
+def serialize(original: Callable[..., bytes], *arguments: Any, **options: Any) -> bytes:
+    """Wraps the executable's method or its client's. One that was loaded gives the bytes that it was loaded from."""
+    source = _sources.get(id(arguments[-1]))
+    return binary_of(source.entry) if source else original(*arguments, **options)
 
 
 def binary_of(entry: Entry) -> bytes:

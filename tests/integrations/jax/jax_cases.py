@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import config
+from jax.experimental import pallas
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -69,6 +70,19 @@ executable_type.serialize = real
 np.testing.assert_allclose(run("unloadable"), np.sin(x), rtol=1e-6)
 run("unloadable")
 
+
+def pallas_text_in(folder):
+    exec(compile("def double(x, out): out[...] = x[...] * 2", f"/{folder}/model.py", "exec"), names := {})
+    block = jax.ShapeDtypeStruct((8, 128), np.float32)
+    call = jax.jit(pallas.pallas_call(names["double"], out_shape=block))
+    return call.trace(block).lower(lowering_platforms=("tpu",)).as_text()
+
+
+# A Pallas kernel holds its folder, unless the setting that the docs give removes it.
+for pattern, texts in ((None, 2), (".*/", 1)):
+    with config.hlo_source_file_canonicalization_regex(pattern):
+        assert len({pallas_text_in(folder) for folder in ("here", "there")}) == texts
+
 if sys.argv[1:] == ["with passes"]:
     from jax.extend import xla
 
@@ -81,7 +95,7 @@ if sys.argv[1:] == ["with passes"]:
 # Last, since the adapter shares nothing after it.
 from kernelcache.integrations.jax import hooks  # noqa: E402
 
-hooks._why_left_to_jax, real = lambda *_: 1 / 0, hooks._why_left_to_jax
+hooks._check_can_cache, real = lambda *_: 1 / 0, hooks._check_can_cache
 np.testing.assert_allclose(run("fault"), np.sin(x), rtol=1e-6)
-hooks._why_left_to_jax = real
+hooks._check_can_cache = real
 run("fault")

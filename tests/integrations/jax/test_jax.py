@@ -1,6 +1,5 @@
 """The JAX adapter, on fresh nodes. XLA really compiles and runs, for the CPU."""
 
-import dataclasses
 import json
 import re
 import socket
@@ -10,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import Key
 from kernelcache.integrations.jax import serializing
 from kernelcache.support.blob import Blob
-from tests.artifacts import entries_in, write_bundle
 from tests.nodes import FreshNode, script
 from tests.processes import ROOT, require
+from tests.verdicts import verdicts_on
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +24,17 @@ HERE = Path(__file__).parent
 EXAMPLE = ROOT / "examples/train_jax.py"
 SMALL = ("--steps", "3", "--layers", "1")
 TINY_JOB = """
+import jax, numpy as np
+print(jax.jit(lambda x: jax.numpy.tanh(x @ x).sum() * 2)(np.ones((4, 4), np.float32)))
+"""
+# With an argument it stores another function's executable, as a compiler would that heeds what no key covers.
+WRONG_JOB = """
 import sys, jax, numpy as np
-print(jax.jit(lambda x: x.sum() * 2)(np.ones(int(sys.argv[1]), np.float32)))
+x = np.ones(4, np.float32)
+other = jax.jit(lambda x: x.sum() * 3).lower(x).compile().runtime_executable()
+if sys.argv[1:]:
+    type(other).serialize = lambda _, wrong=other.serialize(): wrong
+jax.jit(lambda x: x.sum() * 2)(x)
 """
 # The entry of `slow` says that it took longer to compile than JAX's threshold. No real compile or hit does.
 THRESHOLD_JOB = """
@@ -42,32 +51,7 @@ def quick(x):
 
 for function, seconds in ((slow, 2000.0), (quick, 1.0)):
     OpenMiss.seconds = lambda _: seconds
-    jax.jit(function)(np.zeros(4))
-"""
-PALLAS_JOB = """
-import jax, numpy as np
-from jax.experimental import pallas
-
-def digest_in(folder):
-    exec(compile("def double(x, out): out[...] = x[...] * 2", f"/{folder}/model.py", "exec"), names := {})
-    x = jax.ShapeDtypeStruct((8, 128), np.float32)
-    lowered = jax.jit(pallas.pallas_call(names["double"], out_shape=x)).trace(x).lower(lowering_platforms=("tpu",))
-    return hash(lowered.as_text())
-
-for pattern in (None, ".*/"):
-    jax.config.update("jax_hlo_source_file_canonicalization_regex", pattern)
-    print(len({digest_in(folder) for folder in ("here", "there")}))
-"""
-# All three processes ask for each executable at the same moment.
-RACING_JOB = """
-import pathlib, sys, time, jax, numpy as np
-arrived = pathlib.Path(sys.argv[1])
-for number, function in enumerate((jax.numpy.sin, jax.numpy.cumsum)):
-    lowered = jax.jit(function).lower(np.zeros(4))
-    (arrived / f"{number} {sys.argv[2]}").touch()
-    while len(list(arrived.glob(f"{number} *"))) < 3:
-        time.sleep(0.001)
-    print(lowered.compile()(np.zeros(4)))
+    jax.jit(function)(np.zeros(int(sys.argv[2])))
 """
 RANK_JOB = """
 import sys, jax, numpy as np
@@ -122,14 +106,10 @@ import jax.experimental.xla_metadata
 x = jax.device_put(np.ones((2, 1, 1), np.float32), NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")))
 print("all-gather" in jax.jit(factor).lower(x).compile().as_text())
 """
-CHANGED_SEAM = """
-import jax, numpy as np, kernelcache as kc
+NEWER_JAX = """
 from jax._src import compiler
 theirs = compiler.backend_compile_and_load
-changed = compiler.backend_compile_and_load = lambda *arguments, new_input=None: theirs(*arguments)
-read = compiler._cache_read
-kc.install()
-print(jax.jit(lambda x: x + 1)(1), compiler.backend_compile_and_load is changed, compiler._cache_read is read)
+compiler.backend_compile_and_load = lambda *arguments, new_input=None: theirs(*arguments)
 """
 
 
@@ -148,6 +128,12 @@ def outcomes(report):
         outcome = event["reason"] if event["outcome"] == "bypass" else event["outcome"]
         found.setdefault(event["name"].removeprefix("jit_"), []).extend([outcome] * event["times"])
     return found
+
+
+def test_the_adapter_conforms(tmp_path, monkeypatch):
+    # Left to choose, JAX may ask a cloud's metadata service whether there is a TPU.
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    kc.check_adapter("jax", script(tmp_path, TINY_JOB), unknown_version=NEWER_JAX)
 
 
 def train_cold_then_warm(tmp_path, platform):
@@ -181,17 +167,6 @@ def test_the_training_example_compiles_nothing_on_a_fresh_node_with_a_gpu(cupy_o
     assert warm == pytest.approx(cold, rel=1e-3)
 
 
-def test_why_names_a_changed_shape_and_a_changed_flag(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB))
-    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=false"
-    node.run("4")
-    node.run("8")
-    assert "arg0 f32[4] -> f32[8]" in node.kernelcache("why")
-    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=true"
-    node.run("8")
-    assert "xla_cpu_enable_fast_math false -> true" in node.kernelcache("why")
-
-
 @pytest.mark.interpreter
 def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     own = tmp_path / "own"
@@ -201,22 +176,19 @@ def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
         made.environment |= {"JAX_COMPILATION_CACHE_DIR": str(own), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         return made
 
-    def files_moved_to(name):
-        return sorted(path.name for path in own.rename(tmp_path / name).iterdir())
-
     without = node("alone").run(cached=False)
-    files = files_moved_to("of alone")
     assert "no_such_target" in json.loads(without)["error"]
 
+    # JAX's folder has it all, and the node still fills the remote.
     output, cold = node("cold").run_reported()
     assert output == without
-    assert outcomes(cold)["with_callback"] == ["it has host callbacks"]
-    # A callback's address is in the name of its file, where a release of JAX writes one.
-    assert [name.split("-")[0] for name in files_moved_to("of cold")] == [name.split("-")[0] for name in files]
+    assert (outcomes(cold)["total"], outcomes(cold)["with_callback"]) == (["miss"], ["it has host callbacks"])
+    files = [path.name for path in own.rename(tmp_path / "earlier").iterdir()]
 
     output, warm = node("warm").run_reported()
     assert output == without
     assert (outcomes(warm)["wave"], outcomes(warm)["total"]) == (["hit", "hit"], ["hit"])
+    # A callback's address is in the name of its file, where a release of JAX writes one.
     assert {name for name in files if "callback" not in name} <= {path.name for path in own.iterdir()}
 
     # JAX wrote that folder from our hits, and what it holds runs.
@@ -227,44 +199,24 @@ def test_a_job_is_as_without_us_and_so_is_the_folder_that_it_gave_jax(tmp_path):
     assert json.loads(last.run(cached=False)).items() <= json.loads(without).items()
 
 
-def test_a_hit_fills_jaxs_folder_by_its_first_compile_time_and_why_names_the_visible_devices(tmp_path):
+def test_a_hit_fills_jaxs_folder_by_its_first_compile_time_and_why_names_what_changed(tmp_path):
     node = FreshNode(tmp_path / "node", script(tmp_path, THRESHOLD_JOB))
-    node.run("1")
+    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=false"
+    node.run("1", "4")
     node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
-    assert outcomes(node.run_reported("1")[1]) == {"slow": ["hit"], "quick": ["hit"]}
+    assert outcomes(node.run_reported("1", "4")[1]) == {"slow": ["hit"], "quick": ["hit"]}
     assert {path.name.split("-")[0] for path in (tmp_path / "own").glob("jit_*")} == {"jit_slow"}
-    node.run("2")
-    assert "visible 1 -> 2" in node.kernelcache("why")
-
-
-def test_a_pallas_kernel_holds_its_folder_unless_the_documented_setting_removes_it(tmp_path):
-    assert FreshNode(tmp_path / "node", script(tmp_path, PALLAS_JOB)).run(cached=False) == "2\n1\n"
+    node.environment["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=true"
+    node.run("2", "8")
+    why = node.kernelcache("why")
+    for change in ("visible 1 -> 2", "arg0 f32[4] -> f32[8]", "xla_cpu_enable_fast_math false -> true"):
+        assert change in why
 
 
 def test_reading_a_large_entry_leaves_no_copy_in_it():
     entry = Entry(Key({"function": "large"}, "", ""), Blob(b"machine code"))
     assert serializing.binary_of(entry) == b"machine code"
     assert "binary" not in vars(entry)
-
-
-def test_a_recording_holds_what_jax_has_in_its_own_folder(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB))
-    node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
-    node.environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    node.run("4", cached=False)
-    node.kernelcache("prewarm", "--target", "cpu", "-o", tmp_path / "job.kcb", "--", node.python, node.script, "4")
-    fresh = FreshNode(tmp_path / "fresh", node.script, strict=True)
-    fresh.environment["KERNELCACHE_BUNDLES"] = str(tmp_path / "job.kcb")
-    assert fresh.run("4") == "8.0\n"
-
-
-def test_a_node_whose_own_folder_is_warm_fills_a_remote(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, TINY_JOB), remote=tmp_path / "remote")
-    node.environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "own")
-    node.environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    node.run("4", cached=False)
-    node.run("4")
-    assert FreshNode(tmp_path / "fresh", node.script, remote=tmp_path / "remote", strict=True).run("4") == "8.0\n"
 
 
 @pytest.mark.interpreter
@@ -283,25 +235,11 @@ def test_how_a_custom_call_is_partitioned_is_in_the_key(tmp_path):
     assert [node.run("by batch"), node.run()] == [node.run("by batch", cached=False), "True\n"]
 
 
-def test_verify_passes_at_another_path_and_names_a_wrong_executable(tmp_path):
-    def verified(node, *arguments):
-        node.kernelcache("run", "--verify", "--report", tmp_path / "r.json", "--", node.python, node.script, *arguments)
-        return json.loads((tmp_path / "r.json").read_text())["verify"]
-
-    first, second = (FreshNode(tmp_path / name, EXAMPLE, remote=tmp_path / "remote") for name in ("a", "longer"))
-    first.run(*SMALL)
-    found = verified(second, *SMALL)
-    assert (found["same"] > 0, found["different"], found["not_compared"]) == (True, 0, 0)
-
-    node, stored = FreshNode(tmp_path / "tiny", script(tmp_path, TINY_JOB)), []
-    for factor in "32":
-        Path(node.script).write_text(TINY_JOB.replace("* 2", f"* {factor}"))
-        node.kernelcache("run", "--record", tmp_path / "r.kcb", "--", node.python, node.script, "4")
-        stored += entries_in(tmp_path / "r.kcb")
-    write_bundle(tmp_path / "wrong.kcb", [dataclasses.replace(stored[1], binary=stored[0].binary)])
-    node.environment |= {"KERNELCACHE_BUNDLES": str(tmp_path / "wrong.kcb"), "KERNELCACHE_DIR": str(tmp_path / "empty")}
-    with pytest.raises(AssertionError, match=r"(?s)differs: jit__lambda.*constant\(3\).*constant\(2\)"):
-        verified(node, "4")
+def test_verify_names_a_wrong_executable(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, WRONG_JOB))
+    node.run("wrongly")
+    assert verdicts_on(node) == (1, [1, 1, 0])
+    assert re.search(r"(?s)differs: jit__lambda.*constant\(3\).*constant\(2\)", node.stderr)
 
 
 def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
@@ -315,6 +253,8 @@ def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     assert found["dump"][0] == "xla_dump_to asks for files that only a compile writes"
     assert found["pgle"] == ["it uses profile-guided optimization (PGLE)"]
     assert found["off"] == ["jax_enable_compilation_cache is off"]
+    causes = {each["name"]: each["cause"] for each in report["events"]}
+    assert (causes["jit_off"], causes["jit_pgle"]) == ("turned_off", "unsupported")
     assert found["inspect"] == ["the compiler calls back into Python for it"] * 2
     assert found["unloadable"] == ["miss", "miss"]
     assert node.stderr.count("does not load") == 1
@@ -322,16 +262,6 @@ def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     assert node.stderr.count("KERNELCACHE_ADAPTERS=-jax") == 1
     if has_passes:
         assert found["passes"] == ["miss", "a compiler pass that is written in Python has been registered"]
-
-
-def test_three_racing_processes_compile_each_executable_once(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, RACING_JOB))
-    (arrived := tmp_path / "arrived").mkdir()
-    with ThreadPoolExecutor(3) as pool:
-        outputs = set(pool.map(lambda rank: node.run(arrived, rank), range(3)))
-    assert outputs == {"[0. 0. 0. 0.]\n" * 2}
-    stats = node.stats()
-    assert (stats["compiles"], stats["disk_hits"]) == (2, 4)
 
 
 def test_a_warm_and_a_cold_process_of_one_job_both_finish(tmp_path):
@@ -350,9 +280,3 @@ def test_a_warm_and_a_cold_process_of_one_job_both_finish(tmp_path):
     warm, cold = run_together(first, FreshNode(tmp_path / "third", job))
     assert (warm["local"], cold["local"]) == (["hit"], ["miss"])
     assert warm["across"] == cold["across"] == ["it is compiled across processes"]
-
-
-def test_an_unknown_seam_costs_one_warning_and_nothing_is_patched(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, CHANGED_SEAM), strict=True)
-    assert node.run(cached=False) == "2 True True\n"
-    assert node.stderr.count("jax keeps its own cache: compiler.backend_compile_and_load of JAX") == 1
