@@ -1,7 +1,6 @@
 """Identifies the headers that a Warp module can read. Warp's compilers do not say which ones they opened."""
 
 import os
-import re
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from kernelcache.entries.key import digest
 from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers import lexer, macros
-from kernelcache.headers.disk import Statuses, status_of
+from kernelcache.headers.disk import Disk
 from kernelcache.headers.source import clean
 
 
@@ -24,60 +23,44 @@ class Reached(NamedTuple):
 
 
 def reachable(
-    source: bytes, beside: str, native: str, folders: list[str], defined: bytes = b"", stamps: Statuses | None = None
+    source: bytes, beside: str, folders: list[str], disk: Disk, *, by_clang: bool, defined: bytes = b""
 ) -> Reached:
-    """Follows a source's includes, in any branch of an #if, and notes in `stamps` each path that it tries.
+    """Follows a source's includes, in any branch of an #if. `disk` then has each path that was tried.
 
-    `defined` has the options' macros. `beside` is where the source's quoted names are looked for first, and `native`
-    holds Warp's own headers, which come before `folders`. A name is matched in every folder, so the exact order of the
-    search does not matter. Raises Uncacheable for a text whose includes cannot be known, or that reads the clock.
+    `beside` is where the source's quoted names are looked for first. The first of `folders` holds Warp's own headers,
+    and `defined` has the options' macros. A name is matched in every folder, so the exact order of the search does not
+    matter. Raises Uncacheable for a text whose includes cannot be known, or that reads the clock.
     """
-    reached, stamps = Reached([], [], [source, defined]), {} if stamps is None else stamps
+    reached, (native, *extra_folders) = Reached([], [], [source, defined]), folders
     pending = [("its options", defined, beside, False), ("its source", source, beside, False)]
     seen = set[tuple[str, str]]()
-    # For each text that may have #pragma once: the file at each path that has it.
-    twins: dict[bytes, dict[str, tuple[int, int]]] = {}
     while pending:
         label, text, here, is_warps = pending.pop()
         try:
-            found = lexer.scan(text := clean(text, label))
+            # Warp's own are known to read alike either way.
+            found = lexer.scan(clean(text, label), by_clang=by_clang and not is_warps)
         except ArgumentError as error:
             raise Uncacheable(str(error)) from None
-        if not is_warps and (reason := found.unknowable or _why_clang_may_read_more(text)):
-            raise Uncacheable(f"{reason}, in {label}")
+        if found.unknowable and not is_warps:
+            raise Uncacheable(f"{found.unknowable}, in {label}")
         for reference in found.references:
             name = os.fsdecode(reference.name)
-            places = [here, native, *folders] if reference.quoted else [native, *folders]
-            matches = _matches(name, places)
+            matches = _matches(name, [here, *folders] if reference.quoted else folders, disk)
             if not matches and not is_warps:
                 reached.lines.append(f"{name}: absent")
-            if not is_warps:
-                # The first status of a path stays, since only that one is from before every read of it.
-                for path in (os.path.join(place, name) for place in places):
-                    stamps.setdefault(path, status_of(path))
             for real, path in matches.items():
                 is_native = real.startswith(native + os.sep)
-                # Warp's own are identified together, and can lead to the user's only by way of an extra folder.
-                if is_native and not folders:
-                    continue
-                is_new = (place := (real, os.path.realpath(os.path.dirname(path)))) not in seen
-                if is_new or not is_native:
-                    content = Path(path).read_bytes()
                 if not is_native:
-                    reached.lines.append(f"{name}: {digest(content).partition(':')[2]}")
+                    reached.lines.append(f"{name}: {disk.digest(path).partition(':')[2]}")
                     reached.paths.append(path)
-                    stamps.setdefault(path, status_of(path))
-                    if b"once" in content.replace(b"\\\n", b""):
-                        status = os.stat(path)
-                        twins.setdefault(content, {})[path] = status.st_dev, status.st_ino
-                if is_new and not is_native:
-                    reached.texts.append(content)
-                if is_new:
+                # Warp's own are identified together, and can lead to the user's only by way of an extra folder.
+                elif not extra_folders:
+                    continue
+                if (place := (real, os.path.realpath(os.path.dirname(path)))) not in seen:
                     seen.add(place)
-                    pending.append((name, content, os.path.dirname(path), is_native))
-    for files in (list(each.values()) for each in twins.values() if len(each) > 1):
-        # A link to a header is skipped, and a copy of it is read.
-        reached.lines.append(f"twins: {[files.index(file) for file in files]}")
+                    pending.append((name, disk.read(path), os.path.dirname(path), is_native))
+                    reached.texts.extend([] if is_native else [disk.read(path)])
+    reached.lines.extend(_twins(reached.paths, disk))
     if pasted := macros.pasted_in(tuple(clean(text, "a header") for text in reached.texts)):
         raise Uncacheable(f"it may paste together {pasted}")
     return reached
@@ -105,21 +88,19 @@ def _digest_of_files(folder: str, stamps: tuple[tuple[str, int, int, int], ...])
     return digest(os.fsencode("\n".join(lines))).partition(":")[2]
 
 
-def _why_clang_may_read_more(text: bytes) -> str:
-    """`scan` reads as NVRTC does, which has no #import, and reads blanks after a backslash and #warning otherwise."""
-    if b"import" in text and "#import" in lexer.directives_of(text).hazards:
-        return "it uses #import"
-    if re.search(rb"\\[ \t\f\v]+\n", text) or re.search(rb"#[ \t]*warning\b.*/\*", text):
-        ours, clangs = lexer.scan(text), lexer.scan(bytes(lexer.gnu_text(text).as_clang_reads_it()))
-        if clangs.unknowable or {each[2:] for each in clangs.references} - {each[2:] for each in ours.references}:
-            return "blanks after a backslash, or a /* in a #warning, hide a directive"
-    return ""
+def _twins(paths: list[str], disk: Disk) -> list[str]:
+    """Says which paths with one text are one file. Under #pragma once a link is skipped, and a copy is read."""
+    by_text: dict[bytes, list[object]] = {}
+    for path in dict.fromkeys(paths):
+        if b"once" in disk.read(path).replace(b"\\\n", b""):
+            by_text.setdefault(disk.read(path), []).append(disk.inode(path))
+    return [f"twins: {[files.index(file) for file in files]}" for files in by_text.values() if len(files) > 1]
 
 
-def _matches(name: str, folders: list[str]) -> dict[str, str]:
+def _matches(name: str, folders: list[str], disk: Disk) -> dict[str, str]:
     """Maps the real path of each distinct file of this name to its path in the first folder that has it."""
     found: dict[str, str] = {}
     for folder in folders:
-        if os.path.isfile(path := os.path.join(folder, name)):
+        if disk.is_file(path := os.path.join(folder, name)):
             found.setdefault(os.path.realpath(path), path)
     return found

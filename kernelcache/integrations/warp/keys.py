@@ -1,32 +1,33 @@
 """The keys of what Warp compiles. Its own hash has the paths of include folders, and none of the headers in them."""
 
-import importlib
 import inspect
 import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import warp
+from warp._src import build, context
+
 from kernelcache.compilers.cc.levels import host_target
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers import file_macros, inline_assembly, macros
-from kernelcache.headers.disk import Statuses
+from kernelcache.headers.disk import Disk
 from kernelcache.headers.lexer import definitions_in, words_in
 from kernelcache.integrations.warp import headers
 
+_NATIVE = os.path.join(build.warp_home, "native")
 _IN_BOTH = {"optimization_level", "verify_fp", "fast_math", "fuse_fp", "use_precompiled_headers"}
 _CUDA_OPTIONS = _IN_BOTH | {"arch", "arch_suffix", "config", "lineinfo", "llvm_cuda"}
 _CPU_OPTIONS = _IN_BOTH | {"mode", "block_dim", "enable_tiles_in_stack_memory"}
 # Every parameter that a build may have: its options, and those that are in the key in another form or do not matter.
-PARAMETERS = {
-    "build_cuda": _CUDA_OPTIONS
-    | {"cu_path", "output_path", "pch_dir", "compile_time_trace", "ltoirs", "fatbins", "extra_include_dirs"},
-    "build_cpu": _CPU_OPTIONS | {"obj_path", "cpp_path", "pch_dir", "extra_flags", "verbose", "extra_include_dirs"},
-}
+_FOLDERS = {"pch_dir", "extra_include_dirs"}
+CUDA_PARAMETERS = _CUDA_OPTIONS | _FOLDERS | {"cu_path", "output_path", "compile_time_trace", "ltoirs", "fatbins"}
+CPU_PARAMETERS = _CPU_OPTIONS | _FOLDERS | {"obj_path", "cpp_path", "extra_flags", "verbose"}
 # Warp's comments give the path and the line of each Python function, and the line of each statement.
 _PLACE = re.compile(r"^// [^*\n]*:\d+$|(?<= )<L \d+>$", re.MULTILINE)
 _RAW_STRING = re.compile(r'R"[^\s()\\"]{0,16}\(')
@@ -35,60 +36,64 @@ _INCLUDE_FLAG = re.compile(r"(?<!\S)-I\s*(\S+)")
 _UNKNOWN_INPUT = re.compile(r"^(@|-i|--include|-load|-dependency|-f(module|plugin|profile|time))|__DATE__|__TIME")
 
 
-def cuda_key(given: Mapping[str, Any], stamps: Statuses | None = None) -> Key:
-    """Makes the key for the arguments of `build_cuda`, and fills `stamps`. Raises Uncacheable."""
+def cuda_key(given: Mapping[str, Any], disk: Disk) -> Key:
+    """Makes the key for the arguments of `build_cuda`. Raises Uncacheable."""
     if given.get("compile_time_trace") or "WARP_DUMP_LTOIR" in os.environ:
-        raise Uncacheable("compile_time_trace or WARP_DUMP_LTOIR asks for files that only a compile writes")
+        raise Uncacheable(
+            "compile_time_trace or WARP_DUMP_LTOIR asks for files that only a compile writes", Cause.UNSUPPORTED
+        )
     output = os.path.splitext(given["output_path"])[1].lstrip(".")
     options = {name: given[name] for name in _CUDA_OPTIONS if name in given} | {"output": output}
     has_line_info = given["config"] == "debug" or bool(given.get("lineinfo"))
     # NVRTC is given the source's name without its folder, so what lies beside the source is the working directory.
-    path, folders = given["cu_path"], _include_folders(given)
-    beside = os.path.dirname(path) if given.get("llvm_cuda") else os.curdir
-    found = headers.reachable(Path(path).read_bytes(), beside, _native_folder(), folders, stamps=stamps)
+    path, by_clang = given["cu_path"], bool(given.get("llvm_cuda"))
+    beside = os.path.dirname(path) if by_clang else os.curdir
+    folders = [_NATIVE, *_include_folders(given.get("extra_include_dirs", ()))]
+    found = headers.reachable(Path(path).read_bytes(), beside, folders, disk, by_clang=by_clang)
     parts = _module_parts(path, folders, found, options, has_line_info)
     if linked := [f"{kind}: {digest(code)}" for kind in ("ltoirs", "fatbins") for code in given.get(kind) or ()]:
         parts["linked"] = "\n".join(linked)
     # PTX serves later GPUs too, so `prewarm` is to carry it for any target.
     target = "" if output == "ptx" else f"sm_{given['arch']}{given.get('arch_suffix', '')}"
-    return Key(parts, target, _clang() if given.get("llvm_cuda") else _nvrtc())
+    return Key(parts, target, _clang() if by_clang else _nvrtc())
 
 
-def cpu_key(given: Mapping[str, Any], stamps: Statuses | None = None) -> Key:
-    """Makes the key for the arguments of `build_cpu`, and fills `stamps`. Raises Uncacheable."""
-    folders = _INCLUDE_FLAG.findall(given["extra_flags"]) + _include_folders(given)
+def cpu_key(given: Mapping[str, Any], disk: Disk) -> Key:
+    """Makes the key for the arguments of `build_cpu`. Raises Uncacheable."""
+    extra_folders = _include_folders(given.get("extra_include_dirs", ()))
+    folders = [_NATIVE, *_INCLUDE_FLAG.findall(given["extra_flags"]), *extra_folders]
     flags = _INCLUDE_FLAG.sub("", given["extra_flags"]).split()
     for flag in flags:
         if _UNKNOWN_INPUT.search(flag) or os.path.isfile(flag.rpartition("=")[2]):
             raise Uncacheable(f"cpu_compiler_flags has {flag}, whose input is not known")
     options = {name: given[name] for name in _CPU_OPTIONS if name in given} | {"flags": " ".join(flags)}
-    source = given["cpp_path"]
-    text, beside, defined = Path(source).read_bytes(), os.path.dirname(source), _definitions_in(flags)
-    found = headers.reachable(text, beside, _native_folder(), folders, defined, stamps)
+    source, defined = given["cpp_path"], definitions_in(re.sub(r"(?<!\S)-D ", "-D", " ".join(flags)).split())
+    found = headers.reachable(
+        Path(source).read_bytes(), os.path.dirname(source), folders, disk, by_clang=True, defined=defined
+    )
     # Warp's clang cannot be asked what it read.
     code = headers.code_of(found) if any(b"asm" in each for each in found.texts) else ""
     if doubt := inline_assembly.doubt_in(code):
         raise Uncacheable(f"it may have the assembler read a file, by {doubt}")
     parts = _module_parts(source, folders, found, options, given["mode"] == "debug")
     if "-march=native" in flags:
-        context = _context()
         parts["cpu"] = "\n".join([f"model: {context._get_host_cpu_name()}", *sorted(context._get_cpu_feature_set())])
     return Key(parts, host_target(), _clang())
 
 
-def lto_key(symbol: str, build: Callable[..., Any]) -> Key:
-    """Makes the key of the libmathdx code that `build` compiles, from its symbol and the plain values that it uses."""
-    values = inspect.getclosurevars(build).nonlocals
+def lto_key(symbol: str, compile_it: Callable[..., Any]) -> Key:
+    """Makes the key of some libmathdx code, from its symbol and the plain values that `compile_it` uses."""
+    values = inspect.getclosurevars(compile_it).nonlocals
     plain = {name: value for name, value in values.items() if _is_plain(value)}
-    toolchain = f"libmathdx {_context().runtime.get_libmathdx_version()}, {_nvrtc()}"
+    toolchain = f"libmathdx {context.runtime.get_libmathdx_version()}, {_nvrtc()}"
     # The symbol has the architecture. With no target, `prewarm` carries it along with the module that links it.
     return Key({"symbol": symbol, "options": _lines(plain), "warp": _installation()}, "", toolchain)
 
 
 def digest_of_headers(source: str, module_options: Mapping[str, Any]) -> str:
     """Identifies the headers that a CUDA source can reach, with Warp's own. Raises Uncacheable."""
-    folders = _include_folders({"extra_include_dirs": module_options.get("extra_cuda_include_dirs", ())})
-    found = headers.reachable(source.encode(), os.curdir, _native_folder(), folders)
+    folders = [_NATIVE, *_include_folders(module_options.get("extra_cuda_include_dirs", ()))]
+    found = headers.reachable(source.encode(), os.curdir, folders, Disk(), by_clang=False)
     held = found.paths if _names_a_file(found) else []
     return digest(os.fsencode("\n".join([_installation(), *found.lines, *held]))).partition(":")[2]
 
@@ -106,7 +111,7 @@ def _module_parts(
     }
     if has_line_info:
         # A debugger or a profiler opens the files by the paths in the binary.
-        parts["paths"] = "\n".join([os.path.basename(path), _native_folder(), *folders])
+        parts["paths"] = "\n".join([os.path.basename(path), *folders])
     if _names_a_file(found):
         # Only clang is told the source's folder, which is made for each build within the module's own.
         above = os.path.dirname(os.path.dirname(path)) if path.endswith(".cpp") or options.get("llvm_cuda") else ""
@@ -124,12 +129,7 @@ def _names_a_file(found: headers.Reached) -> bool:
     return not words_in(code).isdisjoint(words) or bool(macros.pasted_builtin(words[:-1], code))
 
 
-def _definitions_in(flags: list[str]) -> bytes:
-    return definitions_in(re.sub(r"(?<!\S)-D ", "-D", " ".join(flags)).split())
-
-
-def _include_folders(given: Mapping[str, Any]) -> list[str]:
-    folders = [os.fspath(each) for each in given.get("extra_include_dirs", ())]
+def _include_folders(folders: Sequence[Any]) -> list[str]:
     if not all(os.path.isabs(each) and os.path.isdir(each) for each in folders):
         raise Uncacheable("an extra include folder is not valid")
     return [os.path.realpath(each) for each in folders]
@@ -143,26 +143,18 @@ def _lines(values: Mapping[str, object]) -> str:
     return "\n".join(f"{name}: {values[name]}" for name in sorted(values))
 
 
-def _context() -> Any:
-    return importlib.import_module("warp._src.context")
-
-
-def _native_folder() -> str:
-    return os.path.join(importlib.import_module("warp._src.build").warp_home, "native")
-
-
 def _installation() -> str:
     """Identifies Warp's release and its headers. Device code follows the host's ABI, so the platform is there too."""
-    version, native = importlib.import_module("warp").__version__, headers.digest_of_folder(_native_folder())
+    version, native = warp.__version__, headers.digest_of_folder(_NATIVE)
     return _lines({"version": version, "headers": native, "platform": f"{sys.platform} {platform.machine()}"})
 
 
 def _nvrtc() -> str:
-    version = _context().runtime.toolkit_version
+    version = context.runtime.toolkit_version
     if version is None:
-        raise Uncacheable("this Warp was built without CUDA")
+        raise Uncacheable("this Warp was built without CUDA", Cause.UNSUPPORTED)
     return f"warp-nvrtc {version[0]}.{version[1]}"
 
 
 def _clang() -> str:
-    return f"warp-clang {_context().runtime.get_llvm_version()}"
+    return f"warp-clang {context.runtime.get_llvm_version()}"

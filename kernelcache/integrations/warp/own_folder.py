@@ -5,7 +5,6 @@ loads them.
 """
 
 import atexit
-import importlib
 import os
 import shutil
 import tempfile
@@ -13,27 +12,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import warp
+
 from kernelcache.cache.adapter import Adapter
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.warp import keys
 
-ORIGIN = "warp"
-ADAPTER = Adapter(ORIGIN)
+ADAPTER = Adapter("warp")
 
 
 def compile_module(
     original: Callable[..., Any], module: Any, /, device: Any = None, output_dir: Any = None, *rest: Any, **more: Any
 ) -> Any:
     """Wraps `Module._compile`."""
+    if ADAPTER.cache.settings.disable:
+        return original(module, device, output_dir, *rest, **more)
     # This settles where its folder is.
-    importlib.import_module("warp").init()
-    folder = _config().kernel_cache_dir if output_dir is None else output_dir
-    if ADAPTER.cache.settings.disable or _is_read_only(folder):
-        # Only a folder that the job has named can be read-only. It holds what the job compiled ahead of time.
-        if (
-            was_built := original(module, device, output_dir, *rest, **more)
-        ) is False and not ADAPTER.cache.settings.disable:
-            ADAPTER.bypass(module.name, f"the read-only folder {folder} has it already")
+    warp.init()
+    folder = warp.config.kernel_cache_dir if output_dir is None else output_dir
+    # Only a folder that the job has named can be read-only. It holds what the job compiled ahead of time.
+    if _is_read_only(folder):
+        if not (was_built := original(module, device, output_dir, *rest, **more)):
+            ADAPTER.bypass(module.name, Uncacheable(f"the read-only folder {folder} has it", Cause.LIBRARY_HAD_IT))
         return was_built
     empty = os.path.join(folder, f"wp_build_{os.urandom(4).hex()}")
     try:
@@ -60,7 +60,7 @@ def source_of_foreign_function(original: Callable[..., str], func: Any, *rest: A
     if ADAPTER.cache.settings.disable:
         return source
     try:
-        identity = keys.digest_of_headers(source, func.module.resolve_options(_config()))
+        identity = keys.digest_of_headers(source, func.module.resolve_options(warp.config))
     except (Uncacheable, OSError):
         identity = os.urandom(16).hex()
     return f"{source}\n// headers {identity}\n"
@@ -75,7 +75,7 @@ def init_kernel_cache(original: Callable[..., Any], *rest: Any, **more: Any) -> 
 
 def make_writable() -> None:
     """Gives Warp a temporary folder in place of a read-only one. Links to the old files serve `load_aot_module`."""
-    root = _config().kernel_cache_dir
+    root = warp.config.kernel_cache_dir
     if not root or not os.path.isdir(root) or ADAPTER.cache.settings.disable:
         return
     # In a folder that several users share, a module's may be another's.
@@ -89,12 +89,8 @@ def make_writable() -> None:
                 os.makedirs(os.path.join(stand_in, name))
                 for file in os.listdir(os.path.join(root, name)):
                     os.symlink(os.path.join(root, name, file), os.path.join(stand_in, name, file))
-        _config().kernel_cache_dir = stand_in
+        warp.config.kernel_cache_dir = stand_in
 
 
 def _is_read_only(folder: Any) -> bool:
     return os.path.isdir(folder) and not os.access(folder, os.W_OK)
-
-
-def _config() -> Any:
-    return importlib.import_module("warp").config

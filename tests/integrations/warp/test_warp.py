@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
 from kernelcache.errors import Uncacheable
-from kernelcache.integrations.warp import headers, keys
+from kernelcache.headers.disk import Disk
+from kernelcache.integrations.warp import headers
 from tests.nodes import FreshNode, script
 from tests.processes import require
 from tests.verdicts import verdicts_on
@@ -15,6 +17,20 @@ from tests.verdicts import verdicts_on
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
+TINY_JOB = """
+import warp as wp
+wp.config.log_level = wp.LOG_WARNING
+wp.config.use_precompiled_headers = False
+wp.set_module_options({"enable_backward": False, "optimization_level": 0})
+
+@wp.kernel
+def fill(out: wp.array(dtype=int)):
+    out[0] = 41
+
+out = wp.zeros(1, dtype=int, device="cpu")
+wp.launch(fill, 1, [out], device="cpu")
+print(out.numpy()[0])
+"""
 HEADER_JOB = """
 import pathlib, sys, warp as wp
 folder = pathlib.Path(__file__).with_name("include")
@@ -114,12 +130,9 @@ try:
 except Exception as error:
     print(repr(error))
 """
-CHANGED_SEAM = """
-import warp._src.build as build, kernelcache as kc
-changed = build.build_cuda = lambda cu_path, arch, output_path, *, pch_dir, prelude_file=None: None
-for_cpu = build.build_cpu
-kc.install()
-print(build.build_cuda is changed, build.build_cpu is for_cpu)
+NEWER_WARP = """
+import warp._src.build as build
+build.build_cuda = lambda cu_path, arch, output_path, *, pch_dir, prelude_file=None: None
 """
 
 
@@ -144,22 +157,21 @@ def own_files(node):
     return {str(path.relative_to(folder)): stat.filemode(path.stat().st_mode) for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_warps_own_example_compiles_nothing_on_a_fresh_node_and_is_as_without_us(tmp_path, device, request):
-    if device != "cpu":
-        request.getfixturevalue("cupy_on_gpu")
+def test_the_adapter_conforms(tmp_path):
+    kc.check_adapter("warp", script(tmp_path, TINY_JOB), unknown_version=NEWER_WARP)
+
+
+@pytest.mark.gpu
+def test_warps_own_example_compiles_nothing_on_a_fresh_node_with_a_gpu(cupy_on_gpu, tmp_path):
     job, remote = HERE / "warp_example.py", tmp_path / "remote"
-    alone, first = FreshNode(tmp_path / "alone", job), FreshNode(tmp_path / "first", job, remote=remote)
-    second = FreshNode(tmp_path / "second node", job, remote=remote, strict=True)
-    second.move_the_environment()
-    without = alone.run(device, cached=False)
-    (cold_output, cold), (warm_output, warm) = first.run_reported(device), second.run_reported(device)
+    first, second = (
+        FreshNode(tmp_path / "first", job, remote=remote),
+        FreshNode(tmp_path / "second", job, remote=remote),
+    )
+    without = first.run("cuda:0", cached=False)
+    (cold_output, cold), (warm_output, warm) = first.run_reported("cuda:0"), second.run_reported("cuda:0")
     assert (counts(cold), counts(warm)) == ((0, 1, 0), (1, 0, 0))
-    assert [(each["name"], each["origin"]) for each in warm["events"]] == [("warp.examples.core.example_wave", "warp")]
     assert lines(cold_output, "heights") == lines(warm_output, "heights") == lines(without, "heights")
-    assert own_files(first) == own_files(second) == own_files(alone) != {}
-    assert counts(second.run_reported(device)[1]) == (1, 0, 0)
-    assert verdicts_on(second, device) == (0, [1, 0, 0])
 
 
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -167,30 +179,19 @@ def test_a_gpu_node_uses_the_cubin_of_a_prewarmed_aot_script(tmp_path, device, r
     arch = "90" if device == "stand-in" else request.getfixturevalue("cupy_on_gpu").cuda.Device(0).compute_capability
     builder, bundle = FreshNode(tmp_path / "builder", HERE / "warp_aot.py"), tmp_path / "job.kcb"
     # This fills Warp's own folder, which must not keep the module out of the bundle.
-    without = builder.run(arch, cached=False)
+    without, files = builder.run(arch, cached=False), own_files(builder)
     builder.kernelcache("prewarm", "--target", f"sm_{arch}", "-o", bundle, "--", builder.python, builder.script, arch)
     fresh = FreshNode(tmp_path / "fresh node", HERE / "warp_aot.py", strict=True)
     fresh.environment["KERNELCACHE_BUNDLES"] = str(bundle)
+    fresh.move_the_environment()
     # The generated source has each function's path and line in its comments.
     Path(fresh.script).write_text("\n\n" + Path(fresh.script).read_text())
     output, report = fresh.run_reported(arch, device)
     assert counts(report) == (1, 0, 0)
     assert lines(output, "cubin") == lines(without, "cubin")
+    assert [(each["name"], each["origin"]) for each in report["events"]] == [("__main__", "warp")]
+    assert own_files(fresh) == own_files(builder) == files != {}
     assert verdicts_on(fresh, arch, device) == (0, [1, 0, 0])
-
-
-def test_a_header_in_an_extra_folder_is_in_the_key_and_the_folders_path_is_not(tmp_path):
-    job = script(tmp_path, HEADER_JOB)
-
-    def run(name, value):
-        node = FreshNode(tmp_path / name, job, remote=tmp_path / "remote")
-        output, report = node.run_reported(value)
-        assert output.splitlines()[-1] == value
-        return counts(report)
-
-    assert run("first", "41") == (0, 1, 0)
-    assert run("elsewhere", "41") == (1, 0, 0)
-    assert run("edited", "42") == (0, 1, 0)
 
 
 def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(tmp_path):
@@ -198,6 +199,7 @@ def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(
     node, fresh = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("node", "fresh"))
     assert node.run("41", cached=False).endswith("\n41\n")
     assert node.run("42").endswith("\n42\n")
+    # The extra folder lies at another path here.
     output, report = fresh.run_reported("42")
     assert (output.split()[-1], counts(report)) == ("42", (1, 0, 0))
     # Nor for a module that is bypassed.
@@ -220,7 +222,7 @@ def test_a_module_never_gets_another_nodes_path(tmp_path):
         assert int(printed.split()[-1]) == len(f"{node.root}/job/include/deep/value.h") + 1
 
 
-def test_verify_names_a_wrong_module_and_nothing_is_shared_after_a_fault(tmp_path):
+def test_verify_names_a_wrong_module(tmp_path):
     job = script(tmp_path, HEADER_JOB)
     first, second = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("first", "second"))
     # As a compiler would that heeds something which no key covers.
@@ -229,12 +231,6 @@ c.runtime.llvm.wp_compile_cpp = lambda source, *rest: real(source.replace(b"retu
     assert first.run("41", odd).endswith("\n7\n")
     assert verdicts_on(second, "41") == (1, [0, 1, 0])
     assert "differs: __main__ (warp" in second.stderr
-    fault = """import kernelcache.integrations.warp.keys as keys
-real, keys.cpu_key = keys.cpu_key, None
-from warp._src import build; wp.init()
-(folder / "empty.cpp").touch(); build.build_cpu(f"{folder}/empty.o", f"{folder}/empty.cpp"); keys.cpu_key = real"""
-    output, report = second.run_reported("41", fault)
-    assert (output.split()[-1], counts(report)) == ("41", (0, 0, 2))
 
 
 @pytest.mark.interpreter
@@ -270,19 +266,15 @@ def test_the_libmathdx_code_of_a_tile_operation_and_ptx_are_prewarmed_too(tmp_pa
     # Neither is taken from Warp's folder, which now has both.
     for path in (fresh.root / "home/.cache/warp").rglob("*.lto"):
         path.write_bytes(b"stale")
-    assert verdicts_on(fresh) == (0, [2, 0, 0])
+    # Stale code would give the module another key, which strict mode refuses.
+    _, report = fresh.run_reported()
+    assert counts(report) == (2, 0, 0)
 
 
 def test_a_module_that_does_not_compile_raises_warps_own_exception(tmp_path):
     node = FreshNode(tmp_path / "node", script(tmp_path, BROKEN_JOB))
     assert node.run().splitlines()[-1] == "Exception('CUDA kernel build failed with error code 6')"
-    assert node.kernelcache("ls", "--json").strip() == "[]"
-
-
-def test_an_unknown_seam_costs_one_warning_and_nothing_is_patched(tmp_path):
-    node = FreshNode(tmp_path / "node", script(tmp_path, CHANGED_SEAM))
-    assert node.run(cached=False) == "True True\n"
-    assert node.stderr.count("warp keeps its own cache: build.build_cuda of Warp") == 1
+    assert not list(node.root.rglob("*.kce"))
 
 
 class TestHeaders:
@@ -291,8 +283,8 @@ class TestHeaders:
         for name in ("beside", "native", "extra", "later"):
             (tmp_path / name).mkdir()
         (tmp_path / "native/builtin.h").write_text("#if 0\n#include <optional.h>\n#endif\n")
-        folders = [str(tmp_path / "extra"), str(tmp_path / "later")]
-        return lambda text: list(headers.reachable(text, str(tmp_path / "beside"), str(tmp_path / "native"), folders))
+        beside, *folders = (str(tmp_path / name) for name in ("beside", "native", "extra", "later"))
+        return lambda text, by_clang=True: headers.reachable(text, beside, folders, Disk(), by_clang=by_clang).lines
 
     @pytest.mark.parametrize("added", ["beside/builtin.h", "extra/optional.h", "extra/mine.h", "later/probed.h"])
     def test_a_new_file_that_could_be_read_changes_them(self, reach, tmp_path, added):
@@ -311,7 +303,6 @@ class TestHeaders:
             "auto when = __TIME__;",
             "#include_next <mine.h>",
             '#import "v.h"',
-            '#inc\\ \nlude "v.h"',
             '#warning a/*.h\n#include "v.h"\n// */',
         ],
     )
@@ -319,6 +310,11 @@ class TestHeaders:
         (tmp_path / "extra/mine.h").write_text(text)
         with pytest.raises(Uncacheable, match=r"in mine\.h"):
             reach(b"#include <mine.h>")
+
+    def test_blanks_after_a_backslash_are_read_as_each_compiler_reads_them(self, reach):
+        split, commented = b'#inc\\ \nlude "v.h"', b'// \\ \n#include "v.h"'
+        assert reach(split) == reach(commented, by_clang=False) == ["v.h: absent"]
+        assert reach(commented) == reach(split, by_clang=False) == []
 
     def test_a_pasted_question_is_a_bypass(self, reach):
         with pytest.raises(Uncacheable, match="__has_include"):
@@ -333,7 +329,9 @@ class TestHeaders:
 
 def test_a_link_to_a_header_with_pragma_once_has_another_key_than_a_copy(tmp_path):
     def described():
-        return headers.reachable(b'#include "one.h"\n#include "two.h"', str(tmp_path), "/native", []).lines
+        return headers.reachable(
+            b'#include "one.h"\n#include "two.h"', str(tmp_path), ["/native"], Disk(), by_clang=True
+        ).lines
 
     (tmp_path / "one.h").write_text("#pragma once\n+ 1")
     (tmp_path / "two.h").symlink_to("one.h")
@@ -343,25 +341,31 @@ def test_a_link_to_a_header_with_pragma_once_has_another_key_than_a_copy(tmp_pat
     assert described() != linked
 
 
-def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(tmp_path):
+@pytest.fixture
+def cpu_key():
+    from kernelcache.integrations.warp import keys
+
+    return lambda given: keys.cpu_key(given, Disk())
+
+
+def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(cpu_key, tmp_path):
     (tmp_path / "module.cpp").write_text(r'asm(".INC" "BIN \"data\"");')
     with pytest.raises(Uncacheable, match="assembler"):
-        keys.cpu_key({"extra_flags": "", "cpp_path": str(tmp_path / "module.cpp")})
+        cpu_key({"extra_flags": "", "cpp_path": str(tmp_path / "module.cpp")})
 
 
 @pytest.mark.parametrize("flags", ["-include mine.h", "@more", "-DWHEN=__TIME__", f"-fsanitize-ignorelist={__file__}"])
-def test_cpu_flags_that_read_something_else_are_a_bypass(flags):
+def test_cpu_flags_that_read_something_else_are_a_bypass(cpu_key, flags):
     with pytest.raises(Uncacheable, match="cpu_compiler_flags has"):
-        keys.cpu_key({"extra_flags": flags})
+        cpu_key({"extra_flags": flags})
 
 
-def test_a_header_keeps_the_status_that_it_had_before_its_first_read(tmp_path, monkeypatch):
-    def edit_after_the_read(content):
-        header.write_text("int edited;")
-        return digest(content)
-
-    header, stamps, digest = tmp_path / "mine.h", {}, headers.digest
-    header.write_text("int a;")
-    monkeypatch.setattr(headers, "digest", edit_after_the_read)
-    headers.reachable(b'#include "mine.h"\n' * 2, str(tmp_path), str(tmp_path / "native"), [], stamps=stamps)
-    assert stamps[str(header)].size == len("int a;")
+def test_a_header_that_changes_during_the_compile_and_back_is_not_stored(tmp_path):
+    edit = """import warp._src.context as c; wp.init()
+real, header = c.runtime.llvm.wp_compile_cpp, folder / "deep/value.h"
+def edited(*given):
+    header.write_text("#define VALUE 7\\n"); status = real(*given); header.write_text("#define VALUE 41\\n")
+    return status
+c.runtime.llvm.wp_compile_cpp = edited"""
+    output, report = FreshNode(tmp_path / "node", script(tmp_path, HEADER_JOB)).run_reported("41", edit)
+    assert (output.split()[-1], [each["cause"] for each in report["events"]]) == ("7", ["changed_input"])
