@@ -1,7 +1,7 @@
 """A cache for cuda.core: `Program(...).compile("cubin", cache=ProgramCache())`."""
 
 import re
-import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +17,7 @@ from kernelcache.cache.query import Query
 from kernelcache.compilers.nvrtc.repeatable import repeatable_parts
 from kernelcache.entries.entry import Content, Entry
 from kernelcache.entries.key import Key
-from kernelcache.errors import CacheMissError, NotRecognised
+from kernelcache.errors import NotRecognised
 from kernelcache.integrations import cuda_core_keys, registry
 
 ORIGIN = "cuda.core"
@@ -44,46 +44,40 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         given = Adapter(ORIGIN, cache=cache).cache
         self._cache = given if registry.is_on(ORIGIN) else Cache(disable=True, strict=False)
         self._adapter = Adapter(ORIGIN, cache=self._cache)
-        # cuda.core compiles between a miss and the store that follows it, on one thread.
-        self._thread = threading.local()
-        try:
+        # Each miss that no store has followed yet, and its time. cuda.core compiles between the two.
+        self._misses: dict[Key, tuple[Claim, float]] = {}
+        with self._adapter.guard():
             cuda_core_keys.watch()
-        except Exception as error:
-            self._adapter.fail(error)
 
     def __getitem__(self, key: bytes | str) -> bytes:
         ours = _key(key)
-        self._take_claim(None)
-        try:
+        with self._adapter.guard():
             if gap := cuda_core_keys.gap_in(_digest(key)):
                 self._adapter.bypass(_TITLE, gap)
+            elif (claim := self._adapter.find(Query(ours, _TITLE, comparable=_comparable))).entry:
+                return claim.entry.binary
             else:
-                # No lock: cuda.core says nothing when a compile fails, and its compile cannot be wrapped.
-                claim = self._adapter.find(Query(ours, _TITLE, comparable=_comparable)).acquire(lock=False)
-                if claim.entry:
-                    return claim.entry.binary
-                self._thread.miss = ours, claim
-        except CacheMissError:
-            raise
-        except Exception as error:
-            self._adapter.fail(error)
+                # cuda.core says nothing when a compile fails, so a miss is acquired only once there is a program.
+                # Strict mode must refuse it now.
+                if self._cache.settings.strict:
+                    claim.acquire(lock=False)
+                self._misses[ours] = claim, time.perf_counter()
         raise KeyError(key)
 
     def __setitem__(self, key: bytes | str, value: Any) -> None:
         if isinstance(value, cuda.core.ObjectCode):
             value = Path(value.code).read_bytes() if isinstance(value.code, str) else value.code
         ours, binary = _key(key), memoryview(value).tobytes()
-        try:
+        with self._adapter.guard():
             if cuda_core_keys.gap_in(_digest(key)):
                 return
             name, target = (match[1].decode() if (match := each.search(binary)) else "" for each in (_NAME, _TARGET))
             entry = Entry(ours, binary, name=name or ORIGIN, built_for=target, origin=ORIGIN)
-            claim = self._take_claim(ours)
+            claim, missed_at = self._misses.pop(ours, (None, 0.0))
+            kept = claim.acquire(lock=False).publish(entry, seconds=time.perf_counter() - missed_at) if claim else None
             # As in any mapping, the last value wins.
-            if claim is None or claim.publish(entry).binary != binary:
+            if kept is None or kept.binary != binary:
                 self._cache.insert(entry, replace=True)
-        except Exception as error:
-            self._adapter.fail(error)
 
     def __delitem__(self, key: bytes | str) -> None:
         if (ours := _key(key)) not in self._cache:
@@ -99,19 +93,6 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
     def clear(self) -> None:
         """Removes cuda.core's entries from the cache folder."""
         self._cache.remove(self._cache.keys_with(_PART))
-
-    def close(self) -> None:
-        """Ends this thread's open miss, if it has one."""
-        self._take_claim(None)
-
-    def _take_claim(self, key: Key | None) -> Claim | None:
-        """Returns this thread's open miss if it is for `key`. One for another key has failed, and is released."""
-        missed, claim = vars(self._thread).pop("miss", (None, None))
-        if claim is not None and missed != key:
-            claim.release()
-            return None
-        taken: Claim | None = claim
-        return taken
 
 
 def _key(key: bytes | str) -> Key:

@@ -7,7 +7,7 @@ the last place that still sees the source, the options and the name expressions.
 import functools
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -25,23 +25,14 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, Cause, CompileError, LoadError, NotRecognised, Uncacheable
 from kernelcache.headers.source import Options, Source, clean
 from kernelcache.integrations import cupy_folder, registry
-from kernelcache.support.log import warn_once
 
 ORIGIN = "cupy"
 _SEAM = "_compile_module_with_cache"
-_NEEDED = {
-    "source",
-    "options",
-    "arch",
-    "backend",
-    "enable_cooperative_groups",
-    "name_expressions",
-    "log_stream",
-    "jitify",
-}
-_HARMLESS = {"extra_source", "cache_dir", "to_ltoir"}
-# From CuPy 14.3.
-_HEADER_SWITCHES = {"use_bundled_headers", "use_toolkit_headers"}
+# The last two came with CuPy 14.3.
+_PARAMETERS = (
+    *("source", "options", "arch", "backend", "enable_cooperative_groups", "name_expressions", "log_stream", "jitify"),
+    *("extra_source", "cache_dir", "to_ltoir", "use_bundled_headers", "use_toolkit_headers"),
+)
 # The options that CuPy always adds below the seam, and those that it adds only in cases that are left to it.
 _ALWAYS_ADDED = ("-ftz=true", "--device-as-default-execution-space")
 _SOMETIMES_ADDED = {
@@ -55,6 +46,10 @@ _SOMETIMES_ADDED = {
 }
 _BELOW_THE_SEAM = (_SEAM, "_compile_with_cache_cuda", "compile_using_nvrtc", "_compile_using_nvrtc_no_warning")
 _VARIABLES = ("CUPY_CACHE_IN_MEMORY", "CUPY_CACHE_SAVE_CUDA_SOURCE", "CUPY_CUDA_COMPILE_WITH_DEBUG")
+_FAILED = "the adapter failed", Cause.ADAPTER_FAILED
+_signature_of = functools.cache(inspect.signature)
+# It has the cache that `install_cupy` was last given.
+_adapter = Adapter(ORIGIN)
 
 
 def install_cupy(*, cache: Cache | None = None) -> bool:
@@ -63,74 +58,70 @@ def install_cupy(*, cache: Cache | None = None) -> bool:
     Returns False, and leaves CuPy as it is, if KERNELCACHE_ADAPTERS leaves it out, or with a warning if this
     version of CuPy is not recognised.
     """
-    adapter = Adapter(ORIGIN, cache=cache)
-    cupy = import_cupy()
+    global _adapter
+    _adapter, cupy = Adapter(ORIGIN, cache=cache), import_cupy()
     if not registry.is_on(ORIGIN):
         return False
     try:
-        _patch(cupy, adapter)
+        install(cupy)
     except NotRecognised as problem:
-        warn_once(ORIGIN, f"{problem}, so it keeps its own cache. KERNELCACHE_ADAPTERS=-cupy turns its adapter off.")
+        _adapter.step_aside(problem)
         return False
     return True
 
 
-def install(library: ModuleType) -> None:
-    """Sends CuPy's kernels through the default cache, unless `install_cupy` has chosen one."""
-    if not hasattr(getattr(library.cuda.compiler, _SEAM, None), "is_kernelcache"):
-        _patch(library, Adapter(ORIGIN))
+def install(cupy: ModuleType) -> None:
+    """Wraps CuPy's compile. Raises NotRecognised, and changes nothing, if this CuPy is not as expected."""
+    compiler, library = cupy.cuda.compiler, f"CuPy {cupy.__version__}"
+    if not cupy.__version__.startswith(("13.6.", "14.")) or _options_in_its_code(compiler) != set(_ALWAYS_ADDED):
+        raise NotRecognised(f"{library} compiles in a way that is not recognised")
+    seam = (compiler, _SEAM, functools.partial(_compile, cupy), _PARAMETERS)
+    _adapter.wrap(seam, *cupy_folder.wrappers(compiler), library=library)
 
 
-def _patch(cupy: Any, adapter: Adapter) -> None:
-    compiler = cupy.cuda.compiler
-    original: Any = inspect.unwrap(getattr(compiler, _SEAM, len), stop=lambda each: not hasattr(each, "is_kernelcache"))
-    if not _is_recognised(cupy, original):
-        raise NotRecognised(f"CuPy {cupy.__version__} compiles in a way that is not recognised")
-    cupy_folder.install(cupy)
-    signature = inspect.signature(original)
-    defaults = {name: each.default for name, each in signature.parameters.items()}
-
-    @functools.wraps(original)
-    def compile_module(*args: Any, **kwargs: Any) -> Any:
-        name = "module"
-        try:
-            given = defaults | signature.bind(*args, **kwargs).arguments
-            source = given["source"].encode(errors="surrogateescape")
-            name = kernel_name(source, tuple(given["name_expressions"] or ()))
-            return _our_module(cupy, adapter.cache, source, name, given)
-        except CacheMissError:
-            raise
-        except (Uncacheable, ArgumentError) as unhandled:
-            reason, fault = str(unhandled), None
-        except CompileError:
-            # CuPy's own attempt raises CuPy's own exception.
-            reason, fault = "only CuPy can compile it", None
-        except Exception as error:
-            reason, fault = "the adapter failed", error
-        module = cupy_folder.compile_by_cupy(compiler, original, args, kwargs)
-        # Only now is it known that the fault was not the caller's or the driver's.
-        if fault:
-            adapter.fail(fault)
-        # Where kernelcache-cc has been put in front of nvcc, it counts the compile.
-        if reason != "it uses the nvcc back end" or not hasattr(compiler._run_cc, "__wrapped__"):
-            adapter.bypass(name, reason)
-        return module
-
-    compile_module.is_kernelcache = True  # type: ignore[attr-defined]
-    setattr(compiler, _SEAM, compile_module)
+def _compile(cupy: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    compiler, call = cupy.cuda.compiler, _signature_of(original).bind(*arguments, **options)
+    call.apply_defaults()
+    name, fault = "module", None
+    try:
+        source = call.arguments["source"].encode(errors="surrogateescape")
+        name = kernel_name(source, tuple(call.arguments["name_expressions"] or ()))
+        if _adapter.is_closed:
+            raise Uncacheable(*_FAILED)
+        return _our_module(cupy, _adapter.cache, source, name, call.arguments)
+    except CacheMissError:
+        raise
+    except Uncacheable as refusal:
+        reason = refusal.with_traceback(None)
+    except ArgumentError as error:
+        reason = Uncacheable(str(error), Cause.UNSUPPORTED)
+    except CompileError:
+        # CuPy's own attempt raises CuPy's own exception.
+        reason = Uncacheable("only CuPy can compile it", Cause.UNSUPPORTED)
+    except Exception as error:
+        reason, fault = Uncacheable(*_FAILED), error
+    # Where kernelcache-cc has been put in front of nvcc, it proves, shares and counts the compile.
+    is_wired = call.arguments["backend"] == "nvcc" and hasattr(compiler._run_cc, "__wrapped__")
+    module = cupy_folder.compile_by_cupy(original, call, is_wired=is_wired)
+    # Only now is it known that the fault was not the caller's or the driver's.
+    if fault:
+        _adapter.fail(fault)
+    if not is_wired:
+        _adapter.bypass(name, reason)
+    return module
 
 
 def _our_module(cupy: Any, cache: Cache, source: bytes, name: str, given: dict[str, Any]) -> Any:
     compiler = cupy.cuda.compiler
     options = parse_options(_options_below_the_seam(compiler, given))
     if reason := _why_not_handled(cupy, given, options):
-        raise Uncacheable(reason)
+        raise Uncacheable(reason, Cause.UNSUPPORTED)
     source, expressions = clean(source, name), tuple(given["name_expressions"] or ())
     target = f"sm_{given['arch'] or _current_architecture(compiler)}"
 
     wanted = query_for_source(target, cache.folder, name, ORIGIN)
     if not wanted.any_toolchain and not wanted.key.toolchain.startswith(f"nvrtc {cupy_major()}."):
-        raise Uncacheable(f"CuPy was built for CUDA {cupy_major()}, and there is only {wanted.key.toolchain}")
+        raise Uncacheable(f"CuPy is for CUDA {cupy_major()}, not {wanted.key.toolchain}", Cause.UNSUPPORTED)
     wanted = wanted._replace(other_targets=stand_ins(given["arch"], target))
     # CuPy compiles in an empty temporary folder, so nothing is beside the source.
     whole = Source(source, None, options, expressions)
@@ -199,24 +190,11 @@ def _current_architecture(compiler: Any) -> str:
         return str(compiler._get_arch())
 
 
-def _is_recognised(cupy: Any, original: Any) -> bool:
-    """Whether the seam is as expected. A new parameter or option could change binaries, and not our key."""
-    compiler = cupy.cuda.compiler
-    if not cupy.__version__.startswith(("13.6.", "14.")) or not inspect.isfunction(original):
-        return False
-    parameters = set(inspect.signature(original).parameters)
-    if not _NEEDED <= parameters <= _NEEDED | _HARMLESS | _HEADER_SWITCHES:
-        return False
-    helpers = ("add_runtime_include_dirs", "add_cupy_include_dirs")
-    if parameters & _HEADER_SWITCHES and not all(hasattr(getattr(compiler, "_core", None), each) for each in helpers):
-        return False
-    if not all(hasattr(compiler, name) for name in ("_use_ptx", "_is_cudadevrt_needed", "_get_bool_env_variable")):
-        return False
+def _options_in_its_code(compiler: Any) -> set[str]:
+    """Lists the options that CuPy may add to a compile that we take. A new one would not be in our key."""
     functions = [inspect.unwrap(getattr(compiler, name)) for name in _BELOW_THE_SEAM if hasattr(compiler, name)]
-    added = {
-        text for function in functions for text in _strings(getattr(function, "__code__", ())) if text.startswith("-")
-    }
-    return added - _SOMETIMES_ADDED == set(_ALWAYS_ADDED)
+    texts = (text for function in functions for text in _strings(getattr(function, "__code__", ())))
+    return {text for text in texts if text.startswith("-")} - _SOMETIMES_ADDED
 
 
 def _strings(constant: object) -> Iterator[str]:

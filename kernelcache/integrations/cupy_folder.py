@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from kernelcache.cache.adapter import Adapter
+from kernelcache.cache.adapter import Wrapped
 from kernelcache.headers.installed import installed_trees
 
 _READS_A_FILE = re.compile(r"(?:#|%:)(?:\s|/\*.*?\*/)*(?:include|import|embed)|__has_include|incbin", re.DOTALL | re.I)
@@ -23,32 +23,29 @@ _PLAIN_OPTION = re.compile(
 _skips_folder = ContextVar("skips_folder", default=False)
 
 
-def install(cupy: Any) -> None:
-    """Makes CuPy's folder one that can be passed over. Before 14.1 a compile is given another folder instead."""
-    backend = getattr(cupy.cuda.compiler, "_DiskKernelCacheBackend", None)
-    if backend and not hasattr(backend.load, "__wrapped__"):
-        Adapter("cupy").wrap((backend, "load", _load_from_folder), library=f"CuPy {cupy.__version__}")
+def wrappers(compiler: Any) -> list[Wrapped]:
+    """Lists what lets CuPy's folder be passed over. Before 14.1 a compile is given another folder instead."""
+    backend = getattr(compiler, "_DiskKernelCacheBackend", None)
+    return [(backend, "load", _load_from_folder)] if backend else []
 
 
-def compile_by_cupy(compiler: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Has CuPy make a module. Its folder is not read if the module may depend on a file that its key leaves out."""
+def compile_by_cupy(original: Callable[..., Any], call: inspect.BoundArguments, *, is_wired: bool) -> Any:
+    """Has CuPy make a module. Its folder is not read if the module may depend on a file that its key leaves out.
+
+    Nor is it if the compile `is_wired` through kernelcache-cc.
+    """
+    given = call.arguments
     try:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        call.apply_defaults()
-        # Behind kernelcache-cc, nvcc's builds are proven and shared.
-        is_wired = call.arguments["backend"] == "nvcc" and hasattr(compiler._run_cc, "__wrapped__")
-        may_read = not is_wired and _reads_only_installed_headers(call.arguments["source"], call.arguments["options"])
+        may_read = not is_wired and _reads_only_installed_headers(given["source"], given["options"])
     # CuPy will refuse these arguments in its own words.
     except (TypeError, AttributeError):
         may_read = True
-    if may_read or call.arguments.get("cache_dir"):
-        return original(*args, **kwargs)
-    if "cache_dir" in call.arguments:
-        with tempfile.TemporaryDirectory() as call.arguments["cache_dir"]:
+    if not may_read and "cache_dir" in given and not given["cache_dir"]:
+        with tempfile.TemporaryDirectory() as given["cache_dir"]:
             return original(*call.args, **call.kwargs)
-    token = _skips_folder.set(True)
+    token = _skips_folder.set(not may_read and not given.get("cache_dir"))
     try:
-        return original(*args, **kwargs)
+        return original(*call.args, **call.kwargs)
     finally:
         _skips_folder.reset(token)
 

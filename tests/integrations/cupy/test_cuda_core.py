@@ -3,8 +3,10 @@ from cuda.core import Program, ProgramOptions
 
 import kernelcache as kc
 from kernelcache.integrations.cuda_core import ProgramCache
-from tests.artifacts import entry, record_files
-from tests.processes import finish, race, run, start
+from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
+from tests.artifacts import entry
+from tests.nodes import script
+from tests.processes import run
 
 pytestmark = pytest.mark.interpreter
 
@@ -17,17 +19,34 @@ JOB = """
 """
 
 
-def test_a_program_hits_in_a_new_process_and_a_damaged_one_is_rebuilt(folder, cli):
-    (cubin, *cold), warm = run(JOB)[0], run(JOB)[0]
-    assert cold == [0, 1]
-    assert warm == [cubin, 1, 0]
-    assert cubin.startswith(b"\x7fELF".hex())
+def test_the_adapter_conforms(tmp_path):
+    job = f"""
+import os
+from cuda.core import Program, ProgramOptions
+from kernelcache.integrations.cuda_core import ProgramCache
+cache = ProgramCache() if {WATCHED_VARIABLE!r} in os.environ else None
+program = Program("__global__ void k() {{}}", "c++", ProgramOptions(arch="sm_90"))
+print(bytes(program.compile("cubin", cache=cache).code))
+"""
+    kc.check_adapter("cuda.core", script(tmp_path, job), unknown_version=None, compiles_once=False)
+
+
+def test_a_program_has_a_name_a_target_and_a_time_and_an_error_is_cuda_cores_own(folder, cli, counted):
+    errors = []
+    for cache in (None, ProgramCache()):
+        compiled('extern "C" __global__ void fill(int* p) { *p = 7; }', cache)
+        with pytest.raises(Exception, match="error") as caught:
+            compiled("not CUDA", cache)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1]
     (row,) = cli("ls", "--target", "90", "--json")
-    assert row["name"] == "fill"
-    assert row["compile_seconds"] > 0
+    assert (row["name"], row["compile_seconds"] > 0, counted("compiles")) == ("fill", True, 1)
     assert "no recipe" in cli("show", row["id"])
-    record_files(folder)[0].write_bytes(b"?")
-    assert [run(JOB)[0], run(JOB)[0]] == [[cubin, 0, 1], warm]
+
+
+def test_strict_mode_refuses_a_miss(folder):
+    with pytest.raises(kc.CacheMissError):
+        compiled("__global__ void k() {}", ProgramCache(kc.Cache(strict=True)))
 
 
 @pytest.mark.parametrize("options", [{}, {"disable": True}])
@@ -43,49 +62,6 @@ def test_it_is_a_mapping_over_its_own_entries_only(folder, options):
             del programs["b"]
         programs.clear()
         assert (len(programs), programs.get("a"), len(cache)) == (0, None, 1)
-
-
-BROKEN = """
-    from cuda.core import Program, ProgramOptions
-    from kernelcache.integrations.cuda_core import ProgramCache
-    def outcome(source, cache):
-        try:
-            code = Program(source, "c++", ProgramOptions(arch="sm_90")).compile("cubin", cache=cache)
-            return [type(code).__name__, bytes(code.code).hex()]
-        except Exception as error:
-            return [type(error).__name__, str(error)]
-    cache = ProgramCache()
-"""
-
-
-def test_with_and_without_the_cache_programs_and_errors_are_the_same(folder, cli):
-    code = """
-    sources = ("__global__ void k() {}", "not CUDA")
-    caches = (None, cache, ProgramCache(kc.Cache()))
-    print(json.dumps([[outcome(source, each) for source in sources] for each in caches]))
-    """
-    (without, cold, warm), warnings = run(BROKEN + code)
-    assert without == cold == warm
-    assert "error" in without[1][1]
-    assert warnings == ""
-    assert cli("stats", "--json").items() >= {"compiles": 1, "disk_hits": 1}.items()
-
-
-def test_racing_ranks_get_one_program(folder):
-    slow = "cache.__class__.__setitem__ = lambda *a, real=ProgramCache.__setitem__: (time.sleep(1.5), real(*a))\n    "
-    results = race(
-        [BROKEN + "    " + slow + 'outcome("__global__ void k() {}", cache); print(kc.stats().compiles)'] * 3
-    )
-    assert any(compiles for compiles, _ in results)
-    assert len(kc.Cache()) == 1
-
-
-def test_a_failed_compile_holds_nobody_up(folder):
-    first = start(BROKEN + '    outcome("not CUDA", cache), print(flush=True), sys.stdin.readline()')
-    first.stdout.readline()
-    assert "error" in run(BROKEN + '    print(json.dumps(outcome("not CUDA", cache)))')[0][1]
-    assert first.poll() is None
-    finish(first)
 
 
 def test_turned_off_it_leaves_the_folder_alone(folder):

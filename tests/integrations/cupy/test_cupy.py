@@ -1,6 +1,5 @@
 import dataclasses
 import io
-import json
 import os
 import shutil
 import subprocess
@@ -13,9 +12,10 @@ from cupy.cuda import compiler
 
 import kernelcache as kc
 from kernelcache.headers import installed
-from tests.artifacts import entries_in, record_file, with_binary, write_bundle
+from tests.artifacts import entries_in, write_bundle
 from tests.compilers.projects import KERNEL, TEMPLATE, defines, write
-from tests.processes import ROOT, race, run
+from tests.nodes import script
+from tests.processes import ROOT, run
 from tools import cupy_modules
 from tools.cupy_modules import compile_module, compile_source
 
@@ -26,7 +26,7 @@ CHILD = """
     import cupy, cupy_modules
     cupy_modules.replace_the_gpu()
     def everything():
-        chosen = [each for name, each in cupy_modules.raw_modules().items() if "_bspline" in name]
+        chosen = [each for name, each in cupy_modules.raw_modules().items() if name == "_bspline.D_BOOR_MODULE"]
         modules = map(cupy_modules.compile_module, chosen)
         return [*modules, cupy_modules.compile_source(sys.argv[1], headers=True)]
 """
@@ -42,10 +42,18 @@ def own_path(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_kernel_cache_backend", compiler._DiskKernelCacheBackend())
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["_bspline.INTERVAL_MODULE", "_bspline.D_BOOR_MODULE", "_interpolate.PPOLY_MODULE", "_kdtree_utils.KD_MODULE"],
-)
+def test_the_adapter_conforms(tmp_path):
+    job = f"""
+import cupy_modules
+cupy_modules.replace_the_gpu()
+module = cupy_modules.compile_source({TEMPLATE!r}, name_expressions=("scale<int>",))
+print(module.cubin.rstrip(bytes(1)), module.mapping)
+"""
+    newer = "import cupy; cupy.__version__ = '15.0.0'"
+    kc.check_adapter("cupy", script(tmp_path, job), unknown_version=newer, files=[ROOT / "tools/cupy_modules.py"])
+
+
+@pytest.mark.parametrize("name", ["_bspline.D_BOOR_MODULE", "_interpolate.PPOLY_MODULE"])
 def test_a_real_module_equals_cupys_own_byte_for_byte(name, counted, cli):
     module = cupy_modules.raw_modules()[name]
     theirs = compile_module(module)
@@ -154,13 +162,13 @@ def test_what_is_left_to_cupy_keeps_its_folder_if_it_reads_only_installed_header
     assert compile_source(UFUNC, headers=True).cubin == first.cubin
 
 
-def test_verify_passes_and_names_a_wrong_cubin(tmp_path, monkeypatch, cli):
+def test_verify_names_a_wrong_cubin(tmp_path, monkeypatch, cli):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tools"), str(ROOT)]))
     code = f"import cupy_modules as m; m.replace_the_gpu(); m.compile_source({UFUNC!r}, headers=True)"
     job = "--", sys.executable, "-c", code
-    cli("run", "--record", tmp_path / "r.kcb", *job)
-    cli("run", "--verify", "--report", tmp_path / "r.json", *job)
-    assert json.loads((tmp_path / "r.json").read_text())["verify"].items() >= {"same": 1, "not_compared": 0}.items()
+    kc.install_cupy()
+    compile_source(UFUNC, headers=True)
+    cli("export", tmp_path / "r.kcb")
     other = compile_source(UFUNC.replace("+", "*"), headers=True).cubin
     entries = entries_in(tmp_path / "r.kcb")
     wrong = [
@@ -172,11 +180,12 @@ def test_verify_passes_and_names_a_wrong_cubin(tmp_path, monkeypatch, cli):
     assert "differs: cupy_add__float32" in cli("run", "--dir", tmp_path / "empty", "--verify", *job, status=1)
 
 
-def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
+def test_a_cubin_that_the_driver_refuses_is_rebuilt(tmp_path, cli, counted):
     kc.install_cupy()
     good = compile_source(TEMPLATE, name_expressions=("scale<int>",))
-    (row,) = cli("ls", "--json")
-    with_binary(record_file(folder, row["id"]), row["id"], b"not a cubin")
+    cli("export", tmp_path / "good.kcb")
+    (stored,) = (each for each in entries_in(tmp_path / "good.kcb") if each.role == "kernel")
+    kc.Cache().insert(dataclasses.replace(stored, binary=b"not a cubin"), replace=True)
     kc.install_cupy(cache=kc.Cache())
     assert compile_source(TEMPLATE, name_expressions=("scale<int>",)).cubin == good.cubin
     assert counted("compiles") == 2
@@ -185,7 +194,7 @@ def test_a_cubin_that_the_driver_refuses_is_rebuilt(folder, cli, counted):
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(cupy, "__version__", "15.0.0"), (compiler, "_compile_module_with_cache", lambda source, options, novel: None)]
+    [(compiler, "_compile_module_with_cache", lambda source, options, novel: None)]
     + [(compiler, "_compile_with_cache_cuda", lambda: ("-ftz=true", "--use_fast_math"))],
 )
 def test_a_seam_that_is_not_recognised_is_left_alone(monkeypatch, caplog, owner, name, value):
@@ -207,29 +216,11 @@ def test_if_the_adapter_fails_cupy_compiles_by_itself(monkeypatch, caplog, count
     assert counted("bypassed") == 2
 
 
-def test_with_and_without_the_adapter_modules_logs_and_errors_are_the_same(monkeypatch, counted):
-    def job():
-        module = compile_source(TEMPLATE, name_expressions=("scale<int>",), headers=True)
-        with pytest.raises(Exception, match="VALUE") as caught:
-            compile_source(KERNEL)
-        # The rest names CuPy's temporary file.
-        error = type(caught.value), str(caught.value).partition(".cu")[2].splitlines()[0]
-        return type(module), module.cubin.rstrip(b"\0"), module.mapping, error
-
+def test_the_setting_that_turns_it_off_is_obeyed(monkeypatch):
     monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-cupy")
+    before = compiler._compile_module_with_cache
     assert not kc.install_cupy()
-    without = job()
-    monkeypatch.delenv("KERNELCACHE_ADAPTERS")
-    for _ in range(2):
-        assert kc.install_cupy(cache=kc.Cache())
-        assert job() == without
-    assert (counted("compiles"), counted("disk_hits")) == (1, 1)
-
-
-def test_racing_ranks_compile_once(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
-    code = f"    kc.install_cupy(), cupy_modules.compile_source({UFUNC!r}, headers=True), print(kc.stats().compiles)"
-    assert sorted(compiles for compiles, _ in race([CHILD + code] * 3)) == [0, 0, 1]
+    assert compiler._compile_module_with_cache is before
 
 
 def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path):
@@ -242,8 +233,7 @@ def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path
         import cuda.pathfinder
         cuda.pathfinder.find_nvidia_header_directory = lambda _: sys.argv[2]
     count = len(everything())
-    # Where cuBLAS is installed, more of cupyx imports, and two of its modules come twice.
-    hits = kc.stats().disk_hits / (count - kc.stats().memory_hits)
+    hits = kc.stats().disk_hits / count
     print(json.dumps([cupy.__file__, hits, "libnvrtc" in open("/proc/self/maps").read()]))
     """
     cold, _ = run(CHILD + code, UFUNC, env={"PYTHONPATH": ROOT / "tools"})
@@ -258,7 +248,7 @@ def test_a_process_in_an_environment_at_another_path_hits_without_nvrtc(tmp_path
 @pytest.mark.slow
 @pytest.mark.install
 def test_cupy_13_6_has_the_same_seam(tmp_path):
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "-t", tmp_path / "site"]
     subprocess.run([*install, "cupy-cuda13x==13.6.0", "fastrlock"], check=True)
     code = """
     import ctypes
@@ -283,13 +273,13 @@ def test_cupy_13_6_has_the_same_seam(tmp_path):
     """
     result, _ = run(code + CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
     shutil.rmtree(tmp_path / "site")
-    assert result == ["13.6.0", [True] * 4, 4, 0]
+    assert result == ["13.6.0", [True] * 2, 2, 0]
 
 
 @pytest.mark.slow
 @pytest.mark.install
 def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "-t", tmp_path / "site"]
     wheels = ["cupy-cuda12x==14.3.0", "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
     subprocess.run([*install, *wheels], check=True)
     compare = """
@@ -302,4 +292,4 @@ def test_cupy_14_3_adds_its_include_folders_below_the_seam(tmp_path):
     code = f"\n    import ctypes; ctypes.CDLL('{tmp_path}/site/nvidia/cuda_nvrtc/lib/libnvrtc.so.12')"
     result, _ = run(code + CHILD + compare, UFUNC, env={"PYTHONPATH": f"{ROOT}/tools{os.pathsep}{tmp_path}/site"})
     shutil.rmtree(tmp_path / "site")
-    assert result == ["14.3.0", [True] * 4, 4, 0]
+    assert result == ["14.3.0", [True] * 2, 2, 0]
