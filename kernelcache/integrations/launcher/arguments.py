@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import depfile, options
 from kernelcache.integrations.launcher.command import Command, Dependencies
 from kernelcache.support.files import read_file
@@ -53,12 +53,14 @@ def parse(words: list[str]) -> Command | None:
     modes = names & options.OUTPUTS.keys() if is_nvcc else names & {"-c"}
     if not modes or "-S" in names:
         if "-x" in names or any(os.path.splitext(path)[1] in options.LANGUAGES for path in inputs):
-            raise Uncacheable("it does not compile one source to one object, cubin, PTX or fatbin")
+            raise Uncacheable("it does not compile one source to one object, cubin, PTX or fatbin", Cause.UNSUPPORTED)
         return None
     if len(inputs) > 1 or len({options.OUTPUTS[mode] for mode in modes}) > 1:
-        raise Uncacheable(f"it has more than one input or output: {' '.join([*sorted(modes), *inputs])}")
+        raise Uncacheable(
+            f"it has more than one input or output: {' '.join([*sorted(modes), *inputs])}", Cause.UNSUPPORTED
+        )
     if variable := next((name for name in _VARIABLES_WITH_FILES if name in os.environ), None):
-        raise Uncacheable(f"{variable} is set")
+        raise Uncacheable(f"{variable} is set", Cause.UNSUPPORTED)
 
     source = inputs[0]
     if _IN_A_CONFIGURE_TEST.search(os.path.abspath(source)) or _IN_A_CONFIGURE_TEST.search(f"{os.getcwd()}/"):
@@ -67,12 +69,12 @@ def parse(words: list[str]) -> Command | None:
     output = values.get("-o", stem + options.OUTPUTS[modes.pop()])
     for path in (source, output):
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
-            raise Uncacheable(f"{path} is not a plain file")
+            raise Uncacheable(f"{path} is not a plain file", Cause.UNSUPPORTED)
     every = [*_from_variable("NVCC_PREPEND_FLAGS", is_nvcc), *items, *_from_variable("NVCC_APPEND_FLAGS", is_nvcc)]
     dependencies = _dependencies(items, output)
     for path in (output, *(dependencies[:1] if dependencies else ())):
         if not os.access(os.path.dirname(path) or ".", os.W_OK):
-            raise Uncacheable(f"the folder of {path} cannot be written")
+            raise Uncacheable(f"the folder of {path} cannot be written", Cause.UNSUPPORTED)
     passed = [
         each for item in every if item.name == "-Xcompiler" for each in _items(_host_arguments(item.value), False)
     ]
@@ -123,7 +125,7 @@ def _items(words: list[str], is_nvcc: bool, depth: int = 0, sizes: list[int] | N
         else:
             name, value = _split_nvcc(word) if is_nvcc else _split_gcc(word)
             if value is None and not remaining:
-                raise Uncacheable(f"{word} lacks its value")
+                raise Uncacheable(f"{word} lacks its value", Cause.UNSUPPORTED)
             item = (
                 _Item(name, value, (word,))
                 if value is not None
@@ -185,7 +187,7 @@ def _from_variable(variable: str, is_nvcc: bool) -> list[_Item]:
         raise Uncacheable(f"{variable} cannot be read: {error}") from None
     changing = {"", "-o", "-x", *_ABOUT_THE_DEPFILE, *options.OUTPUTS, *options.NOT_COMPILING}
     if item := next((item for item in items if item.name in changing), None):
-        raise Uncacheable(f"{variable} has {item.words[0]}")
+        raise Uncacheable(f"{variable} has {item.words[0]}", Cause.UNSUPPORTED)
     return items
 
 
@@ -211,7 +213,7 @@ def _key_lines(item: _Item) -> Iterator[str]:
                 raise Uncacheable(f"-Xcompiler {value} may read or write other files")
             yield from (f"{name} {line}" for line in _key_lines(passed))
     elif name in ("-v", "-v2", "-H", "-MG", "-odir") or (name == "-I" and value == "-"):
-        raise Uncacheable(f"it has {item.words[0]}")
+        raise Uncacheable(f"it has {item.words[0]}", Cause.UNSUPPORTED)
     else:
         line = f"{name} {value}".strip()
         options.check_unknown(line)
@@ -230,11 +232,11 @@ def _language(items: list[_Item], is_nvcc: bool) -> str:
     at = next(at for at, item in enumerate(items) if not item.name)
     # gcc's -x is about the inputs after it.
     if not is_nvcc and any(item.name == "-x" for item in items[at:]):
-        raise Uncacheable("it has -x after its source")
+        raise Uncacheable("it has -x after its source", Cause.UNSUPPORTED)
     named = [item.value for item in items if item.name == "-x"]
     language = named[-1] if named else options.LANGUAGES.get(os.path.splitext(items[at].value)[1], "")
     if language not in ("c", "c++", *(["cu"] if is_nvcc else [])):
-        raise Uncacheable("its source is not C or C++, or CUDA for nvcc")
+        raise Uncacheable("its source is not C or C++, or CUDA for nvcc", Cause.UNSUPPORTED)
     return language
 
 
@@ -244,7 +246,7 @@ def _dependencies(items: list[_Item], output: str) -> Dependencies | None:
     if not about:
         return None
     if len(values.keys() & {"-MD", "-MMD"}) != 1 or values.get("-MF") == "-":
-        raise Uncacheable(f"its depfile's options are unusual: {' '.join(values)}")
+        raise Uncacheable(f"its depfile's options are unusual: {' '.join(values)}", Cause.UNSUPPORTED)
     targets = [depfile.quoted(value) if name == "-MQ" else value for name, value, _ in about if name in ("-MT", "-MQ")]
     path = values.get("-MF", f"{os.path.splitext(output)[0]}.d")
     return Dependencies(path, targets or [depfile.quoted(output)], "-MD" in values, "-MP" in values)

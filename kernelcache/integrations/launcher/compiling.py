@@ -18,7 +18,7 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry_of
 from kernelcache.entries.key import Key, digest
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command
 from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
@@ -183,18 +183,8 @@ class Compile:
             # Always -MD: -MMD would leave out the headers of -isystem.
             rules = os.path.join(scratch, "depfile")
             assembling = assembler.Assembler(command, self._toolchain, scratch)
-            status, stdout, stderr = _run(
-                [
-                    command.compiler,
-                    *command.arguments,
-                    *assembling.options(),
-                    "-MD",
-                    "-MF",
-                    rules,
-                    "-MT",
-                    depfile.TARGET,
-                ]
-            )
+            ours = [*assembling.options(), "-MD", "-MF", rules, "-MT", depfile.TARGET]
+            status, stdout, stderr = _run([command.compiler, *command.arguments, *ours])
             if status == 0:
                 listed = depfile.read(rules)
                 # With the system's headers, until the manifest has said which those are.
@@ -207,14 +197,14 @@ class Compile:
                 manifest = self._survey(listed, assembling)
                 states = States(self._places).of(manifest)
                 if changed := self._changed(watching, manifest, states):
-                    raise Uncacheable(f"{changed} may have changed during the compile")
+                    raise Uncacheable(f"{changed} may have changed during the compile", Cause.CHANGED_INPUT)
             except Uncacheable as reason:
                 claim.bypass(reason)
                 manifests.bypass(reason)
             else:
                 self._publish(claim, listed, manifest, states, {"stdout": stdout, "stderr": stderr})
-                # Last, so that those who wait for it find the output.
-                manifests.publish(manifest.packed())
+                # Last, so that those who wait for it find the output. The compile's time is the output's alone.
+                manifests.publish(manifest.packed(), seconds=0.0)
 
     def _survey(self, listed: list[str], assembling: "assembler.Assembler") -> Manifest:
         """Works out all that decided the compile that has just ended. Raises Uncacheable."""

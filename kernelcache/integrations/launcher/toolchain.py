@@ -14,7 +14,7 @@ from typing import NamedTuple
 import xxhash
 
 from kernelcache.cache.adapter import Adapter
-from kernelcache.errors import Uncacheable
+from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import options
 from kernelcache.integrations.launcher.command import ORIGIN, Command
 
@@ -75,7 +75,7 @@ def probe(command: Command) -> Toolchain:
         programs += [f"{libraries}/{name}" for name in sorted(os.listdir(libraries))] if libraries else []
         host = next((words for words in commands if "-E" in words or "-c" in words), None)
         if host is None:
-            raise Uncacheable("nvcc would run no host compiler")
+            raise Uncacheable("nvcc would run no host compiler", Cause.UNSUPPORTED)
         numbers = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", " ".join(host))
         versions.append(f"nvcc {'.'.join(numbers)}")
         asked = [_located(host[0], path), *_without_files(host[1:]), "-c"]
@@ -92,7 +92,7 @@ def probe(command: Command) -> Toolchain:
     version = re.search(r"^(?:.* )?(gcc|clang) version (\S+)", report, re.MULTILINE)
     lists = re.search(r'^#include "\.\.\." .*\n((?: .*\n)*)#include <\.\.\.> .*\n((?: .*\n)*)', report, re.MULTILINE)
     if not version or not lists:
-        raise Uncacheable(f"{asked[0]} does not answer as gcc or clang does")
+        raise Uncacheable(f"{asked[0]} does not answer as gcc or clang does", Cause.UNSUPPORTED)
     quoted, others = ([line[1:] for line in text.splitlines()] for text in lists.groups())
     behind = _commands_in(report.replace(lists[0], ""))
     if not behind:
@@ -159,7 +159,7 @@ def _nvcc_plan(command: Command) -> tuple[list[list[str]], dict[str, str]]:
             program, *words = _split(line[3:])
             commands.append([re.sub(r"\$(\w+)", lambda name: variables.get(name[1], ""), program), *words])
     if "_HERE_" not in variables:
-        raise Uncacheable(f"{command.compiler} does not answer as nvcc does")
+        raise Uncacheable(f"{command.compiler} does not answer as nvcc does", Cause.UNSUPPORTED)
     return commands, variables
 
 
@@ -178,7 +178,7 @@ def _ask(words: list[str], **variables: str) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Uncacheable(f"{words[0]} cannot be asked about itself: {error}") from None
     if answer.returncode:
-        raise Uncacheable(f"{words[0]} refuses its options")
+        raise Uncacheable(f"{words[0]} refuses its options", Cause.UNSUPPORTED)
     return os.fsdecode(answer.stdout)
 
 
@@ -252,7 +252,7 @@ def _libraries_of(clang: str) -> list[str]:
 
 def _located(program: str, path: str | None) -> str:
     if not (found := shutil.which(program, path=path)):
-        raise Uncacheable(f"the program {program} cannot be found")
+        raise Uncacheable(f"the program {program} cannot be found", Cause.UNSUPPORTED)
     return found
 
 

@@ -80,6 +80,10 @@ class Project:
         hits = stats.disk_hits + stats.bundle_hits + stats.remote_hits
         return {"hit": hits, "miss": stats.misses, "bypass": stats.bypassed, "error": stats.errors}
 
+    def stored(self):
+        """Lists the records in its cache."""
+        return list(Path(self.variables["KERNELCACHE_DIR"]).rglob("*.kce"))
+
     def kernelcache(self, *words):
         return self.run(sys.executable, "-m", "kernelcache", *words)
 

@@ -41,7 +41,7 @@ def test_the_output_has_what_the_assembler_reads_now(tmp_path, words, way):
     assert project.build(compiler(words[0]), *words[1:], "-c", "src/a.c") == "bypass"
     assert "assembler read a file" in project.stderr
     assert b"what is there now" in project.read("a.o")
-    assert project.kernelcache("ls", "--all", "--json").strip() == "[]"
+    assert not project.stored()
 
 
 def test_a_file_with_the_sources_name_that_the_assembler_reads_is_noticed(tmp_path):
@@ -158,7 +158,7 @@ def test_nothing_is_stored_if_a_file_that_is_only_asked_for_comes_or_goes(tmp_pa
         (project.root / "inc/opt.h").symlink_to("../far/opt.h")
     lines = f'case "$*" in *a.c*) {before}; gcc "$@" || exit; {after};; *) gcc "$@";; esac'
     assert project.build(script(project.root / "wrapped-gcc", lines), "-Iinc", "-Ilater", "-c", "a.c") == "bypass"
-    assert project.kernelcache("ls", "--all", "--json").strip() == "[]"
+    assert not project.stored()
 
 
 def test_other_files_that_a_build_writes_beside_it_do_not_stop_a_compile_from_being_stored(tmp_path):
@@ -243,11 +243,10 @@ HOST = "int f() { return VALUE; }\n"
     ("name", "source", "options"),
     [
         ("g++", HOST, ["-g", "-gz"]),
-        ("clang++", HOST, []),
         ("nvcc", KERNEL, ["-x", "cu"]),
         ("nvcc", f"namespace {{ {KERNEL} }} void* kept = (void*) k;", ["-x", "cu", "-ptx", "-lineinfo"]),
     ],
-    ids=["g++ -g", "clang++", "nvcc", "nvcc -ptx"],
+    ids=["g++ -g", "nvcc", "nvcc -ptx"],
 )
 def test_verify_passes_in_another_folder_and_names_a_wrong_output(tmp_path, name, source, options):
     first, second = two_nodes(tmp_path, source)

@@ -18,7 +18,7 @@ import ctypes
 from torch.utils.cpp_extension import load_inline
 source = 'extern "C" int answer() { return 42; }'
 path = load_inline("small", source, no_implicit_headers=True, is_python_module=False)
-report(answer=ctypes.CDLL(path).answer(), ninja=open(os.path.join(os.path.dirname(path), "build.ninja")).read())
+report(answer=ctypes.CDLL(path).answer())
 """
 KERNEL = 'extern "C" __global__ void k(int* x) { *x = 1; }'
 RUN = (sys.executable, "-m", "kernelcache", "run", "--")
@@ -41,30 +41,34 @@ def test_a_torch_extension_hits_on_a_fresh_node_even_where_ccache_is_installed(t
 
 
 def test_an_extension_that_is_built_already_and_the_users_own_launcher_are_left_alone(tmp_path):
-    built = torch_node(tmp_path, "built")
-    assert built.report(cached=False) == built.report()
-
-    chosen = torch_node(tmp_path, "chosen")
-    chosen.environment["CXX"] = str(script(chosen.root / "bin/cached-g++", 'exec g++ "$@"'))
-    assert "kernelcache" not in chosen.report()["ninja"].partition("rule compile")[2].partition("\n\n")[0]
-
-
-def test_torchs_rule_for_nvcc_gets_the_launcher_unless_the_user_has_one(tmp_path):
     code = """
-    import inspect
-    from torch.utils import cpp_extension
-    cpp_extension.CUDA_HOME = "/cuda"
-    rules = []
-    for nvcc in (None, "sccache /cuda/bin/nvcc"):
-        os.environ.update({"PYTORCH_NVCC": nvcc} if nvcc else {})
-        path = os.path.join(os.environ["TMPDIR"], "build.ninja")
-        names = inspect.signature(cpp_extension._write_ninja_file).parameters
-        given = dict(path=path, sources=["k.cu"], objects=["k.o"], with_cuda=True)
-        cpp_extension._write_ninja_file(**dict.fromkeys(names) | given)
-        rules += [line for line in open(path) if "$cuda_cflags" in line]
-    report(wrapped=["kernelcache" in rule for rule in rules])
-    """
-    assert torch_node(tmp_path, "node", code).report()["wrapped"] == [True, False]
+import inspect, pathlib
+from torch.utils import cpp_extension
+import kernelcache
+
+def launched(folder, **variables):
+    os.environ.update(variables)
+    os.makedirs(folder, exist_ok=True)
+    names = inspect.signature(cpp_extension._write_ninja_file).parameters
+    given = dict(path=f"{folder}/build.ninja", sources=["k.cu"], objects=["k.o"], with_cuda=True)
+    cpp_extension._write_ninja_file(**dict.fromkeys(names) | given)
+    rules = [line for line in open(given["path"]) if line.startswith("  command = ") and "-c $in" in line]
+    return ["kernelcache" in rule for rule in rules]
+
+os.chdir(os.environ["TMPDIR"])
+cpp_extension.CUDA_HOME = "/cuda"
+launched("built"), pathlib.Path("built/.ninja_log").touch()
+kernelcache.install()
+report(
+    built=launched("built"),
+    new=launched("new"),
+    own_nvcc=launched("new", PYTORCH_NVCC="sccache /cuda/bin/nvcc"),
+    own_cxx=launched("new", CXX="cached-g++"),
+)
+"""
+    found = torch_node(tmp_path, "node", code).report(cached=False)
+    assert (found["built"], found["new"]) == ([False, False], [True, True])
+    assert (found["own_nvcc"], found["own_cxx"]) == ([True, False], [False, False])
 
 
 def test_the_commands_of_deepgemm_and_flashinfer_hit_on_a_fresh_node(tmp_path):

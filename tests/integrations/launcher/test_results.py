@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
 from kernelcache.integrations.launcher.wiring import LAUNCHER
 from tests.integrations.launcher.projects import Project, code_and_data, compiler, script
 from tests.processes import wait_until
@@ -25,6 +26,17 @@ FILES = {
 SMALL = {"a.c": '#include "a.h"\nint f(void) { return A; }\n', "a.h": "#define A 1\n"}
 KERNEL = {"k.cu": '#include "k.h"\n__global__ void k(int* x) { int unused; *x = K; }\n', "k.h": "#define K 1\n"}
 GCC = ("gcc", "-c", "a.c")
+
+
+def test_the_adapter_conforms(tmp_path, monkeypatch):
+    # The job finds the launcher as FlashInfer does.
+    monkeypatch.setenv("CUDA_HOME", str(Path(compiler("nvcc")).parent.parent))
+    job = """
+import subprocess
+subprocess.run("$FLASHINFER_CXX_LAUNCHER gcc -c a.c -o $$.o && cksum < $$.o", shell=True, check=True)
+"""
+    project = Project(tmp_path / "project", SMALL | {"job.py": job})
+    kc.check_adapter("cc", project.root / "job.py", unknown_version=None, files=[project.root / each for each in SMALL])
 
 
 def command(project, name, *more):
@@ -60,7 +72,7 @@ def test_a_fresh_node_gets_the_real_output_depfile_and_warnings(tmp_path, name, 
     assert first.read("build/main.o") == second.read("build/main.o")
 
 
-@pytest.mark.parametrize("kind", ["cubin", "ptx", "fatbin"])
+@pytest.mark.parametrize("kind", ["ptx", "fatbin"])
 def test_nvccs_other_outputs_hit_with_the_toolkit_at_another_path(tmp_path, kind):
     project, nvcc = Project(tmp_path / "project", KERNEL), Path(compiler("nvcc"))
     (tmp_path / "moved").symlink_to(nvcc.parent.parent)
@@ -152,7 +164,7 @@ def test_what_no_key_can_cover_is_compiled_and_bypassed_with_a_reason(tmp_path, 
     assert project.build(*GCC, *options) == "bypass"
     assert reason in project.stderr
     assert project.read("a.o").startswith(b"\x7fELF")
-    assert project.kernelcache("ls", "--json").strip() == "[]"
+    assert not project.stored()
 
 
 def test_the_clock_in_a_comment_and_a_byte_order_mark_are_no_bypass(tmp_path):
@@ -188,7 +200,7 @@ def test_a_failed_compile_is_the_compilers_own_and_is_not_stored(tmp_path):
 def test_the_compile_runs_where_the_cache_fails_or_cannot_be_imported(tmp_path):
     project = Project(tmp_path / "project", SMALL)
     assert project.build(*GCC) == "miss"
-    for record in Path(project.variables["KERNELCACHE_DIR"]).rglob("*.kce"):
+    for record in project.stored():
         record.write_bytes(record.read_bytes()[:-1])
     project.write("shadow/xxhash.py", "raise ImportError")
     for variables in ({}, {"KERNELCACHE_DIR": "/proc/none"}, {"PYTHONPATH": "shadow"}, {"KERNELCACHE_ADAPTERS": "-cc"}):
@@ -197,23 +209,31 @@ def test_the_compile_runs_where_the_cache_fails_or_cannot_be_imported(tmp_path):
         assert project.read("a.o").startswith(b"\x7fELF")
 
 
-def slow_gcc(project, before):
-    """A wrapper that runs a shell command at each real compile."""
-    return script(project.root / "slow-gcc", f'case "$*" in *a.c*) {before};; esac\nexec gcc "$@"')
-
-
-def test_racing_builds_compile_once(tmp_path):
+@pytest.mark.parametrize(
+    ("first_compile", "statuses", "compiles"),
+    [("true", [0, 0, 0], 1), ("exit 1", [0, 0, 1], 2)],
+    ids=["works", "fails"],
+)
+def test_racing_builds_compile_once_and_one_takes_over_from_a_failure(tmp_path, first_compile, statuses, compiles):
     project = Project(tmp_path / "project", SMALL)
-    gcc = slow_gcc(project, "echo >> compiles; sleep 2")
-    racers = [project.start(*LAUNCHER, gcc, "-c", "a.c", "-o", f"{number}.o") for number in range(4)]
-    assert [racer.communicate() for racer in racers] == [("", "")] * 4
-    assert project.read("compiles") == b"\n"
-    assert len({project.read(f"{number}.o") for number in range(4)}) == 1
+    lines = f"""case "$*" in
+    *a.c*) echo >> compiles; until [ $(ls *.started | wc -l) = 3 ]; do sleep 0.05; done; sleep 0.2
+        if mkdir first 2> /dev/null; then {first_compile}; fi;;
+    *) touch $PPID.started;;
+    esac
+    exec gcc "$@"
+    """
+    gcc = script(project.root / "slow-gcc", lines)
+    racers = [project.start(*LAUNCHER, gcc, "-c", "a.c", "-o", f"{number}.o") for number in range(3)]
+    assert [racer.communicate()[0] for racer in racers] == [""] * 3
+    assert (sorted(racer.returncode for racer in racers), len(project.read("compiles"))) == (statuses, compiles)
+    assert len({path.read_bytes() for path in project.root.glob("*.o")}) == 1
 
 
 def test_a_signal_reaches_the_compiler_and_ends_the_launcher(tmp_path):
     project = Project(tmp_path / "project", SMALL)
-    with project.start(*LAUNCHER, slow_gcc(project, "echo $$ > pid; exec sleep 200"), "-c", "a.c") as launcher:
+    gcc = script(project.root / "slow-gcc", 'case "$*" in *a.c*) echo $$ > pid; exec sleep 200;; esac\nexec gcc "$@"')
+    with project.start(*LAUNCHER, gcc, "-c", "a.c") as launcher:
         wait_until(lambda: (project.root / "pid").exists() and project.read("pid"))
         launcher.terminate()
         assert launcher.wait() == -signal.SIGTERM

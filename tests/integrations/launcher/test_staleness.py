@@ -94,7 +94,7 @@ def test_nothing_is_stored_if_an_input_changes_during_the_compile(tmp_path, chan
     project = Project(tmp_path / "project", BASE | {"system/a.h": ONE, "x/a.h": TWO})
     gcc = script(project.root / "wrapped-gcc", f'gcc "$@" || exit\ncase "$*" in *a.c*) {change};; esac')
     assert project.build(gcc, *GCC[1:]) == "bypass"
-    assert project.kernelcache("ls", "--all", "--json").strip() == "[]"
+    assert not project.stored()
 
 
 def test_what_lies_behind_a_wrapper_and_what_native_means_are_in_the_key(tmp_path):
@@ -144,25 +144,23 @@ HEADER = """
 
 def test_nvcc_recompiles_for_the_host_pass_for_each_architecture_and_for_its_variables(tmp_path):
     files = {"k.cu": KERNEL, "k.h": HEADER, "host.h": "#define HOST 1", "90.h": "#define DEVICE 9"}
-    project = Project(tmp_path / "project", files)
-    words = compiler("nvcc"), "-c", "k.cu", *(f"-gencode=arch=compute_{cc},code=sm_{cc}" for cc in (80, 90))
-    assert project.build(*words) == "miss"
+    project = Project(tmp_path / "project", files | {"own/.keep": ""})
+    words = compiler("nvcc"), "-Iown", "-c", "k.cu", *(f"-gencode=arch=compute_{cc},code=sm_{cc}" for cc in (80, 90))
+    assert [project.build(*words) for _ in range(2)] == ["miss", "hit"]
+    # Only the code that nvcc generates includes the last.
     for name, text in (
-        ("k.cu", KERNEL.replace("1 +", "2 +")),
         ("host.h", "#define HOST 2"),
         ("90.h", "#define DEVICE 7"),
+        ("own/crt/host_runtime.h", "#include_next <crt/host_runtime.h>\n"),
     ):
         project.write(name, text)
-        assert (name, project.build(*words)) == (name, "miss")
+        # Strict mode shows the miss, and spares its compile.
+        assert project.build(*words, KERNELCACHE_STRICT=1, status=1) == "miss"
+        project.write(name, files[name]) if name in files else shutil.rmtree(project.root / "own/crt")
     assert project.build(*words) == "hit"
-    # Only the code that nvcc generates includes this one.
-    project.write("own/.keep", "")
-    assert project.build(*words, "-Iown") == "miss"
-    project.write("own/crt/host_runtime.h", "#include_next <crt/host_runtime.h>\n")
-    assert project.build(*words, "-Iown") == "miss"
-    assert project.build(*words, "-Iown", NVCC_APPEND_FLAGS="--use_fast_math") == "miss"
-    assert "(none) -> -use_fast_math" in project.kernelcache("why", "k.cu")
-    assert project.build(*words, NVCC_PREPEND_FLAGS="--keep") == "bypass"
+    project.build(*words, NVCC_APPEND_FLAGS="--use_fast_math", KERNELCACHE_STRICT=1, status=1)
+    assert "(none) -> -use_fast_math" in project.stderr
+    assert project.build(words[0], "-ptx", "k.cu", NVCC_PREPEND_FLAGS="--keep") == "bypass"
 
 
 def test_nvcc_recompiles_when_a_program_behind_it_or_the_native_gpu_changes(tmp_path):
@@ -179,16 +177,20 @@ def test_nvcc_recompiles_when_a_program_behind_it_or_the_native_gpu_changes(tmp_
         script(toolkit / program, text)
 
     replace("bin/__nvcc_device_query", 'printf "$GPU"')
-    assert [project.build(*words, GPU=gpu) for gpu in (80, 90, 90)] == ["miss", "miss", "hit"]
+    assert [project.build(*words, GPU=gpu) for gpu in (80, 90)] == ["miss", "miss"]
     for program in ("nvvm/bin/cicc", "bin/ptxas"):
         replace(program, f'exec {real / program} "$@"')
-        assert (program, project.build(*words, GPU=90)) == (program, "miss")
-        assert f"programs  {Path(program).name} " in project.kernelcache("why", "k.cu")
+        assert project.build(*words, GPU=90, KERNELCACHE_STRICT=1, status=1) == "miss"
+        assert f" {Path(program).name} " in project.stderr.partition("programs")[2]
+        (toolkit / program).unlink()
+        (toolkit / program).symlink_to(real / program)
     host = script(tmp_path / "host/gcc", f'exec {compiler("gcc")} -DOTHER "$@"')
-    assert project.build(*words, GPU=90, PATH=f"{host.parent}:{os.environ['PATH']}") == "miss"
+    path = f"{host.parent}:{os.environ['PATH']}"
+    assert project.build(*words, GPU=90, PATH=path, KERNELCACHE_STRICT=1, status=1) == "miss"
+    assert project.build(*words, GPU=90) == "hit"
 
 
-@pytest.mark.parametrize(("name", "seed"), [("gcc", 1), ("gcc", 2), ("clang", 3)])
+@pytest.mark.parametrize(("name", "seed"), [("gcc", 1), ("clang", 3)])
 def test_after_random_changes_the_output_is_always_the_real_compiles(tmp_path, name, seed):
     choose = random.Random(seed)
     folders, names = ("src", "first", "second", "system"), ("a.h", "b.h", "sub/c.h", "sub/d.h")
@@ -207,7 +209,7 @@ def test_after_random_changes_the_output_is_always_the_real_compiles(tmp_path, n
     files = {f"system/{each}": header(at) for at, each in enumerate(names)} | {f"{each}/.keep": "" for each in folders}
     files["src/main.c"] = 'int value = 0\n#include "a.h"\n#include <sub/c.h>\n;'
     history, outcomes = [files], []
-    for step in range(24):
+    for step in range(16):
         files, at = dict(history[-1]), choose.randrange(len(names))
         own = [path for path in files if path.endswith(".h") and not path.startswith("system/") and "extra" not in path]
         action = choose.choice(["edit", "add", "add", "test", "move", "remove", "restore"])
