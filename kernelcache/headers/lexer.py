@@ -239,7 +239,7 @@ def scan(text: bytes, *, by_clang: bool = False) -> Scan:
     """
     if by_clang:
         text, gnu = re.sub(rb"\\[ \t\f\v]+\n", b"\\\\\n", text), gnu_text(text)
-        if b"import" in text.replace(b"\\\n", b"") and "#import" in directives_of(gnu).hazards:
+        if gnu.find(b"import") >= 0 and "#import" in directives_of(gnu).hazards:
             return Scan((), "it uses #import")
         if gnu.as_clang_reads_it() != gnu:
             return Scan((), "it has /* in a #warning")

@@ -94,6 +94,10 @@ class ProgramCache(ProgramCacheResource):  # type: ignore[misc]
         """Removes cuda.core's entries from the cache folder."""
         self._cache.remove(self._cache.keys_with(_PART))
 
+    def close(self) -> None:
+        """Forgets the misses that no store has followed."""
+        self._misses.clear()
+
 
 def _key(key: bytes | str) -> Key:
     """Makes our key for cuda.core's digest, which covers the source, the options, the target and the compiler."""

@@ -23,10 +23,10 @@ class _Source:
 _sources: "weakref.WeakValueDictionary[int, _Source]" = weakref.WeakValueDictionary()
 
 
-def serialize(original: Callable[..., bytes], *arguments: Any, **options: Any) -> bytes:
+def serialize(original: Callable[..., bytes], *arguments: Any) -> bytes:
     """Wraps the executable's method or its client's. One that was loaded gives the bytes that it was loaded from."""
     source = _sources.get(id(arguments[-1]))
-    return binary_of(source.entry) if source else original(*arguments, **options)
+    return binary_of(source.entry) if source else original(*arguments)
 
 
 def binary_of(entry: Entry) -> bytes:

@@ -10,13 +10,7 @@ from tests.processes import run
 
 pytestmark = pytest.mark.interpreter
 
-JOB = """
-    from cuda.core import Program, ProgramOptions
-    from kernelcache.integrations.cuda_core import ProgramCache
-    program = Program('extern "C" __global__ void fill(int* p) { *p = 7; }', "c++", ProgramOptions(arch="sm_90"))
-    code = program.compile("cubin", cache=ProgramCache()).code
-    print(json.dumps([bytes(code).hex(), kc.stats().disk_hits, kc.stats().compiles]))
-"""
+FILL = 'extern "C" __global__ void fill(int* p) { *p = 7; }'
 
 
 def test_the_adapter_conforms(tmp_path):
@@ -34,7 +28,7 @@ print(bytes(program.compile("cubin", cache=cache).code))
 def test_a_program_has_a_name_a_target_and_a_time_and_an_error_is_cuda_cores_own(folder, cli, counted):
     errors = []
     for cache in (None, ProgramCache()):
-        compiled('extern "C" __global__ void fill(int* p) { *p = 7; }', cache)
+        compiled(FILL, cache)
         with pytest.raises(Exception, match="error") as caught:
             compiled("not CUDA", cache)
         errors.append((caught.type, str(caught.value)))
@@ -64,8 +58,10 @@ def test_it_is_a_mapping_over_its_own_entries_only(folder, options):
         assert (len(programs), programs.get("a"), len(cache)) == (0, None, 1)
 
 
-def test_turned_off_it_leaves_the_folder_alone(folder):
-    assert run(JOB, env={"KERNELCACHE_ADAPTERS": "-cuda.core", "KERNELCACHE_STRICT": 1})[0][0]
+def test_turned_off_it_leaves_the_folder_alone(folder, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_ADAPTERS", "-cuda.core")
+    monkeypatch.setenv("KERNELCACHE_STRICT", "1")
+    assert compiled(FILL, ProgramCache())
     assert not folder.exists()
 
 
@@ -102,12 +98,16 @@ def test_the_clock_is_a_bypass_and_a_comment_is_not(folder, counted):
 
 
 def test_nothing_is_shared_if_its_keys_cannot_be_watched(folder):
-    run(JOB)
-    unwatched = """
+    compiled(FILL, ProgramCache())
+    code = """
+    from cuda.core import Program, ProgramOptions
     from cuda.core.utils import _program_cache as keys
     from kernelcache.integrations.cuda_core import ProgramCache
-    ProgramCache()
-    keys.make_program_cache_key = keys.make_program_cache_key.__wrapped__"""
-    (_, hits, _), warnings = run(unwatched + JOB)
+    cache = ProgramCache()
+    keys.make_program_cache_key = keys.make_program_cache_key.__wrapped__
+    Program(sys.argv[1], "c++", ProgramOptions(arch="sm_90")).compile("cubin", cache=cache)
+    print(kc.stats().disk_hits)
+    """
+    hits, warnings = run(code, FILL)
     assert hits == 0
     assert "not recognised" in warnings

@@ -130,6 +130,19 @@ try:
 except Exception as error:
     print(repr(error))
 """
+# These go into HEADER_JOB, and change what Warp's clang does.
+WITH_CLANG = "import warp._src.context as c; wp.init(); llvm = c.runtime.llvm; real = llvm.wp_compile_cpp\n"
+# As a compiler would that heeds something which no key covers.
+ODD_CLANG = 'llvm.wp_compile_cpp = lambda source, *rest: real(source.replace(b"return VALUE", b"return 7"), *rest)'
+EDIT_AND_BACK = """
+def edited(*given, header=folder / "deep/value.h"):
+    text = header.read_text()
+    header.write_text("#define VALUE 44")
+    status = real(*given)
+    header.write_text(text)
+    return status
+llvm.wp_compile_cpp = edited
+"""
 NEWER_WARP = """
 import warp._src.build as build
 build.build_cuda = lambda cu_path, arch, output_path, *, pch_dir, prelude_file=None: None
@@ -194,7 +207,7 @@ def test_a_gpu_node_uses_the_cubin_of_a_prewarmed_aot_script(tmp_path, device, r
     assert verdicts_on(fresh, arch, device) == (0, [1, 0, 0])
 
 
-def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(tmp_path):
+def test_warps_own_folder_serves_no_stale_module_a_warm_node_fills_a_remote_and_verify_sees_a_difference(tmp_path):
     job = script(tmp_path, HEADER_JOB)
     node, fresh = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("node", "fresh"))
     assert node.run("41", cached=False).endswith("\n41\n")
@@ -202,9 +215,12 @@ def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(
     # The extra folder lies at another path here.
     output, report = fresh.run_reported("42")
     assert (output.split()[-1], counts(report)) == ("42", (1, 0, 0))
-    # Nor for a module that is bypassed.
-    output, report = node.run_reported("(43 + 0 * sizeof __TIME__)")
-    assert (output.split()[-1], counts(report)) == ("43", (0, 0, 1))
+    assert verdicts_on(fresh, "42", WITH_CLANG, ODD_CLANG) == (1, [0, 1, 0])
+    assert "differs: __main__ (warp" in fresh.stderr
+    # Warp's folder does not serve a module that is bypassed either.
+    output, report = node.run_reported("43", WITH_CLANG, EDIT_AND_BACK)
+    assert (output.split()[-1], counts(report)) == ("44", (0, 0, 1))
+    assert report["events"][0]["reason"].endswith("value.h changed during its compile")
     # Root can write anywhere, so only the answer is replaced.
     read_only = (
         "import os; os.access = lambda path, mode, real=os.access: '.cache/warp' not in str(path) and real(path, mode)"
@@ -215,22 +231,11 @@ def test_warps_own_folder_serves_no_stale_module_and_a_warm_node_fills_a_remote(
 
 
 def test_a_module_never_gets_another_nodes_path(tmp_path):
-    job = script(tmp_path, HEADER_JOB)
-    for name in ("one", "the other"):
-        node = FreshNode(tmp_path / name, job, remote=tmp_path / "remote")
-        printed = node.run("length\nconst int length = sizeof __FILE__;")
-        assert int(printed.split()[-1]) == len(f"{node.root}/job/include/deep/value.h") + 1
-
-
-def test_verify_names_a_wrong_module(tmp_path):
-    job = script(tmp_path, HEADER_JOB)
-    first, second = (FreshNode(tmp_path / name, job, remote=tmp_path / "remote") for name in ("first", "second"))
-    # As a compiler would that heeds something which no key covers.
-    odd = """import warp._src.context as c; wp.init(); real = c.runtime.llvm.wp_compile_cpp
-c.runtime.llvm.wp_compile_cpp = lambda source, *rest: real(source.replace(b"return VALUE", b"return 7"), *rest)"""
-    assert first.run("41", odd).endswith("\n7\n")
-    assert verdicts_on(second, "41") == (1, [0, 1, 0])
-    assert "differs: __main__ (warp" in second.stderr
+    job, value = script(tmp_path, HEADER_JOB), "length\nconst int length = sizeof __FILE__;"
+    first = FreshNode(tmp_path / "one", job, remote=tmp_path / "remote")
+    assert int(first.run(value).split()[-1]) == len(f"{first.root}/job/include/deep/value.h") + 1
+    with pytest.raises(AssertionError, match="held paths"):
+        FreshNode(tmp_path / "the other", job, remote=tmp_path / "remote", strict=True).run(value)
 
 
 @pytest.mark.interpreter
@@ -358,14 +363,3 @@ def test_a_cpu_module_whose_assembly_may_read_a_file_is_a_bypass(cpu_key, tmp_pa
 def test_cpu_flags_that_read_something_else_are_a_bypass(cpu_key, flags):
     with pytest.raises(Uncacheable, match="cpu_compiler_flags has"):
         cpu_key({"extra_flags": flags})
-
-
-def test_a_header_that_changes_during_the_compile_and_back_is_not_stored(tmp_path):
-    edit = """import warp._src.context as c; wp.init()
-real, header = c.runtime.llvm.wp_compile_cpp, folder / "deep/value.h"
-def edited(*given):
-    header.write_text("#define VALUE 7\\n"); status = real(*given); header.write_text("#define VALUE 41\\n")
-    return status
-c.runtime.llvm.wp_compile_cpp = edited"""
-    output, report = FreshNode(tmp_path / "node", script(tmp_path, HEADER_JOB)).run_reported("41", edit)
-    assert (output.split()[-1], [each["cause"] for each in report["events"]]) == ("7", ["changed_input"])
