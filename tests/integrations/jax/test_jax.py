@@ -253,6 +253,8 @@ def test_what_changes_the_key_what_does_not_and_what_is_left_to_jax(tmp_path):
     assert found["dump"][0] == "xla_dump_to asks for files that only a compile writes"
     assert found["pgle"] == ["it uses profile-guided optimization (PGLE)"]
     assert found["off"] == ["jax_enable_compilation_cache is off"]
+    causes = {each["name"]: each["cause"] for each in report["events"]}
+    assert (causes["jit_off"], causes["jit_pgle"]) == ("turned_off", "unsupported")
     assert found["inspect"] == ["the compiler calls back into Python for it"] * 2
     assert found["unloadable"] == ["miss", "miss"]
     assert node.stderr.count("does not load") == 1

@@ -220,7 +220,7 @@ def test_warps_own_folder_serves_no_stale_module_a_warm_node_fills_a_remote_and_
     # Warp's folder does not serve a module that is bypassed either.
     output, report = node.run_reported("43", WITH_CLANG, EDIT_AND_BACK)
     assert (output.split()[-1], counts(report)) == ("44", (0, 0, 1))
-    assert report["events"][0]["reason"].endswith("value.h changed during its compile")
+    assert report["events"][0]["cause"] == "changed_input"
     # Root can write anywhere, so only the answer is replaced.
     read_only = (
         "import os; os.access = lambda path, mode, real=os.access: '.cache/warp' not in str(path) and real(path, mode)"
