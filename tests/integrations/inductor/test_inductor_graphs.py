@@ -290,8 +290,9 @@ pickle.dumps = lambda it, *rest, **more: real(sys if hasattr(it, "source_code") 
     )
     ForkedNode(tmp_path / "first", code, remote=tmp_path / "remote").run()
     second = ForkedNode(tmp_path / "second", code, remote=tmp_path / "remote", strict=True)
-    assert second.report()["result"] == 256
-    assert second.stats().items() >= {"retraced": 3, "misses": 0}.items()
+    output, report = second.run_reported()
+    assert json.loads(output)["result"] == 256
+    assert [(each["outcome"], each["cause"]) for each in report["events"]] == [("retraced", "not_storable")] * 3
 
 
 def test_a_graph_that_torch_cannot_load_is_compiled_again_and_replaced(tmp_path):
