@@ -8,6 +8,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.storage.remote import tier
+from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support import log
 from tests import servers
 from tests.processes import require, wait_until
@@ -49,12 +50,20 @@ def with_tiers(kinds):
 
 def stop_uploads():
     """Has this process's caches send nothing more, as if it had ended."""
-    for breaker, uploads, _ in list(tier._connections.values()):
+    for breaker, uploads, hits in list(tier._connections.values()):
         breaker.is_down = lambda: True
         with uploads._changed:
             uploads._waiting.clear()
         wait_until(lambda uploads=uploads: not uploads._sending)
         uploads._waiting.clear()
+        # Its hits would be listed on the remote half a minute from now.
+        breaker.in_time = _refuse
+        hits.hurry()
+        wait_until(hits._told.is_set)
+
+
+def _refuse(*_, **__):
+    raise RemoteFault("its test has ended")
 
 
 # Each conftest that imports a fixture gets one of its own, and some servers take long to start.

@@ -142,7 +142,7 @@ def test_doctor_checks_each_bundle_against_this_node(cli, tmp_path, monkeypatch)
     )
     bundle("none.kcb", made("far", "sm_90"))
     monkeypatch.setenv("KERNELCACHE_BUNDLES", str(tmp_path))
-    lines = [line.strip() for line in cli("doctor").splitlines()]
+    lines = [line.strip() for line in cli("doctor", with_adapters=True).splitlines()]
     assert f"{tmp_path}/some.kcb: 2 of 6 kernels can hit here" in lines
     assert "1 built for sm_80, and this node has sm_86" in lines
     assert f"1 built with nvrtc 11.1.1, and this node has {ours.split()[1]}" in lines
