@@ -24,6 +24,8 @@ from kernelcache.support.log import warn_once
 T = TypeVar("T")
 # What `save` returns: a binary, files by name with "binary" among them, or a whole entry.
 Saved = Artifact | Mapping[str, Artifact] | Entry
+# A key, or a function that makes one and may raise Uncacheable.
+KeySource = Key | Callable[[], Key]
 # What `wrap` takes: an owner, a function's name, a wrapper, and perhaps the parameters that are known.
 Wrapped = tuple[Any, str, Callable[..., Any]] | tuple[Any, str, Callable[..., Any], Collection[str]]
 
@@ -91,7 +93,7 @@ class Adapter:
         self,
         name: str,
         *,
-        key: Callable[[], Key],
+        key: KeySource,
         build: Callable[[], T],
         save: Callable[[T], Saved],
         load: Callable[[Entry], T],
@@ -117,7 +119,7 @@ class Adapter:
                 # This checks them now, and not after a long compile.
                 Entry(_NO_KEY, b"", details=query.details)
             if not self.is_closed:
-                claim = self.find(query._replace(key=key())).acquire(lock=lock, required=required)
+                claim = self.find(query._replace(key=_key_from(key))).acquire(lock=lock, required=required)
         except CacheMissError:
             raise
         except Uncacheable as refusal:
@@ -144,14 +146,16 @@ class Adapter:
                 _publish(claim, save(built))
             return built
 
-    def memo(self, name: str, key: Key, compute: Callable[[], T]) -> T:
-        """Remembers a fact, such as the result of probing a compiler, as JSON. None is returned, but is not kept.
+    def memo(self, name: str, key: KeySource, compute: Callable[[], T]) -> T:
+        """Remembers a fact, such as the result of probing a compiler, under a name and a key.
 
-        `name` is for people. Only the key tells one fact from another.
+        It is kept as JSON, so a tuple comes back as a list, and a dict's keys as text. None is returned, but not kept.
         """
         return self._remember(name, key, compute, MEMO, None)
 
-    def tuning(self, name: str, key: Key, measure: Callable[[], T], accept: Callable[[T], bool] | None = None) -> T:
+    def tuning(
+        self, name: str, key: KeySource, measure: Callable[[], T], accept: Callable[[T], bool] | None = None
+    ) -> T:
         """Shares a tuning result as `memo` does. If `accept` refuses the stored one, a new one takes its place."""
         return self._remember(name, key, measure, TUNING, accept)
 
@@ -161,7 +165,8 @@ class Adapter:
 
     def find(self, query: Query) -> Claim:
         """Does what `Cache.find` does, for this origin. Any exception of the query's `load` rejects the entry."""
-        claim = self.cache.find(query._replace(origin=self.origin, load=partial(_loaded, query)))
+        query = query._replace(origin=self.origin)
+        claim = self.cache.find(query._replace(load=partial(_loaded, query)))
         if (claims := self._scope.get()) is not None:
             claims.append(claim)
         return claim
@@ -243,8 +248,12 @@ class Adapter:
         return f"KERNELCACHE_ADAPTERS=-{self.origin} turns its adapter off."
 
     def _remember(
-        self, name: str, key: Key, compute: Callable[[], T], role: str, accept: Callable[[T], bool] | None
+        self, name: str, key: KeySource, compute: Callable[[], T], role: str, accept: Callable[[T], bool] | None
     ) -> T:
+        def named_key() -> Key:
+            given = _key_from(key)
+            return Key({**given.parts, f"{self.origin} {role}": name}, given.target, given.toolchain)
+
         def save(value: T) -> bytes:
             if value is None:
                 raise Uncacheable("it has no result", Cause.NOT_STORABLE)
@@ -257,7 +266,7 @@ class Adapter:
         options: dict[str, Any] = {"role": role, "sibling": None}
         if accept:
             options["accept"] = partial(_or_reject, lambda entry: accept(load(entry)))
-        result = self.run(name, key=lambda: key, build=compute, save=save, load=load, lock=False, **options)
+        result = self.run(name, key=named_key, build=compute, save=save, load=load, lock=False, **options)
         # A miss gives what a hit would, such as lists for tuples.
         with suppress(TypeError, ValueError):
             result = json.loads(json.dumps(result))
@@ -267,9 +276,17 @@ class Adapter:
 _NO_KEY = Key({})
 
 
+def _key_from(source: KeySource) -> Key:
+    key = source() if callable(source) else source
+    if not isinstance(key, Key):
+        raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
+    return key
+
+
 def _loaded(query: Query, entry: Entry) -> Any:
-    if entry.role != query.role:
-        raise ArgumentError(f"{query.title} has one key for two roles, {entry.role} and {query.role}")
+    if entry.role != query.role or entry.origin not in ("", query.origin):
+        owner = f"the {entry.role} {entry.name} of {entry.origin or 'another program'}"
+        raise ArgumentError(f"{query.title} has the key of {owner}; add a part that tells them apart")
     return _or_reject(query.load, entry) if query.load else None
 
 

@@ -36,7 +36,8 @@ def wrap_all(origin: str, library: str, seams: list[Seam]) -> None:
     """Puts every wrapper in place. It raises NotRecognised if one does not fit. If it raises, nothing changes."""
     for seam in seams:
         if not _fits(seam):
-            raise NotRecognised(f"{seam.owner.__name__.rpartition('.')[2]}.{seam.name} of {library} is not recognised")
+            name = f"{seam.owner.__name__.rpartition('.')[2]}.{seam.name}"
+            raise NotRecognised(f"{name} of {library} is not recognised: {_misfit(seam)}")
     # An owner may refuse, as a compiled class does.
     with ExitStack() as undoing:
         for seam in seams:
@@ -69,6 +70,19 @@ def _fits(seam: Seam) -> bool:
         elif not _TAKEN_BY[other.kind] <= kinds:
             return False
     return not by_keyword
+
+
+def _misfit(seam: Seam) -> str:
+    try:
+        theirs, ours = _spelled(_function_of(seam), 0), _spelled(seam.wrapper, 1)
+    except (AttributeError, TypeError, ValueError):
+        return "there is no such function in Python"
+    return f"it takes {theirs}, and its wrapper takes the function and then {ours}"
+
+
+def _spelled(function: Callable[..., Any], skipped: int) -> str:
+    parameters = list(inspect.signature(function).parameters.values())[skipped:]
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def _stands_for(ours: Parameter, theirs: Parameter) -> bool:

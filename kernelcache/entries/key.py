@@ -49,7 +49,8 @@ class Key:
             raise ArgumentError(f"a key's parts map names to text, such as {{'source': ...}}: {self.parts!r}")
         for text in (self.target, self.toolchain, self.sibling, *self.parts, *self.parts.values()):
             if not isinstance(text, str):
-                raise ArgumentError(f"a key is made of text, not {type(text).__name__}: {text!r:.80}")
+                where = "".join(f" in its part {name!r}" for name, part in self.parts.items() if part is text)
+                raise ArgumentError(f"a key is made of text, not {type(text).__name__}: {text!r:.80}{where}")
         texts = [self.target, *chain.from_iterable(sorted(self.parts.items()))]
         try:
             entry_id = _hash_texts(texts) + _hash_texts([self.toolchain])

@@ -164,8 +164,8 @@ class Executable:
     def _check_state(self) -> None:
         if cause := self._reads.changed():
             raise ArgumentError(
-                f"{self._kernels.name} reads {cause}, which may have changed since it was compiled; compile it again, "
-                "pass that value as an argument, or call the jitted function itself"
+                f"{self._kernels.name} reads {cause}, which may have changed since it was compiled; "
+                "pass that value as an argument, call the jitted function itself, or after a change compile it again"
             )
 
     def _bind_checked(self, call: Call, shortcuts: Shortcuts | None) -> Callable[[], Any]:

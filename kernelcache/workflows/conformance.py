@@ -79,6 +79,9 @@ def meet_at_the_first_miss(origin: str, folder: str) -> None:
 class _Node:
     """A fresh node for one check: its own empty home, TMPDIR and store, with the job at a path of its own."""
 
+    # What its last process wrote to stderr, which often has the cause of a failed check.
+    messages = ""
+
     def __init__(self, trial: "_Trial", check: str, rank: int = 0) -> None:
         """Another `rank` of the same check is on the same node, but works in a folder of its own."""
         self._trial, self._check = trial, check
@@ -103,7 +106,7 @@ class _Node:
     def expect(self, holds: object, otherwise: str) -> None:
         """Fails the check unless something holds."""
         if not holds:
-            raise AssertionError(f"{self._trial.origin}, {self._check}: {otherwise}")
+            raise AssertionError(f"{self._trial.origin}, {self._check}: {otherwise}\n{self.messages}".rstrip())
 
     def python(self, *words: object) -> str:
         """Runs Python, which must succeed, and returns its output."""
@@ -119,7 +122,8 @@ class _Node:
             )
         except subprocess.TimeoutExpired:
             self.expect(False, f"it did not end within {self._trial.timeout:g} s")
-        self.expect(finished.returncode == 0, f"it ended with status {finished.returncode}:\n{finished.stderr}")
+        self.messages = finished.stderr
+        self.expect(finished.returncode == 0, f"it ended with status {finished.returncode}")
         return finished.stdout
 
     def job(self, *words: object) -> None:
@@ -161,7 +165,9 @@ class _Trial:
         reports = side_by_side(lambda rank: rank.run(before=before), ranks, _RANKS)
         self._bypassed = {each["name"] for report in reports for each in _with_outcome(report, "bypass")}
         built = [each["id"] for report in reports for each in _with_outcome(report, "miss")]
-        node.expect(built, "nothing of this origin was compiled through the cache; is its entry point installed?")
+        for rank, report in zip(ranks, reports):
+            rank.expect(not report["errors"], "the cache had to work round a fault")
+        node.expect(built, "nothing of this origin was compiled; is its entry point installed, and is that its name?")
         node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
 
     def fresh_node(self) -> None:

@@ -1,12 +1,13 @@
 """The adapter kit, as an outside adapter uses it."""
 
+import re
 import types
 from contextlib import nullcontext
 
 import pytest
 
 import kernelcache as kc
-from tests.artifacts import key, record_files, unpacked
+from tests.artifacts import key, record_files
 
 
 @pytest.fixture
@@ -88,8 +89,7 @@ def test_a_memo_keeps_a_result_but_not_none(adapter, counted):
 def test_a_tuning_result_that_does_not_fit_is_replaced(adapter):
     assert adapter.tuning("k", key("a"), lambda: 256) == 256
     assert adapter.tuning("k", key("a"), lambda: 128, accept=lambda block: block < 200) == 128
-    assert adapter.tuning("k", key("a"), raising(AssertionError)) == 128
-    assert kc.Cache().get(key("a")).binary == b"128"
+    assert kc.Adapter(adapter.origin, cache=kc.Cache()).tuning("k", key("a"), raising(AssertionError)) == 128
 
 
 def test_an_entry_that_accept_refuses_is_never_served_and_is_replaced_on_the_remote(folder, tmp_path):
@@ -112,11 +112,18 @@ def test_a_rejected_entry_does_not_come_back_from_publish(folder):
         assert claim.publish(b"new").binary == cache.get(key("a")).binary == b"new"
 
 
-def test_one_key_for_two_roles_is_a_fault_and_replaces_nothing(adapter, folder):
-    compiled(adapter, [])
-    assert adapter.tuning("k", key("a"), lambda: 128) == 128
-    assert adapter.is_closed
-    assert [unpacked(path.read_bytes(), key("a").id).binary for path in record_files(folder)] == [b"built"]
+def test_another_adapters_entry_is_neither_served_nor_replaced(adapter, counted):
+    compiled(kc.Adapter("another"), [], save=lambda _: b"theirs")
+    assert compiled(adapter, []) == "built"
+    assert (adapter.is_closed, kc.Cache().get(key("a")).binary) == (True, b"theirs")
+
+
+def test_memos_tunings_and_kernels_with_one_key_stay_apart(adapter):
+    for _ in range(2):
+        assert compiled(adapter, [], load=lambda entry: entry.binary.decode()) == "built"
+        assert adapter.tuning("k", key("a"), lambda: 128) == 128
+        assert [adapter.memo(name, key("a"), name.upper) for name in ("k", "flags")] == ["K", "FLAGS"]
+    assert (adapter.is_closed, len(kc.Cache())) == (False, 4)
 
 
 def test_a_remembered_value_is_the_same_cold_and_warm(adapter):
@@ -179,7 +186,7 @@ def test_an_entry_has_its_claims_key_unless_it_is_to_keep_its_own(folder):
 def test_a_wrapper_must_take_each_call_as_the_library_does(adapter, theirs, ours, fits):
     library = types.ModuleType("library")
     library.build = eval(f"lambda {theirs}: 'theirs'")
-    with nullcontext() if fits else pytest.raises(kc.NotRecognised):
+    with nullcontext() if fits else pytest.raises(kc.NotRecognised, match=re.escape(f"it takes ({theirs})")):
         adapter.wrap((library, "build", eval(f"lambda original, {ours}: 'ours'")))
     assert library.build("k") == ("ours" if fits else "theirs")
 

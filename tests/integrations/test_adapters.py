@@ -86,6 +86,7 @@ def test_the_example_conforms(example, tmp_path, monkeypatch):
         ('"level": str(level)', '"level": str(output)', "a fresh node: k.so was compiled again"),
         ("            key=key,", "key=key, lock=False,", "both compiled the same kernel"),
         ("            key=key,", "key=key, comparable=int,", "nothing was compared"),
+        ("entry.write_to(output)", "entry.write(output)", "(?s)work round a fault.*no attribute 'write'"),
         ("entry.write_to(output)", "None", "ended with status 1"),
         ("    adapter.wrap(", "    print(", "racing ranks: the job printed"),
         ('adapter.wrap((tinycc, "build", build))', "tinycc.build = build.__get__(tinycc.build)", "an unknown version"),
