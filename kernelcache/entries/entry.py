@@ -239,8 +239,13 @@ def source_files_of(entry: Entry) -> dict[str, bytes]:
 
 
 def role_of(entry_id: str, stated: str) -> str:
-    """Returns an entry's role, given the one that it states. Release 0.3 stored reports and jobs' lists as memos."""
+    """Returns an entry's role, given the one that its record states."""
     return run_role_of(entry_id) or MEMO if stated == MEMO else stated
+
+
+def stated_role(entry: Entry) -> str:
+    """Returns the role that its record states. The format has three, and tells reports and jobs' lists by their ids."""
+    return entry.role if entry.role in ROLES else MEMO
 
 
 def supersedes(new: Entry, old: Entry) -> bool:

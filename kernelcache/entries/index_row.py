@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from kernelcache.entries.entry import KERNEL, Entry, require, role_of
+from kernelcache.entries.entry import KERNEL, Entry, require, role_of, stated_role
 from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.key import digest
 from kernelcache.entries.versions import FORMAT_VERSION
@@ -85,7 +85,7 @@ def encode_index(entry: Entry) -> bytes:
         "created": entry.created,
         "compile_seconds": entry.compile_seconds,
         "origin": entry.origin,
-        "role": entry.role,
+        "role": stated_role(entry),
         "details": indexed(entry.details),
         "format": FORMAT_VERSION,
     }

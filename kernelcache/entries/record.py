@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of
+from kernelcache.entries.entry import Content, Entry, Recipe, as_stream, contents_of, entry_of, size_of, stated_role
 from kernelcache.entries.envelope import MALFORMED, Envelope, check_signature, checksum_of, enclose, open_envelope
 from kernelcache.entries.index_row import MAX_HEADER_ITEMS, origin_in_version_1
 from kernelcache.entries.key import Key
@@ -153,7 +153,7 @@ def _header_fields(entry: Entry) -> dict[str, object]:
     key = {"parts": dict(entry.key.parts), "target": entry.key.target, "toolchain": entry.toolchain}
     if entry.key.sibling:
         key["sibling"] = entry.key.sibling
-    meta = {name: getattr(entry, name) for name in _META}
+    meta = {name: getattr(entry, name) for name in _META} | {"role": stated_role(entry)}
     meta |= {name: dict(value) for name, value in meta.items() if isinstance(value, Mapping)}
     return {"key": key, "recipe": entry.recipe and entry.recipe._asdict(), "meta": meta, "log": entry.log}
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from kernelcache.events import journal
 else:
     journal = late("kernelcache.events.journal")
+_JOURNAL = "kernelcache.events.journal"
 
 MEMORY, DISK, BUNDLE, REMOTE = "memory", "disk", "bundle", "remote"
 
@@ -139,7 +141,7 @@ class Events:
 def is_in_a_run() -> bool:
     """Whether `kernelcache run` or `prewarm` started this process, and its journal can be written to."""
     try:
-        return RUN_VARIABLE in os.environ and bool(journal.FILE)
+        return (RUN_VARIABLE in os.environ or _JOURNAL in sys.modules) and bool(journal.runs())
     # The import fails where no file can be opened.
     except OSError:
         return False

@@ -44,6 +44,17 @@ class _Tally:
 _mutex = Lock()
 _tallies: dict[_Line, _Tally] = defaultdict(_Tally)
 _is_full = False
+# A job may clear its environment, use up its descriptors or drop its privileges, and must still be heard after that.
+_last_runs = ""
+# By each run's folder: the descriptor of its journal, and that file's status.
+_open: dict[str, tuple[int, os.stat_result]] = {}
+
+
+def runs() -> str:
+    """Returns the folders of the runs that this process belongs to, separated as in PATH."""
+    global _last_runs
+    _last_runs = os.environ.get(RUN_VARIABLE, _last_runs)
+    return _last_runs
 
 
 def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None:
@@ -55,7 +66,7 @@ def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None
         fields = {"outcome": fields["outcome"]}
     elif _is_full and kind not in (ERROR, COMPARED, FAILED):
         return
-    line = os.environ.get(RUN_VARIABLE, ""), kind, tuple(fields.items())
+    line = runs(), kind, tuple(fields.items())
     with forks.no_fork(), _mutex:
         tally = _tallies[line]
         if kind in (EVENT, ERROR) or not tally.written:
@@ -68,21 +79,32 @@ def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None
 def _write(line: _Line, tally: _Tally) -> None:
     """Appends a line. If no journal takes it, it is tried again with its next repeat, and at the end."""
     global _is_full
-    runs, kind, items = line
+    folders, kind, items = line
     fields = {name: value[:_MAX_TEXT] if kind == EVENT and type(value) is str else value for name, value in items}
     times, seconds = tally.times, tally.seconds
     if kind in (EVENT, ERROR, STARTED):
         fields |= {"times": times, "seconds": seconds, "rank": _rank(), "process": os.getpid()}
     # The first newline ends a line that a full disk has cut short.
     data, sizes = f"\n{json.dumps({'kind': kind} | fields)}\n".encode(), []
-    for folder in filter(None, runs.split(os.pathsep)):
+    for folder in filter(None, folders.split(os.pathsep)):
         # One append is never mixed with another process's.
-        with suppress(OSError), open(os.path.join(folder, FILE), "ab", buffering=0) as file:
-            if file.write(data) == len(data):
-                sizes.append(file.tell())
+        with suppress(OSError):
+            if os.write(descriptor := _descriptor_for(folder), data) == len(data):
+                sizes.append(os.fstat(descriptor).st_size)
     if sizes:
         tally.written, tally.times, tally.seconds = tally.written + times, tally.times - times, tally.seconds - seconds
     _is_full = _is_full or max(sizes, default=0) >= _MAX_BYTES or len(_tallies) >= _MAX_LINES
+
+
+def _descriptor_for(folder: str) -> int:
+    """Returns the descriptor of a run's journal. The job may have closed it, and given its number to another file."""
+    with suppress(KeyError, OSError):
+        descriptor, status = _open[folder]
+        if os.path.samestat(os.fstat(descriptor), status):
+            return descriptor
+    descriptor = os.open(os.path.join(folder, FILE), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    _open[folder] = descriptor, os.fstat(descriptor)
+    return descriptor
 
 
 def _rank() -> int | None:

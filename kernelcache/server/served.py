@@ -30,6 +30,7 @@ SHORT_BYTES = 512 << 10
 # A listing that takes longer than this is reused, so that pages and scrapes take a tenth of the service's time.
 _SLOW_SECONDS = 0.2
 _REUSE = 10
+_LONG_READS = 4
 _REMEMBERED_SIGNATURES = 10_000
 
 
@@ -46,6 +47,8 @@ class Served:
         self._damaged: set[str] = set()
         # What long records start with once they are signed, by id and stored start. So only a first reader waits.
         self._signed_starts: Table[tuple[str, bytes], bytes] = Table(_REMEMBERED_SIGNATURES)
+        # A record of format version 1 has no header apart, and is read whole.
+        self._header_reads = threading.Semaphore(_LONG_READS)
         self._listing = threading.Lock()
         self._rows: list[IndexRow] = []
         self._rows_good_until = 0.0
@@ -59,7 +62,11 @@ class Served:
         try:
             if (data := self.mending(lambda: self.store.read(entry_id, use=use))) is None:
                 return None
-            entry, data = decode(data, entry_id) if len(data) <= SHORT_BYTES else _by_its_header(data, entry_id)
+            if len(data) <= SHORT_BYTES:
+                entry, data = decode(data, entry_id)
+            else:
+                with self._header_reads:
+                    entry, data = _by_its_header(data, entry_id)
         except DamagedRecord as damage:
             self._events.fault("entry", f"entry {entry_id[:8]} in {self.store.place} is not served: {damage}.")
             self._damaged.add(entry_id)

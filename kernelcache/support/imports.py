@@ -13,6 +13,7 @@ import functools
 import importlib
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -75,8 +76,10 @@ def import_all_before_root_is_dropped() -> None:
 def _after_importing_all(change_user: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(change_user)
     def wrapper(*ids: int) -> None:
+        # In a child that was forked during another thread's import, that module's lock is held for ever.
+        is_safe = not (forks.inherited_modules and sys.modules["_frozen_importlib"]._module_locks)
         # Each import may declare more, which this loop then reaches too.
-        for module in _declared:
+        for module in _declared if is_safe else ():
             # Whoever needs a module that does not import gets the error.
             with suppress(Exception):
                 module._module or module._load()

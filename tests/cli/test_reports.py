@@ -77,6 +77,21 @@ def test_require_warm_lets_the_job_finish_and_lists_everything(job, cli):
     cli("run", "--require-warm", "--", "sh", "-c", "exit 7", status=7)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.environ.clear()",
+        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))",
+        "os.closerange(3, 100); mine = [open(sys.argv[0] + '.mine', 'w') for _ in range(20)]",
+    ],
+)
+def test_a_compile_is_reported_whatever_the_job_has_done_to_its_process(change, job, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = f"cache = kc.Cache(disable=True); cache.bypass('why')\n{change}\ncache.get_or_compile(kc.Key({{}}), bytes)"
+    assert "1 miss, 1 bypassed" in cli("run", *job(code))
+    assert not any(path.read_text() for path in tmp_path.glob("*.mine"))
+
+
 def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mode(job, cli, monkeypatch):
     late = "kc.Cache().claim(kc.Key({}), name='late', origin='mylib').retrace('a collective ran')"
     printed = cli("run", "--require-warm", *job(late))

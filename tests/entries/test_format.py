@@ -6,6 +6,8 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import kernelcache as kc
 from kernelcache.entries import record
@@ -111,3 +113,29 @@ def test_the_reader_in_the_schema_reads_a_real_store(folder):
         each.id: each.binary for each in entries
     }
     assert kc.Key({"source": "a"}, "sm_90", "nvrtc 13.0.88").id in schema
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | st.text(max_size=3) | st.binary(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from([RECORD, OLD_RECORD]))
+def test_a_well_checksummed_header_of_another_shape_never_crashes_the_decoder(data, original):
+    version, header, files = taken_apart(original)
+    place = header
+    name = data.draw(st.sampled_from(sorted(place)))
+    while isinstance(place[name], dict) and data.draw(st.booleans()):
+        place, name = place[name], data.draw(st.sampled_from(sorted(place[name])))
+    place[name] = data.draw(VALUES)
+    try:
+        decoded = unpacked(put_together(version, header, files), ENTRY.id)
+    except DamagedRecord:
+        return
+    assert decoded.key == ENTRY.key
+    assert isinstance(decoded.binary, bytes)
+    assert isinstance(decoded.name, str)
+    assert decoded.recipe is None or (isinstance(decoded.recipe.kind, str) and isinstance(decoded.recipe.version, int))

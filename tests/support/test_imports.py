@@ -42,6 +42,21 @@ def test_a_process_that_drops_its_privileges_can_use_a_package_that_only_root_ma
     assert run(code, tmp_path, cwd=tmp_path / "closed", prelude="", env={"TMPDIR": "/tmp"}) == (-3, "")
 
 
+def test_a_child_that_is_forked_during_an_import_can_drop_its_privileges(tmp_path):
+    require_privilege(os.geteuid() == 0, "to be another user")
+    shutil.copytree(ROOT / "kernelcache", tmp_path / "closed/kernelcache")
+    (tmp_path / "closed/numpy.py").write_text("import __main__\n__main__.entered.set(), __main__.ended.wait()")
+    (tmp_path / "closed").chmod(0o700)
+    code = """
+    import os, signal, subprocess, threading, kernelcache
+    entered, ended = threading.Event(), threading.Event()
+    threading.Thread(target=__import__, args=["numpy"]).start(), entered.wait()
+    print(subprocess.run(["/bin/true"], preexec_fn=lambda: (signal.alarm(60), os.setuid(61_003))).returncode)
+    ended.set()
+    """
+    assert run(code, cwd=tmp_path / "closed", prelude="")[0] == 0
+
+
 INTERRUPTED_TWICE = "import signal\nfor _ in range(2): signal.raise_signal(signal.SIGINT)\nIS_WHOLE = True\n"
 
 

@@ -104,6 +104,7 @@ def _write(remote: Remote, job: str, machine: str, uses: Sequence[Use], earlier:
         list_key(job, machine),
         msgpack.packb(rows),
         name=job,
+        origin="job",
         role=JOB_LIST,
         # The service keeps the later of two, and another node's clock may be ahead.
         created=max(now, earlier.written + 0.001),

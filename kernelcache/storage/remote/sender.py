@@ -62,6 +62,8 @@ class Sender:
         self._settings = settings
         self._events = events
         self._report = report
+        # New uploads, by id. The first fault of one is taken for an outage, so it is sent again when that has passed.
+        self._has_a_second_try: dict[str, bool] = {}
         self._has_had_setback = False
         self._refusals_in_a_row = 0
 
@@ -71,6 +73,7 @@ class Sender:
         if self._uploads.weight() + weight > MAX_WAITING_BYTES:
             self._queue_from_the_store(debt, self._report_upload)
         else:
+            self._has_a_second_try[debt.entry_id] = True
             send = partial(self._send, record, debt, self._report_upload)
             self._uploads.add(Upload(debt.entry_id, debt.size, weight, send, self._report_upload, lambda: None))
         if _may_end_unannounced():
@@ -109,11 +112,14 @@ class Sender:
             with debt.taken():
                 self._upload(remote, record, debt)
             self._refusals_in_a_row = 0
+            self._has_a_second_try.pop(debt.entry_id, None)
         except Oversized as refusal:
             self._note_too_large(debt, str(refusal))
             report(refusal)
         except RemoteFault as fault:
             if not isinstance(fault, Refusal):
+                if self._has_a_second_try.pop(debt.entry_id, False):
+                    raise
                 # If the remote still answers, the upload is to blame, as when a proxy cuts off what it finds too
                 # large. Such a debt would otherwise trip the breaker of every later job, and cost each its hits.
                 with suppress(Refusal):

@@ -113,6 +113,7 @@ def entry_for(report: RunReport) -> Entry:
         report_key(report.job, report.id),
         zlib.compress(report_file.report_bytes(report)),
         name=report.job,
+        origin="run",
         role=REPORT,
         details={_SUMMARY: json.dumps(brief.to_json(with_events=False))},
     )

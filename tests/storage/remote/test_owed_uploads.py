@@ -13,12 +13,12 @@ from kernelcache.entries.entry import NEEDS
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local import debts
-from kernelcache.storage.remote import tier
+from kernelcache.storage.remote import circuit_breaker, tier
 from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends.folder import FolderRemote
 from tests import servers
 from tests.artifacts import SOURCE, binary, entry, key, packed, unpacked
-from tests.processes import TIMEOUT, finish, run, start
+from tests.processes import TIMEOUT, finish, run, start, wait_until
 from tests.proxy import Proxy
 from tests.remote_fixtures import stop_uploads
 from tests.servers import connect
@@ -128,6 +128,21 @@ def test_a_job_that_ends_just_after_a_compile_leaves_its_upload_to_one_that_only
     counts, warnings = job("cache = kc.Cache(); cache.get(key('a')); print(json.dumps(kc.stats()._asdict()))")
     assert (counts["disk_hits"], warnings) == (1, "")
     assert (network.ids(), owed(folder)) == ({key("a").id}, 0)
+
+
+def test_an_upload_that_meets_one_passing_fault_is_sent_again_by_its_own_process(broken, process, monkeypatch):
+    broken.recover()
+    faults, put = [RemoteFault("it is busy")], FolderRemote.put
+
+    def failing_once(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return put(*arguments, **options)
+
+    monkeypatch.setattr(FolderRemote, "put", failing_once)
+    monkeypatch.setattr(circuit_breaker, "BACK_OFF_SECONDS", 0.05)
+    process().insert(entry("a"))
+    wait_until(lambda: key("a").id in broken.ids())
 
 
 def test_run_sends_what_a_job_had_only_just_stored_when_it_was_killed(broken, tmp_path):
