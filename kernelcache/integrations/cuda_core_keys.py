@@ -6,6 +6,7 @@ directory, and the clock. A cache is given only the digest, so the function that
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -66,8 +67,24 @@ def _gap_in_program(
     return ""
 
 
+class _Asked(Exception):
+    """Ends a trial compile before it has begun."""
+
+
+class _Trial(InMemoryProgramCache):  # type: ignore[misc]
+    """A cache that only notes whether it is asked for a key that has been checked."""
+
+    is_watched = False
+
+    def get(self, key: bytes, default: None = None) -> None:
+        """Raises _Asked."""
+        self.is_watched = key in _gaps
+        raise _Asked
+
+
 @cache
 def _compile_is_watched() -> bool:
-    known, options = len(_gaps), cuda.core.ProgramOptions(arch="sm_90")
-    cuda.core.Program("// A trial by kernelcache.", "c++", options).compile("cubin", cache=InMemoryProgramCache())
-    return len(_gaps) > known
+    trial = _Trial()
+    with suppress(_Asked):
+        cuda.core.Program("", "c++", cuda.core.ProgramOptions(arch="sm_90")).compile("cubin", cache=trial)
+    return trial.is_watched

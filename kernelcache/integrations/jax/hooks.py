@@ -105,7 +105,7 @@ def _read_folder(
     **options: Any,
 ) -> Any:
     """Looks in JAX's own cache folder, but only for what kernelcache cannot hold."""
-    reason = Uncacheable("the adapter failed", Cause.ADAPTER_FAILED)
+    reason = None
     with ADAPTER.guard():
         try:
             _check_can_cache(backend, executable_devices, compile_options)
@@ -114,10 +114,10 @@ def _read_folder(
                 keys.digest_of(_module.get())
             if ADAPTER.keeps_nothing:
                 raise Uncacheable("KERNELCACHE_DISABLE is set, and JAX's own folder had it", Cause.TURNED_OFF)
-            if not ADAPTER.is_closed:
-                return None, None
         except Uncacheable as refusal:
             reason = refusal
+    if reason is None:
+        return None, None
     found = original(module_name, cache_key, compile_options, backend, executable_devices, *rest, **options)
     if found[0] is not None:
         ADAPTER.bypass(module_name, reason)

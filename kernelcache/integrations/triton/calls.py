@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from triton.compiler import compiler
 from triton.runtime import build
 
+from kernelcache.errors import NotRecognised
 from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY
 
 # Our own frames, and those of a subclass of the manager, come before Triton's.
@@ -67,7 +68,9 @@ def compile_of(filename: str) -> Compile | None:
     """Returns the compile that asks for a group of files, or None if it is not `triton.compile` that asks."""
     call = _compile.get()
     _compile.set(None)
-    if call is None and (variables := unwrapped_call(compiler, *Compile._fields)):
+    if call is None and (variables := unwrapped_call(compiler)) is not None:
+        if not all(name in variables for name in Compile._fields):
+            raise NotRecognised(f"the compile function of {LIBRARY} is not recognised")
         call = Compile(*(variables[name] for name in Compile._fields))
     return call if call and call.src.name.startswith(filename.removesuffix(".json")) else None
 

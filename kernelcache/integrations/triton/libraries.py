@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import sysconfig
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import triton
 
 from kernelcache.errors import Uncacheable
 
-_OF_BACK_ENDS = ("cuda_utils", "hip_utils", "__triton_launcher")
+_DRIVERS = ("triton.backends.nvidia.driver", "triton.backends.amd.driver")
 _SYSTEM_HEADER = re.compile(r"\s*<(Python|dlfcn|math|std\w+|string)\.h>")
 
 
@@ -20,7 +21,7 @@ def check_all_is_known(arguments: Mapping[str, Any]) -> None:
     """Raises Uncacheable unless a library is one of Triton's own back ends', or is made from its source alone."""
     if triton.knobs.build.impl:
         raise Uncacheable("triton.knobs.build.impl builds it")
-    if _is_of_a_back_end(arguments):
+    if _is_of_a_back_end():
         return
     source = arguments["src"] if isinstance(arguments["src"], str) else arguments["src"].decode(errors="replace")
     if any(arguments.get(name) for name in ("include_dirs", "libraries", "ccflags")) or not all(
@@ -36,8 +37,6 @@ def can_be_built() -> bool:
     return has_compiler and os.path.isfile(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
 
 
-def _is_of_a_back_end(arguments: Mapping[str, Any]) -> bool:
-    """Whether a library has the name, and the very list of headers' folders, that one of Triton's drivers gives."""
-    drivers = (sys.modules.get(f"triton.backends.{name}.driver") for name in ("nvidia", "amd"))
-    has_its_headers = any(arguments.get("include_dirs") is getattr(each, "include_dirs", []) for each in drivers)
-    return has_its_headers and arguments["name"] in _OF_BACK_ENDS
+def _is_of_a_back_end() -> bool:
+    """Whether one of Triton's own drivers is building it. Anyone can give the builder the same arguments."""
+    return any(frame.f_globals.get("__name__") in _DRIVERS for frame, _ in traceback.walk_stack(sys._getframe()))

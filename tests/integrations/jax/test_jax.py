@@ -229,6 +229,22 @@ def test_a_pass_that_was_registered_before_install_still_runs(tmp_path):
     assert node.run(cached=False) == "True 0\n"
 
 
+def test_after_a_fault_jaxs_folder_is_still_not_trusted(tmp_path):
+    job = """
+import sys, jax, numpy as np, kernelcache as kc
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+served = []
+jax.monitoring.register_event_listener(lambda event, **_: served.append(event.endswith("/cache_hits")))
+kc.Adapter("jax").fail(OSError("a fault"))
+for _ in range(2):
+    jax.jit(lambda x: x + 1)(np.ones(2))
+print(any(served))
+"""
+    assert FreshNode(tmp_path / "node", script(tmp_path, job)).run(tmp_path / "jax") == "False\n"
+    assert list((tmp_path / "jax").iterdir())
+
+
 def test_how_a_custom_call_is_partitioned_is_in_the_key(tmp_path):
     node = FreshNode(tmp_path / "node", script(tmp_path, SPLIT_JOB))
     # JAX 0.12 gathers the input either way.

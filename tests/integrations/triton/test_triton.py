@@ -130,7 +130,9 @@ def test_a_back_ends_library_is_shared_though_it_has_headers(setup, own_folder):
     code = LAUNCHER.replace("PyInit_launcher", "PyInit_hip_utils")
     code = code.replace("<Python.h>", "<Python.h>\n#include <hip/hip_version.h>")
     code = code.replace('source, "launcher"', 'source, "hip_utils", include_dirs=driver.include_dirs')
-    code = f"{setup}from triton.backends.amd import driver{code}print(kc.stats().disk_hits)"
+    code = code.replace("compile_module_from_src(", "as_the_driver(compile_module_from_src, ")
+    caller = "as_the_driver = eval('lambda build, *rest, **more: build(*rest, **more)', vars(driver))"
+    code = f"{setup}from triton.backends.amd import driver; {caller}{code}print(kc.stats().disk_hits)"
     assert run(code)[0] == 0
     shutil.rmtree(own_folder)
     assert run(code)[0] == 1
@@ -138,7 +140,12 @@ def test_a_back_ends_library_is_shared_though_it_has_headers(setup, own_folder):
 
 def test_a_library_with_a_header_of_its_own_sees_each_edit(tmp_path, cli):
     code = LAUNCHER.replace("<Python.h>", '<Python.h>\n#include "text.h"').replace('"It loaded."', "TEXT")
-    code = code.replace('source, "launcher"', f'source, "launcher", include_dirs=[{str(tmp_path)!r}]')
+    # It has the name and the folders of a back end's.
+    flags = f'include_dirs=driver.include_dirs, ccflags=["-I{tmp_path}"]'
+    code = code.replace('source, "launcher"', f'source, "hip_utils", {flags}').replace(
+        "Init_launcher", "Init_hip_utils"
+    )
+    code = f"from triton.backends.amd import driver{code}"
     for text in ("one", "two"):
         (tmp_path / "text.h").write_text(f'#define TEXT "{text}"')
         assert run(code + "print(json.dumps(launcher.__doc__))")[0] == text
