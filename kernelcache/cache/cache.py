@@ -195,8 +195,8 @@ class Cache:
             tiers.events.emit(misses.event_of(query, MISS, "it was only looked up"))
             misses.log_miss(tiers, query, found.reason)
             return None
-        if verifying.is_under_way():
-            verifying.set_aside(tiers, query, found, can_build=False)
+        if found.record and verifying.is_under_way():
+            verifying.set_aside(tiers, query, found.entry, can_build=False)
         return hits.count(tiers, query, found)[0]
 
     def insert(self, entry: Entry, *, replace: bool = False) -> Entry:

@@ -231,8 +231,8 @@ class Claim:
                 self._rejected += (hit.entry,)
                 self.reason = "it does not fit this process"
                 return False
-            if verifying.is_under_way():
-                self._set_aside = verifying.set_aside(self._tiers, query, hit)
+            if hit.record and verifying.is_under_way():
+                self._set_aside = verifying.set_aside(self._tiers, query, hit.entry)
             if query.load and not self._set_aside:
                 self.loaded = query.load(hit.entry)
         except LoadError as refusal:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
-from kernelcache.cache.walk import Hit
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.events.comparisons import (
     DIFFERENT,
@@ -21,7 +20,6 @@ from kernelcache.events.comparisons import (
     VERIFY_VARIABLE,
     Comparison,
 )
-from kernelcache.events.event import MEMORY
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -70,12 +68,11 @@ class SetAside:
         return DIFFERENT if diff else SAME, "\n".join(diff)
 
 
-def set_aside(tiers: Tiers, query: Query, hit: Hit, *, can_build: bool = True) -> SetAside | None:
-    """Decides on what a lookup has found. Returns None if it is to hit as usual."""
-    found = hit.entry
+def set_aside(tiers: Tiers, query: Query, found: Entry, *, can_build: bool = True) -> SetAside | None:
+    """Decides on what a lookup has found outside memory. Returns None if it is to hit as usual."""
     if TUNING in (query.role, found.role):
         reason = "timings are not repeatable"
-    elif not is_a_kernel(query, found) or hit.tier == MEMORY:
+    elif not is_a_kernel(query, found):
         return None
     elif not can_build:
         reason = "it was only looked up, with no claim"

@@ -17,7 +17,7 @@ from peers import NAMES
 from runner import GPU_LARGE, HERE, HOT, LARGE, SHAPES, SMALL_ENTRIES, UNITS, is_installed, run_probe
 
 ROOT = HERE.parent.parent
-WORST_RATIO = 1.10
+WORST_RATIO = 1.05
 # Other work on the machine disturbs CPU time least. OpenBLAS's idle threads spin, which would count.
 CPU_TIME = {"BENCH_CPU_TIME": "1", "OPENBLAS_NUM_THREADS": "1"}
 # For waits, and for work that is done by other processes, by several threads or by a GPU.
