@@ -194,7 +194,7 @@ def test_racing_openers_each_find_every_entry(old):
     add_old_entries(old, range(600))
     code = """
     cache = kc.Cache(strict=True)
-    cache.insert(entry(os.getpid()))
+    cache.insert(entry(f"process {os.getpid()}"))
     print(sum(cache.get(key(name)).binary == binary(name) for name in reversed(range(600))))
     """
     assert race([code] * 4) == [(600, "")] * 4
