@@ -13,11 +13,8 @@ ROOT = Path(__file__).resolve().parent.parent
 RELEASED = ROOT / "tests/released"
 
 
-def freeze(commit, scratch):
-    archive = subprocess.run(["git", "archive", commit, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+def freeze(scratch, environment):
     job = runpy.run_path(shutil.copy(RELEASED / "job.py", scratch))
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     environment |= {"KERNELCACHE_DIR": "made/store", "KERNELCACHE_REMOTE": "made/remote"}
     environment |= {"KERNELCACHE_SIGNING_KEY": job["SHARED_KEY"], "KERNELCACHE_PRIVATE_KEY": job["PRIVATE_KEY"]}
 
@@ -33,12 +30,17 @@ def freeze(commit, scratch):
     shutil.copytree(scratch / "made", RELEASED / release, ignore=shutil.ignore_patterns("toolchains", "plans"))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def with_a_release(freeze, description):
+    """Unpacks the commit that the command line names, and calls `freeze` with its folder and a clean environment."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("commit")
+    commit = parser.parse_args().commit
+    archive = subprocess.run(["git", "archive", commit, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     with tempfile.TemporaryDirectory() as scratch:
-        freeze(parser.parse_args().commit, Path(scratch))
+        subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+        freeze(Path(scratch), environment)
 
 
 if __name__ == "__main__":
-    main()
+    with_a_release(freeze, __doc__)

@@ -1,14 +1,11 @@
 """Has a release, taken from git's history, write run reports and jobs' lists into tests/released/RELEASE/runs."""
 
-import argparse
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from freeze_release import RELEASED, with_a_release
+
 TOKEN = "only-for-this-tool"
 JOB = """
 import kernelcache as kc
@@ -18,11 +15,8 @@ kc.Cache().bypass("it reads the clock", name="stamp", origin="mylib")
 """
 
 
-def freeze(commit, scratch):
+def freeze(scratch, environment):
     """One node runs the job on a folder remote, and another on a service."""
-    archive = subprocess.run(["git", "archive", commit, "kernelcache"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     environment |= {"KERNELCACHE_REMOTE_TOKEN": TOKEN, "KERNELCACHE_REMOTE_TIMEOUT": "30"}
 
     def start(*words, **variables):
@@ -40,15 +34,8 @@ def freeze(commit, scratch):
     assert start("verify", "--dir", "made/service").wait() == 0
     release = start("--version").communicate()[0].split()[-1]
     unwanted = shutil.ignore_patterns("toolchains", "owed", "locks")
-    shutil.copytree(scratch / "made", ROOT / "tests/released" / release / "runs", ignore=unwanted)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
-    with tempfile.TemporaryDirectory() as scratch:
-        freeze(parser.parse_args().commit, Path(scratch))
+    shutil.copytree(scratch / "made", RELEASED / release / "runs", ignore=unwanted)
 
 
 if __name__ == "__main__":
-    main()
+    with_a_release(freeze, __doc__)
