@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
+from kernelcache.cache import closed_origins, misses, open_miss, seams
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Artifact, Claim
 from kernelcache.cache.default import check_cache, or_default
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import BINARY, KERNEL, MEMO, TUNING, Entry
-from kernelcache.entries.key import Key
+from kernelcache.entries.key import Key, checked_key
 from kernelcache.errors import ArgumentError, CacheMissError, Cause, LoadError, Uncacheable, describe
 from kernelcache.events import recording
 from kernelcache.events.event import unshared
@@ -59,11 +59,6 @@ class Adapter:
     def is_closed(self) -> bool:
         """Whether it has had a fault in this process. It should then leave its library alone."""
         return self.origin in closed_origins.closed
-
-    @property
-    def is_verifying(self) -> bool:
-        """Whether `run --verify` is under way, so that no shortcut may go round a lookup."""
-        return verifying.is_under_way()
 
     @property
     def is_recording(self) -> bool:
@@ -277,10 +272,7 @@ _NO_KEY = Key({})
 
 
 def _key_from(source: KeySource) -> Key:
-    key = source() if callable(source) else source
-    if not isinstance(key, Key):
-        raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
-    return key
+    return checked_key(source() if callable(source) else source)
 
 
 def _loaded(query: Query, entry: Entry) -> Any:

@@ -9,7 +9,7 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers, added_bundles
 from kernelcache.entries.entry import KERNEL, ROLES, Entry, supersedes
-from kernelcache.entries.key import Key
+from kernelcache.entries.key import Key, checked_key
 from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import Events, unshared
@@ -121,7 +121,7 @@ class Cache:
 
     def __contains__(self, key: Key) -> bool:
         """Whether `get` would hit. It counts as neither a hit nor a miss."""
-        return isinstance(walk.find(self._tiers, Query(_checked(key)), use=False), walk.Hit)
+        return isinstance(walk.find(self._tiers, Query(checked_key(key)), use=False), walk.Hit)
 
     def __len__(self) -> int:
         """Counts the entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
@@ -164,7 +164,7 @@ class Cache:
                 raise ArgumentError(f"{option}= takes a function of an Entry, not {function!r:.80}")
         # This checks them now, and not after a long compile.
         blank = Entry(
-            _checked(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
+            checked_key(key), b"", name=name, origin=origin, details={} if details is None else details, role=role
         )
         query = Query(key, blank.name, blank.origin, blank.details, role, accept)
         claim = self.find(query._replace(comparable=comparable) if comparable else query)
@@ -188,7 +188,7 @@ class Cache:
 
     def get(self, key: Key) -> Entry | None:
         """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""
-        tiers, query = self._tiers, Query(_checked(key))
+        tiers, query = self._tiers, Query(checked_key(key))
         found = walk.find(tiers, query)
         tiers.send_owed()
         if isinstance(found, walk.Miss):
@@ -219,7 +219,7 @@ class Cache:
         `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
         CacheMissError instead.
         """
-        return Claim(self._tiers, Query(_checked(key))).obtain(build).entry
+        return Claim(self._tiers, Query(checked_key(key))).obtain(build).entry
 
     def keys_with(self, part: str) -> set[Key]:
         """Lists the keys in memory and in the folder that have a part of this name, and no target."""
@@ -230,7 +230,7 @@ class Cache:
     def remove(self, keys: Collection[Key]) -> None:
         """Removes entries from memory and from the folder. A remote keeps its own."""
         for key in keys:
-            self._tiers.table.discard(_checked(key))
+            self._tiers.table.discard(checked_key(key))
         for tier in self._tiers.writable():
             tier.remove([key.id for key in keys])
 
@@ -266,9 +266,3 @@ def add_bundle(bundle: Any) -> None:
     """
     opened = bundle_files.Bundle(bundle)
     added_bundles[opened.place] = opened
-
-
-def _checked(key: Key) -> Key:
-    if not isinstance(key, Key):
-        raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
-    return key

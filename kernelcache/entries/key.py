@@ -66,3 +66,10 @@ class Key:
 
     def __reduce__(self) -> tuple[object, ...]:
         return partial(Key, sibling=self.sibling), (dict(self.parts), self.target, self.toolchain)
+
+
+def checked_key(key: object) -> Key:
+    """Returns what a caller has given as a key, or raises ArgumentError if it is no Key."""
+    if not isinstance(key, Key):
+        raise ArgumentError(f"a key is a kernelcache.Key, such as Key({{'source': text}}), not {key!r:.80}")
+    return key

@@ -24,7 +24,6 @@ EVERY_KIND = with_tiers(["folder", "redis", "cluster", "s3", "azure"])
 @pytest.fixture(autouse=True)
 def _signed(folder, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", job.SHARED_KEY)
-    monkeypatch.setattr("kernelcache.cli.commands.doctor.check_adapters", lambda _: {})
 
 
 @pytest.fixture

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from kernelcache.cache.adapter import Wrapped
 from kernelcache.errors import NotRecognised
 from kernelcache.integrations.inductor import cpp, first_node, graphs, own_folder, probes, tuning
 from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
-
-Seam = tuple[Any, str, Callable[..., Any]]
 
 _OLDEST = (2, 8)
 
@@ -26,7 +25,7 @@ def install(module: ModuleType) -> None:
         ADAPTER.wrap(*_SEAMS[module.__name__.rpartition(".")[2]](module), library=TOOLCHAIN)
 
 
-def _in_codecache(module: Any) -> list[Seam]:
+def _in_codecache(module: Any) -> list[Wrapped]:
     # These have been imported by that module.
     builder = sys.modules["torch._inductor.cpp_builder"].CppBuilder
     vector_isa = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
@@ -54,8 +53,8 @@ def _in_codecache(module: Any) -> list[Seam]:
     ]
 
 
-def _in_autograd_cache(module: Any) -> list[Seam]:
-    seams: list[Seam] = [
+def _in_autograd_cache(module: Any) -> list[Wrapped]:
+    seams: list[Wrapped] = [
         (module, "autograd_cache_key", graphs.prepare_autograd_key),
         (module.AOTAutogradCache, "save", graphs.save_autograd),
         *_of_guarded_cache(module.AOTAutogradCache),
@@ -66,7 +65,7 @@ def _in_autograd_cache(module: Any) -> list[Seam]:
     return seams
 
 
-def _of_guarded_cache(cache: type) -> list[Seam]:
+def _of_guarded_cache(cache: type) -> list[Wrapped]:
     return [
         (cache, "find_guarded_entry", graphs.find_entry),
         (cache, "iterate_over_candidates", own_folder.candidates),
@@ -74,11 +73,11 @@ def _of_guarded_cache(cache: type) -> list[Seam]:
     ]
 
 
-def _in_compile_fx(module: Any) -> list[Seam]:
+def _in_compile_fx(module: Any) -> list[Wrapped]:
     return [(module, "compile_fx", compiles.compile_whole), (module, "_compile_fx_inner", compiles.compile_one)]
 
 
-def _in_dynamo(module: Any) -> list[Seam]:
+def _in_dynamo(module: Any) -> list[Wrapped]:
     return [(module.CatchErrorsWrapper, "__call__", _compile_frame)]
 
 

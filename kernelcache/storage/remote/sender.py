@@ -63,7 +63,7 @@ class Sender:
         self._events = events
         self._report = report
         # New uploads, by id. The first fault of one is taken for an outage, so it is sent again when that has passed.
-        self._has_a_second_try: dict[str, bool] = {}
+        self._on_first_try: set[str] = set()
         self._has_had_setback = False
         self._refusals_in_a_row = 0
 
@@ -73,7 +73,7 @@ class Sender:
         if self._uploads.weight() + weight > MAX_WAITING_BYTES:
             self._queue_from_the_store(debt, self._report_upload)
         else:
-            self._has_a_second_try[debt.entry_id] = True
+            self._on_first_try.add(debt.entry_id)
             send = partial(self._send, record, debt, self._report_upload)
             self._uploads.add(Upload(debt.entry_id, debt.size, weight, send, self._report_upload, lambda: None))
         if _may_end_unannounced():
@@ -112,13 +112,14 @@ class Sender:
             with debt.taken():
                 self._upload(remote, record, debt)
             self._refusals_in_a_row = 0
-            self._has_a_second_try.pop(debt.entry_id, None)
+            self._on_first_try.discard(debt.entry_id)
         except Oversized as refusal:
             self._note_too_large(debt, str(refusal))
             report(refusal)
         except RemoteFault as fault:
             if not isinstance(fault, Refusal):
-                if self._has_a_second_try.pop(debt.entry_id, False):
+                if debt.entry_id in self._on_first_try:
+                    self._on_first_try.discard(debt.entry_id)
                     raise
                 # If the remote still answers, the upload is to blame, as when a proxy cuts off what it finds too
                 # large. Such a debt would otherwise trip the breaker of every later job, and cost each its hits.

@@ -236,7 +236,6 @@ def test_a_target_filter_brings_the_tuning_results_of_its_kernels(url, folder, t
 
 def test_doctor_finds_that_it_answers_and_shows_no_secret(url, folder, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
-    monkeypatch.setattr("kernelcache.cli.commands.doctor.check_adapters", lambda _: {})
     put(connect(url), entry("a"))
     said = cli("doctor")
     assert "answers in" in said

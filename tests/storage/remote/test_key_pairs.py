@@ -228,7 +228,6 @@ def test_a_bad_key_is_named_never_shown_and_turns_no_check_off(
 def test_doctor_does_not_show_the_private_key(folder, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_PRIVATE_KEY", PRIVATE)
     monkeypatch.setenv("KERNELCACHE_TRUSTED_KEYS", OTHER_PUBLIC)
-    monkeypatch.setattr("kernelcache.cli.commands.doctor.check_adapters", lambda _: {})
     shown = cli("doctor", "--json")["settings"]
     assert shown["KERNELCACHE_PRIVATE_KEY"]["value"] == "(hidden)"
     assert OTHER_PUBLIC in shown["KERNELCACHE_TRUSTED_KEYS"]["value"]

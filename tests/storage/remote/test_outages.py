@@ -138,7 +138,6 @@ def test_credentials_reach_no_log_report_or_error(running, kind, url, wrong, fol
     url = url.replace(str(running(kind).port), str(*servers.free_ports(1))) if wrong == "port" else url
     for name, value in {"REMOTE": url, "SIGNING_KEY": SECRET, "REMOTE_TOKEN": SECRET}.items():
         monkeypatch.setenv(f"KERNELCACHE_{name}", value)
-    monkeypatch.setattr("kernelcache.cli.commands.doctor.check_adapters", lambda _: {})
     caplog.set_level("INFO", "kernelcache")
     assert kc.Cache().get_or_compile(key("a"), lambda: b"built").binary == b"built"
     assert [each.levelname for each in caplog.records].count("WARNING") == 1
