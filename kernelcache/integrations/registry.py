@@ -68,6 +68,10 @@ BUILT_IN = {
         Registered("inductor", "kernelcache.integrations.inductor.hooks:install"),
         Registered("jax", "kernelcache.integrations.jax.hooks:install"),
         Registered("warp", "kernelcache.integrations.warp.hooks:install"),
+        Registered("cute", "kernelcache.integrations.cute:install"),
+        Registered("tilelang", "kernelcache.integrations.tilelang:install"),
+        Registered("helion", "kernelcache.integrations.helion:install"),
+        Registered("flashinfer", "kernelcache.integrations.flashinfer:install"),
         Registered("cc", "kernelcache.integrations.launcher.wiring:install"),
     )
 }

@@ -25,11 +25,22 @@ BUILT_IN = {
     ),
     "jax": ("jax",),
     "warp": ("warp",),
-    "cc": ("torch.utils.cpp_extension", "flashinfer.jit.core", "deep_gemm", "cupy.cuda.compiler"),
+    "cute": ("cutlass.base_dsl.compiler",),
+    "tilelang": ("tilelang",),
+    "helion": ("helion",),
+    "flashinfer": ("flashinfer.autotuner.autotuner",),
+    "cc": (
+        "torch.utils.cpp_extension",
+        "flashinfer.jit.core",
+        "deep_gemm",
+        "cupy.cuda.compiler",
+        "tvm_ffi.cpp.extension",
+        "sglang.kernels.jit.utils.compile.ninja",
+    ),
 }
 # Libraries that compile and have no adapter here. A run's report names those that its job imported.
 # It names cuda.core only if the program did not ask for that adapter.
-UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,tilelang,cutlass,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
+UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
 # The folders of the runs that are under way, separated as in PATH.
 _RUN_VARIABLE = "_KERNELCACHE_RUNS"
 # Set by `prewarm`. A process that has it loads the stand-in GPU just before torch.
