@@ -144,8 +144,7 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
     if name in ("cupy", "jax"):
         rehearsal.note(rehearsal.Note.IMPORTED, name)
     if not is_on(name):
-        # CuPy imports its compiler's module whether or not it will run nvcc.
-        return name, "" if module_name == "cupy.cuda.compiler" else "KERNELCACHE_ADAPTERS leaves it out"
+        return name, "KERNELCACHE_ADAPTERS leaves it out"
     try:
         if adapter := BUILT_IN.get(name) or all_adapters().get(name):
             adapter.load()(library)

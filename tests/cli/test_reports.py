@@ -110,15 +110,6 @@ def test_what_is_retraced_is_named_and_fails_neither_require_warm_nor_strict_mod
     assert stats["retraced"] == stats["by_origin"][0]["retraced"] == 2
 
 
-def test_a_library_that_compiles_with_no_adapter_is_named(job, cli, tmp_path, monkeypatch):
-    (tmp_path / "numba.py").touch()
-    monkeypatch.setenv("KERNELCACHE_STRICT", "1")
-    printed = cli("run", "--report", "r.json", *job("import numba"))
-    assert "nothing went through the cache" in printed
-    assert "not covered: numba" in printed
-    assert report_in("r.json")["not_covered"] == ["numba"]
-
-
 def test_a_report_is_written_when_the_job_is_killed_in_a_compile(job):
     code = "use('first'); claim = kc.Cache().claim(kc.Key({}), name='second'); os.kill(os.getpid(), 9)"
     done = subprocess.run([sys.executable, "-m", "kernelcache", "run", "--report", "r.json", *job(code)])

@@ -9,6 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
     from typing import Any
 
 # The libraries that have adapters, with commas between them. Reading entry points here would slow every start.
@@ -38,9 +39,10 @@ BUILT_IN = {
         "sglang.kernels.jit.utils.compile.ninja",
     ),
 }
-# Libraries that compile and have no adapter here. A run's report names those that its job imported.
-# It names cuda.core only if the program did not ask for that adapter.
-UNCOVERED = "numba,tensorflow,torch_xla,tvm,taichi,pycuda,pyopencl,pykeops,tensorrt,mlx,cuda.core"
+# Libraries that have no adapter here, or for cuda.core one that a program must ask for.
+UNCOVERED = "cuda.core,cuda.tile,numba,pycuda,pykeops,pyopencl,taichi,tensorflow,tensorrt,torch_xla,tvm"
+# A command that starts a native build has one of these in its program's name.
+_BUILDERS = ("cc", "++", "clang", "ninja")
 # The folders of the runs that are under way, separated as in PATH.
 _RUN_VARIABLE = "_KERNELCACHE_RUNS"
 # Set by `prewarm`. A process that has it loads the stand-in GPU just before torch.
@@ -60,17 +62,26 @@ _MAX_JOURNAL_BYTES = 64 << 20
 
 def watch(names: "list[str]") -> None:
     """Runs each library's adapter once: now if the library is imported, and otherwise after its import."""
-    finder = _finder()
+    _after_each(names, _activate)
+
+
+def _after_each(names: "Iterable[str]", step: "Callable[[str, Any], None]") -> None:
     for name in names:
-        if name not in finder.kernelcache_names:
-            finder.kernelcache_names.add(name)
-            if sys.modules.get(name) is not None:
-                _activate(name, sys.modules[name])
+        after_import(name, step.__name__, lambda module, name=name: step(name, module))
+
+
+def after_import(name: str, purpose: str, step: "Callable[..., None]") -> None:
+    """Calls `step` with a module, now or after its import. A second step for the same purpose is dropped."""
+    steps = _finder().kernelcache_steps.setdefault(name, {})
+    if purpose not in steps:
+        steps[purpose] = step
+        if sys.modules.get(name) is not None:
+            step(sys.modules[name])
 
 
 def _finder() -> "Any":
     # This file is loaded under two names if a program under `kernelcache run` calls `install`.
-    finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_names")), None)
+    finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_steps")), None)
     if finder is None:
         finder = _AfterImport()
         sys.meta_path.insert(0, finder)
@@ -81,13 +92,14 @@ class _AfterImport:
     """A finder that finds nothing itself, and wraps the loaders of the libraries that it awaits."""
 
     def __init__(self) -> None:
-        self.kernelcache_names: set[str] = set()
+        # What follows the import of each awaited module, by its purpose.
+        self.kernelcache_steps: dict[str, dict[str, Callable[..., None]]] = {}
         # Another hook of this kind, which it asks, asks it in turn.
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         """Returns the other finders' spec for an awaited library, and None for any other."""
-        if name not in self.kernelcache_names or name in self._finding:
+        if name not in self.kernelcache_steps or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -110,12 +122,13 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
-        """Runs the library, and then its adapter."""
+        """Runs the library, and then the steps that await it."""
         module.__loader__ = module.__spec__.loader = self._loader
         if self._name == "torch" and REHEARSAL_VARIABLE in os.environ:
             _plug_in(os.path.dirname(module.__spec__.origin))
         self._loader.exec_module(module)
-        _activate(self._name, sys.modules.get(self._name, module))
+        for step in list(_finder().kernelcache_steps.get(self._name, {}).values()):
+            step(sys.modules.get(self._name, module))
 
 
 def _plug_in(torch_folder: str) -> None:
@@ -127,15 +140,14 @@ def _plug_in(torch_folder: str) -> None:
         plugging.plug_in(torch_folder)
 
 
+def _rehearse(_: str, module: "Any") -> None:
+    # Where that module is not loaded, there is no stand-in GPU.
+    plugging = sys.modules.get("kernelcache.integrations.stand_in.plugging")
+    if plugging:
+        plugging.after_import(module)
+
+
 def _activate(name: str, library: "Any") -> None:
-    if name in _REHEARSED:
-        # Where that module is not loaded, there is no stand-in GPU.
-        plugging = sys.modules.get("kernelcache.integrations.stand_in.plugging")
-        if plugging:
-            plugging.after_import(library)
-        return
-    if name in UNCOVERED.split(",") and name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
-        return _note_not_covered(name, "there is no adapter for it")
     try:
         from kernelcache.integrations import registry
 
@@ -143,11 +155,48 @@ def _activate(name: str, library: "Any") -> None:
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
-    if why_not:
-        _note_not_covered(name, why_not)
+    if why_not and _RUN_VARIABLE in os.environ:
+        _note_when_it_compiles(name, why_not)
 
 
-def _note_not_covered(name: str, why: str) -> None:
+def _watch_uncovered(name: str, _: "Any") -> None:
+    # Another package may have brought an adapter.
+    if name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
+        _note_when_it_compiles(name, "there is no adapter for it")
+
+
+def _note_when_it_compiles(name: str, why: str) -> None:
+    try:
+        from kernelcache.integrations import uncovered
+
+        uncovered.note_when_it_compiles(name, why)
+    except Exception:
+        note_not_covered(name, why + "; it was imported, and whether it compiled is unknown")
+
+
+def _watch_native_builds(_: str, subprocess: "Any") -> None:
+    import functools
+
+    original = subprocess.Popen.__init__
+
+    @functools.wraps(original)
+    def start(process: "Any", *arguments: "Any", **options: "Any") -> None:
+        # Popen must be the one to refuse a bad command, and nothing that we only report may fail the job.
+        try:
+            command = arguments[0] if arguments else options["args"]
+            program = os.path.basename(command.split()[0] if isinstance(command, str) else os.fsdecode(command[0]))
+            if any(word in program for word in _BUILDERS):
+                from kernelcache.integrations import native_builds
+
+                native_builds.see(process, command, options.get("cwd"))
+        except Exception:
+            pass
+        original(process, *arguments, **options)
+
+    subprocess.Popen.__init__ = start
+
+
+def note_not_covered(name: str, why: str) -> None:
     """Adds a line to each run's journal, as kernelcache/events/journal.py would."""
     import json
 
@@ -181,7 +230,8 @@ def _run_the_next_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     watch(os.environ.get(WATCHED_VARIABLE, ",".join(map(",".join, BUILT_IN.values()))).split(","))
     if _RUN_VARIABLE in os.environ:
-        watch(UNCOVERED.split(","))
+        _after_each(UNCOVERED.split(","), _watch_uncovered)
+        _after_each(["subprocess"], _watch_native_builds)
     if REHEARSAL_VARIABLE in os.environ:
-        watch(list(_REHEARSED))
+        _after_each(_REHEARSED, _rehearse)
     _run_the_next_sitecustomize()
