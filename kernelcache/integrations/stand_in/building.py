@@ -15,7 +15,7 @@ from kernelcache.support.gpu_profile import DRIVER
 ORIGIN = "stand-in"
 NVML = "libnvidia-ml.so.1"
 _NATIVE = Path(__file__).with_name("native")
-_PARTS = ("counting.c", "device.c", "memory.c", "streams.c", "kernels.c", "libraries.c", "nccl.c")
+_PARTS = ("counting.c", "device.c", "memory.c", "streams.c", "kernels.c", "cute.c", "libraries.c", "nccl.c")
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h", "cublas_v2.h", "cudnn.h", "cufftXt.h", "nccl.h")
 # The last binds the stand-in's calls of its own functions, whatever else the process has loaded.
 _OPTIONS = ("-std=gnu11", "-O1", "-w", "-fPIC", "-shared", "-pthread", "-Wl,-Bsymbolic")

@@ -7,9 +7,11 @@ and a command that never imports a CUDA build of torch runs as it would alone.
 import ctypes
 import json
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kernelcache.entries.key import digest
 from kernelcache.errors import DeviceError, KernelCacheError, NotRecognised
@@ -62,6 +64,9 @@ def after_import(module: ModuleType) -> None:
         return
     try:
         own_caches.divert(module)
+        # Either of it and torch may come first.
+        if runtime := sys.modules.get("cuda.bindings.runtime"):
+            _count_gpus_for(runtime)
         if module.__name__ == "torch":
             # Each check would fail on garbage. torch.compile turns them off too, so no graph changes.
             module.distributions.Distribution.set_default_validate_args(False)
@@ -69,6 +74,12 @@ def after_import(module: ModuleType) -> None:
     # The variables still move the usual folders.
     except NotRecognised as problem:
         warn(f"the rehearsal leaves a part of torch as it is: {problem}.")
+
+
+def _count_gpus_for(runtime: Any) -> None:
+    """Answers what the CuTe DSL asks of cuda.bindings before a launch. Its static CUDA runtime would find no GPU."""
+    driver = import_now("cuda.bindings.driver")
+    runtime.cudaGetDeviceCount = lambda: (runtime.cudaError_t.cudaSuccess, driver.cuDeviceGetCount()[1])
 
 
 def _check_can_rehearse(profile: object) -> None:
