@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from kernelcache.cache import closed_origins, misses, open_miss, seams
+from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
 from kernelcache.cache.cache import Cache
 from kernelcache.cache.claim import Artifact, Claim
 from kernelcache.cache.default import check_cache, or_default
@@ -65,6 +65,11 @@ class Adapter:
     def is_recording(self) -> bool:
         """Whether `run --record` or `prewarm` is noting each entry that is looked up."""
         return recording.is_under_way()
+
+    @property
+    def is_verifying(self) -> bool:
+        """Whether `run --verify` is compiling again each entry that is looked up."""
+        return verifying.is_under_way()
 
     @property
     def keeps_nothing(self) -> bool:

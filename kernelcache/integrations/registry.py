@@ -72,6 +72,7 @@ BUILT_IN = {
         Registered("tilelang", "kernelcache.integrations.tilelang:install"),
         Registered("helion", "kernelcache.integrations.helion:install"),
         Registered("flashinfer", "kernelcache.integrations.flashinfer:install"),
+        Registered("vllm", "kernelcache.integrations.vllm:install"),
         Registered("cc", "kernelcache.integrations.launcher.wiring:install"),
     )
 }

@@ -33,8 +33,9 @@ _COMPILING = {
     "tilelang": ("tilelang.jit.kernel:JITKernel._compile_and_create_adapter",),
     "triton": ("triton.compiler.compiler:ASTSource.make_ir",),
     "warp": ("warp._src.build:build_cuda", "warp._src.build:build_cpu"),
-    # Its builds are named as any native build is.
+    # The first's builds are named as any native build is, and the second compiles through others.
     "cc": (),
+    "vllm": (),
 }
 
 

@@ -27,6 +27,8 @@ class Note(StrEnum):
     TRITON_DRIVER = "driver"
     # The number of multiprocessors that it read from that driver, which is a guess.
     MULTIPROCESSORS = "multiprocessors"
+    # It took the architecture to compile for from `prewarm`.
+    TARGET = "target"
     # It loaded the stand-in GPU.
     STAND_IN = "stand-in"
     # Why a CUDA build of torch ran without the stand-in GPU.

@@ -13,7 +13,16 @@ from kernelcache.integrations.stand_in.building import ORIGIN
 from kernelcache.support import rehearsal
 
 # One that has a kernel already would also hide its compile from the next prewarm.
-_FOLDER_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH")
+_FOLDER_VARIABLES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "TILELANG_CACHE_DIR",
+    "CUTE_DSL_CACHE_DIR",
+    "QUACK_CACHE_DIR",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+)
 
 
 def moved_folders() -> dict[str, str]:

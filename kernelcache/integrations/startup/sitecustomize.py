@@ -30,6 +30,7 @@ BUILT_IN = {
     "tilelang": ("tilelang",),
     "helion": ("helion",),
     "flashinfer": ("flashinfer.autotuner.autotuner",),
+    "vllm": ("vllm.compilation.decorators", "vllm.compilation.backends"),
     "cc": (
         "torch.utils.cpp_extension",
         "flashinfer.jit.core",
@@ -49,12 +50,15 @@ _RUN_VARIABLE = "_KERNELCACHE_RUNS"
 REHEARSAL_VARIABLE = "_KERNELCACHE_STAND_IN_REQUEST"
 # The modules that a rehearsal changes, whichever adapters are at work.
 _REHEARSED = (
+    "cuda.bindings.runtime",
     "torch",
     "torch.compiler._cache",
     "torch.cuda.tunable",
     "torch._inductor.runtime.cache_dir_utils",
     "torch._inductor.remote_cache",
     "triton.knobs",
+    "vllm.envs",
+    "vllm.compilation.backends",
 )
 # No library is noted in a longer journal.
 _MAX_JOURNAL_BYTES = 64 << 20

@@ -36,8 +36,8 @@ class Pass(NamedTuple):
 
     @property
     def has_stood_in(self) -> bool:
-        """Whether the stand-in GPU or Triton's stand-in driver has served it."""
-        return Note.STAND_IN in self.notes or Note.TRITON_DRIVER in self.notes
+        """Whether it learnt of its target: from the stand-in GPU, Triton's stand-in driver or an adapter."""
+        return any(each in self.notes for each in (Note.STAND_IN, Note.TRITON_DRIVER, Note.TARGET))
 
     @property
     def title(self) -> str:
@@ -83,7 +83,7 @@ def why_it_failed(program: str, gpus: int, done: Pass) -> str:
             f"Values are garbage there. A script can skip a check or a call where {PUBLIC_VARIABLE} is set.",
             f"It had {counted(gpus, 'GPU')}. --gpus gives one for each rank, or with 0 no stand-in.",
         ]
-    elif done.has_stood_in:
+    elif Note.TRITON_DRIVER in done.notes:
         how += f" under Triton's stand-in driver for {done.title}, where launches compute nothing"
     outcome = "no bundle was written" if Note.STAND_IN in done.notes else "nothing was built"
     failure = f"{program} {how}, so it may not have used all of its kernels; {outcome}"
