@@ -15,8 +15,8 @@ test: bytecode
 test-frameworks: bytecode $(VENV)/.frameworks
 	$(BIN)/pytest -q -m "slow and not cuda_torch and not gpu" -n auto --dist worksteal $(ARGS)
 
-# On Linux, PyPI's torch is the CUDA build. These tests give it the stand-in GPU.
-test-cuda-torch: bytecode $(VENV)/.frameworks
+# These tests give a CUDA build of torch the stand-in GPU. It is not the torch of `frameworks`, so name another VENV.
+test-cuda-torch: bytecode $(VENV)/.cuda-tests
 	$(BIN)/pytest -q -m "cuda_torch and not gpu" -n auto --dist worksteal $(ARGS)
 
 # For another Python: make test-interpreter PYTHON=python3.14 VENV=.python-3.14/venv
@@ -61,6 +61,12 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.frameworks: $(VENV)/.dev
 	$(BIN)/pip install --quiet -e '.[frameworks]'
+	touch $@
+
+# SGLang pins another torch, and has no wheel for Python 3.14. Its JIT is plain Python, and needs neither.
+$(VENV)/.cuda-tests: $(VENV)/.dev
+	$(BIN)/uv pip install --quiet --link-mode copy --python $(BIN)/python -e '.[cuda-tests]'
+	$(BIN)/uv pip install --quiet --link-mode copy --python $(BIN)/python --python-version 3.13 --no-deps sglang==1.0.1
 	touch $@
 
 $(VENV)/.gpu: $(VENV)/.dev
