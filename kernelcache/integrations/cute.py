@@ -53,7 +53,7 @@ _LINKED_IN_MODULE = re.compile(rb'(?<="link-libraries" = \[)"[^"]*"(?:, "[^"]*")
 _LINKED_KINDS = (b"BC\xc0\xde", b"\x7fELF", b"\x50\xed\x55\xba")
 # What the native compiler reads that may change its output. It has its own libdevice, NVVM and ptxas.
 _VARIABLES = ("NVVM_IR_VER_CHK", "CAN_FINALIZE_DEBUG", "LLVM_OVERRIDE_PRODUCER")
-# These libraries keep finished kernels, and then never call the DSL. A recording would lack those.
+# These libraries keep finished kernels, and then never call the DSL. Neither a recording nor --verify would see them.
 _OWN_CACHES_OFF = {
     "QUACK_CACHE_ENABLED": "0",
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
@@ -71,7 +71,7 @@ def install(library: ModuleType) -> None:
         (env_manager, "get_compute_capability_major_minor", _capability),
         library="the CuTe DSL",
     )
-    if ADAPTER.is_recording:
+    if ADAPTER.is_recording or ADAPTER.is_verifying:
         os.environ.update(_OWN_CACHES_OFF)
 
 

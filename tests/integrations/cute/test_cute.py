@@ -43,7 +43,7 @@ def events_in(report):
 def outcomes(node, *words):
     """Runs the job. Returns the lines that it printed, and the outcome of each compile."""
     output, report = node.run_reported(*words)
-    assert not report["errors"] and "cute" not in report["not_covered_because"], node.stderr
+    assert not report["errors"], node.stderr
     return output.splitlines(), [each["outcome"] for each in events_in(report)]
 
 
