@@ -16,11 +16,11 @@ from tests.processes import TIMEOUT, require
 
 
 def compiler(name):
-    """Returns a compiler's path. nvcc is the one from NVIDIA's wheels."""
+    """Returns a compiler's path. nvcc is the one from NVIDIA's wheels, if they are installed."""
     if name == "nvcc":
         package = importlib.util.find_spec("nvidia")
         found = [Path(folder, "cu13/bin/nvcc") for folder in package.submodule_search_locations] if package else []
-        path = next(filter(Path.exists, found), None)
+        path = next(filter(Path.exists, found), shutil.which(name))
     else:
         path = shutil.which(name)
     require(path, f"{name} is missing; see CONTRIBUTING.md")
