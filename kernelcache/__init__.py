@@ -46,6 +46,7 @@ if not _is_our_command():
 if _typing.TYPE_CHECKING:
     from kernelcache.cache.adapter import Adapter
     from kernelcache.compilers.compile_cuda import compile_cuda
+    from kernelcache.headers.input_files import InputFiles
     from kernelcache.integrations.cupy import install_cupy
     from kernelcache.integrations.installing import install
     from kernelcache.jitting.executable import Executable
@@ -67,6 +68,7 @@ else:
             "entries.key": ["Key"],
             "events.counters": ["Stats", "stats"],
             "compilers.compile_cuda": ["compile_cuda"],
+            "headers.input_files": ["InputFiles"],
             "integrations.cupy": ["install_cupy"],
             "integrations.installing": ["install"],
             "jitting.executable": ["Executable"],
@@ -105,6 +107,7 @@ __all__ = [
     "DeviceError",
     "Entry",
     "Executable",
+    "InputFiles",
     "Jitted",
     "KernelCacheError",
     "Key",

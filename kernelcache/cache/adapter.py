@@ -1,11 +1,14 @@
 """Adapter: the kit with which a library's compiles are sent through the cache."""
 
 import json
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Protocol, TypeVar
+
+import xxhash
 
 from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
 from kernelcache.cache.cache import Cache
@@ -31,6 +34,13 @@ KeySource = Key | Callable[[], Key]
 Wrapped = tuple[Any, str, Callable[..., Any]] | tuple[Any, str, Callable[..., Any], Collection[str]]
 
 _MAX_FAULT_CHARACTERS = 300
+
+
+class Inputs(Protocol):
+    """What a compile reads, as `kc.InputFiles` has it."""
+
+    def watched(self) -> AbstractContextManager[Callable[[], None]]:
+        """Goes round the compile. It gives a function that raises Uncacheable if an input has changed."""
 
 
 class Adapter:
@@ -76,6 +86,16 @@ class Adapter:
         """Whether no entry outlives this process. The library's own folder should then stay in use."""
         return self.cache.folder is None and not self.is_recording
 
+    def prewarm_capability(self) -> tuple[int, int] | None:
+        """Returns the compute capability that `prewarm` wants, such as (9, 0), or None outside its command.
+
+        Call it when the library asks what GPU there is. `prewarm` then knows that the command has built for its target.
+        """
+        if not (target := os.environ.get(rehearsal.TARGET_VARIABLE)):
+            return None
+        rehearsal.note(rehearsal.Note.TARGET)
+        return divmod(int(target.removeprefix("sm_").rstrip("af")), 10)
+
     def wrap(self, *wrapped: Wrapped, library: str = "") -> None:
         """Replaces functions of modules or classes, each given as (owner, name, wrapper): all of them, or none.
 
@@ -98,6 +118,7 @@ class Adapter:
         build: Callable[[], T],
         save: Callable[[T], Saved],
         load: Callable[[Entry], T],
+        reads: Inputs | None = None,
         on_miss: Callable[[Claim], object] | None = None,
         lock: bool = True,
         required: bool = True,
@@ -107,9 +128,9 @@ class Adapter:
 
         `save` turns that into what is stored: bytes, a Path, a dict of them with a "binary", or an Entry. `key` and
         `save` may raise Uncacheable, which is a bypass. An entry that `load` raises for is built again. Only the
-        exceptions of `build` reach the caller, and a strict miss. `on_miss` gets the claim just before a build that
-        is to be published or verified. `lock` and `required` are those of `Claim.acquire`, and the `options` are
-        further fields of a Query.
+        exceptions of `build` reach the caller, and a strict miss. `reads` is the `kc.InputFiles` through which `key`
+        read any files. `on_miss` gets the claim just before a build that is to be published or verified. `lock` and
+        `required` are those of `Claim.acquire`, and the `options` are further fields of a Query.
         """
         claim, fault = None, None
         # A misspelt option is raised, since no job could be cached with it.
@@ -135,15 +156,19 @@ class Adapter:
             if query.role == KERNEL:
                 self.bypass(name, reason)
             return built
-        with claim:
+        with claim, ExitStack() as watching:
             if claim.entry is not None:
                 loaded: T = claim.loaded
                 return loaded
+            check_inputs = None
             with self.guard(claim):
+                check_inputs = watching.enter_context(reads.watched()) if reads else None
                 if on_miss:
                     on_miss(claim)
             built = build()
             with self.guard(claim):
+                if check_inputs:
+                    check_inputs()
                 _publish(claim, save(built))
             return built
 
@@ -172,6 +197,24 @@ class Adapter:
     def local_memo(self, facts: object, compute: Callable[[], str]) -> str:
         """Remembers a text on this machine alone, while `facts`, such as a file's path and times, stay the same."""
         return memo_files.remembered(self.cache.folder, facts, compute)
+
+    def loaded_file(self, path: str | os.PathLike[str]) -> Callable[[], str]:
+        """Returns a function that hashes a file which this process has just loaded, such as a native compiler.
+
+        The file is read once for each machine. If it has been replaced by then, the function raises Uncacheable.
+        """
+        name, as_loaded = os.fspath(path), _stamp_of(path)
+
+        def hashed() -> str:
+            content = xxhash.xxh3_128()
+            with suppress(FileNotFoundError), open(name, "rb") as file:
+                while block := file.read(1 << 20):
+                    content.update(block)
+                if _stamp_of(name) == as_loaded:
+                    return content.hexdigest()
+            raise Uncacheable(f"{name} has been replaced since it was loaded", Cause.CHANGED_INPUT)
+
+        return lru_cache(lambda: self.local_memo((name, as_loaded), hashed))
 
     def find(self, query: Query) -> Claim:
         """Does what `Cache.find` does, for this origin. Any exception of the query's `load` rejects the entry."""
@@ -286,6 +329,11 @@ class Adapter:
 
 
 _NO_KEY = Key({})
+
+
+def _stamp_of(path: str | os.PathLike[str]) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _key_from(source: KeySource) -> Key:

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_target
 from kernelcache.compilers.gpu import current_gpu
 from kernelcache.errors import ArgumentError, DeviceError
+from kernelcache.support import rehearsal
 from kernelcache.support.units import tidy
 
 # Set by `prewarm` for its command: what "cuda" means if there is no GPU.
-PREWARM_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
+PREWARM_VARIABLE = rehearsal.TARGET_VARIABLE
 _GPU = re.compile(r"(?:sm[ _-]?)?([12][0-9]|[3-9])\.?([0-9])([af]?)")
 # The names that TORCH_CUDA_ARCH_LIST allows.
 _GENERATIONS = {"turing": "75", "ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 103 120"}

@@ -5,31 +5,26 @@ so it always runs, and its module is the key.
 """
 
 import copy
-import functools
 import os
 import re
 import shlex
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cutlass
 from cutlass._mlir import ir
 from cutlass._mlir._mlir_libs import _cutlass_ir as native
-from cutlass.base_dsl import compile_backend, env_manager
+from cutlass.base_dsl import compile_backend, compiler, env_manager
 
 from kernelcache.cache.adapter import Adapter
-from kernelcache.compilers.targets import PREWARM_VARIABLE, capability_of
 from kernelcache.entries.entry import BINARY, Entry
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.headers.disk import Disk, status_of
-from kernelcache.headers.watch import Watch
-from kernelcache.support import rehearsal
+from kernelcache.headers.input_files import InputFiles
 
 ADAPTER = Adapter("cute")
-_COMPILER = "cutlass.base_dsl.compiler"
 # The arguments of `Compiler.compile` that ask for messages, which a hit could not give.
 _DIAGNOSTICS = ("remark_output", "collect_compiler_diagnostics", "warnings_as_errors")
 _POSITIONAL = ("self", "module", "pipeline", "arch", "enable_debug_info", "enable_verifier")
@@ -60,7 +55,9 @@ _OWN_CACHES_OFF = {
     "FLASHINFER_CUTE_DSL_DISABLE_CACHE": "1",
     "SGLANG_CUTE_AOT_CACHE_DIR": "",
 }
-_NATIVE_AS_LOADED = status_of(native.__file__)
+# The DSL has chosen this library for the driver.
+_hash_native = ADAPTER.loaded_file(native.__file__)
+_hash_python = ADAPTER.loaded_file(compiler.__file__)
 
 
 def install(library: ModuleType) -> None:
@@ -82,10 +79,7 @@ def _from_own_folder(original: Callable[..., Any], *arguments: Any, **options: A
 
 def _capability(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Answers with `prewarm`'s target. With no GPU, the DSL would assume a B200."""
-    if not (target := os.environ.get(PREWARM_VARIABLE)):
-        return original(*arguments, **options)
-    rehearsal.note(rehearsal.Note.TARGET)
-    return divmod(capability_of(target), 10)
+    return ADAPTER.prewarm_capability() or original(*arguments, **options)
 
 
 def _compile(original: Callable[..., Any], self: Any, module: Any, pipeline: str, *rest: Any, **options: Any) -> Any:
@@ -94,23 +88,18 @@ def _compile(original: Callable[..., Any], self: Any, module: Any, pipeline: str
     def key() -> Key:
         if asked := [name for name in _DIAGNOSTICS if options.get(name)]:
             raise Uncacheable(f"it asks for the compiler's messages, with {asked[0]}", Cause.UNSUPPORTED)
-        is_unchanged = original.__code__.co_filename == sys.modules[_COMPILER].__file__
+        is_unchanged = original.__code__.co_filename == compiler.__file__
         if not (is_unchanged and self.passmanager.PassManager is native._mlir.passmanager.PassManager):
             raise Uncacheable("other code has replaced a part of the DSL's compiler")
-        return _key(module, pipeline, disk, dumps)
+        return _key(module, pipeline, files, dumps)
 
-    def lower() -> str | None:
-        """Returns a linked library that has changed meanwhile."""
+    def lower() -> None:
         # The hook's additions depend on arguments that are not in the module, so they are not stored.
         unhooked = copy.copy(self)
         unhooked._post_compile_hook = None
-        with Watch(disk.statuses) as watch:
-            original(unhooked, module, pipeline, *rest, **options)
-            return watch.changed(disk.statuses, asked=disk.statuses)
+        original(unhooked, module, pipeline, *rest, **options)
 
-    def save(changed: str | None) -> dict[str, bytes]:
-        if changed:
-            raise Uncacheable(f"{changed} changed during its compile", Cause.CHANGED_INPUT)
+    def save(_: None) -> dict[str, bytes]:
         return {BINARY: _text_of(module, pipeline), **{kind: path.read_bytes() for kind, path in dumps.items()}}
 
     def load(entry: Entry) -> None:
@@ -119,17 +108,17 @@ def _compile(original: Callable[..., Any], self: Any, module: Any, pipeline: str
             entry.write_to(path, kind)
         _move_content(lowered, module)
 
-    disk, dumps = Disk(), dict[str, Path]()
+    files, dumps = InputFiles(), dict[str, Path]()
     # The symbol goes on with the arguments' types and values.
     name = re.sub(r"^cutlass_(__call___)?|_(object_at|(Fake)?Tensor|Ptr).*|_$", "", _symbol_of(module))[:80]
-    ADAPTER.run(name, key=key, build=lower, save=save, load=load)
+    ADAPTER.run(name, key=key, build=lower, save=save, load=load, reads=files)
     if self._post_compile_hook:
         self._post_compile_hook(module)
     return module
 
 
-def _key(module: Any, pipeline: str, disk: Disk, dumps: dict[str, Path]) -> Key:
-    """Makes a lowering's key. The files that it will read are noted in `disk`, and those it will write in `dumps`."""
+def _key(module: Any, pipeline: str, files: InputFiles, dumps: dict[str, Path]) -> Key:
+    """Makes a lowering's key. The files that it will read are noted in `files`, and those it will write in `dumps`."""
     if os.environ.get("CUTE_DSL_KEEP"):
         raise Uncacheable("CUTE_DSL_KEEP asks for the compiler's files", Cause.UNSUPPORTED)
     if not (match := _PIPELINE.fullmatch(pipeline)) or len(targets := set(_TARGET.findall(pipeline))) != 1:
@@ -141,43 +130,27 @@ def _key(module: Any, pipeline: str, disk: Disk, dumps: dict[str, Path]) -> Key:
     for option in shlex.split(match[2]):
         name, _, value = option.partition("=")
         if name == "link-libraries":
-            value = _linked(value.split(","), disk)
+            value = _linked(value.split(","), files)
         elif name in _DUMPS and name not in parts and len(gpu_modules) == 1 and os.path.isdir(os.path.dirname(value)):
             dumps[_DUMPS[name]], value = Path(f"{value}.{target}.{_DUMPS[name]}"), "kept"
         elif not _PLAIN_OPTION.fullmatch(option):
             raise Uncacheable(f"its option {option} may read or write files, or print", Cause.UNSUPPORTED)
         parts[name] = f"{parts[name]}; {value}" if name in parts else value
     text = _LINKED_IN_MODULE.sub(
-        lambda paths: _linked(shlex.split(os.fsdecode(paths[0]).replace('", "', '" "')), disk).encode(),
+        lambda paths: _linked(shlex.split(os.fsdecode(paths[0]).replace('", "', '" "')), files).encode(),
         _text_of(module, pipeline),
     )
     # The DSL is not the key's toolchain, which a setting can waive: the host code calls this build's runtime.
-    parts |= {"function": _symbol_of(module), "module": digest(text), "extension": match[1] or "", "dsl": _build()}
+    build = f"{cutlass.__version__} {Path(native.__file__).name} {digest((_hash_native() + _hash_python()).encode())}"
+    parts |= {"function": _symbol_of(module), "module": digest(text), "extension": match[1] or "", "dsl": build}
     return Key(parts, target)
 
 
-def _linked(paths: list[str], disk: Disk) -> str:
+def _linked(paths: list[str], files: InputFiles) -> str:
     """Describes linked libraries by their content, and the endings of their names."""
-    for path in paths:
-        if not (disk.is_file(path) and disk.read(path).startswith(_LINKED_KINDS)):
-            raise Uncacheable(f"it links {path}, which is no file of bitcode or object code")
-    return ",".join(disk.digest(path) + Path(path).suffix for path in paths)
-
-
-@functools.cache
-def _build() -> str:
-    """Identifies the DSL, with the native library that it has chosen for the driver."""
-
-    def hashed() -> str:
-        with path.open("rb") as file:
-            content = digest("".join(map(digest, iter(lambda: file.read(1 << 20), b""))).encode())
-        if status_of(str(path)) != _NATIVE_AS_LOADED:
-            raise Uncacheable("the CuTe DSL has been replaced since its import", Cause.CHANGED_INPUT)
-        return content
-
-    path, python = Path(native.__file__), Path(sys.modules[_COMPILER].__file__ or "").read_bytes()
-    content = ADAPTER.local_memo((str(path), _NATIVE_AS_LOADED), hashed)
-    return f"{sys.modules['cutlass'].__version__} {path.name} {digest(content.encode() + python)}"
+    if others := [path for path in paths if not files.read(path).startswith(_LINKED_KINDS)]:
+        raise Uncacheable(f"it links {others[0]}, which is no file of bitcode or object code")
+    return ",".join(files.digest(path) + Path(path).suffix for path in paths)
 
 
 def _text_of(module: Any, pipeline: str) -> bytes:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 import kernelcache as kc
+from kernelcache.support import rehearsal
 from tests.artifacts import key, record_files
 
 
@@ -197,3 +198,49 @@ def test_wrapping_twice_wraps_once(adapter):
     for _ in range(2):
         adapter.wrap((library, "build", lambda original, source: f"({original(source)})"))
     assert library.build("k") == "(k)"
+
+
+@pytest.mark.parametrize("text", ["as it was", "edited"])
+def test_nothing_is_stored_if_an_input_file_is_written_during_the_compile(adapter, counted, tmp_path, text):
+    (header := tmp_path / "header").write_text("as it was")
+
+    def compile_it(build):
+        files = kc.InputFiles()
+        return compiled(adapter, [], key=lambda: key(files.digest(header)), build=build, reads=files)
+
+    def editing():
+        (new := tmp_path / "new").write_text(text)
+        new.replace(header)
+        return "mixed"
+
+    assert (compile_it(editing), counted("bypassed")) == ("mixed", 1)
+    header.write_text("as it was")
+    assert [compile_it(lambda: "built") for _ in range(2)] == ["built", "loaded built"]
+
+
+@pytest.mark.parametrize("name", ["missing", "."])
+def test_an_input_that_is_no_file_is_a_bypass(adapter, counted, tmp_path, name):
+    assert compiled(adapter, [], key=lambda: key(kc.InputFiles().digest(tmp_path / name))) == "built"
+    assert (counted("bypassed"), adapter.is_closed) == (1, False)
+
+
+def test_a_loaded_file_is_known_by_the_content_that_was_loaded(adapter, tmp_path):
+    for name in ("one", "copy"):
+        (tmp_path / name).write_bytes(b"old")
+    of_one, of_copy = (adapter.loaded_file(tmp_path / name) for name in ("one", "copy"))
+    old = of_one()
+    assert adapter.loaded_file(tmp_path / "copy")() == old
+
+    (later := tmp_path / "later").write_bytes(b"old")
+    not_yet_hashed = adapter.loaded_file(later)
+    for name in ("one", "copy", "later"):
+        (tmp_path / name).write_bytes(b"newer")
+    assert of_one() == of_copy() == old != adapter.loaded_file(tmp_path / "one")()
+    with pytest.raises(kc.Uncacheable, match="replaced"):
+        not_yet_hashed()
+
+
+@pytest.mark.parametrize(("target", "capability"), [("", None), ("sm_90a", (9, 0)), ("sm_103", (10, 3))])
+def test_it_gives_prewarms_target(adapter, monkeypatch, target, capability):
+    monkeypatch.setenv(rehearsal.TARGET_VARIABLE, target)
+    assert adapter.prewarm_capability() == capability
