@@ -7,6 +7,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import triton
+
 from kernelcache.entries.entry import Entry
 from kernelcache.entries.key import digest
 from kernelcache.errors import Cause, Uncacheable
@@ -35,7 +37,7 @@ def inputs_of(call: Compile) -> Inputs:
     """Finds a compile's other inputs. Raises Uncacheable if one cannot be known."""
     if _has_torch_disabled_caches(call.src):
         raise Uncacheable("TORCHINDUCTOR_FORCE_DISABLE_CACHES is set", Cause.TURNED_OFF)
-    compiler = conditions_beyond(call.env_vars) | _libraries(call.options)
+    compiler = conditions_beyond(call.env_vars, call.target) | _libraries(call.options)
     if getattr(call.options, "ir_override", None):
         raise Uncacheable("its ir_override file is not in Triton's key")
     checked_options(getattr(call.options, "ptx_options", None) or "")
@@ -70,13 +72,17 @@ def _has_torch_disabled_caches(source: Any) -> bool:
 
 
 def _libraries(options: Any) -> dict[str, str]:
-    """Identifies each linked library whose present content Triton has not hashed. It reads a file only once."""
+    """Identifies each linked library whose present content Triton has not hashed.
+
+    The NVIDIA back end reads a file only once. The AMD one hashes only paths, even of the bitcode that it ships.
+    """
     hash_of = getattr(sys.modules[type(options).__module__], "file_hash", None)
-    found = {}
-    for name, path in dict(options.extern_libs or ()).items():
+    found, paths = {}, dict(options.extern_libs or ())
+    if "ocml" in paths and getattr(triton.knobs.compilation, "enable_asan", False):
+        paths["asanrtl"] = os.path.join(os.path.dirname(paths["ocml"]), "asanrtl.bc")
+    for name, path in paths.items():
         content = content_of(path)
-        is_hashed = hash_of(path) == _sha256(path, content) if hash_of else os.path.realpath(path).startswith(PACKAGE)
-        if not is_hashed:
+        if not hash_of or hash_of(path) != _sha256(path, content):
             found[f"library {name}"] = content
     return found
 

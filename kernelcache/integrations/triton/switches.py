@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import triton
@@ -44,6 +45,7 @@ _IN_OPTIONS = frozenset(
         *("nvidia.ptxas_options", "nvidia.libdevice_path"),
     )
 )
+_NVIDIA = "triton.backends.nvidia.compiler"
 _NAMES_A_PATH = re.compile(r"_(PATHS?|DIR|MIR)$")
 PACKAGE = os.path.dirname(os.path.realpath(triton.__file__))
 
@@ -55,15 +57,15 @@ def compiler_conditions() -> dict[str, str]:
     assembler that it ships, is not among them. Raises Uncacheable if a setting's effect cannot be known.
     """
     variables = _variables()
-    conditions = variables | dict(_knobs(variables, _HARMLESS)) | _code()
+    conditions = variables | dict(_knobs(variables, _HARMLESS, None)) | _code()
     # The back end reads the knob once, when it is imported.
-    options = getattr(sys.modules.get("triton.backends.nvidia.compiler"), "CUDAOptions", None)
+    options = getattr(sys.modules.get(_NVIDIA), "CUDAOptions", None)
     if at_import := getattr(options, "ptx_options", None):
         conditions["assembler options"] = checked_options(at_import)
     return conditions
 
 
-def conditions_beyond(hashed_variables: Mapping[str, str]) -> dict[str, str]:
+def conditions_beyond(hashed_variables: Mapping[str, str], target: Any) -> dict[str, str]:
     """Returns those of `compiler_conditions` that Triton's digest of a kernel leaves out. As a rule there are none."""
     variables = _variables()
     # Under AsyncCompileMode, the digest has the variables as they were when the compile was asked for.
@@ -72,7 +74,7 @@ def conditions_beyond(hashed_variables: Mapping[str, str]) -> dict[str, str]:
         for name in sorted({*variables, *hashed_variables})
         if variables.get(name) != hashed_variables.get(name)
     }
-    return changed | dict(_knobs(variables, _HARMLESS | _IN_OPTIONS)) | _code()
+    return changed | dict(_knobs(variables, _HARMLESS | _IN_OPTIONS, target)) | _code()
 
 
 def switch_in_use() -> str:
@@ -106,8 +108,11 @@ def _variables() -> dict[str, str]:
     return {name: _text_of(name, value) for name, value in variables.items()}
 
 
-def _knobs(variables: Mapping[str, str], left_out: frozenset[str]) -> Iterator[tuple[str, str]]:
-    """Yields each knob that is not at its default, unless one of `variables` says the same."""
+def _knobs(variables: Mapping[str, str], left_out: frozenset[str], target: Any) -> Iterator[tuple[str, str]]:
+    """Yields each knob that is not at its default, unless one of `variables` says the same.
+
+    A `target` of None stands for the active GPU.
+    """
     knobs = triton.knobs
     for group_name, group in vars(knobs).items():
         if not isinstance(group, knobs.base_knobs) or group_name in left_out:
@@ -117,7 +122,8 @@ def _knobs(variables: Mapping[str, str], left_out: frozenset[str]) -> Iterator[t
             if name.startswith("_") or full_name in left_out:
                 continue
             if isinstance(knob, knobs.env_nvidia_tool):
-                text = _tool(knob, vars(group).get(name, os.environ.get(knob.key)))
+                path = vars(group).get(name, os.environ.get(knob.key))
+                text = _tool(knob, path) if path and _may_run(name, target) else ""
             elif isinstance(knob, knobs.env_base):
                 text = _setting(knob, group, name, variables)
             elif patches.is_method(knob):
@@ -146,9 +152,23 @@ def _text_of(variable: str, value: str) -> str:
     return value
 
 
-def _tool(knob: Any, path: str | None) -> str:
+def _may_run(tool: str, target: Any) -> bool:
+    """Whether a build for a target may run a tool. FlashInfer's import names the later assembler, for any GPU."""
+    if tool != "ptxas_blackwell":
+        return True
+    try:
+        target = target or triton.runtime.driver.active.get_current_target()
+        # The back end is asked with names in the place of its knobs, since to read one is to run the program.
+        names = SimpleNamespace(nvidia=SimpleNamespace(ptxas="ptxas", ptxas_blackwell=tool))
+        choose = FunctionType(sys.modules[_NVIDIA].get_ptxas.__code__, {"knobs": names})
+        return bool(choose(target.arch) != "ptxas")
+    except Exception:
+        return True
+
+
+def _tool(knob: Any, path: str) -> str:
     """Identifies an assembler other than Triton's own. Reading the knob itself would run the program."""
-    found = path and shutil.which(path)
+    found = shutil.which(path)
     # Triton falls back on its own if the program is not there.
     if not found or os.path.realpath(found) == os.path.realpath(f"{PACKAGE}/backends/nvidia/bin/{knob.binary}"):
         return ""

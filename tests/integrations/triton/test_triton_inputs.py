@@ -120,6 +120,25 @@ def test_verify_passes_at_another_path_and_names_a_wrong_kernel(fresh, tmp_path)
     assert "differs: kernel (triton" in printed
 
 
+def test_the_later_assembler_counts_only_for_a_gpu_that_uses_it(fresh, tmp_path):
+    # FlashInfer's import sets this variable to the ptxas on PATH.
+    code = """
+        from kernelcache.integrations.triton.switches import compiler_conditions
+        from triton.backends.compiler import GPUTarget
+        fake_gpu.plug_in(80)
+        triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+        hits, signature = [], {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}
+        for arch in (80, 100):
+            triton.compile(triton.compiler.ASTSource(scale, signature, {"BLOCK": 128}), GPUTarget("cuda", arch, 32))
+        print(json.dumps([hits, compiler_conditions()]))
+    """
+    hits, conditions = fresh().job(code)
+    assert hits == [False, False]
+    (script := tmp_path / "ptxas").write_text(f'#!/bin/sh\nexec {triton_settings.TOOLS / "ptxas-blackwell"} "$@"\n')
+    script.chmod(0o755)
+    assert fresh().job(code, TRITON_PTXAS_BLACKWELL_PATH=script) == [[True, False], conditions]
+
+
 def test_no_setting_of_a_seeded_sample_changes_the_code_under_a_hit(tmp_path):
     everything = [each for each in triton_settings.variations() if each.target == ("cuda", "90")]
     chosen = [*random.Random(3).sample(everything, 3), *(each for each in everything if each.name == "a patched stage")]
