@@ -60,7 +60,7 @@ def _is_local(member: Any) -> bool:
     if not is_tritons(home) or home.endswith(_ARITHMETIC):
         return True
     if isinstance(member, type):
-        return getattr(tl, member.__name__, None) is member
+        return getattr(tl, member.__name__, None) is member or member is tl.PropagateNan
     return not home.startswith("triton.experimental") and getattr(member, "__name__", "") in _OPERATIONS
 
 

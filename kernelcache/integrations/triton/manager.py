@@ -36,7 +36,7 @@ from kernelcache.integrations.triton import (
 )
 from kernelcache.integrations.triton.details import details_of, target_name
 from kernelcache.integrations.triton.inputs import BACKENDS, Inputs, inputs_of, is_proven
-from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY, ORIGIN
+from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY, ORIGIN, TRIAL_VARIABLE
 from kernelcache.integrations.triton.recipes import is_inductors
 from kernelcache.settings.folder import LIBRARY_FILES
 from kernelcache.support.log import warn_once
@@ -194,6 +194,8 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
             # Nothing is known of how it is made, so it keeps Triton's folder.
             reason = Uncacheable("its compiler or its back end is not known", Cause.UNSUPPORTED)
             ADAPTER.bypass(entries.name_of(filename), reason)
+            return self._own_group(filename)
+        if call.src.name == os.environ.get(TRIAL_VARIABLE):
             return self._own_group(filename)
         self._inputs = inputs_of(call)
         usual = self._own_group(filename) if is_inductors(call.src) else None
