@@ -11,5 +11,6 @@ if __name__ == "__main__":
     try:
         from kernelcache.integrations.launcher.main import main
     except ImportError:
-        os.execvp(sys.argv[1], sys.argv[1:])
+        words = sys.argv[4:] if sys.argv[1] == "--generated" else sys.argv[1:]
+        os.execvp(words[0], words)
     main()

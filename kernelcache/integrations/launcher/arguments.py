@@ -98,6 +98,35 @@ def parse(words: list[str]) -> Command | None:
     )
 
 
+class Steps(NamedTuple):
+    """A command, taken apart so that each of its sources can be compiled alone."""
+
+    sources: list[str]
+    # The compiler and its options, for one source. They name neither that nor an output.
+    compiling: list[str]
+    # The output, or "" if the command goes on to link its objects.
+    output: str
+
+
+def steps_of(words: list[str]) -> Steps | None:
+    """Takes a command apart, or returns None if that might change what it does. Raises Uncacheable."""
+    compiler, *arguments = words
+    is_nvcc = _is_nvcc(compiler)
+    items = list(_items(arguments, is_nvcc))
+    values = {item.name: item.value for item in items}
+    sources = [item.value for item in items if not item.name and os.path.splitext(item.value)[1] in options.LANGUAGES]
+    is_plain = values.keys().isdisjoint({"-x", "-S", *_ABOUT_THE_DEPFILE, *options.NOT_COMPILING})
+    if not (is_plain and "-o" in values and sources and all(arguments.count(each) == 1 for each in sources)):
+        return None
+    links = values.keys().isdisjoint(options.OUTPUTS if is_nvcc else ["-c"])
+    if not links and sum(not item.name for item in items) > 1:
+        return None
+    # clang warns of an option that only the link would use.
+    left_out = ("", "-o", *(() if is_nvcc else ("-shared", "-L", "-l", "-Xlinker")))
+    kept = [word for item in items if item.name not in left_out and item.name[:4] != "-Wl," for word in item.words]
+    return Steps(sources, [compiler, *kept, *(["-c"] if links else [])], "" if links else values["-o"])
+
+
 def _is_nvcc(compiler: str) -> bool:
     name = os.path.basename(compiler)
     if "nvcc" in name or re.search(r"(^|-)(gcc|g\+\+|cc|c\+\+|clang|clang\+\+)(-[\d.]+)?$", name):

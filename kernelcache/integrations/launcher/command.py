@@ -1,8 +1,14 @@
 """Command: what a compiler's command line asks for."""
 
+import os
+import sys
 from typing import NamedTuple
 
 ORIGIN = "cc"
+# Not the console script, which names the Python that it was installed for, and fails where it cannot import.
+LAUNCHER = [sys.executable, "-P", os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")]
+# The launcher's first argument for a command of `generated`. A name and a file follow it, and then the compiler.
+GENERATED = "--generated"
 
 
 class Dependencies(NamedTuple):

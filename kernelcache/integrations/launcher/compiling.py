@@ -263,6 +263,13 @@ class Compile:
         return targets.pop() if len(targets) == 1 else ""
 
 
+def run_as_it_is(words: list[str]) -> int:
+    """Runs a compiler with no cache, passes on its messages, and returns its status."""
+    status, stdout, stderr = _run(words)
+    _print(stdout, stderr)
+    return status
+
+
 def _run(words: list[str]) -> tuple[int, bytes, bytes]:
     """Runs the compiler, which gets the signals that would end this process, and make's descriptors."""
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False) as process:

@@ -9,9 +9,10 @@ from typing import NoReturn
 from kernelcache.errors import CacheMissError, Uncacheable
 from kernelcache.integrations import registry
 from kernelcache.integrations.launcher import arguments
-from kernelcache.integrations.launcher.command import ORIGIN
+from kernelcache.integrations.launcher.command import GENERATED, ORIGIN
 from kernelcache.integrations.launcher.compiling import ADAPTER, Compile
 from kernelcache.support import interrupts
+from kernelcache.support.imports import import_now
 from kernelcache.support.log import printable
 
 _USAGE = """Usage: kernelcache-cc COMPILER ARGS...
@@ -36,11 +37,17 @@ def _run(words: list[str]) -> NoReturn:
     if words[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         sys.exit(0)
+    through_the_cache = _through_the_cache
+    if words[:1] == [GENERATED] and words[3:]:
+        _, name, log, *words = words
+        through_the_cache = (
+            import_now("kernelcache.integrations.launcher.generated").Build(name, log, _through_the_cache).run
+        )
     if not words or words[0].startswith("-"):
         print(_USAGE, file=sys.stderr)
         sys.exit(2)
     try:
-        status = _through_the_cache(words)
+        status = through_the_cache(words)
     except CacheMissError as miss:
         sys.exit(f"kernelcache: {miss}")
     if status is None:

@@ -1,4 +1,4 @@
-"""Puts kernelcache-cc in front of the compilers that torch, FlashInfer, DeepGEMM and CuPy run.
+"""Puts kernelcache-cc in front of the compilers that torch, FlashInfer, DeepGEMM, CuPy, tvm-ffi and SGLang run.
 
 A launcher that the user has chosen is left in place.
 """
@@ -10,22 +10,19 @@ from collections.abc import Callable, Mapping, MutableMapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.support.imports import late
+from kernelcache.integrations.launcher import ninja_files
+from kernelcache.integrations.launcher.command import LAUNCHER
+from kernelcache.support.imports import import_now, late
 
 if TYPE_CHECKING:
-    import pathlib
     import shlex
 
     from kernelcache.cache import adapter as kit
 else:
-    pathlib = late("pathlib")
     shlex = late("shlex")
     kit = late("kernelcache.cache.adapter")
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
-# Not the console script, which names the Python that it was installed for, and fails where it cannot import.
-LAUNCHER = [sys.executable, "-P", os.path.join(_HERE, "__main__.py")]
-_FOR_DEEP_GEMM = os.path.join(_HERE, "deep_gemm_nvcc")
+_FOR_DEEP_GEMM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "deep_gemm_nvcc")
 _DEEP_GEMM_VARIABLE = "DG_JIT_NVCC_COMPILER"
 
 
@@ -49,7 +46,7 @@ def add_to(environment: MutableMapping[str, str]) -> None:
 
 def _add_for_flashinfer(environment: MutableMapping[str, str]) -> None:
     for variable in ("FLASHINFER_NVCC_LAUNCHER", "FLASHINFER_CXX_LAUNCHER"):
-        environment.setdefault(variable, _for_ninja())
+        environment.setdefault(variable, ninja_files.launcher())
 
 
 def _has_nvcc(environment: Mapping[str, str]) -> bool:
@@ -64,6 +61,9 @@ def _has_nvcc(environment: Mapping[str, str]) -> bool:
 def install(module: ModuleType) -> None:
     """Hooks into one of the modules that the registry lists for this adapter."""
     library = module.__name__.partition(".")[0]
+    if library in ("tvm_ffi", "sglang"):
+        import_now(f"kernelcache.integrations.launcher.for_{library}").install(module)
+        return
     # The job may have chosen its toolkit since it was started, as with `module load cuda`.
     if library == "deep_gemm":
         add_to(os.environ)
@@ -81,29 +81,24 @@ def install(module: ModuleType) -> None:
 def _write_for_torch(original: Callable[..., None], filename: Any, new_content: str) -> None:
     """Adds the launcher to the compile rules of an extension's build.ninja."""
     is_wanted = os.path.basename(filename) == "build.ninja" and not os.environ.get("TORCH_NO_COMPILER_WRAPPER")
-    if is_wanted and not _is_built(filename, new_content):
+    if is_wanted and not _is_left_alone(filename, new_content):
         for name, variable in (("cxx", "CXX"), ("nvcc", "PYTORCH_NVCC")):
             if "cache" in os.path.basename(os.environ.get(variable, "").partition(" ")[0]):
                 continue
             # Torch adds ccache by itself wherever that is installed.
             new_content = re.sub(rf"^{name} = s?ccache ", f"{name} = ", new_content, flags=re.MULTILINE)
-            if re.search(rf"^{name} = (\S+|'[^']*')$", new_content, re.MULTILINE):
-                rule = rf"^(  command = )(?=\${name} .*-c \$in )"
-                new_content = re.sub(rule, lambda start: f"{start[1]}{_for_ninja()} ", new_content, flags=re.MULTILINE)
+            new_content = ninja_files.with_launcher(new_content, name)
     original(filename, new_content)
 
 
 def _write_for_flashinfer(original: Callable[..., Any], path: Any, content: str, /) -> Any:
-    plain = content.replace(_for_ninja(), "")
-    return original(path, plain if plain != content and _is_built(path, plain) else content)
+    plain = content.replace(ninja_files.launcher(), "")
+    return original(path, plain if plain != content and _is_left_alone(path, plain) else content)
 
 
-def _is_built(build_file: Any, content: str) -> bool:
-    """Whether ninja has run this file without the launcher. A changed command would make it build everything again."""
-    path = pathlib.Path(build_file)
-    has_run = path.with_name(".ninja_log").exists() and path.exists()
+def _is_left_alone(build_file: Any, content: str) -> bool:
     # A recording must hold every kernel.
-    return has_run and path.read_text() == content and not kit.Adapter("cc").is_recording
+    return ninja_files.is_built(build_file, content) and not kit.Adapter("cc").is_recording
 
 
 def _run_for_cupy(original: Callable[..., str], cmd: list[str], cwd: str, backend: str, *rest: Any, **more: Any) -> str:
@@ -122,7 +117,3 @@ def _compile_for_cupy(
 ) -> Any:
     # CuPy names the file by a hash of options that hold this node's paths.
     return original(source, options, arch, re.sub(r"^[0-9a-f]{32,}", "kern", filename), *rest, **more)
-
-
-def _for_ninja() -> str:
-    return shlex.join(LAUNCHER).replace("$", "$$")

@@ -1,0 +1,41 @@
+"""Puts kernelcache-cc into the build.ninja that a library writes."""
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from kernelcache.integrations.launcher.command import LAUNCHER
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import pathlib
+    import shlex
+else:
+    pathlib = late("pathlib")
+    shlex = late("shlex")
+
+
+def launcher() -> str:
+    """Returns the launcher's command, as a ninja file spells it."""
+    return shlex.join(LAUNCHER).replace("$", "$$")
+
+
+def with_launcher(content: str, *compilers: str) -> str:
+    """Adds the launcher to each rule that compiles with one of these variables, unless that has a launcher already."""
+    for name in compilers:
+        program = re.search(rf"^{name} = (\S+|'[^']*')$", content, re.MULTILINE)
+        if program and "cache" not in os.path.basename(program[1]):
+            rule = rf'^(  command = )(?=\${name} .*-c "?\$in"? )'
+            content = re.sub(rule, lambda start: f"{start[1]}{launcher()} ", content, flags=re.MULTILINE)
+    return content
+
+
+def has_run_in(folder: Any) -> bool:
+    """Whether ninja has built anything in a folder."""
+    return os.path.exists(os.path.join(folder, ".ninja_log"))
+
+
+def is_built(build_file: Any, content: str) -> bool:
+    """Whether ninja has run this file as it is. A changed command would make it build everything again."""
+    path = pathlib.Path(build_file)
+    return has_run_in(path.parent) and path.exists() and path.read_text() == content
