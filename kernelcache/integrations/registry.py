@@ -69,7 +69,7 @@ BUILT_IN = {
         Registered("jax", "kernelcache.integrations.jax.hooks:install"),
         Registered("warp", "kernelcache.integrations.warp.hooks:install"),
         Registered("cute", "kernelcache.integrations.cute:install"),
-        Registered("tilelang", "kernelcache.integrations.tilelang:install"),
+        Registered("tilelang", "kernelcache.integrations.tilelang.hooks:install"),
         Registered("helion", "kernelcache.integrations.helion:install"),
         Registered("flashinfer", "kernelcache.integrations.flashinfer:install"),
         Registered("vllm", "kernelcache.integrations.vllm:install"),

@@ -1,0 +1,151 @@
+"""Keeps TileLang's own caches from hiding a compile. Their keys leave out the headers and the compilers.
+
+Its cubins are never read. A kernel's folder is read only while the files that built it are unchanged, which a stamp in
+it tells. Nothing from these folders is shared.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelcache.cache.adapter import Adapter, Wrapped
+from kernelcache.entries.key import digest
+from kernelcache.errors import Cause, Uncacheable
+from kernelcache.headers.disk import status_of
+from kernelcache.integrations import registry
+from kernelcache.integrations.launcher.command import ORIGIN
+from kernelcache.integrations.launcher.toolchain import PATH_VARIABLES
+from kernelcache.support.imports import import_now
+
+ADAPTER = Adapter("tilelang")
+_STAMP = "kernelcache.json"
+_VARIABLES = (*PATH_VARIABLES, "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TL_TEMPLATE_PATH", "TL_CUTLASS_PATH")
+
+
+class _Build(NamedTuple):
+    """One kernel's way through TileLang's cache."""
+
+    log: str
+    started_ns: int
+
+
+# The autotuner builds in several threads.
+_build: ContextVar[_Build | None] = ContextVar("TileLang's build", default=None)
+
+
+def seams() -> list[Wrapped]:
+    """Lists what to wrap."""
+    kernels = import_now("tilelang.cache.kernel_cache").KernelCache
+    savers = [each for each in (kernels, *kernels.__subclasses__()) if "_save_so_cubin_to_disk" in vars(each)]
+    return [
+        (kernels, "cached", _cached),
+        (kernels, "_load_kernel_from_disk", _load_kernel),
+        *((each, "_save_so_cubin_to_disk", _save_library) for each in savers),
+        (import_now("tilelang.cache.cuda_binary_cache").CUDABinaryCache, "load", _load_cubin),
+        (import_now("tilelang.autotuner.tuner").AutoTuner, "_load_result_from_disk", _load_tuning),
+    ]
+
+
+def is_in_use() -> bool:
+    """Whether kernelcache keeps TileLang's builds. If not, TileLang's own caches are left as they are."""
+    return not (ADAPTER.is_closed or ADAPTER.keeps_nothing or ADAPTER.cache.settings.disable) and registry.is_on(ORIGIN)
+
+
+def log_of_headers() -> str:
+    """Returns the file in which the launcher is to list the headers of this thread's kernel, or ""."""
+    return build.log if (build := _build.get()) else ""
+
+
+def _must_see_all() -> bool:
+    return ADAPTER.is_recording or ADAPTER.is_verifying
+
+
+def _cached(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with ExitStack() as stack:
+        with suppress(OSError):
+            log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelcache-headers-"))
+            stack.callback(_build.reset, _build.set(_Build(log.name, time.time_ns())))
+        return original(*arguments, **options)
+
+
+def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, **more: Any) -> Any:
+    is_unproven = False
+    with ADAPTER.guard():
+        folder = self._get_cache_path(key)
+        is_unproven = is_in_use() and (_must_see_all() or not _is_current(folder))
+        # A folder may have been filled ahead of time, for a node that cannot build.
+        if is_unproven and all(_compilers()) and _remove(folder):
+            return None
+    kernel = original(self, key, *rest, **more)
+    with ADAPTER.guard():
+        if kernel is not None and is_unproven:
+            reason = Uncacheable("TileLang's folder has it, and it cannot be built again here", Cause.LIBRARY_HAD_IT)
+            ADAPTER.bypass(str(kernel.prim_func.attrs["global_symbol"]), reason)
+    return kernel
+
+
+def _remove(folder: str) -> bool:
+    """Takes away a kernel's folder, which TileLang would not replace. Returns whether it is gone."""
+    try:
+        # In one step, since another process may be reading it.
+        os.rename(folder, stale := f"{folder}.{os.urandom(4).hex()}")
+    except OSError:
+        return not os.path.exists(folder)
+    shutil.rmtree(stale, ignore_errors=True)
+    return True
+
+
+def _save_library(
+    original: Callable[..., None], self: Any, kernel: Any, cache_path: str, *rest: Any, **more: Any
+) -> None:
+    """Adds the stamp to a folder that TileLang is about to publish. This is the last step that builds."""
+    original(self, kernel, cache_path, *rest, **more)
+    with ADAPTER.guard(), suppress(OSError):
+        if (build := _build.get()) and is_in_use():
+            headers = sorted(
+                {os.path.abspath(os.fsdecode(each)) for each in Path(build.log).read_bytes().split(b"\0")[:-1]}
+            )
+            if all(status and status.changed_ns < build.started_ns for status in map(status_of, headers)):
+                Path(cache_path, _STAMP).write_text(json.dumps({"headers": headers, "state": _state_of(headers)}))
+
+
+def _is_current(folder: str) -> bool:
+    try:
+        stamp = json.loads(Path(folder, _STAMP).read_bytes())
+        return bool(stamp["state"] == _state_of(stamp["headers"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _state_of(headers: list[str]) -> str:
+    # Not the inode, as the folder may be a volume that outlives its container.
+    statuses = [(path, status_of(path)) for path in (*_compilers(), *headers)]
+    files = [(path, status and (status.size, status.modified_ns)) for path, status in statuses]
+    return digest(ascii((files, [os.environ.get(name) for name in _VARIABLES])).encode())
+
+
+def _compilers() -> list[str]:
+    """Returns the paths of nvcc and of the host's compiler, with "" for one that is missing."""
+    nvcc = ""
+    with suppress(RuntimeError):
+        nvcc = import_now("tilelang.contrib.nvcc").get_nvcc_compiler()
+    return [shutil.which(each or "") or "" for each in (nvcc, import_now("tilelang.contrib.cc").get_cplus_compiler())]
+
+
+def _load_cubin(original: Callable[..., bytes | None], cls: Any, key: str, compile_format: str) -> bytes | None:
+    with ADAPTER.guard():
+        if is_in_use() and all(_compilers()):
+            return None
+    return original(cls, key, compile_format)
+
+
+def _load_tuning(original: Callable[..., Any], self: Any, key: str) -> Any:
+    """A fresh node tunes again, so a recording must hold the kernel of every config."""
+    return None if _must_see_all() and is_in_use() else original(self, key)
