@@ -32,6 +32,7 @@ def _build(original: Callable[..., Path], *, spec: Any, build_dir: Path, build_f
     with ADAPTER.guard():
         if not ADAPTER.is_closed:
             spec, build_file = _without_paths(spec, ninja_files.with_launcher(build_file, "cxx", "nvcc"))
+            build_file = _named_after_the_module(spec, build_dir, build_file)
     return original(spec=spec, build_dir=build_dir, build_file=build_file)
 
 
@@ -54,6 +55,17 @@ def _without_paths(spec: Any, build_file: str) -> tuple[Any, str]:
             raise ValueError(f"SGLang's build.ninja has no {flags}")
         build_file = build_file.replace(f"\n{flags} = ", f"\n{flags} = {option} ")
     return import_now("msgspec").structs.replace(spec, **files), build_file
+
+
+def _named_after_the_module(spec: Any, build_dir: Path, build_file: str) -> str:
+    """Has ninja compile copies of the generated sources. In `ls` and `why`, every module would be "cuda.cu"."""
+    module = re.sub(r"\W", "_", spec.module_args[0], flags=re.ASCII)[:80]
+    for unit in spec.translation_units():
+        if unit.source is not None:
+            build_dir.mkdir(parents=True, exist_ok=True)
+            (copy := build_dir / f"{module}_{unit.filename}").write_text(unit.source)
+            build_file = build_file.replace(f" {unit.filename}\n", f" {copy.name}\n")
+    return build_file
 
 
 def _find_prebuilt(original: Callable[..., Path | None], *, scope: Path, module_name: str) -> Path | None:

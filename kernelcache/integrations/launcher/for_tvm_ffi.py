@@ -8,11 +8,9 @@ from pathlib import Path
 from types import ModuleType
 
 from kernelcache.cache.adapter import Adapter
-from kernelcache.compilers.targets import PREWARM_VARIABLE, capability_of
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import ninja_files
 from kernelcache.integrations.launcher.command import ORIGIN
-from kernelcache.support import rehearsal
 
 ADAPTER = Adapter(ORIGIN)
 _BUILD_FILE = "build.ninja"
@@ -58,8 +56,6 @@ def _build(original: Callable[..., None], build_dir: str) -> None:
 
 def _cuda_target(original: Callable[..., str]) -> str:
     """Under `prewarm`, gives the option that tvm-ffi would choose on the target's card."""
-    target = os.environ.get(PREWARM_VARIABLE)
-    if not target or "TVM_FFI_CUDA_ARCH_LIST" in os.environ:
-        return original()
-    rehearsal.note(rehearsal.Note.TARGET)
-    return f"-gencode=arch=compute_{capability_of(target)},code=sm_{capability_of(target)}"
+    if "TVM_FFI_CUDA_ARCH_LIST" not in os.environ and (capability := ADAPTER.prewarm_capability()):
+        return "-gencode=arch=compute_{0}{1},code=sm_{0}{1}".format(*capability)
+    return original()

@@ -125,6 +125,7 @@ def test_a_kernel_of_sglang_is_prewarmed_and_hits_where_sglang_lies_elsewhere(tm
     with open(kernels / "include/sgl_kernel/utils.cuh", "a") as file:
         file.write("namespace sglang { inline int edited = 1; }\n")
     assert outcomes(node.run_with()[1]) == {"miss": 1}
+    assert "utils.cuh" in node.kernelcache("why", "add_constant_cuda.cu")
 
 
 @pytest.mark.gpu
