@@ -11,12 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.adapter import Adapter, Wrapped
-from kernelcache.compilers.targets import PREWARM_VARIABLE, capability_of
 from kernelcache.errors import Cause, NotRecognised, Uncacheable
 from kernelcache.integrations.launcher.command import GENERATED, LAUNCHER
 from kernelcache.integrations.launcher.options import LANGUAGES
 from kernelcache.integrations.tilelang import lowering, own_folder, passes
-from kernelcache.support import rehearsal
 from kernelcache.support.imports import import_now
 
 ADAPTER = Adapter("tilelang")
@@ -28,6 +26,8 @@ _BUILDERS = (
     "tilelang.jit.adapter.libgen",
     "tilelang.jit.adapter.cutedsl.libgen",
 )
+# The first has its own name for the second's function.
+_USING_NVRTC = ("tilelang.jit.adapter.nvrtc.libgen", "tilelang.contrib.nvrtc")
 _KNOWN_COMPILER = re.compile(r"(.*-)?(nvcc|gcc|g\+\+|cc|c\+\+|clang|clang\+\+)(-[\d.]+)?")
 # In device code and in the host's. The name serves `ls` and `why`, so it need only be the same on every node.
 _KERNEL_NAME = re.compile(rb"__global__ void (?:__\w+\([^)]*\) )*(\w{1,100})|int32_t __tvm_ffi_(\w{1,100})\(")
@@ -49,7 +49,7 @@ def install(tilelang: ModuleType) -> None:
         (import_now("tilelang.cuda.target"), "_detect_torch_cuda_arch", _architecture),
     ]
     if import_now("tilelang.jit.adapter.nvrtc").is_nvrtc_available:
-        seams.append((import_now("tilelang.jit.adapter.nvrtc.libgen"), "compile_cuda", _compile_with_nvrtc))
+        seams += [(import_now(name), "compile_cuda", _compile_with_nvrtc) for name in _USING_NVRTC]
     ADAPTER.wrap(*seams, *own_folder.seams(), *lowering.seams(), library="TileLang")
     for module in builders:
         vars(module)["subprocess"] = _SUBPROCESS
@@ -91,7 +91,7 @@ def _through_the_launcher(words: list[str]) -> list[str]:
 
 def _compile_with_nvrtc(original: Callable[..., Any], code: str, *rest: Any, **more: Any) -> Any:
     binary = original(code, *rest, **more)
-    reason = Uncacheable("the nvrtc back end's compiles are not cached", Cause.UNSUPPORTED)
+    reason = Uncacheable("TileLang's compiles with NVRTC are not cached", Cause.UNSUPPORTED)
     ADAPTER.bypass(_name_in(code.encode(errors="replace")), reason)
     return binary
 
@@ -102,9 +102,7 @@ def _name_in(source: bytes) -> str:
 
 
 def _architecture(original: Callable[[], str | None]) -> str | None:
-    """Under `prewarm` with no stand-in GPU, gives the architecture that TileLang would find on the target's card."""
-    target = os.environ.get(PREWARM_VARIABLE)
-    if not target or rehearsal.card():
-        return original()
-    rehearsal.note(rehearsal.Note.TARGET)
-    return f"sm_{import_now('tilelang.contrib.nvcc').get_target_arch(divmod(capability_of(target), 10))}"
+    """Under `prewarm`, gives the architecture that TileLang would find on the target's card."""
+    if capability := ADAPTER.prewarm_capability():
+        return f"sm_{import_now('tilelang.contrib.nvcc').get_target_arch(capability)}"
+    return original()

@@ -1,6 +1,6 @@
 """Caches TileLang's lowering: its passes from a traced kernel to the module from which source is generated.
 
-That can take longer than nvcc. Its result also varies from process to process, so without this nvcc's cubin would miss.
+That can take longer than nvcc. A large kernel's result also varies from call to call, and so its cubin would miss.
 """
 
 import json

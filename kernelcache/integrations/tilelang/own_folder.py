@@ -76,30 +76,25 @@ def _cached(original: Callable[..., Any], *arguments: Any, **options: Any) -> An
 
 
 def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, **more: Any) -> Any:
-    is_unproven = False
     with ADAPTER.guard():
-        folder = self._get_cache_path(key)
-        is_unproven = is_in_use() and (_must_see_all() or not _is_current(folder))
-        # A folder may have been filled ahead of time, for a node that cannot build.
-        if is_unproven and all(_compilers()) and _remove(folder):
-            return None
+        # Newer versions also read from folders that are not theirs to write.
+        folder = (getattr(self, "_get_write_cache_path", None) or self._get_cache_path)(key)
+        # It may have been filled ahead of time, for a node that cannot build.
+        if is_in_use() and all(_compilers()) and not _may_be_read(folder):
+            _remove(folder)
     kernel = original(self, key, *rest, **more)
     with ADAPTER.guard():
-        if kernel is not None and is_unproven:
-            reason = Uncacheable("TileLang's folder has it, and it cannot be built again here", Cause.LIBRARY_HAD_IT)
+        if kernel is not None and is_in_use() and not _may_be_read(kernel._tilelang_cache_path):
+            reason = Uncacheable("TileLang's folder has it, and it cannot be built again there", Cause.LIBRARY_HAD_IT)
             ADAPTER.bypass(str(kernel.prim_func.attrs["global_symbol"]), reason)
     return kernel
 
 
-def _remove(folder: str) -> bool:
-    """Takes away a kernel's folder, which TileLang would not replace. Returns whether it is gone."""
-    try:
-        # In one step, since another process may be reading it.
+def _remove(folder: str) -> None:
+    """Takes away a kernel's folder, which TileLang would not replace, in one step."""
+    with suppress(OSError):
         os.rename(folder, stale := f"{folder}.{os.urandom(4).hex()}")
-    except OSError:
-        return not os.path.exists(folder)
-    shutil.rmtree(stale, ignore_errors=True)
-    return True
+        shutil.rmtree(stale)
 
 
 def _save_library(
@@ -116,7 +111,9 @@ def _save_library(
                 Path(cache_path, _STAMP).write_text(json.dumps({"headers": headers, "state": _state_of(headers)}))
 
 
-def _is_current(folder: str) -> bool:
+def _may_be_read(folder: str) -> bool:
+    if _must_see_all():
+        return False
     try:
         stamp = json.loads(Path(folder, _STAMP).read_bytes())
         return bool(stamp["state"] == _state_of(stamp["headers"]))

@@ -8,24 +8,25 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import xxhash
 
-from kernelcache.cache.adapter import Wrapped
+from kernelcache.cache.adapter import Adapter, Wrapped
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.support.imports import import_now
 
+ADAPTER = Adapter("tilelang")
 # The versions whose passes are known to read nothing else: no file, no GPU, and no module that is imported later.
-_KNOWN_VERSIONS = ("0.1.12",)
+_KNOWN_VERSIONS = ("0.1.12", "0.1.16")
 _PACKAGES = ("tilelang", "tvm")
-# What only calls the passes or handles their result, some of which vLLM and SGLang patch.
+# What only calls the passes, handles their result or remembers a lookup. vLLM and SGLang patch some of it.
 _AROUND_THEM = re.compile(
     r"""(tilelang\.(jit(?!\.adapter\.utils)|cache|autotuner?|profiler|testing|env|(par_)?compile|lower|JITKernel
-        |backend\.(execution_backend|device_codegen|host_codegen))
+        |backend\.(execution_backend|device_codegen|host_codegen)|ir\._span_ffi_cache)
     |tvm\.contrib)\b""",
     re.VERBOSE,
 )
@@ -41,6 +42,8 @@ class _Imported(NamedTuple):
     """TileLang at the end of its import."""
 
     time_ns: int
+    # A function that hashes each of its native libraries, by the library's name.
+    libraries: dict[str, Callable[[], str]]
     # Each module, and each class, function, object and table in them: its name, itself, and its members.
     holders: list[tuple[str, object, dict[Any, object]]]
     # TVM's table of functions.
@@ -63,7 +66,7 @@ def note_how_it_was_imported(tilelang: ModuleType) -> None:
     # A TVM from elsewhere could have been imported, and changed, before TileLang.
     has_own_tvm = import_now("tvm").__path__[0].startswith(tilelang.__path__[0] + os.sep)
     if has_own_tvm and getattr(tilelang.__spec__, "_initializing", False):
-        _imported = _Imported(time.time_ns(), list(_holders()), _table_of_functions(), [])
+        _imported = _Imported(time.time_ns(), _loaded_libraries(), list(_holders()), _table_of_functions(), [])
 
 
 def identity(pipeline: object) -> dict[str, str]:
@@ -76,7 +79,11 @@ def identity(pipeline: object) -> dict[str, str]:
         raise Uncacheable(f"the program has changed {change}")
     if not any(holder is pipeline for _, holder, _ in _imported.holders):
         raise Uncacheable("the program has a pipeline of its own")
-    return _digests(_imported.time_ns)
+    return {
+        "python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "modules": _digest_of_modules(_imported.time_ns),
+        "libraries": "\n".join(f"{name}: {hashed()}" for name, hashed in sorted(_imported.libraries.items())),
+    }
 
 
 def _change_operator(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -141,31 +148,21 @@ def _table_of_functions() -> dict[str, Any]:
     return {name: registry.get_global_func(name) for name in registry.list_global_func_names()}
 
 
-@cache
-def _digests(imported_ns: int) -> dict[str, str]:
-    def digest_of(paths: Mapping[str, str]) -> str:
-        hasher = xxhash.xxh3_128()
-        for name, path in sorted(paths.items()):
-            try:
-                with open(path, "rb") as file:
-                    hasher.update(os.fsencode(f"\0{name}\0"))
-                    while chunk := file.read(1 << 20):
-                        hasher.update(chunk)
-                    is_as_loaded = os.fstat(file.fileno()).st_mtime_ns < imported_ns
-            except OSError:
-                is_as_loaded = False
-            if not is_as_loaded:
-                raise Uncacheable(f"{path} has changed since TileLang was imported", Cause.CHANGED_INPUT)
-        return f"xxh3:{hasher.hexdigest()}"
-
+def _loaded_libraries() -> dict[str, Callable[[], str]]:
     with open("/proc/self/maps", encoding="utf-8", errors="surrogateescape") as maps:
-        libraries = {os.path.basename(path): path for path in _LIBRARY.findall(maps.read())}
-    modules: dict[str, str] = {}
+        return {os.path.basename(path): ADAPTER.loaded_file(path) for path in set(_LIBRARY.findall(maps.read()))}
+
+
+@cache
+def _digest_of_modules(imported_ns: int) -> str:
+    hasher = xxhash.xxh3_128()
     for package in (*_PACKAGES, "tvm_ffi"):
         root = import_now(package).__path__[0]
         for folder, below, names in os.walk(root):
-            below[:] = [each for each in below if each not in ("3rdparty", "__pycache__", "include", "src")]
-            paths = (os.path.join(folder, name) for name in names if name.endswith(".py"))
-            modules |= {package + path.removeprefix(root): path for path in paths}
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return {"python": python, "modules": digest_of(modules), "libraries": digest_of(libraries)}
+            below[:] = sorted(set(below) - {"3rdparty", "__pycache__", "include", "src"})
+            for path in (os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")):
+                with open(path, "rb") as file:
+                    hasher.update(os.fsencode(f"\0{package}{path.removeprefix(root)}\0") + file.read())
+                    if os.fstat(file.fileno()).st_ctime_ns >= imported_ns:
+                        raise Uncacheable(f"{path} has changed since TileLang was imported", Cause.CHANGED_INPUT)
+    return hasher.hexdigest()

@@ -76,6 +76,9 @@ def test_an_edited_header_misses_though_tilelangs_folder_is_warm(tmp_path):
     assert run() == ({"hit": 1}, {"miss": 2, "hit": 1})
     assert library() != before
     assert "step.h" in node.kernelcache("why")
+    # With no nvcc, the folder is all that there is.
+    node.environment["CUDA_HOME"] = str(tmp_path)
+    assert run() == ({"bypass": 1}, {})
 
 
 @cuda_torch
@@ -84,6 +87,7 @@ def test_a_lowering_hits_only_with_the_same_kernel_options_and_passes(tmp_path):
 from unittest import mock
 import kernelcache as kc, tvm_ffi
 from tilelang.tileop.gemm import registry
+from tilelang.tileop.gemm.gemm_base import GemmBase
 
 def outcome(kernel, **options):
     before = kc.stats()
@@ -102,6 +106,8 @@ with mock.patch.object(tilelang.transform, "UnrollLoop", lambda: lambda module: 
     found["patched pass"] = outcome(kernels.add(0.1))
 with mock.patch.object(tilelang.transform, "UnrollLoop", tilelang.transform.Simplify):
     found["swapped pass"] = outcome(kernels.add(0.1))
+with mock.patch.object(GemmBase, "added", 1, create=True):
+    found["new member"] = outcome(kernels.add(0.1))
 table = next(each for name, each in vars(registry).items() if isinstance(each, list))
 table.append(lambda: None)
 found["table"] = outcome(kernels.add(0.1))
@@ -123,9 +129,8 @@ report(found=found)
     assert {name: outcome for name, (outcome, _) in found.items()} == (
         dict.fromkeys(("first", "add", "edited", "option", "variable"), "miss")
         | dict.fromkeys(("again", "postproc", "restored"), "hit")
-        | dict.fromkeys(
-            ("printing option", "patched pass", "swapped pass", "table", "callback", "operator"), "retraced"
-        )
+        | dict.fromkeys(("printing option", "patched pass", "swapped pass", "new member"), "retraced")
+        | dict.fromkeys(("table", "callback", "operator"), "retraced")
     ), lowerings(report)
     assert found["again"][1] == found["first"][1]
     assert found["postproc"][1] == found["add"][1] + "// seen"
@@ -160,7 +165,7 @@ tuner.set_compile_args(out_idx=[1]).set_profile_args(skip_check=True).run(warmup
 def test_the_other_back_ends_are_prewarmed_with_no_stand_in(tmp_path):
     code = """
 on_cpu = tilelang.compile(kernels.on_the_cpu(), out_idx=[1], target="c", execution_backend="cython")
-cython = tilelang.compile(kernels.add(), execution_backend="cython")
+cython = tilelang.compile(kernels.add(), target="cuda", execution_backend="cython")
 report(values=on_cpu(torch.arange(4.0)).tolist(), sources=kernels.sources_of(cython))
 """
     ci = prewarm_node(tmp_path / "ci", code)
