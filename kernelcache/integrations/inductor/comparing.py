@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,9 +23,22 @@ _OF_TRITON = ("target", "ptx_options", "triton_version")
 _INCIDENTAL = re.compile(r" at 0x[0-9a-f]+|'compile_id': '[^']*'")
 
 
+class _LeftOut:
+    timings = 0
+
+
 def timings_so_far() -> int:
-    """Counts the benchmarks that Inductor has run in this process."""
-    return sum(count for name, count in torch._dynamo.utils.counters["inductor"].items() if "benchmark" in name)
+    """Counts the benchmarks that Inductor has run in this process, and that may have decided a graph's code."""
+    counters = torch._dynamo.utils.counters["inductor"]
+    return int(sum(count for name, count in counters.items() if "benchmark" in name)) - _LeftOut.timings
+
+
+@contextmanager
+def timings_left_out() -> Iterator[None]:
+    """Goes round benchmarks that decide no graph's code."""
+    before = timings_so_far()
+    yield
+    _LeftOut.timings += timings_so_far() - before
 
 
 def files_of_graph(graph: Any, sizes: list[str], timings_before: int) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ A hit is written to torch's own folder, and torch loads it from there. The cache
 
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -33,11 +34,23 @@ class _ThreadState(threading.local):
         self.autograd: AutogradLookup | None = None
         # The FX graphs that were last looked up. The last may be compiling.
         self.graphs: deque[FxLookup] = deque(maxlen=_RECENT_GRAPHS)
+        # The module of the last of them, if it could not be proven.
+        self.unproven: weakref.ref[Any] | None = None
 
 
 _thread = _ThreadState()
 # The AOTAutograd misses that torch has yet to save. It does so after the first backward pass, maybe on another thread.
 _unsaved: list[AutogradLookup] = []
+
+
+def has_stepped_down(gm: Any) -> bool:
+    """Whether torch has just looked up a graph that could not be proven."""
+    return _thread.unproven is not None and _thread.unproven() is gm
+
+
+def is_tracing_proven() -> bool:
+    """Whether AOTAutograd is at work on an entry whose inputs are all known."""
+    return bool(_thread.autograd and not _thread.autograd.doubt)
 
 
 def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwargs: Any, *rest: Any, **more: Any) -> Any:
@@ -52,9 +65,11 @@ def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwarg
             lookup.step_down(_refusal(result[1].get("cache_bypass_reason")))
         elif not ADAPTER.is_closed:
             lookup.prove(gm, example_inputs)
+            _thread.unproven = weakref.ref(gm) if lookup.doubt else None
             _thread.announced = lookup
             _thread.graphs.append(lookup)
-            if _thread.autograd:
+            # An entry names only the graphs that torch has looked up.
+            if _thread.autograd and not compiles.is_after_its_passes():
                 _thread.autograd.graphs.append(lookup)
     return result
 

@@ -9,13 +9,24 @@ import torch
 
 from kernelcache.cache.adapter import Wrapped
 from kernelcache.errors import NotRecognised
-from kernelcache.integrations.inductor import cpp, first_node, graphs, own_folder, probes, rehearsal, timing, tuning
+from kernelcache.integrations.inductor import (
+    after_passes,
+    cpp,
+    first_node,
+    graphs,
+    own_folder,
+    probes,
+    rehearsal,
+    timing,
+    tuning,
+)
 from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 from kernelcache.support.imports import import_now
 from kernelcache.support.rehearsal import card
 
 _OLDEST = (2, 8)
+_OLDEST_AFTER_PASSES = (2, 11)
 
 
 def install(module: ModuleType) -> None:
@@ -83,7 +94,24 @@ def _in_compile_fx(module: Any) -> list[Wrapped]:
         (module, "compile_fx", compiles.compile_whole),
         (module, "_compile_fx_inner", compiles.compile_one),
         *((owner, name, timing.benchmark) for owner, name in timers),
+        (
+            import_now("torch._inductor.codegen.wrapper").PythonWrapperCodegen,
+            "generate_and_run_autotune_block",
+            timing.tune_kernels,
+        ),
+        *(_after_passes(module) if torch.__version__ >= _OLDEST_AFTER_PASSES else ()),
         *(_in_a_rehearsal() if card() else ()),
+    ]
+
+
+def _after_passes(module: Any) -> list[Wrapped]:
+    observer = import_now("torch.fx.passes.graph_transform_observer").GraphTransformObserver
+    return [
+        (module, "fx_codegen_and_compile", after_passes.generate_code),
+        (module, "_recursive_post_grad_passes", after_passes.run_passes),
+        (module.FxGraphCache, "cache_hit_post_compile", after_passes.load_hit),
+        (module.CompiledFxGraph, "set_triton_bundle", after_passes.set_bundle),
+        (observer, "apply_graph_pass", after_passes.run_pass),
     ]
 
 

@@ -6,7 +6,6 @@ writes their results into the graph under a key that a real node would hit.
 
 import ctypes
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.integrations.inductor.torch_state import TOOLCHAIN
+from kernelcache.integrations.inductor.torch_state import TOOLCHAIN, is_compiled_here
 from kernelcache.support import rehearsal
 from kernelcache.support.gpu_profile import loaded_driver
 from kernelcache.support.rehearsal import Note
@@ -70,7 +69,7 @@ def doubt() -> str:
         return ""
     if not torch.__version__.startswith(_KNOWN_VERSIONS):
         return f"only kernels are kept from a rehearsal of {TOOLCHAIN}"
-    if not _is_compiled_here():
+    if not is_compiled_here():
         return "TORCHINDUCTOR_FX_COMPILE_MODE has it compiled where the stand-in is not watched"
     _look()
     return _doubts.get(_context()) or next(iter(_lasting_doubts), "")
@@ -147,9 +146,3 @@ def _counts() -> _Counts:
 def _context() -> Any:
     # All compiles that Dynamo has not started count as one.
     return torch._guards.CompileContext.try_get() or torch
-
-
-def _is_compiled_here() -> bool:
-    """Whether Inductor generates a graph's code in this process, and before it returns."""
-    module = sys.modules["torch._inductor.compile_fx"]
-    return module.fx_compile_mode.name == "NORMAL" and not (module.fx_compile_async or module.fx_compile_progressive)

@@ -32,6 +32,12 @@ def is_caching_disabled() -> bool:
     return bool(setting("_inductor.config.force_disable_caches"))
 
 
+def is_compiled_here() -> bool:
+    """Whether Inductor generates a graph's code in this process, and before it returns."""
+    module = sys.modules["torch._inductor.compile_fx"]
+    return module.fx_compile_mode.name == "NORMAL" and not (module.fx_compile_async or module.fx_compile_progressive)
+
+
 def folder() -> str:
     """Returns the path of Inductor's folder."""
     return str(torch._inductor.runtime.cache_dir_utils.cache_dir())

@@ -44,6 +44,11 @@ def divert(module: Any) -> None:
         Adapter(ORIGIN).wrap((module.CacheArtifactManager, "record_artifact", _only_if_watched))
     elif module.__name__ == "torch.cuda.tunable":
         Adapter(ORIGIN).wrap((module, "set_filename", _in_own_folder))
+    elif module.__name__ == "vllm.envs":
+        # Besides compiled graphs, that folder has timings and facts about the cards.
+        module.environment_variables["VLLM_CACHE_ROOT"] = lambda: rehearsal.folder_for("VLLM_CACHE_ROOT")
+    elif module.__name__ == "vllm.compilation.backends":
+        Adapter(ORIGIN).wrap((module.VllmBackend, "__call__", _in_vllms_root))
     # Either of Triton and torch may come first. A knob that is set outweighs its variable.
     elif knobs := sys.modules.get("triton.knobs"):
         knobs.cache.dir = rehearsal.folder_for("TRITON_CACHE_DIR")
@@ -61,6 +66,13 @@ def _tritons_folder(original: Callable[..., str], device: int) -> str:
 
 def _in_own_folder(original: Callable[..., None], filename: str, *rest: Any, **more: Any) -> None:
     original(rehearsal.folder_for("tunable.csv"), *rest, **more)
+
+
+def _in_vllms_root(original: Callable[..., Any], self: Any, *rest: Any, **more: Any) -> Any:
+    """Wraps the compile of a model. With no folder named for its graphs, vLLM makes one under its root."""
+    if not self.compilation_config.cache_dir.startswith(rehearsal.folder_for("VLLM_CACHE_ROOT")):
+        self.compilation_config.cache_dir = ""
+    return original(self, *rest, **more)
 
 
 def _only_if_watched(original: Callable[..., None], *arguments: Any, **options: Any) -> None:

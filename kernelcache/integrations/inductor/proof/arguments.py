@@ -1,5 +1,6 @@
 """What torch's key leaves out of a graph's arguments: their storage, and what is known of their symbols."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor.proof import ownership
 from kernelcache.integrations.inductor.proof.values import Values
+
+# For each ShapeEnv, the places in its list of the guards that came with a graph that was looked up after its passes.
+_lowerings_guards: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def lines_of(inputs: Sequence[Any], values: Values) -> Iterator[str]:
@@ -37,9 +41,20 @@ def symbols_of(shape_env: Any) -> list[str]:
     lines = [f"{symbol}: in {known.lower}..{known.upper}" for symbol, known in shape_env.var_to_range.items()]
     lines += [f"{symbol}: is {other}" for symbol, other in shape_env.replacements.items()]
     lines += [f"{symbol}: is a size" for symbol in shape_env.size_like]
-    lines += [f"guard {guard.expr}" for guard in shape_env.guards]
+    of_graphs = _lowerings_guards.get(shape_env, ())
+    lines += [f"guard {guard.expr}" for place, guard in enumerate(shape_env.guards) if place not in of_graphs]
     lines += [f"assertion {each.expr}" for some in shape_env.deferred_runtime_asserts.values() for each in some]
     return sorted({*lines, *(f"divisible {each}" for each in shape_env.divisible)})
+
+
+def note_lowerings_guards(shape_env: Any, start: int) -> None:
+    """Notes that the guards from `start` on are a graph's own. A compile and a hit spell them differently."""
+    _lowerings_guards.setdefault(shape_env, set()).update(range(start, len(shape_env.guards)))
+
+
+def hints_of(inputs: Sequence[Any]) -> list[str]:
+    """Lists the sizes that Inductor tunes its code to. Whoever runs a bundled graph may never check its guards."""
+    return [f"{each}: traced at {each.node.hint}" for each in inputs if isinstance(each, torch.SymInt)]
 
 
 def check_guards_are_kept(guards: Sequence[Any], inputs: Sequence[Any]) -> None:

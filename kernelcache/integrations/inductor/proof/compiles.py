@@ -8,7 +8,13 @@ from typing import Any
 
 from kernelcache.integrations.inductor import rehearsal
 from kernelcache.integrations.inductor.proof import modules, ownership
-from kernelcache.integrations.inductor.torch_state import ADAPTER, prepare_for_the_gpu
+from kernelcache.integrations.inductor.torch_state import ADAPTER, prepare_for_the_gpu, setting
+
+# Inductor's settings for passes over a graph's nodes. It reads none of them once it has begun to lower the graph.
+CUSTOM_PASSES = (
+    *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),
+    *("post_grad_custom_pre_pass", "post_grad_custom_post_pass"),
+)
 
 
 class Compile:
@@ -24,6 +30,7 @@ class Compile:
 
 class _Thread(threading.local):
     compile: Compile | None = None
+    is_after_its_passes = False
 
 
 _thread = _Thread()
@@ -32,6 +39,22 @@ _thread = _Thread()
 def current() -> Compile | None:
     """Returns the compile that this thread is in."""
     return _thread.compile
+
+
+def is_after_its_passes() -> bool:
+    """Whether the graph that is being looked up has been through all of its passes."""
+    return _thread.is_after_its_passes
+
+
+@contextmanager
+def after_its_passes() -> Iterator[None]:
+    """Goes round the making of such a graph's key and proof. It hides the passes, whose work is in the graph."""
+    _thread.is_after_its_passes = True
+    try:
+        with setting("_inductor.config").patch(dict.fromkeys(CUSTOM_PASSES)):
+            yield
+    finally:
+        _thread.is_after_its_passes = False
 
 
 def look_again() -> None:

@@ -23,6 +23,14 @@ from kernelcache.integrations.inductor.proof.values import Values
 from kernelcache.integrations.inductor.torch_state import setting
 
 _ONLY_FOR_TRACING = re.compile("sdp|autocast")
+# vLLM patches these, and none has a say in the code of a traced graph. The first two are called only before it is
+# traced. The others return nothing, and the code asks for its stream when it runs.
+_NO_SAY_AFTER_TRACING = (
+    "torch._functorch._aot_autograd.autograd_cache.autograd_cache_key",
+    "torch._inductor.standalone_compile.FakeTensorMode",
+    "torch.cuda.set_stream",
+    "torch._dynamo.device_interface.CudaInterface.set_stream",
+)
 # What was known of a ShapeEnv's symbols at the first lookup of each level. The guards that are added after that are
 # the graphs' own, and are spelt one way after a compile and another after a hit.
 _symbols: "weakref.WeakKeyDictionary[Any, dict[bool, list[str]]]" = weakref.WeakKeyDictionary()
@@ -43,19 +51,20 @@ class Proof:
             # Its compile has only just begun, with a look at torch's modules.
             _check_can_skip_tracing(inputs)
         self._shape_env = shape_env = torch._inductor.codecache.FxGraphCache._get_shape_env()
-        known = _symbols.setdefault(shape_env, {}) if shape_env else {}
         values = Values(is_traced=is_traced)
         facts = {
             "arguments": list(arguments.lines_of(inputs, values)),
-            "symbols": known.get(is_traced) or known.setdefault(is_traced, arguments.symbols_of(shape_env)),
+            "symbols": _symbols_of(shape_env, inputs, is_traced=is_traced),
             "switches": process.switches(),
-            "patches": [*_foreign_code(values), *sorted(_stale_decompositions(values))],
+            "patches": [*_foreign_code(values, is_traced=is_traced), *sorted(_stale_decompositions(values))],
             "stages": list(_stages(values, is_traced=is_traced)),
             "process": [*process.modes(values), *process.settings(values), *process.variables(), *process.versions()],
         }
         added = (item for item in modules.foreign_code(added=True) if values.is_named(item[0].rpartition(".")[2]))
         facts["patches"] += [f"{place}: {values.text_of(code, f'the code in {place}')}" for place, code in added]
         facts["nodes"] = list(nodes.lines_of(getattr(module, "gm", module), values, is_traced=is_traced))
+        if compiles.is_after_its_passes():
+            facts["nodes"] += nodes.lines_after_passes(module, values)
         if is_backward:
             # The graph may overwrite these. There are none if the first backward pass retains its graph.
             facts["arguments"].append(f"donated: {torch._inductor.utils.get_donated_idxs() or []}")
@@ -100,9 +109,19 @@ def _check_can_skip_tracing(inputs: Sequence[Any]) -> None:
         arguments.check_class(each)
 
 
-def _foreign_code(values: Values) -> Iterator[str]:
+def _symbols_of(shape_env: Any, inputs: Sequence[Any], *, is_traced: bool) -> list[str]:
+    if compiles.is_after_its_passes():
+        # The pieces of one model share a ShapeEnv, and a pass over any of them may have added to it.
+        return [*arguments.symbols_of(shape_env), *arguments.hints_of(inputs)]
+    known = _symbols.setdefault(shape_env, {}) if shape_env else {}
+    return known.get(is_traced) or known.setdefault(is_traced, arguments.symbols_of(shape_env))
+
+
+def _foreign_code(values: Values, *, is_traced: bool) -> Iterator[str]:
     dispatcher.check_kernels_are_torchs()
     for place, code in (*modules.foreign_code(), *dispatcher.foreign_python_kernels()):
+        if is_traced and place in _NO_SAY_AFTER_TRACING:
+            continue
         values.has_foreign_code = True
         yield f"{place}: {values.text_of(code, f'the code in {place}')}"
 

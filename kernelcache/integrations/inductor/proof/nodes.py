@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,9 @@ _HARMLESS_NOTES = frozenset(
         *("output_stack_traces", "grad_fn_seq_nr", "fake_mode", "tracing_context", "fake_result", "locals_to_steal"),
     )
 )
+# Lowering reads these of them, and a pass can have set them to anything.
+_READ_BY_LOWERING = ("val", "example_value", "eager_input_vals", "tensor_meta", "unbacked_bindings", "desc")
+_NAMED_BY_THE_TEXT = (*ownership.OPS, types.FunctionType, types.BuiltinFunctionType)
 # Torch lets these into a graph as they are.
 _TRUSTED_LIBRARIES = ("einops",)
 _KERNEL_SETTINGS = ("keys", "restore_value", "reset_to_zero")
@@ -47,6 +51,36 @@ def lines_of(module: Any, values: Values, *, is_traced: bool) -> Iterator[str]:
             for number, node in enumerate(part.graph.nodes):
                 # A name may be that of the user's variable, which torch can leave out of its key.
                 yield from _lines_of_node(f"{prefix}node{number}", node, part, values, is_traced)
+
+
+def check_calls_are_named(module: Any) -> None:
+    """Raises Uncacheable if a node calls what its text does not name, as a pattern's handler that holds its match."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if node.op == "call_function" and not isinstance(node.target, _NAMED_BY_THE_TEXT):
+                raise Uncacheable(f"a pass has left it a call of {ownership.name_of(node.target)}, which is no op")
+
+
+def lines_after_passes(module: Any, values: Values) -> Iterator[str]:
+    """Yields what no longer follows from a graph's text, once passes that are in no key have edited it."""
+    for path, part in module.named_modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            name = f"{path}.{node.name}" if path else node.name
+            for each in _leaves((node.args, node.kwargs)):
+                if not isinstance(each, (*PLAIN, *ownership.OPS, torch.fx.Node, slice)):
+                    yield f"{name}: takes {values.text_of(each, f'an argument of {node.name}')}"
+            for note in filter(node.meta.__contains__, _READ_BY_LOWERING):
+                yield f"{name}.{note}: {_text_of_note(node.meta[note], values)}"
+
+
+def _text_of_note(note: Any, values: Values) -> str:
+    if isinstance(note, torch.Tensor):
+        return f"{_layout_of(note)}{' view' * note._is_view()}"
+    if isinstance(note, dict):
+        return _text_of_note(list(note.items()), values)
+    if isinstance(note, list | tuple):
+        return f"({', '.join(_text_of_note(each, values) for each in note)})"
+    return values.text_of(note, "a note of one of its nodes")
 
 
 def _lines_of_node(name: str, node: Any, owner: Any, values: Values, is_traced: bool) -> Iterator[str]:

@@ -27,7 +27,7 @@ _TORCH = ("torch", "functorch", "torchgen", "sympy", "mpmath", "triton", "kernel
 # Torch's modules import names from these too, so finding one there is no sign of a patch.
 _IMPORTED_BY_TORCH = (
     *("numpy", "typing_extensions", "networkx", "jinja2", "filelock", "fsspec", "setuptools", "optree", "opt_einsum"),
-    *("tabulate", "tqdm", "yaml", "dill", "packaging", "pynvml", "psutil", "redis", "pybind11_builtins"),
+    *("tabulate", "tqdm", "yaml", "dill", "packaging", "pynvml", "psutil", "redis", "z3", "pybind11_builtins"),
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PARTIALS = (functools.partial, functools.partialmethod)

@@ -108,6 +108,10 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *count, CUfunction kern
     return one(count, __func__);
 }
 
+cudaError_t cudaOccupancyMaxActiveClusters(int *count, const void *kernel, const cudaLaunchConfig_t *launch) {
+    return one(count, __func__);
+}
+
 CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction kernel, const CUlaunchConfig *launch) {
     return one(count, __func__);
 }

@@ -87,12 +87,42 @@ cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream) { return cudaFree(
 
 cudaError_t cudaGetSymbolAddress(void **pointer, const void *symbol) { return cudaMalloc(pointer, LARGEST_COPY); }
 
+/* The blocks of pinned memory. Torch makes a tensor of the GPU's from a host's address only if that is in one. */
+static struct pinned { char *start; size_t size; struct pinned *next; } *all_pinned;
+
+/* Returns the link to the block that has an address, or the list's empty end. The caller holds the mutex. */
+static struct pinned **link_to(const void *pointer) {
+    struct pinned **link = &all_pinned;
+    while (*link && (uintptr_t)pointer - (uintptr_t)(*link)->start >= (*link)->size) link = &(*link)->next;
+    return link;
+}
+
 cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
-    return posix_memalign(pointer, 4096, size) ? cudaErrorMemoryAllocation : cudaSuccess;
+    struct pinned *block = malloc(sizeof *block);
+    if (!block || posix_memalign(pointer, 4096, size)) {
+        free(block);
+        return cudaErrorMemoryAllocation;
+    }
+    pthread_mutex_lock(&mutex);
+    *block = (struct pinned){*pointer, size, all_pinned};
+    all_pinned = block;
+    pthread_mutex_unlock(&mutex);
+    return cudaSuccess;
 }
 
 cudaError_t cudaFreeHost(void *pointer) {
+    pthread_mutex_lock(&mutex);
+    struct pinned **link = link_to(pointer), *block = *link;
+    if (block) *link = block->next;
+    pthread_mutex_unlock(&mutex);
+    free(block);
     free(pointer);
+    return cudaSuccess;
+}
+
+/* With unified addressing, the GPU reaches pinned memory by the host's own address. */
+cudaError_t cudaHostGetDevicePointer(void **pointer, void *on_host, unsigned flags) {
+    *pointer = on_host;
     return cudaSuccess;
 }
 
@@ -155,6 +185,12 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer) {
     *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = stand_in_device()};
+    pthread_mutex_lock(&mutex);
+    if (*link_to(pointer)) {
+        attributes->type = cudaMemoryTypeHost;
+        attributes->devicePointer = attributes->hostPointer = (void *)pointer;
+    }
+    pthread_mutex_unlock(&mutex);
     if (is_on_device(pointer)) {
         attributes->type = cudaMemoryTypeDevice;
         attributes->devicePointer = (void *)pointer;
