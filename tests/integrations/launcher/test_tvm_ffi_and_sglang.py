@@ -124,7 +124,10 @@ def test_a_kernel_of_sglang_is_prewarmed_and_hits_where_sglang_lies_elsewhere(tm
     assert outcomes(node.run_with("--record", tmp_path / "step.kcb")[1]) == {"hit": 1}
     with open(kernels / "include/sgl_kernel/utils.cuh", "a") as file:
         file.write("namespace sglang { inline int edited = 1; }\n")
-    assert outcomes(node.run_with()[1]) == {"miss": 1}
+    # Strict mode spares the compile.
+    node.environment["KERNELCACHE_STRICT"] = "1"
+    with pytest.raises(AssertionError, match="Failed to build JIT module"):
+        node.run_with()
     assert "utils.cuh" in node.kernelcache("why", "add_constant_cuda.cu")
 
 
