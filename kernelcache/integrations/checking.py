@@ -12,6 +12,7 @@ from kernelcache.errors import describe
 from kernelcache.integrations import registry
 from kernelcache.integrations.registry import Registered
 from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
+from kernelcache.support.imports import import_now
 from kernelcache.support.threads import Pool
 
 _TIMEOUT_SECONDS = 120
@@ -40,8 +41,8 @@ def try_here(modules: str, function: str) -> None:
         for name in modules.split(","):
             if _is_installed(name) and importlib.util.find_spec(name) is not None:
                 library, package = importlib.import_module(name), sys.modules[name.partition(".")[0]]
-                number = getattr(library, "__version__", None) or getattr(package, "__version__", "unknown")
-                versions[package.__name__] = str(number)
+                number = getattr(library, "__version__", None) or getattr(package, "__version__", None)
+                versions[package.__name__] = str(number or _installed_version(package.__name__))
                 Registered(name, function).load()(library)
     except Exception as error:
         fault = describe(error)
@@ -50,6 +51,10 @@ def try_here(modules: str, function: str) -> None:
     print("\n" + json.dumps([version, fault]), flush=True)
     # What the library prints at exit would come after that line.
     os._exit(0)
+
+
+def _installed_version(package: str) -> str:
+    return next((each.version for each in import_now("importlib.metadata").distributions(name=package)), "unknown")
 
 
 def _is_installed(module: str) -> bool:

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.cache.claim import Claim
-from kernelcache.entries.entry import KERNEL
+from kernelcache.entries.entry import KERNEL, TUNING
 from kernelcache.errors import ArgumentError
 from kernelcache.events.comparisons import NOT_REPEATABLE, SAME
 from kernelcache.support.threads import side_by_side
 
 _RANKS = 2
-# Our own settings, and the variables by which libraries are usually told where their folders are.
-_NOT_INHERITED = re.compile(r"_?KERNELCACHE_.*|.*_CACHE_(DIR|PATH|HOME)|TRITON_HOME")
+# Our own settings, and the variables by which libraries are usually told where their folders are. A stand-in GPU
+# is a part of the machine.
+_NOT_INHERITED = re.compile(r"_?KERNELCACHE_(?!STAND_IN_).*|.*_CACHE_(DIR|PATH|HOME)|TRITON_HOME")
 _MEETING_SECONDS = 60
 _RUN = """
 import runpy, sys
@@ -45,6 +46,9 @@ def check_adapter(
     `files` are copied beside it. `unknown_version` is Python code that imports the library and changes it into one that
     the adapter must not recognise, or None if the adapter patches nothing. `compiles_once` is False for an adapter that
     takes no lock. `timeout` is the seconds that one run may take.
+
+    If the adapter shares only tuning results, a fresh node must time nothing. The job should then print what it has
+    computed, and not what it has chosen.
     """
     paths = [Path(each) for each in (job, *files)]
     if missing := [path for path in paths if not os.path.isfile(path)]:
@@ -126,6 +130,11 @@ class _Node:
         self.expect(finished.returncode == 0, f"it ended with status {finished.returncode}")
         return finished.stdout
 
+    def roles_stored(self) -> set[str]:
+        """Returns the roles of this origin's entries in the node's store."""
+        rows = json.loads(self.python("-m", "kernelcache", "ls", "--json"))
+        return {row["role"] for row in rows if row["origin"] == self._trial.origin}
+
     def job(self, *words: object) -> None:
         """Runs Python, which must print what the job printed without the adapter."""
         output, expected = self.python(*words, self.script), self._trial.expected
@@ -146,6 +155,7 @@ class _Trial:
     """The checks of one adapter. They share a remote, which the racing ranks fill."""
 
     expected = ""
+    _only_tunes = False
 
     def __init__(self, origin: str, paths: list[Path], scratch: Path, timeout: float) -> None:
         self.origin, self.paths, self.scratch, self.timeout = origin, paths, scratch, timeout
@@ -167,7 +177,11 @@ class _Trial:
         built = [each["id"] for report in reports for each in _with_outcome(report, "miss")]
         for rank, report in zip(ranks, reports):
             rank.expect(not report["errors"], "the cache had to work round a fault")
-        node.expect(built, "nothing of this origin was compiled; is its entry point installed, and is that its name?")
+        self._only_tunes = not built and TUNING in node.roles_stored()
+        node.expect(
+            built or self._only_tunes,
+            "nothing of this origin was compiled or tuned; is its entry point installed, and is that its name?",
+        )
         node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
 
     def fresh_node(self) -> None:
@@ -176,26 +190,33 @@ class _Trial:
         newly_bypassed = [each for each in _with_outcome(report, "bypass") if each["name"] not in self._bypassed]
         for each in _with_outcome(report, "miss") + newly_bypassed:
             node.expect(False, f"{each['name']} was compiled again: {each['reason']}")
-        node.expect(_with_outcome(report, "hit"), "nothing hit")
+        if self._only_tunes:
+            node.expect(not report["timings"], "it was timed again")
+        else:
+            node.expect(_with_outcome(report, "hit"), "nothing hit")
 
     def verify(self) -> None:
         # The run fails if a new build differs.
         node = _Node(self, "run --verify")
         verdicts = [each for each in node.run("--verify")["verify"]["entries"] if each["origin"] == self.origin]
         is_compared = any(each["verdict"] == SAME or each["detail"] == NOT_REPEATABLE for each in verdicts)
-        node.expect(is_compared, f"nothing was compared: {'; '.join({each['detail'] for each in verdicts})}")
+        details = "; ".join({each["detail"] for each in verdicts})
+        node.expect(is_compared or self._only_tunes, f"nothing was compared: {details}")
 
     def unknown_version(self, change: str) -> None:
         node = _Node(self, "an unknown version")
         node.job("-c", f"{change}\nimport kernelcache; kernelcache.install(){_RUN}")
-        rows = json.loads(node.python("-m", "kernelcache", "ls", "--json"))
-        node.expect(all(row["origin"] != self.origin for row in rows), "entries were served or stored for it")
+        node.expect(not node.roles_stored(), "entries were served or stored for it")
 
     def damaged_entries(self) -> None:
         for path in self.remote.rglob("*.kce"):
             os.truncate(path, path.stat().st_size // 2)
         node = _Node(self, "damaged entries")
-        node.expect(_with_outcome(node.run(), "miss"), "nothing was compiled again")
+        report = node.run()
+        if self._only_tunes:
+            node.expect(report["timings"], "nothing was timed again")
+        else:
+            node.expect(_with_outcome(report, "miss"), "nothing was compiled again")
 
 
 def _with_outcome(report: dict[str, Any], outcome: str) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.integrations.stand_in.cuda_nodes import profile_of
-from tests.integrations.tuners.tuner_nodes import card_node, prewarm_node, tunings
+from tests.integrations.tuners.tuner_nodes import card_node, check_adapter, prewarm_node, tunings
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_torch]
 
@@ -25,6 +25,14 @@ def fresh(tuned, tmp_path):
     """Makes a node with a copy of that remote."""
     remote = shutil.copytree(tuned[0], tmp_path / "remote")
     return lambda code, **options: card_node(tmp_path / "fresh", "flashinfer", code, remote=remote, noise=2, **options)
+
+
+def test_the_adapter_conforms(tmp_path):
+    newer = (
+        "from flashinfer.autotuner import AutoTuner; old = AutoTuner.clear_cache\n"
+        "AutoTuner.clear_cache = lambda self, deep=False: old(self)"
+    )
+    check_adapter(tmp_path / "node", "flashinfer", "print(tune()['chose'] in range(len(BLOCKS)))", newer)
 
 
 def test_a_fresh_node_times_nothing_and_chooses_the_same(tuned, fresh):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.integrations.stand_in.cuda_nodes import profile_of
-from tests.integrations.tuners.tuner_nodes import card_node, prewarm_node, tunings
+from tests.integrations.tuners.tuner_nodes import card_node, check_adapter, prewarm_node, tunings
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_torch]
 
@@ -25,6 +25,15 @@ def fresh(tuned, tmp_path):
     """Makes nodes with a copy of that node's remote."""
     remote = shutil.copytree(tuned[0], tmp_path / "remote")
     return lambda code, name="fresh", **options: card_node(tmp_path / name, "helion", code, remote=remote, **options)
+
+
+def test_the_adapter_conforms(tmp_path):
+    newer = (
+        "from helion.autotuner.base_search import BaseSearch; old = BaseSearch.autotune\n"
+        "BaseSearch.autotune = lambda self, *, skip_cache=False, deep=False: old(self, skip_cache=skip_cache)"
+    )
+    code = "print(tune(configs=LISTED[:2])['chose'] in [each.config for each in LISTED])"
+    check_adapter(tmp_path / "node", "helion", code, newer)
 
 
 def test_a_fresh_node_times_nothing_and_compiles_nothing(tuned, fresh):

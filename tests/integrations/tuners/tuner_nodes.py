@@ -41,5 +41,13 @@ def _node(kind, root, library, code, **options):
     return node
 
 
+def check_adapter(root, library, code, unknown_version):
+    """Runs the conformance check from within a node, whose card and namespace it then has."""
+    node = card_node(root, library, code, noise=1)
+    files = [str(path) for path in Path(node.script).parent.iterdir() if str(path) != node.script]
+    check = f"kc.check_adapter({library!r}, {node.script!r}, unknown_version={unknown_version!r}, files={files})"
+    subprocess.run([node.python, "-c", f"import kernelcache as kc; {check}"], env=node.environment, check=True)
+
+
 def tunings(node, *options):
     return [row for row in node.rows(*options) if row["role"] == "tuning"]
