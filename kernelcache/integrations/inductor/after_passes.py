@@ -18,7 +18,7 @@ import torch
 from kernelcache.errors import Uncacheable
 from kernelcache.integrations.inductor import first_node, graphs
 from kernelcache.integrations.inductor.graph_lookup import FxLookup
-from kernelcache.integrations.inductor.proof import arguments, compiles, modules, nodes
+from kernelcache.integrations.inductor.proof import arguments, compiles, modules, nodes, ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled, is_compiled_here, setting
 
 Original = Callable[..., Any]
@@ -99,6 +99,14 @@ def run_passes(original: Original, gm: Any, *rest: Any, **more: Any) -> None:
             _look_up(graph)
         if graph.is_hit:
             raise _Hit
+
+
+def make_pickler(original: Original, self: Any, *rest: Any, **more: Any) -> None:
+    """Wraps the making of a key's pickler. A key that torch alone also makes is left as it is, for Mega-Cache."""
+    ranks.pickle_meshes_alike(original, self, *rest, **more)
+    if compiles.is_after_its_passes():
+        # Its own pickle names the first module that has imported torch, which may be the script.
+        self.dispatch_table[torch.memory_format] = lambda each: (str, (str(each),))
 
 
 def load_hit(original: Original, graph: Any, *rest: Any, **more: Any) -> Any:

@@ -20,7 +20,7 @@ from kernelcache.integrations.inductor import (
     timing,
     tuning,
 )
-from kernelcache.integrations.inductor.proof import compiles, dispatcher, ranks
+from kernelcache.integrations.inductor.proof import compiles, dispatcher
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 from kernelcache.support.imports import import_now
 from kernelcache.support.rehearsal import card
@@ -48,7 +48,7 @@ def _in_codecache(module: Any) -> list[Wrapped]:
         (module.FxGraphCache, "load_with_key", graphs.load_graph),
         (module.FxGraphCache, "_save_graph", graphs.save_graph),
         *_of_guarded_cache(module.FxGraphCache),
-        (module.FxGraphCachePickler, "__init__", ranks.pickle_meshes_alike),
+        (module.FxGraphCachePickler, "__init__", after_passes.make_pickler),
         (torch.library.Library, "impl", dispatcher.note_registration),
         (torch.library.Library, "fallback", dispatcher.note_registration),
         (module.CppCodeCache, "load_async", cpp.load_library),

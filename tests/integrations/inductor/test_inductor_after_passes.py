@@ -13,6 +13,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 aten, results, hits = torch.ops.aten, {}, {}
 torch._functorch.config.bundled_autograd_cache = sys.argv[1] == "bundled"
+if "third" in __file__:
+    # As `__mp_main__` has, in a script that imports multiprocessing first. Torch's pickles then name that module.
+    os.torch = torch
 
 class Pass(CustomGraphPass):
     def __init__(self, edit):

@@ -104,7 +104,7 @@ def _main():
         importlib.import_module(name)
     # Each library remembers this digest of its own files.
     sys.modules["torch._inductor.codecache"].torch_key()
-    sys.modules["torch._inductor.codecache"].triton_key()
+    getattr(sys.modules["torch._inductor.codecache"], "triton_key", bool)()
     gc.freeze()
     connection = _serve(socket.socket(fileno=int(sys.argv[1])))
     outcome = _run(connection, first_variables)
