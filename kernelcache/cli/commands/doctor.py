@@ -129,9 +129,7 @@ def _print(report: dict[str, Any]) -> None:
         output.heading(section.capitalize())
         output.table(None, [("  " + name.replace("_", " "), text) for name, text in report[section].items() if text])
     output.heading("Adapters")
-    output.table(
-        None, [(f"  {name}", each["version"] or "-", each["state"]) for name, each in report["adapters"].items()]
-    )
+    output.table(None, [_adapters_row(name, **each) for name, each in report["adapters"].items()])
     if report["remotes"]:
         output.heading("Remotes")
         output.table(None, [("  " + place, state) for place, state in report["remotes"].items()])
@@ -145,6 +143,13 @@ def _print(report: dict[str, Any]) -> None:
         if report[section]:
             output.heading(section.capitalize())
             output.lines("\n".join(report[section]), indent="  ")
+
+
+def _adapters_row(name: str, version: str | None, state: str, **_: object) -> tuple[str, str, str]:
+    # A list of several libraries' versions would push every row's state to the right.
+    if version and "," in version:
+        return f"  {name}", "", f"{state} ({version})"
+    return f"  {name}", version or "-", state
 
 
 def _shown(settings: Settings, name: str) -> str:

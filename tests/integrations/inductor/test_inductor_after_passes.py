@@ -34,6 +34,15 @@ def nothing(node, gain):
 def argument(node, gain):
     node.target, node.args, node.kwargs = aten.addmm.default, (node.args[0], *node.args), {"beta": gain}
 
+def constant(node, gain):
+    module = node.graph.owning_module
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        module.register_buffer("bias", torch.full((2, 2), float(gain)))
+    with node.graph.inserting_before(node):
+        bias = node.graph.get_attr("bias")
+    bias.meta["val"] = node.meta["val"].fake_mode.from_tensor(module.bias, static_shapes=True)
+    node.target, node.args = aten.addmm.default, (bias, *node.args)
+
 def handler(node, gain):
     def lower(x, y):
         return lowering.lowerings[aten.addmm.default](x, x, y, beta=gain)
@@ -43,7 +52,7 @@ def table(node, gain):
     if gain == 2:
         lowering.lowerings[aten.mm.default] = lowering.lowerings[aten.expand_as.default]
 
-for edit in (nothing, argument, handler, table):
+for edit in (nothing, argument, constant, handler, table):
     torch._dynamo.reset()
     counters.clear()
     with config.patch(post_grad_custom_post_pass=Pass(edit)):
@@ -72,10 +81,10 @@ def test_a_graph_hits_only_if_its_passes_have_done_the_same(tmp_path, mode):
         assert "adapter failed" not in node.stderr
         return found["results"], [edit for edit, hits in found["hits"].items() if hits]
 
-    once = {"nothing": 2, "argument": 3, "handler": 3, "table": 3}
+    once = {"nothing": 2, "argument": 3, "constant": 3, "handler": 3, "table": 3}
     assert run("first", 1) == (once, [])
-    assert run("second", 2) == ({"nothing": 2, "argument": 4, "handler": 4, "table": 1}, ["nothing"])
-    assert run("third", 1) == (once, ["nothing", "argument", "table"])
+    assert run("second", 2) == ({"nothing": 2, "argument": 4, "constant": 4, "handler": 4, "table": 1}, ["nothing"])
+    assert run("third", 1) == (once, ["nothing", "argument", "constant", "table"])
 
 
 def test_bundled_graphs_of_dynamic_sizes_hit_in_both_passes_and_verify(tmp_path):
