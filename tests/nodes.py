@@ -28,6 +28,8 @@ def script(folder, text):
 
 
 class FreshNode:
+    timeout = TIMEOUT
+
     def __init__(self, root, *files, remote=None, strict=False):
         """The first of `files` is the script, and the others lie beside it."""
         self.root, self.python = Path(root), sys.executable
@@ -78,7 +80,7 @@ class FreshNode:
         return self._python("-m", "kernelcache", *words)
 
     def _python(self, *words):
-        options = {"env": self.environment, "capture_output": True, "text": True, "timeout": TIMEOUT}
+        options = {"env": self.environment, "capture_output": True, "text": True, "timeout": self.timeout}
         finished = subprocess.run([self.python, *map(str, words)], **options)
         self.stderr = finished.stderr
         assert finished.returncode == 0, finished.stderr

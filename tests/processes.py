@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -70,6 +71,14 @@ def require_privilege(available, reason):
     if not available and os.geteuid() != 0:
         pytest.skip(f"{NEEDS_ROOT}{reason}")
     require(available, reason)
+
+
+def only_loopback():
+    """Returns the start of a command whose network has only loopback, as vLLM and the like ask outside addresses."""
+    unshare = ["unshare", "--map-root-user", "--net"]
+    require(shutil.which("ip"), "it needs iproute2")
+    require_privilege(shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no namespaces")
+    return [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def wait_until(condition):

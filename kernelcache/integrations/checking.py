@@ -13,7 +13,7 @@ from kernelcache.integrations import registry
 from kernelcache.integrations.registry import Registered
 from kernelcache.integrations.startup.sitecustomize import WATCHED_VARIABLE
 from kernelcache.support.imports import import_now
-from kernelcache.support.threads import Pool
+from kernelcache.support.threads import Pool, usable_cores
 
 _TIMEOUT_SECONDS = 120
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import try_here; try_here(*sys.argv[1:3])"
@@ -30,7 +30,8 @@ class Checked(NamedTuple):
 
 def check_adapters(adapters: dict[str, Registered]) -> dict[str, Checked]:
     """Tries each adapter on the library that is installed."""
-    with Pool(len(adapters), "check") as pool:
+    # With more at once than there are cores, the imports would run into the time limit.
+    with Pool(min(len(adapters), usable_cores()), "check") as pool:
         return dict(zip(adapters, pool.map(_check, adapters.values())))
 
 

@@ -1,7 +1,6 @@
 """Nodes for libraries that run nvcc and ninja themselves."""
 
 import os
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -9,9 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tests.integrations.launcher.projects import compiler
-from tests.processes import require
-
-NO_NETWORK = ["unshare", "--map-root-user", "--net"]
+from tests.processes import only_loopback, require
 
 
 def toolkit_variables(root):
@@ -36,9 +33,8 @@ def equipped(node, library, real=False):
 
 def without_a_network(node):
     """Runs a node's job in a network namespace of its own."""
-    require(shutil.which("unshare") and not subprocess.run([*NO_NETWORK, "true"]).returncode, "no network namespaces")
     command = node.command
-    node.command = lambda *arguments: [*NO_NETWORK, *command(*arguments)]
+    node.command = lambda *arguments: [*only_loopback(), *command(*arguments)]
     return node
 
 

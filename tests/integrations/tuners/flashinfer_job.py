@@ -1,9 +1,5 @@
 """Runners for FlashInfer's autotuner, which know nothing of kernelcache."""
 
-import fcntl
-import socket
-import struct
-
 import torch
 import triton
 import triton.language as tl
@@ -91,8 +87,6 @@ def tune_gemm(rows=(16, 32), enable_pdl=True, build=None):
 
 def join_group(rank, meeting):
     """Makes this process one of two ranks that time together."""
-    # A new network namespace has its loopback interface down. These are SIOCSIFFLAGS and IFF_UP.
-    fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
     torch.distributed.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
     autotuner.set_autotune_process_group(torch.distributed.group.WORLD)
 

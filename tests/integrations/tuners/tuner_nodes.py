@@ -1,7 +1,6 @@
 """Nodes for the autotuners' jobs. They have only a loopback interface, as FlashInfer may download kernels."""
 
 import shlex
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,10 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tests.integrations.stand_in.cuda_nodes import CardNode, PrewarmNode
-from tests.processes import require, require_privilege
+from tests.processes import only_loopback, require
 
 HERE = Path(__file__).parent
-UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 
 def card_node(root, library, code, **options):
@@ -32,10 +30,8 @@ def _node(kind, root, library, code, **options):
     node.environment["FLASHINFER_NO_DOWNLOAD"] = "1"
     # The jobs for a real card ask FlashInfer for no kernel.
     if library == "flashinfer" and options.get("card", "simulated"):
-        require_privilege(
-            shutil.which("unshare") and not subprocess.run([*UNSHARE, "true"]).returncode, "no namespaces"
-        )
-        (python := root / "python").write_text(f'#!/bin/sh\nexec {shlex.join([*UNSHARE, sys.executable])} "$@"\n')
+        command = shlex.join([*only_loopback(), sys.executable])
+        (python := root / "python").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         python.chmod(0o755)
         node.python = str(python)
     return node

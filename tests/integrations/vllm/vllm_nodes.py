@@ -1,18 +1,14 @@
 """Fresh nodes that start vLLM's engine. It asks outside addresses by default, so its network has only loopback."""
 
 import json
-import shutil
-import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
 from tests.integrations.stand_in import cuda_nodes
 from tests.nodes import FreshNode
-from tests.processes import require, require_privilege
+from tests.processes import TIMEOUT, only_loopback, require
 
 JOB = Path(__file__).with_name("engine_job.py")
-UNSHARE = ["unshare", "--map-root-user", "--net"]
-ONLY_LOOPBACK = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -20,10 +16,12 @@ OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 class EngineNode(FreshNode):
     """`card` is a target to simulate. With None, the node has the machine's GPU, or prewarms."""
 
+    # One command may start several engines.
+    timeout = 3 * TIMEOUT
+
     def __init__(self, root, *, card=None, bundle=None, **options):
         cuda_nodes.require_cuda_torch()
-        require(find_spec("vllm") and shutil.which("ip"), "it needs vLLM, and iproute2")
-        require_privilege(shutil.which("unshare") and not subprocess.run([*UNSHARE, "true"]).returncode, "namespaces")
+        require(find_spec("vllm"), "it needs vLLM")
         beside = JOB.with_name("in_the_worker.py"), Path(cuda_nodes.__file__).with_name("simulated_card.py")
         super().__init__(root, JOB, *beside, **options)
         # FlashInfer takes minutes to build its sampler.
@@ -37,7 +35,7 @@ class EngineNode(FreshNode):
             self.environment["KERNELCACHE_BUNDLES"] = str(bundle)
 
     def command(self, *engines):
-        return [*ONLY_LOOPBACK, self.python, self.script, *map(json.dumps, engines or [{}])]
+        return [*only_loopback(), self.python, self.script, *map(json.dumps, engines or [{}])]
 
     def start(self, *engines, options=()):
         """Starts each engine under `kernelcache run`. Returns what `starts_in` does, and the run's report."""

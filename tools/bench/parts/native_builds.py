@@ -20,9 +20,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(ROOT))
-from tests.integrations.launcher.build_nodes import NO_NETWORK, equipped  # noqa: E402
+from tests.integrations.launcher.build_nodes import equipped  # noqa: E402
 from tests.integrations.stand_in import cuda_nodes  # noqa: E402
 from tests.nodes import FreshNode  # noqa: E402
+from tests.processes import only_loopback  # noqa: E402
 
 FILES = ROOT / "tools/bench/jobs/build_natively.py", ROOT / "tests/integrations/tilelang/tilelang_kernels.py"
 ROWS = ("tvm-ffi", "sglang", "tilelang", "tilelang-product")
@@ -34,7 +35,7 @@ def on_a_fresh_node(folder, row, *options, cached=True):
     node.environment |= cuda_nodes.simulated(cuda_nodes.profile_of("H100"), 1, node.root)
     equipped(node, "tvm_ffi")
     launcher = [sys.executable, "-m", "kernelcache", "run", *options, "--"] if cached else []
-    command = [*NO_NETWORK, *launcher, sys.executable, node.script, row]
+    command = [*only_loopback(), *launcher, sys.executable, node.script, row]
     finished = subprocess.run(command, env=node.environment, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr)
