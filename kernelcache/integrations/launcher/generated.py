@@ -4,6 +4,7 @@ Each source is compiled alone, from a copy whose name is the same on every node.
 """
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from typing import NamedTuple
 from kernelcache.errors import Uncacheable
 from kernelcache.integrations.launcher import arguments, compiling, depfile
 from kernelcache.integrations.launcher.compiling import ADAPTER
+
+# What follows is a name in quotes, or a macro that may stand for one.
+_INCLUDE = re.compile(rb"""(?:\#\s*(?:include|embed)\w*+|__has_(?:include|embed)\w*\s*\()\s*+(?!<)(?:"([^"\0\n]*)")?""")
 
 
 class Build(NamedTuple):
@@ -46,7 +50,7 @@ class Build(NamedTuple):
             return None
 
     def _compile(self, words: list[str], source: str, stem: str, output: str) -> int:
-        if not ADAPTER.cache.settings.cc_keep_paths:
+        if not (ADAPTER.cache.settings.cc_keep_paths or _may_read_its_folder(source)):
             source = shutil.copyfile(source, stem + os.path.splitext(source)[1])
         words = [*words, source, "-o", output, "-MD", "-MF", f"{stem}.d"]
         if (status := self.through_the_cache(words)) is None:
@@ -55,3 +59,11 @@ class Build(NamedTuple):
             with open(self.log, "ab") as log:
                 log.writelines(os.fsencode(path) + b"\0" for path in depfile.read(f"{stem}.d") if path != source)
         return status
+
+
+def _may_read_its_folder(source: str) -> bool:
+    """Whether a copy elsewhere could find other headers, as with a source that the program has added to the command."""
+    with open(source, "rb") as file:
+        names = map(os.fsdecode, _INCLUDE.findall(file.read()))
+    folder = os.path.dirname(source)
+    return any(not name or (not os.path.isabs(name) and os.path.exists(os.path.join(folder, name))) for name in names)
