@@ -34,6 +34,8 @@ class _Build(NamedTuple):
 
     log: str
     started_ns: int
+    # Where each stale folder has been moved to.
+    set_aside: dict[str, str]
 
 
 # The autotuner builds in several threads.
@@ -68,11 +70,28 @@ def _must_see_all() -> bool:
 
 
 def _cached(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    set_aside: dict[str, str] = {}
     with ExitStack() as stack:
+        stack.callback(_put_back, set_aside)
         with suppress(OSError):
             log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelcache-headers-"))
-            stack.callback(_build.reset, _build.set(_Build(log.name, time.time_ns())))
-        return original(*arguments, **options)
+            stack.callback(_build.reset, _build.set(_Build(log.name, time.time_ns(), set_aside)))
+        try:
+            return original(*arguments, **options)
+        except Exception:
+            if not set_aside or _must_see_all() or ADAPTER.cache.settings.strict:
+                raise
+    # Without kernelcache, the job would have had the kernel from the folder.
+    return original(*arguments, **options)
+
+
+def _put_back(set_aside: dict[str, str]) -> None:
+    """Restores each folder that no new build has replaced, as it may be the only copy."""
+    for folder, stale in set_aside.items():
+        try:
+            os.rename(stale, folder)
+        except OSError:
+            shutil.rmtree(stale, ignore_errors=True)
 
 
 def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, **more: Any) -> Any:
@@ -80,8 +99,11 @@ def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, 
         # Newer versions also read from folders that are not theirs to write.
         folder = (getattr(self, "_get_write_cache_path", None) or self._get_cache_path)(key)
         # It may have been filled ahead of time, for a node that cannot build.
-        if is_in_use() and all(_compilers()) and not _may_be_read(folder):
-            _remove(folder)
+        if (build := _build.get()) and is_in_use() and all(_compilers()) and _is_stale(folder):
+            # TileLang would not replace it.
+            with suppress(OSError):
+                os.rename(folder, stale := f"{folder}.{os.urandom(4).hex()}")
+                build.set_aside[folder] = stale
     kernel = original(self, key, *rest, **more)
     with ADAPTER.guard():
         if kernel is not None and is_in_use() and not _may_be_read(kernel._tilelang_cache_path):
@@ -90,11 +112,9 @@ def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, 
     return kernel
 
 
-def _remove(folder: str) -> None:
-    """Takes away a kernel's folder, which TileLang would not replace, in one step."""
-    with suppress(OSError):
-        os.rename(folder, stale := f"{folder}.{os.urandom(4).hex()}")
-        shutil.rmtree(stale)
+def _is_stale(folder: str) -> bool:
+    # One that is missing now may be another rank's new build a moment later.
+    return os.path.isdir(folder) and not _may_be_read(folder)
 
 
 def _save_library(

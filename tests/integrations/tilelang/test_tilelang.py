@@ -76,6 +76,11 @@ def test_an_edited_header_misses_though_tilelangs_folder_is_warm(tmp_path):
     assert run() == ({"hit": 1}, {"miss": 2, "hit": 1})
     assert library() != before
     assert "step.h" in node.kernelcache("why")
+    # A kernel that cannot be built again is neither lost nor withheld.
+    before = library()
+    (node.root / "job/step.h").unlink()
+    assert run()[0] == {"hit": 1, "bypass": 1}
+    assert library() == before
     # With no nvcc, the folder is all that there is.
     node.environment["CUDA_HOME"] = str(tmp_path)
     assert run() == ({"bypass": 1}, {})
