@@ -6,6 +6,7 @@ Its own files of results are read as ever, and nothing from them is published.
 
 import enum
 import re
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -142,7 +143,8 @@ class _Choice:
     def __init__(self, tuner: Any, op: str, runners: Any) -> None:
         self.op, self._runners, self._tuner = op, runners, tuner
         self.table: timing_table.TimingTable | None = None
-        self._inputs: Any = None
+        # FlashInfer frees one set before it makes the next, and gives up tuning if memory runs out.
+        self._inputs: list[Callable[[], Any]] | None = None
         # A benchmark may change a runner's state, so that is read before the first.
         self._runners_text = cache(lambda: "\n".join(map(_text_of_runner, runners)))
 
@@ -151,9 +153,9 @@ class _Choice:
         if (place := next((at for at, each in enumerate(self._runners) if each is runner), None)) is None:
             return ""
         try:
-            if inputs is not self._inputs:
+            if self._inputs is None or [id(each()) for each in self._inputs] != list(map(id, inputs)):
                 self.publish()
-                self._inputs = inputs
+                self._inputs = list(map(_reference_to, inputs))
                 self.table = timing_table.TimingTable(ADAPTER, self.op, self._key(inputs, config, options))
             return f"{place} {text_of(autotuner._tactic_to_json(tactic))}" if self.table else ""
         except Uncacheable as reason:
@@ -187,6 +189,14 @@ class _Choice:
             "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors, {gpu.memory_bus_bits} bits of memory bus",
         }
         return Key(parts, gpu.target, f"flashinfer {version}")
+
+
+def _reference_to(value: Any) -> Callable[[], Any]:
+    """Returns a function that gives the value. A tensor is not kept alive, and nothing is the same as a freed one."""
+    if not isinstance(value, torch.Tensor):
+        return lambda: value
+    reference = weakref.ref(value)
+    return lambda: reference if (tensor := reference()) is None else tensor
 
 
 def _text_of_runner(runner: Any) -> str:

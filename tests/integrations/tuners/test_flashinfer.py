@@ -107,6 +107,21 @@ def test_another_model_of_gpu_is_timed_and_a_runner_that_may_wait_is_not_shared(
     assert result["meeting"] == [True, True]
 
 
+def test_one_set_of_inputs_is_freed_before_the_next_is_made(fresh):
+    code = """
+        import weakref
+        made, alive, prepare = [], [], AutoTuner._prepare_input_tensors
+        def noting(*arguments):
+            alive.append(sum(each() is not None for each in made))
+            tensors = prepare(*arguments)
+            made.append(weakref.ref(tensors[0]))
+            return tensors
+        AutoTuner._prepare_input_tensors = noting
+        report(timed=tune()["timed"], alive=alive)
+    """
+    assert fresh(code).report() == {"timed": False, "alive": [0, 0]}
+
+
 def test_ranks_agree_when_only_one_of_them_has_the_timings(tmp_path):
     code = f"""
         import subprocess
