@@ -54,7 +54,8 @@ def _watch(library: str, why: str, path: str, module: ModuleType) -> None:
     try:
         owner = functools.reduce(getattr, owners, module)
         setattr(owner, name, _noting(library, why, getattr(owner, name)))
-    except (AttributeError, TypeError):
+    # This runs within the job's import, and a lazy attribute may raise anything.
+    except Exception:
         _note_unknown(library, why)
 
 
