@@ -4,6 +4,7 @@ Its cubins are never read. A kernel's folder is read only while the files that b
 it tells. Nothing from these folders is shared.
 """
 
+import dataclasses
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 from kernelcache.cache.adapter import Adapter, Wrapped
 from kernelcache.entries.key import digest
-from kernelcache.errors import Cause, Uncacheable
+from kernelcache.errors import CacheMissError, Cause, Uncacheable
 from kernelcache.headers.disk import status_of
 from kernelcache.integrations import registry
 from kernelcache.integrations.launcher.command import ORIGIN
@@ -164,5 +165,22 @@ def _load_cubin(original: Callable[..., bytes | None], cls: Any, key: str, compi
 
 
 def _load_tuning(original: Callable[..., Any], self: Any, key: str) -> Any:
-    """A fresh node tunes again, so a recording must hold the kernel of every config."""
-    return None if _must_see_all() and is_in_use() else original(self, key)
+    """Takes the autotuner's choice from its folder, but not the winner's binary, which has no stamp."""
+    # A fresh node tunes again, so a recording must hold the kernel of every config.
+    if _must_see_all() and is_in_use():
+        return None
+    result = original(self, key)
+    if result is None or not (is_in_use() and all(_compilers())):
+        return result
+    try:
+        # The stored one has been through JSON, which makes lists of tuples.
+        config = next(each for each in self.configs if json.loads(json.dumps(each)) == result.config)
+        kernel = self._ensure_jit_functions()[0](**config)
+        kernel = kernel.update_tuner_result(latency=result.latency, config=config, ref_latency=result.ref_latency)
+        return dataclasses.replace(result, kernel=kernel, libcode=kernel.get_kernel_source())
+    except CacheMissError:
+        raise
+    except Exception:
+        reason = Uncacheable("the autotuner's folder has it, and it cannot be built again", Cause.LIBRARY_HAD_IT)
+        ADAPTER.bypass(str(result.func.attrs["global_symbol"]), reason)
+        return result

@@ -87,6 +87,26 @@ def test_an_edited_header_misses_though_tilelangs_folder_is_warm(tmp_path):
 
 
 @cuda_torch
+def test_the_autotuners_winner_is_built_again_after_its_header_changes(tmp_path):
+    code = """
+os.chdir(kernels.HERE)
+options = {"tl.device_compile_flags": [f"-I{kernels.HERE}"]}
+tuner = tilelang.autotuner.AutoTuner.from_kernel(kernels.stepping, [{"threads": 128}])
+tuner.set_compile_args(out_idx=None, pass_configs=options).set_profile_args(skip_check=True)
+best = tuner.run(warmup=1, rep=1)
+report(latency=best.latency)
+"""
+    (header := tmp_path / "step.h").write_text("__device__ float step(float x) { return x + 1; }\n")
+    node = card_node(tmp_path / "node", code, header)
+    (first,), _ = node.run_with()
+    (node.root / "job/step.h").write_text("__device__ float step(float x) { return x + 2; }\n")
+    (second,), report = node.run_with()
+    assert outcomes(report)["miss"]
+    assert second["latency"] == first["latency"]
+    assert any("step.h" in each["reason"] for each in report["events"] if each["outcome"] == "miss")
+
+
+@cuda_torch
 def test_a_lowering_hits_only_with_the_same_kernel_options_and_passes(tmp_path):
     code = """
 from unittest import mock

@@ -30,14 +30,18 @@ def on_the_cpu():
     return cpu_kernel
 
 
-def with_a_header():
+def stepping(threads=128):
     @T.prim_func
     def step_kernel(x: T.Tensor((128,), "float32")):
-        with T.Kernel(1, threads=128, prelude='#include "step.h"\n'):
+        with T.Kernel(1, threads=threads, prelude='#include "step.h"\n'):
             for i in T.Parallel(128):
                 x[i] = T.call_extern("float32", "step", x[i])
 
-    return tilelang.compile(step_kernel, target=HOPPER, compile_flags=[f"-I{HERE}"])
+    return step_kernel
+
+
+def with_a_header():
+    return tilelang.compile(stepping(), target=HOPPER, compile_flags=[f"-I{HERE}"])
 
 
 def product(size=256):
