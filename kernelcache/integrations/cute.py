@@ -51,6 +51,8 @@ _VARIABLES = ("NVVM_IR_VER_CHK", "CAN_FINALIZE_DEBUG", "LLVM_OVERRIDE_PRODUCER")
 # These libraries keep finished kernels, and then never call the DSL. Neither a recording nor --verify would see them.
 _OWN_CACHES_OFF = {
     "QUACK_CACHE_ENABLED": "0",
+    # With its stored timings it builds only the winner, and a fresh node has to time every config.
+    "QUACK_FORCE_CACHE_UPDATE": "1",
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
     "FLASHINFER_CUTE_DSL_DISABLE_CACHE": "1",
     "SGLANG_CUTE_AOT_CACHE_DIR": "",

@@ -32,6 +32,14 @@ fill(cute.runtime.from_dlpack(x))
 cutlass.utils.HardwareInfo().get_max_active_clusters(2)
 quack.softmax(x)
 """
+TUNED = """
+import torch
+from quack.rmsnorm import rmsnorm_fwd_tuned as tuned
+
+prune = tuned.early_config_prune
+tuned.early_config_prune = lambda *arguments, **options: prune(*arguments, **options)[:2]
+tuned(*(torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in ((64, 1024), 1024, (64, 1024))))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +77,16 @@ def test_each_card_is_rehearsed_and_quacks_folder_is_left_alone(tmp_path):
     for kernel in ("fill", "HardwareInfo", "Softmax"):
         assert sorted(row["target"] for row in rows if kernel in row["name"]) == ["sm_100a", "sm_80"]
     assert not list(ci.root.glob("tmp/*/quack_cache/**/*.o"))
+
+
+def test_a_recording_has_every_config_although_quack_has_tuned_before(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, TUNED))
+    node.environment |= simulated(profile_of("H100"), 1, node.root)
+    node.run()
+    assert list(node.root.glob("home/.quack/**/*.autotune.json"))
+    node.kernelcache("run", "--record", bundle := tmp_path / "recorded.kcb", "--", node.python, node.script)
+    rows = json.loads(node.kernelcache("ls", "--json", "--bundle", bundle))
+    assert sum("RMSNorm" in row["name"] for row in rows) == 2
 
 
 @pytest.mark.gpu
