@@ -132,7 +132,9 @@ def test_errors_and_the_log_stream_are_cupys(counted):
 def test_what_is_not_handled_reaches_cupy_untouched(monkeypatch, counted, arguments, variables):
     kc.install_cupy()
     seen = []
-    monkeypatch.setattr(compiler, "_compile_with_cache_cuda", lambda *args: seen.append(args) or "CuPy's")
+    monkeypatch.setattr(
+        compiler, "_compile_with_cache_cuda", lambda *args, **more: seen.append((args, more)) or "CuPy's"
+    )
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     for seam in (compiler._compile_module_with_cache, compiler._compile_module_with_cache.__wrapped__):
