@@ -1,16 +1,15 @@
 """Event: what became of one claim. The counters are sums of these, and a run's report is a list of them."""
 
 import logging
-import os
-import sys
 import threading
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.entry import KERNEL, MEMO
 from kernelcache.errors import Cause, Uncacheable
+from kernelcache.events import membership
 from kernelcache.events.comparisons import Comparison
-from kernelcache.events.counters import RUN_VARIABLE, counters_for
+from kernelcache.events.counters import counters_for
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from kernelcache.events import journal
 else:
     journal = late("kernelcache.events.journal")
-_JOURNAL = "kernelcache.events.journal"
 
 MEMORY, DISK, BUNDLE, REMOTE = "memory", "disk", "bundle", "remote"
 
@@ -152,7 +150,7 @@ class Events:
 def is_in_a_run() -> bool:
     """Whether `kernelcache run` or `prewarm` started this process, and its journal can be written to."""
     try:
-        return (RUN_VARIABLE in os.environ or _JOURNAL in sys.modules) and bool(journal.runs())
+        return bool(membership.runs() and journal.FILE)
     # The import fails where no file can be opened.
     except OSError:
         return False

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events.membership import runs
 from kernelcache.support import forks, gpu_profile, rehearsal
 from kernelcache.support.locks import Lock
 
@@ -47,17 +47,9 @@ class _Tally:
 _mutex = Lock()
 _tallies: dict[_Line, _Tally] = defaultdict(_Tally)
 _is_full = _has_noted_gpu = False
-# A job may clear its environment, use up its descriptors or drop its privileges, and must still be heard after that.
-_last_runs = ""
-# By each run's folder: the descriptor of its journal, and that file's status.
+# By each run's folder: the descriptor of its journal, and that file's status. A job may use up its descriptors or drop
+# its privileges, and must still be heard after that.
 _open: dict[str, tuple[int, os.stat_result]] = {}
-
-
-def runs() -> str:
-    """Returns the folders of the runs that this process belongs to, separated as in PATH."""
-    global _last_runs
-    _last_runs = os.environ.get(RUN_VARIABLE, _last_runs)
-    return _last_runs
 
 
 def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None:

@@ -132,7 +132,7 @@ def test_a_report_is_there_when_run_is_killed_with_its_job(job):
 
 COUNTS_ITS_JOURNALS_LINES = """
 from kernelcache.events import journal
-with open(f"{os.environ[journal.RUN_VARIABLE]}/{journal.FILE}") as written, open("lines", "w") as count:
+with open(f"{os.environ['_KERNELCACHE_RUNS']}/{journal.FILE}") as written, open("lines", "w") as count:
     print(sum(line.startswith("{") for line in written), file=count)
 """
 
