@@ -10,6 +10,10 @@ from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED, Outcome
 
 # How many events a report lists, and how many comparisons.
 MAX_LISTED = 20_000
+# A run is stored as running or ended. A reader takes a running one that has fallen silent for lost.
+RUNNING, ENDED, LOST = STATES = ("running", "ended", "lost")
+# What kernelcache makes of a run, whatever the job's status.
+WARM, COLD, UNUSED, FAILED = "warm", "cold", "unused", "failed"
 
 
 class ReportedEvent(NamedTuple):
@@ -26,8 +30,12 @@ class ReportedEvent(NamedTuple):
     target: str
     rank: int | None
     times: int = 1
-    # Of a bypass or a retrace: the name of its Cause.
+    # Of a bypass or a retrace: the name of its Cause. Of a miss: the kind of its reason.
     cause: str = ""
+    # Of a miss that only follows from another, as a kernel's does from its new graph's: that one's id.
+    root: str = ""
+    # Of a miss: the id of the entry that the job used in its place before.
+    against: str = ""
 
     @property
     def title(self) -> str:
@@ -65,7 +73,7 @@ class RunReport(NamedTuple):
     started: float
     # The wall time of the job.
     seconds: float
-    # Negative for a signal. None while the job is running.
+    # Negative for a signal. None while the job is running, and if its end was not seen.
     status: int | None
     totals: Totals
     errors: int
@@ -82,10 +90,28 @@ class RunReport(NamedTuple):
     tuning_seconds: float = 0.0
     # The profile of its GPU, which `prewarm --target` takes.
     gpu: Mapping[str, str | int] | None = None
+    state: str = ENDED
+    # When this report was made, by its node's clock.
+    updated: float = 0.0
+    user: str = ""
+    labels: Mapping[str, str] = {}  # noqa: RUF012
+    # The scheduler's name for this launch of the job, such as "slurm 4711". The runs on its nodes share it.
+    launch: str = ""
+    # Why `run` failed a job that may itself have gone well, as `--require-warm` does.
+    failure: str = ""
+    # Why it was cold, in a few words.
+    cause: str = ""
+    # The versions of the libraries that compiled for it.
+    versions: Mapping[str, str] = {}  # noqa: RUF012
+    # The wall time that went to each kind of work: compiling, waiting, tracing, loading and tuning.
+    spent: Mapping[str, float] = {}  # noqa: RUF012
 
     def to_json(self, *, with_events: bool = True) -> dict[str, Any]:
         """Returns the report as JSON's types."""
         data = {name: getattr(self, name) for name in ("id", "job", "host", "started", "seconds", "status")}
+        data |= {name: getattr(self, name) for name in ("state", "updated", "user", "launch")}
+        data |= {name: getattr(self, name) for name in ("verdict", "failure", "cause")}
+        data |= {name: dict(getattr(self, name)) for name in ("labels", "versions", "spent")}
         data |= self.totals._asdict() | {"errors": self.errors, "owed": self.owed}
         data |= {"timings": self.timings, "tuning_seconds": self.tuning_seconds, "gpu": self.gpu and dict(self.gpu)}
         data |= {"not_covered": list(self.not_covered), "not_covered_because": dict(self.not_covered)}
@@ -109,10 +135,31 @@ class RunReport(NamedTuple):
         return sorted((event for event in self.events if event.outcome == outcome), key=lambda event: -event.seconds)
 
     @property
+    def is_cold(self) -> bool:
+        """Whether it needed a kernel that the cache could have held, and did not."""
+        return self.totals.misses > 0
+
+    @property
+    def verdict(self) -> str:
+        """What kernelcache makes of the run, in a word."""
+        if self.failure:
+            return FAILED
+        return COLD if self.is_cold else WARM if self.totals.hits else UNUSED
+
+    @property
+    def headline(self) -> str:
+        """Whether it was warm, and why not, such as "cold: torch 2.13 -> 2.14"."""
+        if self.is_cold:
+            return f"{COLD}: {self.cause}" if self.cause else COLD
+        if self.totals.is_empty:
+            return "nothing went through the cache"
+        return WARM if self.totals.hits else "nothing could be cached"
+
+    @property
     def ending(self) -> str:
         """How the job ended, in a word or two."""
         if self.status is None:
-            return "running"
+            return self.state
         if self.status < 0:
             return f"signal {-self.status}"
         return f"exit {self.status}" if self.status else "ok"

@@ -50,11 +50,12 @@ class Reporter:
     def report(self, journal: JournalReader | None, status: int | None) -> RunReport:
         """Makes a report of the run so far."""
         if journal is None:
-            return self._blank._replace(status=status)
+            return self._blank._replace(status=status, updated=time.time())
         unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
         report = self._blank._replace(
             seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
             status=status,
+            updated=time.time(),
             totals=journal.totals(),
             errors=journal.errors,
             timings=journal.timings,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kernelcache.events import report_file
 from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.report import RunReport, Totals
+from kernelcache.events.report import RUNNING, RunReport, Totals
 from kernelcache.events.run_log import RunLog
 from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import Settings
@@ -102,7 +102,8 @@ class Run:
 
     def _write_so_far(self, journal: JournalReader | None, status: int | None = None) -> None:
         if self._report_path and not report_file.is_a_stream(self._report_path):
-            report_file.write(self._report_path, self._reporter.report(journal, status))
+            report = self._reporter.report(journal, status)
+            report_file.write(self._report_path, report._replace(state=RUNNING) if status is None else report)
 
 
 def _keep(report: RunReport, folder: Folder, breakers: "list[CircuitBreaker]", settings: Settings) -> None:
