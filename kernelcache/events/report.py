@@ -94,7 +94,7 @@ class RunReport(NamedTuple):
     # When this report was made, by its node's clock.
     updated: float = 0.0
     user: str = ""
-    labels: Mapping[str, str] = {}  # noqa: RUF012
+    labels: Mapping[str, str] = {}
     # The scheduler's name for this launch of the job, such as "slurm 4711". The runs on its nodes share it.
     launch: str = ""
     # Why `run` failed a job that may itself have gone well, as `--require-warm` does.
@@ -102,9 +102,9 @@ class RunReport(NamedTuple):
     # Why it was cold, in a few words.
     cause: str = ""
     # The versions of the libraries that compiled for it.
-    versions: Mapping[str, str] = {}  # noqa: RUF012
+    versions: Mapping[str, str] = {}
     # The wall time that went to each kind of work: compiling, waiting, tracing, loading and tuning.
-    spent: Mapping[str, float] = {}  # noqa: RUF012
+    spent: Mapping[str, float] = {}
 
     def to_json(self, *, with_events: bool = True) -> dict[str, Any]:
         """Returns the report as JSON's types."""
