@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from kernelcache.entries.key import Key
-from kernelcache.entries.run_entries import JOB_LIST, run_role_of
+from kernelcache.entries.run_entries import JOB_LIST, REMOVALS, run_role_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.blob import Blob, Stream
 from kernelcache.support.files import draft_in
@@ -31,7 +31,7 @@ REHEARSED = "(rehearsed)"
 # The labels of a traced kernel: the user's line that it ends at, such as "train.py:42", and its position among the
 # kernels of its call, such as "3 of 7".
 LINE, POSITION = "(line)", "(position)"
-# The roles of what jobs use. `run_entries` has two more.
+# The roles of what jobs use. `run_entries` has more.
 KERNEL, TUNING, MEMO = ROLES = ("kernel", "tuning", "memo")
 SOURCE_ENDINGS = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
@@ -251,8 +251,8 @@ def stated_role(entry: Entry) -> str:
 
 
 def supersedes(new: Entry, old: Entry) -> bool:
-    """Whether an entry should replace a sound one with its id. Only a later tuning result or job's list does."""
-    return new.role in (TUNING, JOB_LIST) and new.created > old.created
+    """Whether an entry should replace a sound one with its id. Only a later one does, of a kind that changes."""
+    return new.role in (TUNING, JOB_LIST, REMOVALS) and new.created > old.created
 
 
 def require(name: str, value: Any, *kinds: type) -> Any:

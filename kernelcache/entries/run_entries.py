@@ -1,4 +1,4 @@
-"""Run reports and jobs' lists: two kinds of entry that are about jobs, and so no part of the cache's contents.
+"""Run data: reports, jobs' lists and a remote's log of removals. These entries are no part of the cache's contents.
 
 No job loads one, so no signature is asked of them, and a node that cannot sign can still write them.
 """
@@ -6,7 +6,7 @@ No job loads one, so no signature is asked of them, and a node that cannot sign 
 from kernelcache.entries.key import HALF_ID, Key
 from kernelcache.support.units import encodable
 
-REPORT, JOB_LIST = RUN_ROLES = ("report", "job list")
+REPORT, JOB_LIST, REMOVALS = RUN_ROLES = ("report", "job list", "removals")
 
 
 def report_key(job: str, run_id: str) -> Key:
@@ -19,8 +19,15 @@ def list_key(job: str, machine: str) -> Key:
     return Key({"list": "what a job has used"}, toolchain=encodable(job), sibling=machine)
 
 
+def removals_key(name: str) -> Key:
+    """Makes the key of one part of a remote's log of removals. The ids of all parts start alike."""
+    return Key({"removals": "1"}, toolchain=name)
+
+
 REPORT_PREFIX = report_key("", "").id[:HALF_ID]
-_ROLES_BY_PREFIX = {REPORT_PREFIX: REPORT, list_key("", "").id[:HALF_ID]: JOB_LIST}
+LIST_PREFIX = list_key("", "").id[:HALF_ID]
+REMOVALS_PREFIX = removals_key("").id[:HALF_ID]
+_ROLES_BY_PREFIX = {REPORT_PREFIX: REPORT, LIST_PREFIX: JOB_LIST, REMOVALS_PREFIX: REMOVALS}
 
 
 def run_role_of(entry_id: str) -> str | None:
@@ -29,5 +36,5 @@ def run_role_of(entry_id: str) -> str | None:
 
 
 def is_run_data(entry_id: str) -> bool:
-    """Whether an id is a report's or a list's."""
+    """Whether an id is one of those that are kept for run data."""
     return run_role_of(entry_id) is not None

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from kernelcache.events import report_file
+from kernelcache.events.liveness import is_wanted
 from kernelcache.events.report import RunReport
 from kernelcache.settings.folder import Folder
 from kernelcache.support.files import draft_in, open_plain_file
@@ -50,10 +51,12 @@ class RunLog:
                 if count and (count >= MAX_RUNS or size > MAX_BYTES) and run_id != report.id:
                     os.unlink(path)
 
-    def summaries(self, job: str | None = None, limit: int | None = None) -> list[RunReport]:
-        """Lists the runs, or those of one job, without their events."""
+    def summaries(
+        self, job: str | None = None, limit: int | None = None, *, since: float | None = None
+    ) -> list[RunReport]:
+        """Lists the runs without their events: all, or those of one job, or those that went on at `since` or later."""
         runs = (_read(path, line=0) for path in self._paths().values())
-        return list(islice((run for run in runs if run and job in (None, run.job)), limit))
+        return list(islice((run for run in runs if run and is_wanted(run, job, since)), limit))
 
     def reports(self) -> Iterator[RunReport]:
         """Yields the runs with their events."""

@@ -11,6 +11,7 @@ from kernelcache.errors import ArgumentError
 from kernelcache.settings import spelling
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.config_file import CONFIG_VARIABLE, ConfigFile, find_config, whereabouts
+from kernelcache.settings.labels import parse_job, parse_labels
 from kernelcache.support import units
 from kernelcache.support.units import Secret
 
@@ -74,6 +75,9 @@ SETTINGS = {
     "max_wait": Setting("KERNELCACHE_MAX_WAIT", units.parse_wait, 2 * 3600.0),
     "adapters": Setting("KERNELCACHE_ADAPTERS", _parse_adapters, ("all",)),
     "cc_keep_paths": Setting("KERNELCACHE_CC_KEEP_PATHS", units.parse_switch, False),
+    "auto": Setting("KERNELCACHE_AUTO", units.parse_switch, False),
+    "job": Setting("KERNELCACHE_JOB", parse_job, None),
+    "labels": Setting("KERNELCACHE_LABELS", parse_labels, {}),
 }
 
 
@@ -99,6 +103,10 @@ class Settings(NamedTuple):
     # Names to use, names to leave out with a - before them, "all" or "none".
     adapters: tuple[str, ...]
     cc_keep_paths: bool
+    auto: bool
+    # The job's name, or None if its command or its scheduler is to give one.
+    job: str | None
+    labels: Mapping[str, str]
     # For each setting: "argument", "environment", "file" or "default".
     origins: Mapping[str, str]
     # Bad values, each passed over: a job warns and goes on, the CLI refuses.
@@ -115,6 +123,8 @@ class Settings(NamedTuple):
 # Variables that are read, and are not settings of a cache.
 _OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
 _SECRETS = ("remote_token", "signing_key", "private_key")
+# Python's start-up reads only the variable of `auto`.
+_NOT_IN_A_FILE = (*_SECRETS, "auto")
 _KEYS = ("private_key", "trusted_keys")
 _KEY_VARIABLES = tuple(SETTINGS[name].variable for name in (*_KEYS, "signing_key"))
 # What people write for a key, though it is not spelt like it.
@@ -129,7 +139,11 @@ _OTHER_WORDS = {
     "token": "remote_token",
     "password": "remote_token",
     "public_key": "trusted_keys",
+    "job_name": "job",
+    "tags": "labels",
 }
+# The keys whose value may be a list.
+_LISTS = ("bundles", "adapters", "trusted_keys", "labels")
 _FAULTS_NAMED = 5
 # Of one value in a config file.
 _MAX_CHARACTERS = 4096
@@ -251,7 +265,7 @@ def _values_in(config: ConfigFile) -> dict[str, object]:
     faults = []
     for key, value in config.values:
         name = re.sub(r"[\s-]", "_", key.strip().lower())
-        if name in _SECRETS or name not in SETTINGS:
+        if name in _NOT_IN_A_FILE or name not in SETTINGS:
             faults.append(f"{key[:100]} is not a key; {_advice_on(name)}")
         elif name in values:
             faults.append(f"{name} is set twice")
@@ -274,9 +288,11 @@ def _advice_on(unknown: str) -> str:
     word = unknown.removeprefix("kernelcache_")
     if (meant := spelling.closest(word, spellings | _OTHER_WORDS)) in _SECRETS:
         return f"a config file holds no secrets; set {SETTINGS[meant].variable}"
+    if meant == "auto":
+        return "Python starts before any config file is read; set KERNELCACHE_AUTO"
     if meant:
         return f"did you mean {meant}?"
-    keys = {each: name for each, name in spellings.items() if name not in _SECRETS}
+    keys = {each: name for each, name in spellings.items() if name not in _NOT_IN_A_FILE}
     listed = ", ".join(sorted(set(keys.values())))
     return f"the nearest is {spelling.closest(word, keys, likeness=0)} (the keys are {listed})"
 
@@ -291,7 +307,8 @@ def _from_file(name: str, value: object, path: str) -> object:
             raise ArgumentError(f"a variable is not expanded here; set {SETTINGS[name].variable} instead")
         return os.path.join(os.path.dirname(path), os.path.expanduser(text))
 
-    for each in value if isinstance(value, list) and name in ("bundles", "adapters", "trusted_keys") else [value]:
+    items = value if isinstance(value, list) and name in _LISTS else [value]
+    for each in value.values() if isinstance(value, dict) and name == "labels" else items:
         _check_plain(each)
     if name == "directory" or (name == "remote" and not re.match(r"(?i)[^/]*[:@]|\s*(none|off)\s*$", str(value))):
         value = anchored(value)
@@ -300,6 +317,8 @@ def _from_file(name: str, value: object, path: str) -> object:
         value = [anchored(each) for each in listed if units.tidy(each)]
     elif name == "adapters" and isinstance(value, list):
         value = ",".join(map(str, value)) or "none"
+    elif name == "labels" and isinstance(value, list):
+        value = ",".join(map(str, value))
     parsed = SETTINGS[name].parse(value)
     if isinstance(parsed, Address):
         has_secret_option = any(re.match(_SECRET_OPTION, option) for option, _ in parsed.options)

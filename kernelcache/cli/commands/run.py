@@ -9,7 +9,7 @@ from kernelcache.storage.bundle import check_destination
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--report", "report_path", type=FILE, help="Write the run's report to this file, as JSON.")
-@click.option("--job", type=JOB, help="The job's name in reports [default: the base name of its script].")
+@click.option("--job", type=JOB, help="The job's name in reports [default: KERNELCACHE_JOB, or its script's].")
 @click.option(
     "--require-warm", is_flag=True, help="Exit with 1 if anything missed or was bypassed, or nothing was asked."
 )

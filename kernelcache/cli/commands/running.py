@@ -58,8 +58,9 @@ def run_and_end(
     if is_our_command():
         late_signals.hold_back()
     try:
+        job = job or settings.job or job_name(command)
         finished, report, report_fault = run_job(
-            command, settings, job or job_name(command), record=bool(record), report_path=report_path, verify=verify
+            command, settings, job, record=bool(record), report_path=report_path, verify=verify
         )
     except CannotStart as error:
         _say([printable(str(error))])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kernelcache.entries.run_entries import REPORT_PREFIX
 from kernelcache.errors import DamagedRecord
+from kernelcache.events.liveness import is_wanted
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.events.report import ReportedEvent, RunReport
 from kernelcache.events.run_log import RunLog
@@ -37,13 +38,16 @@ class Reports:
         self._uploaded: dict[str, RunReport | None] = {}
         self._compiled: Table[str, Compiled] = Table(_REMEMBERED_RUNS)
 
-    def summaries(self) -> list[RunReport]:
+    def summaries(
+        self, job: str | None = None, limit: int | None = None, *, since: float | None = None
+    ) -> list[RunReport]:
         """Lists the runs without their events, the latest first."""
         with self._reading:
             self._served.mending(self._catch_up)
             runs = [*filter(None, self._uploaded.values()), *self._log.summaries()]
         # A job that uses both this folder and this service is in both.
-        return sorted({run.id: run for run in runs}.values(), key=lambda run: -run.started)
+        wanted = {run.id: run for run in runs if is_wanted(run, job, since)}
+        return sorted(wanted.values(), key=lambda run: -run.started)[:limit]
 
     def whole(self, summary: RunReport) -> RunReport | None:
         """Returns a run with its events, or None if it is gone or damaged."""

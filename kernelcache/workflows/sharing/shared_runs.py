@@ -14,6 +14,7 @@ from kernelcache.entries.run_entries import REPORT, REPORT_PREFIX, report_key
 from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord
 from kernelcache.events import report_file
+from kernelcache.events.liveness import is_wanted
 from kernelcache.events.report import RunReport
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
@@ -84,12 +85,14 @@ class SharedRuns:
         self._remote = remote
         self.place = str(remote.address)
 
-    def summaries(self, job: str | None, limit: int) -> list[RunReport]:
+    def summaries(
+        self, job: str | None = None, limit: int | None = None, *, since: float | None = None
+    ) -> list[RunReport]:
         """Lists the latest runs, or those of one job, without their events."""
         prefix = REPORT_PREFIX if job is None else report_key(job, "any").id[:SIBLING_PREFIX]
         latest = sorted(self._remote.list(prefix), key=lambda each: -each.time)[:limit]
         found = filter(None, map(summary_in, side_by_side(self._remote.row, latest, _READERS)))
-        return sorted(found, key=lambda report: -report.started)
+        return sorted((run for run in found if is_wanted(run, job, since)), key=lambda report: -report.started)
 
     def whole(self, summary: RunReport) -> RunReport | None:
         """Returns a run with its events, or None if it is gone or damaged."""
