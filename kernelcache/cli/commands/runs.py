@@ -1,18 +1,30 @@
 """runs and report."""
 
 import os
+from typing import Any
 
 import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.run_tables import print_report, print_runs
-from kernelcache.cli.options import JOB, USUAL_REMOTE, json_option, open_cache, open_remote, remote_flag, remote_option
+from kernelcache.cli.options import (
+    AGE,
+    JOB,
+    TEXT,
+    USUAL_REMOTE,
+    json_option,
+    open_cache,
+    open_remote,
+    remote_flag,
+    remote_option,
+)
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import report_file, report_reader
 from kernelcache.events.report import RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.support.units import parse_path, tidy
+from kernelcache.workflows.launches import Launch, RunFilter, labels_wanted, launches_of, launches_with
 from kernelcache.workflows.queries import run_with_id
 from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
 
@@ -22,23 +34,39 @@ _SEARCHED_FIRST = 200
 
 
 @click.command()
-@click.option("--job", type=JOB, help="Only the runs of this job.")
-@click.option("-n", "--limit", type=click.IntRange(min=1), help=f"How many to list [default: {_LATEST}].")
+@click.option("--job", "jobs", type=JOB, multiple=True, metavar="PATTERN", help="A job's name, a part of it, or dd*.")
+@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Runs with this label; * is a wildcard.")
+@click.option("--user", "users", type=TEXT, multiple=True, help="The runs of this user.")
+@click.option("--host", "hosts", type=TEXT, multiple=True, help="The runs on this host; * is a wildcard.")
+@click.option("--since", "within", type=AGE, help="Runs that were going within this time, such as 7d.")
+@click.option("--cold", "only_cold", is_flag=True, help="Only the runs that had a miss.")
+@click.option("--nodes", "by_node", is_flag=True, help="A line for each node, not one for all the nodes of a job.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(min=1), help=f"How many to list [default: {_LATEST}, or all with --since]."
+)
 @remote_option("List the runs of every node that uses a remote")
 @json_option
-def runs(job: str | None, limit: int | None, remote: str | None, as_json: bool) -> None:
-    """List earlier runs, the latest first."""
+def runs(by_node: bool, limit: int | None, remote: str | None, as_json: bool, **fields: Any) -> None:
+    """List runs, the latest first, and why each cold one was cold."""
+    wanted = RunFilter(**fields | {"labels": labels_wanted(fields["labels"])})
+    count = limit or (MAX_RUNS if wanted.within is not None else _LATEST)
     source = _open_runs(remote)
-    found = source.summaries(job, (limit or _LATEST) + 1)
-    latest = found[: limit or _LATEST]
+    known = _enough_runs(source, wanted, count)
+    found = wanted.select(known)
+    launches = [Launch([run]) for run in found] if as_json else launches_with(found, known)
+    if by_node and not as_json:
+        picked = {run.id for run in found}
+        launches = [Launch([run]) for launch in launches for run in launch.runs if run.id in picked]
     if as_json:
-        output.as_json([each.to_json(with_events=False) for each in latest])
-    elif latest:
-        print_runs(latest)
+        output.as_json([run.to_json(with_events=False) for run in found[:count]])
+    elif launches:
+        print_runs(launches[:count])
+    elif wanted != RunFilter():
+        output.note(f"No run in {source.place} matches.")
     else:
-        output.note(f"No runs{f' of {job}' if job else ''} in {source.place}. `kernelcache run -- COMMAND` adds one.")
-    if limit is None and len(found) > _LATEST:
-        output.line(f"These are the latest {_LATEST} runs; --limit lists more.", err=True)
+        output.note(f"No runs in {source.place}. `kernelcache run -- COMMAND` adds one.")
+    if limit is None and len(launches) > count:
+        output.line(f"These are the latest {count}; --limit lists more.", err=True)
 
 
 @click.command()
@@ -72,6 +100,20 @@ def _open_runs(remote: str | None) -> RunLog | SharedRuns:
     shared = open_remote(remote)
     shared.check_exists()
     return SharedRuns(shared.client)
+
+
+def _enough_runs(source: RunLog | SharedRuns, wanted: RunFilter, count: int) -> list[RunReport]:
+    """Reads the runs among which the latest `count` matches are, with the other nodes of their jobs."""
+    if len(wanted.jobs) == 1 and (its_runs := source.summaries(wanted.jobs[0], MAX_RUNS)):
+        return its_runs
+    if wanted == RunFilter() and count < _SEARCHED_FIRST:
+        latest = source.summaries(None, _SEARCHED_FIRST)
+        if len(launches := launches_of(latest)) > count:
+            if not any(run.launch for run in latest):
+                return latest
+            # Some of their nodes may have reported long before the others.
+            return source.summaries(None, MAX_RUNS, since=min(each.started for each in launches[: count + 1]))
+    return source.summaries(None, MAX_RUNS, since=wanted.since)
 
 
 def _in_file(path: str) -> RunReport:

@@ -1,28 +1,43 @@
 """Runs as a table, and one run's events as another."""
 
+import re
+import textwrap
 import time
 from collections.abc import Sequence
 
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.run_summary import summary_lines, total_line
-from kernelcache.cli.formatting.tables import Column
+from kernelcache.cli.formatting.tables import Column, fitted_lines, shortened
 from kernelcache.events.outcomes import OUTCOMES
-from kernelcache.events.report import ReportedEvent, RunReport
+from kernelcache.events.report import ENDED, ReportedEvent, RunReport
+from kernelcache.support.log import printable
 from kernelcache.support.units import format_age, format_seconds
+from kernelcache.workflows.launches import Launch, labels_text, status_of
 
-_RUN_COLUMNS: list[Column[RunReport]] = [
-    Column("RUN", lambda run: run.id[:8]),
-    Column("JOB", lambda run: run.job, shrinks_to=14, keeps_end=True),
-    Column("HOST", lambda run: run.host, shrinks_to=10, keeps_end=True),
-    Column("STARTED", lambda run: format_age(time.time() - run.started)),
-    Column("TOOK", lambda run: format_seconds(run.seconds), is_number=True, worth=2),
-    Column("STATUS", lambda run: run.ending),
-    Column("HITS", lambda run: f"{run.totals.hits:,}", is_number=True),
-    Column("MISSES", lambda run: f"{run.totals.misses:,}", is_number=True),
-    Column("BYPASSED", lambda run: f"{run.totals.bypassed:,}", is_number=True, worth=3),
-    Column("RETRACED", lambda run: f"{run.totals.retraced:,}", is_number=True, worth=3),
-    Column("COMPILING", lambda run: format_seconds(run.totals.compile_seconds), is_number=True, worth=1),
+_LABELS: Column[Launch] = Column("LABELS", lambda launch: labels_text(launch.labels))
+_CAUSE: Column[Launch] = Column("CAUSE", lambda launch: "; ".join(filter(None, (launch.cause, launch.failure))))
+_RUN_COLUMNS: list[Column[Launch]] = [
+    Column("RUN", lambda launch: launch.first.id[:8]),
+    Column("JOB", lambda launch: launch.job, shrinks_to=14, keeps_end=True),
+    Column("HOST", lambda launch: launch.hosts, shrinks_to=10, keeps_end=True, worth=7),
+    Column("USER", lambda launch: launch.user, shrinks_to=8),
+    Column("STARTED", lambda launch: _short_age(time.time() - launch.started)),
+    Column("TOOK", lambda launch: format_seconds(launch.seconds), is_number=True, worth=2),
+    Column("STATE", lambda launch: launch.state),
+    Column("STATUS", lambda launch: launch.status),
+    Column("VERDICT", lambda launch: launch.verdict),
+    Column("HITS", lambda launch: f"{launch.totals.hits:,}", is_number=True, worth=5),
+    Column("MISSES", lambda launch: f"{launch.totals.misses:,}", is_number=True, worth=6),
+    Column("BYPASSED", lambda launch: f"{launch.totals.bypassed:,}", is_number=True, worth=3),
+    Column("RETRACED", lambda launch: f"{launch.totals.retraced:,}", is_number=True, worth=3),
+    Column("COMPILING", lambda launch: format_seconds(launch.totals.compile_seconds), is_number=True, worth=1),
+    _LABELS,
+    _CAUSE,
 ]
+# These are left out if no run has anything to show in them.
+_OPTIONAL = ("USER", "RETRACED", "LABELS", "CAUSE")
+_INDENT = " " * 10
+_MAX_LINES_BELOW = 4
 _EVENT_COLUMNS: list[Column[ReportedEvent]] = [
     Column("OUTCOME", lambda event: event.outcome + (f" x{event.times:,}" if event.times > 1 else "")),
     Column("ID", lambda event: event.id[:8], worth=3),
@@ -35,19 +50,57 @@ _EVENT_COLUMNS: list[Column[ReportedEvent]] = [
 ]
 
 
-def print_runs(runs: Sequence[RunReport]) -> None:
-    """Prints a line for each run. Few jobs retrace, so only they get that column."""
-    has_retraced = any(run.totals.retraced for run in runs)
-    output.fitted_table(runs, [column for column in _RUN_COLUMNS if has_retraced or column.heading != "RETRACED"])
+def print_runs(launches: Sequence[Launch]) -> None:
+    """Prints a line for each launch. Where a terminal has no room for its labels and its cause, they go below it."""
+    columns = [
+        column
+        for column in _RUN_COLUMNS
+        if column.heading not in _OPTIONAL or any(column.text_of(each) not in ("", "0") for each in launches)
+    ]
+    width = output.width()
+    needed = fitted_lines(launches, [each for each in columns if not each.worth or each.shrinks_to], None)
+    if width is None or all(shortened(line, width) == line for line in needed):
+        output.fitted_table(launches, columns)
+        return
+    header, *lines = fitted_lines(launches, [each for each in columns if each not in (_LABELS, _CAUSE)], width)
+    output.line(header, bold=True)
+    for launch, line in zip(launches, lines, strict=True):
+        output.line(line)
+        labels, cause = _LABELS.text_of(launch), _CAUSE.text_of(launch)
+        together, room = f"{labels}  {cause}".strip(), max(width - len(_INDENT), 20)
+        for text in [together] if len(together) <= room else [labels, cause]:
+            for below in textwrap.wrap(printable(text), room, max_lines=_MAX_LINES_BELOW, placeholder="..."):
+                output.line(_INDENT + below)
+
+
+def _short_age(seconds: float) -> str:
+    """Writes an age like 2d ago, in the units that --since takes."""
+    return re.sub(r"(?<=\d) (\w)\w+", r"\1", format_age(seconds))
 
 
 def print_report(run: RunReport) -> None:
     """Prints what a run was, a line for each of its events, and its summary."""
-    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
-    facts = {"run": run.id, "job": run.job, "host": run.host, "started": started}
-    output.table(None, (facts | {"took": format_seconds(run.seconds), "status": run.ending}).items())
+    facts = {
+        "run": run.id,
+        "job": run.job,
+        "launch": run.launch,
+        "host": run.host,
+        "user": run.user,
+        "labels": labels_text(run.labels),
+        "versions": ", ".join(f"{library} {version}" for library, version in run.versions.items()),
+        "started": _date(run.started),
+        "took" if run.state == ENDED else "seen for": format_seconds(run.seconds),
+        "state": run.state if run.state == ENDED else f"{run.state}, last heard from at {_date(run.updated)}",
+        "status": status_of(run),
+        "verdict": f"{run.verdict}: {run.failure}" if run.failure else run.verdict,
+    }
+    output.table(None, [fact for fact in facts.items() if fact[1]])
     if run.events:
         output.line()
         output.fitted_table([event for outcome in OUTCOMES for event in run.with_outcome(outcome)], _EVENT_COLUMNS)
     for line in ("", *summary_lines(run, in_full=True), total_line(run)):
         output.line(line)
+
+
+def _date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))

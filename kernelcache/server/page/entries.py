@@ -10,7 +10,9 @@ from kernelcache.entries.entry import BINARY, TUNING, Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError
+from kernelcache.server.page.functions import FunctionNames
 from kernelcache.server.page.query import Query, paged
+from kernelcache.server.page.reports import Reports
 from kernelcache.server.page.search import FILTERS, search
 from kernelcache.server.page.sorting import sort
 from kernelcache.server.served import Served
@@ -35,13 +37,13 @@ def largest_groups(rows: Sequence[IndexRow], field: str) -> list[tuple[Group, bo
     return [(group, False) for group in groups[:_GROUPS_SHOWN]] + ([(Group(rest), True)] if rest else [])
 
 
-def entry_list(all_rows: Sequence[IndexRow], query: Query) -> dict[str, Any]:
+def entry_list(all_rows: Sequence[IndexRow], query: Query, functions: FunctionNames) -> dict[str, Any]:
     """Returns the values of entry_list.html. A bad filter is its `problem`, so that the form can still be mended."""
     rows = shown(all_rows, with_memos=bool(query.get("all")))
     try:
-        found, problem = search(rows, query), ""
+        (found, unread), problem = search(rows, query, functions), ""
     except ArgumentError as error:
-        found, problem = [], str(error)
+        found, unread, problem = [], 0, str(error)
     ordered, headings = sort(found, ENTRY_ORDERS, "age", query)
     page = paged(ordered, query, _ROWS_ON_A_PAGE)
     starts = {row.id[:8] for row in page.shown}
@@ -49,6 +51,7 @@ def entry_list(all_rows: Sequence[IndexRow], query: Query) -> dict[str, Any]:
         "query": query,
         "has_filters": any(map(query.get, (*FILTERS, "all"))),
         "problem": problem,
+        "unread": unread,
         "headings": headings,
         "page": page,
         "found": Group(found),

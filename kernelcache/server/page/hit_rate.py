@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelcache.events.report import RunReport, Totals
+from kernelcache.workflows.launches import summed
 
 _HOUR, _DAY = 3600, 86_400
 
@@ -54,10 +55,10 @@ def history_of(runs: Iterable[RunReport], period_name: str) -> History:
         if (number := min(int(run.started // period.bar_seconds), last)) in groups:
             groups[number].append(run.totals)
     bars = [
-        Bar(time.strftime(period.label, time.gmtime(number * period.bar_seconds)), len(group), _summed(group))
+        Bar(time.strftime(period.label, time.gmtime(number * period.bar_seconds)), len(group), summed(group))
         for number, group in groups.items()
     ]
-    return History(period, sum(bar.runs for bar in bars), _summed([bar.totals for bar in bars]), bars)
+    return History(period, sum(bar.runs for bar in bars), summed([bar.totals for bar in bars]), bars)
 
 
 def format_rate(part: int, whole: int) -> str:
@@ -68,7 +69,3 @@ def format_rate(part: int, whole: int) -> str:
     if 0 < part < whole:
         percent = min(max(percent, 0.1), 99.9)
     return f"{percent:.1f}".removesuffix(".0") + "%"
-
-
-def _summed(totals: list[Totals]) -> Totals:
-    return Totals(*map(sum, zip(*totals)))

@@ -12,23 +12,33 @@ T = TypeVar("T")
 
 _MAX_LENGTH = 1000
 _MAX_VALUES = 50
+# In any other parameter a comma is text, as it is in the name of a C++ template.
+_LISTS = ("target", "origin", "label")
 
 
 class Query:
     """The parameters of a URL. An empty one, as a form sends for a blank field, counts as absent."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self.pairs = [(name, tidy(text)) for name, text in pairs if tidy(text)]
+        self.pairs = [(name, text) for name, text in pairs if text.strip()]
 
     def check(self) -> None:
         """Raises ArgumentError if it is past the limits, which bound the work of one search."""
-        values = [each for _, text in self.pairs for each in re.split("[,;]", text)]
+        values = [each for name, text in self.pairs for each in (re.split("[,;]", text) if name in _LISTS else [text])]
         if len(values) > _MAX_VALUES or sum(map(len, values)) > _MAX_LENGTH:
             raise ArgumentError(f"a search takes at most {_MAX_LENGTH:,} characters and {_MAX_VALUES} values")
 
     def all(self, name: str) -> tuple[str, ...]:
         """Returns every value of a parameter."""
+        return tuple(filter(None, map(tidy, self.as_typed(name))))
+
+    def as_typed(self, name: str) -> tuple[str, ...]:
+        """Returns every value with the quotes and spaces around it, which may be part of a name."""
         return tuple(text for each, text in self.pairs if each == name)
+
+    def spellings(self, name: str) -> tuple[str, ...]:
+        """Returns every value, both with and without what is around it."""
+        return tuple(dict.fromkeys((*self.all(name), *self.as_typed(name))))
 
     def get(self, name: str) -> str:
         """Returns the last value of a parameter, or ""."""

@@ -6,6 +6,7 @@ from typing import Any
 from kernelcache.entries.selection import NoSuchEntry, shown
 from kernelcache.errors import ArgumentError, DamagedRecord
 from kernelcache.server.page import entries, runs
+from kernelcache.server.page.functions import FunctionNames
 from kernelcache.server.page.query import Query
 from kernelcache.server.page.rendering import render
 from kernelcache.server.page.reports import Reports
@@ -13,7 +14,7 @@ from kernelcache.server.page.search import FILTERS
 from kernelcache.server.served import Served
 from kernelcache.storage.summary import hits_and_lookups, summary_of
 
-_LATEST_RUNS = 3
+_LATEST_RUNS = 5
 # Any of these asks for the list of entries.
 _OF_ENTRIES = ("q", "page", "sort", "all", *FILTERS)
 
@@ -24,6 +25,7 @@ class Page:
     def __init__(self, served: Served) -> None:
         self._served = served
         self._reports = Reports(served)
+        self._functions = FunctionNames(served)
 
     def html(self, parameters: Iterable[tuple[str, str]]) -> tuple[str, int]:
         """Returns the view that a URL's parameters ask for, and its status. Raises StoreFault."""
@@ -46,10 +48,10 @@ class Page:
             return "entry.html", entries.one_entry(self._served, query.get("entry"))
         if query.get("run"):
             return "run.html", runs.one_run(self._reports, self._served.store, query)
-        if query.get("view") == "runs":
+        if query.get("view") == "runs" or (not query.get("view") and any(map(query.get, runs.FILTERS))):
             return "runs.html", runs.run_list(self._reports, query)
         if query.get("view") == "entries" or any(map(query.get, _OF_ENTRIES)):
-            return "entries.html", entries.entry_list(self._served.rows(), query)
+            return "entries.html", entries.entry_list(self._served.rows(), query, self._functions)
         return "overview.html", self._overview(query)
 
     def _overview(self, query: Query) -> dict[str, Any]:
@@ -66,5 +68,5 @@ class Page:
             "origins": entries.largest_groups(rows, "origin"),
             "targets": entries.largest_groups(rows, "target"),
             "runs": runs.run_list(self._reports, Query([("view", "runs"), *query.pairs]), _LATEST_RUNS),
-            "entries": entries.entry_list(all_rows, Query([])),
+            "entries": entries.entry_list(all_rows, Query([]), self._functions),
         }

@@ -1,0 +1,205 @@
+"""Picks runs, and groups the nodes of one job. `kernelcache runs` and the service's page both ask here."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from kernelcache.entries.selection import matches
+from kernelcache.errors import ArgumentError
+from kernelcache.events.report import COLD, ENDED, FAILED, LOST, RUNNING, UNUSED, WARM, RunReport, Totals
+from kernelcache.support.units import counted, tidy
+
+# What needs attention comes first.
+STATES_BY_CONCERN = (LOST, RUNNING, ENDED)
+VERDICTS_BY_CONCERN = (FAILED, COLD, WARM, UNUSED)
+
+
+class RunFilter(NamedTuple):
+    """Picks the runs for which every field that is set holds. Text matches in any letter case, with * and ?."""
+
+    # Of each list, any one will do.
+    jobs: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    # Keys and values. Each key must have one of the values that are given for it.
+    labels: tuple[tuple[str, str], ...] = ()
+    # The run was still going this many seconds ago, or started later.
+    within: float | None = None
+    only_cold: bool = False
+
+    @property
+    def since(self) -> float | None:
+        """The Unix time before which no run is wanted."""
+        return None if self.within is None else time.time() - self.within
+
+    def select(self, runs: Sequence[RunReport]) -> list[RunReport]:
+        """Returns the runs that match."""
+        jobs, since = self._jobs_among({run.job for run in runs}), self.since
+        return [
+            run
+            for run in runs
+            if run.job in jobs
+            and (run.is_cold or not self.only_cold)
+            and (since is None or run.started + run.seconds >= since)
+            and matches(run.host, self.hosts)
+            and matches(run.user, self.users)
+            and self._has_labels(run)
+        ]
+
+    def _jobs_among(self, names: set[str]) -> set[str]:
+        """A job's very name picks that job alone. Any other text with no wildcard matches in any part of a name."""
+        found = set() if self.jobs else names
+        for text in self.jobs:
+            pattern = (text if "*" in text or "?" in text else f"*{text}*",)
+            found |= {text} if text in names else {name for name in names if matches(name, pattern)}
+        return found
+
+    def _has_labels(self, run: RunReport) -> bool:
+        def has(key: str) -> bool:
+            values = tuple(value for each, value in self.labels if each.casefold() == key)
+            return any(each.casefold() == key and matches(value, values) for each, value in run.labels.items())
+
+        return all(has(key.casefold()) for key, _ in self.labels)
+
+
+def labels_wanted(texts: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Reads KEY=VALUE, or several with commas between them. Raises ArgumentError."""
+    pairs = []
+    for text in texts:
+        # A comma that no KEY= follows is part of a value.
+        for each in re.split(r"[,;](?=[^,;=]*=)", tidy(text).rstrip(",; ")):
+            key, has_value, value = tidy(each).partition("=")
+            if not (has_value and tidy(key)):
+                raise ArgumentError(f"{text!r} is not a label; write it like team=vision, or team=* for any value")
+            pairs.append((tidy(key), tidy(value)))
+    return tuple(pairs)
+
+
+def labels_text(labels: Mapping[str, str]) -> str:
+    """Writes labels as KERNELCACHE_LABELS and --label take them."""
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+def status_of(run: RunReport) -> str:
+    """Says how the job itself ended, or "" if that is not known. A run that kernelcache failed is never "ok"."""
+    if run.status is None:
+        return ""
+    return "exit 0" if run.failure and not run.status else run.ending
+
+
+def summed(totals: Iterable[Totals]) -> Totals:
+    """Adds totals up."""
+    return Totals(*map(sum, zip(*totals)))
+
+
+class Launch:
+    """One launch of a job: the runs on its nodes. Where they differ, it tells of the worst, as in "lost 1/64"."""
+
+    def __init__(self, runs: Iterable[RunReport]) -> None:
+        # Those that need attention come first.
+        self.runs = sorted(runs, key=_concern)
+        self.first = self.runs[0]
+        self.job, self.user = self.first.job, self.first.user
+        self.started = min(run.started for run in self.runs)
+        self.last_started = max(run.started for run in self.runs)
+        self.seconds = max(run.seconds for run in self.runs)
+
+    @cached_property
+    def totals(self) -> Totals:
+        """The sums over its nodes."""
+        return summed(run.totals for run in self.runs)
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """The labels of all its nodes."""
+        return {key: value for run in (self.first, *self.runs[::-1]) for key, value in run.labels.items()}
+
+    @property
+    def hosts(self) -> str:
+        """Its one host, or how many it has."""
+        hosts = {run.host for run in self.runs}
+        place = self.first.host if len(hosts) == 1 else counted(len(hosts), "node")
+        return place if len(hosts) == len(self.runs) else f"{place}, {len(self.runs):,} runs"
+
+    @property
+    def state(self) -> str:
+        """Whether it is running, has ended or is lost."""
+        return self._worst([run.state for run in self.runs], lambda state: _place(state, STATES_BY_CONCERN))
+
+    @property
+    def status(self) -> str:
+        """How the job itself ended, or "" if that is not known of any node."""
+        return self._worst(list(map(status_of, self.runs)), lambda status: _place(status, ("exit 0", "", "ok")))
+
+    @property
+    def verdict(self) -> str:
+        """What kernelcache makes of it."""
+        return self._worst([run.verdict for run in self.runs], VERDICTS_BY_CONCERN.index)
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether any node was cold."""
+        return any(run.is_cold for run in self.runs)
+
+    @property
+    def failure(self) -> str:
+        """Why kernelcache failed it, if it did."""
+        return self.first.failure
+
+    @cached_property
+    def causes(self) -> list[str]:
+        """Why its nodes were cold, the most common cause first."""
+        return [cause for cause, _ in Counter(run.cause for run in self.runs if run.is_cold).most_common() if cause]
+
+    @property
+    def cause(self) -> str:
+        """The most common cause, and how many others there are."""
+        others = f" (and {counted(len(self.causes) - 1, 'other cause')})" if self.causes[1:] else ""
+        return self.causes[0] + others if self.causes else ""
+
+    def _worst(self, texts: list[str], rank: Callable[[str], int]) -> str:
+        worst = min(texts, key=rank)
+        count = texts.count(worst)
+        return f"{worst} {count}/{len(texts)}" if worst and count < len(texts) else worst
+
+
+def launches_of(runs: Iterable[RunReport]) -> list[Launch]:
+    """Groups runs, the latest first. A run that no scheduler named is a launch by itself."""
+    members: dict[tuple[str, str, str], list[RunReport]] = {}
+    for run in runs:
+        members.setdefault(_launch_key(run), []).append(run)
+    return sorted(map(Launch, members.values()), key=lambda launch: -launch.last_started)
+
+
+def launches_with(picked: Iterable[RunReport], runs: Iterable[RunReport]) -> list[Launch]:
+    """Returns the launches that the picked runs belong to, each with all of its nodes among `runs`."""
+    keys = set(map(_launch_key, picked))
+    return launches_of(run for run in runs if _launch_key(run) in keys)
+
+
+def previous_run(run: RunReport, runs: Iterable[RunReport]) -> RunReport | None:
+    """Returns a run of the job's launch before this run's: that on the same host, or else the busiest."""
+    its_runs = [each for each in runs if each.job == run.job]
+    started = min(each.started for each in (run, *its_runs) if _launch_key(each) == _launch_key(run))
+    if not (earlier := [launch for launch in launches_of(its_runs) if launch.started < started]):
+        return None
+    nodes = max(earlier, key=lambda launch: launch.started).runs
+    return max(
+        nodes, key=lambda each: (not each.totals.is_empty, each.host == run.host, each.totals.compiles_asked_for)
+    )
+
+
+def _launch_key(run: RunReport) -> tuple[str, str, str]:
+    return run.job, run.launch, "" if run.launch else run.id
+
+
+def _place(text: str, order: Sequence[str]) -> int:
+    """A text that is not in the order comes before all that are."""
+    return order.index(text) if text in order else -1
+
+
+def _concern(run: RunReport) -> tuple[bool, bool, bool, int, str]:
+    return not run.failure, run.state != LOST, not run.status, VERDICTS_BY_CONCERN.index(run.verdict), run.host
