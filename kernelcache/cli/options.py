@@ -14,14 +14,13 @@ from kernelcache.errors import ArgumentError
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.settings.address import Address, parse_address
 from kernelcache.settings.folder import choose_folder
+from kernelcache.settings.labels import parse_job
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.local.store import Store
 from kernelcache.support import units
-from kernelcache.support.units import encodable
 from kernelcache.workflows.queries import filter_of
-from kernelcache.workflows.run import job_names
 from kernelcache.workflows.sharing.transfer import DEFAULT_JOBS, RemoteEntries
 
 # Stands for the remote that a job would use. Nobody can type it.
@@ -52,12 +51,6 @@ def _parse_file(value: object) -> str:
     return units.parse_path(value)
 
 
-def _parse_job(value: object) -> str:
-    if (name := units.tidy(value)) in ("", "--") or len(name) > job_names.MAX_LENGTH:
-        raise ArgumentError(f"a job's name has from 1 to {job_names.MAX_LENGTH} characters")
-    return encodable(name)
-
-
 def _note_directory(context: click.Context, _: click.Parameter, path: str | None) -> None:
     if path is None:
         return
@@ -72,7 +65,7 @@ def warn_of_repeat(option: str) -> None:
     output.line(f"kernelcache: {option} is given more than once, and only the last counts", err=True)
 
 
-JOB = _Parsed("name", _parse_job)
+JOB = _Parsed("name", parse_job)
 DURATION = _Parsed("time", units.parse_wait)
 SIZE = _Parsed("size", units.parse_size)
 AGE = _Parsed("age", units.parse_age)

@@ -1,6 +1,5 @@
 """Picks runs, and groups the nodes of one job. `kernelcache runs` and the service's page both ask here."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,10 +9,11 @@ from typing import NamedTuple
 from kernelcache.entries.selection import matches
 from kernelcache.errors import ArgumentError
 from kernelcache.events.report import COLD, ENDED, FAILED, LOST, RUNNING, UNUSED, WARM, RunReport, Totals
-from kernelcache.support.units import counted, tidy
+from kernelcache.settings.labels import parse_labels
+from kernelcache.support.units import counted
 
 # What needs attention comes first.
-STATES_BY_CONCERN = (LOST, RUNNING, ENDED)
+_STATES_BY_CONCERN = (LOST, RUNNING, ENDED)
 VERDICTS_BY_CONCERN = (FAILED, COLD, WARM, UNUSED)
 
 
@@ -66,15 +66,13 @@ class RunFilter(NamedTuple):
 
 
 def labels_wanted(texts: Iterable[str]) -> tuple[tuple[str, str], ...]:
-    """Reads KEY=VALUE, or several with commas between them. Raises ArgumentError."""
-    pairs = []
+    """Reads texts that are each written as KERNELCACHE_LABELS is. Raises ArgumentError."""
+    pairs: list[tuple[str, str]] = []
     for text in texts:
-        # A comma that no KEY= follows is part of a value.
-        for each in re.split(r"[,;](?=[^,;=]*=)", tidy(text).rstrip(",; ")):
-            key, has_value, value = tidy(each).partition("=")
-            if not (has_value and tidy(key)):
-                raise ArgumentError(f"{text!r} is not a label; write it like team=vision, or team=* for any value")
-            pairs.append((tidy(key), tidy(value)))
+        # An unset shell variable must not turn into "every run".
+        if not (labels := parse_labels(text)):
+            raise ArgumentError(f"the label {text!r} has no value; write it like team=vision, or team=* for any")
+        pairs += labels.items()
     return tuple(pairs)
 
 
@@ -127,7 +125,7 @@ class Launch:
     @property
     def state(self) -> str:
         """Whether it is running, has ended or is lost."""
-        return self._worst([run.state for run in self.runs], lambda state: _place(state, STATES_BY_CONCERN))
+        return self._worst([run.state for run in self.runs], lambda state: _place(state, _STATES_BY_CONCERN))
 
     @property
     def status(self) -> str:

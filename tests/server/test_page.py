@@ -103,7 +103,7 @@ def test_totals_sorting_and_an_entry_by_keyboard_alone(page, stocked):
             press_on(text)
 
     page.goto("/")
-    assert page.inner_text("#count b") == "9"
+    assert page.inner_text("#count b") == "10"
     assert page.locator("#origins tbody tr", has_text="cc").inner_text().split()[1::3] == ["2", "5"]
     go("triton")
     assert sorted(names(page)) == ["softmax", "softplus"]
@@ -171,11 +171,16 @@ def test_any_text_stays_text_and_fits_a_phone(page, service, text, shown):
         event(text, outcome, 1, text, origin=text, target=text, tier=text, id=text) for outcome in ("miss", "hit")
     ]
     run = report(text, *events, event("a\ud800", "bypass"), host=text, not_covered={text: text})
-    add_reports(service, run)
+    facts = dict.fromkeys(("user", "launch", "cause", "failure"), text) | {"labels": {text: text}}
+    facts |= {"versions": {text: text}, "spent": {text: 1.0}, "host": text}
+    follower = event(text, reason=text, id=odd.id, root=text, against=text)
+    told = report(text[:-1], *events, follower, **facts)
+    add_reports(service, run, told, told._replace(id="1" * 16), told._replace(id="2" * 16, launch="", started=1.0))
     typed = urlencode(dict.fromkeys(("q", "name", "job", "period", "sort"), text))
     for query, places in {
-        "": ["#origins", "#targets", "#entry-list", "#run-list tr.reasons"],
-        "view=runs": ["#run-list td >> nth=0", "#run-list td >> nth=1"],
+        "": ["#origins", "#targets", "#entry-list", "#run-list"],
+        "view=runs": ["#run-list", "#run-list .cause", "#teams"],
+        f"run={told.id}": ["#headline", "#failure", "#about", "#versions", "#nodes", "#previous"],
         f"run={run.id}": ["h1", "#not-covered", "#origins", "#kernels small"],
         f"entry={odd.id}": ["h1", "#facts", "#parts", "#why"],
         typed: [],

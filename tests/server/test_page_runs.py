@@ -69,7 +69,7 @@ def test_a_real_run_leads_to_its_misses_and_keeps_its_kernels_recent(page, servi
     node.run("float32", "float64")
     assert hit_rate(page) == "33.3%"
     assert "days ago" not in page.inner_text("#entry-list")
-    assert "float32[i0] -> float64[i0]" in page.inner_text("#run-list .reasons")
+    assert "float32[i0] -> float64[i0]" in page.inner_text("#run-list .verdict")
     follow(page, "double.py")
     assert page.locator("#kernels td:nth-child(2)").all_inner_texts() == ["miss", "hit (disk)"]
     follow(page, "<lambda>")
@@ -118,7 +118,7 @@ def test_the_chart_and_the_list_of_runs(page, service):
         assert f"in the last {period}" in page.inner_text("#hit-rate")
 
     follow(page, "All 4 runs")
-    assert page.locator("#run-list tbody a").all_inner_texts() == ["train", "numba job", "eval", "train"]
+    assert page.locator("#run-list a.job").all_inner_texts() == ["train", "numba job", "eval", "train"]
     assert page.locator("#run-list li").all_inner_texts()[1:] == [
         "nothing went through the cache",
         "not covered: numba",
@@ -156,7 +156,7 @@ def test_a_run_shows_what_was_retraced_and_what_verify_found(page, service):
     verify = verification_of([Comparison("gemm", "triton", "0" * 64, "different", "-<b>old\n+new")])
     add_reports(service, report("checked", event("step", "retraced", 0.0, "a custom op"), verify=verify))
     page.goto("/?view=runs")
-    assert page.inner_text("#run-list [data-label=retraced]") == "1"
+    assert "1 retraced" in page.inner_text("#run-list")
     assert "1 different" in page.inner_text("#run-list")
     follow(page, "checked")
     assert "0 bypassed, 1 retraced" in page.inner_text("#hit-rate")

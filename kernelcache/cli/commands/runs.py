@@ -48,6 +48,9 @@ _SEARCHED_FIRST = 200
 @json_option
 def runs(by_node: bool, limit: int | None, remote: str | None, as_json: bool, **fields: Any) -> None:
     """List runs, the latest first, and why each cold one was cold."""
+    for name in ("user", "host"):
+        if "" in fields[f"{name}s"]:
+            raise click.BadParameter("it is empty", param_hint=f"--{name}")
     wanted = RunFilter(**fields | {"labels": labels_wanted(fields["labels"])})
     count = limit or (MAX_RUNS if wanted.within is not None else _LATEST)
     source = _open_runs(remote)

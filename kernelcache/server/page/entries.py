@@ -1,6 +1,7 @@
 """What the page shows of entries: their totals, a list of them, and one in full."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -10,15 +11,18 @@ from kernelcache.entries.entry import BINARY, TUNING, Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError
+from kernelcache.events.outcomes import MISS
 from kernelcache.server.page.functions import FunctionNames
 from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.reports import Reports
+from kernelcache.server.page.runs import stored_among
 from kernelcache.server.page.search import FILTERS, search
 from kernelcache.server.page.sorting import sort
 from kernelcache.server.served import Served
 from kernelcache.support.masking import masked
 from kernelcache.support.unpacking import parse_json
 from kernelcache.workflows.explaining.describe import describe, resources_of, sizes_of
+from kernelcache.workflows.explaining.reported import miss_of
 from kernelcache.workflows.explaining.stored import Explainer
 from kernelcache.workflows.explaining.variants import variants_of
 from kernelcache.workflows.queries import ENTRY_ORDERS, Group, groups_of
@@ -52,6 +56,7 @@ def entry_list(all_rows: Sequence[IndexRow], query: Query, functions: FunctionNa
         "has_filters": any(map(query.get, (*FILTERS, "all"))),
         "problem": problem,
         "unread": unread,
+        "hidden_memos": len(all_rows) - len(rows),
         "headings": headings,
         "page": page,
         "found": Group(found),
@@ -60,14 +65,13 @@ def entry_list(all_rows: Sequence[IndexRow], query: Query, functions: FunctionNa
     }
 
 
-def one_entry(served: Served, text: str) -> dict[str, Any]:
+def one_entry(served: Served, reports: Reports, text: str) -> dict[str, Any]:
     """Returns the values of entry.html. Raises ArgumentError, NoSuchEntry or DamagedRecord."""
     entry_id = served.mending(lambda: resolve_id(text, served.store))
     record, row = served.store.get(entry_id), next(served.store.rows(entry_id), None)
     if record is None or row is None:
         raise NoSuchEntry("this entry has just been removed")
     entry = record.entry
-    why = Explainer(served.store).explain(row)
     texts = describe(entry)
     sources, parts = texts.sources, texts.labelled_parts
     if entry.origin == "inductor" and "graph" in entry.details:
@@ -80,14 +84,26 @@ def one_entry(served: Served, text: str) -> dict[str, Any]:
         "log": texts.log,
         "row": row,
         "facts": {heading: text for heading, text in texts.facts.items() if heading not in ("name", "files")},
-        "why": why.with_advice(),
-        "nearest": why.nearest,
         "choice": _choice(entry),
         "sources": sources,
         "parts": parts,
         "resources": resources_of(entry),
         "files": sizes_of(entry),
-    }
+    } | _why(served, reports, row)
+
+
+def _why(served: Served, reports: Reports, row: IndexRow) -> dict[str, Any]:
+    """Finds the miss in the report of the run that compiled an entry, or else an entry to compare it with."""
+    if (found := miss_of(row, reports.summaries(), reports.whole)) is None:
+        explanation = Explainer(served.store).explain(row)
+        # Its first line would call the nearest entry the cause of a miss.
+        differences = textwrap.dedent(explanation.text().partition("\n")[2])
+        return {"run": None, "nearest": explanation.nearest, "differences": differences}
+    run, miss = found
+    roots = (event for event in run.with_outcome(MISS) if miss.root and event.id == miss.root)
+    root = next(roots, None)
+    ids = [miss.root, miss.against, root.against if root else ""]
+    return {"run": run, "miss": miss, "root": root, "stored": stored_among(ids, served.store)}
 
 
 def _variants(listed: Sequence[IndexRow], rows: Sequence[IndexRow]) -> dict[str, str]:

@@ -138,7 +138,8 @@ def _under_their_roots(
 ) -> tuple[list[ReportedEvent], dict[ReportedEvent, list[ReportedEvent]]]:
     """Returns the events that stand by themselves, and the misses that follow from each of those."""
     # Several ranks may have one root. Its miss, and the costliest, comes last here and so stands for it.
-    by_id = {event.id: event for event in sorted(events[::-1], key=lambda event: event.outcome == MISS) if event.id}
+    by_id = {event.id: event for event in sorted(events, key=lambda each: (each.outcome == MISS, each.seconds))}
+    by_id.pop("", None)
     listed: list[ReportedEvent] = []
     followers: dict[ReportedEvent, list[ReportedEvent]] = {}
     for event in events:

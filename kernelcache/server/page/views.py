@@ -45,7 +45,7 @@ class Page:
 
     def _view(self, query: Query) -> tuple[str, dict[str, Any]]:
         if query.get("entry"):
-            return "entry.html", entries.one_entry(self._served, query.get("entry"))
+            return "entry.html", entries.one_entry(self._served, self._reports, query.get("entry"))
         if query.get("run"):
             return "run.html", runs.one_run(self._reports, self._served.store, query)
         if query.get("view") == "runs" or (not query.get("view") and any(map(query.get, runs.FILTERS))):
