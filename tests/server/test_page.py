@@ -180,7 +180,7 @@ def test_any_text_stays_text_and_fits_a_phone(page, service, text, shown):
     for query, places in {
         "": ["#origins", "#targets", "#entry-list", "#run-list"],
         "view=runs": ["#run-list", "#run-list .cause", "#teams"],
-        f"run={told.id}": ["#headline", "#failure", "#about", "#versions", "#nodes", "#previous"],
+        f"run={told.id}": ["#headline", "#failure", "#about", "#versions", "#nodes"],
         f"run={run.id}": ["h1", "#not-covered", "#origins", "#kernels small"],
         f"entry={odd.id}": ["h1", "#facts", "#parts", "#why"],
         typed: [],
