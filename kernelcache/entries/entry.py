@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from kernelcache.entries.key import Key
-from kernelcache.entries.run_entries import JOB_LIST, REMOVALS, run_role_of
+from kernelcache.entries.run_entries import can_change, run_role_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.blob import Blob, Stream
 from kernelcache.support.files import draft_in
@@ -252,7 +252,7 @@ def stated_role(entry: Entry) -> str:
 
 def supersedes(new: Entry, old: Entry) -> bool:
     """Whether an entry should replace a sound one with its id. Only a later one does, of a kind that changes."""
-    return new.role in (TUNING, JOB_LIST, REMOVALS) and new.created > old.created
+    return (new.role == TUNING or can_change(new.id)) and new.created > old.created
 
 
 def require(name: str, value: Any, *kinds: type) -> Any:

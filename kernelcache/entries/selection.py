@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from kernelcache.entries.entry import KERNEL, ROLES, TUNING
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.support.units import tidy
 
@@ -67,13 +68,14 @@ def shown(rows: Iterable[IndexRow], with_memos: bool = False) -> list[IndexRow]:
 
 
 def least_recently_used(rows: Iterable[IndexRow], excess: int) -> list[IndexRow]:
-    """Picks the rows to remove to free `excess` bytes, or all of them if they hold less."""
+    """Picks the rows to remove to free `excess` bytes, or all of them if they hold less. It spares run data."""
     chosen, future = [], time.time() + CLOCK_SKEW_SECONDS
     for row in sorted(rows, key=lambda row: (row.last_used <= future, row.last_used)):
         if excess <= 0:
             break
-        chosen.append(row)
-        excess -= row.bytes
+        if not is_run_data(row.id):
+            chosen.append(row)
+            excess -= row.bytes
     return chosen
 
 

@@ -108,7 +108,7 @@ class Served:
             self._events.counters.add(refused=1)
             raise
         if is_run_data(entry_id) and (record.entry.role not in RUN_ROLES or record.entry.recipe):
-            raise DamagedRecord("its id is kept for a run's report or a job's list")
+            raise DamagedRecord("its id is kept for a run's report, a job's list or a log of removals")
         stored = self.mending(lambda: self.store.put(record, self.limit))
         if not stored.is_new and (
             not self._can_vouch_for(entry_id, stored.record.data) or self._adds_a_signer(record, stored.record)
@@ -134,7 +134,7 @@ class Served:
         return _described([*{row.id: row for row in found if not is_run_data(row.id)}.values()])
 
     def rows(self) -> list[IndexRow]:
-        """Lists all but reports and jobs' lists, for showing. The rows of a large store may be some seconds old."""
+        """Lists all but run data, for showing. The rows of a large store may be some seconds old."""
         with self._listing:
             if (started := time.monotonic()) >= self._rows_good_until:
                 rows = self.mending(lambda: list(self.store.rows()))

@@ -25,6 +25,7 @@ from kernelcache.cli.options import (
 from kernelcache.entries.entry import KERNEL, TUNING, Entry
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import Key
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter, least_recently_used, resolve_id
 from kernelcache.errors import CompileError, DamagedRecord, UnreadableRecord
 from kernelcache.storage import upkeep
@@ -154,7 +155,7 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
         shared.check_exists()
     else:
         note_if_on_network()
-    rows = shared.select(wanted) if shared else wanted.select(store.rows())
+    rows = shared.select(wanted) if shared else wanted.select(row for row in store.rows() if not is_run_data(row.id))
     if max_size is not None or wanted == Filter():
         rows = least_recently_used(rows, place.usage()[1] - (settings.max_size if max_size is None else max_size))
     if shared and (dry_run or as_json):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kernelcache.entries.run_entries import BOUNDS
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.record_files import STORE_NAME, Draft, RecordFiles
 from kernelcache.support.blob import Blob
@@ -23,8 +24,11 @@ BY_NAME = "substr(tag, 2, instr(tag, x'a6746172676574') - 2)"
 BY_NAME_AND_TARGET = "substr(tag, 2, instr(tag, x'a9746f6f6c636861696e') - 2)"
 # True of every row that kernelcache wrote.
 OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
+# True of the rows of run data, which the index on keys finds.
+RUN_DATA = "({})".format(" OR ".join(f"key BETWEEN '{prefix}' AND '{prefix}g'" for prefix in BOUNDS))
 # Rows for each query or transaction in long work, so that no job waits behind it.
 BATCH = 200
+_SUMS = "SELECT COUNT(*) AS count, TOTAL(size) AS size FROM Cache"
 
 
 def database_path(folder: Folder) -> str:
@@ -84,8 +88,11 @@ class Database:
         return [name for (name,) in self.query("SELECT filename FROM Cache WHERE key = ?", entry_id)]
 
     def usage(self) -> tuple[int, int]:
-        """Counts the entries, and the bytes of their records."""
-        ((count, size),) = self.query("SELECT COUNT(*), TOTAL(size) FROM Cache")
+        """Counts the entries but for run data, and the bytes of their records."""
+        ((count, size),) = self.query(
+            "SELECT whole.count - runs.count, whole.size - runs.size "
+            f"FROM ({_SUMS}) AS whole, ({_SUMS} WHERE {RUN_DATA}) AS runs"
+        )
         return count, int(size)
 
     def write(self, action: Callable[["Database"], T]) -> T:

@@ -11,10 +11,11 @@ from kernelcache.entries.entry import supersedes
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index, start_of_index
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
 from kernelcache.settings.folder import Folder
-from kernelcache.storage.local import eviction, removals
+from kernelcache.storage.local import eviction, removals, run_data
 from kernelcache.storage.local.connection import Connection, DamagedStore, StoreFault
 from kernelcache.storage.local.database import BATCH, BY_NAME, BY_NAME_AND_TARGET, OURS, Database
 from kernelcache.storage.local.record_files import Draft, RecordFiles
@@ -60,6 +61,7 @@ class Store:
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._swept_shards: set[str] = set()
         self._has_counted = False
+        self._room = run_data.RunDataRoom()
 
     def exists(self) -> bool:
         """Whether anything has ever been put in the folder."""
@@ -88,6 +90,10 @@ class Store:
                 f"{entry.name or entry.id[:8]} takes {format_size(len(record.data))}, over the limit of "
                 f"{format_size(limit)} (KERNELCACHE_MAX_SIZE)"
             )
+        if is_run_data(entry.id) and len(record.data) > (bound := run_data.bound_on(entry.id, limit).bytes):
+            raise StoreFault(
+                f"a {entry.role} of {format_size(len(record.data))} is over the limit of {format_size(bound)}"
+            )
         seen = None if replace else self._file_names(entry.id)
         if not replace and (earlier := self._kept_instead_of(record)):
             return Stored(earlier, is_new=False)
@@ -101,6 +107,11 @@ class Store:
         query = f"SELECT key FROM Cache WHERE key >= ? AND key < ? AND {OURS} ORDER BY key"
         found = self.connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]())
         return [entry_id for (entry_id,) in found]
+
+    def write_times(self, prefix: str) -> dict[str, float]:
+        """Returns when each entry of one kind of run data was last written, by its id."""
+        query = f"SELECT key, CAST(IFNULL(store_time, 0) AS REAL) FROM Cache WHERE key >= ? AND key < ? AND {OURS}"
+        return dict(self.connection.read(lambda database: database.query(query, prefix, prefix + "g"), list[Any]()))
 
     def rows(self, prefix: str = "") -> Iterator[IndexRow]:
         """Lists entries without opening any record."""
@@ -130,7 +141,7 @@ class Store:
         return list({row.id: row for row in reversed(rows)}.values())
 
     def usage(self) -> tuple[int, int]:
-        """Counts the entries, and the bytes of their records."""
+        """Counts the entries but for run data, and the bytes of their records."""
         return self.connection.read(Database.usage, (0, 0))
 
     def remove(self, entry_ids: Collection[str]) -> None:
@@ -190,6 +201,9 @@ class Store:
                 self._swept_shards.add(entry_id[:2])
                 leftovers.remove_orphans(database, entry_id[:2])
             database.set_record(entry_id, Draft(path, len(record.data)), index_row)
+            if is_run_data(entry_id):
+                self._room.make_for(database, entry_id, len(record.data), limit)
+                return [], False
             if self._has_counted and eviction.seems_within(database, limit):
                 return [], False
             self._has_counted = True
