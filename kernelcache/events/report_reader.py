@@ -6,7 +6,7 @@ import msgspec
 
 from kernelcache.events import report_file
 from kernelcache.events.comparisons import Comparison, Verification
-from kernelcache.events.report import ReportedEvent, RunReport, Totals
+from kernelcache.events.report import ENDED, RUNNING, STATES, ReportedEvent, RunReport, Totals
 from kernelcache.support.log import warn_once
 from kernelcache.support.masking import masked
 from kernelcache.support.unpacking import OverLimit, parse_json
@@ -24,6 +24,9 @@ def read_report(data: bytes) -> RunReport:
         raise OverLimit(TOO_LONG)
     fields = parse_json(data, _MAX_ITEMS)
     try:
+        # Release 0.3.0 wrote no state.
+        if fields.setdefault("state", RUNNING if fields["status"] is None else ENDED) not in STATES:
+            raise ValueError("its state is not known")
         if verify := fields.get("verify"):
             entries = [_row(Comparison, each) for each in verify.get("entries", ())]
             fields["verify"] = _row(Verification, verify | {"entries": entries})

@@ -19,7 +19,7 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.program import is_our_command
 from kernelcache.support.units import counted
-from kernelcache.workflows.run.command import CannotStart
+from kernelcache.workflows.run.command import CannotStart, Finished
 from kernelcache.workflows.run.job_names import job_name
 from kernelcache.workflows.run.run_job import run_job
 from kernelcache.workflows.run.supervising import late_signals
@@ -57,29 +57,47 @@ def run_and_end(
     """Runs a job, says what it compiled, and ends the process as the job ended."""
     if is_our_command():
         late_signals.hold_back()
+    job = job or settings.job or job_name(command)
+    judge = _Judge(settings, record, require_warm) if record or require_warm or verify else None
     try:
-        job = job or settings.job or job_name(command)
-        finished, report, report_fault = run_job(
-            command, settings, job, record=bool(record), report_path=report_path, verify=verify
+        finished, report = run_job(
+            command, settings, job, record=bool(record), report_path=report_path, verify=verify, judge=judge
         )
     except CannotStart as error:
         _say([printable(str(error))])
         sys.exit(error.status)
-    lines, total = summary_lines(report, in_full=require_warm), total_line(report)
-    failures = [report_fault, _why_not_warm(report, finished.journal) if require_warm else ""]
-    if differences := report.verify.different if report.verify else 0:
-        failures.append(f"--verify fails: {counted(differences, 'entry')} would have hit, and a new build differs")
-    lines += filter(None, failures)
-    if finished.recording_fault:
-        total += f", but {finished.recording_fault}"
-    elif record and differences:
-        total += ", but nothing was recorded, as entries differ"
-    elif record:
-        total += (
-            f", {saving_recordings.save(record, finished.records, settings.signing_key, complete=finished.status == 0)}"
-        )
+    lines = [*summary_lines(report, in_full=require_warm), *filter(None, [report.failure])]
+    total = total_line(report) + (f", {judge.recorded}" if judge and judge.recorded else "")
     _tell(report, [*map(printable, lines), printable(total)])
-    _end(finished.status or int(any(failures) or bool(finished.recording_fault)))
+    _end(finished.status or int(bool(report.failure)))
+
+
+class _Judge:
+    """Holds a run to what its options ask for, and saves its recording."""
+
+    def __init__(self, settings: Settings, record: str | None, require_warm: bool) -> None:
+        self._settings, self._record, self._require_warm = settings, record, require_warm
+        # What became of the recording, for the end of the last line.
+        self.recorded = ""
+
+    def __call__(self, finished: Finished, report: RunReport) -> str:
+        """Returns why the run fails, or ""."""
+        failures = [_why_not_warm(report, finished.journal) if self._require_warm else ""]
+        if differences := report.verify.different if report.verify else 0:
+            failures.append(f"--verify fails: {counted(differences, 'entry')} would have hit, and a new build differs")
+        if finished.recording_fault:
+            self.recorded = f"but {finished.recording_fault}"
+            failures.append("--record fails, as the recording is not whole")
+        elif self._record and differences:
+            self.recorded = "but nothing was recorded, as entries differ"
+        elif self._record:
+            try:
+                self.recorded = saving_recordings.save(
+                    self._record, finished.records, self._settings.signing_key, complete=finished.status == 0
+                )
+            except (KernelCacheError, OSError) as error:
+                failures.append(f"--record fails: {error}")
+        return "; ".join(filter(None, failures))
 
 
 def _why_not_warm(report: RunReport, journal: JournalReader) -> str:

@@ -1,6 +1,7 @@
 """Runs a job under the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kernelcache.events.comparisons import VERIFY_VARIABLE
@@ -16,14 +17,22 @@ class Ran(NamedTuple):
 
     finished: Finished
     report: RunReport
-    # Why the report's file was not written, or "".
-    report_fault: str
 
 
 def run_job(
-    command: Sequence[str], settings: Settings, job: str, *, record: bool, report_path: str | None, verify: bool = False
+    command: Sequence[str],
+    settings: Settings,
+    job: str,
+    *,
+    record: bool,
+    report_path: str | None,
+    verify: bool = False,
+    judge: Callable[[Finished, RunReport], str] | None = None,
 ) -> Ran:
-    """Runs a command to its end. Raises CannotStart if it cannot be started."""
+    """Runs a command to its end. Raises CannotStart if it cannot be started.
+
+    `judge` says why the run fails, or "". It is asked before the report is kept anywhere.
+    """
     if settings.log is not None:
         log_to_stderr(settings.log)
     run = Run(command, settings, job, report_path=report_path, verify=verify)
@@ -39,4 +48,4 @@ def run_job(
     except CannotStart as error:
         run.could_not_start(error.status)
         raise
-    return Ran(finished, run.end(finished.journal, finished.status), run.report_fault)
+    return Ran(finished, run.end(finished.journal, finished.status, judge=judge and partial(judge, finished)))

@@ -1,22 +1,26 @@
 """Run: all that goes on beside a job. It prefetches, sends what is owed, and keeps and shares the report."""
 
 import os
+import pwd
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from kernelcache.events import report_file
 from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.report import RUNNING, RunReport, Totals
+from kernelcache.events.report import ENDED, RUNNING, RunReport, Totals
 from kernelcache.events.run_log import RunLog
 from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.support.imports import late
+from kernelcache.support.locks import Lock
 from kernelcache.support.log import warn
 from kernelcache.support.units import encodable
+from kernelcache.workflows.run.heartbeat import Heartbeat
 from kernelcache.workflows.run.reporting import Reporter
+from kernelcache.workflows.run.schedulers import launch_of
 from kernelcache.workflows.run.supervising.late_signals import unless_hurried
 
 if TYPE_CHECKING:
@@ -30,6 +34,10 @@ else:
     owed_uploads = late("kernelcache.workflows.run.owed_uploads")
     prefetch = late("kernelcache.workflows.run.prefetch")
     shared_runs = late("kernelcache.workflows.sharing.shared_runs")
+
+# As in a shell.
+_NOT_FOUND = 127
+_MAX_USER_LENGTH = 100
 
 
 class Run:
@@ -47,71 +55,127 @@ class Run:
         """Raises KernelCacheError if the report cannot go to `report_path`."""
         self._settings, self._job, self._report_path = settings, job, report_path
         self._folder = None if settings.disable else choose_folder(settings.directory)
+        self._log = self._folder and RunLog(self._folder)
         blank = RunReport(
             os.urandom(8).hex(), encodable(job), encodable(os.uname().nodename), time.time(), 0.0, None, Totals(), 0, {}
-        )
+        )._replace(user=encodable(_user()), labels=settings.labels, launch=encodable(launch_of(os.environ)))
         self._reporter = Reporter(blank, command, self._folder, verify=verify)
         self._breakers: list[CircuitBreaker] = []
+        self._shared: list[shared_runs.SharedRun] = []
         self._ahead: prefetch.Prefetch | None = None
-        # Why the report's file was not written, or "".
-        self.report_fault = ""
+        self._heartbeat: Heartbeat | None = None
+        self._explaining = Lock()
+        self._has_ended = False
         if report_path:
             report_file.check_destination(report_path)
-            self._write_so_far(None)
+            self._write_so_far(lambda: self._so_far(None))
 
     def start(self, journal: JournalReader) -> None:
-        """Begins to prefetch, once the job has started."""
-        folder, settings = self._folder, self._settings
-        if folder and (settings.remote or folder.network):
-            self._breakers = shared_runs.breakers_for(folder, settings)
+        """Begins to prefetch, and to report that the job runs, once it has started. It waits for no remote."""
+        if not (self._folder and self._log):
+            return
+        self._find_remotes(self._folder)
+        remotes = [each.beat for each in self._shared]
+        self._heartbeat = Heartbeat(journal, self._so_far, self._explain_so_far, self._log, remotes)
+        self._heartbeat.start()
+        if self._breakers:
+            store = opening.store_in(self._folder)
             self._ahead = prefetch.Prefetch(
-                self._job, self._breakers[-1], settings, opening.store_in(folder), lambda: list(journal.used_ids)
+                self._job, self._breakers[-1], self._settings, store, lambda: list(journal.used_ids)
             )
             self._ahead.start()
 
     def look(self, journal: JournalReader) -> None:
-        """Keeps the report current, since a scheduler may kill this process together with the job."""
-        self._write_so_far(journal)
+        """Keeps the report's file current, since a scheduler may kill this process together with the job."""
+        self._write_so_far(lambda: self._so_far(journal))
 
     def could_not_start(self, status: int) -> None:
         """Ends a run whose command was not started."""
-        if self._report_path:
-            report_file.write(self._report_path, self._reporter.report(None, status))
+        if self._folder:
+            self._find_remotes(self._folder)
+        cause = "was not found" if status == _NOT_FOUND else "cannot be run"
+        self._keep(self._reporter.report(None, status)._replace(failure=f"it could not start, as its program {cause}"))
 
-    def end(self, journal: JournalReader, status: int | None) -> RunReport:
-        """Does what follows the job, and returns its report. `status` is None if it is not known."""
+    def end(
+        self,
+        journal: JournalReader,
+        status: int | None,
+        *,
+        state: str = ENDED,
+        judge: Callable[[RunReport], str] | None = None,
+    ) -> RunReport:
+        """Does what follows the job, and returns its report. `status` is None if it is not known.
+
+        `state` is `lost` for a job that is known to have been killed. `judge` says why the run fails, or "".
+        """
         folder, settings, breakers, ahead = self._folder, self._settings, self._breakers, self._ahead
         self._reporter.stop_clock()
+        self._has_ended = True
         if ahead:
             unless_hurried(ahead.stop, None)
+        failure = judge(self._reporter.report(journal, status)) if judge else ""
+
+        def final() -> RunReport:
+            return self._reporter.report(journal, status)._replace(state=state, failure=failure)
+
         ledgers = [ledger.path for ledger in debts.ledgers_of(folder, settings)] if folder and breakers else []
         if folder and any(debts.count_in(path) for path in ledgers):
             # A scheduler that has just ended the job may not wait for this.
-            self._write_so_far(journal, status)
+            self._write_so_far(final)
             owed_uploads.send(folder, settings, breakers)
-        explain = partial(self._reporter.explain, journal, breakers, ahead)
+        explain = partial(self._explain, journal)
         unless_hurried(explain, None) if breakers else explain()
-        owed = sum(debts.count_in(path) for path in {*ledgers, *journal.ledgers})
-        report = self._reporter.report(journal, status)._replace(owed=owed)
-        self.report_fault = report_file.write(self._report_path, report) if self._report_path else ""
-        if folder:
-            _keep(report, folder, breakers, settings)
+        if self._heartbeat:
+            self._heartbeat.stop()
+        report = self._keep(final()._replace(owed=sum(debts.count_in(path) for path in {*ledgers, *journal.ledgers})))
         if ahead:
             unless_hurried(ahead.wait, None)
         return report
 
-    def _write_so_far(self, journal: JournalReader | None, status: int | None = None) -> None:
+    def _find_remotes(self, folder: Folder) -> None:
+        if self._settings.remote or folder.network:
+            self._breakers = shared_runs.breakers_for(folder, self._settings)
+            if not self._settings.remote_read_only:
+                self._shared = [*map(shared_runs.SharedRun, self._breakers)]
+
+    def _so_far(self, journal: JournalReader | None) -> RunReport:
+        return self._reporter.report(journal, None)._replace(state=RUNNING)
+
+    def _explain(self, journal: JournalReader) -> None:
+        with self._explaining:
+            self._reporter.explain(journal, self._breakers, self._ahead)
+
+    def _explain_so_far(self, journal: JournalReader) -> None:
+        with self._explaining:
+            # The causes that are found at the end are the last word.
+            if not self._has_ended:
+                self._explain(journal)
+
+    def _write_so_far(self, report: Callable[[], RunReport]) -> None:
         if self._report_path and not report_file.is_a_stream(self._report_path):
-            report = self._reporter.report(journal, status)
-            report_file.write(self._report_path, report._replace(state=RUNNING) if status is None else report)
+            report_file.write(self._report_path, report())
 
-
-def _keep(report: RunReport, folder: Folder, breakers: "list[CircuitBreaker]", settings: Settings) -> None:
-    """Puts a report in the folder's log and in the remotes. A job that has met a fault has warned of it already."""
-    # A read-only cache is meant to stay as it is.
-    with suppress(OSError):
-        RunLog(folder).add(report)
-    if breakers and not settings.remote_read_only:
-        for fault in unless_hurried(lambda: shared_runs.share(report, breakers, settings), None) or ():
-            if not report.errors:
+    def _keep(self, report: RunReport) -> RunReport:
+        """Puts the final report in its file, the folder's log and the remotes. A file that is not written fails it."""
+        if self._report_path and (fault := report_file.write(self._report_path, report)):
+            report = report._replace(failure="; ".join(filter(None, (report.failure, fault))))
+        if self._log:
+            # A read-only cache is meant to stay as it is.
+            with suppress(OSError):
+                self._log.add(report)
+        if self._shared:
+            faults = unless_hurried(lambda: shared_runs.finish(self._shared, report, self._settings), None)
+            # A job that has met a fault has warned of it already.
+            for fault in faults if faults and not report.errors else ():
                 warn(f"the run's report is not shared, as {fault}.")
+        return report
+
+
+def _user() -> str:
+    """Names the user as `getpass` does, but by the uid where that has no name, as in many containers."""
+    if name := os.environ.get("LOGNAME", "").strip() or os.environ.get("USER", "").strip():
+        return name[:_MAX_USER_LENGTH]
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid {os.getuid()}"
