@@ -1,5 +1,6 @@
 """Picks runs, and groups the nodes of one job. `kernelcache runs` and the service's page both ask here."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +16,8 @@ from kernelcache.support.units import counted
 # What needs attention comes first.
 _STATES_BY_CONCERN = (LOST, RUNNING, ENDED)
 VERDICTS_BY_CONCERN = (FAILED, COLD, WARM, UNUSED)
+# A node may start this long after all others of its job have ended, or its clock may be so far ahead.
+_LATE_NODE_SECONDS = 300
 
 
 class RunFilter(NamedTuple):
@@ -168,30 +171,38 @@ def launches_of(runs: Iterable[RunReport]) -> list[Launch]:
     """Groups runs, the latest first. A run that no scheduler named is a launch by itself."""
     members: dict[tuple[str, str, str], list[RunReport]] = {}
     for run in runs:
-        members.setdefault(_launch_key(run), []).append(run)
-    return sorted(map(Launch, members.values()), key=lambda launch: -launch.last_started)
+        members.setdefault((run.job, run.launch, "" if run.launch else run.id), []).append(run)
+    launches = (Launch(each) for same_name in members.values() for each in _split_in_time(same_name))
+    return sorted(launches, key=lambda launch: -launch.last_started)
 
 
-def launches_with(picked: Iterable[RunReport], runs: Iterable[RunReport]) -> list[Launch]:
-    """Returns the launches that the picked runs belong to, each with all of its nodes among `runs`."""
-    keys = set(map(_launch_key, picked))
-    return launches_of(run for run in runs if _launch_key(run) in keys)
+def launches_with(picked: Iterable[RunReport], launches: Iterable[Launch]) -> list[Launch]:
+    """Returns the launches that have any of the picked runs, each with all of its nodes."""
+    ids = {run.id for run in picked}
+    return [launch for launch in launches if any(run.id in ids for run in launch.runs)]
 
 
-def previous_run(run: RunReport, runs: Iterable[RunReport]) -> RunReport | None:
+def previous_run(run: RunReport, launches: Sequence[Launch]) -> RunReport | None:
     """Returns a run of the job's launch before this run's: that on the same host, or else the busiest."""
-    its_runs = [each for each in runs if each.job == run.job]
-    started = min(each.started for each in (run, *its_runs) if _launch_key(each) == _launch_key(run))
-    if not (earlier := [launch for launch in launches_of(its_runs) if launch.started < started]):
+    started = launches_with([run], launches)[0].started
+    if not (earlier := [launch for launch in launches if launch.job == run.job and launch.started < started]):
         return None
     nodes = max(earlier, key=lambda launch: launch.started).runs
-    return max(
-        nodes, key=lambda each: (not each.totals.is_empty, each.host == run.host, each.totals.compiles_asked_for)
-    )
+    return max(nodes, key=lambda it: (not it.totals.is_empty, it.host == run.host, it.totals.compiles_asked_for))
 
 
-def _launch_key(run: RunReport) -> tuple[str, str, str]:
-    return run.job, run.launch, "" if run.launch else run.id
+def _split_in_time(runs: list[RunReport]) -> list[list[RunReport]]:
+    """Tells apart the launches that had one name, as when a script starts torchrun twice on one port."""
+    launches: list[list[RunReport]] = []
+    end, hosts = -math.inf, set[str]()
+    for run in sorted(runs, key=lambda run: run.started):
+        if run.started > end + (0 if run.host in hosts else _LATE_NODE_SECONDS):
+            launches.append([])
+            hosts.clear()
+        launches[-1].append(run)
+        hosts.add(run.host)
+        end = max(end, run.started + run.seconds)
+    return launches
 
 
 def _place(text: str, order: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from kernelcache.events.run_log import RunLog
 from kernelcache.settings.folder import choose_folder
-from kernelcache.workflows.launches import previous_run
+from kernelcache.workflows.launches import launches_of, previous_run
 from tests.server.pages import add_reports, event, report
 from tests.servers import Service
 
@@ -131,9 +131,15 @@ def test_the_previous_run_is_of_the_launch_before():
     runs = [
         node("slurm 3", "a", 0, HIT),
         late := node("slurm 2", "a", 1.0, HIT),
-        early := node("slurm 2", "b", 1.1, HIT),
+        early := node("slurm 2", "b", 1.001, HIT),
         node("slurm 9", "a", 1.5, HIT, job="other.py"),
         same_host := node("slurm 1", "a", 2, HIT),
         busiest := node("slurm 1", "c", 2, HIT, MISS),
     ]
-    assert [previous_run(each, runs) for each in (late, early, busiest)] == [same_host, busiest, None]
+    assert [previous_run(each, launches_of(runs)) for each in (late, early, busiest)] == [same_host, busiest, None]
+
+
+def test_a_launchs_name_that_recurs_makes_another_launch():
+    starts = [("a", 0), ("b", 100), ("a", 170), ("b", 171), ("c", 5000)]
+    runs = [report("ddp.py", host=host, started=started, launch="torchrun a:29500") for host, started in starts]
+    assert [launch.runs for launch in launches_of(runs)] == [runs[4:], runs[2:4], runs[:2]]

@@ -51,12 +51,12 @@ def runs(by_node: bool, limit: int | None, remote: str | None, as_json: bool, **
     for name in ("user", "host"):
         if "" in fields[f"{name}s"]:
             raise click.BadParameter("it is empty", param_hint=f"--{name}")
-    wanted = RunFilter(**fields | {"labels": labels_wanted(fields["labels"])})
+    wanted = RunFilter(**fields)._replace(labels=labels_wanted(fields["labels"]))
     count = limit or (MAX_RUNS if wanted.within is not None else _LATEST)
     source = _open_runs(remote)
     known = _enough_runs(source, wanted, count)
     found = wanted.select(known)
-    launches = [Launch([run]) for run in found] if as_json else launches_with(found, known)
+    launches = [Launch([run]) for run in found] if as_json else launches_with(found, launches_of(known))
     if by_node and not as_json:
         picked = {run.id for run in found}
         launches = [Launch([run]) for launch in launches for run in launch.runs if run.id in picked]
@@ -116,7 +116,8 @@ def _enough_runs(source: RunLog | SharedRuns, wanted: RunFilter, count: int) -> 
                 return latest
             # Some of their nodes may have reported long before the others.
             return source.summaries(None, MAX_RUNS, since=min(each.started for each in launches[: count + 1]))
-    return source.summaries(None, MAX_RUNS, since=wanted.since)
+    # Whether a text is a job's very name must not depend on --since.
+    return source.summaries(None, MAX_RUNS, since=None if wanted.jobs[1:] else wanted.since)
 
 
 def _in_file(path: str) -> RunReport:

@@ -70,7 +70,7 @@ def _plain_name(symbol: str) -> str:
     """Reads the name out of a C++ symbol, as ops::fill from _ZN3ops4fillEPi."""
     if not (start := _MANGLED_START.match(symbol)):
         return symbol
-    parts, at = [], start.end()
+    parts, at = list[str](), start.end()
     while (length := _LENGTH.match(symbol, at)) and (not parts or "N" in start[0]):
         at = length.end() + int(length[0])
         parts.append(symbol[length.end() : at])

@@ -46,6 +46,13 @@ class History(NamedTuple):
     bars: list[Bar]
 
 
+def period_for(seconds: float | None) -> str:
+    """Names the shortest period that is at least this long, or else the longest."""
+    if seconds is None:
+        return _DEFAULT
+    return next((name for name, each in PERIODS.items() if each.bars * each.bar_seconds >= seconds), [*PERIODS][-1])
+
+
 def history_of(runs: Iterable[RunReport], period_name: str) -> History:
     """Sums runs by when they started. One from a node whose clock is ahead counts as having started now."""
     period = PERIODS.get(period_name.lower(), PERIODS[_DEFAULT])

@@ -9,7 +9,7 @@ from kernelcache.errors import ArgumentError
 from kernelcache.events.outcomes import MISS, OUTCOMES
 from kernelcache.events.report import ReportedEvent, totals_by
 from kernelcache.server.page.comparison import compare
-from kernelcache.server.page.hit_rate import history_of
+from kernelcache.server.page.hit_rate import history_of, period_for
 from kernelcache.server.page.query import Query, paged
 from kernelcache.server.page.reports import Reports
 from kernelcache.server.page.sorting import sort
@@ -21,6 +21,7 @@ from kernelcache.workflows.launches import (
     Launch,
     RunFilter,
     labels_wanted,
+    launches_of,
     launches_with,
     previous_run,
 )
@@ -65,8 +66,10 @@ def run_list(reports: Reports, query: Query, length: int = _RUNS_ON_A_PAGE) -> d
         wanted, problem, known = RunFilter(), str(error), []
     # The chart and the teams count warm runs too, as a share of the cold ones alone says nothing.
     warm_or_cold = wanted._replace(only_cold=False).select(known)
-    all_launches = launches_with(warm_or_cold, known)
-    launches = launches_with(wanted.select(known), known) if wanted.only_cold else all_launches
+    # The chart has a period of its own.
+    charted = wanted._replace(only_cold=False, within=None).select(known)
+    all_launches = launches_with(warm_or_cold, launches_of(known))
+    launches = launches_with(wanted.select(known), all_launches) if wanted.only_cold else all_launches
     ordered, headings = sort(launches, _RUN_COLUMNS, "age", query)
     page = paged(ordered, query, length)
     return {
@@ -74,7 +77,7 @@ def run_list(reports: Reports, query: Query, length: int = _RUNS_ON_A_PAGE) -> d
         "problem": problem,
         "has_filters": any(map(query.get, FILTERS)),
         "only_cold": wanted.only_cold,
-        "history": history_of(warm_or_cold, query.get("period")),
+        "history": history_of(charted, query.get("period") or period_for(wanted.within)),
         "teams": teams_of(all_launches, query.get("by")),
         "headings": headings,
         "page": page,
@@ -90,7 +93,8 @@ def one_run(reports: Reports, store: Store, query: Query) -> dict[str, Any]:
         raise NoSuchEntry(f"no run has the id {query.get('run')}. Only the latest runs are kept")
     if (run := reports.whole(summary)) is None:
         raise NoSuchEntry("this run's report is damaged or over a limit, or has just been removed")
-    previous = previous_run(summary, known)
+    launches = launches_of(each for each in known if each.job == summary.job)
+    previous = previous_run(summary, launches)
     comparison = compare(run, whole) if previous and (whole := reports.whole(previous)) else None
     listed, followers = _under_their_roots(sorted(run.events, key=lambda event: -event.seconds))
     if root := query.get("root"):
@@ -105,7 +109,7 @@ def one_run(reports: Reports, store: Store, query: Query) -> dict[str, Any]:
     return {
         "query": query,
         "run": run,
-        "launch": launches_with([summary], known)[0],
+        "launch": launches_with([summary], launches)[0],
         "previous": previous,
         "comparison": comparison,
         "origins": totals_by(run.events, lambda event: event.origin),
