@@ -43,7 +43,7 @@ class Reports:
         self._reading = threading.Lock()
         # By their entries' ids.
         self._uploaded: dict[str, _Uploaded] = {}
-        self._compiled: Table[tuple[str, float], Compiled] = Table(_REMEMBERED_RUNS)
+        self._compiled: Table[tuple[str, float, float], Compiled] = Table(_REMEMBERED_RUNS)
 
     def summaries(
         self, job: str | None = None, limit: int | None = None, *, since: float | None = None
@@ -66,11 +66,11 @@ class Reports:
         """Returns what a list of runs shows of one's misses."""
         if not summary.totals.misses and not summary.totals.bypassed:
             return Compiled([], 0)
-        if (compiled := self._compiled.get((summary.id, summary.updated))) is None:
+        if (compiled := self._compiled.get((summary.id, summary.seconds, summary.updated))) is None:
             report = self.whole(summary) or summary
             events = _once_each([*report.with_outcome(MISS), *report.with_outcome(BYPASS)])
             compiled = Compiled(events[:_COSTLIEST], len(events[_COSTLIEST:]))
-            self._compiled.insert((summary.id, summary.updated), compiled)
+            self._compiled.insert((summary.id, summary.seconds, summary.updated), compiled)
         return compiled
 
     def _latest_heartbeat(self, summary: RunReport) -> RunReport | None:

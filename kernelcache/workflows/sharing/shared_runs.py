@@ -89,7 +89,8 @@ class SharedRun:
         self._held, self._number = heartbeat_key(report.job, report.id, number).id, number
         if earlier:
             self._may_replace = False
-            remote.remove([earlier])
+            with suppress(Refusal):
+                remote.remove([earlier])
 
     def _tidy(self, remote: Remote) -> None:
         with self._sending:
