@@ -5,7 +5,7 @@ from kernelcache.events.counters import COUNTERS
 from kernelcache.storage.local.store import Store
 
 GAUGES = {
-    "entries": "Entries in the local store.",
+    "entries": "Entries in the local store: kernels, tuning results and memos.",
     "bytes": "Size of the local store's records.",
     "max_bytes": "Size limit of the local store.",
 }
