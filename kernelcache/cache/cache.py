@@ -11,6 +11,7 @@ from kernelcache.cache.tiers import Tiers, added_bundles
 from kernelcache.entries.entry import KERNEL, ROLES, Entry, supersedes
 from kernelcache.entries.key import Key, checked_key
 from kernelcache.errors import ArgumentError, Uncacheable
+from kernelcache.events import membership
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import Events, unshared
 from kernelcache.events.outcomes import BYPASS, MISS
@@ -180,15 +181,18 @@ class Cache:
             raise ArgumentError(f"find takes a kernelcache.Query of a Key, such as Query(key), not {query!r:.80}")
         if query.role not in ROLES:
             raise ArgumentError(f"a query's role must be one of {', '.join(ROLES)}, not {query.role!r}")
+        membership.join()
         return Claim(self._tiers, query)
 
     def bypass(self, reason: str | Uncacheable, *, name: str = "", origin: str = "") -> None:
         """Counts a compile that no key can cover, and logs why. Unlike a claim, it never raises in strict mode."""
+        membership.join()
         self.events.emit(unshared(str(name) or "a kernel", str(origin), BYPASS, reason))
 
     def get(self, key: Key) -> Entry | None:
         """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""
         tiers, query = self._tiers, Query(checked_key(key))
+        membership.join()
         found = walk.find(tiers, query)
         tiers.send_owed()
         if isinstance(found, walk.Miss):
@@ -219,6 +223,7 @@ class Cache:
         `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
         CacheMissError instead.
         """
+        membership.join()
         return Claim(self._tiers, Query(checked_key(key))).obtain(build).entry
 
     def keys_with(self, part: str) -> set[Key]:
@@ -250,6 +255,11 @@ def cache_with(settings: Settings) -> Cache:
     cache = Cache.__new__(Cache)
     cache.__setstate__(settings)
     return cache
+
+
+def join_run() -> None:
+    """Under KERNELCACHE_AUTO, joins the job's run as a lookup does. It is for a compile that the cache does not see."""
+    membership.join()
 
 
 def finish_uploads(cache: Cache) -> list[Address]:

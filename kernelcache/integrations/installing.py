@@ -5,9 +5,8 @@ import sys
 from collections.abc import MutableMapping
 
 from kernelcache.integrations import registry
-from kernelcache.integrations.launcher import wiring
+from kernelcache.integrations.launcher import variables
 from kernelcache.integrations.startup import sitecustomize as hook
-from kernelcache.settings.config_file import CONFIG_VARIABLE, FOUND_VARIABLE, find_config
 from kernelcache.support.log import warn_once
 
 _HOOK_FOLDER = os.path.dirname(os.path.abspath(hook.__file__))
@@ -33,11 +32,9 @@ def add_hook_to(environment: MutableMapping[str, str]) -> list[str]:
         warn_once(problem, f"{problem}.")
     names = [name for adapter in adapters.values() if not adapter.by_hand for name in adapter.awaited]
     environment[hook.WATCHED_VARIABLE] = ",".join(names)
-    # A child, such as a compiler in a build folder, may have another working directory.
-    if (config := find_config()) and not config.is_foreign:
-        environment[CONFIG_VARIABLE if config.is_named else FOUND_VARIABLE] = config.path
+    registry.pin_config_in(environment)
     if registry.is_on("cc"):
-        wiring.add_to(environment)
+        variables.add_to(environment)
     path = environment.get("PYTHONPATH", "")
     if path.split(os.pathsep)[0] != _HOOK_FOLDER:
         environment["PYTHONPATH"] = f"{_HOOK_FOLDER}{os.pathsep}{path}" if path else _HOOK_FOLDER

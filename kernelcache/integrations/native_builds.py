@@ -43,8 +43,8 @@ def _callers() -> list[str]:
     while frame:
         modules.append(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
-    between = {__name__, "sitecustomize", hook.__name__}
-    return [each for each in modules if each not in between and each.partition(".")[0] not in sys.stdlib_module_names]
+    between, packages = {__name__, hook.__name__}, {"sitecustomize", "_kernelcache_early", *sys.stdlib_module_names}
+    return [each for each in modules if each not in between and each.partition(".")[0] not in packages]
 
 
 def _is_a_build(words: list[str]) -> bool:

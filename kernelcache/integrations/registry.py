@@ -7,7 +7,7 @@ through `kc.Adapter`. It raises if it cannot. Another package adds one as an ent
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import describe
 from kernelcache.integrations.startup import sitecustomize
+from kernelcache.settings.config_file import CONFIG_VARIABLE, FOUND_VARIABLE, find_config
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support import rehearsal
 from kernelcache.support.imports import import_now, late
@@ -28,7 +29,7 @@ else:
     kit = late("kernelcache.cache.adapter")
     metadata = late("importlib.metadata")
 
-ENTRY_POINT_GROUP = "kernelcache.adapters"
+ENTRY_POINT_GROUP = sitecustomize.ENTRY_POINT_GROUP
 # Origins that have no adapter here. Naming one is no mistake, as one setting may serve several versions.
 _OTHER_ORIGINS = ("jit", "cuda")
 
@@ -113,11 +114,7 @@ def _added_finders() -> list[object]:
 
 def is_on(name: str) -> bool:
     """Whether KERNELCACHE_ADAPTERS allows an adapter."""
-    words, name = _chosen_words(environment()), name.lower()
-    if "none" in words or f"-{name}" in words:
-        return False
-    chosen = [word for word in words if not word.startswith("-")]
-    return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
+    return sitecustomize.allows(_chosen_words(environment()), name.lower())
 
 
 @lru_cache(maxsize=1)
@@ -134,6 +131,12 @@ def misspelt_names(adapters: dict[str, Registered]) -> list[str]:
         for word in read_settings().adapters
         if (name := word.removeprefix("-")) not in known
     ]
+
+
+def pin_config_in(variables: MutableMapping[str, str]) -> None:
+    """Names the config file for children, since a compiler in a build folder has another working directory."""
+    if (config := find_config()) and not config.is_foreign:
+        variables[CONFIG_VARIABLE if config.is_named else FOUND_VARIABLE] = config.path
 
 
 def activate(module_name: str, library: ModuleType) -> tuple[str, str]:

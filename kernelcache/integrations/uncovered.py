@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from kernelcache.cache.cache import join_run
 from kernelcache.integrations.startup import sitecustomize as hook
 
 # For each library, the functions of which one runs when it compiles, as "module:name". Its own cache's hits may count.
@@ -60,7 +61,10 @@ def _watch(library: str, why: str, path: str, module: ModuleType) -> None:
 
 
 def _noting(library: str, why: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    note_once = functools.cache(lambda: hook.note_not_covered(library, why))
+    @functools.cache
+    def note_once() -> None:
+        join_run()
+        hook.note_not_covered(library, why)
 
     @functools.wraps(original)
     def noting(*arguments: Any, **options: Any) -> Any:

@@ -18,6 +18,7 @@ from kernelcache.compilers.cc.levels import host_target
 from kernelcache.compilers.gpu import current_gpu
 from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
+from kernelcache.integrations.auto_check import why_auto_fails
 from kernelcache.integrations.checking import Checked, check_adapters
 from kernelcache.integrations.registry import all_adapters, misspelt_names
 from kernelcache.settings import mounts
@@ -34,14 +35,16 @@ from kernelcache.support.units import counted, format_seconds, format_size
 from kernelcache.workflows.explaining.bundle_fit import Fit, fit_of, this_node
 from kernelcache.workflows.sharing.remote_migration import old_layout_of
 
+_AUTO_ADVICE = " if you set KERNELCACHE_AUTO=1"
+
 
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
     """Check the settings, the bundles and this machine.
 
-    It shows where each setting came from, the folder, the remote, the compilers, the GPU, the adapters, and which of
-    each bundle's kernels can hit here.
+    It shows where each setting came from, the folder, the remote, the compilers, the GPU, the adapters, whether
+    KERNELCACHE_AUTO would work, and which of each bundle's kernels can hit here.
 
     Exits with 1 if a setting is bad or the store, a bundle or the remote cannot be read.
     """
@@ -67,6 +70,8 @@ def doctor(as_json: bool) -> None:
     adapters = all_adapters()
     problems += misspelt_names(adapters)
     checked = check_adapters(adapters)
+    if (auto_fault := why_auto_fails()) and settings.auto:
+        problems.append(f"KERNELCACHE_AUTO is on, but {auto_fault}.")
     fits = _fits(settings, checked, problems) if settings.bundles else {}
     unusable = [path for path, fit in fits.items() if fit.kernels and not fit.usable]
     report: dict[str, Any] = {
@@ -89,6 +94,7 @@ def doctor(as_json: bool) -> None:
             "c_compiler": _found(lambda: "{0.identity} at {0.command[0]}".format(cpu_toolchain.find(None))),
             "nvrtc": _found(lambda: "{0.identity} at {0.path}".format(cuda_toolchain.find(None))),
             "gpu": _found(lambda: f"{(gpu := current_gpu())}, {gpu.target}"),
+            "auto": f"will not work: {auto_fault}" if auto_fault else f"works{'' if settings.auto else _AUTO_ADVICE}",
         },
         "adapters": {name: each._asdict() for name, each in checked.items()},
         "bundles": {path: fit._asdict() for path, fit in fits.items()},
@@ -157,8 +163,10 @@ def _shown(settings: Settings, name: str) -> str:
     if name == "signing_key":
         # That field holds the other keys too.
         value = value and value.shared
-    if value is None or value == ():
+    if value is None or value in ((), {}):
         return "not set"
+    if name == "labels":
+        return ",".join(f"{key}={text}" for key, text in value.items())
     if name == "bundles":
         return os.pathsep.join(value)
     if isinstance(value, bool):

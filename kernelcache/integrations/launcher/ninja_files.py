@@ -4,20 +4,13 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.integrations.launcher.command import LAUNCHER
+from kernelcache.integrations.launcher.variables import launcher
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
     import pathlib
-    import shlex
 else:
     pathlib = late("pathlib")
-    shlex = late("shlex")
-
-
-def launcher() -> str:
-    """Returns the launcher's command, as a ninja file spells it."""
-    return shlex.join(LAUNCHER).replace("$", "$$")
 
 
 def with_launcher(content: str, *compilers: str) -> str:

@@ -1,7 +1,9 @@
 """The start-up hook: runs a library's adapter when, and only if, this process imports the library.
 
 Every Python 3 that the command starts runs this, whatever its version or environment, so it imports nothing
-that is not already loaded and uses no recent syntax.
+that is not already loaded and uses no recent syntax. A Python that has kernelcache installed also gets here through
+`integrations/early`, whatever its PYTHONPATH. The file may so be loaded under several names, and keeps its state in
+one finder.
 """
 
 import os
@@ -9,11 +11,12 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Sequence
     from typing import Any
 
 # The libraries that have adapters, with commas between them. Reading entry points here would slow every start.
 WATCHED_VARIABLE = "_KERNELCACHE_WATCHED"
+ENTRY_POINT_GROUP = "kernelcache.adapters"
 # The modules whose import runs each built-in adapter. The list is here for a child that was given only PYTHONPATH.
 BUILT_IN = {
     "cupy": ("cupy",),
@@ -45,7 +48,7 @@ UNCOVERED = "cuda.core,cuda.tile,numba,pycuda,pykeops,pyopencl,taichi,tensorflow
 # A command that starts a native build has one of these in its program's name.
 _BUILDERS = ("cc", "++", "clang", "ninja")
 # The folders of the runs that are under way, separated as in PATH.
-_RUN_VARIABLE = "_KERNELCACHE_RUNS"
+RUN_VARIABLE = "_KERNELCACHE_RUNS"
 # Set by `prewarm`. A process that has it loads the stand-in GPU just before torch.
 REHEARSAL_VARIABLE = "_KERNELCACHE_STAND_IN_REQUEST"
 # The modules that a rehearsal changes, whichever adapters are at work.
@@ -62,6 +65,24 @@ _REHEARSED = (
 )
 # No library is noted in a longer journal.
 _MAX_JOURNAL_BYTES = 64 << 20
+
+
+def turn_on(more: "Iterable[str]" = (), has_run: bool = False) -> None:
+    """Awaits the libraries that have adapters, and `more`. `has_run` says that KERNELCACHE_AUTO may start a run."""
+    watch([*os.environ.get(WATCHED_VARIABLE, ",".join(map(",".join, BUILT_IN.values()))).split(","), *more])
+    if has_run or RUN_VARIABLE in os.environ:
+        _after_each(UNCOVERED.split(","), _watch_uncovered)
+        _after_each(["subprocess"], _watch_native_builds)
+    if REHEARSAL_VARIABLE in os.environ:
+        _after_each(_REHEARSED, _rehearse)
+
+
+def allows(words: "Sequence[str]", name: str) -> bool:
+    """Whether the words of KERNELCACHE_ADAPTERS allow an adapter."""
+    if "none" in words or f"-{name}" in words:
+        return False
+    chosen = [word for word in words if not word.startswith("-")]
+    return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
 
 
 def watch(names: "list[str]") -> None:
@@ -84,7 +105,6 @@ def after_import(name: str, purpose: str, step: "Callable[..., None]") -> None:
 
 
 def _finder() -> "Any":
-    # This file is loaded under two names if a program under `kernelcache run` calls `install`.
     finder: Any = next((each for each in sys.meta_path if hasattr(each, "kernelcache_steps")), None)
     if finder is None:
         finder = _AfterImport()
@@ -100,6 +120,9 @@ class _AfterImport:
         self.kernelcache_steps: dict[str, dict[str, Callable[..., None]]] = {}
         # Another hook of this kind, which it asks, asks it in turn.
         self._finding: set[str] = set()
+        # Under KERNELCACHE_AUTO: the folder of the run that this process has joined, and the notes that wait for one.
+        self.auto_run = ""
+        self.notes: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         """Returns the other finders' spec for an awaited library, and None for any other."""
@@ -155,17 +178,23 @@ def _activate(name: str, library: "Any") -> None:
     try:
         from kernelcache.integrations import registry
 
+        if _is_auto():
+            registry.pin_config_in(os.environ)
         name, why_not = registry.activate(name, library)
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
-    if why_not and _RUN_VARIABLE in os.environ:
+    if why_not and (RUN_VARIABLE in os.environ or _is_auto()):
         _note_when_it_compiles(name, why_not)
+
+
+def _is_auto() -> bool:
+    return "_kernelcache_early.integrations.early.member" in sys.modules
 
 
 def _watch_uncovered(name: str, _: "Any") -> None:
     # Another package may have brought an adapter.
-    if name not in os.environ.get(WATCHED_VARIABLE, "").split(","):
+    if _activate.__name__ not in _finder().kernelcache_steps[name]:
         _note_when_it_compiles(name, "there is no adapter for it")
 
 
@@ -205,7 +234,23 @@ def note_not_covered(name: str, why: str) -> None:
     import json
 
     line = json.dumps({"kind": "uncovered", "name": name, "why": " ".join(why.split())[:300]})
-    for folder in filter(None, os.environ.get(_RUN_VARIABLE, "").split(os.pathsep)):
+    folders = os.environ.get(RUN_VARIABLE) or _finder().auto_run
+    if folders:
+        _write_note(line, folders)
+    elif _is_auto():
+        _finder().notes.add(line)
+
+
+def write_notes_to(folder: str) -> None:
+    """Gives the notes so far, and all later ones, to the run of KERNELCACHE_AUTO that this process has joined."""
+    finder = _finder()
+    finder.auto_run = folder
+    while finder.notes:
+        _write_note(finder.notes.pop(), folder)
+
+
+def _write_note(line: str, folders: str) -> None:
+    for folder in filter(None, folders.split(os.pathsep)):
         # Importing contextlib would slow every start.
         try:
             with open(os.path.join(folder, "journal"), "ab", buffering=0) as file:
@@ -232,10 +277,5 @@ def _run_the_next_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    watch(os.environ.get(WATCHED_VARIABLE, ",".join(map(",".join, BUILT_IN.values()))).split(","))
-    if _RUN_VARIABLE in os.environ:
-        _after_each(UNCOVERED.split(","), _watch_uncovered)
-        _after_each(["subprocess"], _watch_native_builds)
-    if REHEARSAL_VARIABLE in os.environ:
-        _after_each(_REHEARSED, _rehearse)
+    turn_on()
     _run_the_next_sitecustomize()

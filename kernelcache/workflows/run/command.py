@@ -78,17 +78,22 @@ def run_command(
             environment["KERNELCACHE_DIR"] = directory
         journal = JournalReader(tally)
         try:
-            status = supervise(command, environment, _Watcher(journal, on_start, on_news, is_over).look)
+            status = supervise(command, environment, Follower(journal, on_start, on_news, is_over).look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        journal.may_lack_lines = is_full(tally)
-        if journal.may_lack_lines:
-            warn(f"the run's counts and report may be incomplete, as {os.path.dirname(tally)} is full.")
-        journal.read()
+        read_the_rest(journal, tally)
         try:
             return Finished(status, journal, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:
             return Finished(status, journal, [], str(error))
+
+
+def read_the_rest(journal: JournalReader, folder: str) -> None:
+    """Reads the journal of a job that has ended, and warns if its folder had no room for all of it."""
+    journal.may_lack_lines = is_full(folder)
+    if journal.may_lack_lines:
+        warn(f"the run's counts and report may be incomplete, as {os.path.dirname(folder)} is full.")
+    journal.read()
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -102,8 +107,8 @@ def _inherited_environment() -> dict[str, str]:
     return environment
 
 
-class _Watcher:
-    """Reads the journal while the command runs."""
+class Follower:
+    """Reads the journal while the job runs, and names each long compile."""
 
     def __init__(
         self,
@@ -111,8 +116,12 @@ class _Watcher:
         on_start: _Listener | None,
         on_news: _Listener | None,
         is_over: Callable[[JournalReader], bool] | None,
+        *,
+        announces: bool = True,
     ) -> None:
         self._journal = journal
+        # An outer run reads the same lines, and announces them.
+        self._announces = announces and RUN_VARIABLE not in os.environ
         self._is_over = is_over
         self._on_start = on_start
         self._on_news = on_news
@@ -146,7 +155,7 @@ class _Watcher:
             self._next_news = time.monotonic() + _NEWS_SECONDS
 
     def _announce(self, event: ReportedEvent) -> None:
-        # Every rank compiles a graph for itself. An outer run reads the same lines, and announces them.
-        if event.id not in self._announced and RUN_VARIABLE not in os.environ:
+        # Every rank compiles a graph for itself.
+        if self._announces and event.id not in self._announced:
             self._announced.add(event.id)
             warn(slow_compiles.announcement(event.title, event.origin))

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
-MAX_LENGTH = 200
+from kernelcache.settings.labels import MAX_JOB_LENGTH
+
+MAX_LENGTH = MAX_JOB_LENGTH
 _SCRIPT_ENDINGS = (".py", ".pyz", ".sh", ".bash", ".ipynb", ".sbatch", ".slurm")
 # Modules that run the script that follows them.
 _LAUNCHERS = r"(?:torch\.distributed|accelerate|deepspeed|mpi4py|cProfile|profile|pdb|coverage|kernelcache)(?:\..*)?"

@@ -1,0 +1,1 @@
+"""The watcher of a job under KERNELCACHE_AUTO. The job's own side is in integrations/early."""

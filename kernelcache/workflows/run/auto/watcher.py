@@ -1,0 +1,118 @@
+"""The watcher: a process that keeps a job's run, from the job's first lookup until its last member has gone."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from kernelcache.errors import describe
+from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.report import ENDED, LOST, RunReport
+from kernelcache.integrations.early import wire
+from kernelcache.settings.settings import read_settings
+from kernelcache.support.locks import Flag
+from kernelcache.support.threads import in_background
+from kernelcache.workflows.run.auto import naming
+from kernelcache.workflows.run.auto.members import Members
+from kernelcache.workflows.run.command import Follower, read_the_rest
+from kernelcache.workflows.run.scratch import scratch_folder
+from kernelcache.workflows.run.tracking import Run
+
+_POLL_SECONDS = 0.2
+# For a member that has connected to send its request, and for the one that started this process to connect.
+_REQUEST_SECONDS, _FIRST_SECONDS = 5.0, 30.0
+
+
+def watch(listener: socket.socket, summary_of: Callable[[RunReport], str]) -> None:
+    """Serves one run. Its summary goes to the member that leaves last, unless that dies instead."""
+    listener.settimeout(_POLL_SECONDS)
+    with ExitStack() as stack:
+        if not (first := _first_join(listener)):
+            return
+        connection, request = first
+        try:
+            kept = _KeptRun(stack.enter_context(scratch_folder()), *request[2:])
+        except Exception as error:
+            _answer(connection, ["", f"its run does not start: {describe(error)}"])
+            return
+        members = Members()
+        last = _serve(listener, first, members, kept.folder)
+        # Whoever comes now starts another run.
+        listener.close()
+        summary = summary_of(kept.end(members))
+    # Only now that the folder is removed, since this process may be killed as soon as that member exits.
+    if last:
+        _answer(last, [summary])
+
+
+class _KeptRun:
+    """A run, and the thread that follows its journal, so that no member waits for that."""
+
+    def __init__(self, folder: str, root: str, kind: str, program: str, *members_command: str) -> None:
+        self.folder, self._journal = folder, JournalReader(folder)
+        settings, command = read_settings(), naming.command_of(root)
+        job = settings.job or naming.default_name(kind, program, command)
+        self._run = Run([*command, *members_command], settings, job)
+        self._run.start(self._journal)
+        self._is_over, self._has_stopped = Flag(), Flag()
+        if not in_background(self._follow, "journal"):
+            self._has_stopped.set()
+
+    def end(self, members: Members) -> RunReport:
+        self._is_over.set()
+        self._has_stopped.wait()
+        read_the_rest(self._journal, self.folder)
+        return self._run.end(self._journal, members.status, state=LOST if members.is_lost else ENDED)
+
+    def _follow(self) -> None:
+        follower = Follower(self._journal, None, self._run.look, None, announces=False)
+        while not self._is_over.wait(_POLL_SECONDS):
+            follower.look()
+        self._has_stopped.set()
+
+
+_Call = tuple[socket.socket, list[str]]
+
+
+def _first_join(listener: socket.socket) -> _Call | None:
+    deadline = time.monotonic() + _FIRST_SECONDS
+    while time.monotonic() < deadline:
+        if call := _next_call(listener):
+            if call[1][0] == wire.JOIN:
+                return call
+            _answer(call[0], [""])
+    return None
+
+
+def _serve(listener: socket.socket, call: _Call | None, members: Members, folder: str) -> socket.socket | None:
+    """Answers members until all are gone. Returns the connection of the last, if that has left and so waits."""
+    while True:
+        match call:
+            case connection, [wire.JOIN, process, root, kind, *_]:
+                members.add(process, root, kind)
+                _answer(connection, [folder, ""])
+            case connection, [wire.LEAVE, process, status]:
+                members.remove(process, int(status) if status else None)
+                if members.are_gone():
+                    return connection
+                _answer(connection, [""])
+            case None if members.are_gone():
+                return None
+        call = _next_call(listener)
+
+
+def _next_call(listener: socket.socket) -> _Call | None:
+    """Returns a member's connection and request, or None after a short while."""
+    with suppress(OSError), ExitStack() as stack:
+        connection = stack.enter_context(listener.accept()[0])
+        connection.settimeout(_REQUEST_SECONDS)
+        wire.check_peer(connection)
+        request = wire.receive(connection)
+        stack.pop_all()
+        return connection, request
+    return None
+
+
+def _answer(connection: socket.socket, texts: list[str]) -> None:
+    with suppress(OSError), connection:
+        wire.send(connection, texts)
