@@ -97,7 +97,8 @@ def test_a_run_has_its_misses_under_their_root_and_is_compared_with_the_launch_b
     page.get_by_text("41 misses that follow from it").click()
     follow(page, "All 41")
     assert len(rows(page, "#kernels")) == 41
-    page.locator("#kernels").get_by_role("link", name="kernel", exact=True).click()
+    with page.expect_navigation():
+        page.locator("#kernels").get_by_role("link", name="kernel", exact=True).click()
     assert page.locator("#why .reason").all_inner_texts() == ["its graph is new", "its source changed"]
     follow(page, run.id[:8])
     assert fits_a_phone(page)
