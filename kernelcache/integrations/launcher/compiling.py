@@ -272,16 +272,28 @@ def run_as_it_is(words: list[str]) -> int:
 
 def _run(words: list[str]) -> tuple[int, bytes, bytes]:
     """Runs the compiler, which gets the signals that would end this process, and make's descriptors."""
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False) as process:
-        numbers = [
-            each for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT) if signal.getsignal(each) != signal.SIG_IGN
-        ]
-        previous = {number: signal.signal(number, lambda number, _: process.send_signal(number)) for number in numbers}
-        try:
+    process: subprocess.Popen[bytes] | None = None
+    # Those that come while it is being started.
+    early: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if process:
+            process.send_signal(number)
+        else:
+            early.append(number)
+
+    numbers = [
+        each for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    previous = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, close_fds=False) as process:
+            for number in early:
+                process.send_signal(number)
             stdout, stderr = process.communicate()
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return process.returncode, stdout, stderr
 
 
