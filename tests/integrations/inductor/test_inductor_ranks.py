@@ -51,7 +51,8 @@ report(result=torch.compile(lambda x: x.sin().sum())(torch.zeros(8)).item())
         node.environment["KERNELCACHE_DIR"] = str(tmp_path / "cache")
     assert [report["result"] for report in together(tmp_path, *nodes)] == [0, 0]
     assert sum(log.read_text().count(".main.so") for log in builds) == 1
-    assert "<lambda> (forward)" not in nodes[0].names()
+    # The graph is looked up only after its passes, so a warm rank still meets a cold one.
+    assert [report["result"] for report in together(tmp_path, nodes[1], ForkedNode(tmp_path / "cold", code))] == [0, 0]
 
 
 def test_a_graph_whose_compile_was_a_collective_is_compiled_by_every_rank_every_time(tmp_path):
