@@ -18,8 +18,8 @@ from kernelcache.cache.query import Query
 from kernelcache.entries.entry import BINARY, KERNEL, MEMO, TUNING, Entry
 from kernelcache.entries.key import Key, checked_key
 from kernelcache.errors import ArgumentError, CacheMissError, Cause, LoadError, Uncacheable, describe
-from kernelcache.events import recording, tuning_time
-from kernelcache.events.event import unshared
+from kernelcache.events import recording, spans, tuning_time
+from kernelcache.events.event import note_span, unshared
 from kernelcache.events.outcomes import RETRACED
 from kernelcache.storage.local import memo_files
 from kernelcache.support import rehearsal
@@ -34,6 +34,8 @@ KeySource = Key | Callable[[], Key]
 Wrapped = tuple[Any, str, Callable[..., Any]] | tuple[Any, str, Callable[..., Any], Collection[str]]
 
 _MAX_FAULT_CHARACTERS = 300
+# A library may look at thousands of functions that it then does not trace.
+_MIN_TRACING_SECONDS = 0.001
 
 
 class Inputs(Protocol):
@@ -193,6 +195,11 @@ class Adapter:
     def timing(self) -> AbstractContextManager[None]:
         """Goes round one benchmark of a library's, so that a run's summary can count the time spent tuning."""
         return tuning_time.counted()
+
+    def traced(self, seconds: float) -> None:
+        """Notes that the library has just spent this long tracing, so that a run's summary can say where time went."""
+        if seconds >= _MIN_TRACING_SECONDS:
+            note_span(spans.TRACING, seconds)
 
     def local_memo(self, facts: object, compute: Callable[[], str]) -> str:
         """Remembers a text on this machine alone, while `facts`, such as a file's path and times, stay the same."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +24,8 @@ from kernelcache.entries.entry import (
 )
 from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, LoadError, Uncacheable
-from kernelcache.events.event import Event
+from kernelcache.events import spans
+from kernelcache.events.event import MEMORY, Event, note_span
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import blocks
@@ -57,6 +59,8 @@ class Claim:
     _rejected: tuple[Entry, ...] = ()
     _counted: Event | None = None
     _miss: OpenMiss | None = None
+    # Why its last look could not ask a remote, or "".
+    _outage = ""
     # Under `run --verify`, what would have hit.
     _set_aside: verifying.SetAside | None = None
     # Once it has been acquired: whether with a lock, and whether as required. A miss after a rejection repeats that.
@@ -106,14 +110,14 @@ class Claim:
         if query.origin in closed_origins.closed:
             tiers.events.emit(misses.event_of(query, BYPASS, closed_origins.REASON))
             return self
+        misses.note_search(tiers, query, self.reason, self._outage)
         if required:
             misses.check_may_compile(tiers, query, self.reason)
         held = CompileLock(tiers.folder or tiers, query.key.id, query.title, tiers.settings.max_wait) if lock else None
         miss = self._open_miss(held)
         try:
             if held:
-                # During a wait, another machine may have shared it too.
-                self._look(remotely=held.acquire())
+                self._wait_for(held)
             if self.is_cached:
                 miss.unlock(is_finished=True)
             else:
@@ -186,6 +190,11 @@ class Claim:
         """
         self._end_unshared(RETRACED, reason)
 
+    def discount(self, seconds: float) -> None:
+        """Leaves time out of this compile's, where it went to what others need too, such as a precompiled header."""
+        if self._miss:
+            self._miss.discounted += seconds
+
     def release(self) -> None:
         """Ends the claim with nothing published, so that a waiter compiles instead. After its end it does nothing."""
         if self._miss:
@@ -208,17 +217,30 @@ class Claim:
         self._look()
         self.acquire(lock=lock, required=required)
 
-    def _look(self, *, remotely: bool = True) -> None:
+    def _wait_for(self, lock: CompileLock) -> None:
+        """Takes the lock, and looks again."""
+        started = time.perf_counter()
+        if lock.acquire():
+            note_span(spans.WAITING, waited := time.perf_counter() - started)
+            # During a wait, another machine may have shared it too.
+            self._look(waited=waited)
+        else:
+            self._look(remotely=False)
+
+    def _look(self, *, remotely: bool = True, waited: float = 0.0) -> None:
         """Sets `entry` to the first that loads, and counts the hit. Under `run --verify` it is set aside instead."""
         tiers, query = self._tiers, self.query
         self.entry = self._counted = None
+        started = time.perf_counter()
         while isinstance(found := walk.find(tiers, query, self._rejected, remotely=remotely), walk.Hit):
             if self._takes(found):
-                entry, self._counted = hits.count(tiers, query, found, is_contested=bool(self._rejected))
+                entry, self._counted = hits.count(tiers, query, found, is_contested=bool(self._rejected), waited=waited)
                 self.entry, self.reason = None if self._set_aside else entry, ""
                 break
         else:
-            self.reason = self.reason or found.reason
+            self.reason, self._outage = self.reason or found.reason, found.outage
+        if isinstance(found, walk.Miss) or found.tier != MEMORY:
+            note_span(spans.LOADING, time.perf_counter() - started)
         # Only now, so that a remote that the lookup has found down gets no more requests.
         tiers.send_owed()
 

@@ -10,10 +10,13 @@ from kernelcache.events.event import Event
 from kernelcache.events.outcomes import HIT
 
 
-def count(tiers: Tiers, query: Query, hit: Hit, *, is_contested: bool = False) -> tuple[Entry, Event | None]:
+def count(
+    tiers: Tiers, query: Query, hit: Hit, *, is_contested: bool = False, waited: float = 0.0
+) -> tuple[Entry, Event | None]:
     """Returns the entry for the caller, and the event if one was emitted.
 
-    If it `is_contested`, the caller has refused another entry, which memory may hold under the same key.
+    If it `is_contested`, the caller has refused another entry, which memory may hold under the same key. A hit
+    saves none of the time that it has `waited` for another's compile.
     """
     entry, tier, record = hit
     name, origin = query.name or entry.name, query.origin or entry.origin
@@ -24,7 +27,10 @@ def count(tiers: Tiers, query: Query, hit: Hit, *, is_contested: bool = False) -
     if tiers.local and NEEDS in entry.labels:
         tiers.local.mark_used(entry.labels[NEEDS].split())
     recording.note(record)
-    event = Event(name, origin, HIT, tier, entry.compile_seconds, "", query.role, entry.id, entry.target)
+    event = Event(
+        name, origin, HIT, tier, max(entry.compile_seconds - waited, 0.0), "", query.role, entry.id, entry.target
+    )
+    event = event._replace(toolchain=entry.toolchain, created=entry.created)
     if verifying.is_under_way() and verifying.is_a_kernel(query, entry):
         # It saves no time. It stays out of memory, and so may be found again.
         if not tiers.verified.get(entry.id):

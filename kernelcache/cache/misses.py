@@ -1,5 +1,6 @@
 """What a cache says of a miss: an explanation in the log, or in strict mode an error."""
 
+import os
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.query import Query
@@ -8,6 +9,7 @@ from kernelcache.entries.entry import KERNEL, MEMO, REBUILT, Entry, Recipe
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import CacheMissError, DamagedRecord, Uncacheable
 from kernelcache.events.event import Event, unshared
+from kernelcache.events.miss_causes import STRICT, STRICT_REASON
 from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import removals
 from kernelcache.support.imports import late
@@ -30,14 +32,30 @@ def event_of(query: Query, outcome: str, reason: str | Uncacheable = "") -> Even
     return event._replace(role=query.role, id=query.key.id, target=query.key.target)
 
 
+def note_search(tiers: Tiers, query: Query, reason: str, outage: str) -> None:
+    """Tells the run where a kernel's miss was looked for, and what stood in the way."""
+    if query.role != KERNEL:
+        return
+    places = [bundle.place for bundle in tiers.bundles]
+    tiers.events.note_search(places)
+    unread = [
+        f"the bundle {os.path.basename(path)} cannot be read"
+        for path in tiers.settings.bundles
+        if tiers.local and path not in places
+    ]
+    if (why := outage or tiers.settings.config_fault or next(iter(unread), "")) or reason:
+        tiers.events.note_hindrance(query.key.id, reason, why)
+
+
 def check_may_compile(tiers: Tiers, query: Query, reason: str) -> None:
     """In strict mode, reports a kernel's miss and raises CacheMissError."""
     if not tiers.settings.strict or query.role != KERNEL:
         return
     explanation = _explain(tiers, query, reason, widely=True)
-    tiers.events.emit(event_of(query, MISS, f"strict mode forbids compiling it: {explanation.in_one_line()}"))
     if tiers.folder:
         refused_misses.note(tiers.folder, explanation)
+    event = event_of(query, MISS, f"{STRICT_REASON}: {explanation.in_one_line()}")
+    tiers.events.emit(event._replace(cause=STRICT))
     advice = explanation.advice() or "Unset KERNELCACHE_STRICT to compile it."
     message = f"{explanation.text()}\n{printable('Searched: ' + ', '.join(_searched(tiers)))}\n{advice}"
     for watcher in strict_watchers:
@@ -48,7 +66,6 @@ def check_may_compile(tiers: Tiers, query: Query, reason: str) -> None:
 def log_miss(tiers: Tiers, query: Query, reason: str) -> None:
     """Logs, at the info level, how a query differs from the nearest entry."""
     if query.role != MEMO:
-        tiers.events.note_search(bundle.place for bundle in tiers.bundles)
         inform(lambda: _explain(tiers, query, reason, widely=False).with_advice())
 
 

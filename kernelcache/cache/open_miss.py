@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import time
 import weakref
 from contextlib import suppress
@@ -10,9 +11,11 @@ from functools import partial
 from kernelcache.cache.misses import event_of
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import KERNEL, Entry
-from kernelcache.errors import Uncacheable
-from kernelcache.events import slow_compiles
-from kernelcache.events.event import Events, is_in_a_run
+from kernelcache.errors import Uncacheable, describe
+from kernelcache.events import slow_compiles, spans
+from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events.event import Events, note_span
+from kernelcache.events.miss_causes import COMPILE_FAILED, NO_COMPILER
 from kernelcache.events.outcomes import BYPASS, MISS
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import forks
@@ -38,15 +41,19 @@ class OpenMiss:
         # From the start of the compile until it has been reported.
         self._started: float | None = None
         self._number = 0
+        # Seconds since then that are not this compile's own.
+        self.discounted = 0.0
+        # The exception that the job was handling before the compile, which so says nothing of it.
+        self._earlier_error = id(sys.exception())
         self._ended = Flag()
         _open.add(self)
 
     def start(self) -> None:
         """Notes that nobody else has compiled it, so that the caller begins now."""
         query, self._number = self._query, next(_compile_numbers)
-        self._events.note_start(event_of(query, MISS), self._number)
-        # A run announces it instead, as a build tool may hide this process's output.
-        if query.role == KERNEL and not is_in_a_run():
+        self._events.note_start(event_of(query, MISS), self._number, query.includes)
+        # `kernelcache run` announces it instead, as a build tool may hide this process's output.
+        if query.role == KERNEL and RUN_VARIABLE not in os.environ:
             message = slow_compiles.announcement(query.title, query.origin)
             # The thread must not keep this miss from being dropped.
             in_background(partial(_announce, message, self._ended), "announce")
@@ -54,19 +61,30 @@ class OpenMiss:
 
     def seconds(self) -> float:
         """Returns how long the compile has taken so far."""
-        return 0.0 if self._started is None else time.perf_counter() - self._started
+        return 0.0 if self._started is None else max(time.perf_counter() - self._started - self.discounted, 0.0)
 
     def report(
-        self, outcome: str, reason: str | Uncacheable = "", *, seconds: float = 0.0, entry: Entry | None = None
+        self,
+        outcome: str,
+        reason: str | Uncacheable = "",
+        *,
+        seconds: float = 0.0,
+        entry: Entry | None = None,
+        cause: str = "",
     ) -> None:
         """Emits the event, unless it has been emitted. A forked child leaves that to its parent."""
         self._ended.set()
         if self._started is None or self._process != os.getpid():
             return
-        self._started = None
-        event = event_of(self._query, outcome, reason)._replace(seconds=seconds)
+        query, took, self._started = self._query, time.perf_counter() - self._started, None
+        if query.role == KERNEL:
+            note_span(spans.COMPILING_A_GRAPH if query.includes else spans.COMPILING, took)
+        event = event_of(query, outcome, reason)
+        event = event._replace(seconds=seconds, cause=cause or event.cause)
         if entry:
-            event = event._replace(name=entry.name, origin=entry.origin, id=entry.id, target=entry.target)
+            event = event._replace(
+                name=entry.name, origin=entry.origin, id=entry.id, target=entry.target, toolchain=entry.toolchain
+            )
         self._events.emit(event, self._number)
 
     def unlock(self, *, is_finished: bool) -> None:
@@ -77,7 +95,19 @@ class OpenMiss:
     def release(self) -> None:
         """Ends the miss with nothing published, unless it has ended."""
         self.unlock(is_finished=False)
-        self.report(MISS, "its compile failed or was given up, so nothing was stored")
+        if self._started is not None:
+            cause, reason = self._why_not_compiled()
+            self.report(MISS, reason, cause=cause)
+        self._ended.set()
+
+    def _why_not_compiled(self) -> tuple[str, str]:
+        """Returns a cause and a reason, from the exception that is on its way out of the compile, if there is one."""
+        error = sys.exception()
+        # Later lines are the compiler's log, which quotes the source.
+        said = describe(error).partition("\n")[0].rstrip(": ") if error and id(error) != self._earlier_error else ""
+        if self._query.any_toolchain:
+            return NO_COMPILER, f"this node has no compiler for it{f' ({said})' if said else ''}"
+        return COMPILE_FAILED, f"its compile failed ({said})" if said else "its compile failed or was given up"
 
     def bypass_if_of(self, origin: str, reason: Uncacheable) -> None:
         """Ends the miss as a bypass, if it is of this origin."""

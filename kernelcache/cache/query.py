@@ -30,6 +30,8 @@ class Query(NamedTuple):
     # To explain a miss: what the user called each key part, and the texts that key parts are the digests of.
     labels: Mapping[str, str] = {}
     sources: Callable[[], Iterable[bytes]] = tuple
+    # The origins whose misses, while this is compiled, are parts of it and have its cause, as a graph's kernels do.
+    includes: Collection[str] = ()
 
     @property
     def has_siblings(self) -> bool:

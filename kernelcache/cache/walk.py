@@ -32,6 +32,8 @@ class Miss(NamedTuple):
     """No entry serves. `reason` says what was wrong with one that might have, or is ""."""
 
     reason: str
+    # Why a remote could not be asked, or "".
+    outage: str = ""
 
 
 def find(
@@ -68,7 +70,8 @@ def find(
                         record = fetching.take_in(tiers, record, replace=True)
                     return Hit(record.entry, source.kind, record)
     # If a sound entry did not fit, the damaged one may well not have either.
-    return Miss(damage[0] if damage and not has_read_any else "")
+    reason = damage[0] if damage and not has_read_any else ""
+    return Miss(reason, next(filter(None, (remote.trouble for remote in tiers.remotes if remotely)), ""))
 
 
 def _read(

@@ -57,6 +57,12 @@ def format_change(old: str | None, new: str | None) -> str:
     return " -> ".join(_shortened(_shown(old), _shown(new)))
 
 
+def format_versions(old: str, new: str) -> str:
+    """Writes `torch 2.13 -> 2.14` for two toolchains of one name, and any others whole."""
+    name, _, version = new.partition(" ")
+    return " -> ".join(_shortened(old, version if version and old.startswith(f"{name} ") else new))
+
+
 def is_digest(line: str | None) -> bool:
     """Whether a line is the digest that stands for a long part or a source."""
     return line is not None and line.startswith("xxh3:")

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.entries.differences import Difference, differences_between, format_change, is_digest
@@ -24,6 +24,8 @@ else:
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
 _CHANGES_IN_ONE_LINE = 2
+# In characters.
+_FEW_WORDS = 50
 # A longer text is not compared line by line, which can take quadratic time.
 _MAX_COMPARED_LINES = 20_000
 # Targets that `prewarm` takes.
@@ -31,11 +33,20 @@ _BUILDABLE = r"sm_\d+[af]?|x86-64(?:-v\d)?|aarch64"
 
 
 class Removal(NamedTuple):
-    """That an entry left a store."""
+    """That an entry left a store or a remote."""
 
     time: float
     # Otherwise a command removed it.
     is_eviction: bool
+    # The command and who ran it, where that is known.
+    by: str = ""
+
+    def told(self, place: str, *, with_age: bool = True) -> str:
+        """Says what happened, such as "evicted from the store 2 days ago, to keep it within its size limit"."""
+        age = f" {format_age(time.time() - self.time)}" if with_age else ""
+        if self.is_eviction:
+            return f"evicted from {place}{age}, to keep it within its size limit"
+        return f"removed from {place}{age}, by {self.by or '`prune`, `rm` or `verify --fix`'}"
 
 
 class Explanation(NamedTuple):
@@ -52,20 +63,28 @@ class Explanation(NamedTuple):
     bundle_targets: tuple[str, ...] = ()
     # The parts that are digests, and whose differences are lines of the source that they stand for.
     from_source: tuple[str, ...] = ()
+    # The reason that its run's report gives, and a name for that run.
+    reported: str = ""
+    run: str = ""
 
     def text(self) -> str:
         """Says what missed, and lists the differences."""
         wanted, nearest = self.wanted, self.nearest
         target = f" for {known}" if (known := wanted.target or wanted.details.get("target")) else ""
         heading = f"{masked(wanted.name) or wanted.id[:8]} missed{target}."
-        if cause := self._own_cause():
+        if self.reported:
+            heading = f"{heading[:-1]} in {self.run}: {self.reported}."
+            if nearest is None:
+                return printable(heading)
+        elif cause := self._own_cause():
             return printable(f"{heading} {cause[0].upper()}{cause[1:]}.")
-        if nearest is None:
+        elif nearest is None:
             return printable(f"{heading} No earlier entry resembles it: it is new here.")
         named = f" ({masked(nearest.name)})" if nearest.name != wanted.name else ""
         place = f" in {where}" if (where := nearest.bundle or nearest.remote) else ""
         age = format_age(time.time() - nearest.created)
-        lines = [f"{heading} Nearest entry: {self.nearest_id}{named}, stored {age}{place}"]
+        other = f"{self.nearest_id}{named}, stored {age}{place}"
+        lines = [heading, f"Compared with {other}"] if self.reported else [f"{heading} Nearest entry: {other}"]
         by_part: dict[str, list[str]] = {}
         for part, old, new in self.differences:
             by_part.setdefault(self._labelled(part), []).append(format_change(old, new))
@@ -77,8 +96,8 @@ class Explanation(NamedTuple):
         return "\n".join(map(printable, lines))
 
     def in_one_line(self) -> str:
-        """Gives the cause alone, for a run's report. It quotes only what keys and details hold."""
-        if cause := self._own_cause():
+        """Gives the cause alone. It quotes only what keys and details hold."""
+        if cause := self.reported or self._own_cause():
             return cause
         if self.nearest is None:
             return "it is new: no earlier entry resembles it"
@@ -86,12 +105,8 @@ class Explanation(NamedTuple):
 
     def changes_in_one_line(self) -> str:
         """Names the first few differences, and counts the others."""
-        derived = self._derived_parts()
-        if is_traced(self.wanted) and any(each.part.startswith("array ") for each in self.differences):
-            # A traced kernel's numbers take the dtypes of its arrays.
-            derived.add("numbers")
         changes: dict[str, str] = {}
-        for part, old, new in [each for each in self.differences if each.part not in derived] or self.differences:
+        for part, old, new in self._telling_differences():
             if part in self.from_source or (is_digest(old) and is_digest(new)):
                 changes.setdefault(part, f"{self._labelled(part)} changed")
             else:
@@ -106,6 +121,21 @@ class Explanation(NamedTuple):
         shown = "; ".join(list(changes.values())[:_CHANGES_IN_ONE_LINE]) or "it differs in nothing that can be read"
         more = f"; {len(changes) - _CHANGES_IN_ONE_LINE:,} more" if len(changes) > _CHANGES_IN_ONE_LINE else ""
         return shown + more
+
+    def first_change(self) -> str:
+        """Names the first difference in a few words, such as "dtype float32 -> float16"."""
+        part, old, new = next(iter(self._telling_differences()), ("something", None, None))
+        if part in (*self.from_source, "graph") or old == new or is_digest(old) or is_digest(new):
+            return f"{part} changed"
+        change = format_change(old, new).strip()
+        old_words, new_words = (re.findall(r"[\w.]+", line or "") for line in (old, new))
+        gone, come = (
+            [word for word in old_words if word not in new_words],
+            [word for word in new_words if word not in old_words],
+        )
+        if len(change) > _FEW_WORDS and len(set(gone)) == len(set(come)) == 1:
+            change = f"{gone[0]} -> {come[0]}"
+        return f"{part} {change}" if len(change) <= 2 * _FEW_WORDS else f"{part} changed"
 
     def with_advice(self) -> str:
         """Gives the text, and then the way out if there is one."""
@@ -138,12 +168,15 @@ class Explanation(NamedTuple):
         """Says what became of this very entry, if there was one."""
         if REBUILT in self.wanted.labels:
             return f"its stored entry could not be used: {masked(self.wanted.labels[REBUILT])}"
-        if self.removal is None:
-            return ""
-        age = format_age(time.time() - self.removal.time)
-        if self.removal.is_eviction:
-            return f"it was evicted {age}, to keep the store within its size limit"
-        return f"it was removed {age}, by `prune`, `rm` or `verify --fix`"
+        return f"it was {self.removal.told('the store')}" if self.removal else ""
+
+    def _telling_differences(self) -> Sequence[Difference]:
+        """Leaves out the differences that follow from others."""
+        derived = self._derived_parts()
+        if is_traced(self.wanted) and any(each.part.startswith("array ") for each in self.differences):
+            # A traced kernel's numbers take the dtypes of its arrays.
+            derived.add("numbers")
+        return [each for each in self.differences if each.part not in derived] or self.differences
 
     def _derived_parts(self) -> set[str]:
         """Names the parts that follow from the others: a traced kernel's source, and Triton's assembler."""
@@ -170,7 +203,6 @@ def explain(
     rows: Iterable[IndexRow],
     read: Callable[[IndexRow], Entry | None] | None = None,
     removal: Removal | None = None,
-    own_ids: Collection[str] = (),
 ) -> Explanation:
     """Compares a miss with the nearest of these entries; see `nearest_to`.
 
@@ -179,9 +211,7 @@ def explain(
     if removal or REBUILT in wanted.labels:
         return Explanation(wanted, removal=removal)
     rows = list(rows)
-    return (
-        compare(wanted, nearest, rows, read) if (nearest := nearest_to(wanted, rows, own_ids)) else Explanation(wanted)
-    )
+    return compare(wanted, nearest, rows, read) if (nearest := nearest_to(wanted, rows)) else Explanation(wanted)
 
 
 def compare(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from kernelcache.entries.entry import KERNEL, POSITION, TUNING
 from kernelcache.entries.index_row import IndexRow, is_traced, ops_of
@@ -14,20 +14,19 @@ _Line = tuple[str, str]
 _SAME_KERNEL, _SAME_NAME, _ALIKE = range(3)
 
 
-def nearest_to(wanted: IndexRow, rows: Iterable[IndexRow], own_ids: Collection[str] = ()) -> IndexRow | None:
+def nearest_to(wanted: IndexRow, rows: Iterable[IndexRow]) -> IndexRow | None:
     """Returns the earlier entry that is the same kernel, on the same target if there is one, and differs the least.
 
-    Failing that, it takes one with the same name, or the same parts but for one. `own_ids` are the entries that the
-    same run compiled. They say less of what has changed, so they come after the others.
+    Failing that, it takes one with the same name, or the same parts but for one.
     """
-    groups: dict[tuple[int, bool, bool], list[IndexRow]] = {}
+    groups: dict[tuple[int, bool], list[IndexRow]] = {}
     for row in rows:
         is_later = row.created > wanted.created and not row.bundle
         if row.id == wanted.id or is_later or row.role not in (KERNEL, TUNING, wanted.role):
             continue
         kinship = _kinship(row, wanted)
-        if kinship is not None and (kinship == _SAME_KERNEL or row.id not in own_ids):
-            groups.setdefault((kinship, row.id in own_ids, not _has_same_target(row, wanted)), []).append(row)
+        if kinship is not None:
+            groups.setdefault((kinship, not _has_same_target(row, wanted)), []).append(row)
     return _least_different(wanted, groups[min(groups)]) if groups else None
 
 

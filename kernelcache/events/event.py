@@ -2,8 +2,9 @@
 
 import logging
 import threading
+import time
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.entries.entry import KERNEL, MEMO
 from kernelcache.errors import Cause, Uncacheable
@@ -40,8 +41,11 @@ class Event(NamedTuple):
     # Of the entry that was found or stored, or else of the key that was asked for.
     id: str = ""
     target: str = ""
-    # Of a bypass or a retrace: the name of its Cause.
+    # Of a bypass or a retrace: the name of its Cause. Of a miss that stored nothing: one of `miss_causes`.
     cause: str = ""
+    toolchain: str = ""
+    # Of a hit: when its compile ended.
+    created: float = 0.0
 
 
 def unshared(name: str, origin: str, outcome: str, reason: str | Uncacheable) -> Event:
@@ -102,10 +106,16 @@ class Events:
             if is_in_a_run():
                 journal.note(journal.EVENT, times=-1, **hit._asdict(), compile=0)
 
-    def note_start(self, event: Event, compile_number: int) -> None:
-        """Tells the run that a compile begins. Its event will have the same number."""
+    def note_start(self, event: Event, compile_number: int, includes: Iterable[str]) -> None:
+        """Tells the run of a compile's start, and which origins' compiles are parts of it."""
         if event.role == KERNEL and is_in_a_run():
-            journal.note(journal.STARTED, **event._asdict(), compile=compile_number)
+            nesting: dict[str, Any] = {"includes": tuple(includes), "ancestors": journal.ancestors()}
+            journal.note(journal.STARTED, **event._asdict(), **nesting, compile=compile_number)
+
+    def note_hindrance(self, key_id: str, rejected: str, unread: str) -> None:
+        """Tells the run that a lookup missed after it had `rejected` an entry, or had left a tier `unread`, and why."""
+        if is_in_a_run():
+            journal.note(journal.HINDERED, id=key_id, rejected=rejected, unread=unread)
 
     def note_use(self, entry_id: str) -> None:
         """Tells the run that the job found or made an entry, of any role."""
@@ -145,6 +155,13 @@ class Events:
         self.counters.add(errors=1)
         if is_in_a_run():
             journal.note(journal.ERROR)
+
+
+def note_span(work: str, seconds: float) -> None:
+    """Tells the run that the last so many seconds went to one of the kinds of work in `spans`."""
+    if is_in_a_run():
+        now = time.monotonic()
+        journal.note_span(work, now - seconds, now)
 
 
 def is_in_a_run() -> bool:

@@ -21,6 +21,8 @@ EVENT, ERROR, TIMED = _COUNTED = ("event", "error", "timed")
 GPU = "gpu"
 # The start of a compile, an entry that was used, a store or a bundle that was searched, a folder of owed uploads.
 STARTED, USED, FOLDER, BUNDLE, LEDGER = "started", "used", "folder", "bundle", "ledger"
+# What stood in the way of a lookup that missed, and a span of time that went to one kind of work.
+HINDERED, SPAN = "hindered", "span"
 # A library with no working adapter. The start-up hook writes these, without importing kernelcache.
 UNCOVERED = "uncovered"
 # A verdict of `run --verify`, and an adapter's fault. Both decide a run's status.
@@ -28,6 +30,8 @@ COMPARED, FAILED = "compared", "failed"
 # A job may make new kernels without end. Past either limit, its events are only summed by their outcome.
 _MAX_BYTES, _MAX_LINES = 64 << 20, 100_000
 _MAX_TEXT = 500
+# Of one process. Spans may not use up the room that events need.
+_MAX_SPANS, _MAX_BYTES_WITH_SPANS = 50_000, 32 << 20
 # Repeats wait until they come to this share of those that are written, so a million take about a thousand lines.
 _UNWRITTEN_SHARE = 0.01
 # As torchrun, Slurm, Open MPI and MPICH set them.
@@ -47,6 +51,7 @@ class _Tally:
 _mutex = Lock()
 _tallies: dict[_Line, _Tally] = defaultdict(_Tally)
 _is_full = _has_noted_gpu = False
+_spans_left = _MAX_SPANS
 # By each run's folder: the descriptor of its journal, and that file's status. A job may use up its descriptors or drop
 # its privileges, and must still be heard after that.
 _open: dict[str, tuple[int, os.stat_result]] = {}
@@ -71,6 +76,23 @@ def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None
                 _write(line, tally)
 
 
+def note_span(work: str, started: float, ended: float) -> None:
+    """Notes that a span of the monotonic clock, which all processes of a machine share, went to some work."""
+    global _spans_left
+    if _spans_left > 0:
+        with forks.no_fork(), _mutex:
+            sizes = _append(runs(), {"kind": SPAN, "work": work, "span": (started, ended)})
+            _spans_left = _spans_left - 1 if max(sizes, default=0) < _MAX_BYTES_WITH_SPANS else 0
+
+
+def ancestors() -> tuple[int, ...]:
+    """Returns this process's parent and, where that can be read, its grandparent."""
+    parent = os.getppid()
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{parent}/stat", "rb") as file:
+        return parent, int(file.read().rpartition(b")")[2].split()[1])
+    return (parent,)
+
+
 def note_gpu() -> None:
     """Notes the profile of this process's GPU, the first time that it has one."""
     global _has_noted_gpu
@@ -89,16 +111,21 @@ def _write(line: _Line, tally: _Tally) -> None:
     times, seconds = tally.times, tally.seconds
     if kind in (*_COUNTED, STARTED):
         fields |= {"times": times, "seconds": seconds, "rank": _rank(), "process": os.getpid()}
+    if sizes := _append(folders, {"kind": kind} | fields):
+        tally.written, tally.times, tally.seconds = tally.written + times, tally.times - times, tally.seconds - seconds
+    _is_full = _is_full or max(sizes, default=0) >= _MAX_BYTES or len(_tallies) >= _MAX_LINES
+
+
+def _append(folders: str, fields: dict[str, Any]) -> list[int]:
+    """Writes a line to each journal, and returns the sizes of those that took it."""
     # The first newline ends a line that a full disk has cut short.
-    data, sizes = f"\n{json.dumps({'kind': kind} | fields)}\n".encode(), []
+    data, sizes = f"\n{json.dumps(fields)}\n".encode(), []
     for folder in filter(None, folders.split(os.pathsep)):
         # One append is never mixed with another process's.
         with suppress(OSError):
             if os.write(descriptor := _descriptor_for(folder), data) == len(data):
                 sizes.append(os.fstat(descriptor).st_size)
-    if sizes:
-        tally.written, tally.times, tally.seconds = tally.written + times, tally.times - times, tally.seconds - seconds
-    _is_full = _is_full or max(sizes, default=0) >= _MAX_BYTES or len(_tallies) >= _MAX_LINES
+    return sizes
 
 
 def _descriptor_for(folder: str) -> int:

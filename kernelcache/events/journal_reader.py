@@ -3,20 +3,32 @@
 import json
 import os
 import time
+from collections import defaultdict
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from kernelcache.events import journal
+from kernelcache.entries.key import SIBLING_PREFIX
+from kernelcache.events import journal, spans
 from kernelcache.events.comparisons import Comparison
-from kernelcache.events.outcomes import OUTCOMES
+from kernelcache.events.nesting import Compile, Nesting
+from kernelcache.events.outcomes import HIT, MISS, OUTCOMES
 from kernelcache.events.report import ReportedEvent, Totals, totals_of
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
 from kernelcache.support.gpu_profile import Profile
 
 _TEXTS = ("name", "origin", "tier", "reason", "id", "target", "cause")
-# A process, and the number of one of its compiles.
-_Compile = tuple[int, int]
+# They bound a report's `versions`.
+_MAX_TOOLCHAINS, _MAX_TOOLCHAIN_LENGTH = 16, 80
+
+
+class Hindrance(NamedTuple):
+    """What stood in the way of a lookup. Either may be ""."""
+
+    # What was wrong with an entry that might have served.
+    rejected: str = ""
+    # Why a remote or a bundle was not read.
+    unread: str = ""
 
 
 class JournalReader:
@@ -25,6 +37,7 @@ class JournalReader:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._offset = 0
+        self._began = time.time()
         # The entries of every role that the job found or made, in that order.
         self.used_ids: dict[str, None] = {}
         # Where its misses were looked for.
@@ -50,8 +63,16 @@ class JournalReader:
         # By all of their fields but the seconds and the count.
         self._events: dict[ReportedEvent, ReportedEvent] = {}
         # Each with the time when its start was read.
-        self._compiling: dict[_Compile, tuple[ReportedEvent, float]] = {}
-        self._announced: set[_Compile] = set()
+        self._compiling: dict[Compile, tuple[ReportedEvent, float]] = {}
+        self._announced: set[Compile] = set()
+        self._nesting = Nesting()
+        # By the start of an id, which a key shares with all of its entries.
+        self._hindrances: dict[str, Hindrance] = {}
+        self._toolchains: dict[str, None] = {}
+        self._spans: dict[str, list[spans.Span]] = defaultdict(list)
+        # By their ids: the entries that this run compiled, and when those that it found were compiled.
+        self._compiled: set[str] = set()
+        self._spared: dict[str, spans.Span] = {}
 
     def read(self) -> bool:
         """Takes in the lines that have been added, and returns whether there were any."""
@@ -74,7 +95,30 @@ class JournalReader:
 
     def totals(self) -> Totals:
         """Sums all events. A compile that has not ended is a miss."""
-        return totals_of([*self.events(), *self.nameless.values(), *self.unfinished()])
+        totals = totals_of([*self.events(), *self.nameless.values(), *self.unfinished()])
+        return totals._replace(saved_seconds=self._saved_seconds())
+
+    def spent(self) -> dict[str, float]:
+        """Returns the wall time that has gone to each kind of work."""
+        now = time.monotonic()
+        under_way = [(now - event.seconds, now) for event in self.unfinished()]
+        graphs = [*self._spans[spans.COMPILING_A_GRAPH], *under_way]
+        return spans.seconds_by_work({**self._spans, spans.COMPILING_A_GRAPH: graphs})
+
+    def versions(self) -> dict[str, str]:
+        """Returns the versions of the libraries that the job's kernels were asked of, by name."""
+        versions = defaultdict[str, list[str]](list)
+        for name, _, version in (each.partition(" ") for each in sorted(self._toolchains)):
+            versions[name].append(version)
+        return {name: ", ".join(each) for name, each in versions.items()}
+
+    def hindrance_of(self, entry_id: str) -> Hindrance:
+        """Returns what stood in the way of the lookup of an entry that missed."""
+        return self._hindrances.get(entry_id[:SIBLING_PREFIX], Hindrance())
+
+    def wholes(self) -> dict[str, str]:
+        """Returns, by the id of each miss that was compiled as a part of another, the id of that."""
+        return self._nesting.wholes()
 
     def unfinished(self) -> list[ReportedEvent]:
         """Lists the compiles that have begun and not ended, each with the time since it began."""
@@ -103,6 +147,15 @@ class JournalReader:
             libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
         return libraries
 
+    def _saved_seconds(self) -> float:
+        """Returns the wall time that the hits once took to compile, less the time that loading has taken instead.
+
+        What was compiled side by side, or inside a graph's compile, so counts once, and so does what several ranks hit.
+        """
+        hit_ids = {event.id for event in self.events() if event.outcome == HIT and event.seconds}
+        spared = spans.length_of(span for entry_id, span in self._spared.items() if entry_id in hit_ids)
+        return max(spared - self.spent().get(spans.LOADING, 0.0), 0.0)
+
     def _take(self, line: dict[str, Any]) -> None:
         if line["kind"] == journal.USED:
             self.used_ids[line["id"]] = None
@@ -128,9 +181,30 @@ class JournalReader:
             self.gpu = self.gpu or {name: line[name] for name in Profile._fields}
         elif line["kind"] == journal.STARTED:
             self._compiling[line["process"], line["compile"]] = _event_in(line), time.monotonic()
+            self._nesting.start((line["process"], line["compile"]), line)
+        elif line["kind"] == journal.HINDERED:
+            self._hindrances[line["id"][:SIBLING_PREFIX]] = Hindrance(line["rejected"], line["unread"])
+        elif line["kind"] == journal.SPAN:
+            start, end = map(float, line["span"])
+            self._spans[line["work"]].append((start, end))
         elif line["kind"] == journal.EVENT:
-            self._compiling.pop((line["process"], line.get("compile", 0)), None)
-            _add(_event_in(line), self._events if "name" in line else self.nameless)
+            self._take_event(line)
+
+    def _take_event(self, line: dict[str, Any]) -> None:
+        event, which = _event_in(line), (line["process"], line.get("compile", 0))
+        self._compiling.pop(which, None)
+        self._nesting.end(which, event.id)
+        if " " in (toolchain := line.get("toolchain", "")) and len(self._toolchains) < _MAX_TOOLCHAINS:
+            self._toolchains[toolchain[:_MAX_TOOLCHAIN_LENGTH]] = None
+        created = line.get("created", 0.0)
+        if event.outcome == MISS:
+            self._compiled.add(event.id)
+        elif event.outcome == HIT and (event.id in self._compiled or created > self._began):
+            # Another rank has compiled it, here or on another node, and the job has waited for that.
+            event = event._replace(seconds=0.0)
+        elif event.outcome == HIT and event.times > 0:
+            self._spared[event.id] = created - event.seconds / event.times, created
+        _add(event, self._events if "name" in line else self.nameless)
 
 
 def _event_in(line: dict[str, Any]) -> ReportedEvent:

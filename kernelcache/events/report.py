@@ -44,7 +44,7 @@ class ReportedEvent(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums over events. The seconds are sums over kernels, which may have been compiled side by side."""
+    """Sums over events, whose kernels may have been compiled side by side. A run's `saved_seconds` are wall time."""
 
     hits: int = 0
     misses: int = 0
@@ -133,6 +133,11 @@ class RunReport(NamedTuple):
     def with_outcome(self, outcome: str) -> list[ReportedEvent]:
         """Lists the events with one outcome, the costliest first."""
         return sorted((event for event in self.events if event.outcome == outcome), key=lambda event: -event.seconds)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it is still heard from."""
+        return self.state == RUNNING
 
     @property
     def is_cold(self) -> bool:

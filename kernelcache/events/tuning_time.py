@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from kernelcache.events import event
+from kernelcache.events import event, spans
 from kernelcache.support import rehearsal
 from kernelcache.support.imports import late
 
@@ -29,9 +29,11 @@ def counted() -> Iterator[None]:
     if _thread.is_timing or rehearsal.card() or not event.is_in_a_run():
         yield
         return
-    _thread.is_timing, started = True, time.perf_counter() - event.compiling.seconds
+    _thread.is_timing, started, compiled_before = True, time.perf_counter(), event.compiling.seconds
     try:
         yield
     finally:
         _thread.is_timing = False
-        journal.note(journal.TIMED, seconds=max(time.perf_counter() - event.compiling.seconds - started, 0))
+        seconds = time.perf_counter() - started
+        journal.note(journal.TIMED, seconds=max(seconds - (event.compiling.seconds - compiled_before), 0))
+        event.note_span(spans.TUNING, seconds)

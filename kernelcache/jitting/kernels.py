@@ -14,6 +14,8 @@ from kernelcache.compilers.targets import is_cuda, older_compatible
 from kernelcache.compilers.toolchains import find_toolchain
 from kernelcache.entries.entry import LINE, POSITION, Entry
 from kernelcache.errors import DeviceError, LoadError
+from kernelcache.events import spans
+from kernelcache.events.event import note_span
 from kernelcache.jitting import remembered_plans
 from kernelcache.jitting.codegen.job import make_job
 from kernelcache.jitting.devices.device import Device, IndexCheck, Launcher
@@ -30,6 +32,11 @@ ORIGIN = "jit"
 
 # A new batch size makes the same kernels again, and need not render them again.
 _jobs: Table[tuple[object, ...], Job] = Table(4096)
+
+
+# What a run's summary counts some stages as. A quicker one has found its work done, and may come with every call.
+_WORK = {"trace": spans.TRACING, "load": spans.LOADING}
+_MIN_NOTED_SECONDS = 0.001
 
 
 class Kernels:
@@ -55,7 +62,9 @@ class Kernels:
         """Adds the time of a block to a stage."""
         started = time.perf_counter()
         yield
-        self.timings[stage] += time.perf_counter() - started
+        self.timings[stage] += (seconds := time.perf_counter() - started)
+        if stage in _WORK and seconds >= _MIN_NOTED_SECONDS:
+            note_span(_WORK[stage], seconds)
 
     def plan(self, graph: Graph, strides: Sequence[Shape | None]) -> Plan:
         """Returns the plan for arguments that do not overlap: remembered, or else made and remembered."""

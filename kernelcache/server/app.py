@@ -18,7 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
 from kernelcache.entries.versions import FORMAT_VERSION
-from kernelcache.events.event import Events
+from kernelcache.events.event import DISK, Event, Events
+from kernelcache.events.outcomes import HIT
 from kernelcache.server.access import Tokens
 from kernelcache.server.lookups import Lookups
 from kernelcache.server.metrics import Metrics
@@ -26,13 +27,14 @@ from kernelcache.server.page.views import Page
 from kernelcache.server.served import Served
 from kernelcache.server.transfers import Transfers, body_of
 from kernelcache.settings.settings import Settings
+from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, USED
+from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, REMOVED, USED
 from kernelcache.support.log import warn_once
 
 _HEALTH = "/healthz"
-_USED = ENTRIES + USED
+_USED, _REMOVED = ENTRIES + USED, ENTRIES + REMOVED
 # An id, and the end of its line.
 _ID_LINE_BYTES = 66
 _HEADERS = {
@@ -48,7 +50,8 @@ _HEADERS = {
 def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) -> ASGIApp:
     """Makes the service for a store."""
     served = Served(store, settings)
-    metrics, lookups, page = Metrics(served), Lookups(Events(store.folder)), Page(served)
+    events = Events(store.folder)
+    metrics, lookups, page = Metrics(served), Lookups(events), Page(served)
     transfers = Transfers(served, min(max_upload, settings.max_size, MAX_RECORD_BYTES))
 
     def health(_: Request) -> Response:
@@ -82,13 +85,22 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     async def put(request: Request) -> Response:
         return await transfers.upload(request, _id(request))
 
+    def count_hits(ids: list[str]) -> None:
+        for row in served.mending(lambda: [each for entry_id in ids for each in store.rows(entry_id)]):
+            events.emit(Event(row.name, row.origin, HIT, DISK, row.compile_seconds, role=row.role))
+
     async def used(request: Request) -> Response:
-        body = await body_of(request, MAX_USED_IDS * _ID_LINE_BYTES, f"a request names at most {MAX_USED_IDS:,} ids")
-        ids = body.read().decode("latin-1").split()
-        if not all(map(ID.fullmatch, ids)):
-            raise HTTPException(400, "an id is 64 lower-case hex digits")
-        await run_in_threadpool(served.mark_used, ids)
+        ids = await _ids_in(request)
+        await run_in_threadpool(count_hits if request.query_params.get("hits") == "1" else served.mark_used, ids)
         return Response(status_code=204)
+
+    async def removed(request: Request) -> Response:
+        try:
+            before = float(request.query_params.get("before", "inf"))
+        except ValueError:
+            raise HTTPException(400, "`before` is a Unix time") from None
+        found = await run_in_threadpool(removals.latest_of, store.folder, await _ids_in(request), before)
+        return JSONResponse({entry_id: [each.time, each.is_eviction] for entry_id, each in found.items()})
 
     def delete(request: Request) -> Response:
         served.mending(lambda: store.remove([_id(request)]))
@@ -104,6 +116,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         Route(ENTRIES + "/{id}", delete, methods=["DELETE"]),
         Route(ENTRIES, listing, methods=["GET"]),
         Route(_USED, used, methods=["POST"]),
+        Route(_REMOVED, removed, methods=["POST"]),
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
         Route("/", lambda request: HTMLResponse(*page.html(request.query_params.multi_items()))),
@@ -129,13 +142,22 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
         try:
             if scope["path"] != _HEALTH:
                 # Saying what a job has used changes no more than its lookups would have.
-                only_reads = scope["method"] in ("GET", "HEAD") or (scope["method"], scope["path"]) == ("POST", _USED)
+                only_tells = scope["method"] == "POST" and scope["path"] in (_USED, _REMOVED)
+                only_reads = only_tells or scope["method"] in ("GET", "HEAD")
                 tokens.check(Headers(scope=scope), only_reads=only_reads)
         except HTTPException as refusal:
             answer = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
         await answer(scope, receive, send_marked)
 
     return guarded
+
+
+async def _ids_in(request: Request) -> list[str]:
+    body = await body_of(request, MAX_USED_IDS * _ID_LINE_BYTES, f"a request names at most {MAX_USED_IDS:,} ids")
+    ids = body.read().decode("latin-1").split()
+    if not all(map(ID.fullmatch, ids)):
+        raise HTTPException(400, "an id is 64 lower-case hex digits")
+    return ids
 
 
 def _id(request: Request) -> str:

@@ -1,5 +1,6 @@
 """Writes a run's report for people: as the lines that end `run`, and as a GitHub Actions step summary."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -26,13 +27,14 @@ _MARKDOWN = {ord(mark): f"&#{ord(mark)};" for mark in "`[]|"}
 
 
 def summary_lines(report: RunReport, *, in_full: bool) -> list[str]:
-    """Sums a run up by origin, and names all but its hits, and what was not covered. `in_full` omits none."""
-    lines = []
+    """Says whether a run was warm and why not, sums it up, and names all but its hits. `in_full` omits none."""
+    lines = [report.headline]
     if report.events:
         lines += _origins_table(totals_by(report.events, lambda event: event.origin or "-"))
         lines.append("Both times are sums over kernels, not wall time.")
-    elif report.totals.is_empty:
-        lines.append("nothing went through the cache")
+    if report.spent:
+        spent = sorted(report.spent.items(), key=lambda each: -each[1])
+        lines.append(f"wall time: {', '.join(f'{format_seconds(seconds)} {work}' for work, seconds in spent)}")
     if report.timings:
         lines.append(f"tuning: {counted(report.timings, 'benchmark')} took {format_seconds(report.tuning_seconds)}")
     lines += _missed(report, None if in_full else _MISSES_SHOWN)
@@ -88,15 +90,26 @@ def step_summary(report: RunReport, lines: Iterable[str]) -> str:
 
 
 def _missed(report: RunReport, limit: int | None) -> list[str]:
-    """Writes a line for each kernel that missed, the costliest first. Ranks that each compiled it share one."""
+    """Writes a line for each kernel that missed, the costliest first. Ranks that each compiled it share one.
+
+    A graph's line stands for its kernels.
+    """
+    misses = report.with_outcome(MISS)
+    listed = {event.id for event in misses}
     alike: dict[tuple[str, str, str, str], list[ReportedEvent]] = {}
-    for event in report.with_outcome(MISS):
-        alike.setdefault((event.title, event.origin, event.id, event.reason), []).append(event)
+    parts = defaultdict[str, dict[str, float]](dict)
+    for event in misses:
+        if event.root and event.root in listed:
+            parts[event.root].setdefault(event.id, event.seconds)
+        else:
+            alike.setdefault((event.title, event.origin, event.id, event.reason), []).append(event)
+    costliest = sorted(alike.items(), key=lambda each: -each[1][0].seconds - sum(parts[each[1][0].id].values()))
     lines = []
-    for (title, origin, entry_id, reason), events in list(alike.items())[:limit]:
+    for (title, origin, entry_id, reason), events in costliest[:limit]:
         times = sum(event.times for event in events)
         facts = [origin, events[0].target, entry_id[:8] if entry_id[:8] != title else ""]
         facts += [format_seconds(events[0].seconds) if events[0].seconds else "", f"{times} times" if times > 1 else ""]
+        facts += [f"with {counted(len(parts[entry_id]), 'kernel')}"] if parts[entry_id] else []
         lines.append(f"missed: {title} ({', '.join(filter(None, facts))}): {reason}")
     if limit is not None and len(alike) > limit:
         lines.append(f"missed: {len(alike) - limit:,} more; `kernelcache report {report.id[:8]}` lists all")

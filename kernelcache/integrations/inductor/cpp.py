@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -77,12 +78,24 @@ def build_library(original: Original, lock_path: str, cpp_builders: Any) -> None
 
 
 def _obtain(builders: list[Any], target: str) -> None:
+    claims: list[Claim] = []
+
+    def start(claim: Claim) -> None:
+        claims.append(claim)
+        _start_afresh(builders, claim)
+
+    def build() -> None:
+        if not os.path.exists(target):
+            header_seconds = _build_what_is_missing(builders)
+            for claim in claims:
+                claim.discount(header_seconds)
+
     ADAPTER.run(
         _kernel.get(),
         key=lambda: cpp_key.key_of(builders),
         load=lambda entry: _unpack(entry, target),
-        on_miss=lambda claim: _start_afresh(builders, claim),
-        build=lambda: None if os.path.exists(target) else _build_what_is_missing(builders),
+        on_miss=start,
+        build=build,
         save=lambda _: {BINARY: Path(target), **cpp_comparing.files_of(builders)},
         comparable=cpp_comparing.sections_of,
     )
@@ -108,13 +121,18 @@ def _start_afresh(builders: list[Any], claim: Claim) -> None:
         cpp_comparing.build_like(claim.set_aside, builders)
 
 
-def _build_what_is_missing(builders: list[Any]) -> None:
+def _build_what_is_missing(builders: list[Any]) -> float:
+    """Runs the builders. Returns how long they waited for the precompiled header, which all kernels share."""
+    header_seconds = 0.0
     for builder in builders:
         if os.path.exists(builder.get_target_file_path()):
             continue
         header = builder._build_option.precompiled_header
         if isinstance(header, _PutOffHeader):
+            started = time.perf_counter()
             with _header_lock:
                 path = builder._build_option.precompiled_header = header.build()
+            header_seconds += time.perf_counter() - started
             builder._include_dirs_args = builder._include_dirs_args.replace(f"-include {header} ", f"-include {path} ")
         builder.build()
+    return header_seconds

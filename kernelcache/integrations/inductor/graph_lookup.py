@@ -84,6 +84,7 @@ class GraphLookup:
             load=load,
             sibling=conditions.sibling_of,
             comparable=lambda entry: comparing.parts_of(entry, self._sizes),
+            includes=("inductor", "triton"),
         )
         self._claim = ADAPTER.find(query)
         return self._claim
@@ -123,7 +124,10 @@ class GraphLookup:
         self, claim: Claim, pickled: bytes, needs: Mapping[str, object], compared: Mapping[str, bytes]
     ) -> None:
         files = {conditions.FILE: json.dumps(needs, indent=1).encode(), **compared}
-        claim.publish(Entry(self._key, pickled, files=files), seconds=self._seconds or 0.0)
+        # Its own time came first, and then that of its kernels or its graphs. A hit's saving is reckoned from this.
+        seconds = self._seconds or 0.0
+        ended = time.time() - (time.perf_counter() - self._started[0]) + seconds
+        claim.publish(Entry(self._key, pickled, files=files, created=ended), seconds=seconds)
         self.is_shared = True
 
 

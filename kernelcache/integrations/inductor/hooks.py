@@ -1,6 +1,7 @@
 """Where the adapter hooks into torch. Every seam is private to torch, so each is checked first."""
 
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -133,9 +134,12 @@ def _in_dynamo(module: Any) -> list[Wrapped]:
 
 
 def _compile_frame(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Lets a strict miss out. AOTAutogradCache swallows every exception, and so does Dynamo under suppress_errors."""
+    """Times Dynamo, and lets a strict miss out. AOTAutogradCache would swallow it, as would `suppress_errors`."""
+    started = time.perf_counter()
     with ADAPTER.strict_misses_raised():
-        return original(*arguments, **options)
+        compiled = original(*arguments, **options)
+    ADAPTER.traced(time.perf_counter() - started)
+    return compiled
 
 
 _SEAMS = {

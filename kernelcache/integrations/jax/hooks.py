@@ -23,6 +23,7 @@ from kernelcache.integrations.jax import comparing, keys, registrations, seriali
 ADAPTER = Adapter("jax")
 # Those for which JAX itself trusts a serialized executable.
 _PLATFORMS = ("cpu", "gpu", "tpu", "neuron")
+_TRACING_EVENTS = ("/jax/core/compile/jaxpr_trace_duration", "/jax/core/compile/jaxpr_to_mlir_module_duration")
 # The module for which this thread may now look in JAX's own folder.
 _module: ContextVar[Any] = ContextVar("module", default=None)
 # How long this thread's latest executable first took to compile, if it was a hit.
@@ -42,6 +43,12 @@ def install(library: ModuleType) -> None:
         *registrations.watched(),
         library=f"JAX {library.__version__}",
     )
+    library.monitoring.register_event_duration_secs_listener(_note_tracing)
+
+
+def _note_tracing(event: str, duration_secs: float, **_: object) -> None:
+    if event in _TRACING_EVENTS:
+        ADAPTER.traced(duration_secs)
 
 
 def _compile(

@@ -50,6 +50,18 @@ def last_before(folder: Folder, entry_id: str, moment: float) -> "explain.Remova
     return None
 
 
+def latest_of(folder: Folder, entry_ids: Collection[str], moment: float) -> "dict[str, explain.Removal]":
+    """Does what `last_before` does for many entries, in one pass."""
+    wanted, found = {_start_of(entry_id) for entry_id in entry_ids}, {}
+    for path in reversed(_paths(folder)):
+        with suppress(OSError):
+            data = read_file(path, 4 * _MAX_BYTES)
+            for start, removed, is_eviction in _RECORD.iter_unpack(data[: len(data) - len(data) % _RECORD.size]):
+                if start in wanted and 0 < removed <= moment:
+                    found[start] = explain.Removal(removed, is_eviction)
+    return {entry_id: found[start] for entry_id in entry_ids if (start := _start_of(entry_id)) in found}
+
+
 def forget(folder: Folder) -> None:
     """Empties the log."""
     for path in _paths(folder):

@@ -97,6 +97,13 @@ class Remote(ABC):
     def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027
         """Tells a remote that keeps times of use that a job has used these entries, from wherever it had them."""
 
+    def count_hits(self, entry_ids: Collection[str]) -> None:  # noqa: B027
+        """Tells a remote that counts hits that a job has taken these entries from what was fetched ahead."""
+
+    def own_removals(self, entry_ids: Collection[str], before: float) -> dict[str, tuple[float, bool]]:
+        """Returns when a remote that manages itself last dropped each of these entries, and whether it evicted it."""
+        return {}
+
     def sweep(self) -> None:  # noqa: B027
         """Deletes what killed writers left behind, where they can leave anything."""
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events import membership
 
 
 class Outage(NamedTuple):
@@ -62,7 +62,7 @@ class OutageNote:
 
     def _path(self) -> str:
         # Of runs within runs, the outermost is named last.
-        if folder := os.environ.get(RUN_VARIABLE, "").rpartition(os.pathsep)[2]:
+        if folder := membership.runs().rpartition(os.pathsep)[2]:
             return os.path.join(folder, self._name)
         raise FileNotFoundError
 

@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import least_recently_used
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events.event import Events
@@ -26,8 +28,14 @@ from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Oversized
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.uploads import Unsent, Upload, Uploads
 from kernelcache.support.blob import MAX_IN_MEMORY
+from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.storage.remote import removal_log
+else:
+    removal_log = late("kernelcache.storage.remote.removal_log")
 
 # What a dead remote can make a job hold in memory. A record in a file holds a descriptor, and counts as a fixed size.
 MAX_WAITING_BYTES = 256_000_000
@@ -185,9 +193,14 @@ class Sender:
         """Trims one shard to its share of the limit. It runs on some uploads only, as no process knows the total."""
         share = self._settings.max_size // _SHARDS + 1
         if int.from_bytes(os.urandom(8)) % share < size * _TRIMS:
-            rows = [remote.row(listed, fetch=False) for listed in remote.list(added[:2]) if listed.id != added]
+            rows = [
+                remote.row(listed, fetch=False)
+                for listed in remote.list(added[:2])
+                if listed.id != added and not is_run_data(listed.id)
+            ]
             if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
                 remote.remove([row.id for row in oldest])
+                removal_log.note(remote, [row.id for row in oldest], by="its size limit", is_eviction=True)
                 self._events.counters.add(evictions=len(oldest))
 
 

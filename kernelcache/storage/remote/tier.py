@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache.entries.entry import NEEDS, TUNING, Entry, content_digest
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import Record, decode
 from kernelcache.errors import DamagedRecord, UnreadableRecord
-from kernelcache.events.counters import RUN_VARIABLE
+from kernelcache.events import membership
 from kernelcache.events.event import REMOTE, Events
 from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
@@ -23,8 +23,14 @@ from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.sender import Sender
 from kernelcache.storage.remote.uploads import Unsent, Uploads
 from kernelcache.support import forks
+from kernelcache.support.imports import late
 from kernelcache.support.table import Table
 from kernelcache.support.threads import side_by_side
+
+if TYPE_CHECKING:
+    from kernelcache.storage.remote import removal_log
+else:
+    removal_log = late("kernelcache.storage.remote.removal_log")
 
 T = TypeVar("T")
 
@@ -139,7 +145,9 @@ class RemoteTier:
             self._shared.clear()
             try:
                 remote = self._breaker.remote()
-                remote.remove(remote.entries() if entry_ids is None else entry_ids)
+                remote.remove(removed := list(remote.entries() if entry_ids is None else entry_ids))
+                if entry_ids is not None:
+                    removal_log.note(remote, removed, by="a program, through kc.Cache")
             except RemoteFault as fault:
                 self._report(fault)
 
@@ -157,7 +165,7 @@ class RemoteTier:
 
     def _note_hit(self, entry: Entry) -> None:
         """Has a hit count as a use, where neither the service nor `kernelcache run` sees to that."""
-        if not (self._settings.remote_read_only or os.environ.get(RUN_VARIABLE) or self._is_service):
+        if not (self._settings.remote_read_only or membership.runs() or self._is_service):
             self._hits.add([entry.id, *filter(ID.fullmatch, entry.labels.get(NEEDS, "").split())])
 
     def _for_explaining(self, action: Callable[[Remote], T]) -> T | None:

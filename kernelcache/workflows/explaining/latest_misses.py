@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, is_like_an_id, resolve_id, shown, with_id
+from kernelcache.events.event import REMOTE
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
 from kernelcache.events.run_log import RunLog
@@ -15,17 +17,22 @@ from kernelcache.workflows.queries import named
 
 # A larger store is searched through its indexes, if they find enough.
 _LISTED_WHOLE = 2000
+_RUNS_READ = 20
+# Takes a miss, and what strict mode said of it if it refused that.
+Explain = Callable[[IndexRow, Explanation | None], Explanation]
 
 
 def latest_misses(
-    store: Store, which: str | None, count: int, explain: Callable[[IndexRow], Explanation], *, with_memos: bool
+    store: Store, which: str | None, count: int, explain: Explain, *, with_memos: bool
 ) -> list[Explanation]:
     """Explains the latest misses, or those with a name or an id. Raises NoSuchEntry if none has that."""
     # One that has been compiled since is explained as an entry.
     refused = {each.wanted.id: each for each in refused_misses.noted(store.folder) if not store.ids(each.wanted.id)}
+    fetched = _lately_fetched(store) if which is None else set()
 
     def among(rows: Iterable[IndexRow]) -> list[IndexRow]:
-        return [*shown(rows, with_memos), *(each.wanted for each in refused.values())]
+        compiled = (row for row in shown(rows, with_memos) if which is not None or row.id not in fetched)
+        return [*compiled, *(each.wanted for each in refused.values())]
 
     chosen = []
     if store.usage()[0] > _LISTED_WHOLE:
@@ -39,7 +46,15 @@ def latest_misses(
             chosen = _called(which, chosen, store)
     latest = sorted(chosen, key=lambda row: -row.created)[:count]
     # The indexes do not know when an entry was last used.
-    return [refused.get(row.id) or explain(next(store.rows(row.id), row)) for row in latest]
+    return [explain(next(store.rows(row.id), row), refused.get(row.id)) for row in latest]
+
+
+def _lately_fetched(store: Store) -> set[str]:
+    """Returns the entries that came into the store as hits of the latest runs, and so were no misses here."""
+    events = [event for report in islice(RunLog(store.folder).reports(), _RUNS_READ) for event in report.events]
+    return {event.id for event in events if event.tier == REMOTE} - {
+        event.id for event in events if event.outcome == MISS
+    }
 
 
 def _lately_stored(store: Store, name: str | None) -> list[IndexRow]:

@@ -1,108 +1,201 @@
-"""Gives each kernel that a job compiled a reason. It runs once the job has ended, so the job pays nothing for it."""
+"""Gives each miss of a run its one cause, and the run one too. The summary, `why` and the page all repeat these.
+
+It works beside the job or after it, so the job pays nothing for it. The first of these that holds is the cause:
+the lookup was hindered; the job has used this very entry, which is gone; the job has changed; the job is new.
+"""
 
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from kernelcache.entries.explain import Explanation
+from kernelcache.entries.explain import Removal
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.nearest import is_same_kernel
+from kernelcache.entries.key import SIBLING_PREFIX
+from kernelcache.events import miss_causes
 from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
-from kernelcache.settings.folder import Folder
-from kernelcache.storage.local import removals
-from kernelcache.storage.local.connection import StoreFault
+from kernelcache.settings.settings import read_settings
+from kernelcache.storage.local import refused_misses, removals
 from kernelcache.storage.local.opening import store_in
-from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Remote, RemoteFault
-from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-from kernelcache.support.threads import side_by_side
-from kernelcache.workflows.explaining.stored import Explainer, readable_bundles
+from kernelcache.support.units import format_age
+from kernelcache.workflows.explaining.changes import Changes, Reason
+from kernelcache.workflows.explaining.history import History
+from kernelcache.workflows.explaining.stored import readable_bundles
 
 # The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
 _MIN_SECONDS, _SHARE = 3.0, 0.05
-# How many of a remote's headers are read.
-_REMOTE_ROWS = 500
-_NOT_STORED = "it is not in the store: that is turned off or cannot be written, or it has been removed since"
+# The run's cause is that of its first miss that cost at least this share of the costliest. Later ones often follow.
+_WORTH_NAMING = 0.25
+_NO_STORE = Reason(
+    miss_causes.NO_STORE, "the store is turned off or cannot be written", "the store is turned off or cannot be written"
+)
 
 
-def reasons_for(
-    misses: list[ReportedEvent],
-    journal: JournalReader,
-    used_before: list[str],
-    breakers: list[CircuitBreaker],
-    started: float,
-) -> dict[str, str]:
-    """Returns one-line reasons by the entries' ids. The costliest misses come first, as time may run out.
+class Explained(NamedTuple):
+    """The reasons for a run's misses, by their ids."""
 
-    `used_before` are the entries of the remote that the job's last runs used, and `started` is this run's start.
-    """
-    own_ids = dict.fromkeys(event.id for event in sorted(misses, key=lambda event: -event.seconds))
-    deadline = time.process_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
-    bundles = readable_bundles(journal.bundles)
-    stores = [(store := store_in(folder), Explainer(store, bundles)) for folder in journal.folders]
-    reasons: dict[str, str] = {}
-    unexplained: list[tuple[Explainer, IndexRow]] = []
-    for entry_id in own_ids:
-        if time.process_time() > deadline:
-            break
-        reasons[entry_id] = _NOT_STORED
-        for store, explainer in stores:
-            with suppress(StoreFault):
-                if row := next(store.rows(entry_id), None):
-                    explanation = explainer.explain(row, own_ids=own_ids)
-                    reasons[entry_id] = explanation.in_one_line()
-                    if not _names_the_cause(explanation, own_ids):
-                        unexplained.append((explainer, row))
-                elif reasons[entry_id] == _NOT_STORED:
-                    reasons[entry_id] = _why_gone(store.folder, entry_id, started)
-    # On a fresh node, the entries that the job used to hit are only in the remote.
-    dropped = [entry_id for entry_id in used_before if entry_id not in journal.used_ids]
-    if unexplained and (shared := _remote_rows([row for _, row in unexplained], dropped, journal.used_ids, breakers)):
-        for explainer, row in unexplained:
-            with suppress(StoreFault):
-                if time.process_time() < deadline:
-                    reasons[row.id] = explainer.explain(row, shared, own_ids).in_one_line()
-    return reasons
+    reasons: Mapping[str, Reason]
+    # Of a miss that only follows from another's: that one's id.
+    roots: Mapping[str, str]
+    # The run's own cause.
+    cause: str
 
 
-def _why_gone(folder: Folder, entry_id: str, started: float) -> str:
-    """Explains a miss whose entry did not last to the end of its run."""
-    latest, earlier = (removals.last_before(folder, entry_id, moment) for moment in (time.time(), started))
-    if not (latest and latest.is_eviction):
-        return _NOT_STORED
-    when = "before this run, and again in it" if earlier and earlier.is_eviction else "in this very run"
-    return f"it was evicted {when}: the job's kernels outgrow KERNELCACHE_MAX_SIZE"
+def explain_run(journal: JournalReader, history: History, started: float) -> Explained:
+    """Explains the misses so far of the run that began at `started`. The costliest come first, as time may run out."""
+    misses = [event for event in journal.events() if event.outcome == MISS]
+    deadline = time.thread_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
+    finder, wholes = _Finder(journal, history, misses, started), journal.wholes()
+    reasons: dict[str, Reason] = {}
+    roots: dict[str, str] = {}
+    # A compile that failed at first may have been tried again.
+    by_id = {event.id: event for event in sorted(misses, key=lambda event: not event.reason)}
+    for event in sorted(by_id.values(), key=lambda event: (event.id in wholes, -event.seconds)):
+        if whole := reasons.get(root := wholes.get(event.id, "")):
+            own = finder.own_reason_for(event)
+            if own is None or own.cause == whole.cause:
+                roots[event.id], own = root, whole._replace(text=f"it is part of {by_id[root].title}", against="")
+            reasons[event.id] = own
+        elif time.thread_time() < deadline:
+            reasons[event.id] = finder.reason_for(event)
+    return Explained(reasons, roots, _cause_of_run(misses, reasons, roots))
 
 
-def _names_the_cause(explanation: Explanation, own_ids: Collection[str]) -> bool:
-    nearest, wanted = explanation.nearest, explanation.wanted
-    if nearest is None:
-        return explanation.removal is not None
-    return nearest.id not in own_ids and nearest.target == wanted.target and is_same_kernel(nearest, wanted)
+def _cause_of_run(misses: Sequence[ReportedEvent], reasons: Mapping[str, Reason], roots: Mapping[str, str]) -> str:
+    """Names the kind of cause that cost the most, or else one that kept a kernel from being compiled at all."""
+    costs, by_cause = Counter[str](), Counter[str]()
+    for event in misses:
+        if event.id in reasons:
+            # Some take no time that can be measured.
+            cost = 1 + round(1000 * event.seconds)
+            costs[roots.get(event.id, event.id)] += cost
+            by_cause[reasons[event.id].cause] += cost
+    if not by_cause:
+        return ""
+    cause = max(
+        by_cause, key=lambda each: (each == miss_causes.NO_COMPILER, each != miss_causes.UNKNOWN, by_cause[each])
+    )
+    alike = {entry_id: cost for entry_id, cost in costs.items() if reasons[entry_id].cause == cause}
+    least = _WORTH_NAMING * max(alike.values())
+    headline = next(reasons[entry_id].headline for entry_id, cost in alike.items() if cost >= least)
+    others = len(by_cause) - 1
+    return f"{headline}, and {others} other cause{'s' * (others > 1)}" if others else headline
 
 
-def _remote_rows(
-    misses: list[IndexRow], dropped: list[str], used_ids: Collection[str], breakers: list[CircuitBreaker]
-) -> list[IndexRow]:
-    """Reads as many of the remotes' headers as come within two timeouts, the likeliest first.
+class _Finder:
+    """Finds the reasons for one run's misses."""
 
-    Those are the entries that the job has `dropped` since its last runs. Only without any is a remote listed.
-    """
-    rows: list[IndexRow] = []
-    names, kernels = {row.name for row in misses}, {row.id[:HALF_ID] for row in misses}
+    def __init__(self, journal: JournalReader, history: History, misses: list[ReportedEvent], started: float) -> None:
+        self._journal, self._history, self._started = journal, history, started
+        history.stores = [store_in(folder) for folder in journal.folders]
+        history.bundles = readable_bundles(journal.bundles)
+        ids = {event.id for event in misses}
+        self._refused = {
+            each.wanted.id: each.wanted
+            for folder in (journal.folders if any(event.cause == miss_causes.STRICT for event in misses) else ())
+            for each in refused_misses.noted(folder)
+        }
+        usages = history.usages(ids, journal.used_ids)
+        self._changes = Changes(
+            history, usages, journal.used_ids, takes_any_toolchain=read_settings().toolchain == "any"
+        )
+        # When the job last used each entry. A new build of a sibling may get another id, which starts alike.
+        self._last_used = {entry_id: usage.time for usage in reversed(usages) for entry_id in usage.ids}
+        self._siblings: dict[str, list[str]] = {}
+        for entry_id in self._last_used:
+            self._siblings.setdefault(entry_id[:SIBLING_PREFIX], []).append(entry_id)
+        self._remote_removals = history.remote_removals(ids, max(map(self._missed_at, ids), default=started))
 
-    def gather(remote: Remote) -> None:
-        listed = [Listed(entry_id, 1, 0.0) for entry_id in dropped] or list(remote.entries_like(misses).values())
-        listed = [each for each in listed if each.id not in used_ids]
-        if all(each.index_row is not None for each in listed):
-            rows.extend(row for row in map(remote.row, listed) if row.name in names or row.id[:HALF_ID] in kernels)
-            return
-        listed.sort(key=lambda each: (each.id[:HALF_ID] not in kernels, -each.time))
-        side_by_side(lambda each: rows.append(remote.row(each)), listed[:_REMOTE_ROWS], REQUESTS_AT_ONCE)
+    def reason_for(self, event: ReportedEvent) -> Reason:
+        """Returns why a kernel missed."""
+        if reason := self.own_reason_for(event):
+            return reason
+        reason = self._changes.reason_for(event, self._row_of(event.id))
+        if reason.cause in (miss_causes.FIRST_RUN, miss_causes.UNKNOWN):
+            # The job's past may have gone together with its entries.
+            return self._removal_of(event.id) or reason
+        return reason
 
-    for breaker in breakers:
-        with suppress(RemoteFault):
-            if not breaker.is_down():
-                breaker.in_time(gather, at_most=2 * breaker.timeout)
-    return rows.copy()
+    def own_reason_for(self, event: ReportedEvent) -> Reason | None:
+        """Returns a reason that holds whatever else has changed, if there is one."""
+        history, (rejected, unread) = self._history, self._journal.hindrance_of(event.id)
+        if event.cause in miss_causes.NOT_COMPILED:
+            headline = "no compiler" if event.cause == miss_causes.NO_COMPILER else f"{event.title} did not compile"
+            return Reason(event.cause, f"{event.reason}; {_outage(unread).text}" if unread else event.reason, headline)
+        if rejected:
+            text = f"its stored entry could not be used: {rejected}"
+            return Reason(miss_causes.REJECTED, text, f"a stored entry could not be used: {rejected}")
+        last_used = self._last_use_of(event.id)
+        # A remote that is back can show that it never had the entry.
+        is_back = unread.startswith("the remote") and history.has_remote and not history.is_partial
+        if unread and (last_used or not is_back or history.was_shared_before(event.id) or history.is_partial):
+            return _outage(unread)
+        if last_used and (removal := self._removal_of(event.id)):
+            return removal
+        if event.cause != miss_causes.STRICT and not self._was_stored(event.id):
+            return _NO_STORE
+        return self._gone(event.id, last_used) if last_used else None
+
+    def _row_of(self, entry_id: str) -> IndexRow | None:
+        return self._refused.get(entry_id) or self._history.row(entry_id)
+
+    def _missed_at(self, entry_id: str) -> float:
+        return row.created if (row := self._row_of(entry_id)) else self._started
+
+    def _last_use_of(self, entry_id: str) -> float | None:
+        siblings = self._siblings.get(entry_id[:SIBLING_PREFIX], [])
+        # One that is still there was passed over, since it does not fit.
+        gone = [each for each in siblings if each == entry_id or not self._history.row(each)]
+        return max((self._last_used[each] for each in gone), default=None)
+
+    def _was_stored(self, entry_id: str) -> bool:
+        return bool(self._history.row(entry_id)) or any(
+            each.time >= self._started for each in self._lost_here(entry_id)
+        )
+
+    def _lost_here(self, entry_id: str, before: float | None = None) -> Iterable[Removal]:
+        moment = before or time.time()
+        return filter(None, (removals.last_before(folder, entry_id, moment) for folder in self._journal.folders))
+
+    def _removal_of(self, entry_id: str) -> Reason | None:
+        """Says what took an entry from the remote, or else from the store."""
+        history, missed_at = self._history, self._missed_at(entry_id)
+        if (removal := self._remote_removals.get(entry_id)) and removal.time <= missed_at:
+            # An entry that has been built since has gone again, in some other way.
+            rebuilt = history.last_build_of(entry_id)
+            if not (rebuilt and rebuilt.started > removal.time):
+                return _removed(removal, "the remote")
+        if (removal := next(iter(self._lost_here(entry_id, missed_at)), None)) is None:
+            return None
+        reason = _removed(removal, "the store")
+        if removal.is_eviction and not history.row(entry_id):
+            text = "it was evicted before this run, and again in it: the job's kernels outgrow KERNELCACHE_MAX_SIZE"
+            reason = reason._replace(text=text, headline="the job's kernels outgrow KERNELCACHE_MAX_SIZE")
+        return reason._replace(text=f"{reason.text}; the remote lacks it too") if history.has_remote else reason
+
+    def _gone(self, entry_id: str, last_used: float) -> Reason:
+        used = f"the job used it {format_age(self._started - last_used)}"
+        if (built := self._history.last_build_of(entry_id)) and built.owed:
+            text = f"{used}, but {built.host} compiled it in a run that could not send all of its uploads"
+            return Reason(miss_causes.GONE, text, f"{built.host} did not upload what it compiled")
+        place = "the remote" if self._history.has_remote else "the store"
+        text = f"{used}, but {place} does not have it, and has no record of its removal"
+        return Reason(miss_causes.GONE, text, f"what the job used is not in {place}")
+
+
+def _removed(removal: Removal, place: str) -> Reason:
+    cause = miss_causes.EVICTED if removal.is_eviction else miss_causes.REMOVED
+    return Reason(cause, f"it was {removal.told(place)}", removal.told(place, with_age=False))
+
+
+def _outage(unread: str) -> Reason:
+    """Words a remote's trouble without its address, which a report does not hold."""
+    for words, headline in (
+        (" cannot be used: ", "the remote was down"),
+        (" refused: ", "the remote refused this node"),
+    ):
+        if unread.startswith("the remote") and words in unread:
+            return Reason(miss_causes.OUTAGE, f"{headline}: {unread.partition(words)[2]}", headline)
+    return Reason(miss_causes.OUTAGE, unread, "a remote or a bundle could not be read")

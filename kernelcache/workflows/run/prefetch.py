@@ -52,8 +52,11 @@ class Prefetch:
         self._has_ended = Flag()
         # Set once there is no more to fetch.
         self.has_fetched = Flag()
-        # What the last runs used, whether or not it had to be fetched.
-        self.used_before: list[str] = []
+        # The job's lists as they were at its start, for this kind of machine if it has one. None until they are read.
+        self.lists: list[JobList] | None = None
+        # What the last runs used, and what has been fetched of that and not yet counted as a hit.
+        self._used_before: list[str] = []
+        self._fetched: set[str] = set()
         # Held while a record is put aside, so that none arrives after `stop` has cleared up.
         self._keeping = Lock()
         self._bytes_left = min(MAX_BYTES, settings.max_size // 2)
@@ -74,7 +77,7 @@ class Prefetch:
         # The read of the list shows whether the remote is there.
         if self._used() and self._knows_machine.wait(timeout) and self._has_read_list.wait(GRACE_TIMEOUTS * timeout):
             self._wait_for_report = _beside(self._report_uses)
-        self._prefetched.remove(self.used_before)
+        self._prefetched.remove(self._used_before)
 
     def wait(self) -> None:
         """Waits until the uses are sent, or the remote has been silent for a timeout."""
@@ -85,9 +88,15 @@ class Prefetch:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
             self._knows_machine.set()
-            lists = self._breaker.ask(lambda remote: self._lists_for(remote, gpus), list[JobList]())
+            self.lists = self._breaker.ask(self._read_lists, None)
+            # Of other kinds of machine, only those that have, or may have, one of this one's GPUs use its kernels.
+            lists = [
+                each
+                for each in self.lists or ()
+                if each.machine == self._machine or not gpus or set(gpus) & set(each.machine.split(","))
+            ]
             uses = job_lists.worth_fetching(lists, self._bytes_left)
-            self.used_before = [use.id for use in uses]
+            self._used_before = [use.id for use in uses]
             self._has_read_list.set()
             self._fetch_all(uses)
         except (KernelCacheError, OSError) as fault:
@@ -100,14 +109,13 @@ class Prefetch:
             self._report_uses()
             pause = min(2 * pause, _MAX_REPORT_SECONDS)
 
-    def _lists_for(self, remote: Remote, gpus: list[str]) -> list[JobList]:
-        """Reads this kind of machine's list, or else those of others that have, or may have, one of its GPUs."""
+    def _read_lists(self, remote: Remote) -> list[JobList] | None:
+        """Reads this kind of machine's list, or else those of all others."""
         if own := job_lists.read_list(remote, self._job, self._machine):
             return [own]
-        if self._has_ended.is_set():
-            return []
-        lists = job_lists.read_lists(remote, self._job)
-        return [each for each in lists if not gpus or set(gpus) & set(each.machine.split(","))]
+        if self._has_ended.is_set() and not self._used():
+            return None
+        return job_lists.read_lists(remote, self._job)
 
     def _fetch_all(self, uses: list[Use]) -> None:
         self._prefetched.sweep()
@@ -143,7 +151,8 @@ class Prefetch:
                 return
             # The job, or the run of another rank, may have been quicker.
             if not self._prefetched.has(entry_id) and not self._store.ids(entry_id):
-                data = self._breaker.in_time(lambda remote: remote.get(entry_id, scratch=folder.scratch))
+                # Only what the job then takes counts as used.
+                data = self._breaker.in_time(lambda remote: remote.get(entry_id, use=False, scratch=folder.scratch))
                 with self._keeping:
                     if data is None or self._has_ended.is_set():
                         return
@@ -151,6 +160,7 @@ class Prefetch:
                     if self._bytes_left < 0:
                         return
                     self._prefetched.add(entry_id, data)
+                    self._fetched.add(entry_id)
             lock.outcome = FETCHED
 
     def _report_uses(self) -> None:
@@ -163,9 +173,12 @@ class Prefetch:
             uses = uses_of(ids, self._store)
             since = max(self._started, now - _STALE_SECONDS)
             actions: list[Callable[[Remote], None]] = [lambda remote: remote.mark_used([use.id for use in uses])]
+            if taken := self._fetched.intersection(ids):
+                self._fetched -= taken
+                actions.append(lambda remote: remote.count_hits(taken))
             if not self._settings.remote_read_only:
                 actions.append(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
-            # The end of the job waits for both.
+            # The end of the job waits for all of them.
             side_by_side(self._tell, actions, len(actions))
             if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now

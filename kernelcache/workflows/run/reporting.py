@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from kernelcache.events import miss_causes
 from kernelcache.events.comparisons import NOT_COMPARED, Comparison, verification_of
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
@@ -15,13 +16,15 @@ from kernelcache.workflows.run.secrets import Masks
 
 if TYPE_CHECKING:
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-    from kernelcache.workflows.explaining import miss_reasons
+    from kernelcache.workflows.explaining import history, miss_reasons
     from kernelcache.workflows.run.prefetch import Prefetch
 else:
+    history = late("kernelcache.workflows.explaining.history")
     miss_reasons = late("kernelcache.workflows.explaining.miss_reasons")
 
 _UNFINISHED = "its compile had not finished"
 _NOT_EXPLAINED = "it has not been compared with earlier entries"
+_MAX_CAUSE = 300
 
 
 class Reporter:
@@ -33,15 +36,19 @@ class Reporter:
         self._folder = folder
         self._verify = verify
         self._masks = Masks(command)
-        self._reasons: dict[str, str] = {}
+        self._history: history.History | None = None
+        self._explained: miss_reasons.Explained | None = None
         self._clock_started = time.monotonic()
         self._clock_stopped: float | None = None
 
     def explain(self, journal: JournalReader, breakers: "list[CircuitBreaker]", ahead: "Prefetch | None") -> None:
         """Finds the causes of the misses so far, for the reports that follow. It may wait for a remote."""
-        if compiled := [event for event in journal.events() if event.outcome == MISS and not event.reason]:
-            used_before = ahead.used_before if ahead else []
-            self._reasons = miss_reasons.reasons_for(compiled, journal, used_before, breakers, self._blank.started)
+        if not any(event.outcome == MISS for event in journal.events()):
+            return
+        # What could not be read is tried again.
+        if self._history is None or self._history.is_partial:
+            self._history = history.History(self._blank, self._folder, breakers, ahead.lists if ahead else [])
+        self._explained = miss_reasons.explain_run(journal, self._history, self._blank.started)
 
     def stop_clock(self) -> None:
         """Notes that the job has ended."""
@@ -51,7 +58,9 @@ class Reporter:
         """Makes a report of the run so far."""
         if journal is None:
             return self._blank._replace(status=status, updated=time.time())
-        unfinished = [event._replace(reason=_UNFINISHED) for event in journal.unfinished()]
+        unfinished = [
+            event._replace(reason=_UNFINISHED, cause=miss_causes.UNFINISHED) for event in journal.unfinished()
+        ]
         report = self._blank._replace(
             seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
             status=status,
@@ -61,6 +70,9 @@ class Reporter:
             timings=journal.timings,
             tuning_seconds=journal.tuning_seconds,
             gpu=journal.gpu,
+            cause=self._cause(unfinished),
+            versions={masked(name): masked(version) for name, version in journal.versions().items()},
+            spent=journal.spent(),
             not_covered={name: self._masks.of_free_text(why, name) for name, why in journal.not_covered().items()},
             events=(*journal.events(), *unfinished),
             events_left_out=sum(event.times for event in journal.nameless.values()),
@@ -78,6 +90,28 @@ class Reporter:
         if event.outcome in (BYPASS, RETRACED):
             return event._replace(reason=self._masks.of_free_text(" ".join(event.reason.split()), event.name))
         if event.outcome == MISS:
-            reason = event.reason or self._reasons.get(event.id, _NOT_EXPLAINED)
-            return event._replace(reason=self._masks.of_key_parts(reason))
+            event = self._explained_miss(event)
+            return event._replace(reason=self._masked_reason(event.reason, event.cause, event.name))
         return event
+
+    def _explained_miss(self, event: ReportedEvent) -> ReportedEvent:
+        explained = self._explained
+        # Of two compiles of one key, one may have failed.
+        if event.cause in miss_causes.NOT_COMPILED and event.cause != miss_causes.NO_COMPILER:
+            return event
+        if not explained or (reason := explained.reasons.get(event.id)) is None:
+            return event if event.reason else event._replace(reason=_NOT_EXPLAINED, cause=miss_causes.UNKNOWN)
+        text = f"{miss_causes.STRICT_REASON}: {reason.text}" if event.cause == miss_causes.STRICT else reason.text
+        root = explained.roots.get(event.id, "")
+        return event._replace(reason=text, cause=reason.cause, against=reason.against, root=root)
+
+    def _cause(self, unfinished: list[ReportedEvent]) -> str:
+        if self._explained and self._explained.cause:
+            return self._masks.of_key_parts(self._explained.cause)[:_MAX_CAUSE]
+        return f"{masked(unfinished[0].title)} had not finished compiling"[:_MAX_CAUSE] if unfinished else ""
+
+    def _masked_reason(self, reason: str, cause: str, name: str) -> str:
+        # These quote an exception, which may quote anything.
+        if cause in (*miss_causes.NOT_COMPILED, miss_causes.OUTAGE):
+            return self._masks.of_free_text(reason, name)
+        return self._masks.of_key_parts(reason)

@@ -25,14 +25,16 @@ from kernelcache.storage.remote.backend import Listed, Refusal, RemoteFault, ope
 from kernelcache.storage.upkeep import check_room
 from kernelcache.support.imports import late
 from kernelcache.support.threads import side_by_side
+from kernelcache.support.units import encodable
 from kernelcache.workflows.sharing.needs import ids_needed, selected
 from kernelcache.workflows.sharing.remote_copies import seems_sound
 
 if TYPE_CHECKING:
-    from kernelcache.storage.remote import job_lists
+    from kernelcache.storage.remote import job_lists, removal_log
     from kernelcache.workflows.sharing import shared_runs
 else:
     job_lists = late("kernelcache.storage.remote.job_lists")
+    removal_log = late("kernelcache.storage.remote.removal_log")
     shared_runs = late("kernelcache.workflows.sharing.shared_runs")
 
 T = TypeVar("T")
@@ -68,7 +70,6 @@ class RemoteEntries:
         self._settings = settings
         self._progress = progress
         self._jobs = jobs
-        self._removed: set[str] = set()
 
     @property
     def knows_uses(self) -> bool:
@@ -120,18 +121,16 @@ class RemoteEntries:
         if self._settings.remote_read_only:
             raise ArgumentError(f"KERNELCACHE_REMOTE_READ_ONLY is set, so {self.place} is not changed")
 
-    def remove(self, entry_ids: Collection[str]) -> None:
-        """Removes entries."""
+    def remove(self, entry_ids: Collection[str], by: str = "rm") -> None:
+        """Removes entries, and has the remote remember `by` which command, and from which machine."""
         self.check_writable()
         self.client.remove(entry_ids)
-        self._removed.update(entry_ids)
+        removal_log.note(self.client, entry_ids, by=f"`kernelcache {by}` on {encodable(os.uname().nodename)}")
 
     def sweep(self) -> None:
-        """Deletes what killed writers left behind, lists whose entries are all gone, and reports past their bounds."""
+        """Deletes what killed writers left behind, and reports and lists that are past their bounds."""
         self.check_writable()
         self.client.sweep()
-        left = self._listed.keys() - self._removed
-        self.client.remove([list_id for list_id, uses in self._uses.items() if left.isdisjoint(use.id for use in uses)])
         shared_runs.trim(self.client)
 
     def push(

@@ -17,7 +17,7 @@ from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Oversized, Refusal, Remote, RemoteFault
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
-from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, USED
+from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, REMOVED, USED
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
 from kernelcache.support.threads import side_by_side
@@ -89,9 +89,23 @@ class HttpRemote(Remote):
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
         """Tells the service that a job has used these entries."""
-        ids = [*entry_ids]
-        for start in range(0, len(ids), MAX_USED_IDS):
-            self._request("POST", USED, (204,), body=Blob("\n".join(ids[start : start + MAX_USED_IDS]).encode()))
+        for body in _bodies_with(entry_ids):
+            self._request("POST", USED, (204,), body=body)
+
+    def count_hits(self, entry_ids: Collection[str]) -> None:
+        """Has the service count these entries as hits."""
+        for body in _bodies_with(entry_ids):
+            self._request("POST", f"{USED}?hits=1", (204,), body=body)
+
+    def own_removals(self, entry_ids: Collection[str], before: float) -> dict[str, tuple[float, bool]]:
+        """Asks the service what its store has evicted, or has lost to a command on its machine."""
+        found: dict[str, tuple[float, bool]] = {}
+        for body in _bodies_with(entry_ids):
+            _, data = self._request("POST", f"{REMOVED}?before={before}", (200,), body=body, read=_whole_listing)
+            with self.faults():
+                answer = parse_json(data.read(), 5 * MAX_USED_IDS)
+                found |= {entry_id: (float(moment), bool(evicted)) for entry_id, (moment, evicted) in answer.items()}
+        return found
 
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Picks the system's own error out of those that urllib3 wraps around it."""
@@ -163,6 +177,11 @@ class HttpRemote(Remote):
             # The connection of an answer that was read to its end is back in the pool by now, and stays open.
             response.close()
             response.release_conn()
+
+
+def _bodies_with(entry_ids: Collection[str]) -> Iterator[Blob]:
+    ids = [*entry_ids]
+    return (Blob("\n".join(ids[start : start + MAX_USED_IDS]).encode()) for start in range(0, len(ids), MAX_USED_IDS))
 
 
 def _first_bytes(count: int, chunks: Iterator[Chunk], size: int | None) -> Blob:

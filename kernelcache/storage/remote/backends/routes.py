@@ -8,4 +8,6 @@ MARK = "kernelcache-format"
 NO_SUCH_ENTRY = "there is no such entry"
 # Below ENTRIES: where a job says which entries it has used. The service notes each in about 0.1 ms.
 USED = "/used"
+# Below ENTRIES: where a job asks what became of entries. Either request names at most so many.
+REMOVED = "/removed"
 MAX_USED_IDS = 2000
