@@ -50,12 +50,14 @@ def report_in(path):
 def test_a_run_ends_with_its_origins_its_costliest_misses_and_the_total(job, cli):
     cli("run", *job("use('gemm'), use('same')"))
     code = "use('gemm', seconds=0.2, dtype='float16'), use('same'), [use(f'k{n}', 'other') for n in range(6)]"
-    lines = cli("run", "--report", "out/r.json", *job(code)).splitlines()
+    headline, *lines = cli("run", "--report", "out/r.json", *job(code)).splitlines()
+    assert headline.startswith("kernelcache: cold: ")
     report = report_in("out/r.json")
     assert [line.split()[1:5] for line in lines[1:3]] == [["mylib", "1", "1", "0"], ["other", "0", "6", "0"]]
     assert "sums over kernels, not wall time" in lines[3]
+    assert "compiling" in lines[4]
     misses = sorted((each for each in report["events"] if each["outcome"] == "miss"), key=lambda each: -each["seconds"])
-    assert [line.split()[2] for line in lines[4:9]] == [each["name"] for each in misses[:5]]
+    assert [line.split()[2] for line in lines[5:10]] == [each["name"] for each in misses[:5]]
     assert re.search(r"missed: gemm \(mylib, sm_90, \w{8}, .*s\): dtype float32 -> float16", "\n".join(lines))
     assert "missed: 2 more" in lines[-2]
     assert lines[-1].startswith("kernelcache: 1 hit, 7 misses, ")

@@ -109,7 +109,7 @@ def test_a_miss_after_an_eviction_or_a_removal_says_so(folder, cli):
 
     for name in "abca":
         put(name)
-    assert "It was evicted just now" in cli("why", "a").replace("1 second ago", "just now")
+    assert "It was evicted from the store" in cli("why", "a")
     assert "KERNELCACHE_MAX_SIZE" in cli("why", "a")
     cli("rm", key("a").id)
     put("a")
