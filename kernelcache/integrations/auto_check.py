@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from kernelcache.integrations.early import roots, wire
+from kernelcache.integrations.early import processes, roots, wire
 from kernelcache.integrations.early.starting import AUTO_VARIABLE
 from kernelcache.support.limits import cause_of
 
@@ -30,4 +30,4 @@ def why_auto_fails() -> str:
         return f"a job could not start or reach its watcher: {cause_of(error)}"
     if b"@" not in root:
         return f"{sys.executable} does not run kernelcache.pth; install kernelcache with its pip, and without --target"
-    return "/proc does not show this user's processes" if b"@/" in root else ""
+    return "" if processes.is_alive(processes.this()) else "/proc does not show this user's processes"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -252,11 +253,35 @@ def test_a_job_whose_watcher_is_killed_goes_on_and_the_next_clears_up(node):
     assert not list(node.tmp.iterdir())
 
 
-def test_a_container_that_ends_with_its_first_process_has_its_report(node, tmp_path):
-    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
-    probe = node.start("-c", "pass", wrapper=container)
-    probe.communicate()
-    require_privilege(probe.returncode == 0, "no namespaces")
+@pytest.fixture
+def container():
+    """The start of a command that is the first of its processes. All others are killed when it ends."""
+    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
+    require_privilege(shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode, "no namespaces")
+    return unshare
+
+
+def test_a_containers_first_process_can_wait_for_all_of_its_children(node, container):
+    code = """
+    for name in "ab":
+        subprocess.run(["sh", "-c", '"$@"; sleep 0.5', "-", *child(name)])
+    try:
+        while True:
+            os.wait()
+    except ChildProcessError:
+        pass
+    """
+    node.job(code, wrapper=container)
+    assert [(run.state, run.totals.misses) for run in node.runs()] == [("ended", 2)]
+
+
+def test_a_job_that_drops_root_is_not_lost(node):
+    require_privilege(os.geteuid() == 0, "it acts as another user")
+    assert summaries_in(node.job("use('a'), os.setuid(65534)")[1]) == ["0 hits, 1 miss"]
+    assert [run.state for run in node.runs()] == ["ended"]
+
+
+def test_a_container_that_ends_with_its_first_process_has_its_report(node, container, tmp_path):
     # Its TMPDIR cannot be written to.
     variables = {"KERNELCACHE_REMOTE": str(tmp_path / "remote"), "TMPDIR": "/proc"}
     _, errors = node.job("use('a'), print(os.getpid())", wrapper=container, **variables)
@@ -328,6 +353,23 @@ def test_a_watcher_that_does_not_start_costs_one_line(node):
     output, errors = node.job("sys.executable = '/no/python'; use('a'), use('b'), print('done')")
     assert (output, len(errors.splitlines())) == ("done\n", 1)
     assert "no run's report" in errors
+
+
+def test_a_watcher_that_is_too_slow_leaves_no_untrue_report(node):
+    code = """
+    from _kernelcache_early.integrations.early import member
+    member._JOIN_SECONDS = 0.01
+    stall = "while not os.path.exists('go'): __import__('time').sleep(0.01)"
+    member._WATCHER = member._WATCHER.replace("sys.path +=", stall + "\\nsys.path +=")
+    use("a"), open("go", "w").close()
+    """
+    assert "no run's report" in node.job(code)[1]
+    assert not node.ended_runs()
+
+
+def test_a_servers_children_are_jobs_of_their_own(node):
+    node.run(node.script("subprocess.run(child('a')), subprocess.run(child('a'))", "jupyter-lab"))
+    assert counts(node.runs()) == [(0, 1), (1, 0)]
 
 
 def test_the_config_file_holds_for_a_child_in_another_folder(node, tmp_path):

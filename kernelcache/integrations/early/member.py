@@ -54,6 +54,8 @@ def join() -> str:
     global _root, _address
     if _root is None:
         return ""
+    if not processes.is_alive(processes.this()):
+        raise OSError("/proc does not show it")
     ray = _ray_job()
     if not (_address and processes.is_alive(_root.process)):
         _root = roots.by_now(_root, ray[0] if ray else "")

@@ -4,8 +4,8 @@ import os
 
 
 def this() -> str:
-    """Names this process."""
-    return f"{os.getpid()}@{_start_of(str(os.getpid()))}"
+    """Names this process. The name is never alive if /proc is missing, or is that of another namespace."""
+    return f"{os.getpid()}@{_start_of('self')}"
 
 
 def id_of(process: str) -> str:

@@ -13,8 +13,6 @@ from . import processes
 VARIABLE = "_KERNELCACHE_ROOT"
 # A notebook's kernel gets no summary, and nor does a Ray worker, which Ray also kills once it has done its work.
 PLAIN, NOTEBOOK, RAY_WORKER = "plain", "notebook", "ray worker"
-# These start jobs, and are none themselves.
-_SERVERS = ("jupyter", "jupyterhub", "jupyterlab", "jupyter_server", "notebook", "ray", "supervisord")
 # A Slurm step is killed whole when it ends, so no run can span two. The last is set for a submitted Ray job's driver.
 _PLACE_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
@@ -35,7 +33,7 @@ class Root:
 
 def at_start() -> Root | None:
     """Returns the root of a starting process, which may be the process itself, or None if it is no part of a job."""
-    if PROGRAM.endswith(".py") or PROGRAM.replace("-", ".").partition(".")[0] not in _SERVERS:
+    if not _is_a_server():
         parent = _inherited()
         if _kind() == NOTEBOOK:
             return _become(_fingerprint(processes.this()))
@@ -72,10 +70,11 @@ def _become(group: str, former: Root | None = None) -> Root:
 
 def _scheduled_group() -> str:
     """Names the job, within its place, that a scheduler has started this process for. Returns "" if none has."""
-    if os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") and _kind() != RAY_WORKER:
-        return ""
     if _kind() == RAY_WORKER:
         return _ray_group(os.environ.get("RAY_JOB_ID", ""))
+    # The driver of a submitted job shares the cluster's pod or Slurm step with other jobs.
+    if os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        return ""
     if os.environ.get("SLURM_JOB_ID"):
         return "slurm"
     if os.environ.get("TORCHELASTIC_RUN_ID"):
@@ -93,6 +92,12 @@ def _kind() -> str:
     if PROGRAM.startswith("ipykernel"):
         return NOTEBOOK
     return RAY_WORKER if PROGRAM == "default_worker.py" and "RAY_RAYLET_PID" in os.environ else PLAIN
+
+
+def _is_a_server() -> bool:
+    """Whether this program starts jobs, and is none itself."""
+    is_jupyter = PROGRAM.startswith("jupyter") and not PROGRAM.endswith(".py")
+    return is_jupyter or PROGRAM in ("notebook", "ray", "ray.scripts.scripts", "supervisord")
 
 
 def _is_the_launcher() -> bool:

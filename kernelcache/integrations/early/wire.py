@@ -28,18 +28,19 @@ def ask(address: bytes, request: list[str], seconds: float) -> list[str]:
     try:
         connection.settimeout(seconds)
         connection.connect(address)
-        check_peer(connection)
+        # A process may have dropped root since it joined.
+        if peer_of(connection)[1] not in (0, os.geteuid()):
+            raise PermissionError("another user has the job's socket")
         send(connection, request)
         return receive(connection)
     finally:
         connection.close()
 
 
-def check_peer(connection: _socket.socket) -> None:
-    """Raises PermissionError unless the other side is this user's."""
+def peer_of(connection: _socket.socket) -> tuple[int, int]:
+    """Returns the ids of the other side's process and user."""
     credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-    if int.from_bytes(credentials[4:8], sys.byteorder) != os.geteuid():
-        raise PermissionError("another user has the job's socket")
+    return int.from_bytes(credentials[:4], sys.byteorder), int.from_bytes(credentials[4:8], sys.byteorder)
 
 
 def send(connection: _socket.socket, texts: list[str]) -> None:

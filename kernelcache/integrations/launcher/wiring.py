@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from kernelcache.cache import adapter as kit
 else:
     kit = late("kernelcache.cache.adapter")
+    # `variables` imports it when it is called, which may be after the process has dropped root.
+    late("shlex")
 
 
 def install(module: ModuleType) -> None:

@@ -1,5 +1,7 @@
 """The watcher: a process that keeps a job's run, from the job's first lookup until its last member has gone."""
 
+import os
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -20,14 +22,15 @@ from kernelcache.workflows.run.tracking import Run
 
 _POLL_SECONDS = 0.2
 # For a member that has connected to send its request, and for the one that started this process to connect.
-_REQUEST_SECONDS, _FIRST_SECONDS = 5.0, 30.0
+_REQUEST_SECONDS, _FIRST_SECONDS = 5.0, 10.0
 
 
 def watch(listener: socket.socket, summary_of: Callable[[RunReport], str]) -> None:
     """Serves one run. Its summary goes to the member that leaves last, unless that dies instead."""
     listener.settimeout(_POLL_SECONDS)
+    members = Members()
     with ExitStack() as stack:
-        if not (first := _first_join(listener)):
+        if not (first := _first_join(listener, members)):
             return
         connection, request = first
         try:
@@ -35,7 +38,6 @@ def watch(listener: socket.socket, summary_of: Callable[[RunReport], str]) -> No
         except Exception as error:
             _answer(connection, ["", f"its run does not start: {describe(error)}"])
             return
-        members = Members()
         last = _serve(listener, first, members, kept.folder)
         # Whoever comes now starts another run.
         listener.close()
@@ -74,14 +76,22 @@ class _KeptRun:
 _Call = tuple[socket.socket, list[str]]
 
 
-def _first_join(listener: socket.socket) -> _Call | None:
+def _first_join(listener: socket.socket, members: Members) -> _Call | None:
     deadline = time.monotonic() + _FIRST_SECONDS
     while time.monotonic() < deadline:
-        if call := _next_call(listener):
-            if call[1][0] == wire.JOIN:
+        if call := _next_call(listener, members):
+            # A member that has given up waiting would have a report that lacks its kernels.
+            if call[1][0] == wire.JOIN and not _has_hung_up(call[0]):
                 return call
             _answer(call[0], [""])
+            deadline = min(deadline, time.monotonic() + 5 * _POLL_SECONDS)
     return None
+
+
+def _has_hung_up(connection: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _serve(listener: socket.socket, call: _Call | None, members: Members, folder: str) -> socket.socket | None:
@@ -96,17 +106,22 @@ def _serve(listener: socket.socket, call: _Call | None, members: Members, folder
                 if members.are_gone():
                     return connection
                 _answer(connection, [""])
-            case None if members.are_gone():
-                return None
-        call = _next_call(listener)
+            case None:
+                members.drop_a_waiting_parent()
+                if members.are_gone():
+                    return None
+        call = _next_call(listener, members)
 
 
-def _next_call(listener: socket.socket) -> _Call | None:
+def _next_call(listener: socket.socket, members: Members) -> _Call | None:
     """Returns a member's connection and request, or None after a short while."""
     with suppress(OSError), ExitStack() as stack:
         connection = stack.enter_context(listener.accept()[0])
         connection.settimeout(_REQUEST_SECONDS)
-        wire.check_peer(connection)
+        process_id, user = wire.peer_of(connection)
+        # A member may have dropped root since it joined.
+        if user != os.geteuid() and not members.has(process_id):
+            return None
         request = wire.receive(connection)
         stack.pop_all()
         return connection, request
