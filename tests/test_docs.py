@@ -13,7 +13,8 @@ from tools import reference
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # The adapter is a package, which tests/integrations/test_adapters.py installs. test_format.py runs the schema's.
-NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "cache_schema.md")
+# tests/auto runs the lines for Ray.
+NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "cache_schema.md", ROOT / "docs/guides/clusters.md")
 # Stands for examples/train_mlp.py, which has seven kernels. The test of the CI recipe prewarms the example itself.
 ONE_KERNEL = """
 import sys, numpy as np, kernelcache as kc
