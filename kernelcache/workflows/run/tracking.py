@@ -124,7 +124,8 @@ class Run:
             self._write_so_far(final)
             owed_uploads.send(folder, settings, breakers)
         explain = partial(self._explain, journal)
-        unless_hurried(explain, None) if breakers else explain()
+        # With no final report, a remote would take the run for lost.
+        unless_hurried(explain, None, share=0.5) if breakers else explain()
         if self._heartbeat:
             self._heartbeat.stop()
         report = self._keep(final()._replace(owed=sum(debts.count_in(path) for path in {*ledgers, *journal.ledgers})))

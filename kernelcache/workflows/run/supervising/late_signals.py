@@ -39,10 +39,11 @@ def is_hurried() -> bool:
     return _signalled_at is not None
 
 
-def unless_hurried(work: Callable[[], T], default: T) -> T:
+def unless_hurried(work: Callable[[], T], default: T, *, share: float = 1.0) -> T:
     """Returns the result of a step that waits for a remote, or `default` soon after a signal asks `run` to end.
 
-    A step that is given up goes on in the background until the process exits.
+    A step that is given up goes on in the background until the process exits. One with a `share` below 1 gets only so
+    much of the time, and leaves the rest to the steps after it.
     """
     outcomes: SimpleQueue[tuple[T, BaseException | None]] = SimpleQueue()
 
@@ -52,11 +53,11 @@ def unless_hurried(work: Callable[[], T], default: T) -> T:
         except BaseException as error:
             outcomes.put((default, error))
 
-    if _is_too_late():
+    if _is_too_late(share):
         return default
     if not (_is_holding and in_background(run, "after-the-job")):
         return work()
-    while not _is_too_late():
+    while not _is_too_late(share):
         try:
             result, error = outcomes.get(timeout=_POLL_SECONDS)
         except Empty:
@@ -67,8 +68,8 @@ def unless_hurried(work: Callable[[], T], default: T) -> T:
     return default
 
 
-def _is_too_late() -> bool:
-    return _signalled_at is not None and time.monotonic() >= _signalled_at + _REMOTE_SECONDS
+def _is_too_late(share: float) -> bool:
+    return _signalled_at is not None and time.monotonic() >= _signalled_at + share * _REMOTE_SECONDS
 
 
 def _watch(catcher: Catcher, numbers: list[int], status: int) -> None:
