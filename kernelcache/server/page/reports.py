@@ -86,7 +86,7 @@ class Reports:
         return None
 
     def _catch_up(self) -> None:
-        store, known, current = self._served.store, self._uploaded, {}
+        store, known, current = self._served.store, self._uploaded, dict[str, _Uploaded]()
         # In this order, a run that ends meanwhile is in at least one of the two.
         for kind in (HEARTBEAT_PREFIX, REPORT_PREFIX):
             times = store.write_times(kind)

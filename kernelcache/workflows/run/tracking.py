@@ -18,7 +18,6 @@ from kernelcache.support.imports import late
 from kernelcache.support.locks import Lock
 from kernelcache.support.log import warn
 from kernelcache.support.units import encodable
-from kernelcache.workflows.run.heartbeat import Heartbeat
 from kernelcache.workflows.run.reporting import Reporter
 from kernelcache.workflows.run.schedulers import launch_of
 from kernelcache.workflows.run.supervising.late_signals import unless_hurried
@@ -26,11 +25,12 @@ from kernelcache.workflows.run.supervising.late_signals import unless_hurried
 if TYPE_CHECKING:
     from kernelcache.storage.local import debts, opening
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-    from kernelcache.workflows.run import owed_uploads, prefetch
+    from kernelcache.workflows.run import heartbeat, owed_uploads, prefetch
     from kernelcache.workflows.sharing import shared_runs
 else:
     debts = late("kernelcache.storage.local.debts")
     opening = late("kernelcache.storage.local.opening")
+    heartbeat = late("kernelcache.workflows.run.heartbeat")
     owed_uploads = late("kernelcache.workflows.run.owed_uploads")
     prefetch = late("kernelcache.workflows.run.prefetch")
     shared_runs = late("kernelcache.workflows.sharing.shared_runs")
@@ -63,7 +63,7 @@ class Run:
         self._breakers: list[CircuitBreaker] = []
         self._shared: list[shared_runs.SharedRun] = []
         self._ahead: prefetch.Prefetch | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._heartbeat: heartbeat.Heartbeat | None = None
         self._explaining = Lock()
         self._has_ended = False
         if report_path:
@@ -76,7 +76,7 @@ class Run:
             return
         self._find_remotes(self._folder)
         remotes = [each.beat for each in self._shared]
-        self._heartbeat = Heartbeat(journal, self._so_far, self._explain_so_far, self._log, remotes)
+        self._heartbeat = heartbeat.Heartbeat(journal, self._so_far, self._explain_so_far, self._log, remotes)
         self._heartbeat.start()
         if self._breakers:
             store = opening.store_in(self._folder)
