@@ -17,6 +17,8 @@ from kernelcache.support.locks import Flag
 from kernelcache.support.log import inform, printable, warn_once
 from kernelcache.support.threads import in_background
 
+# A command that is over by then does not pay for a first report in the log.
+_FIRST_SECONDS = 0.1
 # Also the time before a remote first hears of a run, so that a very short job sends only its final report.
 _LOOK_SECONDS = 1.0
 # News goes out after this share of the time between two heartbeats.
@@ -67,6 +69,8 @@ class Heartbeat:
             courier.dismiss()
 
     def _keep_beating(self) -> None:
+        if self._stopped.wait(_FIRST_SECONDS):
+            return
         _guarded(lambda: self._keep(self._report(self._journal)))
         started, last_beat, told = time.monotonic(), -math.inf, None
         while not self._stopped.wait(_LOOK_SECONDS):
