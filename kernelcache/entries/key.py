@@ -23,6 +23,11 @@ def digest(data: bytes) -> str:
     return f"xxh3:{xxhash.xxh3_128_hexdigest(data)}"
 
 
+def versions_in(toolchain: str) -> dict[str, str]:
+    """Reads the versions in a toolchain such as "gcc 12.2.0, glibc 2.36"."""
+    return dict(re.findall(r"(?<![\w.-])([a-z][\w.-]*) (\d[^\s,]*)", toolchain))
+
+
 def _hash_texts(texts: Iterable[str]) -> str:
     # The length keeps ("ab", "c") apart from ("a", "bc").
     return xxhash.xxh3_128_hexdigest(

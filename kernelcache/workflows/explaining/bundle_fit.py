@@ -16,6 +16,7 @@ from kernelcache.compilers.nvrtc import toolchain as nvrtc_toolchain
 from kernelcache.compilers.targets import fits, is_cuda, older_compatible
 from kernelcache.entries.entry import KERNEL, REHEARSED
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import versions_in
 from kernelcache.errors import DeviceError, RefusedRecord
 from kernelcache.integrations.checking import Checked
 from kernelcache.settings.settings import Settings
@@ -27,7 +28,6 @@ _OWN_ORIGINS = ("jit", "cuda", "cupy")
 # By the library's name in a toolchain.
 _ADAPTER_OF = {"torch": "inductor", "triton": "triton"}
 _NVCC_SECONDS = 20
-_VERSIONED = re.compile(r"([a-z][\w.-]*) (\d[^\s,]*)")
 
 
 class Node(NamedTuple):
@@ -86,11 +86,6 @@ def fit_of(bundle: Bundle, node: Node) -> Fit:
     causes = Counter(_other_target(row, node) or _other_card(row, node) or _other_toolchain(row, node) for row in rows)
     usable = causes.pop("", 0)
     return Fit(len(rows), usable, dict(causes.most_common()))
-
-
-def versions_in(toolchain: str) -> dict[str, str]:
-    """Reads the versions in a toolchain such as "gcc 12.2.0, glibc 2.36"."""
-    return dict(_VERSIONED.findall(toolchain))
 
 
 def _other_target(row: IndexRow, node: Node) -> str:

@@ -24,6 +24,7 @@ from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.threads import Pool, as_finished, usable_cores
 from kernelcache.support.units import counted
 from kernelcache.workflows.prewarming.gpus import read_targets
+from kernelcache.workflows.prewarming.other_versions import built_by_others
 from kernelcache.workflows.prewarming.prewarm_command import Command, Used, used_by
 from kernelcache.workflows.prewarming.prewarm_report import Report as Report
 from kernelcache.workflows.prewarming.prewarm_triton import checked_modules, is_triton_kernel, rebuild
@@ -122,6 +123,12 @@ def run_prewarm(
         _count(own, started, report)
     entries |= _triton_kernels(source, wanted, modules, cache, jobs or usable_cores(), report, started)
     entries |= _build(planned, {entry.key: entry for entry in used}, cache, report, jobs, progress)
+    if from_bundles:
+        recorded = {each.id for each in used}
+        rebuilt = {(each.name, each.target) for each in entries.values() if each.id not in recorded}
+        report.left_out += built_by_others(
+            each for each in used if each.id in entries and (each.name, each.target) not in rebuilt
+        )
     # Memos only travel with kernels.
     if all(each.role == MEMO for each in entries.values()):
         entries = {}
