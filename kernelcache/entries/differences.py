@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import versions_in
 from kernelcache.entries.nearest import fields_of
 from kernelcache.support.imports import late
 from kernelcache.support.masking import masked, secrets_in
@@ -58,9 +59,12 @@ def format_change(old: str | None, new: str | None) -> str:
 
 
 def format_versions(old: str, new: str) -> str:
-    """Writes `torch 2.13 -> 2.14` for two toolchains of one name, and any others whole."""
-    name, _, version = new.partition(" ")
-    return " -> ".join(_shortened(old, version if version and old.startswith(f"{name} ") else new))
+    """Writes `torch 2.13 -> 2.14` for two toolchains that differ in their versions, and any others whole."""
+    before, after = versions_in(old), versions_in(new)
+    changes = [
+        f"{name} {before[name]} -> {after[name]}" for name in after if before.get(name, after[name]) != after[name]
+    ]
+    return ", ".join(changes) if changes and before.keys() == after.keys() else " -> ".join(_shortened(old, new))
 
 
 def is_digest(line: str | None) -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kernelcache.entries.key import SIBLING_PREFIX
+from kernelcache.entries.key import SIBLING_PREFIX, versions_in
 from kernelcache.events import journal, spans
 from kernelcache.events.comparisons import Comparison
 from kernelcache.events.nesting import Compile, Nesting
@@ -107,10 +107,11 @@ class JournalReader:
 
     def versions(self) -> dict[str, str]:
         """Returns the versions of the libraries that the job's kernels were asked of, by name."""
-        versions = defaultdict[str, list[str]](list)
-        for name, _, version in (each.partition(" ") for each in sorted(self._toolchains)):
-            versions[name].append(version)
-        return {name: ", ".join(each) for name, each in versions.items()}
+        versions = defaultdict[str, set[str]](set)
+        for toolchain in self._toolchains:
+            for name, version in versions_in(toolchain).items():
+                versions[name].add(version)
+        return {name: ", ".join(sorted(each)) for name, each in sorted(versions.items())}
 
     def hindrance_of(self, entry_id: str) -> Hindrance:
         """Returns what stood in the way of the lookup of an entry that missed."""
@@ -194,7 +195,7 @@ class JournalReader:
         event, which = _event_in(line), (line["process"], line.get("compile", 0))
         self._compiling.pop(which, None)
         self._nesting.end(which, event.id)
-        if " " in (toolchain := line.get("toolchain", "")) and len(self._toolchains) < _MAX_TOOLCHAINS:
+        if (toolchain := line.get("toolchain")) and len(self._toolchains) < _MAX_TOOLCHAINS:
             self._toolchains[toolchain[:_MAX_TOOLCHAIN_LENGTH]] = None
         created = line.get("created", 0.0)
         if event.outcome == MISS:

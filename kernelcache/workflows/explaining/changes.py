@@ -9,6 +9,7 @@ from kernelcache.entries.differences import format_versions
 from kernelcache.entries.entry import KERNEL
 from kernelcache.entries.explain import compare
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.key import versions_in
 from kernelcache.entries.nearest import is_same_kernel, nearest_to
 from kernelcache.events import miss_causes
 from kernelcache.events.report import ReportedEvent
@@ -87,11 +88,11 @@ class Changes:
             return Reason(miss_causes.NEW, f"it is a new variant: {reason.text}", headline, nearest.id)
         if wanted and len(rows) == len(dropped or namesakes):
             return _new(event, "the job has used nothing like it")
-        name, _, version = (wanted.toolchain if wanted else "").partition(" ")
         earlier = next((each.report for each in self._usages if each.report and each.time <= usage.time), None)
-        if (old := earlier and earlier.versions.get(name)) and version not in old.split(", "):
-            change = f"{name} {old} -> {version}"
-            return Reason(miss_causes.VERSION, change, change)
+        for name, version in versions_in(wanted.toolchain if wanted else "").items():
+            if (old := earlier and earlier.versions.get(name)) and version not in old.split(", "):
+                change = f"{name} {old} -> {version}"
+                return Reason(miss_causes.VERSION, change, change)
         text = f"it differs from {(dropped or namesakes)[0][:8]}, which the job last used; one of the two is gone"
         return Reason(miss_causes.CHANGED, text, f"{event.title} changed")
 

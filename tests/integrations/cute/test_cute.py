@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
-from tests.nodes import FreshNode
+from tests.nodes import FreshNode, script
 from tests.processes import TIMEOUT, require
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_torch]
@@ -175,3 +175,9 @@ def test_prewarm_builds_for_each_target(new_node, tmp_path):
         node = new_node(target)
         node.environment |= {"CUTE_DSL_ARCH": target, "KERNELCACHE_BUNDLES": str(bundle)}
         assert outcomes(node, "")[1] == ["hit"]
+
+
+def test_the_dsl_is_not_named_as_uncovered_where_it_is_only_imported(tmp_path):
+    node = FreshNode(tmp_path / "node", script(tmp_path, "import cutlass.cute"))
+    node.environment["KERNELCACHE_ADAPTERS"] = "none"
+    assert node.run_reported()[1]["not_covered"] == []
