@@ -38,8 +38,8 @@ from kernelcache.support.units import counted, format_size
 from kernelcache.workflows.prewarming.rebuild import CannotRebuild, compiles_to_the_same_bytes
 from kernelcache.workflows.sharing.transfer import RemoteEntries
 
-# Entries removed between two steps of the progress bar.
-_STEP = 200
+# Entries removed between two steps of the progress bar. Each step on a remote rewrites its log of removals.
+_STEP, _REMOTE_STEP = 200, 2000
 
 
 @click.command()
@@ -94,7 +94,7 @@ def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], as_json: bool) 
             except CannotRebuild as reason:
                 not_rebuilt[str(reason)] += 1
         if fix:
-            _remove(store, [row.id for row, _ in damaged])
+            _remove(store, [row.id for row, _ in damaged], "verify")
         if not bundles:
             leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
     except DamagedStore as damage:
@@ -161,7 +161,7 @@ def prune(max_size: int | None, wanted: Filter, dry_run: bool, remote: str | Non
     if shared and (dry_run or as_json):
         rows = shared.described(rows)
     if not dry_run:
-        _remove(place, [row.id for row in rows])
+        _remove(place, [row.id for row in rows], "prune")
         if shared:
             shared.sweep()
         else:
@@ -187,7 +187,7 @@ def rm(ids: tuple[str, ...], remote: bool) -> None:
         places.append(network)
     resolved = {resolve_id(text, *places) for text in ids}
     for place in places:
-        _remove(place, list(resolved))
+        _remove(place, list(resolved), "rm")
     output.note(f"Removed {counted(len(resolved), 'entry')}.")
 
 
@@ -209,17 +209,19 @@ def clear(yes: bool) -> None:
         raise click.Abort
     upkeep.clear(store)
     if network:
-        network.remove(network.ids())
+        network.remove(network.ids(), by="clear")
         network.sweep()
     output.note(f"Removed {contents}.")
 
 
-def _remove(store: Store | RemoteEntries, ids: list[str]) -> None:
+def _remove(store: Store | RemoteEntries, ids: list[str], command: str) -> None:
     pending = output.progress(ids, "Removing")
-    while batch := list(islice(pending, _STEP)):
-        store.remove(batch)
+    while batch := list(islice(pending, _STEP if isinstance(store, Store) else _REMOTE_STEP)):
         if isinstance(store, Store):
+            store.remove(batch)
             removals.note(store.folder, batch, is_eviction=False)
+        else:
+            store.remove(batch, by=command)
 
 
 def _amount(count: int, size: int) -> str:
