@@ -5,9 +5,8 @@ import os
 import time
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.entries.key import SIBLING_PREFIX, versions_in
 from kernelcache.events import journal, spans
 from kernelcache.events.comparisons import Comparison
 from kernelcache.events.nesting import Compile, Nesting
@@ -16,6 +15,12 @@ from kernelcache.events.report import ReportedEvent, Totals, totals_of
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
 from kernelcache.support.gpu_profile import Profile
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.entries import key
+else:
+    key = late("kernelcache.entries.key")
 
 _TEXTS = ("name", "origin", "tier", "reason", "id", "target", "cause")
 # They bound a report's `versions`.
@@ -109,13 +114,13 @@ class JournalReader:
         """Returns the versions of the libraries that the job's kernels were asked of, by name."""
         versions = defaultdict[str, set[str]](set)
         for toolchain in self._toolchains:
-            for name, version in versions_in(toolchain).items():
+            for name, version in key.versions_in(toolchain).items():
                 versions[name].add(version)
         return {name: ", ".join(sorted(each)) for name, each in sorted(versions.items())}
 
     def hindrance_of(self, entry_id: str) -> Hindrance:
         """Returns what stood in the way of the lookup of an entry that missed."""
-        return self._hindrances.get(entry_id[:SIBLING_PREFIX], Hindrance())
+        return self._hindrances.get(entry_id[: key.SIBLING_PREFIX], Hindrance())
 
     def wholes(self) -> dict[str, str]:
         """Returns, by the id of each miss that was compiled as a part of another, the id of that."""
@@ -184,7 +189,7 @@ class JournalReader:
             self._compiling[line["process"], line["compile"]] = _event_in(line), time.monotonic()
             self._nesting.start((line["process"], line["compile"]), line)
         elif line["kind"] == journal.HINDERED:
-            self._hindrances[line["id"][:SIBLING_PREFIX]] = Hindrance(line["rejected"], line["unread"])
+            self._hindrances[line["id"][: key.SIBLING_PREFIX]] = Hindrance(line["rejected"], line["unread"])
         elif line["kind"] == journal.SPAN:
             start, end = map(float, line["span"])
             self._spans[line["work"]].append((start, end))

@@ -12,8 +12,6 @@ import time
 from ..startup import sitecustomize as hook
 from . import processes, roots, wire
 
-# Tells the watcher what only Ray's own library knows: the job, its cluster, and the function that is running.
-RAY_VARIABLE = "_KERNELCACHE_RAY_JOB"
 _JOIN_SECONDS, _LEAVE_SECONDS = 10.0, 30.0
 # A socket that stays bound and does not answer, for this many tries in about a second, is no watcher's.
 _MAX_REFUSALS = 100
@@ -108,7 +106,7 @@ def _start_watcher(address: bytes, ray: list[str]) -> bool:
         listener.listen(_BACKLOG)
         subprocess.run(
             [_python(), "-P", "-c", _WATCHER, *map(str, sys.path)],
-            env={**os.environ, "KERNELCACHE_AUTO": "0", RAY_VARIABLE: " ".join(ray)},
+            env={**os.environ, "KERNELCACHE_AUTO": "0", hook.RAY_VARIABLE: " ".join(ray)},
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -49,6 +49,8 @@ UNCOVERED = "cuda.core,cuda.tile,numba,pycuda,pykeops,pyopencl,taichi,tensorflow
 _BUILDERS = ("cc", "++", "clang", "ninja")
 # The folders of the runs that are under way, separated as in PATH.
 RUN_VARIABLE = "_KERNELCACHE_RUNS"
+# Tells a run's watcher what only Ray's own library knows: the job, its cluster, and the function that is running.
+RAY_VARIABLE = "_KERNELCACHE_RAY_JOB"
 # Set by `prewarm`. A process that has it loads the stand-in GPU just before torch.
 REHEARSAL_VARIABLE = "_KERNELCACHE_STAND_IN_REQUEST"
 # The modules that a rehearsal changes, whichever adapters are at work.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from kernelcache.integrations.early.member import RAY_VARIABLE
+from kernelcache.integrations.startup.sitecustomize import RAY_VARIABLE
 
 _MAX_LENGTH = 200
 # What Slurm calls a job that was given no name: its program, or the way in which it was submitted.
