@@ -25,6 +25,7 @@ VIEWS = {
     "entries by size": "/?sort=size",
     "search": "/?q=float16+H100",
     "runs": "/?view=runs",
+    "cold this week": "/?cold=1&since=7d",
     "one run": "/?run=0000000000000007",
     "one entry": "/?entry={entry}",
 }
@@ -79,9 +80,10 @@ def measure(folder):
             first = seconds_for(base)
             listing = statistics.median(seconds_for(f"{base}/v2/entries") for _ in range(3))
             random.seed(0)
+            entry_id = kernel(0).id
             figures = {"GET /v2/entries": [listing], "first view after the start": [first]}
             for name, path in VIEWS.items():
-                url = base + path.format(entry=kernel(0).id)
+                url = base + path.format(entry=entry_id)
                 figures[name] = [seconds_for(url) for _ in range(ROUNDS)]
         finally:
             service.terminate()
