@@ -91,6 +91,11 @@ def status_of(run: RunReport) -> str:
     return "exit 0" if run.failure and not run.status else run.ending
 
 
+def compiling_of(run: RunReport) -> float:
+    """Returns the wall time that a run spent compiling. An older report has only the sum over its kernels."""
+    return run.spent.get("compiling", 0.0) if run.spent else run.totals.compile_seconds
+
+
 def summed(totals: Iterable[Totals]) -> Totals:
     """Adds totals up."""
     return Totals(*map(sum, zip(*totals)))
@@ -112,6 +117,11 @@ class Launch:
     def totals(self) -> Totals:
         """The sums over its nodes."""
         return summed(run.totals for run in self.runs)
+
+    @property
+    def compiling(self) -> float:
+        """The time that its nodes spent compiling, summed."""
+        return sum(map(compiling_of, self.runs))
 
     @cached_property
     def labels(self) -> dict[str, str]:

@@ -104,6 +104,7 @@ def test_a_running_a_lost_and_a_failed_job_over_days_and_hosts(page, service, tm
     assert "ok" not in page.inner_text("main").split()
     reason = page.inner_text("#kernels .reason")
     assert "float32[i0] -> float64[i0]" in reason
+    assert page.locator("#kernels .reason a").count() == 1
     follow(page, "<lambda>")
     assert page.inner_text("#why .reason") == reason
     assert failed["id"][:8] in page.inner_text("#why")

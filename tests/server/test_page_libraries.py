@@ -60,5 +60,5 @@ def test_each_librarys_entries_show_what_was_compiled(page, service, tmp_path):
     open_first(f"q={of_clear['tuning']}")
     assert "timings" in page.inner_text("#choice")
     open_first("origin=cc&q=VALUE%3D2")
-    assert "-DVALUE=1 -> -DVALUE=2" in page.inner_text("#why")
+    assert "no earlier run of this job" in page.inner_text("#why")
     assert "fill" in page.inner_text("#resources")

@@ -55,7 +55,7 @@ def test_a_node_with_no_compiler_has_its_misses_counted_with_and_without_a_repor
     fresh_node(has_compiler=False).run(*dtypes)
     assert hit_rate(page) == "25%"
     assert "1 of 4 kernels that runs needed in the last 30 days" in page.inner_text("#hit-rate")
-    assert page.locator("#run-list li", has_text="nothing was stored").count() == 3
+    assert "compiler" in page.inner_text("#run-list .cause")
 
 
 @pytest.mark.slow
@@ -69,8 +69,9 @@ def test_a_real_run_leads_to_its_misses_and_keeps_its_kernels_recent(page, servi
     node.run("float32", "float64")
     assert hit_rate(page) == "33.3%"
     assert "days ago" not in page.inner_text("#entry-list")
-    assert "float32[i0] -> float64[i0]" in page.inner_text("#run-list .verdict")
+    assert "a new variant" in page.inner_text("#run-list .cause")
     follow(page, "double.py")
+    assert "float64" in page.inner_text("#kernels .reason")
     assert page.locator("#kernels td:nth-child(2)").all_inner_texts() == ["miss", "hit (disk)"]
     follow(page, "<lambda>")
     assert "float64" in page.inner_text("#parts")

@@ -107,7 +107,7 @@ def _open_runs(remote: str | None) -> RunLog | SharedRuns:
 
 def _enough_runs(source: RunLog | SharedRuns, wanted: RunFilter, count: int) -> list[RunReport]:
     """Reads the runs among which the latest `count` matches are, with the other nodes of their jobs."""
-    if len(wanted.jobs) == 1 and (its_runs := source.summaries(wanted.jobs[0], MAX_RUNS)):
+    if len(wanted.jobs) == 1 and (its_runs := source.summaries(wanted.jobs[0])):
         return its_runs
     if wanted == RunFilter() and count < _SEARCHED_FIRST:
         latest = source.summaries(None, _SEARCHED_FIRST)
@@ -115,9 +115,9 @@ def _enough_runs(source: RunLog | SharedRuns, wanted: RunFilter, count: int) -> 
             if not any(run.launch for run in latest):
                 return latest
             # Some of their nodes may have reported long before the others.
-            return source.summaries(None, MAX_RUNS, since=min(each.started for each in launches[: count + 1]))
+            return source.summaries(since=min(each.started for each in launches[: count + 1]))
     # Whether a text is a job's very name must not depend on --since.
-    return source.summaries(None, MAX_RUNS, since=None if wanted.jobs[1:] else wanted.since)
+    return source.summaries(since=None if wanted.jobs[1:] else wanted.since)
 
 
 def _in_file(path: str) -> RunReport:

@@ -30,7 +30,7 @@ _RUN_COLUMNS: list[Column[Launch]] = [
     Column("MISSES", lambda launch: f"{launch.totals.misses:,}", is_number=True, worth=6),
     Column("BYPASSED", lambda launch: f"{launch.totals.bypassed:,}", is_number=True, worth=3),
     Column("RETRACED", lambda launch: f"{launch.totals.retraced:,}", is_number=True, worth=3),
-    Column("COMPILING", lambda launch: format_seconds(launch.totals.compile_seconds), is_number=True, worth=1),
+    Column("COMPILING", lambda launch: format_seconds(launch.compiling), is_number=True, worth=1),
     _LABELS,
     _CAUSE,
 ]

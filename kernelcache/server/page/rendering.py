@@ -11,7 +11,7 @@ from kernelcache.server.page.hit_rate import PERIODS, format_rate
 from kernelcache.server.page.query import link
 from kernelcache.support.log import printable
 from kernelcache.support.units import counted, format_age, format_seconds, format_size
-from kernelcache.workflows.launches import status_of
+from kernelcache.workflows.launches import compiling_of, status_of
 
 # Of one text. `kernelcache show` prints all.
 _MAX_TEXT = 500_000
@@ -45,7 +45,13 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"link": link, "rate": format_rate, "periods": PERIODS, "status_of": status_of}
+_templates.globals |= {
+    "link": link,
+    "rate": format_rate,
+    "periods": PERIODS,
+    "status_of": status_of,
+    "compiling_of": compiling_of,
+}
 _templates.filters |= {
     "line": _line,
     "lines": _lines,

@@ -44,7 +44,7 @@ _RUN_COLUMNS: dict[str, Order[Launch]] = {
     "verdict": Order("Verdict", lambda launch: (VERDICTS_BY_CONCERN.index(launch.verdict.split()[0]), launch.cause)),
     "hits": Order("Hits", lambda launch: launch.totals.hits, is_number=True),
     "misses": Order("Misses", lambda launch: launch.totals.misses, is_number=True),
-    "compile-time": Order("Compiling", lambda launch: launch.totals.compile_seconds, is_number=True),
+    "compile-time": Order("Compiling", lambda launch: launch.compiling, is_number=True),
     "age": Order("Started", lambda launch: launch.started, is_number=True),
 }
 _EVENT_COLUMNS: dict[str, Order[ReportedEvent]] = {

@@ -47,6 +47,6 @@ def _team(value: str | None, launches: list[Launch]) -> Team:
         value,
         len(launches),
         sum(launch.is_cold for launch in launches),
-        sum(launch.totals.compile_seconds for launch in launches),
+        sum(launch.compiling for launch in launches),
         Counter(cause for launch in launches for cause in launch.causes).most_common(),
     )
