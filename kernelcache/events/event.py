@@ -76,9 +76,10 @@ class Events:
         elif event.outcome == RETRACED:
             inform(lambda: printable(f"{event.name} is retraced: {event.reason}"))
         if logger.isEnabledFor(logging.DEBUG):
-            logger.debug(
-                "kernelcache: %s", printable(repr(event._replace(name=masked(event.name), reason=masked(event.reason))))
+            shown = event._replace(
+                name=masked(event.name), reason=masked(event.reason), toolchain=masked(event.toolchain)
             )
+            logger.debug("kernelcache: %s", printable(repr(shown)))
         if event.role != KERNEL:
             return
         if event.tier == MEMORY:

@@ -16,6 +16,7 @@ from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
 from kernelcache.support.gpu_profile import Profile
 from kernelcache.support.imports import late
+from kernelcache.support.masking import masked
 
 if TYPE_CHECKING:
     from kernelcache.entries import key
@@ -114,7 +115,7 @@ class JournalReader:
         """Returns the versions of the libraries that the job's kernels were asked of, by name."""
         versions = defaultdict[str, set[str]](set)
         for toolchain in self._toolchains:
-            for name, version in key.versions_in(toolchain).items():
+            for name, version in key.versions_in(masked(toolchain)).items():
                 versions[name].add(version)
         return {name: ", ".join(sorted(each)) for name, each in sorted(versions.items())}
 

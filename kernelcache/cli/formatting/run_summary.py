@@ -83,7 +83,7 @@ def total_line(report: RunReport) -> str:
 
 def step_summary(report: RunReport, lines: Iterable[str]) -> str:
     """Writes a run's lines as one block of HTML, inside which GitHub reads no Markdown."""
-    text = "\n".join([printable(f"{report.job} ({report.ending})"), *lines])
+    text = "\n".join([printable(f"{report.job} ({report.verdict if report.failure else report.ending})"), *lines])
     if len(text) > _MAX_STEP_CHARACTERS:
         text = f"{text[:_MAX_STEP_CHARACTERS]}\n... (cut here)\n{total_line(report)}"
     return f"\n### kernelcache\n\n<pre>\n{html.escape(text, quote=False).translate(_MARKDOWN)}\n</pre>\n"

@@ -13,6 +13,7 @@ from kernelcache.entries.key import versions_in
 from kernelcache.entries.nearest import is_same_kernel, nearest_to
 from kernelcache.events import miss_causes
 from kernelcache.events.report import ReportedEvent
+from kernelcache.support.masking import masked
 from kernelcache.workflows.explaining.history import History, Name, Usage
 
 
@@ -89,7 +90,7 @@ class Changes:
         if wanted and len(rows) == len(dropped or namesakes):
             return _new(event, "the job has used nothing like it")
         earlier = next((each.report for each in self._usages if each.report and each.time <= usage.time), None)
-        for name, version in versions_in(wanted.toolchain if wanted else "").items():
+        for name, version in versions_in(masked(wanted.toolchain) if wanted else "").items():
             if (old := earlier and earlier.versions.get(name)) and version not in old.split(", "):
                 change = f"{name} {old} -> {version}"
                 return Reason(miss_causes.VERSION, change, change)

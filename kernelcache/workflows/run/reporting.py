@@ -71,7 +71,7 @@ class Reporter:
             tuning_seconds=journal.tuning_seconds,
             gpu=journal.gpu,
             cause=self._cause(unfinished),
-            versions={masked(name): masked(version) for name, version in journal.versions().items()},
+            versions={name: self._masks.of_key_parts(version) for name, version in journal.versions().items()},
             spent=journal.spent(),
             not_covered={name: self._masks.of_free_text(why, name) for name, why in journal.not_covered().items()},
             events=(*journal.events(), *unfinished),
