@@ -26,6 +26,7 @@ from kernelcache.entries.key import Key
 from kernelcache.errors import ArgumentError, LoadError, Uncacheable
 from kernelcache.events import spans
 from kernelcache.events.event import MEMORY, Event, note_span
+from kernelcache.events.miss_causes import DOES_NOT_FIT
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import blocks
@@ -251,7 +252,7 @@ class Claim:
             # The walk has asked already about a sibling, which is no worse for not fitting here.
             if query.accept and not query.has_siblings and not query.accept(hit.entry):
                 self._rejected += (hit.entry,)
-                self.reason = "it does not fit this process"
+                self.reason = DOES_NOT_FIT
                 return False
             if hit.record and verifying.is_under_way():
                 self._set_aside = verifying.set_aside(self._tiers, query, hit.entry)

@@ -1,6 +1,5 @@
 """What a cache says of a miss: an explanation in the log, or in strict mode an error."""
 
-import os
 from typing import TYPE_CHECKING
 
 from kernelcache.cache.query import Query
@@ -38,13 +37,12 @@ def note_search(tiers: Tiers, query: Query, reason: str, outage: str) -> None:
         return
     places = [bundle.place for bundle in tiers.bundles]
     tiers.events.note_search(places)
-    unread = [
-        f"the bundle {os.path.basename(path)} cannot be read"
-        for path in tiers.settings.bundles
-        if tiers.local and path not in places
-    ]
-    if (why := outage or tiers.settings.config_fault or next(iter(unread), "")) or reason:
-        tiers.events.note_hindrance(query.key.id, reason, why)
+    has_unread_bundle = tiers.local and any(path not in places for path in tiers.settings.bundles)
+    unread = "a bundle could not be read" if has_unread_bundle else ""
+    if tiers.settings.config_fault:
+        unread = "the config file is refused, so no remote or bundle is read"
+    if reason or outage or unread:
+        tiers.events.note_hindrance(query.key.id, reason, outage, unread)
 
 
 def check_may_compile(tiers: Tiers, query: Query, reason: str) -> None:

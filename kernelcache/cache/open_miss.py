@@ -11,7 +11,7 @@ from functools import partial
 from kernelcache.cache.misses import event_of
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import KERNEL, Entry
-from kernelcache.errors import Uncacheable, describe
+from kernelcache.errors import CompileError, Uncacheable
 from kernelcache.events import slow_compiles, spans
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.events.event import Events, note_span
@@ -102,12 +102,15 @@ class OpenMiss:
 
     def _why_not_compiled(self) -> tuple[str, str]:
         """Returns a cause and a reason, from the exception that is on its way out of the compile, if there is one."""
-        error = sys.exception()
-        # Later lines are the compiler's log, which quotes the source.
-        said = describe(error).partition("\n")[0].rstrip(": ") if error and id(error) != self._earlier_error else ""
+        error = None if id(sys.exception()) == self._earlier_error else sys.exception()
         if self._query.any_toolchain:
-            return NO_COMPILER, f"this node has no compiler for it{f' ({said})' if said else ''}"
-        return COMPILE_FAILED, f"its compile failed ({said})" if said else "its compile failed or was given up"
+            said = f": {error}" if isinstance(error, CompileError) else ""
+            return NO_COMPILER, f"this node has no compiler{said}"
+        # An exception's message may quote anything, such as a secret that only this process knows to be one.
+        return (
+            COMPILE_FAILED,
+            f"its compile failed with {type(error).__name__}" if error else "its compile failed or was given up",
+        )
 
     def bypass_if_of(self, origin: str, reason: Uncacheable) -> None:
         """Ends the miss as a bypass, if it is of this origin."""

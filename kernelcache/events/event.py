@@ -113,10 +113,10 @@ class Events:
             nesting: dict[str, Any] = {"includes": tuple(includes), "ancestors": journal.ancestors()}
             journal.note(journal.STARTED, **event._asdict(), **nesting, compile=compile_number)
 
-    def note_hindrance(self, key_id: str, rejected: str, unread: str) -> None:
-        """Tells the run that a lookup missed after it had `rejected` an entry, or had left a tier `unread`, and why."""
+    def note_hindrance(self, key_id: str, rejected: str, outage: str, unread: str) -> None:
+        """Tells the run what stood in the way of a lookup that missed, as `Hindrance` has it."""
         if is_in_a_run():
-            journal.note(journal.HINDERED, id=key_id, rejected=rejected, unread=unread)
+            journal.note(journal.HINDERED, id=key_id, rejected=rejected, outage=outage, unread=unread)
 
     def note_use(self, entry_id: str) -> None:
         """Tells the run that the job found or made an entry, of any role."""
@@ -169,6 +169,6 @@ def is_in_a_run() -> bool:
     """Whether `kernelcache run` or `prewarm` started this process, and its journal can be written to."""
     try:
         return bool(membership.runs() and journal.FILE)
-    # The import fails where no file can be opened.
+    # Naming FILE imports the journal, which fails where no file can be opened.
     except OSError:
         return False

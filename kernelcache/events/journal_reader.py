@@ -29,11 +29,12 @@ _MAX_TOOLCHAINS, _MAX_TOOLCHAIN_LENGTH = 16, 80
 
 
 class Hindrance(NamedTuple):
-    """What stood in the way of a lookup. Either may be ""."""
+    """What stood in the way of a lookup. Any may be ""."""
 
     # What was wrong with an entry that might have served.
     rejected: str = ""
-    # Why a remote or a bundle was not read.
+    # Why a remote was not asked, and what else kept a tier from being read.
+    outage: str = ""
     unread: str = ""
 
 
@@ -71,6 +72,8 @@ class JournalReader:
         # Each with the time when its start was read.
         self._compiling: dict[Compile, tuple[ReportedEvent, float]] = {}
         self._announced: set[Compile] = set()
+        # When the process of one was first found to be gone.
+        self._died: dict[Compile, float] = {}
         self._nesting = Nesting()
         # By the start of an id, which a key shares with all of its entries.
         self._hindrances: dict[str, Hindrance] = {}
@@ -82,6 +85,9 @@ class JournalReader:
 
     def read(self) -> bool:
         """Takes in the lines that have been added, and returns whether there were any."""
+        for which in self._compiling.keys() - self._died.keys():
+            if not _is_alive(which[0]):
+                self._died[which] = time.monotonic()
         try:
             with open(os.path.join(self._folder, journal.FILE), "rb") as file:
                 file.seek(self._offset)
@@ -106,8 +112,7 @@ class JournalReader:
 
     def spent(self) -> dict[str, float]:
         """Returns the wall time that has gone to each kind of work."""
-        now = time.monotonic()
-        under_way = [(now - event.seconds, now) for event in self.unfinished()]
+        under_way = [] if self.nameless else map(self._span_of, self._compiling)
         graphs = [*self._spans[spans.COMPILING_A_GRAPH], *under_way]
         return spans.seconds_by_work({**self._spans, spans.COMPILING_A_GRAPH: graphs})
 
@@ -132,8 +137,10 @@ class JournalReader:
         if self.nameless:
             # Their ends may be among those.
             return []
-        now = time.monotonic()
-        return [event._replace(seconds=now - started) for event, started in self._compiling.values()]
+        return [
+            event._replace(seconds=spans.length_of([self._span_of(which)]))
+            for which, (event, _) in self._compiling.items()
+        ]
 
     def newly_slow(self) -> list[ReportedEvent]:
         """Lists the compiles that have become long since the last call."""
@@ -153,6 +160,9 @@ class JournalReader:
         if libraries.pop("cuda.core", "") and all(each.origin != "cuda.core" for each in self._events):
             libraries["cuda.core"] = "it is cached only where a program passes cache=ProgramCache()"
         return libraries
+
+    def _span_of(self, unfinished: Compile) -> spans.Span:
+        return self._compiling[unfinished][1], self._died.get(unfinished) or time.monotonic()
 
     def _saved_seconds(self) -> float:
         """Returns the wall time that the hits once took to compile, less the time that loading has taken instead.
@@ -190,7 +200,9 @@ class JournalReader:
             self._compiling[line["process"], line["compile"]] = _event_in(line), time.monotonic()
             self._nesting.start((line["process"], line["compile"]), line)
         elif line["kind"] == journal.HINDERED:
-            self._hindrances[line["id"][: key.SIBLING_PREFIX]] = Hindrance(line["rejected"], line["unread"])
+            self._hindrances[line["id"][: key.SIBLING_PREFIX]] = Hindrance(
+                line["rejected"], line["outage"], line["unread"]
+            )
         elif line["kind"] == journal.SPAN:
             start, end = map(float, line["span"])
             self._spans[line["work"]].append((start, end))

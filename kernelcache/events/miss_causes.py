@@ -14,5 +14,7 @@ NO_STORE = "no_store"
 NO_COMPILER, COMPILE_FAILED, UNFINISHED = NOT_COMPILED = ("no_compiler", "compile_failed", "unfinished")
 UNKNOWN = "unknown"
 
+# Why a lookup passed over an entry that is sound.
+DOES_NOT_FIT = "it does not fit this process"
 # What a strict miss has until its run has found the cause, and how its reason starts.
 STRICT, STRICT_REASON = "strict", "strict mode forbids compiling it"

@@ -18,6 +18,7 @@ _STATES_BY_CONCERN = (LOST, RUNNING, ENDED)
 VERDICTS_BY_CONCERN = (FAILED, COLD, WARM, UNUSED)
 # A node may start this long after all others of its job have ended, or its clock may be so far ahead.
 _LATE_NODE_SECONDS = 300
+_TEAM = "team"
 
 
 class RunFilter(NamedTuple):
@@ -186,6 +187,16 @@ def launches_of(runs: Iterable[RunReport]) -> list[Launch]:
     return sorted(launches, key=lambda launch: -launch.last_started)
 
 
+def is_same_job(run: RunReport, other: RunReport) -> bool:
+    """Whether two runs are of one job. Many call their script train.py, so its team, or else its user, counts too."""
+    teams = [
+        next((value.casefold() for key, value in it.labels.items() if key.casefold() == _TEAM), "")
+        for it in (run, other)
+    ]
+    owners = teams if all(teams) else [run.user, other.user]
+    return run.job == other.job and (owners[0] == owners[1] or not all(owners))
+
+
 def launches_with(picked: Iterable[RunReport], launches: Iterable[Launch]) -> list[Launch]:
     """Returns the launches that have any of the picked runs, each with all of its nodes."""
     ids = {run.id for run in picked}
@@ -195,7 +206,7 @@ def launches_with(picked: Iterable[RunReport], launches: Iterable[Launch]) -> li
 def previous_run(run: RunReport, launches: Sequence[Launch]) -> RunReport | None:
     """Returns a run of the job's launch before this run's: that on the same host, or else the busiest."""
     started = launches_with([run], launches)[0].started
-    if not (earlier := [launch for launch in launches if launch.job == run.job and launch.started < started]):
+    if not (earlier := [launch for launch in launches if is_same_job(launch.first, run) and launch.started < started]):
         return None
     nodes = max(earlier, key=lambda launch: launch.started).runs
     return max(nodes, key=lambda it: (not it.totals.is_empty, it.host == run.host, it.totals.compiles_asked_for))
@@ -205,6 +216,9 @@ def _split_in_time(runs: list[RunReport]) -> list[list[RunReport]]:
     """Tells apart the launches that had one name, as when a script starts torchrun twice on one port."""
     launches: list[list[RunReport]] = []
     end, hosts = -math.inf, set[str]()
+    # Slurm uses no id twice, and one of its jobs may have several steps.
+    if runs[0].launch.startswith("slurm "):
+        return [runs]
     for run in sorted(runs, key=lambda run: run.started):
         if run.started > end + (0 if run.host in hosts else _LATE_NODE_SECONDS):
             launches.append([])

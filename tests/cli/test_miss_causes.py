@@ -16,6 +16,7 @@ from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote import removal_log
 from kernelcache.storage.remote.backend import open_remote
 from kernelcache.support.blob import Blob
+from kernelcache.workflows.explaining import history
 from tests import servers
 from tests.artifacts import key, noise, write_bundle
 from tests.remote_fixtures import _as_a_new_process, kind, running, url  # noqa: F401
@@ -162,6 +163,60 @@ def test_another_jobs_kernel_is_no_cause(run, remote):
     assert (causes(report), misses(report)[0]["against"]) == (["first_run"], "")
 
 
+def test_one_name_is_two_jobs_for_two_teams_or_two_users(run, remote, monkeypatch):
+    def run_as(user, labels, dtype):
+        monkeypatch.setenv("LOGNAME", user), monkeypatch.setenv("KERNELCACHE_LABELS", labels)
+        return run(f"use('gemm', dtype={dtype!r})")["cause"]
+
+    first = run_as("ci", "team=speech", "float32")
+    assert run_as("ci", "team=vision", "int8") == run_as("student", "", "int16") == first
+    assert run_as("intern", "team=Speech,commit=1", "float64") == "dtype float32 -> float64 in gemm"
+    assert run_as("ci", "team=vision,commit=2", "int32") == "dtype int8 -> int32 in gemm"
+
+
+def test_the_nodes_of_a_launch_are_compared_with_the_last_launch_and_not_with_each_other(run, remote, monkeypatch):
+    def launch(number, tiles):
+        monkeypatch.setenv("SLURM_JOB_ID", str(number))
+        return [run(f"use('gemm', stage={stage!r}, tiles={tiles!r})") for stage in "ab"]
+
+    assert [causes(each) for each in launch(1, "64")] == [["first_run"]] * 2
+    assert [each["cause"] for each in launch(2, "128")] == ["tiles 64 -> 128 in gemm"] * 2
+
+
+def test_a_job_that_was_only_pushed_is_compared_with_that(run, remote, cli):
+    kc.Cache().insert(kc.Entry(kc.Key({"kernel": "gemm"}, "sm_90", "mycc 0"), b"", name="gemm", origin="mylib"))
+    cli("push", "--job", "train")
+    assert run("use('gemm')")["cause"] == "mycc 0 -> 1"
+
+
+def test_a_removed_entry_is_not_new_though_no_recent_run_used_it(run, cli, monkeypatch):
+    monkeypatch.setattr(history, "_LAUNCHES", 1)
+    run("use('gemm'), use('rare')", node="same"), run("use('gemm')", node="same")
+    cli("prune", "--dir", "same", "--name", "rare")
+    assert causes(run("use('gemm'), use('rare')", node="same")) == ["removed"]
+
+
+def test_a_fault_in_finding_causes_costs_neither_the_report_nor_the_status(run, monkeypatch):
+    monkeypatch.setattr(history.History, "usages", None)
+    report = run("use('gemm')")
+    assert (report["state"], causes(report)) == ("ended", ["unknown"])
+
+
+def test_a_secret_is_hidden_on_both_sides_of_a_change(run, monkeypatch):
+    for token in ("first-secret", "second-secret"):
+        monkeypatch.setenv("HF_TOKEN", token)
+        report = run("use('gemm', options='-DK=' + os.environ['HF_TOKEN'])", node="same")
+    assert (causes(report), "secret" in json.dumps(report)) == (["changed"], False)
+
+
+def test_why_works_on_a_machine_that_has_compiled_nothing(run, remote, cli):
+    run("use('gemm (forward)')")
+    (miss,) = misses(run("use('gemm (forward)', dtype='int8')"))
+    for which in ([], ["gemm"], [miss["id"][:8]]):
+        explained = cli("why", *which, "--remote", "--json")[0]
+        assert (explained["reason"], explained["differences"][0]["new"]) == (miss["reason"], "int8")
+
+
 def test_another_gpu_is_the_cause(run, remote):
     run("use('gemm')")
     assert run("use('gemm', target='sm_80')")["cause"] == "target sm_90 -> sm_80"
@@ -225,7 +280,7 @@ except ValueError:
     kc.Cache().claim(key_of("b")).release()
 """
     first, second = misses(run(code))
-    assert first["reason"].startswith("its compile failed (ValueError: invalid literal")
+    assert first["reason"] == "its compile failed with ValueError"
     assert second["reason"] == "its compile failed or was given up"
 
 
@@ -243,7 +298,7 @@ use("after")
     ids = {event["name"]: event["id"] for event in report["events"]}
     roots = {event["name"]: event["root"] for event in report["events"]}
     assert roots == {"inside": ids["graph"], "by a worker": ids["graph"], "graph": "", "after": ""}
-    assert "with 2 kernels" in report["summary"]
+    assert "for 2 kernels" in report["summary"]
     assert "inside" not in report["summary"]
 
 

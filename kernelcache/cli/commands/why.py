@@ -10,8 +10,9 @@ from kernelcache.cli.formatting.entry_table import explanation_json
 from kernelcache.cli.options import all_option, json_option, open_cache, open_remote, remote_flag
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
+from kernelcache.entries.selection import NoSuchEntry, shown
 from kernelcache.events.run_log import RunLog
-from kernelcache.workflows.explaining.latest_misses import latest_misses
+from kernelcache.workflows.explaining.latest_misses import latest_among, latest_misses
 from kernelcache.workflows.explaining.reported import miss_of
 from kernelcache.workflows.explaining.stored import Explainer, readable_bundles
 from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
@@ -47,12 +48,19 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
         return refusal or explainer.explain(row, remote_rows())
 
     count = count or (_LATEST if which is None else 1)
-    explanations = latest_misses(store, which, count, explain, with_memos=with_memos)
+    try:
+        explanations = latest_misses(store, which, count, explain, with_memos=with_memos)
+    except NoSuchEntry:
+        if not shared:
+            raise
+        explanations = []
+    if shared and not explanations:
+        explanations = [explain(row, None) for row in latest_among(shown(remote_rows(), with_memos), which, count)]
     if as_json:
         output.as_json([explanation_json(each, each.in_one_line()) for each in explanations])
     elif explanations:
         output.lines("\n\n".join(each.with_advice() for each in explanations))
-        if settings.remote and not remote and any(not (each.nearest or each.reported) for each in explanations):
-            output.note("\n`kernelcache why --remote` also compares with the remote's entries.")
+        if settings.remote and not remote and any(each.nearest is None for each in explanations):
+            output.note("\n`kernelcache why --remote` also reads the remote's runs and entries.")
     else:
         output.note(f"No entries in {store.place}.")

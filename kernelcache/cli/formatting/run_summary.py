@@ -109,7 +109,8 @@ def _missed(report: RunReport, limit: int | None) -> list[str]:
         times = sum(event.times for event in events)
         facts = [origin, events[0].target, entry_id[:8] if entry_id[:8] != title else ""]
         facts += [format_seconds(events[0].seconds) if events[0].seconds else "", f"{times} times" if times > 1 else ""]
-        facts += [f"with {counted(len(parts[entry_id]), 'kernel')}"] if parts[entry_id] else []
+        if kernels := parts[entry_id]:
+            facts.append(f"and {format_seconds(sum(kernels.values()))} for {counted(len(kernels), 'kernel')}")
         lines.append(f"missed: {title} ({', '.join(filter(None, facts))}): {reason}")
     if limit is not None and len(alike) > limit:
         lines.append(f"missed: {len(alike) - limit:,} more; `kernelcache report {report.id[:8]}` lists all")

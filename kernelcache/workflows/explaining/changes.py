@@ -46,7 +46,10 @@ class Changes:
         self._history, self._usages, self._used_now = history, usages, used_now
         self._takes_any_toolchain = takes_any_toolchain
         self._reported = {
-            event.id: (event.origin, event.name) for usage in usages if usage.report for event in usage.report.events
+            event.id: (event.origin, event.name)
+            for usage in usages
+            for report in usage.reports
+            for event in report.events
         }
         # By the usages' places in the list. Entries that nothing names are under None.
         self._by_name: dict[int, dict[Name | None, list[str]]] = {}
@@ -58,17 +61,18 @@ class Changes:
             if namesakes := by_name.get((event.origin, event.name)):
                 return self._compared(event, wanted, namesakes, usage)
             # It may be one of those.
-            if None in by_name and not self._reported:
+            if None in by_name:
                 return _UNKNOWN
         if wanted and (reason := self._beside_bundles(wanted)):
             return reason
         if self._history.is_partial:
             return _UNKNOWN
-        return _new(event, "the job has used nothing of this name") if self._usages else _FIRST_RUN
+        return _new(event, "the job's last runs used nothing of this name") if self._usages else _FIRST_RUN
 
     def _names_in(self, at: int) -> dict[Name | None, list[str]]:
         if at not in self._by_name:
             names = self._by_name[at] = {}
+            self._history.fetch(entry_id for entry_id in self._usages[at].ids if entry_id not in self._reported)
             for entry_id in self._usages[at].ids:
                 if entry_id in self._reported:
                     names.setdefault(self._reported[entry_id], []).append(entry_id)
@@ -88,10 +92,9 @@ class Changes:
             headline = f"a new variant of {event.title}"
             return Reason(miss_causes.NEW, f"it is a new variant: {reason.text}", headline, nearest.id)
         if wanted and len(rows) == len(dropped or namesakes):
-            return _new(event, "the job has used nothing like it")
-        earlier = next((each.report for each in self._usages if each.report and each.time <= usage.time), None)
+            return _new(event, "the job's last run used nothing like it")
         for name, version in versions_in(masked(wanted.toolchain) if wanted else "").items():
-            if (old := earlier and earlier.versions.get(name)) and version not in old.split(", "):
+            if (old := usage.reports and usage.reports[0].versions.get(name)) and version not in old.split(", "):
                 change = f"{name} {old} -> {version}"
                 return Reason(miss_causes.VERSION, change, change)
         text = f"it differs from {(dropped or namesakes)[0][:8]}, which the job last used; one of the two is gone"

@@ -22,14 +22,16 @@ from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Remote, RemoteF
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.job_lists import JobList
 from kernelcache.support.threads import side_by_side
+from kernelcache.workflows.launches import is_same_job, launches_of
 from kernelcache.workflows.sharing.shared_runs import SharedRuns
 
 T = TypeVar("T")
 # An origin and a name.
 Name = tuple[str, str]
 
-# How many earlier runs are read whole, and among how many of a remote's latest they are looked for.
-_RUNS, _LISTED_RUNS = 8, 64
+# How many launches are looked at, how many nodes' reports are read of the latest and of each other one, and among how
+# many of a remote's latest runs they are looked for.
+_LAUNCHES, _NODES_OF_THE_LATEST, _NODES, _LISTED_RUNS = 8, 16, 2, (32, 256)
 # How many headers are read from a remote, in all.
 _MAX_HEADERS = 500
 # The longest that one step waits for a remote, in timeouts.
@@ -37,16 +39,16 @@ _TIMEOUTS = 2
 
 
 class Usage(NamedTuple):
-    """The entries that one earlier run used."""
+    """The entries that one earlier launch used, on all of its nodes."""
 
     time: float
     ids: Collection[str]
-    # A job's list has only ids, and so has no report.
-    report: RunReport | None = None
+    # A job's list has only ids, and so has none.
+    reports: Sequence[RunReport] = ()
 
 
 class History:
-    """Reads a job's past from the reports of this folder, and from its lists and reports in the remotes.
+    """Reads a job's past from the reports of this folder and of the remotes, or where there are none, from its lists.
 
     It reads each thing once, and only when it is needed. No method raises for a fault of a store or a remote.
     """
@@ -62,6 +64,7 @@ class History:
         self.is_partial = False
         self._headers: dict[str, Entry | None] = {}
         self._rows: dict[str, IndexRow] = {}
+        self._was_shared: dict[str, bool] = {}
 
     @property
     def has_remote(self) -> bool:
@@ -69,16 +72,16 @@ class History:
         return bool(self._breakers)
 
     def usages(self, own_misses: Collection[str], used_now: Collection[str]) -> list[Usage]:
-        """Lists the earlier runs' usages, the latest first, and fetches the headers of what the job has dropped."""
-        usages = [usage for each in self._lists or () for usage in _usages_in(each)]
-        usages.sort(key=lambda usage: -usage.time)
-        dropped = [entry_id for usage in usages for entry_id in usage.ids if entry_id not in used_now]
-        self.fetch(dropped)
-        # Only a report names an entry that is gone.
-        lacks_names = bool(usages) and not all(map(self.row, set(usages[0].ids).difference(used_now)))
-        reports = [*self._local_reports, *(self._shared_reports if lacks_names or self._lists is None else ())]
-        usages += [self._usage_in(report, own_misses) for report in reports]
-        return sorted((usage for usage in usages if usage.ids), key=lambda usage: -usage.time)
+        """Lists the earlier launches' usages, the latest first, and fetches the headers of what the job has dropped."""
+        if self._runs:
+            usages = [usage for reports in self._launches if (usage := self._usage_in(reports, own_misses)).ids]
+        else:
+            # As after `push --job`, or for nodes that may write no report.
+            usages = sorted(
+                (usage for each in self._lists or () for usage in _usages_in(each)), key=lambda it: -it.time
+            )
+        self.fetch(entry_id for usage in usages[:1] for entry_id in usage.ids if entry_id not in used_now)
+        return usages
 
     def fetch(self, entry_ids: Iterable[str]) -> None:
         """Reads from the remotes, side by side, the headers of those of these entries that this node lacks."""
@@ -114,10 +117,16 @@ class History:
                     return record.entry
         return self._headers.get(entry_id)
 
-    def was_shared_before(self, entry_id: str) -> bool:
-        """Whether a remote holds a build of an entry from before this run."""
-        found = self._ask(lambda remote: remote.describe(entry_id))
-        return any(entry and entry.created < self._run.started for entry in found)
+    def shared_before(self, entry_ids: Iterable[str]) -> set[str]:
+        """Returns those of these entries of which a remote holds a build from before this run."""
+
+        def read(remote: Remote, entry_id: str) -> None:
+            is_older = bool((entry := remote.describe(entry_id)) and entry.created < self._run.started)
+            self._was_shared[entry_id] = self._was_shared.get(entry_id, False) or is_older
+
+        if wanted := [entry_id for entry_id in entry_ids if entry_id not in self._was_shared]:
+            self._ask(lambda remote: side_by_side(partial(read, remote), wanted, REQUESTS_AT_ONCE))
+        return {entry_id for entry_id, was_shared in self._was_shared.copy().items() if was_shared}
 
     def remote_removals(self, entry_ids: Collection[str], before: float) -> dict[str, Removal]:
         """Returns what the remotes remember of these entries' removal."""
@@ -126,41 +135,61 @@ class History:
 
     def last_build_of(self, entry_id: str) -> RunReport | None:
         """Returns the latest earlier run that is known to have compiled an entry."""
-        reports = sorted([*self._local_reports, *self._shared_reports], key=lambda report: -report.started)
-        ended = (report for report in reports if not self._overlaps(report))
+        ended = (report for reports in self._launches for report in reports if not self._overlaps(report))
         return next((report for report in ended if entry_id in _ids_in(report, MISS)), None)
 
     @cached_property
-    def _local_reports(self) -> list[RunReport]:
-        if self._folder is None:
-            return []
-        log = RunLog(self._folder)
-        return list(filter(None, map(log.whole, self._earlier(log.summaries(self._run.job)))))
+    def _runs(self) -> dict[str, tuple[RunReport, RunLog | SharedRuns]]:
+        """The other runs of this name, without their events, each with where it is kept."""
+
+        def in_remote(remote: Remote) -> tuple[list[RunReport], SharedRuns]:
+            source = SharedRuns(remote)
+            for limit in _LISTED_RUNS:
+                # The latest may all be this launch's own nodes, or another team's job.
+                if len(runs := source.summaries(self._run.job, limit)) < limit or self._earlier(runs):
+                    break
+            return runs, source
+
+        found: list[tuple[list[RunReport], RunLog | SharedRuns]] = [*self._ask(in_remote)]
+        if self._folder:
+            found.append(((log := RunLog(self._folder)).summaries(self._run.job), log))
+        return {run.id: (run, source) for runs, source in found for run in runs if run.id != self._run.id}
 
     @cached_property
-    def _shared_reports(self) -> list[RunReport]:
-        def read(remote: Remote) -> list[RunReport]:
-            runs = SharedRuns(remote)
-            summaries = self._earlier(runs.summaries(self._run.job, _LISTED_RUNS))
-            return list(filter(None, side_by_side(runs.whole, summaries, REQUESTS_AT_ONCE)))
+    def _launches(self) -> list[list[RunReport]]:
+        """The reports of the job's earlier launches, the latest first."""
+        launches = self._earlier(run for run, _ in self._runs.values())
+        picked = [runs[: _NODES if at else _NODES_OF_THE_LATEST] for at, runs in enumerate(launches[:_LAUNCHES])]
+        whole: dict[str, RunReport | None] = {}
 
-        return [report for reports in self._ask(read) for report in reports]
+        def read(run: RunReport) -> None:
+            whole[run.id] = self._runs[run.id][1].whole(run)
 
-    def _earlier(self, runs: Iterable[RunReport]) -> list[RunReport]:
-        """Picks the latest runs that used anything, but for this one's other nodes."""
+        wanted = [run for runs in picked for run in runs]
+        for run in wanted:
+            if isinstance(self._runs[run.id][1], RunLog):
+                read(run)
+        if shared := [run for run in wanted if run.id not in whole]:
+            self._ask(lambda _: side_by_side(read, [run for run in shared if run.id not in whole], REQUESTS_AT_ONCE))
+        return [reports for runs in picked if (reports := [report for run in runs if (report := whole.get(run.id))])]
+
+    def _earlier(self, runs: Iterable[RunReport]) -> list[list[RunReport]]:
+        """Groups the runs of the job's earlier launches that used anything."""
         own = self._run
-        earlier = (run for run in runs if run.started < own.started and run.totals.hits + run.totals.misses)
-        return [run for run in earlier if not (own.launch and run.launch == own.launch and self._overlaps(run))][:_RUNS]
+        ours = [run for run in runs if run.id != own.id and is_same_job(run, own)]
+        launches = [
+            each.runs for each in launches_of([*ours, own]) if own not in each.runs and each.started < own.started
+        ]
+        return list(filter(None, ([run for run in each if run.totals.hits + run.totals.misses] for each in launches)))
 
     def _overlaps(self, report: RunReport) -> bool:
         return (math.inf if report.is_running else report.started + report.seconds) > self._run.started
 
-    def _usage_in(self, report: RunReport, own_misses: Collection[str]) -> Usage:
-        ids = _ids_in(report, HIT) | _ids_in(report, MISS)
-        # A run beside this one that misses the same is another rank of it, and not its past.
-        if self._overlaps(report) and not _ids_in(report, MISS).isdisjoint(own_misses):
-            ids = set()
-        return Usage(min(report.started + report.seconds, self._run.started), ids, report)
+    def _usage_in(self, reports: list[RunReport], own_misses: Collection[str]) -> Usage:
+        # With no scheduler to say so, a run beside this one that misses the same is another rank of it, and no past.
+        past = [each for each in reports if not self._overlaps(each) or _ids_in(each, MISS).isdisjoint(own_misses)]
+        ids = {entry_id for report in past for outcome in (HIT, MISS) for entry_id in _ids_in(report, outcome)}
+        return Usage(min(max(each.started + each.seconds for each in reports), self._run.started), ids, past)
 
     def _ask(self, action: Callable[[Remote], T]) -> list[T]:
         """Returns the answers of the remotes that give one in time. One that has failed is not waited for again."""

@@ -1,6 +1,6 @@
 """Finds the misses that `why` is asked about: entries of the store, and those that strict mode refused to compile."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -49,6 +49,20 @@ def latest_misses(
     return [explain(next(store.rows(row.id), row), refused.get(row.id)) for row in latest]
 
 
+def latest_among(rows: Sequence[IndexRow], which: str | None, count: int) -> list[IndexRow]:
+    """Picks the latest of a remote's entries, or those with a name or an id. Raises NoSuchEntry if none has that."""
+    if which is not None:
+        ids = with_id(which, [row.id for row in rows]) if is_like_an_id(which) else []
+        if not (rows := _named(which, rows) or [row for row in rows if row.id in ids]):
+            raise NoSuchEntry(f"no entry has the name or id {which!r}; `kernelcache ls --remote` lists them")
+    return sorted(rows, key=lambda row: -row.created)[:count]
+
+
+def _named(text: str, rows: Sequence[IndexRow]) -> list[IndexRow]:
+    """A function's name also finds its graphs, such as "f (forward)"."""
+    return named(text, rows) or [row for row in rows if row.name.startswith(f"{text} (")]
+
+
 def _lately_fetched(store: Store) -> set[str]:
     """Returns the entries that came into the store as hits of the latest runs, and so were no misses here."""
     events = [event for report in islice(RunLog(store.folder).reports(), _RUNS_READ) for event in report.events]
@@ -71,7 +85,7 @@ def _last_misses(store: Store) -> list[ReportedEvent]:
 
 
 def _called(text: str, rows: list[IndexRow], store: Store) -> list[IndexRow]:
-    if found := named(text, rows):
+    if found := _named(text, rows):
         return found
     if not is_like_an_id(text):
         reasons = (f"in the last run it missed, as {each.reason}" for each in _last_misses(store) if each.name == text)

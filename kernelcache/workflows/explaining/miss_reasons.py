@@ -13,7 +13,7 @@ from kernelcache.entries.explain import Removal
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
 from kernelcache.events import miss_causes
-from kernelcache.events.journal_reader import JournalReader
+from kernelcache.events.journal_reader import Hindrance, JournalReader
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
 from kernelcache.settings.settings import read_settings
@@ -24,12 +24,14 @@ from kernelcache.workflows.explaining.changes import Changes, Reason
 from kernelcache.workflows.explaining.history import History
 from kernelcache.workflows.explaining.stored import readable_bundles
 
-# The CPU time that all of it may take: this much, or else this share of the time that the compiles took.
+# The time that all of it may take: this much, or else this share of the time that the compiles took.
 _MIN_SECONDS, _SHARE = 3.0, 0.05
 # The run's cause is that of its first miss that cost at least this share of the costliest. Later ones often follow.
 _WORTH_NAMING = 0.25
 _NO_STORE = Reason(
-    miss_causes.NO_STORE, "the store is turned off or cannot be written", "the store is turned off or cannot be written"
+    miss_causes.NO_STORE,
+    "it is not kept: the store is turned off, cannot be written, is too small for it, or has been removed",
+    "the store does not keep its kernels",
 )
 
 
@@ -46,8 +48,8 @@ class Explained(NamedTuple):
 def explain_run(journal: JournalReader, history: History, started: float) -> Explained:
     """Explains the misses so far of the run that began at `started`. The costliest come first, as time may run out."""
     misses = [event for event in journal.events() if event.outcome == MISS]
-    deadline = time.thread_time() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
     finder, wholes = _Finder(journal, history, misses, started), journal.wholes()
+    deadline = time.monotonic() + max(_MIN_SECONDS, _SHARE * sum(event.seconds for event in misses))
     reasons: dict[str, Reason] = {}
     roots: dict[str, str] = {}
     # A compile that failed at first may have been tried again.
@@ -58,7 +60,7 @@ def explain_run(journal: JournalReader, history: History, started: float) -> Exp
             if own is None or own.cause == whole.cause:
                 roots[event.id], own = root, whole._replace(text=f"it is part of {by_id[root].title}", against="")
             reasons[event.id] = own
-        elif time.thread_time() < deadline:
+        elif time.monotonic() < deadline:
             reasons[event.id] = finder.reason_for(event)
     return Explained(reasons, roots, _cause_of_run(misses, reasons, roots))
 
@@ -79,7 +81,11 @@ def _cause_of_run(misses: Sequence[ReportedEvent], reasons: Mapping[str, Reason]
     )
     alike = {entry_id: cost for entry_id, cost in costs.items() if reasons[entry_id].cause == cause}
     least = _WORTH_NAMING * max(alike.values())
-    headline = next(reasons[entry_id].headline for entry_id, cost in alike.items() if cost >= least)
+    worth_naming = [reasons[entry_id].headline for entry_id, cost in alike.items() if cost >= least]
+    # Where most can say what has changed into what, one of those says more than "the source changed".
+    if sum(" -> " in reasons[entry_id].headline for entry_id in alike) > len(alike) / 2:
+        worth_naming.sort(key=lambda headline: " -> " not in headline)
+    headline = worth_naming[0]
     others = len(by_cause) - 1
     return f"{headline}, and {others} other cause{'s' * (others > 1)}" if others else headline
 
@@ -106,6 +112,7 @@ class _Finder:
         self._siblings: dict[str, list[str]] = {}
         for entry_id in self._last_used:
             self._siblings.setdefault(entry_id[:SIBLING_PREFIX], []).append(entry_id)
+        self._shared_before = history.shared_before(each for each in ids if journal.hindrance_of(each).outage)
         self._remote_removals = history.remote_removals(ids, max(map(self._missed_at, ids), default=started))
 
     def reason_for(self, event: ReportedEvent) -> Reason:
@@ -113,25 +120,27 @@ class _Finder:
         if reason := self.own_reason_for(event):
             return reason
         reason = self._changes.reason_for(event, self._row_of(event.id))
-        if reason.cause in (miss_causes.FIRST_RUN, miss_causes.UNKNOWN):
-            # The job's past may have gone together with its entries.
+        if reason.cause in (miss_causes.NEW, miss_causes.FIRST_RUN, miss_causes.UNKNOWN):
+            # The job may have used it in a run that is no longer known.
             return self._removal_of(event.id) or reason
         return reason
 
     def own_reason_for(self, event: ReportedEvent) -> Reason | None:
         """Returns a reason that holds whatever else has changed, if there is one."""
-        history, (rejected, unread) = self._history, self._journal.hindrance_of(event.id)
+        history, hindrance = self._history, self._journal.hindrance_of(event.id)
+        unread = _unread(hindrance)
         if event.cause in miss_causes.NOT_COMPILED:
             headline = "no compiler" if event.cause == miss_causes.NO_COMPILER else f"{event.title} did not compile"
-            return Reason(event.cause, f"{event.reason}; {_outage(unread).text}" if unread else event.reason, headline)
-        if rejected:
+            return Reason(event.cause, f"{event.reason}; {unread.text}" if unread else event.reason, headline)
+        last_used = self._last_use_of(event.id)
+        # That another job's build does not fit this one is no fault.
+        if (rejected := hindrance.rejected) and (last_used or rejected != miss_causes.DOES_NOT_FIT):
             text = f"its stored entry could not be used: {rejected}"
             return Reason(miss_causes.REJECTED, text, f"a stored entry could not be used: {rejected}")
-        last_used = self._last_use_of(event.id)
         # A remote that is back can show that it never had the entry.
-        is_back = unread.startswith("the remote") and history.has_remote and not history.is_partial
-        if unread and (last_used or not is_back or history.was_shared_before(event.id) or history.is_partial):
-            return _outage(unread)
+        is_back = hindrance.outage and history.has_remote and not history.is_partial
+        if unread and (last_used or not is_back or event.id in self._shared_before):
+            return unread
         if last_used and (removal := self._removal_of(event.id)):
             return removal
         if event.cause != miss_causes.STRICT and not self._was_stored(event.id):
@@ -190,12 +199,14 @@ def _removed(removal: Removal, place: str) -> Reason:
     return Reason(cause, f"it was {removal.told(place)}", removal.told(place, with_age=False))
 
 
-def _outage(unread: str) -> Reason:
-    """Words a remote's trouble without its address, which a report does not hold."""
+def _unread(hindrance: Hindrance) -> Reason | None:
+    """Says which tier a lookup could not read. It leaves out a remote's address, which a report does not hold."""
     for words, headline in (
         (" cannot be used: ", "the remote was down"),
         (" refused: ", "the remote refused this node"),
     ):
-        if unread.startswith("the remote") and words in unread:
-            return Reason(miss_causes.OUTAGE, f"{headline}: {unread.partition(words)[2]}", headline)
-    return Reason(miss_causes.OUTAGE, unread, "a remote or a bundle could not be read")
+        if words in hindrance.outage:
+            return Reason(miss_causes.OUTAGE, f"{headline}: {hindrance.outage.partition(words)[2]}", headline)
+    if hindrance.outage:
+        return Reason(miss_causes.OUTAGE, hindrance.outage, "the remote could not be used")
+    return Reason(miss_causes.OUTAGE, hindrance.unread, hindrance.unread) if hindrance.unread else None

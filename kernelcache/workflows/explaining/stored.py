@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from kernelcache.entries.entry import Entry
-from kernelcache.entries.explain import Explanation, Removal, compare, explain
+from kernelcache.entries.explain import Explanation, compare, explain
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.errors import BundleError, KernelCacheError
 from kernelcache.events.miss_causes import EVICTED
@@ -29,8 +29,9 @@ class Explainer:
     def as_reported(self, wanted: IndexRow, run: RunReport, event: ReportedEvent) -> Explanation:
         """Gives the reason in a run's report, with all differences from the entry that it names, if that is left."""
         found = Explanation(wanted)
-        if event.cause == EVICTED and "the remote" not in event.reason:
-            found = Explanation(wanted, removal=Removal(run.started, is_eviction=True))
+        if event.cause == EVICTED:
+            # With this, it advises a larger store.
+            found = Explanation(wanted, removal=removals.last_before(self._store.folder, wanted.id, wanted.created))
         elif event.against:
             rows = [*self._store.rows(event.against), *self._in_bundles(wanted), *self._in_remote(event.against)]
             if other := next((row for row in rows if row.id == event.against), None):

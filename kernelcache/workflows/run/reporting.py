@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from kernelcache.errors import describe
 from kernelcache.events import miss_causes
 from kernelcache.events.comparisons import NOT_COMPARED, Comparison, verification_of
 from kernelcache.events.journal_reader import JournalReader
@@ -11,6 +12,7 @@ from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.events.report import MAX_LISTED, ReportedEvent, RunReport
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
+from kernelcache.support.log import warn_once
 from kernelcache.support.masking import masked
 from kernelcache.workflows.run.secrets import Masks
 
@@ -48,7 +50,11 @@ class Reporter:
         # What could not be read is tried again.
         if self._history is None or self._history.is_partial:
             self._history = history.History(self._blank, self._folder, breakers, ahead.lists if ahead else [])
-        self._explained = miss_reasons.explain_run(journal, self._history, self._blank.started)
+        try:
+            self._explained = miss_reasons.explain_run(journal, self._history, self._blank.started)
+        # No cause is worth the report, or the job's status.
+        except Exception as error:
+            warn_once("explaining", f"the run's misses are not explained: {describe(error)}.")
 
     def stop_clock(self) -> None:
         """Notes that the job has ended."""
@@ -107,11 +113,11 @@ class Reporter:
 
     def _cause(self, unfinished: list[ReportedEvent]) -> str:
         if self._explained and self._explained.cause:
-            return self._masks.of_key_parts(self._explained.cause)[:_MAX_CAUSE]
+            return self._masks.of_changes(self._explained.cause)[:_MAX_CAUSE]
         return f"{masked(unfinished[0].title)} had not finished compiling"[:_MAX_CAUSE] if unfinished else ""
 
     def _masked_reason(self, reason: str, cause: str, name: str) -> str:
-        # These quote an exception, which may quote anything.
+        # These quote an error, which may quote a setting.
         if cause in (*miss_causes.NOT_COMPILED, miss_causes.OUTAGE):
             return self._masks.of_free_text(reason, name)
-        return self._masks.of_key_parts(reason)
+        return self._masks.of_changes(reason)

@@ -37,6 +37,16 @@ class Masks:
         """Hides only what looks like a secret, or was given as one, since `--dtype float16` explains a miss."""
         return _without(masked(text), self._secrets)
 
+    def of_changes(self, text: str) -> str:
+        """Does the same for "old -> new; old -> new". What a secret has replaced was one too, of an earlier run."""
+        changes = []
+        for change in masked(text).split("; "):
+            old, arrow, new = change.partition(" -> ")
+            if arrow and self.of_key_parts(new) != new:
+                old = f"{old.partition(' ')[0]} ***"
+            changes.append(old + arrow + new)
+        return self.of_key_parts("; ".join(changes))
+
 
 def _longest_first(values: Iterable[str]) -> list[str]:
     return sorted({value for value in values if len(value) >= _SHORTEST}, key=len, reverse=True)
