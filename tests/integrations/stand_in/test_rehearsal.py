@@ -44,7 +44,7 @@ def with_a_custom_op(x):
     return x + only_on_cuda(torch.full_like(x, 3.0))
 
 def with_a_computed_constant(x):
-    return x + (torch.tensor(3.0, device="cuda") * 2).item()
+    return x.sin() + (torch.tensor(3.0, device="cuda") * 2).item()
 
 def padded(x):
     return (x.new_ones(4096, 1024) * x.sum()) @ (x.new_ones(1024, 1023) * x.amax())

@@ -1,6 +1,7 @@
 """Fresh nodes that start vLLM's engine. It asks outside addresses by default, so its network has only loopback."""
 
 import json
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,6 +27,9 @@ class EngineNode(FreshNode):
         super().__init__(root, JOB, *beside, **options)
         # FlashInfer takes minutes to build its sampler.
         self.environment |= OFFLINE | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+        # A socket's path must be short.
+        self._sockets = tempfile.TemporaryDirectory()
+        self.environment["VLLM_RPC_BASE_PATH"] = self._sockets.name
         # FlashInfer would name the ptxas on PATH, which may be a script.
         own = Path(find_spec("triton").origin).with_name("backends") / "nvidia/bin/ptxas-blackwell"
         self.environment["TRITON_PTXAS_BLACKWELL_PATH"] = str(own)
