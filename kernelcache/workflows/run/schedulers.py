@@ -8,10 +8,11 @@ from kernelcache.integrations.startup.sitecustomize import RAY_VARIABLE
 _MAX_LENGTH = 200
 # What Slurm calls a job that was given no name: its program, or the way in which it was submitted.
 _NOT_A_NAME = r"(?:ba|z|da)?sh|python[\d.]*t?|torchrun|accelerate|deepspeed|env|uv|wrap|sbatch|interactive|submitit"
-# Kubernetes makes up the ends of names from these.
+# Kubernetes makes up the ends of names from these. A number alone is more likely a model's size.
 _RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
-# The ends of a pod's name: a Deployment's or a Job's random parts, a CronJob's time, an index, and Kubeflow's role.
-_POD_ENDING = rf"(?:-(?:master|worker|launcher|node))?(?:-\d+)*(?:(?:-{_RANDOM}{{6,10}})?-{_RANDOM}{{5}})?$"
+_RANDOM_ENDING = rf"(?:-(?!\d+-){_RANDOM}{{6,10}})?-(?!\d+$){_RANDOM}{{5}}$"
+# Kubeflow's role and index, or a CronJob's time.
+_OWNERS_ENDING = r"-(?:(?:master|worker|launcher|node)-\d+|launcher|\d{8,})$"
 # A worker that Ray starts ahead of any job.
 _NO_RAY_JOB = "ffffffff"
 
@@ -29,7 +30,9 @@ def job_of(environment: Mapping[str, str]) -> str:
         return "" if re.fullmatch(_NOT_A_NAME, values["SLURM_JOB_NAME"]) else values["SLURM_JOB_NAME"]
     # The pods of a Ray cluster run many jobs.
     if values["KUBERNETES_SERVICE_HOST"] and not values["RAY_JOB_CONFIG_JSON_ENV_VAR"]:
-        return re.sub(_POD_ENDING, "", values["HOSTNAME"], count=1)
+        pod, index = values["HOSTNAME"], f"-{values['JOB_COMPLETION_INDEX']}"
+        owner = pod.removesuffix(index) if pod.endswith(index) else re.sub(_RANDOM_ENDING, "", pod, count=1)
+        return re.sub(_OWNERS_ENDING, "", owner, count=1)
     return ""
 
 
