@@ -80,8 +80,16 @@ class RunLog:
 
     def whole(self, summary: RunReport) -> RunReport | None:
         """Returns a run with its events, or None if it is gone or damaged."""
-        path = self._paths().get(summary.id)
+        return self.report_of(summary.id)
+
+    def report_of(self, run_id: str) -> RunReport | None:
+        """Does as `whole` does, given only the run's id."""
+        path = self._paths().get(run_id)
         return _read(path, line=1) if path else None
+
+    def ids(self) -> set[str]:
+        """Returns the ids of the runs, and reads none."""
+        return set(self._paths())
 
     def _write(self, report: RunReport) -> None:
         place = self._folder.make(_FOLDER)

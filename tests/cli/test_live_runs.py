@@ -140,6 +140,32 @@ def test_a_silent_remote_holds_up_neither_the_log_nor_a_signal_and_hears_of_the_
         assert [(each["state"], each["status"]) for each in cli("runs", "--remote", "--json")] == [("ended", -15)]
 
 
+def test_a_report_that_a_remote_did_not_take_goes_with_the_next_run_and_to_no_other(cli, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "30")
+
+    def run_with(remote, job, *command):
+        monkeypatch.setenv("KERNELCACHE_REMOTE", str(remote))
+        cli("run", "--job", job, "--", *command)
+
+    def listed():
+        return sorted((run["job"], run["state"]) for run in cli("runs", "--remote", "--json"))
+
+    (mount := tmp_path / "mount").touch()
+    run_with(mount / "remote", "in-outage", "true")
+    (debt,) = folder.glob("*/owed-reports/*")
+    run_with(tmp_path / "other", "elsewhere", "true")
+    assert listed() == [("elsewhere", "ended")]
+    mount.unlink()
+    run_with(mount / "remote", "next", "timeout", TIMEOUT, "sh", "-c", f"while [ -e {debt} ]; do sleep 0.01; done")
+    assert listed() == [("in-outage", "ended"), ("next", "ended")]
+    assert not list(debt.parent.iterdir())
+    # A debt goes when its report leaves the log.
+    monkeypatch.setattr("kernelcache.events.run_log.MAX_RUNS", 1)
+    for _ in range(2):
+        run_with("/dev/null/remote", "again", "true")
+    assert len(list(debt.parent.iterdir())) == 1
+
+
 def test_the_option_names_a_job_before_the_variable_and_a_bad_label_is_named(cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_JOB", "by-variable")
     cli("run", "--job", "by-option", "--", "true")

@@ -25,12 +25,13 @@ from kernelcache.workflows.run.supervising.late_signals import unless_hurried
 if TYPE_CHECKING:
     from kernelcache.storage.local import debts, opening
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
-    from kernelcache.workflows.run import heartbeat, owed_uploads, prefetch
+    from kernelcache.workflows.run import heartbeat, owed_reports, owed_uploads, prefetch
     from kernelcache.workflows.sharing import shared_runs
 else:
     debts = late("kernelcache.storage.local.debts")
     opening = late("kernelcache.storage.local.opening")
     heartbeat = late("kernelcache.workflows.run.heartbeat")
+    owed_reports = late("kernelcache.workflows.run.owed_reports")
     owed_uploads = late("kernelcache.workflows.run.owed_uploads")
     prefetch = late("kernelcache.workflows.run.prefetch")
     shared_runs = late("kernelcache.workflows.sharing.shared_runs")
@@ -51,17 +52,19 @@ class Run:
         *,
         report_path: str | None = None,
         verify: bool = False,
+        age: float = 0.0,
     ) -> None:
-        """Raises KernelCacheError if the report cannot go to `report_path`."""
+        """`age` is the job's, in seconds. Raises KernelCacheError if the report cannot go to `report_path`."""
         self._settings, self._job, self._report_path = settings, job, report_path
         self._folder = None if settings.disable else choose_folder(settings.directory)
         self._log = self._folder and RunLog(self._folder)
-        blank = RunReport(
-            os.urandom(8).hex(), encodable(job), encodable(os.uname().nodename), time.time(), 0.0, None, Totals(), 0, {}
-        )._replace(user=encodable(_user()), labels=settings.labels, launch=encodable(launch_of(os.environ)))
+        host, started = encodable(os.uname().nodename), time.time() - age
+        blank = RunReport(os.urandom(8).hex(), encodable(job), host, started, age, None, Totals(), 0, {})
+        blank = blank._replace(user=encodable(_user()), labels=settings.labels, launch=encodable(launch_of(os.environ)))
         self._reporter = Reporter(blank, command, self._folder, verify=verify)
         self._breakers: list[CircuitBreaker] = []
         self._shared: list[shared_runs.SharedRun] = []
+        self._owed: list[owed_reports.OwedReports] = []
         self._ahead: prefetch.Prefetch | None = None
         self._heartbeat: heartbeat.Heartbeat | None = None
         self._explaining = Lock()
@@ -84,6 +87,8 @@ class Run:
                 self._job, self._breakers[-1], self._settings, store, lambda: list(journal.used_ids)
             )
             self._ahead.start()
+        for owed in self._owed:
+            owed.start_sending()
 
     def look(self, journal: JournalReader) -> None:
         """Keeps the report's file current, since a scheduler may kill this process together with the job."""
@@ -138,6 +143,7 @@ class Run:
             self._breakers = shared_runs.breakers_for(folder, self._settings)
             if not self._settings.remote_read_only:
                 self._shared = [*map(shared_runs.SharedRun, self._breakers)]
+                self._owed = [owed_reports.OwedReports(folder, each, self._settings) for each in self._breakers]
 
     def _so_far(self, journal: JournalReader | None) -> RunReport:
         return self._reporter.report(journal, None)._replace(state=RUNNING)
@@ -164,8 +170,14 @@ class Run:
             # A read-only cache is meant to stay as it is.
             with suppress(OSError):
                 self._log.add(report)
+                # Beforehand, as this process may be killed while it waits for a remote.
+                for owed in self._owed:
+                    owed.note(report.id)
         if self._shared:
             faults = unless_hurried(lambda: shared_runs.finish(self._shared, report, self._settings), None)
+            for shared, owed in zip(self._shared, self._owed):
+                if shared.is_delivered:
+                    owed.settle(report.id)
             # A job that has met a fault has warned of it already.
             for fault in faults if faults and not report.errors else ():
                 warn(f"the run's report is not shared, as {fault}.")

@@ -52,6 +52,8 @@ class SharedRun:
         self._held, self._number = "", 0
         self._may_replace = True
         self._has_ended = False
+        # Whether the remote has taken the final report.
+        self.is_delivered = False
         self._is_to_trim = os.urandom(1)[0] % _TRIM_EVERY == 0
 
     def beat(self, report: RunReport) -> None:
@@ -72,6 +74,7 @@ class SharedRun:
             raise RemoteFault(self._breaker.trouble)
         record = encode(entry_for(report))
         self._breaker.in_time(lambda remote: remote.upload(record, None))
+        self.is_delivered = True
         # A job need not have the right to remove.
         with suppress(RemoteFault):
             self._breaker.in_time(self._tidy)
@@ -115,6 +118,14 @@ def finish(runs: list[SharedRun], report: RunReport, settings: Settings) -> list
             if not (isinstance(fault, Refusal) and only_trusts(settings.signing_key)):
                 faults.append(str(fault))
     return faults
+
+
+def send_late(remote: Remote, report: RunReport) -> None:
+    """Uploads the final report of an earlier run, for as long as that takes. Raises RemoteFault."""
+    remote.upload(encode(entry_for(report)), None)
+    # A heartbeat that stays counts for nothing beside a final report.
+    with suppress(RemoteFault):
+        remote.remove([heartbeat_key(report.job, report.id, 0).id])
 
 
 def trim(remote: Remote) -> None:
