@@ -160,9 +160,12 @@ class Events:
 
 def note_span(work: str, seconds: float) -> None:
     """Tells the run that the last so many seconds went to one of the kinds of work in `spans`."""
+    now = time.monotonic()
     if is_in_a_run():
-        now = time.monotonic()
         journal.note_span(work, now - seconds, now)
+    else:
+        # A library traces before its first lookup.
+        membership.once_joined(lambda: journal.note_span(work, now - seconds, now) if is_in_a_run() else None)
 
 
 def is_in_a_run() -> bool:

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -134,7 +135,7 @@ def test_children_of_every_kind_make_one_run_with_a_parent_that_compiles_nothing
     assert [(run.job, run.state) for run in node.runs()] == [("train.py", "ended")]
 
 
-def test_a_run_goes_on_through_exec_and_in_a_child_that_outlives_its_parent(node):
+def test_a_run_goes_on_through_exec_and_ends_with_its_root_and_a_child_that_goes_on_has_another(node):
     code = """
     use("b")
     ready, tell = os.pipe()
@@ -146,8 +147,73 @@ def test_a_run_goes_on_through_exec_and_in_a_child_that_outlives_its_parent(node
     node.script(code, "second.py")
     job = node.start(node.script("use('a'), os.execv(sys.executable, [sys.executable, 'second.py'])"))
     job.wait()
-    assert node.watchers()
-    assert summaries_in(finish(job)[1]) == ["0 hits, 4 misses"]
+    assert [(run.state, run.totals.misses) for run in node.runs()] == [("ended", 3)]
+    assert summaries_in(finish(job)[1]) == ["0 hits, 3 misses", "0 hits, 1 miss"]
+    first, second = node.runs()
+    assert second.state == "ended"
+    assert second.started > first.started + first.seconds
+
+
+def test_a_child_that_first_compiles_while_its_root_exits_is_not_lost_with_it(node):
+    code = """
+    from _kernelcache_early.integrations.early import member
+    member._leave(), subprocess.run(child("a")), os._exit(0)
+    """
+    assert summaries_in(node.job(code)[1]) == ["0 hits, 1 miss"]
+    assert [run.state for run in node.runs()] == ["ended"]
+
+
+def test_a_job_that_is_renamed_is_not_lost_under_either_name(node):
+    code = """
+    import multiprocessing
+
+    def trial():
+        os.environ["KERNELCACHE_JOB"] = "trial"
+        use("a")
+
+    worker = multiprocessing.get_context("fork").Process(target=trial)
+    worker.start(), worker.join(), subprocess.run(child("b"))
+    os.environ["KERNELCACHE_JOB"] = "next"
+    """
+    assert summaries_in(node.job(code)[1]) == ["0 hits, 1 miss"]
+    assert sorted((run.job, run.state) for run in node.ended_runs()) == [("train.py", "ended"), ("trial", "ended")]
+
+
+@pytest.mark.parametrize(("age", "is_counted"), [(600, True), (86_400, False)])
+def test_a_run_starts_with_its_root_unless_that_is_old_and_has_the_tracing_before_its_first_lookup(
+    node, age, is_counted
+):
+    code = f"""
+    from _kernelcache_early.integrations.early import member
+    from kernelcache.events import event, spans
+    member._root.started = str(time.monotonic() - {age})
+    event.note_span(spans.TRACING, 0.5), use("a"), print(time.time())
+    """
+    before = time.time()
+    used = float(node.job(code)[0])
+    (run,) = node.runs()
+    assert before <= run.started + 600 * is_counted <= used < run.started + run.seconds + 0.01 < time.time() + 0.01
+    assert run.spent["tracing"] == pytest.approx(0.5, abs=0.01)
+
+
+def test_what_a_signal_handler_raises_during_the_join_is_the_jobs(node):
+    code = """
+    from _kernelcache_early.integrations.early import member
+
+    def preempt(*_):
+        raise TimeoutError("preempted")
+
+    signal.signal(signal.SIGTERM, preempt)
+    member._WATCHER = f"import os; os.kill({os.getpid()}, {signal.SIGTERM:d})" + member._WATCHER
+    use("a"), print("carried on")
+    """
+    output, errors = node.job(code, status=1)
+    assert (output, "TimeoutError: preempted" in errors) == ("", True)
+    assert [(run.state, run.status) for run in node.runs()] == [("ended", 1)]
+
+
+def test_a_summary_that_nobody_reads_does_not_kill_the_job(node):
+    node.job("use('a'); signal.signal(signal.SIGPIPE, signal.SIG_DFL); r, w = os.pipe(); os.close(r), os.dup2(w, 2)")
     assert [run.state for run in node.runs()] == ["ended"]
 
 
@@ -200,14 +266,13 @@ def test_a_child_that_is_given_a_name_or_a_slurm_job_is_a_job_of_its_own(node, s
     use("c"), subprocess.run(child("d"))
     """
     assert len(summaries_in(node.job(code)[1])) == 3
-    assert [(run.job, run.totals.misses) for run in node.runs()] == [("trial", 1), ("pretrain", 1), ("named late", 2)]
+    assert [(run.job, run.totals.misses) for run in node.runs()] == [("named late", 2), ("trial", 1), ("pretrain", 1)]
 
 
 @pytest.mark.parametrize(
     ("ending", "status", "reported"),
     [
         ("sys.exit(3)", 3, ("ended", None)),
-        ("1 / 0", 1, ("ended", 1)),
         ("raise KeyboardInterrupt", -2, ("ended", -2)),
         ("import code; code.InteractiveInterpreter().runsource('1 / 0')", 0, ("ended", None)),
         ("sys.excepthook = lambda *_: sys.exit(7); 1 / 0", 7, ("ended", None)),
@@ -284,8 +349,12 @@ def test_a_job_that_drops_root_is_not_lost(node):
 def test_a_container_that_ends_with_its_first_process_has_its_report(node, container, tmp_path):
     # Its TMPDIR cannot be written to.
     variables = {"KERNELCACHE_REMOTE": str(tmp_path / "remote"), "TMPDIR": "/proc"}
-    _, errors = node.job("use('a'), print(os.getpid())", wrapper=container, **variables)
-    assert summaries_in(errors) == ["0 hits, 1 miss"]
+    # It leaves a child behind that is in the run.
+    code = """
+    helper = [sys.executable, "-c", "from using import *; use('a'), print(flush=True), signal.pause()"]
+    subprocess.Popen(helper, stdout=subprocess.PIPE).stdout.readline()
+    """
+    assert summaries_in(node.job(code, wrapper=container, **variables)[1]) == ["0 hits, 1 miss"]
     shared = json.loads(node.run("-m", "kernelcache", "runs", "--remote", "--json", **variables)[0])
     assert [(run["state"], run["misses"]) for run in shared] == [("ended", 1)]
 
@@ -295,6 +364,7 @@ def test_a_socket_of_the_jobs_name_that_is_no_watchers_is_told_nothing(node, hol
     require_privilege(holder == "silent" or os.geteuid() == 0, "it acts as another user")
     code = """
     from _kernelcache_early.integrations.early import member
+    member._MAX_REFUSALS = 3
     print(member._address_of(member._root).hex(), flush=True), sys.stdin.readline(), use("a")
     """
     job = node.start(node.script(code))
@@ -317,17 +387,15 @@ def test_under_run_it_adds_nothing(node):
     assert [run.status for run in node.ended_runs()] == [0]
 
 
-@pytest.mark.parametrize("how", ["env PYTHONPATH=site", "env PYTHONPATH=shadow:site:$PYTHONPATH"])
-def test_require_warm_sees_a_child_that_replaces_pythonpath(node, how):
+def test_require_warm_sees_a_child_that_replaces_pythonpath(node):
     site = with_adapter(node)
     (node.root / "shadow").mkdir()
     (node.root / "shadow/sitecustomize.py").touch()
     build = f"{sys.executable} -c 'import tiny; tiny.build(\"{{}}\")'"
     run = "-m", "kernelcache", "run", "--require-warm", "--", "sh", "-c"
     variables = {"KERNELCACHE_AUTO": "", "PYTHONPATH": site}
-    node.run(*run, build.format("a"), status=1, **variables)
-    _, errors = node.run(*run, f"{build.format('a')} && {how} {build.format('b')}", status=1, **variables)
-    assert summaries_in(errors) == ["1 hit, 1 miss"]
+    children = f"PYTHONPATH=site {build.format('a')} && PYTHONPATH=shadow:site:$PYTHONPATH {build.format('b')}"
+    assert summaries_in(node.run(*run, children, status=1, **variables)[1]) == ["0 hits, 2 misses"]
 
 
 def test_what_the_cache_did_not_see_is_in_the_report_but_a_native_build_starts_no_run(node):

@@ -6,6 +6,7 @@ lasts as long as it does. Roots that a scheduler has started for one job, such a
 
 import os
 import sys
+import time
 
 from ...support.program import PROGRAM
 from . import processes
@@ -13,28 +14,35 @@ from . import processes
 VARIABLE = "_KERNELCACHE_ROOT"
 # A notebook's kernel gets no summary, and nor does a Ray worker, which Ray also kills once it has done its work.
 PLAIN, NOTEBOOK, RAY_WORKER = "plain", "notebook", "ray worker"
+# A forked child or a pool's worker, which ends without a word when all is well.
+WORKER = "worker"
 # A Slurm step is killed whole when it ends, so no run can span two. The last is set for a submitted Ray job's driver.
 _PLACE_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+
+# When this process started or was forked, by the monotonic clock, which all processes of a machine share.
+started = time.monotonic()
+_is_forked = False
 
 
 class Root:
     """A job's first Python."""
 
-    def __init__(self, process: str, place: str, group: str, job: str, kind: str, program: str) -> None:
-        self.process, self.kind, self.program = process, kind, program
+    def __init__(self, process: str, place: str, group: str, job: str, kind: str, program: str, started: str) -> None:
+        self.process, self.kind, self.program, self.started = process, kind, program, started
         # Fingerprints of where it runs, of the processes that it shares a run with, and of KERNELCACHE_JOB.
         self.place, self.group, self.job = place, group, job
 
     def export(self) -> "Root":
         """Makes it the root of the processes that this one starts."""
-        os.environ[VARIABLE] = "/".join((self.process, self.place, self.group, self.job, self.kind, self.program))
+        fields = self.process, self.place, self.group, self.job, self.kind, self.program, self.started
+        os.environ[VARIABLE] = "/".join(fields)
         return self
 
 
 def at_start() -> Root | None:
     """Returns the root of a starting process, which may be the process itself, or None if it is no part of a job."""
     if not _is_a_server():
-        parent = _inherited()
+        parent = inherited()
         if _kind() == NOTEBOOK:
             return _become(_fingerprint(processes.this()))
         if parent and parent.job == _job() and parent.process != processes.this():
@@ -46,26 +54,29 @@ def at_start() -> Root | None:
     return None
 
 
-def by_now(root: Root, ray_job: str = "") -> Root:
+def by_now(root: Root, ray_job: str = "", *, is_gone: bool = False) -> Root:
     """Returns the root once more. The program may have named its job, outlived its root, or learnt its Ray job."""
     if ray_job and root.kind == RAY_WORKER and root.process == processes.this():
         return _become(_ray_group(ray_job), root)
-    if root.job != _job() or not processes.is_alive(root.process):
+    if root.job != _job() or is_gone:
         return _become(root.group, root)
     return root
 
 
-def _inherited() -> Root | None:
-    """A scheduler carries the variables of whoever submits a job, who is no part of it."""
+def inherited() -> Root | None:
+    """Returns the living root that this process's variables name."""
     fields = os.environ.get(VARIABLE, "").split("/")
-    root = Root(*fields) if len(fields) == 6 else None
+    root = Root(*fields) if len(fields) == 7 else None
+    # A scheduler carries the variables of whoever submits a job, who is no part of it.
     return root if root and root.place == _place() and processes.is_alive(root.process) else None
 
 
 def _become(group: str, former: Root | None = None) -> Root:
-    if former:
-        return Root(processes.this(), former.place, group, _job(), former.kind, former.program).export()
-    return Root(processes.this(), _place(), group, _job(), _kind(), PROGRAM.rpartition("/")[2]).export()
+    place, program = (former.place, former.program) if former else (_place(), PROGRAM.rpartition("/")[2])
+    kind = former.kind if former else _kind()
+    if kind != RAY_WORKER and (_is_forked or "--multiprocessing-fork" in sys.orig_argv):
+        kind = WORKER
+    return Root(processes.this(), place, group, _job(), kind, program, str(started)).export()
 
 
 def _scheduled_group() -> str:
@@ -120,3 +131,11 @@ def _of_variables(*names: str) -> str:
 def _fingerprint(*texts: str) -> str:
     """Shortens texts to their remainder by a prime. hashlib would take milliseconds to import."""
     return f"{int.from_bytes(os.fsencode(repr(texts))) % (2**64 - 59):x}"
+
+
+def _start_child() -> None:
+    global started, _is_forked
+    started, _is_forked = time.monotonic(), True
+
+
+os.register_at_fork(after_in_child=_start_child)

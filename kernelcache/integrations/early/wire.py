@@ -37,6 +37,32 @@ def ask(address: bytes, request: list[str], seconds: float) -> list[str]:
         connection.close()
 
 
+def say_left(process: str) -> None:
+    """Shows, until this process has died, that it has left its runs. Raises OSError."""
+    sign = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    # Python would close it well before the process ends.
+    try:
+        sign.bind(_sign_of(process))
+    finally:
+        sign.detach()
+
+
+def has_left(process: str) -> bool:
+    """Whether a living process has called `say_left`."""
+    try:
+        probe = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    except OSError:
+        return False
+    try:
+        return probe.connect_ex(_sign_of(process)) == 0
+    finally:
+        probe.close()
+
+
+def _sign_of(process: str) -> bytes:
+    return f"\0kernelcache-left-{process}".encode()
+
+
 def peer_of(connection: _socket.socket) -> tuple[int, int]:
     """Returns the ids of the other side's process and user."""
     credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)

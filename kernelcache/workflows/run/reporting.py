@@ -40,7 +40,7 @@ class Reporter:
         self._masks = Masks(command)
         self._history: history.History | None = None
         self._explained: miss_reasons.Explained | None = None
-        self._clock_started = time.monotonic()
+        self._clock_started = time.monotonic() - blank.seconds
         self._clock_stopped: float | None = None
 
     def explain(self, journal: JournalReader, breakers: "list[CircuitBreaker]", ahead: "Prefetch | None") -> None:

@@ -13,8 +13,9 @@ class Members:
     def __init__(self) -> None:
         self._present: set[str] = set()
         self._left: set[str] = set()
-        # The roots that say so when they exit.
         self._roots: set[str] = set()
+        # The roots that say so when they exit.
+        self._expected: set[str] = set()
         self._parents_wait = b""
         # The exit status of the first root that is known to have failed.
         self.status: int | None = None
@@ -24,8 +25,9 @@ class Members:
         self._present.add(process)
         if root not in self._left:
             self._present.add(root)
-            if kind != roots.RAY_WORKER and _runs_python(root):
-                self._roots.add(root)
+            self._roots.add(root)
+            if kind not in (roots.RAY_WORKER, roots.WORKER) and _runs_python(root):
+                self._expected.add(root)
 
     def remove(self, process: str, status: int | None) -> None:
         """Notes that a process is exiting."""
@@ -53,10 +55,16 @@ class Members:
         self._present = set(filter(processes.is_alive, self._present))
         return not self._present
 
+    def end_with(self, process: str) -> bool:
+        """Whether the run ends as this process leaves. A container or a Slurm step may not outlast the last root."""
+        if self.are_gone() or processes.id_of(process) == "1":
+            return True
+        return process in self._roots and not self._roots & self._present
+
     @property
     def is_lost(self) -> bool:
         """Whether a root has died without a word, as when it is killed, and no other tells how the job ended."""
-        return self.status is None and not self._roots <= self._left
+        return self.status is None and not all(map(processes.is_alive, self._expected - self._left))
 
 
 def _wait_for_us_alone(parent: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The watcher: a process that keeps a job's run, from the job's first lookup until its last member has gone."""
+"""The watcher: a process that keeps a job's run, from the job's first lookup until its last root has gone."""
 
 import os
 import select
@@ -50,11 +50,11 @@ def watch(listener: socket.socket, summary_of: Callable[[RunReport], str]) -> No
 class _KeptRun:
     """A run, and the thread that follows its journal, so that no member waits for that."""
 
-    def __init__(self, folder: str, root: str, kind: str, program: str, *members_command: str) -> None:
+    def __init__(self, folder: str, root: str, kind: str, program: str, started: str, *members_command: str) -> None:
         self.folder, self._journal = folder, JournalReader(folder)
         settings, command = read_settings(), naming.command_of(root)
         job = settings.job or naming.default_name(kind, program, command)
-        self._run = Run([*command, *members_command], settings, job)
+        self._run = Run([*command, *members_command], settings, job, age=max(time.monotonic() - float(started), 0.0))
         self._run.start(self._journal)
         self._is_over, self._has_stopped = Flag(), Flag()
         if not in_background(self._follow, "journal"):
@@ -95,7 +95,7 @@ def _has_hung_up(connection: socket.socket) -> bool:
 
 
 def _serve(listener: socket.socket, call: _Call | None, members: Members, folder: str) -> socket.socket | None:
-    """Answers members until all are gone. Returns the connection of the last, if that has left and so waits."""
+    """Answers members until the run ends. Returns the connection of the last, if that has left and so waits."""
     while True:
         match call:
             case connection, [wire.JOIN, process, root, kind, *_]:
@@ -103,7 +103,7 @@ def _serve(listener: socket.socket, call: _Call | None, members: Members, folder
                 _answer(connection, [folder, ""])
             case connection, [wire.LEAVE, process, status]:
                 members.remove(process, int(status) if status else None)
-                if members.are_gone():
+                if members.end_with(process):
                     return connection
                 _answer(connection, [""])
             case None:
