@@ -302,6 +302,12 @@ use("after")
     assert "inside" not in report["summary"]
 
 
+def test_the_kernels_of_a_graph_that_is_not_finished_are_no_cause(run):
+    code = "graph = kc.Cache().find(kc.Query(key_of('graph'), 'graph', 'mylib', includes=['mylib'])).acquire()"
+    report = run(f"{code}; use('inside'); os._exit(0)")
+    assert (causes(report), report["cause"]) == (["unfinished"] * 2, "graph had not finished compiling")
+
+
 def test_why_does_not_take_a_hit_from_the_remote_for_a_miss(run, remote, cli):
     run("use('gemm')")
     node = run("use('gemm'), use('norm')")["node"]

@@ -28,6 +28,11 @@ from kernelcache.workflows.explaining.stored import readable_bundles
 _MIN_SECONDS, _SHARE = 3.0, 0.05
 # The run's cause is that of its first miss that cost at least this share of the costliest. Later ones often follow.
 _WORTH_NAMING = 0.25
+_NOT_COMPILED = {
+    miss_causes.NO_COMPILER: "no compiler",
+    miss_causes.COMPILE_FAILED: "{} did not compile",
+    miss_causes.UNFINISHED: "{} had not finished compiling",
+}
 _NO_STORE = Reason(
     miss_causes.NO_STORE,
     "it is not kept: the store is turned off, cannot be written, is too small for it, or has been removed",
@@ -54,6 +59,10 @@ def explain_run(journal: JournalReader, history: History, started: float) -> Exp
     roots: dict[str, str] = {}
     # A compile that failed at first may have been tried again.
     by_id = {event.id: event for event in sorted(misses, key=lambda event: not event.reason)}
+    # A graph is compared only once it is stored. Until then its kernels wait for its cause.
+    for event in journal.unfinished():
+        if event.id in wholes.values() and event.id not in by_id:
+            by_id[event.id] = event._replace(cause=miss_causes.UNFINISHED)
     for event in sorted(by_id.values(), key=lambda event: (event.id in wholes, -event.seconds)):
         if whole := reasons.get(root := wholes.get(event.id, "")):
             own = finder.own_reason_for(event)
@@ -130,7 +139,7 @@ class _Finder:
         history, hindrance = self._history, self._journal.hindrance_of(event.id)
         unread = _unread(hindrance)
         if event.cause in miss_causes.NOT_COMPILED:
-            headline = "no compiler" if event.cause == miss_causes.NO_COMPILER else f"{event.title} did not compile"
+            headline = _NOT_COMPILED[event.cause].format(event.title)
             return Reason(event.cause, f"{event.reason}; {unread.text}" if unread else event.reason, headline)
         last_used = self._last_use_of(event.id)
         # That another job's build does not fit this one is no fault.
