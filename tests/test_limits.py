@@ -24,7 +24,7 @@ from kernelcache.errors import Uncacheable
 from kernelcache.events import report_file, report_reader
 from kernelcache.integrations.launcher import arguments
 from kernelcache.support.blob import Blob
-from kernelcache.workflows.sharing import shared_runs
+from kernelcache.workflows.sharing import report_entries
 from tests import processes
 from tests.artifacts import entries_in, entry, key, packed, write_bundle
 from tests.server.pages import event, report
@@ -201,8 +201,8 @@ def test_records_reports_and_lists_in_a_remote_are_held_to_the_limits(folder, tm
     crowded = zlib.compress(b"[" + b"{}," * 10_000_000 + b"0]", 1)
     for each in (
         entry("sound"),
-        replace(shared_runs.entry_for(report("crowded")), binary=crowded),
-        replace(shared_runs.entry_for(report("long")), binary=bytes(250 << 20)),
+        replace(report_entries.entry_for(report("crowded")), binary=crowded),
+        replace(report_entries.entry_for(report("long")), binary=bytes(250 << 20)),
         kc.Entry(list_key("job", "any"), array_of(b"\x80", 1_000_000), role="memo"),
     ):
         remote.put(each.id, packed(each))

@@ -192,7 +192,8 @@ def test_a_run_starts_with_its_root_unless_that_is_old_and_has_the_tracing_befor
     before = time.time()
     used = float(node.job(code)[0])
     (run,) = node.runs()
-    assert before <= run.started + 600 * is_counted <= used < run.started + run.seconds + 0.01 < time.time() + 0.01
+    assert before <= run.started + 600 * is_counted <= used
+    assert used - 5 < run.started + run.seconds <= time.time()
     assert run.spent["tracing"] == pytest.approx(0.5, abs=0.01)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.events.report import ReportedEvent, RunReport, totals_of
-from kernelcache.workflows.sharing import shared_runs
+from kernelcache.workflows.sharing import report_entries
 from tests.processes import require
 from tests.servers import SECRET, Service
 
@@ -75,4 +75,4 @@ def report(job, *events, days_ago=0.0, **others):
 def add_reports(service, *reports):
     with kc.Cache(service.store) as cache:
         for each in reports:
-            cache.insert(shared_runs.entry_for(each))
+            cache.insert(report_entries.entry_for(each))

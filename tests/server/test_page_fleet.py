@@ -10,7 +10,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.events.report_reader import read_report
-from kernelcache.workflows.sharing import shared_runs
+from kernelcache.workflows.sharing import report_entries
 from tests.cli.jobs import KERNELCACHE, family, number_from, started
 from tests.nodes import FreshNode, script
 from tests.processes import PRELUDE, ROOT, wait_until
@@ -69,7 +69,7 @@ def test_a_running_a_lost_and_a_failed_job_over_days_and_hosts(page, service, tm
             assert process.wait() == 0
         earlier = read_report((tmp_path / f"train@{host}/report").read_bytes())
         moved = earlier._replace(id=f"{days_ago:016}", host=host, started=earlier.started - days_ago * 86_400)
-        kc.Cache(service.store).insert(shared_runs.entry_for(moved))
+        kc.Cache(service.store).insert(report_entries.entry_for(moved))
     with run("train@ci", "--require-warm", dtype="float64") as process:
         assert process.wait() == 1
     failed = json.loads((tmp_path / "train@ci/report").read_text())

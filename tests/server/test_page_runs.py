@@ -11,7 +11,7 @@ from kernelcache.events.comparisons import Comparison, verification_of
 from kernelcache.events.run_log import RunLog
 from kernelcache.server.page.hit_rate import format_rate
 from kernelcache.settings.folder import Folder
-from kernelcache.workflows.sharing import shared_runs
+from kernelcache.workflows.sharing import report_entries
 from tests.artifacts import entry, key, record_file
 from tests.nodes import FreshNode
 from tests.processes import PRELUDE, wait_until
@@ -142,9 +142,9 @@ def test_the_chart_and_the_list_of_runs(page, service):
     page.goto(f"/?run={local.id[:8]}")
     assert "it has no adapter" in page.inner_text("#not-covered")
 
-    record_file(service.store, shared_runs.entry_id_of(broken)).write_bytes(b"damaged")
+    record_file(service.store, report_entries.entry_id_of(broken)).write_bytes(b"damaged")
     assert page.goto(f"/?run={broken.id}").status == 404
-    service.request("DELETE", f"/v2/entries/{shared_runs.entry_id_of(broken)}")
+    service.request("DELETE", f"/v2/entries/{report_entries.entry_id_of(broken)}")
     assert hit_rate(page) == "75%"
 
 

@@ -180,17 +180,17 @@ def _activate(name: str, library: "Any") -> None:
     try:
         from kernelcache.integrations import registry
 
-        if _is_auto():
+        if _may_join_a_run():
             registry.pin_config_in(os.environ)
         name, why_not = registry.activate(name, library)
     except Exception as error:
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
-    if why_not and (RUN_VARIABLE in os.environ or _is_auto()):
+    if why_not and (RUN_VARIABLE in os.environ or _may_join_a_run()):
         _note_when_it_compiles(name, why_not)
 
 
-def _is_auto() -> bool:
+def _may_join_a_run() -> bool:
     return "_kernelcache_early.integrations.early.member" in sys.modules
 
 
@@ -239,7 +239,7 @@ def note_not_covered(name: str, why: str) -> None:
     folders = os.environ.get(RUN_VARIABLE) or _finder().auto_run
     if folders:
         _write_note(line, folders)
-    elif _is_auto():
+    elif _may_join_a_run():
         _finder().notes.add(line)
 
 

@@ -20,9 +20,7 @@ from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFa
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.support.locks import Lock
 from kernelcache.support.threads import side_by_side
-from kernelcache.workflows.sharing.report_entries import entry_for as entry_for
-from kernelcache.workflows.sharing.report_entries import entry_id_of as entry_id_of
-from kernelcache.workflows.sharing.report_entries import last_words, report_in, summary_in
+from kernelcache.workflows.sharing.report_entries import entry_for, entry_id_of, last_words, report_in, summary_in
 
 MAX_RUNS = BOUNDS[REPORT_PREFIX].entries
 # One run in this many trims the run data, as listing it all takes a while.

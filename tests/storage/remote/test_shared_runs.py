@@ -16,7 +16,8 @@ from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Refusal
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.workflows.sharing import shared_runs
-from kernelcache.workflows.sharing.shared_runs import SharedRun, SharedRuns, entry_for
+from kernelcache.workflows.sharing.report_entries import entry_for
+from kernelcache.workflows.sharing.shared_runs import SharedRun, SharedRuns
 
 
 def report(seconds=1.0, started=None, **fields):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import kernelcache as kc
 from kernelcache.events.report import ReportedEvent, RunReport, Totals
-from kernelcache.workflows.sharing import shared_runs
+from kernelcache.workflows.sharing import report_entries
 
 ROUNDS = 5
 TOKEN = secrets.token_hex()
@@ -59,7 +59,7 @@ def fill(folder, entry_count, run_count):
         for entry in entries:
             cache.insert(entry)
         for number in range(run_count):
-            cache.insert(shared_runs.entry_for(run(number, random.sample(entries, EVENTS_IN_A_RUN))))
+            cache.insert(report_entries.entry_for(run(number, random.sample(entries, EVENTS_IN_A_RUN))))
 
 
 def seconds_for(url):
