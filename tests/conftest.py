@@ -41,6 +41,8 @@ def _isolated(monkeypatch, shared_folder):
     for name in [name for name in os.environ if name.startswith("KERNELCACHE_") or name in _OTHER_VARIABLES]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("KERNELCACHE_DIR", str(shared_folder / "cache"))
+    # A process stays in a run that it has once been in.
+    monkeypatch.setattr("kernelcache.events.membership._last_runs", "")
     with np.errstate(all="ignore"):
         yield
 

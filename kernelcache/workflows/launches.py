@@ -216,9 +216,6 @@ def _split_in_time(runs: list[RunReport]) -> list[list[RunReport]]:
     """Tells apart the launches that had one name, as when a script starts torchrun twice on one port."""
     launches: list[list[RunReport]] = []
     end, hosts = -math.inf, set[str]()
-    # Slurm uses no id twice, and one of its jobs may have several steps.
-    if runs[0].launch.startswith("slurm "):
-        return [runs]
     for run in sorted(runs, key=lambda run: run.started):
         if run.started > end + (0 if run.host in hosts else _LATE_NODE_SECONDS):
             launches.append([])

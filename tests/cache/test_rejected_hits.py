@@ -65,6 +65,7 @@ def test_a_report_counts_only_the_hits_that_loaded(loaded, folder, tmp_path):
     """
     run(code, wrapper=(sys.executable, "-m", "kernelcache", "run", "--report", tmp_path / "report.json", "--"))
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (report["hits"], report["misses"], report["saved_seconds"]) == (loaded, 1, 60 * loaded)
+    assert (report["hits"], report["misses"]) == (loaded, 1)
+    assert report["saved_seconds"] == pytest.approx(60 - report["spent"]["loading"] if loaded else 0, abs=0.01)
     listed = [(each["times"], each["seconds"]) for each in report["events"] if each["outcome"] == "hit"]
     assert listed == ([(loaded, 60 * loaded)] if loaded else [])

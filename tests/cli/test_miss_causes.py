@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import sys
 import time
@@ -175,9 +176,13 @@ def test_one_name_is_two_jobs_for_two_teams_or_two_users(run, remote, monkeypatc
 
 
 def test_the_nodes_of_a_launch_are_compared_with_the_last_launch_and_not_with_each_other(run, remote, monkeypatch):
+    machine = os.uname()
+
     def launch(number, tiles):
         monkeypatch.setenv("SLURM_JOB_ID", str(number))
-        return [run(f"use('gemm', stage={stage!r}, tiles={tiles!r})") for stage in "ab"]
+        for stage in "ab":
+            monkeypatch.setattr(os, "uname", lambda host=stage: os.uname_result([machine[0], host, *machine[2:]]))
+            yield run(f"use('gemm', stage={stage!r}, tiles={tiles!r})")
 
     assert [causes(each) for each in launch(1, "64")] == [["first_run"]] * 2
     assert [each["cause"] for each in launch(2, "128")] == ["tiles 64 -> 128 in gemm"] * 2

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from kernelcache.entries.entry import REBUILT
 from kernelcache.entries.explain import Removal
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
@@ -142,8 +143,10 @@ class _Finder:
             headline = _NOT_COMPILED[event.cause].format(event.title)
             return Reason(event.cause, f"{event.reason}; {unread.text}" if unread else event.reason, headline)
         last_used = self._last_use_of(event.id)
+        # A compile that has two lookups, as kernelcache-cc's does, learns of this only after its claim.
+        rejected = hindrance.rejected or (row.labels.get(REBUILT, "") if (row := self._row_of(event.id)) else "")
         # That another job's build does not fit this one is no fault.
-        if (rejected := hindrance.rejected) and (last_used or rejected != miss_causes.DOES_NOT_FIT):
+        if rejected and (last_used or rejected != miss_causes.DOES_NOT_FIT):
             text = f"its stored entry could not be used: {rejected}"
             return Reason(miss_causes.REJECTED, text, f"a stored entry could not be used: {rejected}")
         # A remote that is back can show that it never had the entry.

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelcache as kc
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.settings import mounts
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import RemoteFault
@@ -169,7 +170,7 @@ def test_a_home_folder_on_nfs_keeps_the_size_limit(on_node, tmp_path, uploaded):
     for name in neighbours:
         kc.Cache(max_size=256 * 35_000).insert(entry(name, 10_000))
         uploaded()
-    kept = {each.id for each in connect(tmp_path / "home/kernelcache").list()}
+    kept = {each.id for each in connect(tmp_path / "home/kernelcache").list() if not is_run_data(each.id)}
     assert len(kept) == 3
     assert key(neighbours[-1]).id in kept
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 
+from kernelcache.entries.run_entries import REMOVALS_PREFIX
 from kernelcache.storage.remote.backend import Refusal, RemoteFault
 from kernelcache.storage.remote.backends import bucket
 from tests.artifacts import entry, key
@@ -93,9 +94,9 @@ def test_rm_and_prune_work_without_a_bulk_delete(cloud, folder, node, uploaded, 
     uploaded()
     monkeypatch.setenv("KERNELCACHE_REMOTE", cloud.url)
     cli("rm", "--remote", A)
-    assert len(cloud.objects) == 2
+    assert len([name for name in cloud.objects if REMOVALS_PREFIX not in name]) == 2
     cli("prune", "--remote", "--older-than", "1d")
-    assert not cloud.objects
+    assert [REMOVALS_PREFIX in name for name in cloud.objects] == [True]
 
 
 def signer(cloud, home):

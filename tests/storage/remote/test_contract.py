@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelcache as kc
+from kernelcache.entries.run_entries import is_run_data
 from tests.artifacts import binary, entry, key, noise, packed, record_file
 from tests.processes import run
 from tests.remote_fixtures import tier_of, with_tiers
@@ -217,7 +218,7 @@ def test_push_ls_pull_and_prune(url, folder, tmp_path, cli, monkeypatch):
     assert [row["name"] for row in cli("prune", "--remote", "--target", "sm_80", "--json")] == ["softer"]
     cli("rm", "--remote", key("hard", target="tpu").id[:8])
     assert "Removed 1 entry" in cli("prune", "--remote", "--max-size", "10")
-    assert connect(url).list() == []
+    assert [is_run_data(each.id) for each in connect(url).list()] == [True]
     assert len(cli("ls", "--json")) == 3
 
 

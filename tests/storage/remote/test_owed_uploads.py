@@ -93,7 +93,7 @@ def test_the_summary_counts_what_an_outage_left_and_the_next_run_sends_it(networ
     report, summary = reported(tmp_path)
     assert (report["misses"], report["owed"]) == (2, 2)
     assert "2 uploads still owed" in summary
-    assert summary.count("refused") == 1
+    assert summary.count("cannot be used") == 1
     assert "2 uploads still owed" in cli("report")
     network.recover()
     report, summary = reported(tmp_path, "pass")

@@ -16,7 +16,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.entries.entry import NEEDS
-from kernelcache.entries.run_entries import JOB_LIST, REPORT, list_key, run_role_of
+from kernelcache.entries.run_entries import JOB_LIST, REMOVALS, REPORT, list_key, run_role_of
 from kernelcache.entries.signing import new_key_pair
 from kernelcache.settings.address import parse_address
 from kernelcache.settings.folder import choose_folder
@@ -473,7 +473,7 @@ def test_prune_keeps_what_a_job_runs_from_its_own_store(url, folder, cli, monkey
     # However long the command takes, its cut falls between the uploads and the run.
     monkeypatch.setattr("kernelcache.entries.selection.time", types.SimpleNamespace(time=lambda: between + 30 * DAY))
     cli("prune", "--remote", url, "--older-than", "30d")
-    assert {each for each in connect(url).entries() if run_role_of(each) != JOB_LIST} == ids("daily", "pack")
+    assert {each for each in connect(url).entries() if not run_role_of(each)} == ids("daily", "pack")
 
 
 @pytest.mark.parametrize("is_read_only", [False, True])
@@ -490,7 +490,7 @@ def test_prune_keeps_what_a_process_outside_a_run_has_fetched(is_read_only, shar
     assert kept == (set() if is_read_only else ids("daily", "pack"))
 
 
-def test_reports_and_lists_are_no_entries_and_a_list_goes_with_its_last_entry(url, folder, tmp_path, cli, monkeypatch):
+def test_reports_and_lists_are_no_entries_and_outlast_them(url, folder, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
     with Run(folder, url) as job:
         job.use("a", "b")
@@ -501,7 +501,7 @@ def test_reports_and_lists_are_no_entries_and_a_list_goes_with_its_last_entry(ur
     assert "Removed 1 entry" in cli("prune", "--remote", "--name", "a")
     assert listed(url)
     assert "Removed 1 entry" in cli("prune", "--remote", "--name", "*")
-    assert [run_role_of(each.id) for each in connect(url).list()] == [REPORT]
+    assert {run_role_of(each.id) for each in connect(url).list()} == {REPORT, JOB_LIST, REMOVALS}
 
 
 def test_the_service_learns_of_uses_from_a_node_that_may_only_read(tmp_path, folder):
