@@ -222,9 +222,10 @@ def test_why_works_on_a_machine_that_has_compiled_nothing(run, remote, cli):
         assert (explained["reason"], explained["differences"][0]["new"]) == (miss["reason"], "int8")
 
 
-def test_another_gpu_is_the_cause(run, remote):
+def test_another_gpu_is_the_cause_only_on_the_jobs_first_run_there(run, remote):
     run("use('gemm')")
     assert run("use('gemm', target='sm_80')")["cause"] == "target sm_90 -> sm_80"
+    assert run("use('gemm', dtype='int8')")["cause"] == "dtype float32 -> int8 in gemm"
 
 
 def test_every_kind_of_remote_remembers_which_command_removed_an_entry(run, url, cli, monkeypatch):  # noqa: F811

@@ -11,6 +11,8 @@ from kernelcache.cli.options import all_option, json_option, open_cache, open_re
 from kernelcache.entries.explain import Explanation
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, shown
+from kernelcache.events.miss_causes import FIRST_RUN
+from kernelcache.events.report import ReportedEvent, RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.workflows.explaining.latest_misses import latest_among, latest_misses
 from kernelcache.workflows.explaining.reported import miss_of
@@ -41,11 +43,21 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
     runs_in = cache(lambda source: source.summaries(None, MAX_RUNS))
     remote_rows = cache(lambda: shared.rows() if shared else [])
 
+    def report_of(row: IndexRow) -> tuple[RunReport, ReportedEvent] | None:
+        return next(filter(None, (miss_of(row, runs_in(source), source.whole) for source in sources)), None)
+
     def explain(row: IndexRow, refusal: Explanation | None) -> Explanation:
-        for source in sources:
-            if found := miss_of(row, runs_in(source), source.whole):
-                return explainer.as_reported(row, *found)
-        return refusal or explainer.explain(row, remote_rows())
+        if (found := report_of(row)) is None:
+            return refusal or explainer.explain(row, remote_rows())
+        reported = explainer.as_reported(row, *found)
+        # The job may have run before without `kernelcache run`, and then what it compiled is no known job's.
+        if (
+            found[1].cause == FIRST_RUN
+            and (compared := explainer.explain(row)).nearest
+            and not report_of(compared.nearest)
+        ):
+            return compared._replace(reported=reported.reported, run=reported.run)
+        return reported
 
     count = count or (_LATEST if which is None else 1)
     try:

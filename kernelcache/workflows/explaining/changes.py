@@ -41,8 +41,10 @@ class Changes:
     """Finds what has changed since a job's earlier runs."""
 
     def __init__(
-        self, history: History, usages: list[Usage], used_now: Collection[str], *, takes_any_toolchain: bool
+        self, history: History, usages: list[Usage], used_now: Collection[str], *, card: str, takes_any_toolchain: bool
     ) -> None:
+        """`card` is the name of this run's GPU, or ""."""
+        self._card = card
         self._history, self._usages, self._used_now = history, usages, used_now
         self._takes_any_toolchain = takes_any_toolchain
         self._reported = {
@@ -51,12 +53,18 @@ class Changes:
             for report in usage.reports
             for event in report.events
         }
+        self._targets = [
+            {(event.origin, event.name, event.target) for report in usage.reports for event in report.events}
+            for usage in usages
+        ]
         # By the usages' places in the list. Entries that nothing names are under None.
         self._by_name: dict[int, dict[Name | None, list[str]]] = {}
 
     def reason_for(self, event: ReportedEvent, wanted: IndexRow | None) -> Reason:
         """Says how a miss differs from its last namesake, or that it has none. `wanted` is its row, if it is left."""
-        for at, usage in enumerate(self._usages):
+        # A job that moves between GPUs is compared with its last run on this one, where there has been any.
+        places = sorted(range(len(self._usages)), key=lambda at: not self._was_on_the_same_gpu(at, event))
+        for at, usage in ((at, self._usages[at]) for at in places):
             by_name = self._names_in(at)
             if namesakes := by_name.get((event.origin, event.name)):
                 return self._compared(event, wanted, namesakes, usage)
@@ -68,6 +76,12 @@ class Changes:
         if self._history.is_partial:
             return _UNKNOWN
         return _new(event, "the job's last runs used nothing of this name") if self._usages else _FIRST_RUN
+
+    def _was_on_the_same_gpu(self, at: int, event: ReportedEvent) -> bool:
+        # A graph has no target of its own.
+        cards = {report.gpu["name"] for report in self._usages[at].reports if report.gpu and "name" in report.gpu}
+        is_same_card = not (cards and self._card) or self._card in cards
+        return is_same_card and (event.origin, event.name, event.target) in self._targets[at]
 
     def _names_in(self, at: int) -> dict[Name | None, list[str]]:
         if at not in self._by_name:

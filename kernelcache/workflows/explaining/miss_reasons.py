@@ -114,8 +114,9 @@ class _Finder:
             for each in refused_misses.noted(folder)
         }
         usages = history.usages(ids, journal.used_ids)
+        card = str(journal.gpu["name"]) if journal.gpu else ""
         self._changes = Changes(
-            history, usages, journal.used_ids, takes_any_toolchain=read_settings().toolchain == "any"
+            history, usages, journal.used_ids, card=card, takes_any_toolchain=read_settings().toolchain == "any"
         )
         # When the job last used each entry. A new build of a sibling may get another id, which starts alike.
         self._last_used = {entry_id: usage.time for usage in reversed(usages) for entry_id in usage.ids}

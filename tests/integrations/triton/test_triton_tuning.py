@@ -120,7 +120,7 @@ kernelcache.install()
     node = fresh()
     words = node.command(tuning(), imports=change + IMPORTS)
     finished = node.kernelcache("run", "--", "env", "_KERNELCACHE_WATCHED=", *words[1:])
-    warning, table, *_, summary = finished.stderr.splitlines()
+    warning, _, table, *_, summary = finished.stderr.splitlines()
     assert table.startswith("kernelcache: origin")
     assert finished.stdout == "[2, 128]\n"
     assert "Autotuner.check_disk_cache of Triton" in warning
