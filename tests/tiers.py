@@ -47,6 +47,9 @@ def pytest_pycollect_makemodule(module_path, parent):
 def pytest_collection_modifyitems(config, items):
     if _only_gpu(config):
         items.sort(key=_gpu_rank)
+    else:
+        # It takes minutes, for which the other workers would be idle if it came last.
+        items.sort(key=lambda item: "/vllm/" not in item.nodeid)
 
 
 @pytest.hookimpl(wrapper=True)

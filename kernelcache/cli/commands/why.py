@@ -50,13 +50,11 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
         if (found := report_of(row)) is None:
             return refusal or explainer.explain(row, remote_rows())
         reported = explainer.as_reported(row, *found)
-        # The job may have run before without `kernelcache run`, and then what it compiled is no known job's.
-        if (
-            found[1].cause == FIRST_RUN
-            and (compared := explainer.explain(row)).nearest
-            and not report_of(compared.nearest)
-        ):
-            return compared._replace(reported=reported.reported, run=reported.run)
+        if found[1].cause == FIRST_RUN and (compared := explainer.explain(row)).nearest:
+            other = report_of(compared.nearest)
+            # It is no other job's if this very run compiled it, or if none did, as when the job ran without `run`.
+            if other is None or other[0].id == found[0].id:
+                return compared._replace(reported=reported.reported, run=reported.run)
         return reported
 
     count = count or (_LATEST if which is None else 1)

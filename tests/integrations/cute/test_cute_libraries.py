@@ -1,6 +1,7 @@
 """FlashAttention-4 and quack, called on CUDA tensors: rehearsed with no GPU, and then on a node that has the card."""
 
 import json
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -82,6 +83,9 @@ def test_each_card_is_rehearsed_and_quacks_folder_is_left_alone(tmp_path):
 def test_a_recording_has_every_config_although_quack_has_tuned_before(tmp_path):
     node = FreshNode(tmp_path / "node", script(tmp_path, TUNED))
     node.environment |= simulated(profile_of("H100"), 1, node.root)
+    # Its workers' socket needs a short path.
+    short = tempfile.TemporaryDirectory()
+    node.environment["TMPDIR"] = short.name
     node.run()
     assert list(node.root.glob("home/.quack/**/*.autotune.json"))
     node.kernelcache("run", "--record", bundle := tmp_path / "recorded.kcb", "--", node.python, node.script)

@@ -58,7 +58,9 @@ def test_a_fresh_node_compiles_and_times_nothing_and_writes_nothing_to_the_first
     assert any(path.suffix == ".best_config" for path in untuned.torch_files())
 
 
-def test_a_node_compiles_and_times_again_if_its_gpu_or_its_tools_differ_or_torchs_caches_are_off(tmp_path):
+def test_a_node_compiles_and_times_again_if_its_gpu_or_its_tools_differ_or_torchs_caches_are_off(tmp_path, monkeypatch):
+    # Each node's script has its own name.
+    monkeypatch.setenv("KERNELCACHE_JOB", "layer")
     timings = outcome_of(node_of(tmp_path, "first"))["timings"]
     assert timings > 1
     as_cold = {"fxgraph_cache_miss": 1, "timings": timings}
