@@ -8,7 +8,7 @@ import pytest
 
 import kernelcache as kc
 from tests.artifacts import entry, key
-from tests.integrations.launcher.projects import compiler
+from tests.integrations.launcher.projects import LAUNCHER, compiler
 from tests.server.pages import add_reports, event, fits_a_phone, follow, names, report
 
 pytestmark = pytest.mark.slow
@@ -118,7 +118,7 @@ def test_the_search_finds_a_cuda_function_and_a_link_finds_any_name(page, servic
         for name in odd_names:
             cache.insert(kc.Entry(key(name), b"", name=name))
     (tmp_path / "rope.cu").write_text(source)
-    command = [sys.executable, "-m", "kernelcache", "run", "--dir", service.store, "--", "kernelcache-cc"]
+    command = [sys.executable, "-m", "kernelcache", "run", "--dir", service.store, "--", *LAUNCHER]
     subprocess.run([*command, compiler("nvcc"), "-arch=sm_90", "-c", "rope.cu"], cwd=tmp_path, check=True)
     for word in ("rotate_half", "ops::rotate_half", '"ROTATE*"', "gelu_pasted", "_ZN3ops11rotate_halfEPf"):
         page.goto(f"/?{urlencode({'q': word})}")
