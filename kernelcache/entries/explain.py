@@ -38,7 +38,7 @@ class Removal(NamedTuple):
     time: float
     # Otherwise a command removed it.
     is_eviction: bool
-    # The command and who ran it, where that is known.
+    # The command and its host, where that is known.
     by: str = ""
 
     def told(self, place: str, *, with_age: bool = True) -> str:

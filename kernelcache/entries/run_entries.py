@@ -49,7 +49,7 @@ def list_key(job: str, machine: str) -> Key:
 
 
 def removals_key(name: str) -> Key:
-    """Makes the key of one part of a remote's log of removals. The ids of all parts start alike."""
+    """Makes the key of a remote's log of removals. Its id starts alike under any name."""
     return Key({"removals": "1"}, toolchain=name)
 
 

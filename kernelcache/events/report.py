@@ -135,11 +135,6 @@ class RunReport(NamedTuple):
         return sorted((event for event in self.events if event.outcome == outcome), key=lambda event: -event.seconds)
 
     @property
-    def is_running(self) -> bool:
-        """Whether it is still heard from."""
-        return self.state == RUNNING
-
-    @property
     def is_cold(self) -> bool:
         """Whether it needed a kernel that the cache could have held, and did not."""
         return self.totals.misses > 0

@@ -64,10 +64,10 @@ class Changes:
         """Says how a miss differs from its last namesake, or that it has none. `wanted` is its row, if it is left."""
         # A job that moves between GPUs is compared with its last run on this one, where there has been any.
         places = sorted(range(len(self._usages)), key=lambda at: not self._was_on_the_same_gpu(at, event))
-        for at, usage in ((at, self._usages[at]) for at in places):
+        for at in places:
             by_name = self._names_in(at)
             if namesakes := by_name.get((event.origin, event.name)):
-                return self._compared(event, wanted, namesakes, usage)
+                return self._compared(event, wanted, namesakes, self._usages[at])
             # It may be one of those.
             if None in by_name:
                 return _UNKNOWN

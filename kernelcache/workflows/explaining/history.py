@@ -12,7 +12,7 @@ from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.errors import KernelCacheError
 from kernelcache.events import miss_causes
 from kernelcache.events.outcomes import HIT, MISS
-from kernelcache.events.report import ReportedEvent, RunReport
+from kernelcache.events.report import RUNNING, ReportedEvent, RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.bundle import Bundle
@@ -183,7 +183,7 @@ class History:
         return list(filter(None, ([run for run in each if run.totals.hits + run.totals.misses] for each in launches)))
 
     def _overlaps(self, report: RunReport) -> bool:
-        return (math.inf if report.is_running else report.started + report.seconds) > self._run.started
+        return (math.inf if report.state == RUNNING else report.started + report.seconds) > self._run.started
 
     def _usage_in(self, reports: list[RunReport], own_misses: Collection[str]) -> Usage:
         # With no scheduler to say so, a run beside this one that misses the same is another rank of it, and no past.

@@ -20,7 +20,7 @@ from kernelcache.events.report import ReportedEvent
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local import refused_misses, removals
 from kernelcache.storage.local.opening import store_in
-from kernelcache.support.units import format_age
+from kernelcache.support.units import counted, format_age
 from kernelcache.workflows.explaining.changes import Changes, Reason
 from kernelcache.workflows.explaining.history import History
 from kernelcache.workflows.explaining.stored import readable_bundles
@@ -97,7 +97,7 @@ def _cause_of_run(misses: Sequence[ReportedEvent], reasons: Mapping[str, Reason]
         worth_naming.sort(key=lambda headline: " -> " not in headline)
     headline = worth_naming[0]
     others = len(by_cause) - 1
-    return f"{headline}, and {others} other cause{'s' * (others > 1)}" if others else headline
+    return f"{headline}, and {counted(others, 'other cause')}" if others else headline
 
 
 class _Finder:
