@@ -90,8 +90,8 @@ class Remote(ABC):
         """Lists the records by their ids."""
         return {each.id: each for each in self.list(prefix)}
 
-    def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
-        """Lists entries to compare misses with: all of the cache's, unless the remote can search by name."""
+    def entries_like(self, wanted: IndexRow) -> dict[str, Listed]:
+        """Lists entries to compare a miss with: all of the cache's, unless the remote can search by name."""
         return {entry_id: each for entry_id, each in self.entries().items() if not is_run_data(entry_id)}
 
     def mark_used(self, entry_ids: Collection[str]) -> None:  # noqa: B027

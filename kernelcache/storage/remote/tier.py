@@ -100,7 +100,7 @@ class RemoteTier:
         def gather(remote: Remote) -> None:
             listed = remote.entries(wanted.id[:HALF_ID])
             if widely and not listed:
-                listed = remote.entries_like([wanted])
+                listed = remote.entries_like(wanted)
             latest = sorted(listed.values(), key=lambda each: -each.time)
             rows.extend(remote.row(each, fetch=False) for each in latest[_COMPARED:])
             side_by_side(lambda each: rows.append(remote.row(each)), latest[:_COMPARED], REQUESTS_AT_ONCE)

@@ -25,8 +25,8 @@ from kernelcache.support.unpacking import parse_json
 
 # The service answers an upload once it has checked and stored it, at no less than this rate.
 _STORED_BYTES_A_SECOND = 2_000_000
-# Past these, one whole listing is quicker than searches, or a search does not fit in a URL.
-_MAX_SEARCHES, _MAX_SEARCH_TEXT = 8, 600
+# A longer search does not fit in a URL.
+_MAX_SEARCH_TEXT = 600
 # Of an answer that is neither a record nor a listing, only so much is read.
 _MAX_TEXT_BYTES = 1000
 _MAX_LISTING_BYTES = 1 << 30
@@ -73,15 +73,11 @@ class HttpRemote(Remote):
         """Lists the entries whose ids start with `prefix`, with their index rows."""
         return [each for each in self._listing(prefix=prefix) if each.id.startswith(prefix)]
 
-    def entries_like(self, wanted: Collection[IndexRow]) -> dict[str, Listed]:
-        """Has the service search its index, once for each name."""
-        searches = {(row.name, row.target): row.id for row in wanted}
-        if len(searches) > _MAX_SEARCHES or any(len(name + target) > _MAX_SEARCH_TEXT for name, target in searches):
+    def entries_like(self, wanted: IndexRow) -> dict[str, Listed]:
+        """Has the service search its index."""
+        if len(wanted.name + wanted.target) > _MAX_SEARCH_TEXT:
             return super().entries_like(wanted)
-        found: dict[str, Listed] = {}
-        for (name, target), entry_id in searches.items():
-            found |= {each.id: each for each in self._listing(like=entry_id, name=name, target=target)}
-        return found
+        return {each.id: each for each in self._listing(like=wanted.id, name=wanted.name, target=wanted.target)}
 
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries."""
