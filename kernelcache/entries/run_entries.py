@@ -1,7 +1,7 @@
-"""Run data: reports, jobs' lists and a remote's log of removals. These entries are no part of the cache's contents.
+"""Run data: reports, jobs' lists, pins, and the lists of what was removed or revoked. They are not the cache's contents.
 
 No job loads one, so no signature is asked of them, and a node that cannot sign can still write them. They take none of
-the kernels' room, and each kind has a bound of its own.
+the kernels' room. Each kind has a bound of its own, but for pins and revocations, which are never trimmed.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelcache.entries.key import HALF_ID, Key
 from kernelcache.support.units import encodable
 
-REPORT, JOB_LIST, REMOVALS = RUN_ROLES = ("report", "job list", "removals")
+REPORT, JOB_LIST, REMOVALS, REVOCATIONS, PIN = RUN_ROLES = ("report", "job list", "removals", "revocations", "pin")
 
 
 class Bound(NamedTuple):
@@ -53,11 +53,31 @@ def removals_key(name: str) -> Key:
     return Key({"removals": "1"}, toolchain=name)
 
 
+def revocations_key(name: str) -> Key:
+    """Makes the key of a list of revocations. Its id starts alike under any name."""
+    return Key({"revocations": "1"}, toolchain=name)
+
+
+def pin_key(name: str, part: str) -> Key:
+    """Makes the key of a part of a pin. The ids of all parts start alike, and those of one pin's for longer."""
+    return Key({"pin": "1"}, toolchain=name, sibling=part)
+
+
 REPORT_PREFIX = report_key("", "").id[:HALF_ID]
 HEARTBEAT_PREFIX = heartbeat_key("", "").id[:HALF_ID]
 LIST_PREFIX = list_key("", "").id[:HALF_ID]
 REMOVALS_PREFIX = removals_key("").id[:HALF_ID]
-_ROLES_BY_PREFIX = {REPORT_PREFIX: REPORT, HEARTBEAT_PREFIX: REPORT, LIST_PREFIX: JOB_LIST, REMOVALS_PREFIX: REMOVALS}
+REVOCATIONS_PREFIX = revocations_key("").id[:HALF_ID]
+PIN_PREFIX = pin_key("", "").id[:HALF_ID]
+ROLES_BY_PREFIX = {
+    REPORT_PREFIX: REPORT,
+    HEARTBEAT_PREFIX: REPORT,
+    LIST_PREFIX: JOB_LIST,
+    REMOVALS_PREFIX: REMOVALS,
+    REVOCATIONS_PREFIX: REVOCATIONS,
+    PIN_PREFIX: PIN,
+}
+# The kinds that are trimmed.
 BOUNDS = {
     REPORT_PREFIX: Bound(20_000, 500_000_000),
     HEARTBEAT_PREFIX: Bound(10_000, 100_000_000),
@@ -68,7 +88,7 @@ BOUNDS = {
 
 def run_role_of(entry_id: str) -> str | None:
     """Returns the role that an id is kept for, if any. A remote's listing has only ids to go by."""
-    return _ROLES_BY_PREFIX.get(entry_id[:HALF_ID])
+    return ROLES_BY_PREFIX.get(entry_id[:HALF_ID])
 
 
 def is_run_data(entry_id: str) -> bool:

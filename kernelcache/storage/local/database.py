@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelcache.entries.run_entries import BOUNDS
+from kernelcache.entries.run_entries import ROLES_BY_PREFIX
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.record_files import STORE_NAME, Draft, RecordFiles
 from kernelcache.support.blob import Blob
@@ -25,7 +25,7 @@ BY_NAME_AND_TARGET = "substr(tag, 2, instr(tag, x'a9746f6f6c636861696e') - 2)"
 # True of every row that kernelcache wrote.
 OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*' AND raw IS 1)"
 # True of the rows of run data, which the index on keys finds.
-RUN_DATA = "({})".format(" OR ".join(f"key BETWEEN '{prefix}' AND '{prefix}g'" for prefix in BOUNDS))
+RUN_DATA = "({})".format(" OR ".join(f"key BETWEEN '{prefix}' AND '{prefix}g'" for prefix in ROLES_BY_PREFIX))
 # Rows for each query or transaction in long work, so that no job waits behind it.
 BATCH = 200
 _SUMS = "SELECT COUNT(*) AS count, TOTAL(size) AS size FROM Cache"

@@ -1,5 +1,7 @@
 """Keeps each kind of run data in a store within its own bound, by removing what was written longest ago."""
 
+import sys
+
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.run_entries import BOUNDS, Bound
 from kernelcache.storage.local.database import Database
@@ -14,7 +16,7 @@ _TRIMMED_TO = 0.98
 
 def bound_on(entry_id: str, limit: int) -> Bound:
     """Returns the bound on an entry's kind, in a store with this size limit."""
-    bound = BOUNDS[entry_id[:HALF_ID]]
+    bound = BOUNDS.get(entry_id[:HALF_ID], Bound(sys.maxsize, limit))
     return bound._replace(bytes=min(bound.bytes, limit))
 
 
@@ -26,6 +28,8 @@ class RunDataRoom:
 
     def make_for(self, database: Database, entry_id: str, size: int, limit: int) -> None:
         """Inside the write that has added an entry, removes others of its kind until that is within its bound."""
+        if entry_id[:HALF_ID] not in BOUNDS:
+            return
         prefix, bound = kind = entry_id[:HALF_ID], bound_on(entry_id, limit)
         left = self._left.get(kind, Bound(0, 0))
         if left.entries > 0 and left.bytes >= size:
