@@ -18,6 +18,10 @@ FOLDER_VARIABLE = "_KERNELCACHE_STAND_IN_FOLDER"
 CARD_VARIABLE = "_KERNELCACHE_REHEARSED_CARD"
 # Set for a second run of a command that has asked whether to pad a matrix product. The answer is then yes.
 PADDING_VARIABLE = "_KERNELCACHE_REHEARSAL_PADS"
+# Set for a plan's cell whose graphs may hit. Any other rehearsal compiles them again, to learn their kernels.
+GRAPH_HITS_VARIABLE = "_KERNELCACHE_REHEARSAL_TAKES_GRAPHS"
+# Set by `prewarm --check`, together with strict mode: the target that is checked.
+CHECKED_VARIABLE = "_KERNELCACHE_CHECKED_TARGET"
 # The folder's files: a line for each note, and a count of the work that has been skipped.
 NOTES, ACTIVITY = "notes", "activity"
 
@@ -48,6 +52,19 @@ class Note(StrEnum):
 def card() -> str:
     """Names the card that this process is rehearsing for, or returns "" if it is not in a rehearsal."""
     return os.environ.get(CARD_VARIABLE, "")
+
+
+def refuses_graphs() -> bool:
+    """Whether this process is in a rehearsal that must compile every graph, even one that is cached."""
+    return bool(card()) and GRAPH_HITS_VARIABLE not in os.environ
+
+
+def is_only_a_recipe(origin: str, target: str) -> bool:
+    """Whether `prewarm --check` needs a kernel only for its recipe, as it does kc.jit's on the CPU to check a GPU.
+
+    Strict mode lets such a kernel compile, since no node of the checked target would ask for it.
+    """
+    return origin in ("jit", "cuda") and os.environ.get(CHECKED_VARIABLE, target) != target
 
 
 def folder_for(name: str) -> str:
