@@ -78,6 +78,10 @@ class RefusedRecord(DamagedRecord):
     """Signatures are checked, and no trusted key has signed a record from outside the machine."""
 
 
+class RevokedRecord(DamagedRecord):
+    """A record is sound, but its build has been revoked. The message says by whom, and why."""
+
+
 class UnreadableRecord(DamagedRecord):
     """This process lacks the memory, room or descriptors to read a record. It may be sound, so it must stay."""
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import xxhash
 
 from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
-from kernelcache.cache.cache import Cache
+from kernelcache.cache.cache import Cache, revoked_for
 from kernelcache.cache.claim import Artifact, Claim
 from kernelcache.cache.default import check_cache, or_default
 from kernelcache.cache.query import Query
@@ -87,6 +87,15 @@ class Adapter:
     def keeps_nothing(self) -> bool:
         """Whether no entry outlives this process. The library's own folder should then stay in use."""
         return self.cache.folder is None and not self.is_recording
+
+    @property
+    def revocations_digest(self) -> str:
+        """A text that changes whenever any build is revoked, or that is undone. It is "" until the first is."""
+        return revoked.digest if (revoked := revoked_for(self.cache)) else ""
+
+    def is_revoked(self, stamp: str) -> bool:
+        """Whether the build that has this `Entry.stamp` is revoked. Ask before you trust a copy of it."""
+        return bool((revoked := revoked_for(self.cache)) and revoked.of_stamp(stamp))
 
     def prewarm_capability(self) -> tuple[int, int] | None:
         """Returns the compute capability that `prewarm` wants, such as (9, 0), or None outside its command.

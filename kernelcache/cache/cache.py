@@ -22,6 +22,7 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
 
 if TYPE_CHECKING:
+    from kernelcache.entries.revocations import Revoked
     from kernelcache.storage import bundle as bundle_files
 else:
     bundle_files = late("kernelcache.storage.bundle")
@@ -255,6 +256,12 @@ def cache_with(settings: Settings) -> Cache:
     cache = Cache.__new__(Cache)
     cache.__setstate__(settings)
     return cache
+
+
+def revoked_for(cache: Cache) -> "Revoked | None":
+    """Returns what is revoked for a cache's jobs, or None if nothing ever was."""
+    membership.join()
+    return cache._tiers.revocations.current()
 
 
 def join_run() -> None:

@@ -1,5 +1,6 @@
 """Tiers: the places that one cache looks in, each opened when a lookup first gets as far."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from kernelcache.events.event import Events
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.tier import LocalTier
+from kernelcache.storage.revocation_watch import RevocationWatch
 from kernelcache.storage.tier import Tier
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable, warn_once
@@ -52,7 +54,10 @@ class Tiers:
         self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
         # The ids that `run --verify` has counted as hits. Such an entry stays out of the table, and may be read again.
         self.verified: Table[str, bool] = Table(TABLE_CAPACITY)
-        self.local = LocalTier(folder, settings.max_size, self.events) if folder else None
+        # A weak reference, as a cache that is dropped frees its store at once.
+        remotes = weakref.WeakMethod(self._list_remotes)
+        self.revocations = RevocationWatch(folder, settings, lambda: (remotes() or list)())
+        self.local = LocalTier(folder, settings.max_size, self.events, self.revocations.check) if folder else None
         self._own_bundles: list[bundle_files.Bundle] | None = None
         self._remotes: list[remote_tier.RemoteTier] | None = None
         self._has_sent_owed = False
@@ -98,7 +103,7 @@ class Tiers:
     def prefetched(self, remote: str) -> "prefetched_files.Prefetched":
         """Returns what has been fetched ahead from one of the remotes."""
         assert self.folder, "a cache with no folder has no remote"
-        return prefetched_files.Prefetched(self.folder, remote, self.settings.signing_key)
+        return prefetched_files.Prefetched(self.folder, remote, self.settings.signing_key, self.revocations.check)
 
     @property
     def bundles(self) -> "list[bundle_files.Bundle]":
@@ -121,7 +126,7 @@ class Tiers:
             except OSError as error:
                 self.events.fault("sharing", f"no remote can be used: {error.strerror}.")
                 return []
-            self._remotes = remote_tiers(self.folder, self.settings, self.events)
+            self._remotes = remote_tiers(self.folder, self.settings, self.events, self.revocations.check)
         return self._remotes
 
     def close(self) -> None:
@@ -132,8 +137,12 @@ class Tiers:
             self.local.close()
         self._own_bundles = None
         self._has_sent_owed = False
+        self.revocations.forget()
         self.table.clear()
         self.events.counters.close()
+
+    def _list_remotes(self) -> list["remote_tier.RemoteTier"]:
+        return self.remotes
 
     def _open_bundles(self) -> "Iterator[bundle_files.Bundle]":
         for path in self.settings.bundles:

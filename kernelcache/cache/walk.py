@@ -9,8 +9,8 @@ from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
 from kernelcache.entries.entry import Entry, content_digest
 from kernelcache.entries.record import Record
-from kernelcache.errors import DamagedRecord, RefusedRecord
-from kernelcache.events.event import MEMORY, REMOTE
+from kernelcache.errors import DamagedRecord, RefusedRecord, RevokedRecord
+from kernelcache.events.event import BUNDLE, MEMORY, REMOTE
 from kernelcache.storage.tier import Tier
 from kernelcache.support.imports import late
 
@@ -56,6 +56,9 @@ def find(
             for tier in group:
                 try:
                     source, record = _read(tiers, tier, entry_id, use=use, insist=insist, afresh=bool(rejected))
+                except RevokedRecord as revocation:
+                    damage.insert(0, str(revocation))
+                    continue
                 except DamagedRecord as fault:
                     damage.append(_reported(tiers, tier, entry_id, fault))
                     continue
@@ -71,6 +74,9 @@ def find(
                     return Hit(record.entry, source.kind, record)
     # If a sound entry did not fit, the damaged one may well not have either.
     reason = damage[0] if damage and not has_read_any else ""
+    # The command removes the copies that it can reach. Which sibling would have fitted, only the job's past shows.
+    if not (reason or has_read_any or query.has_siblings) and (revoked := tiers.revocations.current()):
+        reason = next((each.told() for each in revoked.standing(query.key.id)), "")
     return Miss(reason, next(filter(None, (remote.trouble for remote in tiers.remotes if remotely)), ""))
 
 
@@ -83,7 +89,9 @@ def _read(
     """
     if use and tier.kind == REMOTE and not afresh:
         return fetching.fetch(tiers, tier, entry_id, insist=insist)
-    return tier, tier.get(entry_id, use=use, insist=insist)
+    record = tier.get(entry_id, use=use, insist=insist)
+    # Every cache of a process may read the same bundle, so a bundle cannot know what is revoked.
+    return tier, record and (tiers.revocations.check(record) if tier.kind == BUNDLE else record)
 
 
 def _is_among(entry: Entry, rejected: Collection[Entry]) -> bool:

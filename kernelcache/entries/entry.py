@@ -22,6 +22,10 @@ from kernelcache.support.units import encodable
 BINARY = "binary"
 # The label of an entry that replaced a bad one under the same key. It holds what was wrong.
 REBUILT = "(rebuilt)"
+# How that starts if the other was revoked.
+REVOKED_BY = "it was revoked by"
+# The label with the stamps of the builds that an entry holds copies of, with spaces between. It is revoked with any.
+CONTAINS = "(contains)"
 # The label that names the files that were published from executable ones, with slashes between them.
 EXECUTABLE = "(executable)"
 # The label with the ids of the entries that its recipe needs, with spaces between them. A hit needs none of them.
@@ -113,6 +117,11 @@ class Entry:
     def id(self) -> str:
         """The id of its key."""
         return self.key.id
+
+    @property
+    def stamp(self) -> str:
+        """Names this build. One that is compiled again has the same id, and another stamp."""
+        return f"{self.id}@{float(self.created)!r}"
 
     @property
     def target(self) -> str:

@@ -46,6 +46,10 @@ class Record(NamedTuple):
     data: Blob
 
 
+# Returns the record that it is given, or raises DamagedRecord if that is not to be used.
+Check = Callable[[Record], Record]
+
+
 def encode(entry: Entry, scratch: Scratch = None) -> Record:
     """Makes an entry's record. A long one is kept in a nameless file, where `scratch` says.
 

@@ -42,7 +42,7 @@ class JournalReader:
     """All that a run's processes have noted so far."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._offset = 0
         self._began = time.time()
         # The entries of every role that the job found or made, in that order.
@@ -89,7 +89,7 @@ class JournalReader:
             if not _is_alive(which[0]):
                 self._died[which] = time.monotonic()
         try:
-            with open(os.path.join(self._folder, journal.FILE), "rb") as file:
+            with open(os.path.join(self.folder, journal.FILE), "rb") as file:
                 file.seek(self._offset)
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
         except OSError:

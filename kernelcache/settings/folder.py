@@ -22,6 +22,8 @@ else:
 LIBRARY_FILES = "unpacked"
 # The subfolder that has a folder of debts for each remote.
 OWED = "owed"
+# The subfolder that has the lists of revocations.
+REVOKED = "revoked"
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 

@@ -13,6 +13,7 @@ import xxhash
 
 # Writing a file touches it all the time, so one that is this old was left by a killed process.
 ABANDONED_SECONDS = 600
+_POLL_SECONDS = 0.002
 _DRAFT = ".kernelcache-"
 
 
@@ -79,6 +80,19 @@ def try_to_lock(file: io.FileIO) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+@contextmanager
+def locked(file: io.FileIO, seconds: float) -> Iterator[bool]:
+    """Holds the file's flock during a block. It gives False instead if another has held that for so many seconds."""
+    deadline = time.monotonic() + seconds
+    try:
+        while not (is_ours := try_to_lock(file)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        yield is_ours
+    finally:
+        # A child that is forked meanwhile has the file open too, so closing it would not be enough.
+        fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import xxhash
 
-from kernelcache.entries.record import Record, decode
+from kernelcache.entries.record import Check, Record, decode
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import REMOTE
@@ -29,10 +29,11 @@ class Prefetched:
 
     kind = REMOTE
 
-    def __init__(self, folder: Folder, remote: str, keys: Keys | None) -> None:
+    def __init__(self, folder: Folder, remote: str, keys: Keys | None, check: Check | None = None) -> None:
         self.place = remote
         self._folder = folder
         self._keys = keys
+        self._check = check
         self._path = os.path.join(folder.root, _PREFETCHED)
         self._suffix = "-" + xxhash.xxh3_64_hexdigest(os.fsencode(remote))
 
@@ -52,7 +53,8 @@ class Prefetched:
         if self.has(entry_id):
             with suppress(OSError, DamagedRecord):
                 self._folder.check_owner()
-                return decode(Blob.in_file(open_plain_file(self._path_of(entry_id))), entry_id, self._keys)
+                record = decode(Blob.in_file(open_plain_file(self._path_of(entry_id))), entry_id, self._keys)
+                return self._check(record) if self._check else record
         return None
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:

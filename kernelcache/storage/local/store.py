@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from kernelcache.entries.entry import supersedes
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index, start_of_index
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import Record, decode
+from kernelcache.entries.record import Check, Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import Events
@@ -82,8 +82,11 @@ class Store:
             with suppress(DamagedRecord):
                 self.read(entry_id, use=True)
 
-    def put(self, record: Record, limit: int, *, replace: bool = False) -> Stored:
-        """Stores a record. A sound one with its id stays instead, unless this one is to replace or supersedes it."""
+    def put(self, record: Record, limit: int, *, replace: bool = False, check: Check | None = None) -> Stored:
+        """Stores a record. A sound one with its id stays instead, unless this one is to replace or supersedes it.
+
+        One for which `check` raises DamagedRecord does not count as sound.
+        """
         entry = record.entry
         if len(record.data) > limit:
             raise StoreFault(
@@ -95,11 +98,11 @@ class Store:
                 f"a {entry.role} of {format_size(len(record.data))} is over the limit of {format_size(bound)}"
             )
         seen = None if replace else self._file_names(entry.id)
-        if not replace and (earlier := self._kept_instead_of(record)):
+        if not replace and (earlier := self._kept_instead_of(record, check)):
             return Stored(earlier, is_new=False)
         if (evicted := self._write(record, limit, unless_changed_from=seen)) is not None:
             return Stored(record, True, evicted)
-        earlier = self._kept_instead_of(record)
+        earlier = self._kept_instead_of(record, check)
         return Stored(earlier, is_new=False) if earlier else self.put(record, limit, replace=True)
 
     def ids(self, prefix: str = "") -> list[str]:
@@ -176,11 +179,11 @@ class Store:
         """Closes the database until its next use."""
         self.connection.close()
 
-    def _kept_instead_of(self, record: Record) -> Record | None:
+    def _kept_instead_of(self, record: Record, check: Check | None) -> Record | None:
         with suppress(DamagedRecord):
             earlier = self.get(record.entry.id, use=True)
             if earlier and not supersedes(record.entry, earlier.entry):
-                return earlier
+                return check(earlier) if check else earlier
         return None
 
     def _file_names(self, entry_id: str) -> list[object]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from kernelcache.entries.entry import is_streamed
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.record import Record
+from kernelcache.entries.record import Check, Record
 from kernelcache.errors import DamagedRecord
 from kernelcache.events.event import DISK, Events
 from kernelcache.settings.folder import Folder
@@ -22,15 +22,17 @@ class LocalTier:
 
     kind = DISK
 
-    def __init__(self, folder: Folder, limit: int, events: Events) -> None:
+    def __init__(self, folder: Folder, limit: int, events: Events, check: Check) -> None:
         self.place = folder.path
         self.store = store_in(folder, user=self)
         self._limit = limit
         self._events = events
+        self._check = check
 
     def get(self, entry_id: str, *, use: bool, insist: bool) -> Record | None:
         """Returns a checked record, or raises DamagedRecord."""
-        return self.guarded(lambda store: store.get(entry_id, use=use), None)
+        record = self.guarded(lambda store: store.get(entry_id, use=use), None)
+        return record and self._check(record)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
         """Counts those of these entries that are there as used, so that they are evicted last."""
@@ -50,7 +52,9 @@ class LocalTier:
 
     def put(self, record: Record, *, replace: bool) -> Record:
         """Stores a record, and returns the one that is now there."""
-        stored = self.guarded(lambda store: store.put(record, self._limit, replace=replace), Stored(record, False))
+        stored = self.guarded(
+            lambda store: store.put(record, self._limit, replace=replace, check=self._check), Stored(record, False)
+        )
         if stored.evicted:
             self._events.counters.add(evictions=stored.evicted)
         if stored.is_new and is_streamed(record.entry):

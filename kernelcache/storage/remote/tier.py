@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from kernelcache.entries.entry import NEEDS, TUNING, Entry, content_digest
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, ID
-from kernelcache.entries.record import Record, decode
+from kernelcache.entries.record import Check, Record, decode
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events import membership
 from kernelcache.events.event import REMOTE, Events
@@ -16,6 +16,7 @@ from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.debts import Debt, may_upload
+from kernelcache.storage.remote import revocation_log
 from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.hits import Hits
@@ -28,6 +29,7 @@ from kernelcache.support.table import Table
 from kernelcache.support.threads import side_by_side
 
 if TYPE_CHECKING:
+    from kernelcache.entries.revocations import Revocation
     from kernelcache.storage.remote import removal_log
 else:
     removal_log = late("kernelcache.storage.remote.removal_log")
@@ -50,7 +52,9 @@ class RemoteTier:
 
     kind = REMOTE
 
-    def __init__(self, address: Address, settings: Settings, events: Events, folder: Folder, *, is_own: bool) -> None:
+    def __init__(
+        self, address: Address, settings: Settings, events: Events, folder: Folder, check: Check, *, is_own: bool
+    ) -> None:
         """`is_own` is for KERNELCACHE_DIR on a network file system, which the cache trims and clears."""
         self.address = address
         self.place = str(address)
@@ -58,6 +62,7 @@ class RemoteTier:
         self._is_service = BACK_ENDS[address.scheme] == "http"
         self._settings = settings
         self._events = events
+        self._check = check
         self._scratch = folder.scratch
         breaker = CircuitBreaker(address, settings.remote_timeout, OutageNote(self.place, settings.remote_timeout))
         connection = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker), Hits(breaker)))
@@ -78,7 +83,7 @@ class RemoteTier:
         self._shared.discard(entry_id)
         try:
             data = self._ask(lambda remote: remote.get(entry_id, use=use, scratch=self._scratch), None, insist)
-            record = None if data is None else decode(data, entry_id, self._settings.signing_key)
+            record = None if data is None else self._check(decode(data, entry_id, self._settings.signing_key))
         except DamagedRecord as damage:
             if not isinstance(damage, UnreadableRecord):
                 self._bad.insert(entry_id, _BAD_RECORD)
@@ -88,6 +93,10 @@ class RemoteTier:
             if use:
                 self._note_hit(record.entry)
         return record
+
+    def revocations(self) -> "list[Revocation] | None":
+        """Returns its list of revocations, or None if it cannot be asked now."""
+        return self._ask(revocation_log.read, None, insist=False)
 
     def dated_ids(self, prefix: str, *, insist: bool) -> list[tuple[float, str]]:
         """Lists the ids with a prefix, each after the time of its upload."""
@@ -193,13 +202,13 @@ class RemoteTier:
         )
 
 
-def remote_tiers(folder: Folder, settings: Settings, events: Events) -> list[RemoteTier]:
+def remote_tiers(folder: Folder, settings: Settings, events: Events, check: Check) -> list[RemoteTier]:
     """Makes a cache's remote tiers: its folder if that is on a network file system, and the remote of its settings."""
     network = folder.network
-    tiers = [RemoteTier(network, settings, events, folder, is_own=True)] if network else []
+    tiers = [RemoteTier(network, settings, events, folder, check, is_own=True)] if network else []
     if settings.remote and str(settings.remote) != str(network):
         address = settings.remote.with_token(settings.remote_token)
-        tiers.append(RemoteTier(address, settings, events, folder, is_own=False))
+        tiers.append(RemoteTier(address, settings, events, folder, check, is_own=False))
     return tiers
 
 

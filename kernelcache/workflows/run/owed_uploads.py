@@ -14,6 +14,7 @@ from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.tier import RemoteTier, remote_tiers
+from kernelcache.storage.revocation_watch import RevocationWatch
 from kernelcache.support.log import inform, printable
 from kernelcache.workflows.run.supervising.late_signals import is_hurried, unless_hurried
 
@@ -32,7 +33,9 @@ def send(folder: Folder, settings: Settings, breakers: list[CircuitBreaker]) -> 
 
     A remote that was down during the job is tried again, since it may be back. A silent one costs one timeout.
     """
-    for remote, breaker in zip(remote_tiers(folder, settings, _Quiet(folder)), breakers):
+    watch = RevocationWatch(folder, settings, lambda: remotes)
+    remotes: list[RemoteTier] = remote_tiers(folder, settings, _Quiet(folder), watch.check)
+    for remote, breaker in zip(remotes, breakers):
         if before := len(remote.sender.ledger.debts()):
             unless_hurried(partial(_send_to, remote, settings.remote_timeout), None)
             if is_hurried() and remote.sender.ledger.debts():

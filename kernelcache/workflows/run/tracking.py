@@ -17,19 +17,24 @@ from kernelcache.settings.settings import Settings
 from kernelcache.support.imports import late
 from kernelcache.support.locks import Lock
 from kernelcache.support.log import warn
+from kernelcache.support.threads import in_background
 from kernelcache.support.units import encodable
 from kernelcache.workflows.run.reporting import Reporter
 from kernelcache.workflows.run.schedulers import launch_of
 from kernelcache.workflows.run.supervising.late_signals import unless_hurried
 
 if TYPE_CHECKING:
+    from kernelcache.storage import revocation_watch
     from kernelcache.storage.local import debts, opening
+    from kernelcache.storage.remote import revocation_log
     from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
     from kernelcache.workflows.run import heartbeat, owed_reports, owed_uploads, prefetch
     from kernelcache.workflows.sharing import shared_runs
 else:
     debts = late("kernelcache.storage.local.debts")
     opening = late("kernelcache.storage.local.opening")
+    revocation_log = late("kernelcache.storage.remote.revocation_log")
+    revocation_watch = late("kernelcache.storage.revocation_watch")
     heartbeat = late("kernelcache.workflows.run.heartbeat")
     owed_reports = late("kernelcache.workflows.run.owed_reports")
     owed_uploads = late("kernelcache.workflows.run.owed_uploads")
@@ -82,6 +87,9 @@ class Run:
         self._heartbeat = heartbeat.Heartbeat(journal, self._so_far, self._explain_so_far, self._log, remotes)
         self._heartbeat.start()
         if self._breakers:
+            sources = [*map(revocation_log.ForRun, self._breakers)]
+            watch = revocation_watch.RevocationWatch(self._folder, self._settings, lambda: sources)
+            in_background(partial(watch.ask_for, journal.folder), "remote")
             store = opening.store_in(self._folder)
             self._ahead = prefetch.Prefetch(
                 self._job, self._breakers[-1], self._settings, store, lambda: list(journal.used_ids)
