@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.entries.differences import Difference, differences_between, format_change, is_digest
-from kernelcache.entries.entry import REBUILT, Entry, source_files_of
+from kernelcache.entries.entry import REBUILT, REVOKED_BY, Entry, source_files_of
 from kernelcache.entries.index_row import IndexRow, indexed, is_traced
 from kernelcache.entries.key import Key, digest
 from kernelcache.entries.nearest import nearest_to
@@ -167,7 +167,8 @@ class Explanation(NamedTuple):
     def _own_cause(self) -> str:
         """Says what became of this very entry, if there was one."""
         if REBUILT in self.wanted.labels:
-            return f"its stored entry could not be used: {masked(self.wanted.labels[REBUILT])}"
+            fault = masked(self.wanted.labels[REBUILT])
+            return fault if fault.startswith(REVOKED_BY) else f"its stored entry could not be used: {fault}"
         return f"it was {self.removal.told('the store')}" if self.removal else ""
 
     def _telling_differences(self) -> Sequence[Difference]:

@@ -16,10 +16,10 @@ from kernelcache.entries.entry import CONTAINS, REVOKED_BY, Entry, size_of
 from kernelcache.entries.envelope import MALFORMED
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import decode, encode, malformed
+from kernelcache.entries.record import Record, decode, encode, malformed
 from kernelcache.entries.run_entries import REVOCATIONS, revocations_key
 from kernelcache.entries.signing import Keys, only_trusts
-from kernelcache.errors import DamagedRecord, RefusedRecord
+from kernelcache.errors import DamagedRecord, RefusedRecord, RevokedRecord
 from kernelcache.support.blob import Blob
 from kernelcache.support.units import format_size
 from kernelcache.support.unpacking import unpack
@@ -85,6 +85,11 @@ class Revoked:
         names = sorted(each.name for each in self._all if self.trusts(each))
         return xxhash.xxh3_64_hexdigest("".join(names).encode()) if names else ""
 
+    @property
+    def is_signed(self) -> bool:
+        """Whether any revocation has a signature, trusted or not."""
+        return any(each.signatures for each in self._all)
+
     def trusts(self, revocation: Revocation) -> bool:
         """Whether a revocation counts on this machine."""
         if revocation.body not in self._is_trusted:
@@ -95,6 +100,12 @@ class Revoked:
         """Returns what revokes a build, or a build that it holds a copy of."""
         held = filter(None, map(self.of_stamp, build.labels.get(CONTAINS, "").split()))
         return self._covering(build.id, build.created) or next(held, None)
+
+    def check(self, record: Record) -> Record:
+        """Returns a record, or raises RevokedRecord."""
+        if revocation := self.of(record.entry):
+            raise RevokedRecord(revocation.told())
+        return record
 
     def of_stamp(self, stamp: str) -> Revocation | None:
         """Returns what revokes the build that has this `Entry.stamp`."""

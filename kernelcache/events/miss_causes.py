@@ -8,6 +8,8 @@ NEW, FIRST_RUN = "new", "first_run"
 EVICTED, REMOVED, GONE = "evicted", "removed", "gone"
 # A remote or a bundle could not be read, or its entry could not be used.
 OUTAGE, REJECTED = "outage", "rejected"
+# Its build was taken back with `kernelcache revoke`.
+REVOKED = "revoked"
 # Nothing can be stored.
 NO_STORE = "no_store"
 # It was not compiled.

@@ -11,12 +11,14 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.run_entries import RUN_ROLES, is_run_data
+from kernelcache.entries.run_entries import REVOCATIONS_PREFIX, RUN_ROLES, is_run_data
 from kernelcache.entries.signing import Keys, only_trusts, signers_of
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, Event, Events
 from kernelcache.events.outcomes import HIT
+from kernelcache.entries.revocations import LIST_ID
+from kernelcache.server.revoked_list import RevokedList
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.headers import read_description, read_length
@@ -43,6 +45,7 @@ class Served:
         self._signing_key = settings.signing_key
         self._can_sign = settings.signing_key is not None and not only_trusts(settings.signing_key)
         self._events = Events(store.folder)
+        self._revocations = RevokedList(store.folder, settings.signing_key)
         # Found damaged, and not yet replaced. Listings leave these out, so that a push sends them.
         self._damaged: set[str] = set()
         # What long records start with once they are signed, by id and stored start. So only a first reader waits.
@@ -58,6 +61,8 @@ class Served:
 
         Of a long one only the header is checked, or its reader, who checks it all, would take the wait for silence.
         """
+        if entry_id == LIST_ID:
+            return self._revocations.record()
         self._damaged.discard(entry_id)
         try:
             if (data := self.mending(lambda: self.store.read(entry_id, use=use))) is None:
@@ -102,6 +107,8 @@ class Served:
 
     def put(self, entry_id: str, data: Blob) -> bool:
         """Returns whether a record was stored, or raises DamagedRecord. `supersedes` says what it replaces."""
+        if entry_id.startswith(REVOCATIONS_PREFIX):
+            return self._revocations.add(entry_id, data)
         try:
             record = decode(data, entry_id, self._keys_for(entry_id))
         except RefusedRecord:
@@ -109,7 +116,9 @@ class Served:
             raise
         if is_run_data(entry_id) and (record.entry.role not in RUN_ROLES or record.entry.recipe):
             raise DamagedRecord("its id is kept for a run's report, a job's list or a log of removals")
-        stored = self.mending(lambda: self.store.put(record, self.limit))
+        if (revoked := self._revocations.revoked).of(record.entry):
+            return False
+        stored = self.mending(lambda: self.store.put(record, self.limit, check=revoked.check))
         if not stored.is_new and (
             not self._can_vouch_for(entry_id, stored.record.data) or self._adds_a_signer(record, stored.record)
         ):

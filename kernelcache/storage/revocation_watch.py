@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 import xxhash
 
 from kernelcache.entries.record import Record
-from kernelcache.errors import RevokedRecord, UnreadableRecord
+from kernelcache.errors import UnreadableRecord
 from kernelcache.events import membership
 from kernelcache.settings.folder import REVOKED, Folder
 from kernelcache.settings.settings import Settings
@@ -80,8 +80,8 @@ class RevocationWatch:
 
     def check(self, record: Record) -> Record:
         """Returns a record, or raises RevokedRecord, or UnreadableRecord if that cannot be told."""
-        if (revoked := self.current()) and (revocation := revoked.of(record.entry)):
-            raise RevokedRecord(revocation.told())
+        if revoked := self.current():
+            return revoked.check(record)
         if self._folder and self._answers_read is None:
             raise UnreadableRecord("the list of revocations cannot be read")
         return record

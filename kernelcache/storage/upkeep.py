@@ -8,6 +8,7 @@ from typing import Any
 from kernelcache.entries.entry import Entry, as_stream, contents_of
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.record import Record
+from kernelcache.entries.revocations import Revoked
 from kernelcache.errors import BundleError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.folder import LIBRARY_FILES, remove_tree
@@ -35,9 +36,13 @@ def verified(store: Store | Bundle, row: IndexRow) -> Entry | None:
 
 
 def import_bundles(
-    bundles: list[Bundle], store: Store, limit: int, progress: Callable[[Iterable[Any], str, int], Iterable[Any]]
-) -> tuple[int, int]:
-    """Checks all of the bundles, then stores their entries. Returns how many were added and how many were there."""
+    bundles: list[Bundle],
+    store: Store,
+    limit: int,
+    revoked: Revoked,
+    progress: Callable[[Iterable[Any], str, int], Iterable[Any]],
+) -> tuple[int, int, int]:
+    """Checks all of the bundles, then stores their entries. Returns how many were added, were there, and are revoked."""
     sizes = {row.id: row.bytes for bundle in bundles for row in bundle.rows()}
     check_room(sum(sizes.values()), limit)
 
@@ -51,8 +56,13 @@ def import_bundles(
     except BundleError as error:
         counters_for(store.folder).add(refused=isinstance(error.__cause__, RefusedRecord))
         raise
-    added = {record.entry.id for record in records("Importing") if store.put(record, limit).is_new}
-    return len(added), len(sizes) - len(added)
+    good, added = set(), set()
+    for record in records("Importing"):
+        if not revoked.of(record.entry):
+            good.add(record.entry.id)
+            if store.put(record, limit, check=revoked.check).is_new:
+                added.add(record.entry.id)
+    return len(added), len(good - added), len(sizes) - len(good)
 
 
 def check_room(size: int, limit: int) -> None:

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 import click
 
+from kernelcache.cache.cache import cache_with, revoked_for
+from kernelcache.entries.revocations import Revoked
+from kernelcache.settings.settings import Settings
 from kernelcache.cli.commands.sharing import report_copies
 from kernelcache.cli.formatting import output
 from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
@@ -33,8 +36,12 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
         raise click.UsageError(f"{path} would be replaced by a copy of {bundles[0]}; to merge, give each its --bundle")
     # Signatures are checked, since what is written gets this machine's.
     source = BundleSet(bundles, settings.signing_key) if bundles else store
-    rows = {row.id: row for row in source.rows()}
-    if not (chosen := selected(wanted, rows.values())):
+    rows, known = {row.id: row for row in source.rows()}, _revoked(settings)
+    matching = selected(wanted, rows.values())
+    chosen = [row for row in matching if not known.of(row)]
+    if left_out := len(matching) - len(chosen):
+        output.line(f"Left out {counted(left_out, 'revoked entry')}.", err=True)
+    if not chosen:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
     ids, warning = with_needs(chosen, source)
     if isinstance(source, BundleSet):
@@ -45,6 +52,11 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
     if warning:
         output.line(warning, err=True)
     output.line(f"Wrote {counted(count, 'entry')} to {path}.")
+
+
+def _revoked(settings: Settings) -> Revoked:
+    """Returns what a job would take for revoked. These commands need no remote, so one that is down is a warning."""
+    return revoked_for(cache_with(settings._replace(disable=False))) or Revoked([], [], None)
 
 
 def _are_two_files(first: str, second: str) -> bool:
@@ -71,8 +83,10 @@ def import_(paths: tuple[str, ...]) -> None:
     """
     settings, store = open_cache()
     bundles = [Bundle(path, settings.signing_key) for path in paths]
-    added, present = import_bundles(bundles, store, settings.max_size, output.progress)
-    output.line(f"Imported {counted(added, 'entry')}; {present:,} already there.")
+    known = _revoked(settings)
+    added, present, left_out = import_bundles(bundles, store, settings.max_size, known, output.progress)
+    revoked = f", {left_out:,} left out as revoked" if left_out else ""
+    output.line(f"Imported {counted(added, 'entry')}; {present:,} already there{revoked}.")
     if network := network_folder():
-        ids = list(dict.fromkeys(entry_id for bundle in bundles for entry_id in bundle.ids()))
+        ids = list(dict.fromkeys(row.id for bundle in bundles for row in bundle.rows() if not known.of(row)))
         report_copies(network.push(store, ids), lambda amount: f"Copied {amount} to {network.place}")

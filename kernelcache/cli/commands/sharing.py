@@ -101,7 +101,8 @@ def report_copies(result: Copied, did: Callable[[str], str], verb: str = "copied
         more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
         output.line(f"Not {verb}: {', '.join(ids[:_IDS_SHOWN])}{more}: {cause}.", err=True)
     failed = f", {len(result.failed):,} failed" if result.failed else ""
-    output.line(f"{did(counted(result.copied, 'entry'))}; {result.present:,} already there{failed}.")
+    revoked = f", {result.revoked:,} left out as revoked" if result.revoked else ""
+    output.line(f"{did(counted(result.copied, 'entry'))}; {result.present:,} already there{revoked}{failed}.")
     sys.exit(1 if result.failed else 0)
 
 

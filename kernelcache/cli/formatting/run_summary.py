@@ -125,6 +125,8 @@ def _verified(verify: Verification, in_full: bool) -> list[str]:
         rehearsed = each.rehearsed and f"rehearsed for {each.rehearsed}"
         lines.append(f"differs: {each.title} ({', '.join(filter(None, (each.origin, each.id[:8], rehearsed)))})")
         lines += [f"  {line}" for line in each.detail.split("\n") if line]
+    if different := [each.id for each in verify.with_verdict(DIFFERENT)]:
+        lines.append(f"to take those back: kernelcache revoke --reason 'a new build differs' {' '.join(different)}")
     if verdicts := [each.verdict for each in verify.entries if each.rehearsed]:
         lines.append(f"rehearsed: {verdicts.count(SAME):,} of {counted(len(verdicts), 'entry')} found the same")
     return [

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kernelcache.entries.entry import REBUILT
+from kernelcache.entries.entry import REBUILT, REVOKED_BY
 from kernelcache.entries.explain import Removal
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import SIBLING_PREFIX
@@ -19,6 +19,7 @@ from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ReportedEvent
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local import refused_misses, removals
+from kernelcache.storage.local import revoked as revoked_files
 from kernelcache.storage.local.opening import store_in
 from kernelcache.support.units import counted, format_age
 from kernelcache.workflows.explaining.changes import Changes, Reason
@@ -123,6 +124,8 @@ class _Finder:
         self._siblings: dict[str, list[str]] = {}
         for entry_id in self._last_used:
             self._siblings.setdefault(entry_id[:SIBLING_PREFIX], []).append(entry_id)
+        keys = read_settings().signing_key
+        self._revoked = [revoked_files.in_folder(folder, keys) for folder in journal.folders]
         self._shared_before = history.shared_before(each for each in ids if journal.hindrance_of(each).outage)
         self._remote_removals = history.remote_removals(ids, max(map(self._missed_at, ids), default=started))
 
@@ -146,6 +149,10 @@ class _Finder:
         last_used = self._last_use_of(event.id)
         # A compile that has two lookups, as kernelcache-cc's does, learns of this only after its claim.
         rejected = hindrance.rejected or (row.labels.get(REBUILT, "") if (row := self._row_of(event.id)) else "")
+        if revoked := self._revocation_of(event.id, rejected):
+            return revoked
+        if rejected.startswith(REVOKED_BY):
+            rejected = ""
         # That another job's build does not fit this one is no fault.
         if rejected and (last_used or rejected != miss_causes.DOES_NOT_FIT):
             text = f"its stored entry could not be used: {rejected}"
@@ -159,6 +166,20 @@ class _Finder:
         if event.cause != miss_causes.STRICT and not self._was_stored(event.id):
             return _NO_STORE
         return self._gone(event.id, last_used) if last_used else None
+
+    def _revocation_of(self, entry_id: str, rejected: str) -> Reason | None:
+        """Says who revoked the build that would have hit, unless one that followed it has gone since."""
+        # A new build of a sibling may get another id.
+        ids = [entry_id, *(each for each in self._siblings.get(entry_id[:SIBLING_PREFIX], ()) if each != entry_id)]
+        about = [(its_id, each) for its_id in ids for known in self._revoked for each in known.standing(its_id)]
+        for its_id, revocation in sorted(about, key=lambda pair: -pair[1].time):
+            removal = self._remote_removals.get(entry_id)
+            removals_since = [*self._lost_here(entry_id, self._missed_at(entry_id)), *filter(None, [removal])]
+            was_rebuilt = self._history.last_start_with(its_id) > revocation.time
+            if not was_rebuilt and all(each.time <= revocation.time for each in removals_since):
+                return _revoked(revocation.told())
+        # It holds a copy of a revoked build, which only the lookup has seen.
+        return _revoked(rejected) if rejected.startswith(REVOKED_BY) and not about else None
 
     def _row_of(self, entry_id: str) -> IndexRow | None:
         return self._refused.get(entry_id) or self._history.row(entry_id)
@@ -205,6 +226,10 @@ class _Finder:
         place = "the remote" if self._history.has_remote else "the store"
         text = f"{used}, but {place} does not have it, and has no record of its removal"
         return Reason(miss_causes.GONE, text, f"what the job used is not in {place}")
+
+
+def _revoked(told: str) -> Reason:
+    return Reason(miss_causes.REVOKED, told, told.removeprefix("it was "))
 
 
 def _removed(removal: Removal, place: str) -> Reason:

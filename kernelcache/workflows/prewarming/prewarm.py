@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kernelcache.cache.cache import Cache, cache_with, finish_uploads
+from kernelcache.cache.cache import Cache, cache_with, finish_uploads, revoked_for
 from kernelcache.cache.claim import Obtained
 from kernelcache.cache.default import or_default
 from kernelcache.compilers.job import Job
@@ -111,7 +111,7 @@ def run_prewarm(
     if command:
         source = used_by(command, named, cache.settings.directory, report)
     else:
-        source = Used([record.entry for record in bundles.records(bundles.rows())], has_stood_in=False)
+        source = Used(_unrevoked(bundles, cache, report), has_stood_in=False)
     used = source.entries
     # Its whole purpose is to compile, and with this machine's compiler.
     cache = cache_with(cache.settings._replace(strict=False, toolchain="exact"))
@@ -148,6 +148,17 @@ def run_prewarm(
     if report.failed or not entries or not (is_shared or report.output):
         raise PrewarmError(str(report), report)
     return report
+
+
+def _unrevoked(bundles: BundleSet, cache: Cache, report: Report) -> list[Entry]:
+    """Returns a recording's entries, but for the revoked ones, whose recipes may be what was wrong."""
+    entries, revoked = [], revoked_for(cache)
+    for entry, _ in bundles.records(bundles.rows()):
+        if revocation := revoked and revoked.of(entry):
+            report.left_out.append((entry.name or entry.id[:8], entry.target or "any target", revocation.told()))
+        else:
+            entries.append(entry)
+    return entries
 
 
 def _triton_kernels(

@@ -1,7 +1,6 @@
 """Run: all that goes on beside a job. It prefetches, sends what is owed, and keeps and shares the report."""
 
 import os
-import pwd
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from kernelcache.support.locks import Lock
 from kernelcache.support.log import warn
 from kernelcache.support.threads import in_background
 from kernelcache.support.units import encodable
+from kernelcache.support.user import user_name
 from kernelcache.workflows.run.reporting import Reporter
 from kernelcache.workflows.run.schedulers import launch_of
 from kernelcache.workflows.run.supervising.late_signals import unless_hurried
@@ -43,7 +43,6 @@ else:
 
 # As in a shell.
 _NOT_FOUND = 127
-_MAX_USER_LENGTH = 100
 
 
 class Run:
@@ -65,7 +64,7 @@ class Run:
         self._log = self._folder and RunLog(self._folder)
         host, started = encodable(os.uname().nodename), time.time() - age
         blank = RunReport(os.urandom(8).hex(), encodable(job), host, started, age, None, Totals(), 0, {})
-        blank = blank._replace(user=encodable(_user()), labels=settings.labels, launch=encodable(launch_of(os.environ)))
+        blank = blank._replace(user=user_name(), labels=settings.labels, launch=encodable(launch_of(os.environ)))
         self._reporter = Reporter(blank, command, self._folder, verify=verify)
         self._breakers: list[CircuitBreaker] = []
         self._shared: list[shared_runs.SharedRun] = []
@@ -190,13 +189,3 @@ class Run:
             for fault in faults if faults and not report.errors else ():
                 warn(f"the run's report is not shared, as {fault}.")
         return report
-
-
-def _user() -> str:
-    """Names the user as `getpass` does, but by the uid where that has no name, as in many containers."""
-    if name := os.environ.get("LOGNAME", "").strip() or os.environ.get("USER", "").strip():
-        return name[:_MAX_USER_LENGTH]
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"uid {os.getuid()}"

@@ -1,5 +1,6 @@
 """A remote as the command line sees it: listed, and copied to and from in parallel. Faults raise."""
 
+import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,15 +8,16 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from kernelcache.entries.entry import TUNING, Entry, supersedes
+from kernelcache.entries.entry import CONTAINS, TUNING, Entry, supersedes
 from kernelcache.entries.envelope import check_can_share, is_trusted, signature_in
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.revocations import Revoked
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import only_trusts, signers_of
-from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, UnreadableRecord
+from kernelcache.errors import ArgumentError, DamagedRecord, RefusedRecord, RevokedRecord, UnreadableRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.address import BACK_ENDS, FOLDER, Address
 from kernelcache.settings.settings import Settings
@@ -26,6 +28,7 @@ from kernelcache.storage.upkeep import check_room
 from kernelcache.support.imports import late
 from kernelcache.support.threads import side_by_side
 from kernelcache.support.units import encodable
+from kernelcache.workflows.sharing.known_revocations import keep_revocations, known_revocations, renew_revocations
 from kernelcache.workflows.sharing.needs import ids_needed, selected
 from kernelcache.workflows.sharing.remote_copies import seems_sound
 
@@ -56,6 +59,8 @@ class Copied(NamedTuple):
     present: int
     # The id and the cause.
     failed: list[tuple[str, str]]
+    # Those that were left out, as they are revoked.
+    revoked: int = 0
 
 
 class RemoteEntries:
@@ -70,6 +75,7 @@ class RemoteEntries:
         self._settings = settings
         self._progress = progress
         self._jobs = jobs
+        self._revoked = Revoked([], [], None)
 
     @property
     def knows_uses(self) -> bool:
@@ -87,6 +93,11 @@ class RemoteEntries:
     def rows(self) -> list[IndexRow]:
         """Describes every entry, which may read its header."""
         return self.described(self.select(Filter()))
+
+    def rows_of(self, entry_ids: Collection[str]) -> list[IndexRow]:
+        """Describes those of these entries that are there."""
+        listed = self._listing_of([*entry_ids])
+        return self._each(self.client.row, [listed[each] for each in entry_ids if each in listed], "Reading", self._jobs)
 
     def get(self, entry_id: str) -> Record | None:
         """Fetches one checked record, or raises DamagedRecord."""
@@ -142,6 +153,8 @@ class RemoteEntries:
         """
         self.check_writable()
         self.client.probe()
+        self._revoked = revoked = known_revocations(store.folder, self._settings.signing_key, [self.client])
+        renew_revocations(store.folder, self._settings.signing_key, self.client)
         if read:
             return self.copy_each(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
         listed = self._listing_of(ids)
@@ -156,7 +169,11 @@ class RemoteEntries:
             if entry_id in repairs and (record := store.get(entry_id)) and repairs[entry_id].is_for(record):
                 return self._upload(store, entry_id, record, replace=True)
             ours = None if checks_all or entry_id in repairs else next(store.rows(entry_id), None)
-            if ours and seems_sound(self.client, there, ours, self._settings.signing_key):
+            if ours and (revocation := revoked.of(ours)):
+                raise RevokedRecord(revocation.told())
+            # What is there may be an earlier build than this one, and revoked.
+            is_in_doubt = ours and revoked.digest and (revoked.standing(entry_id) or CONTAINS in ours.labels)
+            if ours and not is_in_doubt and seems_sound(self.client, there, ours, self._settings.signing_key):
                 return False
             return self._check_and_send(store, entry_id, store.get)
 
@@ -166,7 +183,7 @@ class RemoteEntries:
 
     def pull(self, store: Store, wanted: Filter) -> Copied:
         """Copies into the store the entries that match and those that serve them, and then what their recipes need."""
-        self.check_exists()
+        self._begin_pulling(store)
         rows = selected(wanted, self.rows()) if wanted.targets else self.select(wanted)
         check_room(sum(row.bytes for row in rows), self._settings.max_size)
         labels: list[Mapping[str, str]] = []
@@ -181,26 +198,36 @@ class RemoteEntries:
         if not (needed := sorted(ids_needed(labels).intersection(self._listed).difference(ids))):
             return first
         second = self.copy_each(fetch, needed, "Pulling headers")
-        return Copied(first.copied + second.copied, first.present + second.present, first.failed + second.failed)
+        return Copied(*map(operator.add, first, second))
 
     def pull_ids(self, store: Store, ids: list[str]) -> Copied:
         """Copies these entries into the store, with no listing. One that the remote lacks is not counted."""
-        self.check_exists()
+        self._begin_pulling(store)
         return self.copy_each(lambda entry_id: self._fetch(store, entry_id, []), ids, "Pulling")
 
     def copy_each(self, copy: Callable[[str], bool | None], ids: list[str], description: str) -> Copied:
         """Copies each entry. It goes on past a bad one, but not past a remote that is gone."""
 
+        revoked: list[str] = []
+
         def attempt(entry_id: str) -> bool | str | None:
             try:
                 return copy(entry_id)
+            except RevokedRecord:
+                revoked.append(entry_id)
+                return None
             except (DamagedRecord, Refusal) as error:
                 return str(error)
 
         results = self._each(attempt, ids, description, self._jobs)
         counts = Counter(results)
         failed = [(entry_id, cause) for entry_id, cause in zip(ids, results) if isinstance(cause, str)]
-        return Copied(counts[True], counts[False], failed)
+        return Copied(counts[True], counts[False], failed, len(revoked))
+
+    def _begin_pulling(self, store: Store) -> None:
+        self.check_exists()
+        self._revoked = known_revocations(store.folder, self._settings.signing_key, [self.client])
+        keep_revocations(store.folder, self._settings.signing_key, self.client)
 
     def _listing_of(self, ids: list[str]) -> dict[str, Listed]:
         """Lists at least those of these entries that are there."""
@@ -221,7 +248,7 @@ class RemoteEntries:
         try:
             if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
                 return None, False
-            found = decode(data, entry_id, self._settings.signing_key)
+            found = self._revoked.check(decode(data, entry_id, self._settings.signing_key))
             return (None, True) if self._lacks_own_signature(found) else (found.entry, False)
         except UnreadableRecord:
             raise
@@ -233,7 +260,8 @@ class RemoteEntries:
         there, is_bad = self._download(store, entry_id)
         if there and there.role != TUNING:
             return False
-        record = read(entry_id)
+        if record := read(entry_id):
+            self._revoked.check(record)
         if there and record and not supersedes(record.entry, there):
             return False
         if is_bad and only_trusts(self._settings.signing_key):
@@ -246,7 +274,7 @@ class RemoteEntries:
     def _upload(self, store: Store, entry_id: str, record: Record | None, *, replace: bool) -> bool:
         if record is None:
             raise DamagedRecord("it has just been removed")
-        check_can_share(record.data, entry_id, self._settings.signing_key)
+        check_can_share(self._revoked.check(record).data, entry_id, self._settings.signing_key)
         sent = self.client.upload(record, self._settings.signing_key, replace=replace)
         counters_for(store.folder).add(uploads=sent)
         return sent
@@ -266,18 +294,18 @@ class RemoteEntries:
         """Returns whether the store got an entry that it lacked, or None if neither has it. Notes its labels."""
         counters = counters_for(store.folder)
         with suppress(DamagedRecord):
-            if (held := store.get(entry_id, use=True)) and held.entry.role != TUNING:
+            if (held := store.get(entry_id, use=True)) and self._revoked.check(held).entry.role != TUNING:
                 labels.append(held.entry.labels)
                 return False
         if (data := self.client.get(entry_id, use=False, scratch=store.folder.scratch)) is None:
             return None
         try:
-            record = decode(data, entry_id, self._settings.signing_key)
+            record = self._revoked.check(decode(data, entry_id, self._settings.signing_key))
         except RefusedRecord:
             counters.add(refused=1)
             raise
         labels.append(record.entry.labels)
-        stored = store.put(record, self._settings.max_size)
+        stored = store.put(record, self._settings.max_size, check=self._revoked.check)
         counters.add(evictions=stored.evicted)
         return stored.is_new
 
