@@ -2,8 +2,8 @@
 
 Workers read, write, prune and clear, and are interrupted and killed. Meanwhile the remotes stall, die and return, and
 records are damaged in the stores and on the remotes. Beside them, jobs under `kernelcache run` get signals while their
-remotes stop. It fails on a wrong kernel, a call that raises, a worker or a run that crashes or hangs, or an entry that
-a run compiled and its remote never got.
+remotes stop, and other jobs have their builds revoked. It fails on a wrong kernel, a call that raises, a worker or a
+run that crashes or hangs, an entry that a run compiled and its remote never got, or a revoked build that is used.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from kernelcache.errors import KernelCacheError
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+from stress_revoking import Revoking  # noqa: E402
 from stress_runs import Runs  # noqa: E402
 
 from tests import servers  # noqa: E402
@@ -131,6 +132,7 @@ def stress(options, folder, stack):
 
     s3 = next((remote.server for remote in remotes if isinstance(remote.server, servers.S3)), None)
     runs = Runs(options.remotes or ["folder"], folder, stack, options.seed, s3)
+    revoking = Revoking(options.remotes or ["folder"], folder, stack, options.seed, s3)
     supervisor = start_workers(plan)
     try:
         deadline = time.monotonic() + options.seconds
@@ -148,7 +150,7 @@ def stress(options, folder, stack):
         stop.touch()
         crashes = supervisor.wait() != 0
 
-    ran, counted, unsound = runs.finish(), Counter(), 0
+    revoked, ran, counted, unsound = revoking.finish(), runs.finish(), Counter(), 0
     for store in stores:
         counts = json.loads(kernelcache("stats", "--json", "--dir", store, check=True).stdout)
         counted.update({name: counts[name] for name in COUNTERS})
@@ -164,8 +166,13 @@ def stress(options, folder, stack):
         f"{ran['outages']:,} outages: {ran['wrong']} wrong, {ran['failed']} failed, {ran['hung']} hung, "
         f"{ran['compiled'] - ran['missing']:,} of {ran['compiled']:,} compiled entries in the remote"
     )
+    print(
+        f"{revoked['revocations']:,} revocations, and {revoked['jobs after a revocation']:,} jobs after one: "
+        f"{revoked['revoked builds used']} revoked builds used, {revoked['failed']} failed"
+    )
     print(f"{calls():,} calls: {wrong} wrong kernels, {failed} failed calls")
     bad_runs = sum(ran[name] for name in ("wrong", "failed", "hung", "missing"))
+    bad_runs += revoked["revoked builds used"] + revoked["failed"]
     return calls() and ran["compiled"] and not (wrong or failed or unsound or bad_runs)
 
 

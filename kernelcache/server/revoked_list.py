@@ -1,4 +1,4 @@
-"""The service's list of revocations. It is its folder's own, so `kernelcache revoke` on that machine reaches every node.
+"""The service's list of revocations. It is its folder's own, so a `revoke` on that machine reaches every node.
 
 An upload can only add to it, so not even the token that may write brings a build back.
 """

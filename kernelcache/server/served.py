@@ -11,13 +11,13 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.record import Record, decode
+from kernelcache.entries.revocations import LIST_ID
 from kernelcache.entries.run_entries import REVOCATIONS_PREFIX, RUN_ROLES, is_run_data
 from kernelcache.entries.signing import Keys, only_trusts, signers_of
 from kernelcache.entries.versions import FORMAT_VERSION
 from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.events.event import DISK, Event, Events
 from kernelcache.events.outcomes import HIT
-from kernelcache.entries.revocations import LIST_ID
 from kernelcache.server.revoked_list import RevokedList
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.store import Store

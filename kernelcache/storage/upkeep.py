@@ -42,7 +42,7 @@ def import_bundles(
     revoked: Revoked,
     progress: Callable[[Iterable[Any], str, int], Iterable[Any]],
 ) -> tuple[int, int, int]:
-    """Checks all of the bundles, then stores their entries. Returns how many were added, were there, and are revoked."""
+    """Checks all of the bundles, then stores their entries. Counts the added, the present and the revoked."""
     sizes = {row.id: row.bytes for bundle in bundles for row in bundle.rows()}
     check_room(sum(sizes.values()), limit)
 

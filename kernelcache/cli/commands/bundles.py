@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import click
 
 from kernelcache.cache.cache import cache_with, revoked_for
-from kernelcache.entries.revocations import Revoked
-from kernelcache.settings.settings import Settings
 from kernelcache.cli.commands.sharing import report_copies
 from kernelcache.cli.formatting import output
 from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.entries.record import Record
+from kernelcache.entries.revocations import Revoked
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import DamagedRecord
+from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle, write_bundle
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store

@@ -1,8 +1,6 @@
 """revoke."""
 
-import sys
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 import click
@@ -16,17 +14,17 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.masked_entries import with_masked_names
 from kernelcache.entries.revocations import MAX_TEXT, Revoked
 from kernelcache.entries.selection import Filter, short_ids
-from kernelcache.errors import ArgumentError, KernelCacheError
+from kernelcache.errors import KernelCacheError
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ENDED, RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.support.units import counted, format_age
+from kernelcache.workflows.explaining.stored import readable_bundles
 from kernelcache.workflows.sharing.finding_runs import report_with_id
 from kernelcache.workflows.sharing.revoking import Revoker
 from kernelcache.workflows.sharing.shared_runs import SharedRuns
 from kernelcache.workflows.sharing.transfer import RemoteEntries
-from kernelcache.workflows.explaining.stored import readable_bundles
 
 _SHOWN = 20
 
@@ -87,7 +85,9 @@ def revoke(
         chosen = [entry_id for entry_id in chosen if revoker.revoked.standing(entry_id)]
     if not chosen:
         nothing = "that run compiled nothing" if runs else "no entry matches"
-        raise KernelCacheError("none of those is revoked; `kernelcache revoke --list` names what is" if undo else nothing)
+        raise KernelCacheError(
+            "none of those is revoked; `kernelcache revoke --list` names what is" if undo else nothing
+        )
     copies, faults = revoker.copies_of(chosen), list[str]()
     if undo and not dry_run:
         revoker.undo(chosen, reason)

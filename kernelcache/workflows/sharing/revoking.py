@@ -21,8 +21,8 @@ from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote import revocation_log
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.masking import masked
-from kernelcache.support.user import user_name
 from kernelcache.support.units import encodable, tidy
+from kernelcache.support.user import user_name
 from kernelcache.workflows.sharing.known_revocations import known_revocations
 from kernelcache.workflows.sharing.transfer import RemoteEntries
 
@@ -121,7 +121,9 @@ class Revoker:
             if _refusal_of_all(remote, _smallest(copies, remote.place)) and (
                 refusal := _refusal_of_all(remote, _latest(remote))
             ):
-                raise KernelCacheError(f"this machine's key is not that of {remote.place}: of an entry there, {refusal}")
+                raise KernelCacheError(
+                    f"this machine's key is not that of {remote.place}: of an entry there, {refusal}"
+                )
 
     def _is_signed_anywhere(self, copies: Sequence[IndexRow]) -> bool:
         if self.revoked.is_signed:

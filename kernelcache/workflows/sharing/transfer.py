@@ -97,7 +97,9 @@ class RemoteEntries:
     def rows_of(self, entry_ids: Collection[str]) -> list[IndexRow]:
         """Describes those of these entries that are there."""
         listed = self._listing_of([*entry_ids])
-        return self._each(self.client.row, [listed[each] for each in entry_ids if each in listed], "Reading", self._jobs)
+        return self._each(
+            self.client.row, [listed[each] for each in entry_ids if each in listed], "Reading", self._jobs
+        )
 
     def get(self, entry_id: str) -> Record | None:
         """Fetches one checked record, or raises DamagedRecord."""

@@ -1,0 +1,241 @@
+"""`kernelcache revoke`: what it picks, what jobs then say, and what checking costs them."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.entries import revocations
+from kernelcache.entries.entry import CONTAINS
+from kernelcache.entries.revocations import LIST_ID, new_revocation, record_of
+from kernelcache.storage.remote.backends import folder as folder_remote
+from tests import servers
+from tests.artifacts import entries_in, entry, key, packed_by_0_2, write_bundle
+from tests.processes import run as run_code
+from tests.remote_fixtures import _as_a_new_process, running  # noqa: F401
+
+JOB = """
+import os, sys
+import kernelcache as kc
+
+for name in sys.argv[2:]:
+    with kc.Cache().claim(kc.Key({"source": name}, "sm_90", "nvrtc 13.0.88"), name=name, origin="mylib") as claim:
+        print(name, (claim.entry or claim.publish(sys.argv[1].encode())).binary.decode(), file=open("got", "a"))
+"""
+
+
+@pytest.fixture
+def remote(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", str(path := tmp_path / "remote"))
+    return path
+
+
+@pytest.fixture
+def run(folder, tmp_path, cli, monkeypatch):
+    """Runs a job that would build `content` for each name. Returns its report, with its `summary` and what it `got`."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.py").write_text(JOB)
+
+    def run(node, content, *names, options=(), status=0):
+        (got := tmp_path / "got").write_text("")
+        command = "--", sys.executable, "job.py", content, *names
+        summary = cli("run", "--dir", node, "--report", "report.json", *options, *command, status=status)
+        report = json.loads((tmp_path / "report.json").read_text())
+        return report | {"summary": summary, "got": dict(map(str.split, got.read_text().splitlines()))}
+
+    return run
+
+
+def causes(report):
+    return {event["name"]: event["cause"] for event in report["events"] if event["outcome"] == "miss"}
+
+
+def test_a_runs_builds_are_revoked_and_its_hits_are_not(run, remote, cli, monkeypatch):
+    run("good", "good", "a")
+    bad = run("bad", "bad", "a", "b", "c")
+    monkeypatch.setenv("LOGNAME", "owner")
+    assert {
+        each["name"] for each in cli("revoke", "--run", bad["id"][:8].upper(), "--reason", "bad RAM", "--json")
+    } == {
+        "b",
+        "c",
+    }
+    after = run("bad", "good", "a", "b")
+    assert (after["got"], causes(after)) == ({"a": "good", "b": "good"}, {"b": "revoked"})
+    assert re.search(r"missed: b .*: it was revoked by owner@\S+ on \S+: bad RAM", after["summary"])
+    assert "bad RAM" in cli("why", "--dir", "bad", "b")
+    assert causes(run("fresh", "good", "a", "b", "c")) == {"c": "revoked"}
+    assert "compiled nothing" in cli("revoke", "--run", run("fresh", "", "a")["id"], status=1)
+    cli("rm", "--remote", key("b").id)
+    assert causes(run("later", "good", "a", "b", "c")) == {"b": "removed"}
+
+
+def test_verify_prints_the_command_for_what_differs(run, remote, cli):
+    run("first", "bad", "a", "b")
+    summary = run("second", "good", "a", options=["--verify"], status=1)["summary"]
+    cli(*shlex.split(re.search("kernelcache (revoke .*)", summary)[1]))
+    assert run("second", "good", "a", "b")["got"] == {"a": "good", "b": "bad"}
+
+
+def test_a_node_that_cannot_reach_the_remote_goes_by_the_last_list(remote, cli, tmp_path):
+    with kc.Cache(tmp_path / "node") as cache:
+        cache.insert(entry("a")), cache.insert(entry("b"))
+    cli("revoke", "--name", "a")
+    with kc.Cache(tmp_path / "node") as cache:
+        assert key("b") in cache
+    remote.rename(tmp_path / "away")
+    remote.touch()
+    for options in ({}, {"remote": ""}):
+        with kc.Cache(tmp_path / "node", **options) as cache:
+            assert (key("a") in cache, key("b") in cache) == (False, True)
+
+
+def test_checking_costs_one_request_and_a_hot_call_none(remote, cli, tmp_path, monkeypatch):
+    with kc.Cache(tmp_path / "node") as cache:
+        for name in "abcd":
+            cache.insert(entry(name))
+    for name in "ab":
+        cli("revoke", key(name).id)
+    asked, get = [], folder_remote.connect.get
+    monkeypatch.setattr(
+        folder_remote.connect, "get", lambda self, it, **more: asked.append(it) or get(self, it, **more)
+    )
+    with kc.Cache(tmp_path / "node") as cache:
+        assert all(cache.get(key(name)) for name in "cdcd")
+    assert asked == [LIST_ID]
+
+
+def test_the_processes_of_a_run_leave_the_request_to_it(remote, cli, tmp_path):
+    kc.Cache(remote="").insert(entry("a"))
+    code = "import sys, kernelcache as kc; from tests.artifacts import key; assert kc.Cache().get(key('a'))"
+    has_not_asked = "; assert 'kernelcache.storage.remote.tier' not in sys.modules"
+    script = '"$0" -c "$1" && "$0" -c "$1$2"'
+    cli("run", "--", "sh", "-c", script, sys.executable, code, has_not_asked)
+
+
+def test_an_upload_that_is_owed_is_not_sent(remote, cli, tmp_path):
+    remote.touch()
+    run_code("kc.Cache(sys.argv[1]).insert(entry('a')); kc.Cache(sys.argv[1]).insert(entry('b'))", tmp_path / "node")
+    remote.unlink(), remote.mkdir()
+    cli("revoke", key("a").id)
+    assert "owed" not in cli("run", "--dir", tmp_path / "node", "--", "true")
+    assert [each["name"] for each in cli("ls", "--remote", "--json")] == ["b"]
+
+
+def test_with_no_remote_it_covers_the_store_and_bundles_and_outlasts_clear(folder, cli, tmp_path, monkeypatch):
+    write_bundle(bundle := tmp_path / "k.kcb", [entry("a"), entry("b")])
+    monkeypatch.setenv("KERNELCACHE_BUNDLES", str(bundle))
+    assert "Would revoke 1 entry" in cli("revoke", "--name", "a", "--dry-run")
+    assert key("a") in kc.Cache()
+    cli("revoke", "--name", "a")
+    cli("clear", "--yes")
+    assert (key("a") in kc.Cache(), key("b") in kc.Cache()) == (False, True)
+    assert "Imported 1 entry; 0 already there, 1 left out as revoked" in cli("import", bundle)
+    cli("export", "--bundle", bundle, merged := tmp_path / "merged.kcb")
+    assert [each.name for each in entries_in(merged)] == ["b"]
+    assert "revoked by" in cli("prewarm", "--target", "sm_90", "--from", bundle, "-o", merged)
+    assert [each.name for each in entries_in(merged)] == ["b"]
+
+
+def test_an_entry_goes_with_a_build_that_it_holds(remote, cli, tmp_path):
+    def build(cache, content):
+        kernel = cache.get_or_compile(key("kernel"), lambda: content)
+        return kc.Entry(key("graph"), kernel.binary, labels={CONTAINS: kernel.stamp})
+
+    def job(node, content):
+        with kc.Cache(tmp_path / node) as cache:
+            return cache.get_or_compile(key("graph"), lambda: build(cache, content)).binary
+
+    job("first", b"bad")
+    cli("revoke", key("kernel").id)
+    assert "2 left out as revoked" in cli("push", "--dir", tmp_path / "first")
+    assert job("first", b"good") == job("fresh", b"again") == b"good"
+
+
+def test_a_build_of_format_version_1_is_revoked_too(remote, cli, tmp_path):
+    servers.connect(str(remote)).put(key("a").id, packed_by_0_2(entry("a")))
+    assert kc.Cache(tmp_path / "node").get(key("a"))
+    cli("revoke", "--name", "a")
+    assert key("a") not in kc.Cache(tmp_path / "node")
+
+
+def test_a_damaged_list_is_read_from_its_parts(remote, cli, tmp_path):
+    with kc.Cache(tmp_path / "node") as cache:
+        cache.insert(entry("a"))
+    cli("revoke", "--name", "a")
+    servers.connect(str(remote)).put(LIST_ID, b"rubbish", replace=True)
+    assert key("a") not in kc.Cache(tmp_path / "node")
+
+
+@pytest.mark.parametrize("variable", ["PRIVATE", "SIGNING"])
+def test_revocations_outlast_a_change_of_key(remote, cli, tmp_path, variable):
+    old, new = cli("keygen", "--json"), cli("keygen", "--json")
+    as_old, as_new = ({f"KERNELCACHE_{variable}_KEY": pair["private_key"]} for pair in (old, new))
+    with kc.Cache(tmp_path / "node", remote="") as cache:
+        cache.insert(entry("a")), cache.insert(entry("b"))
+    cli("push", "--dir", tmp_path / "node", env=as_old)
+    assert "refuses" in cli("revoke", "--name", "a", env=as_new, status=1)
+    cli("revoke", "--dir", tmp_path / "owner", "--name", "a", env=as_old)
+    cli("pull", env=as_old)
+    cli("push", "--repair", env=as_new)
+    with kc.Cache(tmp_path / "node", **{f"{variable.lower()}_key": new["private_key"]}) as cache:
+        assert (key("a") in cache, key("b") in cache) == (False, True)
+
+
+def test_the_service_takes_only_a_signers_word_and_its_own_machines(folder, cli, tmp_path, monkeypatch):
+    ci, own = cli("keygen", "--json"), cli("keygen", "--json")
+    keys = {"KERNELCACHE_PRIVATE_KEY": own["private_key"], "KERNELCACHE_TRUSTED_KEYS": ci["public_key"]}
+    with kc.Cache(tmp_path / "node") as cache:
+        for name in "abc":
+            cache.insert(entry(name))
+    with servers.Service(tmp_path / "service", env=keys) as service:
+        forged = record_of([new_revocation({key("c").id: 9e9}, 1.0, "nobody", "")]).read()
+        assert service.request("PUT", f"/v2/entries/{LIST_ID}", forged).status == 403
+        url = service.fresh_url()
+        cli("revoke", key("a").id, env={"KERNELCACHE_REMOTE": url, "KERNELCACHE_PRIVATE_KEY": ci["private_key"]})
+        cli("revoke", "--dir", service.store, key("b").id, env=keys)
+        service.request("DELETE", f"/v2/entries/{LIST_ID}")
+        service.request("PUT", f"/v2/entries/{LIST_ID}", record_of([]).read())
+        with kc.Cache(tmp_path / "node", remote=url, trusted_keys=own["public_key"]) as cache:
+            assert [key(name) in cache for name in "abc"] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        ([], 2, "give one of"),
+        (["abcd", "--name", "a"], 2, "give one of"),
+        (["--name", ""], 2, "empty"),
+        (["--run", ""], 2, "empty"),
+        (["--run", "ffff"], 1, "no run"),
+        (["--name", "absent"], 1, "no entry matches"),
+        ([key("a").id[:8], "ffffffff"], 1, "no entry has the id"),
+        ([LIST_ID], 2, "no build"),
+        (["--name", "a", "--reason", "x" * 301], 2, "300"),
+        (["--name", "a", "--undo"], 1, "none of that"),
+    ],
+)
+def test_bad_input_revokes_nothing(folder, cli, arguments, status, said):
+    kc.Cache().insert(entry("a"))
+    assert said in cli("revoke", *arguments, status=status)
+    assert key("a") in kc.Cache()
+
+
+def test_a_remote_that_cannot_be_changed_revokes_nothing(remote, cli, monkeypatch):
+    with kc.Cache() as cache:
+        cache.insert(entry("a"))
+    assert "READ_ONLY" in cli("revoke", "--name", "a", env={"KERNELCACHE_REMOTE_READ_ONLY": "1"}, status=2)
+    monkeypatch.setattr(revocations.merged, "__kwdefaults__", {"limit": 50})
+    assert "limit" in cli("revoke", "--name", "a", status=1)
+    assert key("a") in kc.Cache()
+
+
+def test_a_reason_stays_text_and_keeps_no_secret(folder, cli):
+    kc.Cache().insert(entry("a"))
+    cli("revoke", "--name", "a", "--reason", "\x1b[2J built\nwith -DHF_TOKEN=hf_abcdefghijklmnop")
+    listed = cli("revoke", "--list")
+    assert "\\x1b[2J built with" in listed
+    assert "hf_abcdefghijklmnop" not in listed
