@@ -29,6 +29,7 @@ LIST_ID = revocations_key("all").id
 # Room for about 100,000 ids. Every job reads the list.
 MAX_LIST_BYTES = 5_000_000
 MAX_TEXT = 300
+LABEL_START = "r-"
 _MAX_ITEMS = 400_000
 _MAX_SIGNATURES, _MAX_SIGNATURE_BYTES = 16, 128
 _CONTEXT = b"kernelcache revocation 1\0"
@@ -51,6 +52,11 @@ class Revocation(NamedTuple):
     def name(self) -> str:
         """What tells it from every other."""
         return xxhash.xxh3_128_hexdigest(self.body)
+
+    @property
+    def label(self) -> str:
+        """What a user calls it. It cannot be taken for an entry's id."""
+        return LABEL_START + self.name[:10]
 
     def told(self) -> str:
         """Says who revoked a build, when and why."""

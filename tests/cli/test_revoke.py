@@ -57,12 +57,8 @@ def test_a_runs_builds_are_revoked_and_its_hits_are_not(run, remote, cli, monkey
     run("good", "good", "a")
     bad = run("bad", "bad", "a", "b", "c")
     monkeypatch.setenv("LOGNAME", "owner")
-    assert {
-        each["name"] for each in cli("revoke", "--run", bad["id"][:8].upper(), "--reason", "bad RAM", "--json")
-    } == {
-        "b",
-        "c",
-    }
+    revoked = cli("revoke", "--run", bad["id"][:8].upper(), "--reason", "bad RAM", "--json")
+    assert {each["name"] for each in revoked} == {"b", "c"}
     after = run("bad", "good", "a", "b")
     assert (after["got"], causes(after)) == ({"a": "good", "b": "good"}, {"b": "revoked"})
     assert re.search(r"missed: b .*: it was revoked by owner@\S+ on \S+: bad RAM", after["summary"])

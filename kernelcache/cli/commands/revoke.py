@@ -12,17 +12,17 @@ from kernelcache.cli.formatting.tables import shortened
 from kernelcache.cli.options import TEXT, bundle_option, filter_options, json_option, open_cache
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.masked_entries import with_masked_names
-from kernelcache.entries.revocations import MAX_TEXT, Revoked
+from kernelcache.entries.revocations import LABEL_START, MAX_TEXT, Revoked
 from kernelcache.entries.selection import Filter, short_ids
 from kernelcache.errors import KernelCacheError
 from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ENDED, RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.support.units import counted, format_age
+from kernelcache.support.units import counted, format_age, tidy
 from kernelcache.workflows.explaining.stored import readable_bundles
 from kernelcache.workflows.sharing.finding_runs import report_with_id
-from kernelcache.workflows.sharing.revoking import Revoker
+from kernelcache.workflows.sharing.revoking import Outcome, Revoker
 from kernelcache.workflows.sharing.shared_runs import SharedRuns
 from kernelcache.workflows.sharing.transfer import RemoteEntries
 
@@ -43,7 +43,7 @@ _SHOWN = 20
 @filter_options
 @bundle_option("Look for the entries in this bundle too.")
 @click.option("--reason", type=TEXT, default="", help="Why. Each miss that follows will say so.")
-@click.option("--undo", is_flag=True, help="Let these builds be used again, wherever a copy is left.")
+@click.option("--undo", is_flag=True, help="Allow them again, wherever a copy is left. ID may be a revocation's.")
 @click.option("--list", "is_listing", is_flag=True, help="List what is revoked.")
 @click.option("--dry-run", is_flag=True, help="List the entries, and change nothing.")
 @json_option
@@ -74,31 +74,33 @@ def revoke(
     revoker = Revoker(settings, store, remotes, BundleSet(bundles))
     if is_listing:
         return _print_list(revoker.revoked, as_json)
-    sources = [RunLog(store.folder), *(SharedRuns(remote.client) for remote in remotes)]
-    reports = [report_with_id(run, sources) for run in runs]
+    shared = [SharedRuns(remote.client) for remote in remotes]
+    reports = [report_with_id(run, [RunLog(store.folder), *shared]) for run in runs]
     names = {event.id: event.name for report in reports for event in report.with_outcome(MISS) if event.id}
-    if wanted == Filter():
+    label = typed if undo and len(ids) == 1 and (typed := tidy(ids[0]).lower()).startswith(LABEL_START) else ""
+    if label:
+        chosen = revoker.ids_under(label)
+    elif wanted == Filter():
         chosen = list(dict.fromkeys([*map(revoker.resolve, ids), *names]))
     else:
         chosen = list(dict.fromkeys(row.id for row in revoker.matching(wanted)))
-    if undo:
-        chosen = [entry_id for entry_id in chosen if revoker.revoked.standing(entry_id)]
+    if undo and not (chosen := [entry_id for entry_id in chosen if revoker.revoked.standing(entry_id)]):
+        raise KernelCacheError("none of that is revoked; `kernelcache revoke --list` names what is")
     if not chosen:
-        nothing = "that run compiled nothing" if runs else "no entry matches"
-        raise KernelCacheError(
-            "none of those is revoked; `kernelcache revoke --list` names what is" if undo else nothing
-        )
-    copies, faults = revoker.copies_of(chosen), list[str]()
+        raise KernelCacheError("that run compiled nothing" if runs else "no entry matches")
+    copies, outcome = revoker.copies_of(chosen), Outcome("", [])
     if undo and not dry_run:
-        revoker.undo(chosen, reason)
+        revoker.undo(chosen, reason, label)
     elif not dry_run:
-        faults = revoker.revoke(chosen, copies, reason)
+        outcome = revoker.revoke(chosen, copies, reason)
     _print_entries(chosen, copies, names, as_json=as_json, limit=None if dry_run else _SHOWN)
     if not as_json:
         did = ("Would allow again", "Allowed again") if undo else ("Would revoke", "Revoked")
         places = " and ".join([*(remote.place for remote in remotes), store.place])
         output.line(f"{did[not dry_run]} {counted(len(chosen), 'entry')} in {places}.")
-    for fault in faults:
+        if outcome.label:
+            output.line(f"To undo that: kernelcache revoke --undo {outcome.label}")
+    for fault in outcome.faults:
         output.line(f"No job will use them, but their copies stay until they are compiled again: {fault}.", err=True)
     if gaps := [gap for report in reports if (gap := _gap_in(report))]:
         raise click.ClickException("; ".join(gaps))
@@ -134,9 +136,17 @@ def _print_entries(
 def _print_list(revoked: Revoked, as_json: bool) -> None:
     latest = sorted(((each, revoked.standing(each)[0]) for each in revoked.ids()), key=lambda pair: -pair[1].time)
     if as_json:
-        return output.as_json([{"id": id_, "time": it.time, "by": it.by, "reason": it.reason} for id_, it in latest])
+        return output.as_json(
+            [
+                {"id": entry_id, "revocation": each.label, "time": each.time, "by": each.by, "reason": each.reason}
+                for entry_id, each in latest
+            ]
+        )
     if not latest:
         return output.note("Nothing is revoked.")
     short, now = short_ids([entry_id for entry_id, _ in latest]), time.time()
-    rows = [(short[entry_id], format_age(now - each.time), each.by, each.reason or "-") for entry_id, each in latest]
-    output.table(("ID", "REVOKED", "BY", "REASON"), rows)
+    rows = [
+        (short[entry_id], each.label, format_age(now - each.time), each.by, each.reason or "-")
+        for entry_id, each in latest
+    ]
+    output.table(("ID", "REVOCATION", "MADE", "BY", "REASON"), rows)

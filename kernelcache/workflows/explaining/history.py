@@ -141,9 +141,8 @@ class History:
     def last_start_with(self, entry_id: str) -> float:
         """Returns when the latest earlier run started that is known to have used an entry, or 0."""
         ended = (report for reports in self._launches for report in reports if not self._overlaps(report))
-        return max(
-            (each.started for each in ended if entry_id in {*_ids_in(each, HIT), *_ids_in(each, MISS)}), default=0
-        )
+        using = (each for each in ended if entry_id in _ids_in(each, HIT) or entry_id in _ids_in(each, MISS))
+        return max((each.started for each in using), default=0.0)
 
     @cached_property
     def _runs(self) -> dict[str, tuple[RunReport, RunLog | SharedRuns]]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from kernelcache.entries.envelope import MALFORMED, open_envelope, signature_in
 from kernelcache.entries.index_row import IndexRow
@@ -28,6 +29,14 @@ from kernelcache.workflows.sharing.transfer import RemoteEntries
 
 # How many entries are looked at to tell how a remote is signed.
 _SAMPLES = 3
+
+
+class Outcome(NamedTuple):
+    """What came of revoking."""
+
+    label: str
+    # Why copies stay in a remote.
+    faults: list[str]
 
 
 class RevokedIds:
@@ -65,6 +74,11 @@ class Revoker:
             raise ArgumentError(f"{entry_id[:8]} is no build, but a report, a list or a pin")
         return entry_id
 
+    def ids_under(self, label: str) -> list[str]:
+        """Lists the entries that the revocation with a label still revokes."""
+        revoked = self.revoked
+        return [entry_id for entry_id in revoked.ids() if any(it.label == label for it in revoked.standing(entry_id))]
+
     def matching(self, wanted: Filter) -> list[IndexRow]:
         """Lists every copy of the entries that match."""
         here = wanted.select(row for row in (*self._store.rows(), *self._bundles.rows()) if not is_run_data(row.id))
@@ -75,14 +89,14 @@ class Revoker:
         here = [row for place in (self._store, self._bundles) for each in entry_ids for row in place.rows(each)]
         return [*here, *(row for remote in self._remotes for row in remote.rows_of(entry_ids))]
 
-    def revoke(self, entry_ids: Collection[str], copies: Sequence[IndexRow], reason: str) -> list[str]:
-        """Revokes all builds so far of these entries, and removes their `copies`. Returns why any of those stay."""
+    def revoke(self, entry_ids: Collection[str], copies: Sequence[IndexRow], reason: str) -> Outcome:
+        """Revokes all builds so far of these entries, and removes their `copies`."""
         now = time.time()
         # Each is later than any build that followed an earlier revocation, and than one by a clock that is ahead.
         until = {entry_id: max(now, self.revoked.until(entry_id) + 1) for entry_id in entry_ids}
         for row in copies:
             until[row.id] = max(until[row.id], row.created)
-        self._publish(new_revocation(until, now, _who(), _clean(reason)), copies)
+        self._publish(revocation := new_revocation(until, now, _who(), _clean(reason)), copies)
         self._store.remove(entry_ids)
         faults = []
         for remote in self._remotes:
@@ -90,11 +104,12 @@ class Revoker:
                 remote.client.remove([row.id for row in copies if row.remote == remote.place])
             except RemoteFault as fault:
                 faults.append(str(fault))
-        return faults
+        return Outcome(revocation.label, faults)
 
-    def undo(self, entry_ids: Collection[str], reason: str) -> None:
-        """Lets the builds of these entries be used again, wherever a copy is left."""
-        names = {each.name for entry_id in entry_ids for each in self.revoked.standing(entry_id)}
+    def undo(self, entry_ids: Collection[str], reason: str, only: str = "") -> None:
+        """Undoes the revocations of these entries, or `only` the one with that label."""
+        standing = (each for entry_id in entry_ids for each in self.revoked.standing(entry_id))
+        names = {each.name for each in standing if only in ("", each.label)}
         self._publish(new_revocation(dict.fromkeys(entry_ids, 0.0), time.time(), _who(), _clean(reason), names), [])
 
     def _publish(self, revocation: Revocation, copies: Sequence[IndexRow]) -> None:
@@ -121,9 +136,7 @@ class Revoker:
             if _refusal_of_all(remote, _smallest(copies, remote.place)) and (
                 refusal := _refusal_of_all(remote, _latest(remote))
             ):
-                raise KernelCacheError(
-                    f"this machine's key is not that of {remote.place}: of an entry there, {refusal}"
-                )
+                raise KernelCacheError(f"this machine's key refuses an entry of {remote.place}, as {refusal}")
 
     def _is_signed_anywhere(self, copies: Sequence[IndexRow]) -> bool:
         if self.revoked.is_signed:

@@ -97,9 +97,8 @@ class RemoteEntries:
     def rows_of(self, entry_ids: Collection[str]) -> list[IndexRow]:
         """Describes those of these entries that are there."""
         listed = self._listing_of([*entry_ids])
-        return self._each(
-            self.client.row, [listed[each] for each in entry_ids if each in listed], "Reading", self._jobs
-        )
+        there = [listed[each] for each in entry_ids if each in listed]
+        return self._each(self.client.row, there, "Reading", max(self._jobs, _HEADER_READERS))
 
     def get(self, entry_id: str) -> Record | None:
         """Fetches one checked record, or raises DamagedRecord."""
