@@ -32,6 +32,7 @@ _GROUPS = {
         "diff": "diff",
     },
     "Share a cache": dict.fromkeys(("push", "pull", "serve", "keygen"), "sharing"),
+    "Operate a fleet": {"revoke": "revoke"},
     "Look after a cache": dict.fromkeys(("verify", "prune", "rm", "clear"), "upkeep") | {"migrate": "migrate"},
 }
 _MODULES = {name: module for group in _GROUPS.values() for name, module in group.items()}

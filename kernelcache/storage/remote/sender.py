@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
-from kernelcache.entries.record import Record, decode
+from kernelcache.entries.record import Check, Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import least_recently_used
 from kernelcache.errors import DamagedRecord, UnreadableRecord
@@ -60,8 +60,9 @@ class Sender:
         settings: Settings,
         events: Events,
         report: Callable[[RemoteFault], None],
+        check: Check,
     ) -> None:
-        """`report` takes the faults that are not refusals."""
+        """`report` takes the faults that are not refusals. An owed record that fails `check` is not sent."""
         self.ledger = debts.ledger_for(folder, breaker.address, settings)
         self._store = store_in(folder)
         self._is_own = breaker.address == folder.network
@@ -70,6 +71,7 @@ class Sender:
         self._settings = settings
         self._events = events
         self._report = report
+        self._check = check
         # New uploads, by id. The first fault of one is taken for an outage, so it is sent again when that has passed.
         self._on_first_try: set[str] = set()
         self._has_had_setback = False
@@ -147,7 +149,7 @@ class Sender:
         """Reads the record that is owed. If the store no longer has it, the debt ends."""
         try:
             if (record := self._store.get(debt.entry_id)) and debt.is_for(record):
-                return record
+                return self._check(record)
         except (StoreFault, UnreadableRecord):
             return None
         except DamagedRecord:

@@ -67,7 +67,7 @@ class RemoteTier:
         breaker = CircuitBreaker(address, settings.remote_timeout, OutageNote(self.place, settings.remote_timeout))
         connection = _connections.setdefault((address, breaker.timeout), (breaker, Uploads(breaker), Hits(breaker)))
         self._breaker, self._uploads, self._hits = connection
-        self.sender = Sender(folder, self._breaker, self._uploads, settings, events, self._report)
+        self.sender = Sender(folder, self._breaker, self._uploads, settings, events, self._report, check)
         # Ids that are there or on their way.
         self._shared: Table[str, bool] = Table(_REMEMBERED_IDS)
         # Ids that hold something bad: _BAD_RECORD, or the digest of files that did not load.
