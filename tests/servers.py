@@ -231,6 +231,11 @@ class Service(Server):
         self.base = f"{scheme}://127.0.0.1:{port}"
         self.url = self.base.replace("//", f"//:{token}@") if token else self.base
 
+    def fresh_url(self):
+        # No request can take a revocation away.
+        shutil.rmtree(self.store / "kc-v2" / "revoked", ignore_errors=True)
+        return super().fresh_url()
+
     def request(self, method, path, body=None, token=SECRET, headers=()):
         """The status, the body and the headers."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)

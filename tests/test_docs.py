@@ -56,7 +56,8 @@ def test_the_first_guide_gets_the_example_warm_on_a_second_node(folder, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("guide", "expected"), [("prewarm", "1 hit, 0 misses"), ("inspect", "float32[i0] -> float64[i0]")]
+    ("guide", "expected"),
+    [("prewarm", "1 hit, 0 misses"), ("inspect", "float32[i0] -> float64[i0]"), ("fleet", ": it overflows in float16")],
 )
 def test_the_commands_of_a_guide_run(folder, tmp_path, guide, expected):
     (tmp_path / "train.py").write_text(ONE_KERNEL)

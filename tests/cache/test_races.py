@@ -354,3 +354,4 @@ def test_the_stress_tool_finds_nothing():
     assert process.returncode == 0, out + err
     assert "0 wrong kernels, 0 failed calls" in out
     assert "0 wrong, 0 failed, 0 hung" in out
+    assert ": 0 revoked builds used, 0 failed" in out

@@ -189,7 +189,7 @@ def test_the_service_takes_only_a_signers_word_and_its_own_machines(folder, cli,
             cache.insert(entry(name))
     with servers.Service(tmp_path / "service", env=keys) as service:
         forged = record_of([new_revocation({key("c").id: 9e9}, 1.0, "nobody", "")]).read()
-        assert service.request("PUT", f"/v2/entries/{LIST_ID}", forged).status == 403
+        assert service.request("PUT", f"/v2/entries/{LIST_ID}", forged)[0] == 403
         url = service.fresh_url()
         cli("revoke", key("a").id, env={"KERNELCACHE_REMOTE": url, "KERNELCACHE_PRIVATE_KEY": ci["private_key"]})
         cli("revoke", "--dir", service.store, key("b").id, env=keys)

@@ -24,6 +24,7 @@ def kind(request):
 def job(url, tmp_path, folder, monkeypatch):
     """Starts a job on a node, and returns the binary that it gets. Commands run on another machine."""
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
+    connect(url).put(key("other").id, packed(kc.Entry(key("other"), b"")))
 
     def job(node, builds=b"good", **options):
         with kc.Cache(tmp_path / node, **options) as cache:
