@@ -169,10 +169,10 @@ def test_a_broken_client_library_is_one_warning(folder, tmp_path):
     assert "half_installed" in warnings
 
 
-def test_a_local_hit_or_a_disabled_cache_imports_no_client(folder, running):
+def test_a_cache_with_no_remote_or_a_disabled_one_imports_no_client(folder, running):
     kc.Cache().insert(entry("a"))
     code = """
-    assert kc.Cache().get(key("a")) and not kc.Cache(disable=True).get(key("b"))
+    assert kc.Cache(remote="").get(key("a")) and not kc.Cache(disable=True).get(key("b"))
     assert not kc.Cache(remote="").get(key("b"))
     before = [name for name in sys.modules if name.startswith(("redis", "kernelcache.storage.remote.backends"))]
     assert not kc.Cache().get(key("b"))

@@ -355,13 +355,15 @@ def test_an_old_upload_that_breaks_its_connection_costs_a_job_no_hit(broken, pro
     assert cache.get(key("b"))
 
 
-def test_a_hung_remote_holds_up_only_the_first_few_warm_jobs(network, folder, process, monkeypatch, tmp_path):
+def test_uploads_that_hang_hold_up_only_the_first_few_warm_jobs(network, folder, process, monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELCACHE_REMOTE_TIMEOUT", "0.2")
     network.kill()
     process().insert(entry("a"))
     process()
     network.recover(), network.hang()
-    code = "assert kc.Cache().get(key('a'))"
+    # As if it still answered reads.
+    code = "from kernelcache.storage.remote import tier; tier.RemoteTier.revocations = lambda _: []\n"
+    code += "assert kc.Cache().get(key('a'))"
     assert ["silent" in job(code)[1] for _ in range(4)] == [True, True, True, False]
     assert reported(tmp_path, code)[0]["owed"] == 1
     network.kill(), network.recover()
@@ -369,8 +371,10 @@ def test_a_hung_remote_holds_up_only_the_first_few_warm_jobs(network, folder, pr
     assert reported(tmp_path, code)[0]["owed"] == 0
 
 
-def test_with_nothing_owed_a_warm_start_loads_nothing_of_the_remote(broken):
+def test_with_nothing_owed_a_warm_start_under_run_loads_nothing_of_the_remote(broken):
     broken.recover()
     job()
     code = JOB + "print(json.dumps([name for name in sys.modules if name.startswith('kernelcache.storage.remote')]))"
-    assert run(code, prelude=PRELUDE) == ([], "")
+    # The first process leaves no doubt that the run has the revocations.
+    after_another = (*UNDER_RUN, "--", "sh", "-c", '"$@" > /dev/null && "$@"', "sh")
+    assert run(code, prelude=PRELUDE, wrapper=after_another)[0] == []

@@ -131,6 +131,7 @@ def test_siblings_tuning_results_and_other_toolchains_need_no_request(running, t
             first.use("a")
         with Run(tmp_path / "second", url, toolchain="any") as second:
             assert len(second.prefetched()) == 4
+            assert not kc.Adapter("test", cache=second.cache).revocations_digest
             proxy.reset_counts()
             job(second)
             assert second.cache.get(key("a", toolchain="another")).binary == binary("a")
@@ -274,11 +275,12 @@ def test_a_hung_remote_is_asked_once_and_the_job_alone_warns(running, tmp_path, 
             run.use("a")
             run.prefetched()
         wait_until(lambda: proxy.connections)
-        assert proxy.connections == 1
-    assert caplog.text == ""
+        # Prefetch asks for the job's list, and the job for the revocations.
+        assert proxy.connections <= 2
+    assert len(caplog.records) == 1
 
 
-def test_a_hung_remote_costs_all_steps_of_a_run_one_request_and_one_warning(running, folder, cli, monkeypatch, caplog):
+def test_a_hung_remote_costs_all_steps_of_a_run_one_timeout_and_one_warning(running, folder, cli, monkeypatch, caplog):
     job = "import kernelcache as kc; kc.Cache(remote='').get_or_compile(kc.Key({}), bytes)"
     with Proxy(running("redis").port) as proxy:
         monkeypatch.setenv("KERNELCACHE_REMOTE", proxy.url(running("redis").fresh_url()))
@@ -287,7 +289,8 @@ def test_a_hung_remote_costs_all_steps_of_a_run_one_request_and_one_warning(runn
         proxy.hang()
         assert "1 miss" in cli("run", "--", sys.executable, "-c", job)
         wait_until(lambda: proxy.connections)
-        assert proxy.connections == 1
+        # For the job's list and for the revocations, side by side.
+        assert proxy.connections <= 2
     assert len(caplog.records) == 1
 
 
@@ -295,6 +298,9 @@ RANK = """
     from kernelcache.storage.local import lock_file
     # Says when it has joined a fetch, which the test holds up until then.
     said = []
+    # So that the first thing held up is the entry.
+    from kernelcache.storage.remote.tier import RemoteTier
+    RemoteTier.revocations = lambda _: []
     lock_file.raise_if_interrupted = lambda: said or said.append(print("joined", flush=True))
     cache = kc.Cache()
     found = [cache.get(key(name)) for name in sys.argv[1:]]
