@@ -115,7 +115,7 @@ class Served:
             self._events.counters.add(refused=1)
             raise
         if is_run_data(entry_id) and (record.entry.role not in RUN_ROLES or record.entry.recipe):
-            raise DamagedRecord("its id is kept for a run's report, a job's list or a log of removals")
+            raise DamagedRecord("its id is kept for a run's report, a job's list, a pin or a log of removals")
         if (revoked := self._revocations.revoked).of(record.entry):
             return False
         stored = self.mending(lambda: self.store.put(record, self.limit, check=revoked.check))
