@@ -139,7 +139,7 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
     if is_shared and not (re.search(LIKE_OUR_NAME.encode(), letters) and re.search(_OUR_TABLE, letters)):
         return None
     try:
-        if (values := _our_values(_parsed.get(data) or _parsed.insert(data, _parse(data)), is_shared)) is None:
+        if (values := _our_values(_parsed.get(data) or _parsed.insert(data, parse_toml(data)), is_shared)) is None:
             return None
         config = config._replace(values=values)
     except ArgumentError as error:
@@ -150,7 +150,7 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
     return config
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def parse_toml(data: bytes) -> dict[str, Any]:
     """Reads TOML, or raises ArgumentError."""
     try:
         text = data.decode("utf-8-sig")

@@ -10,6 +10,8 @@ from functools import cache
 
 # For the script to read: the card or the architecture that `prewarm` is running it for.
 PUBLIC_VARIABLE = "KERNELCACHE_REHEARSAL"
+# For the command of a plan's cell to read: its target, such as sm_90.
+CELL_VARIABLE = "KERNELCACHE_TARGET"
 # Set by `prewarm` for its command: the target that stands for a GPU, such as sm_90.
 TARGET_VARIABLE = "_KERNELCACHE_PREWARM_TARGET"
 # A scratch folder that the command's processes share. The stand-in's C code reads this variable too.

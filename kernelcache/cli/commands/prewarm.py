@@ -1,12 +1,15 @@
 """prewarm."""
 
 import sys
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from kernelcache.cache.cache import cache_with
+from kernelcache.cli.commands.prewarm_plan import PlanOptions, prewarm_plan
 from kernelcache.cli.formatting import output
-from kernelcache.cli.options import DURATION, FILE, open_cache
+from kernelcache.cli.options import DURATION, FILE, TEXT, open_cache
 from kernelcache.errors import PrewarmError
 from kernelcache.workflows.prewarming.prewarm import MAX_GPUS, command_of, run_prewarm
 
@@ -16,7 +19,6 @@ from kernelcache.workflows.prewarming.prewarm import MAX_GPUS, command_of, run_p
     "--target",
     "targets",
     multiple=True,
-    required=True,
     help="Such as A100,H100 or sm_90 or '8.0;9.0a', or a file from `kernelcache profile`.",
 )
 @click.option(
@@ -46,8 +48,21 @@ from kernelcache.workflows.prewarming.prewarm import MAX_GPUS, command_of, run_p
     metavar="MODULE",
     help="Rebuild the Triton kernels of this module or package. It is imported, which runs its code.",
 )
-@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time [default: all cores].")
+@click.option(
+    "-j", "--jobs", type=click.IntRange(min=1), help="Compiles at a time, or with --plan, cells [default: all cores]."
+)
 @click.option("--require-warm", is_flag=True, help="Exit with 1 if anything was left out.")
+@click.option("--plan", type=FILE, help="Build each job of this TOML file for each of its targets.")
+@click.option("--check", is_flag=True, help="Build nothing, and exit with 1 unless all of the plan would start warm.")
+@click.option("--shard", metavar="I/N", help="Take only this part of the plan. I counts from 1.")
+@click.option(
+    "--ray", type=TEXT, metavar="ADDRESS", help="Run the plan on this Ray cluster, such as head:6379 or auto."
+)
+@click.option(
+    "--ray-wait", type=DURATION, help="How long Ray gets to answer, or to add a node for a job [default: 1m]."
+)
+@click.option("--upload", is_flag=True, help="Send the plan's folder to Ray's workers, which otherwise must have it.")
+@click.option("--json", "as_json", is_flag=True, help="Print a plan's results as JSON, for scripts.")
 @click.argument("command", metavar="[-- COMMAND...]", shell_complete=click.Path().shell_complete, nargs=-1)
 def prewarm(
     targets: tuple[str, ...],
@@ -59,12 +74,24 @@ def prewarm(
     jobs: int | None,
     require_warm: bool,
     command: tuple[str, ...],
+    plan: str | None,
+    **of_a_plan: Any,
 ) -> None:
     """Build a job's kernels for GPUs that need not be there.
 
     It builds every kernel that a command uses, or that a recording holds, for each target. A CUDA build of torch
     runs on a stand-in for the target's card, where everything compiles and nothing is computed.
+
+    With --plan it builds many jobs into the remote or a bundle, and skips what is there already.
     """
+    if plan:
+        _refuse(
+            ("targets", "gpus", "from_bundles", "imports", "command"), "does not go with --plan, whose jobs say that"
+        )
+        return prewarm_plan(plan, PlanOptions(**of_a_plan), path, jobs, time_limit, require_warm)
+    _refuse(PlanOptions._fields, "needs --plan")
+    if not targets:
+        raise click.UsageError("Missing option '--target', or '--plan'.")
     cache = cache_with(open_cache().settings)
     try:
         report = run_prewarm(
@@ -84,3 +111,14 @@ def prewarm(
     if require_warm and report.left_out:
         output.line(f"--require-warm fails: {len(report.left_out):,} left out.", err=True)
         sys.exit(1)
+
+
+def _refuse(names: tuple[str, ...], why: str) -> None:
+    """Raises UsageError if any of these options was given."""
+    context = click.get_current_context()
+    for each in context.command.params:
+        if each.name in names and context.get_parameter_source(each.name) == ParameterSource.COMMANDLINE:
+            if isinstance(each, click.Option):
+                raise click.UsageError(f"{each.opts[-1]} {why}")
+            if context.params[each.name]:
+                raise click.UsageError(f"a command {why}")

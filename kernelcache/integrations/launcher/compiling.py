@@ -23,6 +23,7 @@ from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command
 from kernelcache.integrations.launcher.manifest import Manifest, States, content_at, unpacked
 from kernelcache.integrations.launcher.places import Places
+from kernelcache.integrations.launcher.turns import turn_at
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
 from kernelcache.support.imports import late
 from kernelcache.support.units import encodable
@@ -83,7 +84,7 @@ class Compile:
         """Gives the command's result, and sets `status`. Raises CacheMissError in strict mode."""
         query = Query(self._key(_MANIFEST_PARTS), self._name, role=MEMO, accept=self._leads_to_output)
         # The output's key is not known yet, so it is the manifests that others wait for.
-        with ADAPTER.find(query).acquire() as manifests:
+        with turn_at(self._command.output), ADAPTER.find(query).acquire() as manifests:
             if self._output and self._output.entry:
                 self._replay(self._output.entry)
                 return

@@ -40,14 +40,21 @@ class Targets(NamedTuple):
 
 def read_targets(given: object) -> Targets:
     """Reads targets as `resolve_targets` does, and files that hold a profile. Raises ArgumentError."""
-    named = [gpu for item in _items_in(given) for gpu in _named_by(item)]
-    if not named:
-        raise ArgumentError("no target is named; write them like A100,H100 or sm_80,sm_90")
+    if isinstance(given, Targets):
+        return given
+    named = each_target(given)
     gpus: dict[tuple[str, Profile | None], Gpu] = {}
     for gpu in named:
         if is_cuda(gpu.target):
             gpus.setdefault((gpu.target.rstrip("af"), gpu.profile), gpu)
     return Targets(list(dict.fromkeys(gpu.target for gpu in named)), list(gpus.values()))
+
+
+def each_target(given: object, folder: str = "") -> list[Gpu]:
+    """Lists the targets as they are named, CPUs and repeats included. A relative path starts at `folder`."""
+    if not (named := [gpu for item in _items_in(given, folder) for gpu in _named_by(item, folder)]):
+        raise ArgumentError("no target is named; write them like A100,H100 or sm_80,sm_90")
+    return named
 
 
 @cache
@@ -61,28 +68,27 @@ def known_cards() -> dict[Profile, set[str]]:
     return cards
 
 
-def _items_in(given: object) -> Iterator[str]:
+def _items_in(given: object, folder: str) -> Iterator[str]:
     for each in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         text = tidy(each)
         # A path may have a comma.
-        yield from (
-            [text] if _is_a_path(text) and os.path.exists(text) else filter(None, map(tidy, re.split("[,;]", text)))
-        )
+        is_a_file = _is_a_path(text) and os.path.exists(os.path.join(folder, text))
+        yield from [text] if is_a_file else filter(None, map(tidy, re.split("[,;]", text)))
 
 
 def _is_a_path(text: str) -> bool:
     return os.sep in text or text.lower().endswith(".json")
 
 
-def _named_by(item: str) -> Iterator[Gpu]:
+def _named_by(item: str, folder: str) -> Iterator[Gpu]:
     try:
         words = [] if _is_a_path(item) else [(word, resolve_targets(word)) for word in target_words(item)]
     except ArgumentError:
-        if not os.path.isfile(item):
+        if not os.path.isfile(os.path.join(folder, item)):
             raise
         words = []
     if not words:
-        profile = _profile_in(os.path.expanduser(item))
+        profile = _profile_in(os.path.join(folder, os.path.expanduser(item)))
         yield Gpu(profile.name, profile.target, profile)
     for word, targets in words:
         for target in targets:

@@ -1,7 +1,7 @@
 """Runs the command of `prewarm`: once, or once for each GPU if a stand-in has served it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kernelcache.compilers.targets import PREWARM_VARIABLE, capability_of
@@ -29,6 +29,8 @@ class Command(NamedTuple):
     # How many stand-in GPUs it gets.
     gpus: int
     time_limit: float | None
+    # Is told of each run of it, also of one that fails.
+    on_pass: Callable[[Pass], None] | None = None
 
 
 class Used(NamedTuple):
@@ -82,23 +84,29 @@ def _may_differ(gpu: Gpu, done: Pass) -> bool:
     return done.has_stood_in and capability_of(gpu.target) != capability_of(done.gpu.target)
 
 
-def _run(command: Command, gpu: Gpu | None, directory: str | None, report: Report, *, pads: bool = False) -> Pass:
+def run_once(command: Command, gpu: Gpu | None, directory: str | None, variables: dict[str, str]) -> Pass:
+    """Runs a command for one GPU, or with None on the machine as it is. Raises CannotStart."""
     with scratch_folder() as folder:
-        variables = {"KERNELCACHE_STRICT": "0"}
         if gpu:
-            variables |= {PREWARM_VARIABLE: gpu.target, rehearsal.FOLDER_VARIABLE: folder}
+            variables = variables | {PREWARM_VARIABLE: gpu.target, rehearsal.FOLDER_VARIABLE: folder}
             variables[rehearsal.PUBLIC_VARIABLE] = gpu.profile.name if gpu.profile else gpu.name
             variables |= plugging.request_for(gpu.profile, command.gpus) if command.gpus else {}
-            variables |= {rehearsal.PADDING_VARIABLE: "1"} if pads else {}
         limit = TimeLimit(folder, command.time_limit)
-        try:
-            finished = run_command(command.words, directory, record=True, variables=variables, is_over=limit.is_reached)
-        except CannotStart as error:
-            raise PrewarmError(str(error), report) from None
+        finished = run_command(command.words, directory, record=True, variables=variables, is_over=limit.is_reached)
         has_worked = os.path.exists(os.path.join(folder, rehearsal.ACTIVITY))
-        done = Pass(gpu, finished, rehearsal.notes_in(folder), limit.reached if finished.status else "", has_worked)
-    if finished.recording_fault:
-        raise PrewarmError(finished.recording_fault, report)
-    if finished.status and not done.ended_because:
+        return Pass(gpu, finished, rehearsal.notes_in(folder), limit.reached if finished.status else "", has_worked)
+
+
+def _run(command: Command, gpu: Gpu | None, directory: str | None, report: Report, *, pads: bool = False) -> Pass:
+    variables = {"KERNELCACHE_STRICT": "0"} | ({rehearsal.PADDING_VARIABLE: "1"} if pads else {})
+    try:
+        done = run_once(command, gpu, directory, variables)
+    except CannotStart as error:
+        raise PrewarmError(str(error), report) from None
+    if command.on_pass:
+        command.on_pass(done)
+    if done.finished.recording_fault:
+        raise PrewarmError(done.finished.recording_fault, report)
+    if done.finished.status and not done.ended_because:
         raise PrewarmError(shortfalls.why_it_failed(command.words[0], command.gpus, done), report)
     return done

@@ -69,24 +69,30 @@ def add_to(report: Report, passes: list[Pass]) -> None:
         report.warnings.append(_WAYS["jax"])
 
 
-def why_it_failed(program: str, gpus: int, done: Pass) -> str:
-    """Says that the command failed, and how the lack of a GPU may have caused that."""
+def how_it_failed(done: Pass) -> str:
+    """Says how a run of the command ended, and on what."""
     status = done.finished.status
     how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
-    if status in (-signal.SIGINT, 128 + signal.SIGINT):
+    if Note.STAND_IN in done.notes:
+        return f"{how} on a stand-in {done.title}"
+    if Note.TRITON_DRIVER in done.notes:
+        return f"{how} under Triton's stand-in driver for {done.title}, where launches compute nothing"
+    return how
+
+
+def why_it_failed(program: str, gpus: int, done: Pass) -> str:
+    """Says that the command failed, and how the lack of a GPU may have caused that."""
+    if done.finished.status in (-signal.SIGINT, 128 + signal.SIGINT):
         return f"{program} was interrupted, and no bundle was written; --time-limit ends a command and keeps its work"
     advice = [_WAYS[name] for name in done.notes.get(Note.IMPORTED, ())]
     if Note.STAND_IN in done.notes:
-        how += f" on a stand-in {done.title}"
         advice += _lacking([done])
         advice += [
             f"Values are garbage there. A script can skip a check or a call where {PUBLIC_VARIABLE} is set.",
             f"It had {counted(gpus, 'GPU')}. --gpus gives one for each rank, or with 0 no stand-in.",
         ]
-    elif Note.TRITON_DRIVER in done.notes:
-        how += f" under Triton's stand-in driver for {done.title}, where launches compute nothing"
     outcome = "no bundle was written" if Note.STAND_IN in done.notes else "nothing was built"
-    failure = f"{program} {how}, so it may not have used all of its kernels; {outcome}"
+    failure = f"{program} {how_it_failed(done)}, so it may not have used all of its kernels; {outcome}"
     return "\n".join([failure, *_without_a_stand_in(done), *advice])
 
 

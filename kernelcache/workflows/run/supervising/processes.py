@@ -91,6 +91,11 @@ def kill_tree(root: int) -> None:
         send(pid, signal.SIGKILL)
 
 
+def children_of(parent: int) -> list[int]:
+    """Lists a process's children."""
+    return [pid for pid, process in _all().items() if process.parent == parent]
+
+
 def _all() -> dict[int, Process]:
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if can_be_read() else []
     return {pid: process for pid in pids if (process := read(pid))}

@@ -1,0 +1,1 @@
+"""Prewarms a plan: many jobs for many targets. One job for one target is a cell."""

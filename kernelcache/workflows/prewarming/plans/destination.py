@@ -1,0 +1,112 @@
+"""Destination: the remote and the bundle that a plan is built into, or checked against."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from kernelcache.entries.key import HALF_ID
+from kernelcache.entries.record import Record
+from kernelcache.errors import ArgumentError, BundleError, DamagedRecord
+from kernelcache.settings.settings import Settings
+from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
+from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.support.rehearsal import GRAPH_HITS_VARIABLE
+from kernelcache.workflows.prewarming.plans.cells import Cell, Order
+from kernelcache.workflows.prewarming.plans.variables import variables_of
+from kernelcache.workflows.sharing.transfer import RemoteEntries
+
+
+class Destination:
+    """Where a plan's entries are to be. Making one raises KernelCacheError if that cannot work."""
+
+    def __init__(self, settings: Settings, output: str | None, *, is_a_check: bool, is_on_ray: bool) -> None:
+        self._output, self._is_a_check, self._is_on_ray = output, is_a_check, is_on_ray
+        self._keys = settings.signing_key
+        self._remote = settings.remote and RemoteEntries(settings.remote, settings, lambda items, *_: items)
+        if settings.disable:
+            raise ArgumentError("KERNELCACHE_DISABLE is set, so a plan can be neither built nor checked")
+        bundles = self._to_check(settings) if is_a_check else self._to_build_on(settings)
+        self._variables = variables_of(settings._replace(bundles=bundles))
+        if is_a_check:
+            self._variables["KERNELCACHE_REMOTE_READ_ONLY"] = "1"
+        # A graph's hit hides its kernels, which a new bundle is to have too.
+        if is_a_check or not output or self._earlier():
+            self._variables[GRAPH_HITS_VARIABLE] = "1"
+
+    def order_for(self, cell: Cell, folder: str, own_bundle: str) -> Order:
+        """Makes a cell's order. If it is built on this machine for a bundle, it leaves its entries in `own_bundle`."""
+        if self._is_a_check:
+            return Order(cell, folder, self._variables, True, self._output or "")
+        return Order(cell, folder, self._variables, False, own_bundle if self._output and not self._is_on_ray else "")
+
+    def why_not_arrived(self, ids: Sequence[str]) -> str:
+        """Says why a worker's entries are not in the remote, or returns "". A folder may be another one there."""
+        if not (self._is_on_ray and self._remote and ids):
+            return ""
+        try:
+            is_there = ids[-1] in self._remote.client.entries(ids[-1][:HALF_ID])
+        except RemoteFault as fault:
+            return str(fault)
+        return "" if is_there else f"its worker has written to a {self._remote.place} that is not the driver's"
+
+    def write(self, built: Sequence[tuple[Order, Sequence[str]]]) -> int | None:
+        """Adds the entries of some cells to the bundle. Returns how many it holds, or None if it was not written."""
+        if self._is_a_check or not (self._output and any(ids for _, ids in built)):
+            return None
+        with ExitStack() as stack:
+            # Shards may end together. Not every file system has locks.
+            with suppress(OSError):
+                folder = os.open(os.path.dirname(real_path(self._output)), os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            places = {entry_id: order.bundle for order, ids in built for entry_id in ids}
+            return write_bundle(self._output, self._records(places), self._keys)
+
+    def _to_check(self, settings: Settings) -> tuple[str, ...]:
+        bundles = (self._output,) if self._output else settings.bundles
+        if not (bundles or self._remote):
+            raise ArgumentError("there is nothing to check; set KERNELCACHE_REMOTE or KERNELCACHE_BUNDLES, or give -o")
+        for path in bundles:
+            Bundle(path)
+        if self._remote and not self._output:
+            self._remote.check_exists()
+            self._remote.client.probe()
+        return bundles
+
+    def _to_build_on(self, settings: Settings) -> tuple[str, ...]:
+        if self._remote and (self._is_on_ray or not self._output):
+            self._remote.check_writable()
+        elif self._is_on_ray:
+            raise ArgumentError("the tasks of --ray meet only in a remote; set KERNELCACHE_REMOTE")
+        elif not self._output:
+            raise ArgumentError("a plan is built into a remote or a bundle; set KERNELCACHE_REMOTE, or give -o FILE")
+        if self._remote and not settings.remote_read_only:
+            self._remote.client.probe()
+        if not self._output:
+            return settings.bundles
+        check_destination(self._output)
+        others = tuple(path for path in settings.bundles if path != self._output)
+        return (self._output, *others) if self._earlier() and not self._is_on_ray else others
+
+    def _earlier(self) -> Bundle | None:
+        """Opens the bundle as an earlier build has left it."""
+        with suppress(BundleError):
+            return Bundle(self._output, self._keys)
+        return None
+
+    def _records(self, places: dict[str, str]) -> Iterator[Record]:
+        """Yields the cells' records, each from its cell's bundle or else the remote, among those that were there."""
+        earlier, opened = self._earlier(), dict[str, Bundle]()
+        for entry_id in sorted({*places, *(earlier.ids() if earlier else ())}):
+            if entry_id not in places:
+                with suppress(DamagedRecord):
+                    yield from filter(None, [earlier and earlier.get(entry_id)])
+            elif path := places[entry_id]:
+                if path not in opened:
+                    opened[path] = Bundle(path)
+                yield from opened[path].records([entry_id])
+            elif record := self._remote and self._remote.get(entry_id):
+                yield record
+            else:
+                raise BundleError(f"{self._output} is not written, as entry {entry_id[:8]} has left the remote")
