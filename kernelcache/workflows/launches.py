@@ -130,6 +130,17 @@ class Launch:
         return {key: value for run in (self.first, *self.runs[::-1]) for key, value in run.labels.items()}
 
     @property
+    def versions(self) -> str:
+        """The versions of the libraries that compiled for its nodes, such as "torch 2.14.0, triton 3.8.0"."""
+        pairs = sorted({pair for run in self.runs for pair in run.versions.items()})
+        return ", ".join(f"{library} {version}" for library, version in pairs)
+
+    @property
+    def gpus(self) -> str:
+        """The models of its nodes' GPUs."""
+        return ", ".join(sorted({_gpu_of(run) for run in self.runs} - {""}))
+
+    @property
     def hosts(self) -> str:
         """Its one host, or how many it has."""
         hosts = {run.host for run in self.runs}
@@ -197,6 +208,20 @@ def is_same_job(run: RunReport, other: RunReport) -> bool:
     return run.job == other.job and (owners[0] == owners[1] or not all(owners))
 
 
+def latest_of_each_job(runs: Iterable[RunReport]) -> list[RunReport]:
+    """Picks each job's latest run on each model of GPU, the latest first.
+
+    A run that got as far as a library wins over a later one that did not, which tells of no versions.
+    """
+    picked: dict[str, list[RunReport]] = {}
+    for run in sorted(runs, key=lambda run: (not run.versions, -run.started)):
+        earlier = picked.setdefault(run.job, [])
+        is_unused = not (run.versions or run.gpu)
+        if not any(is_same_job(run, each) and (is_unused or _gpu_of(each) == _gpu_of(run)) for each in earlier):
+            earlier.append(run)
+    return sorted((run for each in picked.values() for run in each), key=lambda run: -run.started)
+
+
 def launches_with(picked: Iterable[RunReport], launches: Iterable[Launch]) -> list[Launch]:
     """Returns the launches that have any of the picked runs, each with all of its nodes."""
     ids = {run.id for run in picked}
@@ -224,6 +249,10 @@ def _split_in_time(runs: list[RunReport]) -> list[list[RunReport]]:
         hosts.add(run.host)
         end = max(end, run.started + run.seconds)
     return launches
+
+
+def _gpu_of(run: RunReport) -> str:
+    return str(run.gpu.get("name", "")) if run.gpu else ""
 
 
 def _place(text: str, order: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
-from kernelcache.cli.formatting.run_tables import print_report, print_runs
+from kernelcache.cli.formatting.run_tables import print_latest, print_report, print_runs
 from kernelcache.cli.options import (
     AGE,
     JOB,
@@ -24,7 +24,14 @@ from kernelcache.events import report_file, report_reader
 from kernelcache.events.report import RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.support.units import parse_path, tidy
-from kernelcache.workflows.launches import Launch, RunFilter, labels_wanted, launches_of, launches_with
+from kernelcache.workflows.launches import (
+    Launch,
+    RunFilter,
+    labels_wanted,
+    latest_of_each_job,
+    launches_of,
+    launches_with,
+)
 from kernelcache.workflows.queries import run_with_id
 from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
 
@@ -41,29 +48,33 @@ _SEARCHED_FIRST = 200
 @click.option("--since", "within", type=AGE, help="Runs that were going within this time, such as 7d.")
 @click.option("--cold", "only_cold", is_flag=True, help="Only the runs that had a miss.")
 @click.option("--nodes", "by_node", is_flag=True, help="A line for each node, not one for all the nodes of a job.")
+@click.option("--latest", is_flag=True, help="Only each job's last run on each GPU, with its libraries' versions.")
 @click.option(
-    "-n", "--limit", type=click.IntRange(min=1), help=f"How many to list [default: {_LATEST}, or all with --since]."
+    "-n",
+    "--limit",
+    type=click.IntRange(min=1),
+    help=f"How many to list [default: {_LATEST}, or all with --since or --latest].",
 )
 @remote_option("List the runs of every node that uses a remote")
 @json_option
-def runs(by_node: bool, limit: int | None, remote: str | None, as_json: bool, **fields: Any) -> None:
+def runs(by_node: bool, latest: bool, limit: int | None, remote: str | None, as_json: bool, **fields: Any) -> None:
     """List runs, the latest first, and why each cold one was cold."""
     for name in ("user", "host"):
         if "" in fields[f"{name}s"]:
             raise click.BadParameter("it is empty", param_hint=f"--{name}")
     wanted = RunFilter(**fields)._replace(labels=labels_wanted(fields["labels"]))
-    count = limit or (MAX_RUNS if wanted.within is not None else _LATEST)
+    count = limit or (MAX_RUNS if latest or wanted.within is not None else _LATEST)
     source = _open_runs(remote)
-    known = _enough_runs(source, wanted, count)
-    found = wanted.select(known)
-    launches = [Launch([run]) for run in found] if as_json else launches_with(found, launches_of(known))
+    known = _enough_runs(source, wanted, MAX_RUNS if latest else count)
+    found = latest_of_each_job(wanted.select(known)) if latest else wanted.select(known)
+    launches = [Launch([run]) for run in found] if as_json or latest else launches_with(found, launches_of(known))
     if by_node and not as_json:
         picked = {run.id for run in found}
         launches = [Launch([run]) for launch in launches for run in launch.runs if run.id in picked]
     if as_json:
         output.as_json([run.to_json(with_events=False) for run in found[:count]])
     elif launches:
-        print_runs(launches[:count])
+        (print_latest if latest else print_runs)(launches[:count])
     elif wanted != RunFilter():
         output.note(f"No run in {source.place} matches.")
     else:

@@ -31,11 +31,21 @@ _RUN_COLUMNS: list[Column[Launch]] = [
     Column("BYPASSED", lambda launch: f"{launch.totals.bypassed:,}", is_number=True, worth=3),
     Column("RETRACED", lambda launch: f"{launch.totals.retraced:,}", is_number=True, worth=3),
     Column("COMPILING", lambda launch: format_seconds(launch.compiling), is_number=True, worth=1),
+    Column("VERSIONS", lambda launch: launch.versions, worth=1),
     _LABELS,
     _CAUSE,
 ]
+_LATEST_COLUMNS: list[Column[Launch]] = [
+    Column("JOB", lambda launch: launch.job, shrinks_to=14, keeps_end=True),
+    Column("GPU", lambda launch: launch.gpus, shrinks_to=16),
+    Column("LAST RUN", lambda launch: _short_age(time.time() - launch.started)),
+    Column("RUN", lambda launch: launch.first.id[:8], worth=3),
+    Column("USER", lambda launch: launch.user, worth=2),
+    Column("VERSIONS", lambda launch: launch.versions),
+    _LABELS._replace(worth=1),
+]
 # These are left out if no run has anything to show in them.
-_OPTIONAL = ("USER", "RETRACED", "LABELS", "CAUSE")
+_OPTIONAL = ("USER", "RETRACED", "VERSIONS", "LABELS", "CAUSE")
 _INDENT = " " * 10
 _MAX_LINES_BELOW = 4
 _EVENT_COLUMNS: list[Column[ReportedEvent]] = [
@@ -71,6 +81,11 @@ def print_runs(launches: Sequence[Launch]) -> None:
         for text in [together] if len(together) <= room else [labels, cause]:
             for below in textwrap.wrap(printable(text), room, max_lines=_MAX_LINES_BELOW, placeholder="..."):
                 output.line(_INDENT + below)
+
+
+def print_latest(launches: Sequence[Launch]) -> None:
+    """Prints where each job last ran, and on which versions."""
+    output.fitted_table(launches, _LATEST_COLUMNS)
 
 
 def _short_age(seconds: float) -> str:

@@ -14,12 +14,15 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from kernelcache.errors import KernelCacheError
+from kernelcache.settings.folder import Folder, choose_folder
+from kernelcache.settings.settings import read_settings
+from kernelcache.storage.local import revoked
 from kernelcache.support.limits import cause_of
 from kernelcache.support.masking import masked, secrets_in
-from kernelcache.support.threads import in_background
 from kernelcache.workflows.prewarming.plans.building import build
 from kernelcache.workflows.prewarming.plans.cells import FAILED, Order, Outcome
 from kernelcache.workflows.prewarming.plans.checking import check
+from kernelcache.workflows.prewarming.plans.guard import go_on_under_a_guard
 from kernelcache.workflows.prewarming.plans.variables import environment_for
 from kernelcache.workflows.run.scratch import scratch_folder
 from kernelcache.workflows.run.supervising import processes
@@ -48,7 +51,7 @@ class CellProcess:
                     [sys.executable, "-c", _PROGRAM, scratch, *map(os.path.abspath, sys.path)],
                     cwd=order.folder,
                     env=environment,
-                    # Nothing is written to it. Its end tells the cell that this process is gone.
+                    # Nothing is written to it. Its end tells the guard that this process is gone.
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
@@ -94,26 +97,18 @@ def not_started(error: OSError) -> Outcome:
 
 def main(scratch: str) -> None:
     """Is the cell's process."""
-    lifeline = os.dup(0)
-    # A command that reads its input gets none, and does not wait.
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    in_background(lambda: _end_with_the_driver(lifeline, scratch), "lifeline")
+    go_on_under_a_guard(scratch)
     with open(os.path.join(scratch, _ORDER), "rb") as file:
         order = msgspec.json.decode(file.read(), type=Order)
+    folder = choose_folder(read_settings().directory)
     try:
+        if order.cache_folder:
+            revoked.add(folder, revoked.HERE, revoked.read(Folder(order.cache_folder, private=False), revoked.HERE))
         outcome = check(order) if order.is_a_check else build(order, scratch)
     except (KernelCacheError, OSError) as error:
         outcome = Outcome(FAILED, str(error))
+    if folder.network:
+        # The store has moved out of the scratch folder, to a local disk.
+        shutil.rmtree(folder.path, ignore_errors=True)
     with open(os.path.join(scratch, _OUTCOME), "w", encoding="utf-8", errors="replace") as result:
         result.write(json.dumps(dataclasses.asdict(outcome), ensure_ascii=False))
-
-
-def _end_with_the_driver(lifeline: int, scratch: str) -> None:
-    os.read(lifeline, 1)
-    try:
-        for child in processes.children_of(os.getpid()):
-            processes.kill_tree(child)
-        shutil.rmtree(scratch, ignore_errors=True)
-    finally:
-        os.killpg(0, signal.SIGKILL)

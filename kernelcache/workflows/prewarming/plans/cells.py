@@ -39,6 +39,8 @@ class Order(NamedTuple):
     is_a_check: bool = False
     # The bundle that a check judges alone, or that a build leaves its entries in.
     bundle: str = ""
+    # The driver's cache folder, if it is on this machine. The cell takes only its revocations.
+    cache_folder: str = ""
 
     def __repr__(self) -> str:
         return f"Order({self.cell.title!r})"

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record
 from kernelcache.errors import ArgumentError, BundleError, DamagedRecord
+from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle, check_destination, real_path, write_bundle
 from kernelcache.storage.remote.backend import RemoteFault
@@ -22,6 +23,7 @@ class Destination:
 
     def __init__(self, settings: Settings, output: str | None, *, is_a_check: bool, is_on_ray: bool) -> None:
         self._output, self._is_a_check, self._is_on_ray = output, is_a_check, is_on_ray
+        self._cache_folder = "" if is_on_ray else choose_folder(settings.directory).path
         self._keys = settings.signing_key
         self._remote = settings.remote and RemoteEntries(settings.remote, settings, lambda items, *_: items)
         if settings.disable:
@@ -36,9 +38,8 @@ class Destination:
 
     def order_for(self, cell: Cell, folder: str, own_bundle: str) -> Order:
         """Makes a cell's order. If it is built on this machine for a bundle, it leaves its entries in `own_bundle`."""
-        if self._is_a_check:
-            return Order(cell, folder, self._variables, True, self._output or "")
-        return Order(cell, folder, self._variables, False, own_bundle if self._output and not self._is_on_ray else "")
+        bundle = self._output if self._is_a_check else self._output and not self._is_on_ray and own_bundle
+        return Order(cell, folder, self._variables, self._is_a_check, bundle or "", self._cache_folder)
 
     def why_not_arrived(self, ids: Sequence[str]) -> str:
         """Says why a worker's entries are not in the remote, or returns "". A folder may be another one there."""

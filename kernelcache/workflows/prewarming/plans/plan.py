@@ -64,7 +64,8 @@ def parse_shard(value: object) -> tuple[int, int]:
 def read_plan(path: str, time_limit: float | None = None) -> Plan:
     """Reads a plan, whose jobs get `time_limit` unless they have their own. Raises ArgumentError with its faults."""
     try:
-        document = parse_toml(read_file(path, MAX_BYTES))
+        # Kubernetes mounts a ConfigMap's files as links.
+        document = parse_toml(read_file(os.path.realpath(path), MAX_BYTES))
     except OSError as error:
         raise ArgumentError(f"the plan {path} cannot be read: {cause_of(error)}") from None
     except ArgumentError as error:
@@ -93,6 +94,11 @@ class _Reader:
         }
 
     def cells_in(self, document: dict[str, Any]) -> list[Cell]:
+        # To TOML, [[Job]] and [[job]] start two lists.
+        lists = {key: value for key, value in document.items() if _key(key) == "job" and isinstance(value, list)}
+        document = {key: value for key, value in document.items() if key not in lists}
+        if lists:
+            document[next(iter(lists))] = [table for each in lists.values() for table in each]
         top = self._values(document, {"targets": self._targets, "job": _tables}, "")
         if not top.get("job") and not self.faults:
             self.faults.append("it has no job; start each with [[job]]")

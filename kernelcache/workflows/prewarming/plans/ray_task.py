@@ -51,5 +51,5 @@ def run_task(versions: dict[str, str], scripts: dict[str, str], secret_order: Se
 def digest_of(path: str) -> str:
     """Returns the digest of a script, or "" if it cannot be read."""
     with suppress(OSError):
-        return xxhash.xxh3_128_hexdigest(read_file(path, _MAX_SCRIPT_BYTES))
+        return xxhash.xxh3_128_hexdigest(read_file(os.path.realpath(path), _MAX_SCRIPT_BYTES))
     return ""

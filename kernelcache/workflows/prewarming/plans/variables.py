@@ -77,6 +77,8 @@ def variables_of(settings: Settings) -> dict[str, str | None]:
 def environment_for(order: Order, inherited: Mapping[str, str], scratch: str) -> dict[str, str]:
     """Makes an empty store and empty library folders in `scratch`, and returns the environment of a cell's process."""
     variables = {**inherited, **order.variables, **order.cell.env, CELL_VARIABLE: order.cell.gpu.target}
+    # The path of a socket must be short.
+    variables.setdefault("VLLM_RPC_BASE_PATH", os.path.dirname(scratch))
     for name in (*_LIBRARY_FOLDERS, *filter(variables.get, _FOLDERS_IF_SET), "KERNELCACHE_DIR"):
         variables[name] = folder = os.path.join(scratch, name)
         os.mkdir(folder, 0o700)
