@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import kernelcache as kc
+from kernelcache.settings import mounts
 from kernelcache.storage.remote import tier
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support import log
@@ -98,6 +99,21 @@ def url(running, kind):
 def node(tmp_path):
     """Makes a cache with an empty store of its own."""
     return lambda remote, **options: kc.Cache(tmp_path / f"node-{os.urandom(4).hex()}", remote=remote, **options)
+
+
+@pytest.fixture
+def on_node(tmp_path, monkeypatch):
+    """Moves to a machine whose cache folder is on NFS."""
+    (tmp_path / "mountinfo").write_text(f"1 0 0:1 / / rw - ext4 x rw\n2 1 0:2 / {tmp_path}/home rw - nfs4 x rw\n")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mountinfo"))
+    monkeypatch.delenv("KERNELCACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+
+    def move(name):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv("TMPDIR", str(tmp_path / name))
+
+    return move
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import kernelcache as kc
 from kernelcache.entries.run_entries import is_run_data
-from kernelcache.settings import mounts
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import RemoteFault
 from tests import servers
@@ -127,21 +126,6 @@ def test_prune_sweeps_old_drafts_and_touches_nothing_else(folder, tmp_path, cli)
         os.utime(shard / name, time and (time, time))
     cli("prune", "--remote", tmp_path / "nfs", "--newer-than", "1d")
     assert sorted(os.listdir(shard)) == [".draft-" + "1" * 16, "notes.txt"]
-
-
-@pytest.fixture
-def on_node(tmp_path, monkeypatch):
-    """Moves to a machine whose cache folder is on NFS."""
-    (tmp_path / "mountinfo").write_text(f"1 0 0:1 / / rw - ext4 x rw\n2 1 0:2 / {tmp_path}/home rw - nfs4 x rw\n")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(tmp_path / "mountinfo"))
-    monkeypatch.delenv("KERNELCACHE_DIR")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-
-    def move(name):
-        (tmp_path / name).mkdir()
-        monkeypatch.setenv("TMPDIR", str(tmp_path / name))
-
-    return move
 
 
 def test_a_home_folder_on_nfs_is_shared_by_the_nodes_and_stays_private(on_node, tmp_path, uploaded, cli, caplog):
