@@ -105,6 +105,8 @@ class RunReport(NamedTuple):
     versions: Mapping[str, str] = {}
     # The wall time that went to each kind of work: compiling, waiting, tracing, loading and tuning.
     spent: Mapping[str, float] = {}
+    # The ids of all that it found or made, of any role, but for the hits in `events`. None if not all are known.
+    also_used: tuple[str, ...] | None = None
 
     def to_json(self, *, with_events: bool = True) -> dict[str, Any]:
         """Returns the report as JSON's types."""
@@ -118,6 +120,7 @@ class RunReport(NamedTuple):
         data["verify"] = self.verify and _verification_to_json(self.verify, with_events)
         if with_events:
             data |= {"events": [event._asdict() for event in self.events], "events_left_out": self.events_left_out}
+            data["also_used"] = None if self.also_used is None else list(self.also_used)
         return data
 
     def cut_to(self, count: int) -> "RunReport":
@@ -128,7 +131,13 @@ class RunReport(NamedTuple):
             events=tuple(events[at] for at in sorted(by_worth[:count])),
             events_left_out=self.events_left_out + len(by_worth[count:]),
             verify=self.verify and self.verify._replace(entries=self.verify.entries[:count]),
+            also_used=None,
         )
+
+    @property
+    def hit_ids(self) -> set[str]:
+        """The ids of the hits that it lists."""
+        return {event.id for event in self.events if event.outcome == HIT and event.id}
 
     def with_outcome(self, outcome: str) -> list[ReportedEvent]:
         """Lists the events with one outcome, the costliest first."""

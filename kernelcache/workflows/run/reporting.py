@@ -27,6 +27,7 @@ else:
 _UNFINISHED = "its compile had not finished"
 _NOT_EXPLAINED = "it has not been compared with earlier entries"
 _MAX_CAUSE = 300
+_MAX_ALSO_USED = 100_000
 
 
 class Reporter:
@@ -85,7 +86,7 @@ class Reporter:
             verify=verification_of(map(self._masked, journal.comparisons.values())) if self._verify else None,
         ).cut_to(MAX_LISTED)
         events = (self._with_reason(event)._replace(name=masked(event.name)) for event in report.events)
-        return report._replace(events=tuple(events))
+        return report._replace(events=tuple(events), also_used=_also_used(report, journal))
 
     def _masked(self, comparison: Comparison) -> Comparison:
         if comparison.verdict == NOT_COMPARED:
@@ -121,3 +122,9 @@ class Reporter:
         if cause in (*miss_causes.NOT_COMPILED, miss_causes.OUTAGE):
             return self._masks.of_free_text(reason, name)
         return self._masks.of_changes(reason)
+
+
+def _also_used(report: RunReport, journal: JournalReader) -> tuple[str, ...] | None:
+    hit_ids = report.hit_ids
+    others = tuple(entry_id for entry_id in list(journal.used_ids) if entry_id not in hit_ids)
+    return None if journal.nameless or journal.may_lack_lines or len(others) > _MAX_ALSO_USED else others
