@@ -1,7 +1,7 @@
-"""Run data: reports, jobs' lists, pins, and the lists of what was removed or revoked. They are not the cache's contents.
+"""Run data: reports, jobs' lists, pins, and the lists of what was removed or revoked. It is not the cache's contents.
 
-No job loads one, so no signature is asked of them, and a node that cannot sign can still write them. They take none of
-the kernels' room. Each kind has a bound of its own, but for pins and revocations, which are never trimmed.
+No job loads it, so no signature is asked of it, and a node that cannot sign can still write it. It takes none of the
+kernels' room. Each kind has a bound of its own, but for pins and revocations, which are never trimmed.
 """
 
 from collections.abc import Iterable

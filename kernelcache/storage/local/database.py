@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelcache.entries.run_entries import ROLES_BY_PREFIX
+from kernelcache.entries.run_entries import PIN_PREFIX, ROLES_BY_PREFIX
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local.record_files import STORE_NAME, Draft, RecordFiles
 from kernelcache.support.blob import Blob
@@ -28,6 +28,8 @@ OURS = "(typeof(key) = 'text' AND length(key) = 64 AND key NOT GLOB '*[^0-9a-f]*
 RUN_DATA = "({})".format(" OR ".join(f"key BETWEEN '{prefix}' AND '{prefix}g'" for prefix in ROLES_BY_PREFIX))
 # Rows for each query or transaction in long work, so that no job waits behind it.
 BATCH = 200
+# The `store_time` of a row that eviction has found to be pinned, which puts it behind the whole queue.
+PARKED = 1e18
 _SUMS = "SELECT COUNT(*) AS count, TOTAL(size) AS size FROM Cache"
 
 
@@ -77,6 +79,10 @@ class Database:
         """Runs a statement, and returns all of its rows."""
         return self._connection.execute(statement, parameters).fetchall()
 
+    def cursor(self, statement: str, *parameters: object) -> sqlite3.Cursor:
+        """Runs a statement whose rows may not all be needed. The caller closes the cursor."""
+        return self._connection.execute(statement, parameters)
+
     def get_record(self, entry_id: str, use: bool) -> Blob | None:
         """Returns an entry's record, unchecked. With `use`, it counts as recently used."""
         for mode, name in self.query("SELECT mode, filename FROM Cache WHERE key = ? AND raw = 1", entry_id):
@@ -114,6 +120,9 @@ class Database:
         """Inside `write`, removes an entry."""
         for rowid, name in self.query("SELECT rowid, filename FROM Cache WHERE key = ?", entry_id):
             self.drop_row(rowid, name)
+            if entry_id.startswith(PIN_PREFIX):
+                # Eviction parks again those that another pin holds, and places the others by their last use.
+                self.query("UPDATE Cache SET store_time = 0 WHERE store_time = ?", PARKED)
 
     def drop_row(self, rowid: int, name: object) -> None:
         """Inside `write`, removes a row. Its file goes once the transaction has committed."""

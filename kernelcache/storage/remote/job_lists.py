@@ -30,7 +30,7 @@ MAX_USES = 20_000
 _MAX_BYTES, _MAX_ITEMS = 64 * MAX_USES, 1 + 5 * MAX_USES
 _FORGET_AFTER_SECONDS = 366 * 86_400
 # The "last runs" are this many, of those within a week of the latest. Runs that use the same entries count as one.
-_RECENT_RUNS, _RECENT_SECONDS = 16, 7 * 86_400
+_RECENT_RUNS, RECENT_SECONDS = 16, 7 * 86_400
 _READERS = 16
 # Kinds of machine whose lists are read for one job.
 _MAX_LISTS = 64
@@ -68,6 +68,13 @@ def read_lists(remote: Remote, job: str) -> list[JobList]:
     listed = remote.entries(list_key(job, "any").id[:SIBLING_PREFIX]).values()
     lists = [_read(remote, each.id) for each in sorted(listed, key=lambda each: -each.time)[:_MAX_LISTS]]
     return sorted(filter(None, lists), key=lambda each: -each.written)
+
+
+def read_every_list(remote: Remote, job: str) -> tuple[list[JobList], int]:
+    """Reads all of a job's lists, however many. Also counts those that cannot be read."""
+    list_ids = list(remote.entries(list_key(job, "any").id[:SIBLING_PREFIX]))
+    lists = side_by_side(lambda entry_id: _read(remote, entry_id), list_ids, _READERS)
+    return list(filter(None, lists)), lists.count(None)
 
 
 def add_uses(remote: Remote, job: str, machine: str, uses: Sequence[Use], since: float) -> None:
@@ -117,7 +124,7 @@ def worth_fetching(lists: Iterable[JobList], limit: int) -> list[Use]:
     chosen: dict[str, Use] = {}
     for each in lists:
         runs = sorted({use.time for use in each.uses}, reverse=True)[:_RECENT_RUNS]
-        recent = {moment for moment in runs if runs[0] - moment <= _RECENT_SECONDS}
+        recent = {moment for moment in runs if runs[0] - moment <= RECENT_SECONDS}
         for use in each.uses:
             if use.is_looked_up and use.time in recent and use.bytes <= limit and use.id not in chosen:
                 chosen[use.id] = use

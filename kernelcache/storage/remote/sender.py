@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kernelcache.entries.entry import TUNING, Entry, supersedes
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.record import Check, Record, decode
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import least_recently_used
@@ -33,8 +34,11 @@ from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn_once
 
 if TYPE_CHECKING:
-    from kernelcache.storage.remote import removal_log
+    from kernelcache.entries import pin_parts
+    from kernelcache.storage.remote import pins, removal_log
 else:
+    pin_parts = late("kernelcache.entries.pin_parts")
+    pins = late("kernelcache.storage.remote.pins")
     removal_log = late("kernelcache.storage.remote.removal_log")
 
 # What a dead remote can make a job hold in memory. A record in a file holds a descriptor, and counts as a fixed size.
@@ -76,6 +80,7 @@ class Sender:
         self._on_first_try: set[str] = set()
         self._has_had_setback = False
         self._refusals_in_a_row = 0
+        self._pins: pins.Pins | None = None
 
     def send(self, record: Record, debt: Debt) -> None:
         """Queues a record. If too much is in memory already, it waits in the store instead."""
@@ -200,10 +205,20 @@ class Sender:
                 for listed in remote.list(added[:2])
                 if listed.id != added and not is_run_data(listed.id)
             ]
-            if oldest := least_recently_used(rows, size + sum(row.bytes for row in rows) - share):
+            excess = size + sum(row.bytes for row in rows) - share
+            if excess > 0 and (oldest := least_recently_used(self._not_pinned(remote, rows), excess)):
                 remote.remove([row.id for row in oldest])
                 removal_log.note(remote, [row.id for row in oldest], by="its size limit", is_eviction=True)
                 self._events.counters.add(evictions=len(oldest))
+
+    def _not_pinned(self, remote: Remote, rows: list[IndexRow]) -> list[IndexRow]:
+        self._pins = self._pins or pins.Pins(remote)
+        try:
+            pinned = self._pins.ids()
+        except pin_parts.UnreadablePin as fault:
+            self._events.fault("pins", f"nothing is evicted, as {fault}.")
+            return []
+        return [row for row in rows if row.id not in pinned]
 
 
 def _may_end_unannounced() -> bool:

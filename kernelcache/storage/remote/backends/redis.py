@@ -1,13 +1,19 @@
-"""Redis or Valkey, alone or as a cluster: one hash for each kernel, with a field for each toolchain's build of it."""
+"""Redis or Valkey, alone or as a cluster: one hash for each kernel, with a field for each toolchain's build of it.
+
+Under a `volatile-*` policy the server evicts only keys that have an expiry. So each hash gets one that never comes,
+unless it is to be kept: it holds pins or revocations, or has a field that marks it as pinned.
+"""
 
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import redis
-from redis.exceptions import ClusterDownError, RedisClusterException
+from redis.exceptions import ClusterDownError, NoPermissionError, RedisClusterException
 
 from kernelcache.entries.key import HALF_ID, ID
+from kernelcache.entries.run_entries import PIN_PREFIX, REVOCATIONS_PREFIX
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
 from kernelcache.storage.remote.backend import Listed, Refusal, Remote, RemoteFault
@@ -15,6 +21,9 @@ from kernelcache.storage.remote.backends.redis_client import MAX_VALUE_BYTES, Re
 from kernelcache.support.blob import MAX_IN_MEMORY, Blob, Scratch
 
 _TIME = ":time"
+# The start of a mark's name, which ends with the second half of the id of a pin's part.
+_MARK = b"pin:"
+_EXPIRY_SECONDS = 50 * 365 * 86_400
 # Redis has no command for a part of a hash's value.
 _PART_SCRIPT = "return string.sub(redis.call('HGET', KEYS[1], ARGV[1]) or '', ARGV[2] + 1, ARGV[3])"
 
@@ -53,7 +62,9 @@ class RedisRemote(Remote):
                 return False
             command = "HSET" if replace else "HSETNX"
             writes = [(command, key, field + _TIME, time.time()), (command, key, field, data.view())]
-            _, is_new = self._client.each(writes)
+            _, is_new, fields = self._client.each([*writes, ("HKEYS", key)])
+            if not _is_kept(key, fields):
+                self._let_go([key])
         return replace or bool(is_new)
 
     def list(self, prefix: str = "") -> list[Listed]:
@@ -77,6 +88,41 @@ class RedisRemote(Remote):
         with self.faults():
             self._client.each([("HDEL", key, field, field + _TIME) for key, field in map(self._place, entry_ids)])
 
+    def sweep(self) -> None:
+        """Drops the marks of pins that are gone, and gives an expiry to each hash that lacks one and is not kept."""
+        with self.faults():
+            keys = [self._place(half)[0] for half in self._first_halves()]
+            fields = dict(zip(keys, self._client.each(("HKEYS", key) for key in keys)))
+            # A part is written before its marks, so those of a pin that is being made are not dropped.
+            (parts,) = self._client.each([("HKEYS", self._place(PIN_PREFIX)[0])])
+            live = {_MARK + part for part in parts}
+            stale = [(key, name) for key in keys for name in fields[key] if name.startswith(_MARK) and name not in live]
+            self._client.each(("HDEL", key, name) for key, name in stale)
+            self._let_go([key for key in keys if not _is_kept(key, live.intersection(fields[key]))])
+
+    @contextmanager
+    def holding(self, part_id: str, entry_ids: Collection[str]) -> Iterator[None]:
+        """Goes round the upload of a pin's part. The server keeps these entries until a sweep finds the part gone."""
+        keys, mark = {self._place(entry_id)[0] for entry_id in entry_ids}, _MARK + part_id[HALF_ID:].encode()
+        # First of all, since a full server evicts something to make room for the pin itself.
+        with self.faults():
+            self._client.each(("PERSIST", key) for key in keys)
+        yield
+        with self.faults():
+            self._client.each(command for key in keys for command in (("HSET", key, mark, ""), ("PERSIST", key)))
+
+    def why_pins_may_go(self) -> str:
+        """Names a policy under which the server, or a node of its cluster, evicts any key."""
+        with self.faults():
+            try:
+                nodes = self._client.memory_of_nodes(self._place(PIN_PREFIX)[0])
+            except redis.ResponseError:
+                return ""
+        for node in nodes:
+            if node.get("maxmemory") and (policy := str(node.get("maxmemory_policy"))).startswith("allkeys"):
+                return f"its maxmemory-policy is {policy}, which evicts pins and pinned entries too; set volatile-lru"
+        return ""
+
     def cause(self, error: BaseException) -> tuple[type[RemoteFault], str]:
         """Tells a server that said no from one that is gone."""
         if isinstance(error, RedisClusterException) and error.__cause__:
@@ -85,6 +131,14 @@ class RedisRemote(Remote):
             return Refusal, "the password is missing or wrong; put it in the URL or in KERNELCACHE_REMOTE_TOKEN"
         is_refusal = isinstance(error, redis.ResponseError) and not isinstance(error, ClusterDownError)
         return Refusal if is_refusal else RemoteFault, super().cause(error)[1]
+
+    def _let_go(self, keys: Sequence[str]) -> None:
+        """Lets the server evict these hashes, but for any that has been pinned meanwhile."""
+        # A user who may not set an expiry can still share entries.
+        with suppress(NoPermissionError):
+            commands = (command for key in keys for command in (("EXPIRE", key, _EXPIRY_SECONDS), ("HKEYS", key)))
+            fields = self._client.each(commands)[1::2]
+            self._client.each(("PERSIST", key) for key, names in zip(keys, fields) if _is_kept(key, names))
 
     def _place(self, entry_id: str) -> tuple[str, str]:
         """Names the hash and the field of a record."""
@@ -99,6 +153,10 @@ class RedisRemote(Remote):
                 halves.add(key[-HALF_ID:].decode())
                 progress.listed(before, len(halves))
         return halves
+
+
+def _is_kept(key: str, fields: Iterable[bytes]) -> bool:
+    return key.endswith((PIN_PREFIX, REVOCATIONS_PREFIX)) or any(name.startswith(_MARK) for name in fields)
 
 
 def _seconds(text: bytes | None) -> float:

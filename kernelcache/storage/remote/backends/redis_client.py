@@ -72,13 +72,24 @@ class RedisClient:
 
     def hashes(self, pattern: str) -> Iterator[bytes]:
         """Yields the names of the hashes that match, from every node."""
-        # One node of a cluster would list its own keys without complaint. It is shown up by a question about keys of
+        self._find_all_nodes(pattern)
+        yield from self._client.scan_iter(match=pattern, count=_SCANNED, _type="hash")
+
+    def memory_of_nodes(self, key: str) -> list[dict[str, Any]]:
+        """Returns what each node says of its memory and its policy. `key` is any that this user may read."""
+        with progress.bounded(self._timeout):
+            self._find_all_nodes(key)
+            if isinstance(self._client, redis.RedisCluster):
+                return [self._client.info("memory", target_nodes=node) for node in self._client.get_primaries()]
+            return [self._client.info("memory")]
+
+    def _find_all_nodes(self, key: str) -> None:
+        # One node of a cluster would speak for itself without complaint. It is shown up by a question about keys of
         # two slots, which any user of our keys may ask, unlike INFO.
         try:
-            self._client.exists(f"{pattern}{{a}}", f"{pattern}{{b}}")
+            self._client.exists(f"{key}{{a}}", f"{key}{{b}}")
         except ClusterCrossSlotError:
             self._join_cluster()
-        yield from self._client.scan_iter(match=pattern, count=_SCANNED, _type="hash")
 
     def _join_cluster(self) -> None:
         with self._joining:
