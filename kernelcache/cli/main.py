@@ -32,8 +32,12 @@ _GROUPS = {
         "diff": "diff",
     },
     "Share a cache": dict.fromkeys(("push", "pull", "serve", "keygen"), "sharing"),
-    "Operate a fleet": {"revoke": "revoke"},
-    "Look after a cache": dict.fromkeys(("verify", "prune", "rm", "clear"), "upkeep") | {"migrate": "migrate"},
+    "Operate a fleet": {"revoke": "revoke"} | dict.fromkeys(("pin", "unpin", "pins"), "pins"),
+    "Look after a cache": {
+        "verify": "verify",
+        **dict.fromkeys(("prune", "rm", "clear"), "upkeep"),
+        "migrate": "migrate",
+    },
 }
 _MODULES = {name: module for group in _GROUPS.values() for name, module in group.items()}
 # The \b keeps click from joining the lines.

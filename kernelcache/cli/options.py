@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from kernelcache.cli.formatting import output
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.selection import Filter
+from kernelcache.entries.pin_parts import parse_name
+from kernelcache.entries.selection import Filter, NoSuchEntry
 from kernelcache.errors import ArgumentError
 from kernelcache.events.counters import RUN_VARIABLE
 from kernelcache.settings.address import Address, parse_address
@@ -20,8 +21,20 @@ from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.local.store import Store
 from kernelcache.support import units
+from kernelcache.support.imports import late
 from kernelcache.workflows.queries import filter_of
 from kernelcache.workflows.sharing.transfer import DEFAULT_JOBS, RemoteEntries
+
+if TYPE_CHECKING:
+    from kernelcache.entries.revocations import Revoked
+    from kernelcache.storage.local import revoked
+    from kernelcache.storage.remote import revocation_log
+    from kernelcache.storage.remote.pins import Pin
+    from kernelcache.workflows.sharing import pinning
+else:
+    revoked = late("kernelcache.storage.local.revoked")
+    revocation_log = late("kernelcache.storage.remote.revocation_log")
+    pinning = late("kernelcache.workflows.sharing.pinning")
 
 # Stands for the remote that a job would use. Nobody can type it.
 USUAL_REMOTE = "\0"
@@ -66,6 +79,7 @@ def warn_of_repeat(option: str) -> None:
 
 
 JOB = _Parsed("name", parse_job)
+PIN_NAME = _Parsed("name", parse_name)
 DURATION = _Parsed("time", units.parse_wait)
 SIZE = _Parsed("size", units.parse_size)
 AGE = _Parsed("age", units.parse_age)
@@ -141,6 +155,33 @@ def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEnt
     return RemoteEntries(address, settings, output.progress, jobs)
 
 
+def open_pins(remote: str | None, *, to_change: bool = False) -> "pinning.PinPlace":
+    """Opens where pins and jobs' lists are: the remote that was named, or that a job would use, or else the store."""
+    settings, store = open_cache()
+    if remote is None and (settings.remote or store.folder.network):
+        remote = USUAL_REMOTE
+    shared = None if remote is None else open_remote(remote)
+    if shared:
+        shared.check_exists()
+        if to_change:
+            shared.check_writable()
+    return pinning.PinPlace(shared, store, settings)
+
+
+def pin_named(name: str, place: "pinning.PinPlace") -> "Pin":
+    """Returns a pin, or raises NoSuchEntry."""
+    if (found := place.pins.named(name)) is None:
+        raise NoSuchEntry(f"{place.place} has no pin {name}; `kernelcache pins` lists them")
+    return found
+
+
+def revoked_builds(place: Store | BundleSet | RemoteEntries) -> "Revoked":
+    """Returns what this machine knows to be revoked, and what a remote that is being looked at says."""
+    settings = chosen_settings()
+    listed = revocation_log.read(place.client) if isinstance(place, RemoteEntries) else ()
+    return revoked.in_folder(choose_folder(settings.directory), settings.signing_key, listed)
+
+
 def network_folder() -> RemoteEntries | None:
     """Opens KERNELCACHE_DIR as a remote, if it is on a network file system and may be changed."""
     settings, store = open_cache()
@@ -174,6 +215,8 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
 
         def rows() -> Iterable[IndexRow]:
             remote = options.get("remote")
+            if command.__name__ == "pin":
+                return open_pins(remote).rows()
             return (open_remote(remote) if remote else open_entries(options.get("bundles", ()))).rows()
 
         command(wanted=filter_of(fields, rows), **options)

@@ -29,8 +29,9 @@ from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.database import database_path
 from kernelcache.storage.local.opening import store_in
-from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.storage.remote.backend import Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.storage.remote.pins import Pins
 from kernelcache.support.units import counted, format_seconds, format_size
 from kernelcache.workflows.explaining.bundle_fit import Fit, fit_of, this_node
 from kernelcache.workflows.sharing.remote_migration import old_layout_of
@@ -57,13 +58,14 @@ def doctor(as_json: bool) -> None:
     except StoreFault as fault:
         contents = "cannot be read"
         problems.append(str(fault))
-    remotes, migrations = {}, []
+    remotes, migrations, lapses = {}, [], []
     if cause := store_in(folder).unmoved_because:
         migrations.append(f"the entries of kernelcache 0.2 cannot be moved, and stay where they are: {cause}.")
     for address in filter(None, (folder.network, settings.remote)):
         try:
             remotes[str(address)] = _reach(address, settings)
             migrations += _migration_due(address, settings)
+            lapses += _pins_at_risk(address, settings)
         except RemoteFault as fault:
             remotes[str(address)] = "cannot be used"
             problems.append(str(fault))
@@ -101,6 +103,7 @@ def doctor(as_json: bool) -> None:
         "warnings": [
             *all_notices(settings),
             *migrations,
+            *lapses,
             *(f"no kernel of {path} can hit on this node." for path in unusable),
         ],
         "problems": problems,
@@ -204,6 +207,21 @@ def _migration_due(address: Address, settings: Settings) -> list[str]:
     command = "kernelcache migrate --remote" + ("" if address == settings.remote else f" {shlex.quote(str(address))}")
     warning = f"jobs do not find {counted(count, 'entry')} of kernelcache 0.2 in {address}; run `{command}`."
     return [warning] if count else []
+
+
+def _pins_at_risk(address: Address, settings: Settings) -> list[str]:
+    """Returns a warning for each pin of a remote that cannot be read, and if its server may evict pinned entries."""
+
+    def look(remote: Remote) -> list[str]:
+        found = (pins := Pins(remote)).all()
+        warnings = [f"{fault}." for pin in found if (fault := pin.fault(pins.place))]
+        cause = pins.why_they_may_go() if found else ""
+        return [*warnings, f"{address} may not keep what is pinned: {cause}."] if cause else warnings
+
+    try:
+        return CircuitBreaker(address.with_token(settings.remote_token), settings.remote_timeout).in_time(look)
+    except RemoteFault as fault:
+        return [f"its pins are not checked, as {fault}."]
 
 
 def _access(folder: Folder) -> str:

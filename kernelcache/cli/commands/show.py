@@ -8,7 +8,7 @@ import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
-from kernelcache.cli.options import bundle_option, json_option, open_entries
+from kernelcache.cli.options import bundle_option, json_option, open_entries, open_remote, remote_flag, revoked_builds
 from kernelcache.entries.entry import BINARY, KERNEL, Entry, as_stream, contents_of
 from kernelcache.entries.selection import NoSuchEntry, resolve_id, short_ids, shown
 from kernelcache.errors import ArgumentError, DamagedRecord
@@ -17,6 +17,7 @@ from kernelcache.storage.local.store import Store
 from kernelcache.support.units import format_size, tidy
 from kernelcache.workflows.explaining.describe import describe, resources_of, sizes_of
 from kernelcache.workflows.queries import named
+from kernelcache.workflows.sharing.transfer import RemoteEntries
 
 _OTHERS_NAMED = 7
 _SETTINGS_SHOWN = 10
@@ -32,13 +33,18 @@ _SETTINGS_SHOWN = 10
     help="Write the binary to this file, or with - to stdout.",
 )
 @bundle_option("Look in this bundle instead of the store.")
+@remote_flag("Look in KERNELCACHE_REMOTE instead of the store.")
 @json_option
-def show(which: str, path: Path | None, bundles: tuple[str, ...], as_json: bool) -> None:
+def show(which: str, path: Path | None, bundles: tuple[str, ...], remote: bool, as_json: bool) -> None:
     """Show one entry's key, source, log and resources.
 
     A name may stand for the ID. Of several entries with that name, it shows the latest.
     """
-    store = open_entries(bundles)
+    if bundles and remote:
+        raise click.UsageError("choose one of --bundle and --remote")
+    store = open_remote() if remote else open_entries(bundles)
+    if isinstance(store, RemoteEntries):
+        store.check_exists()
     entry_id, *others = _ids_for(which, store)
     if others:
         short = short_ids(store.ids())
@@ -51,25 +57,28 @@ def show(which: str, path: Path | None, bundles: tuple[str, ...], as_json: bool)
     try:
         record = store.get(entry_id)
     except DamagedRecord as damage:
-        advice = "; run `kernelcache verify --fix`" if not bundles else ""
+        advice = "" if bundles else f"; run `kernelcache verify --fix{' --remote' if remote else ''}`"
         raise click.ClickException(f"entry {entry_id[:8]} is damaged: {damage}{advice}") from None
     if record is None:
-        raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed")
+        raise NoSuchEntry(f"entry {entry_id[:8]} has just been removed{', or is damaged' if remote else ''}")
     entry = record.entry
+    revocation = revoked_builds(store).of(entry)
+    if revocation and not as_json:
+        output.line(f"No job uses this build. It was {revocation.told()}", err=True)
     if path == Path("-"):
         as_stream(contents_of(entry)[BINARY]).write_to(sys.stdout.buffer)
         return
     if path is not None:
         entry.write_to(path)
     if as_json:
-        output.as_json(_entry_json(entry))
+        output.as_json(_entry_json(entry) | {"revoked": revocation and revocation.told()})
     elif path is not None:
         output.note(f"Wrote {format_size(sizes_of(entry)[BINARY])} to {path}.")
     else:
         _print_entry(entry)
 
 
-def _ids_for(which: str, store: Store | BundleSet) -> list[str]:
+def _ids_for(which: str, store: Store | BundleSet | RemoteEntries) -> list[str]:
     """Returns the id that was given, or those of the entries with this name, the latest first."""
     try:
         by_id = [resolve_id(which, store)]
@@ -81,7 +90,7 @@ def _ids_for(which: str, store: Store | BundleSet) -> list[str]:
     return by_id if len(which) >= 8 else _named(which, store) or by_id
 
 
-def _named(name: str, store: Store | BundleSet) -> list[str]:
+def _named(name: str, store: Store | BundleSet | RemoteEntries) -> list[str]:
     rows = named(name, shown(store.rows()))
     return [row.id for row in sorted(rows, key=lambda row: (row.role != KERNEL, -row.created))]
 

@@ -1,7 +1,7 @@
 """Entries and groups of them: as tables, and as JSON."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelcache.cli.formatting import output
@@ -48,7 +48,14 @@ def explanation_json(explanation: "Explanation", reason: str) -> dict[str, Any]:
     }
 
 
-def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit: int | None = None) -> None:
+def print_rows(
+    rows: list[IndexRow],
+    store: Listing,
+    sorted_by: str = "",
+    limit: int | None = None,
+    *,
+    revoked: Collection[str] = (),
+) -> None:
     """Prints entries as a table, under the shortest ids that tell them apart in `store`.
 
     A narrow terminal loses some columns, but not the one that the rows are sorted by.
@@ -58,6 +65,8 @@ def print_rows(rows: list[IndexRow], store: Listing, sorted_by: str = "", limit:
     for row in rows:
         if row.role == TUNING:
             variants[row.id] = f"(tuning) {variants.get(row.id, '')}".rstrip()
+        if row.id in revoked:
+            variants[row.id] = f"(revoked) {variants.get(row.id, '')}".rstrip()
     when = "STORED" if isinstance(store, RemoteEntries) and not store.knows_uses else "LAST USED"
     columns: list[Column[IndexRow]] = [
         Column("ID", lambda row: short.get(row.id, row.id[:8])),
