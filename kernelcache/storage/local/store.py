@@ -230,6 +230,8 @@ class Store:
             more, is_unfinished = self.connection.write(lambda database: eviction.evict(database, limit, entry_id))
             evicted += more
         removals.note(self.folder, evicted, is_eviction=True)
+        if entry_id in evicted:
+            raise StoreFault(self.connection.read(lambda database: eviction.why_turned_away(database, limit), ""))
         return len(evicted)
 
     def _rows_around(self, wanted: IndexRow, known: KnownRows) -> list[IndexRow]:
