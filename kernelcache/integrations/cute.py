@@ -23,6 +23,8 @@ from kernelcache.entries.entry import BINARY, Entry
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers.input_files import InputFiles
+from kernelcache.integrations import own_copies
+from kernelcache.integrations.startup.sitecustomize import after_import
 
 ADAPTER = Adapter("cute")
 # The arguments of `Compiler.compile` that ask for messages, which a hit could not give.
@@ -72,6 +74,39 @@ def install(library: ModuleType) -> None:
     )
     if ADAPTER.is_recording or ADAPTER.is_verifying:
         os.environ.update(_OWN_CACHES_OFF)
+    elif ADAPTER.revocations_digest:
+        _pass_by_own_caches()
+
+
+def _pass_by_own_caches() -> None:
+    """Keeps those libraries from the kernels that they had finished before the latest revocation."""
+    own_copies.move_folder(ADAPTER, "quack", "QUACK_CACHE_DIR")
+    own_copies.move_folder(ADAPTER, "flash-attention", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR")
+    # An empty one turns that cache off.
+    if os.environ.get("SGLANG_CUTE_AOT_CACHE_DIR") != "":
+        own_copies.move_folder(ADAPTER, "sglang", "SGLANG_CUTE_AOT_CACHE_DIR")
+    after_import("flashinfer.jit.cute_dsl_core", "revocations", _watch_flashinfer)
+
+
+def _watch_flashinfer(module: ModuleType) -> None:
+    with ADAPTER.guard():
+        kernel = module.JitSpecCuteDsl
+        ADAPTER.wrap(
+            (kernel, "try_load", _load_flashinfers), (kernel, "_export", _save_flashinfers), library="FlashInfer"
+        )
+
+
+def _load_flashinfers(original: Callable[..., Any], self: Any) -> Any:
+    if own_copies.is_in_doubt(ADAPTER, self.object_path):
+        if os.access(self.module_dir, os.W_OK) and not os.environ.get("FLASHINFER_DISABLE_JIT"):
+            return None
+        own_copies.warn_of_unchecked(self.object_path, "FlashInfer may not build")
+    return original(self)
+
+
+def _save_flashinfers(original: Callable[..., None], self: Any) -> None:
+    original(self)
+    own_copies.mark(self.object_path, ADAPTER.revocations_digest)
 
 
 def _from_own_folder(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -1,16 +1,20 @@
 """The adapter for FlashInfer's autotuner: shares the time that each tactic took. kernelcache-cc has the kernels.
 
 FlashInfer still lists the tactics and chooses among them, so a stored one that a runner does not offer is never used.
-Its own files of results are read as ever, and nothing from them is published.
+Its own files of results are read as ever, and nothing from them is published. Each lists the entries that it was chosen
+by, and is not read once one of those is revoked.
 """
 
 import enum
+import json
 import re
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,12 +23,13 @@ import torch
 from kernelcache.cache.adapter import Adapter
 from kernelcache.entries.key import Key
 from kernelcache.errors import Cause, NotRecognised, Uncacheable
-from kernelcache.integrations import timing_table, tuning_inputs
+from kernelcache.integrations import own_copies, timing_table, tuning_inputs
 from kernelcache.integrations.inductor.proof.captured import PLAIN, cell_content
 from kernelcache.integrations.tuning_inputs import lines_of, text_of
 from kernelcache.support import rehearsal
 from kernelcache.support.gpu_profile import profile_in_use
 from kernelcache.support.imports import import_now
+from kernelcache.support.log import warn_once
 
 Original = Callable[..., Any]
 
@@ -40,6 +45,8 @@ _HARMLESS = re.compile(
 )
 _SETTINGS = (*PLAIN, tuple, enum.Enum, torch.dtype)
 _choice: "ContextVar[_Choice | None]" = ContextVar("flashinfer choice", default=None)
+# The stamps of all the entries that this process's results were chosen by. A file that it saves may have any of them.
+_stamps: set[str] = set()
 
 
 def install(library: ModuleType) -> None:
@@ -48,13 +55,16 @@ def install(library: ModuleType) -> None:
     has_state = hasattr(tuner, "_in_v2_context") and hasattr(tuner, "_active_managed_store")
     if not (has_state and hasattr(library, "_profile_measurement_scope")):
         raise NotRecognised("the autotuner of FlashInfer is not recognised")
+    store = import_now("flashinfer.autotune_cache").ManagedAutotuneCache
     ADAPTER.wrap(
         (tuner, "choose_one", _choose),
         (tuner, "rank_tactics", _choose),
         (tuner, "_profile_single_kernel", _time),
         (tuner, "clear_cache", _clear),
         (tuner, "save_configs", _save),
-        (import_now("flashinfer.autotune_cache").ManagedAutotuneCache, "publish", _store),
+        (tuner, "load_configs", _load),
+        (store, "publish", _store),
+        (store, "__init__", _open_store),
         library="FlashInfer",
     )
 
@@ -75,6 +85,7 @@ def _choose(original: Original, self: Any, custom_op: str, runners: Any, *rest: 
             return chosen
     finally:
         _choice.reset(token)
+        choice.note_in_files()
 
 
 def _time(
@@ -129,12 +140,45 @@ def _clear(original: Original, self: Any) -> None:
 
 def _save(original: Original, self: Any, path: str) -> None:
     # Real jobs would read a rehearsal's results from the file.
-    original(self, rehearsal.folder_for("flashinfer.json") if rehearsal.card() else path)
+    original(self, path := rehearsal.folder_for("flashinfer.json") if rehearsal.card() else path)
+    # FlashInfer keeps the results that the file had, and its metadata with them.
+    if not _stamps <= (listed := _listed_in(path)):
+        own_copies.add_note(path, " ".join(sorted(_stamps | listed)), within=autotuner._METADATA_KEY)
 
 
-def _store(original: Original, *arguments: Any, **options: Any) -> None:
+def _load(original: Original, self: Any, path: str) -> bool:
+    stamps = _listed_in(path)
+    if any(map(ADAPTER.is_revoked, stamps)):
+        warn_once(("revoked", str(path)), f"FlashInfer's {path} has a revoked result, so it is not read; remove it.")
+        # Without this, FlashInfer would take the file for another writer's when it saves.
+        generation = json.loads(Path(path).read_bytes()).get(autotuner._CACHE_GENERATION_KEY)
+        self._observe_cache_generation(path, generation)
+        return False
+    _stamps.update(stamps)
+    return bool(original(self, path))
+
+
+def _listed_in(path: str) -> set[str]:
+    return set(str(own_copies.note_in(path, within=autotuner._METADATA_KEY) or "").split())
+
+
+def _store(original: Original, self: Any, file_key: str, *rest: Any, **more: Any) -> None:
     if not rehearsal.card():
-        original(*arguments, **options)
+        original(self, file_key, *rest, **more)
+        if choice := _choice.get():
+            with ADAPTER.guard():
+                choice.files.append(self._entry_path(file_key))
+
+
+def _open_store(original: Original, self: Any, *rest: Any, **more: Any) -> None:
+    """Wraps the opening of FlashInfer's folder of results, and has it discard those that are revoked."""
+    original(self, *rest, **more)
+    with ADAPTER.guard():
+        for path in self.entries_dir.glob("*.json") if ADAPTER.revocations_digest else ():
+            if any(map(ADAPTER.is_revoked, str(own_copies.note_in(path) or "").split())):
+                # Another rank may have been first.
+                with suppress(OSError):
+                    self.discard(json.loads(path.read_bytes())["key"])
 
 
 class _Choice:
@@ -143,6 +187,9 @@ class _Choice:
     def __init__(self, tuner: Any, op: str, runners: Any) -> None:
         self.op, self._runners, self._tuner = op, runners, tuner
         self.table: timing_table.TimingTable | None = None
+        # The files in which FlashInfer has stored its winners, and the entries that they were chosen by.
+        self.files: list[Path] = []
+        self._stamps: list[str] = []
         # FlashInfer frees one set before it makes the next, and gives up tuning if memory runs out.
         self._inputs: list[Callable[[], Any]] | None = None
         # A benchmark may change a runner's state, so that is read before the first.
@@ -166,7 +213,13 @@ class _Choice:
         """Ends the present set of inputs."""
         table, self.table = self.table, None
         if table:
-            table.publish()
+            self._stamps += table.publish()
+
+    def note_in_files(self) -> None:
+        """Ends the choice, and notes beside each winner what it was chosen by."""
+        _stamps.update(self._stamps)
+        for path in self.files if self._stamps else ():
+            own_copies.add_note(path, " ".join(self._stamps))
 
     def _key(self, inputs: Any, config: Any, options: dict[str, Any]) -> Key:
         tuner, group, gpu = self._tuner, _group(), profile_in_use()

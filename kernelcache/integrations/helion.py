@@ -1,7 +1,8 @@
 """The adapter for Helion: shares the config that a search has chosen. Triton's adapter has the kernels.
 
 Helion's own folder is read first, as ever, and nothing from it is published: its key omits helper functions, settings
-and versions. Ours has the Triton code that Helion generates, which all of those go into.
+and versions. Ours has the Triton code that Helion generates, which all of those go into. A file there that is the copy
+of an entry says so, and is written again after a revocation.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from helion.runtime.settings import default_autotuner_fn
 from kernelcache.cache.adapter import Adapter
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.integrations import tuning_inputs
+from kernelcache.integrations import own_copies, tuning_inputs
 from kernelcache.integrations.triton import calls, installation
 from kernelcache.integrations.triton.gpu_model import gpu_model
 from kernelcache.integrations.triton.origin import TRIAL_VARIABLE
@@ -44,6 +45,8 @@ _HARMLESS = re.compile(
     re.IGNORECASE,
 )
 _USUAL_CACHES = (LocalAutotuneCache, StrictLocalAutotuneCache)
+# The attribute that marks a search whose result the cache has.
+_IS_SHARED = "_kernelcache_is_shared"
 # How generated code names the job's globals, such as a helper that runs on the host.
 _GLOBAL = re.compile(r"\b(_source_module|_global_source\d+)\.(\w+)")
 # Whether a kernel that needs a config has been forced to search, and with what options. None within the search.
@@ -70,8 +73,17 @@ def _use_own_cache(original: Original, self: Any, *, skip_cache: bool = False) -
     # Helion would write a rehearsal's choice to its folder, for real jobs to read.
     if rehearsal.card():
         return self._run_autotune_trials()
-    # A recording would lack what that folder answers.
-    return original(self, skip_cache=skip_cache or (ADAPTER.is_recording and type(self) in _USUAL_CACHES))
+    path, revocations = None, ADAPTER.revocations_digest
+    with ADAPTER.guard():
+        if type(self) in _USUAL_CACHES:
+            path = self._get_local_cache_path()
+            may_be_revoked = bool(revocations) and own_copies.note_in(path) not in (None, revocations)
+            # A recording would lack what that folder answers.
+            skip_cache = skip_cache or may_be_revoked or ADAPTER.is_recording
+    config = original(self, skip_cache=skip_cache)
+    if path and getattr(self.autotuner, _IS_SHARED, False):
+        own_copies.add_note(path, revocations)
+    return config
 
 
 def _run_trials(original: Original, self: Any, **options: Any) -> Any:
@@ -138,10 +150,12 @@ def _shared(search: Any, run: Callable[[], Any], is_known: bool) -> Any:
 
         def key() -> Key:
             try:
-                return _key(search, options)
+                made = _key(search, options)
             except Uncacheable as reason:
                 tuning_inputs.say_not_shared(search.kernel.kernel.name, reason)
                 raise
+            setattr(search, _IS_SHARED, True)
+            return made
 
         def measure() -> dict[str, str] | None:
             found.append(run())

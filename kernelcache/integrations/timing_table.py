@@ -55,10 +55,12 @@ class TimingTable:
         if math.isfinite(time):
             self._times[self._turn_of(candidate)], self._best, self._has_news = time, min(self._best, time), True
 
-    def publish(self) -> None:
-        """Shares the table, if any of its times are new."""
+    def publish(self) -> list[str]:
+        """Shares the table, if any of its times are new. Returns the stamps of the builds that its times are in."""
+        builds = [self._claim.entry]
         if self._has_news:
-            self._claim.publish(json.dumps(self._times).encode())
+            builds.append(self._claim.publish(json.dumps(self._times).encode()))
+        return [each.stamp for each in builds if each]
 
     def _turn_of(self, candidate: str) -> str:
         return f"{candidate} #{self._turns[candidate]}"

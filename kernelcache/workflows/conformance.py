@@ -61,6 +61,7 @@ def check_adapter(
         trial.verify()
         if unknown_version is not None:
             trial.unknown_version(unknown_version)
+        trial.revoked_entries()
         trial.damaged_entries()
 
 
@@ -88,7 +89,7 @@ class _Node:
 
     def __init__(self, trial: "_Trial", check: str, rank: int = 0) -> None:
         """Another `rank` of the same check is on the same node, but works in a folder of its own."""
-        self._trial, self._check = trial, check
+        self._trial, self.check = trial, check
         self._root = trial.scratch / check.replace(" ", "-")
         self._folder = self._root / f"job-{rank}"
         for path in (self._root / "home", self._root / "tmp", self._folder):
@@ -110,7 +111,7 @@ class _Node:
     def expect(self, holds: object, otherwise: str) -> None:
         """Fails the check unless something holds."""
         if not holds:
-            raise AssertionError(f"{self._trial.origin}, {self._check}: {otherwise}\n{self.messages}".rstrip())
+            raise AssertionError(f"{self._trial.origin}, {self.check}: {otherwise}\n{self.messages}".rstrip())
 
     def python(self, *words: object) -> str:
         """Runs Python, which must succeed, and returns its output."""
@@ -132,8 +133,15 @@ class _Node:
 
     def roles_stored(self) -> set[str]:
         """Returns the roles of this origin's entries in the node's store."""
+        return {row["role"] for row in self._rows()}
+
+    def ids_stored(self, role: str) -> list[str]:
+        """Returns the ids of those that have a role."""
+        return [row["id"] for row in self._rows() if row["role"] == role]
+
+    def _rows(self) -> list[dict[str, Any]]:
         rows = json.loads(self.python("-m", "kernelcache", "ls", "--json"))
-        return {row["role"] for row in rows if row["origin"] == self._trial.origin}
+        return [row for row in rows if row["origin"] == self._trial.origin]
 
     def job(self, *words: object) -> None:
         """Runs Python, which must print what the job printed without the adapter."""
@@ -156,6 +164,7 @@ class _Trial:
 
     expected = ""
     _only_tunes = False
+    _served: _Node
 
     def __init__(self, origin: str, paths: list[Path], scratch: Path, timeout: float) -> None:
         self.origin, self.paths, self.scratch, self.timeout = origin, paths, scratch, timeout
@@ -185,7 +194,7 @@ class _Trial:
         node.expect(not compiles_once or len(built) == len(set(built)), "both compiled the same kernel")
 
     def fresh_node(self) -> None:
-        node = _Node(self, "a fresh node")
+        node = self._served = _Node(self, "a fresh node")
         report = node.run()
         newly_bypassed = [each for each in _with_outcome(report, "bypass") if each["name"] not in self._bypassed]
         for each in _with_outcome(report, "miss") + newly_bypassed:
@@ -207,6 +216,20 @@ class _Trial:
         node = _Node(self, "an unknown version")
         node.job("-c", f"{change}\nimport kernelcache; kernelcache.install(){_RUN}")
         node.expect(not node.roles_stored(), "entries were served or stored for it")
+
+    def revoked_entries(self) -> None:
+        # This node has been served, so the library's own folder may have copies.
+        node = self._served
+        node.check = "revoked entries"
+        served = node.ids_stored(TUNING if self._only_tunes else KERNEL)
+        node.python("-m", "kernelcache", "revoke", *served)
+        report = node.run()
+        if self._only_tunes:
+            node.expect(report["timings"], "nothing was timed again; does the library have a copy of its own?")
+        else:
+            node.expect(
+                _with_outcome(report, "miss"), "nothing was compiled again; does the library have a copy of its own?"
+            )
 
     def damaged_entries(self) -> None:
         for path in self.remote.rglob("*.kce"):

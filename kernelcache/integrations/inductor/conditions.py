@@ -18,6 +18,8 @@ from kernelcache.support.imports import import_now
 
 # The entry's file that holds them.
 FILE = "conditions.json"
+# Marks a graph whose label lists the Triton kernels that it holds. Those of earlier releases do not.
+_LISTS_KERNELS = "lists its kernels"
 
 # The cheap ones come first. The last three can start a compiler.
 _OF_THE_PROCESS: dict[str, Callable[[], str]] = {
@@ -41,7 +43,8 @@ def of_graph(graph: Any, digests: Mapping[str, str]) -> dict[str, object]:
     # Torch checks this one itself, but only after it has chosen among the stored graphs.
     if getattr(graph, "extern_libs_key", None) is not None:
         names.append("device libraries")
-    return {"guards": graph.guards_expr or "", **_as_they_are(names), "modules": digests}
+    mark = {_LISTS_KERNELS: True} if "triton" in names else {}
+    return {"guards": graph.guards_expr or "", **_as_they_are(names), **mark, "modules": digests}
 
 
 def of_autograd(entry: Any, proofs: Mapping[str, str], digests: Mapping[str, str]) -> dict[str, object]:
@@ -61,6 +64,8 @@ def for_details() -> dict[str, str]:
 def unmet_by_this_process(entry: Entry) -> dict[str, str]:
     """Returns this process's side of an entry's first condition that does not hold, but for its guards."""
     wanted = json.loads(entry.files[FILE])
+    if "triton" in wanted and _LISTS_KERNELS not in wanted and torch_state.ADAPTER.revocations_digest:
+        return {"kernels": "some builds are revoked, and the stored graph does not say which it holds"}
     if changed := _changed_modules(wanted["modules"]):
         return {"torch's code": f"the job has changed {', '.join(changed)}, here or on the first node"}
     for name in filter(wanted.__contains__, _OF_THE_PROCESS):

@@ -2,18 +2,18 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
-from kernelcache.entries.entry import MEMO, Entry
+from kernelcache.entries.entry import CONTAINS, MEMO, Entry
 from kernelcache.entries.key import Key
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.integrations.inductor import comparing, conditions, describing, rehearsal, unshareable
+from kernelcache.integrations.inductor import comparing, conditions, contents, describing, rehearsal, unshareable
 from kernelcache.integrations.inductor.proof.facts import Proof
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
-from kernelcache.support.rehearsal import card
+from kernelcache.support.rehearsal import refuses_graphs
 
 _NOT_SAVED = "torch could not save it"
 
@@ -47,6 +47,7 @@ class GraphLookup:
         self._details: dict[str, str] = {}
         self._started = time.perf_counter(), time.thread_time()
         self._seconds: float | None = None
+        self._timings_before = len(contents.timings)
 
     def prove(self, module: Any, inputs: Any) -> None:
         """Gathers the facts that decide its compile, or notes which of them cannot be known."""
@@ -66,7 +67,7 @@ class GraphLookup:
 
         def accept(entry: Entry) -> bool:
             # A hit would hide the graph's kernels from the bundle, and a node that retraces it needs them.
-            if card():
+            if refuses_graphs():
                 return False
             if differences := conditions.unmet_by_this_process(entry):
                 self._details.update(differences)
@@ -92,6 +93,7 @@ class GraphLookup:
     def hit(self, entry: Entry) -> None:
         """Notes that torch has loaded an entry."""
         self.is_shared = True
+        contents.note_hit(entry)
 
     def miss(self) -> None:
         """Notes that torch is about to compile it."""
@@ -121,13 +123,19 @@ class GraphLookup:
         self._details.update(details)
 
     def _publish(
-        self, claim: Claim, pickled: bytes, needs: Mapping[str, object], compared: Mapping[str, bytes]
+        self,
+        claim: Claim,
+        pickled: bytes,
+        needs: Mapping[str, object],
+        compared: Mapping[str, bytes],
+        held: Iterable[str],
     ) -> None:
         files = {conditions.FILE: json.dumps(needs, indent=1).encode(), **compared}
         # Its own time came first, and then that of its kernels or its graphs. A hit's saving is reckoned from this.
         seconds = self._seconds or 0.0
         ended = time.time() - (time.perf_counter() - self._started[0]) + seconds
-        claim.publish(Entry(self._key, pickled, files=files, created=ended), seconds=seconds)
+        labels = {CONTAINS: stamps} if (stamps := " ".join(sorted(set(held)))) else {}
+        claim.publish(Entry(self._key, pickled, files=files, labels=labels, created=ended), seconds=seconds)
         self.is_shared = True
 
 
@@ -168,7 +176,8 @@ class FxLookup(GraphLookup):
             is_so_on_any_node = False
             unshareable.check_kernels(graph)
             compared = comparing.files_of_graph(graph, self._sizes, self._timings)
-            self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared)
+            held = [*contents.kernels_in(graph), *contents.timings[self._timings_before :]]
+            self._publish(self._claim, pickled, conditions.of_graph(graph, self.proof.modules), compared, held)
         except Uncacheable as reason:
             if is_so_on_any_node and reason.cause != Cause.REHEARSED:
                 # With this, strict mode lets the other nodes compile it.
@@ -196,6 +205,8 @@ class AutogradLookup(GraphLookup):
         # After a hit, the proofs of the graphs that it names, by their keys.
         self._proofs: Mapping[str, str] = {}
         self._is_checked = False
+        # Its passes may have timed something, as whether to pad a product. That decides which graphs it names.
+        self._timings_used: list[str] = []
 
     def hit(self, entry: Entry) -> None:
         """Notes that torch has loaded an entry, and is about to ask for its graphs."""
@@ -219,6 +230,7 @@ class AutogradLookup(GraphLookup):
         """Checks what the compile has done, before the job goes on. Returns whether torch may still save it."""
         if self.proof and not (self.doubt or self._is_checked):
             self._is_checked = True
+            self._timings_used = contents.timings[self._timings_before :]
             try:
                 rehearsal.check_graph()
                 self.proof.check_compile()
@@ -245,7 +257,7 @@ class AutogradLookup(GraphLookup):
         proofs = {each.key: each.proof_id for each in proven}
         needs = conditions.of_autograd(entry, proofs, self.proof.modules)
         compared = comparing.files_of_autograd(entry, proofs, self._sizes)
-        self._publish(self._claim.acquire(lock=False), pickled, needs, compared)
+        self._publish(self._claim.acquire(lock=False), pickled, needs, compared, self._timings_used)
 
 
 def _lines_in(compiled_pass: Any) -> object:

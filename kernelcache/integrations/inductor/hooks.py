@@ -10,6 +10,7 @@ import torch
 
 from kernelcache.cache.adapter import Wrapped
 from kernelcache.errors import NotRecognised
+from kernelcache.integrations import own_copies
 from kernelcache.integrations.inductor import (
     after_passes,
     cpp,
@@ -23,6 +24,7 @@ from kernelcache.integrations.inductor import (
 )
 from kernelcache.integrations.inductor.proof import compiles, dispatcher
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
+from kernelcache.integrations.startup.sitecustomize import after_import
 from kernelcache.support.imports import import_now
 from kernelcache.support.rehearsal import card
 
@@ -130,7 +132,20 @@ def _in_a_rehearsal() -> list[Wrapped]:
 
 
 def _in_dynamo(module: Any) -> list[Wrapped]:
+    # Torch imports that module only where it is needed.
+    after_import("torch._dynamo.package", "revocations", _watch_precompiled)
     return [(module.CatchErrorsWrapper, "__call__", _compile_frame)]
+
+
+def _watch_precompiled(module: ModuleType) -> None:
+    if hasattr(packages := getattr(module, "DiskDynamoCache", None), "path_prefix"):
+        with ADAPTER.guard():
+            ADAPTER.wrap((packages, "path_prefix", _folder_of_precompiled), library=TOOLCHAIN)
+
+
+def _folder_of_precompiled(original: Callable[..., str], self: Any) -> str:
+    """Names the folder of `caching_precompile`, whose files hold whole graphs."""
+    return own_copies.renamed(ADAPTER, original(self))
 
 
 def _compile_frame(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -22,7 +22,8 @@ import torch
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key, digest
-from kernelcache.integrations.inductor import own_folder, rehearsal, torch_state
+from kernelcache.integrations import worker_notes
+from kernelcache.integrations.inductor import contents, own_folder, rehearsal, torch_state
 from kernelcache.integrations.inductor.proof import ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 from kernelcache.support.rehearsal import card
@@ -44,6 +45,7 @@ def note_kernel(original: Original, inductor_meta: Any, filename: str, *rest: An
     cache = original(inductor_meta, filename, *rest, **more)
     with ADAPTER.guard(), suppress(OSError):
         if cache is not None:
+            cache.source_file = os.path.basename(filename)
             cache.source_digest = _loaded_sources.get(os.path.basename(filename)) or _digest_of_source(filename)
             is_users = inductor_meta.get("grid_type") in _GRIDS_OF_USERS_KERNELS
             cache.cannot_wait = not is_users or not _WAYS_TO_WAIT.search(Path(filename).read_text())
@@ -60,9 +62,10 @@ def read_best_config(original: Original, self: Any) -> Any:
     with ADAPTER.guard():
         if _is_in_charge() and (key := _best_config_key(self)):
             files, path = self.local_cache
-            if (shared := _find(key)) is not None:
+            if (shared := _find(key, self)) is not None:
                 files.put(path, shared)
-            elif not own_folder.has_job_loaded_any():
+            # The file may be the copy of a result that has been revoked.
+            elif not own_folder.has_job_loaded_any() or ADAPTER.revocations_digest:
                 return None
     return original(self)
 
@@ -73,7 +76,7 @@ def save_best_config(original: Original, self: Any, *rest: Any, **more: Any) -> 
     with ADAPTER.guard():
         if getattr(self, "cannot_wait", False) and (key := _best_config_key(self)):
             files, path = self.local_cache
-            _publish(key, "best launch configuration", files.get(path))
+            _publish(key, "best launch configuration", files.get(path), self)
 
 
 def look_up_timings(
@@ -183,15 +186,24 @@ def _is_shared() -> bool:
     return _is_in_charge() and not card() and not ranks.reason_to_compile_together()
 
 
-def _find(key: Key) -> Any:
+def _find(key: Key, kernel: Any = None) -> Any:
     # With a result, a rehearsal would compile only the winner.
     entry = None if card() else ADAPTER.find(Query(key, role=TUNING)).entry
-    return json.loads(entry.binary) if entry else None
+    return json.loads(_used(entry, kernel).binary) if entry else None
 
 
-def _publish(key: Key, name: str, result: object) -> None:
+def _publish(key: Key, name: str, result: object, kernel: Any = None) -> None:
     entry = Entry(key, json.dumps(result).encode(), name=name, origin=ADAPTER.origin, role=TUNING)
-    ADAPTER.cache.insert(entry, replace=True)
+    _used(ADAPTER.cache.insert(entry, replace=True), kernel)
+
+
+def _used(entry: Entry, kernel: Any) -> Entry:
+    """Notes that a result goes into a graph. `kernel` is the AutotuneCache that it is for, if it is a best config."""
+    if kernel is None:
+        contents.timings.append(entry.stamp)
+    elif source_file := getattr(kernel, "source_file", ""):
+        worker_notes.note_build(source_file, entry)
+    return entry
 
 
 @cache

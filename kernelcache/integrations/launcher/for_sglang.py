@@ -8,12 +8,14 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.adapter import Adapter
 from kernelcache.errors import Cause, Uncacheable
+from kernelcache.integrations import own_copies
 from kernelcache.integrations.launcher import ninja_files
 from kernelcache.integrations.launcher.command import ORIGIN
 from kernelcache.support.imports import import_now
@@ -25,7 +27,12 @@ _PACKAGE = "sglang.kernels.jit.utils.compile"
 def install(ninja: ModuleType) -> None:
     """Hooks into SGLang's module that runs ninja."""
     cache = import_now(f"{_PACKAGE}.cache")
-    ADAPTER.wrap((ninja, "build", _build), (cache, "find_prebuilt", _find_prebuilt), library="SGLang")
+    ADAPTER.wrap(
+        (ninja, "build", _build),
+        (cache, "find_prebuilt", _find_prebuilt),
+        (cache, "commit_build", _commit),
+        library="SGLang",
+    )
 
 
 def _build(original: Callable[..., Path], *, spec: Any, build_dir: Path, build_file: str) -> Path:
@@ -69,12 +76,28 @@ def _named_after_the_module(spec: Any, build_dir: Path, build_file: str) -> str:
 
 
 def _find_prebuilt(original: Callable[..., Path | None], *, scope: Path, module_name: str) -> Path | None:
-    """Has SGLang build a module that its folder holds, where a recording or `--verify` must see it."""
+    """Has SGLang build again a module that may be revoked, or that a recording or `--verify` must see."""
     found = original(scope=scope, module_name=module_name)
-    if not found or ADAPTER.is_closed or not (ADAPTER.is_recording or ADAPTER.is_verifying):
+    if not found or ADAPTER.is_closed:
+        return found
+    is_in_doubt = own_copies.is_in_doubt(ADAPTER, found)
+    if not (is_in_doubt or ADAPTER.is_recording or ADAPTER.is_verifying):
         return found
     with ADAPTER.guard():
         if os.access(scope, os.W_OK) and not sys.modules["sglang.srt.environ"].envs.SGLANG_CRASH_ON_JIT_COMPILE.get():
             return None
         ADAPTER.bypass(module_name, Uncacheable("SGLang's folder has it, and it may not build", Cause.LIBRARY_HAD_IT))
+        if is_in_doubt:
+            own_copies.warn_of_unchecked(found, "SGLang may not build")
     return found
+
+
+def _commit(original: Callable[..., Path | None], spec: Any, *, scope: Path, staging: Path, dependencies: Any) -> Any:
+    """Wraps the move of a new build into SGLang's folder. That would keep the library from before a revocation."""
+    library = original(spec, scope=scope, staging=staging, dependencies=dependencies)
+    with ADAPTER.guard(), suppress(OSError):
+        if library and not ADAPTER.is_closed and own_copies.is_in_doubt(ADAPTER, library):
+            if (new := staging / library.name).exists():
+                new.replace(library)
+            own_copies.mark(library, ADAPTER.revocations_digest)
+    return library

@@ -30,6 +30,7 @@ def install(extension: ModuleType) -> None:
 def _write(original: Callable[..., None], path: str, content: str) -> None:
     if os.path.basename(path) == _BUILD_FILE and not ninja_files.is_built(path, content):
         content = ninja_files.with_launcher(content, *_COMPILERS)
+        content = ninja_files.with_revocations(content, ADAPTER.revocations_digest)
     original(path, content)
 
 

@@ -23,6 +23,18 @@ def with_launcher(content: str, *compilers: str) -> str:
     return content
 
 
+def with_revocations(content: str, revocations: str) -> str:
+    """Ends each compile's command with a comment that has the digest of what is revoked, if kernelcache-cc is in use.
+
+    So after a revocation ninja runs them all again, once, and links anew.
+    """
+    if not (revocations and re.search(r"kernelcache-cc|kernelcache/integrations/launcher", content)):
+        return content
+    return re.sub(
+        r'^  command = .*-c "?\$in"? .*[^$\n]$', rf"\g<0> # revoked: {revocations}", content, flags=re.MULTILINE
+    )
+
+
 def has_run_in(folder: Any) -> bool:
     """Whether ninja has built anything in a folder."""
     return os.path.exists(os.path.join(folder, ".ninja_log"))

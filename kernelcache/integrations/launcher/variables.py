@@ -29,7 +29,7 @@ def add_to(environment: "MutableMapping[str, str]") -> None:
     Programs such as vLLM take a compiler's variable as a sign that there is a compiler.
     """
     # An outer run may have had an nvcc that this one lacks.
-    if environment.get(_DEEP_GEMM_VARIABLE) == _FOR_DEEP_GEMM:
+    if is_deep_gemm_wired(environment):
         del environment[_DEEP_GEMM_VARIABLE]
     if not _has_nvcc(environment):
         return
@@ -41,6 +41,11 @@ def add_to(environment: "MutableMapping[str, str]") -> None:
     if not is_chosen and os.access(_FOR_DEEP_GEMM, os.X_OK) and shlex.quote(_FOR_DEEP_GEMM) == _FOR_DEEP_GEMM:
         environment[_DEEP_GEMM_VARIABLE] = _FOR_DEEP_GEMM
         environment["_KERNELCACHE_PYTHON"] = sys.executable
+
+
+def is_deep_gemm_wired(environment: "Mapping[str, str]") -> bool:
+    """Whether DeepGEMM's compiles go through kernelcache-cc."""
+    return environment.get(_DEEP_GEMM_VARIABLE) == _FOR_DEEP_GEMM
 
 
 def add_for_flashinfer(environment: "MutableMapping[str, str]") -> None:

@@ -15,8 +15,10 @@ from kernelcache.support.imports import import_now, late
 
 if TYPE_CHECKING:
     from kernelcache.cache import adapter as kit
+    from kernelcache.integrations import own_copies
 else:
     kit = late("kernelcache.cache.adapter")
+    own_copies = late("kernelcache.integrations.own_copies")
     # `variables` imports it when it is called, which may be after the process has dropped root.
     late("shlex")
 
@@ -30,6 +32,7 @@ def install(module: ModuleType) -> None:
     # The job may have chosen its toolkit since it was started, as with `module load cuda`.
     if library == "deep_gemm":
         variables.add_to(os.environ)
+        move_deep_gemms_folder()
         return
     if library == "flashinfer":
         variables.add_for_flashinfer(os.environ)
@@ -39,6 +42,13 @@ def install(module: ModuleType) -> None:
         "cupy": {"_run_cc": _run_for_cupy, "compile_using_nvcc": _compile_for_cupy},
     }
     kit.Adapter("cc").wrap(*((module, *each) for each in wrappers[library].items()), library=library)
+
+
+def move_deep_gemms_folder() -> None:
+    """Keeps DeepGEMM from the cubins that it had before a revocation. It reads the variable at its first compile."""
+    if variables.is_deep_gemm_wired(os.environ):
+        # SGLang sets the first from the second.
+        own_copies.move_folder(kit.Adapter("cc"), "deep-gemm", "DG_JIT_CACHE_DIR", "SGLANG_DG_CACHE_DIR")
 
 
 def _write_for_torch(original: Callable[..., None], filename: Any, new_content: str) -> None:
@@ -51,12 +61,16 @@ def _write_for_torch(original: Callable[..., None], filename: Any, new_content: 
             # Torch adds ccache by itself wherever that is installed.
             new_content = re.sub(rf"^{name} = s?ccache ", f"{name} = ", new_content, flags=re.MULTILINE)
             new_content = ninja_files.with_launcher(new_content, name)
+    if os.path.basename(filename) == "build.ninja":
+        new_content = ninja_files.with_revocations(new_content, kit.Adapter("cc").revocations_digest)
     original(filename, new_content)
 
 
 def _write_for_flashinfer(original: Callable[..., Any], path: Any, content: str, /) -> Any:
     plain = content.replace(variables.launcher(), "")
-    return original(path, plain if plain != content and _is_left_alone(path, plain) else content)
+    if plain != content and _is_left_alone(path, plain):
+        return original(path, plain)
+    return original(path, ninja_files.with_revocations(content, kit.Adapter("cc").revocations_digest))
 
 
 def _is_left_alone(build_file: Any, content: str) -> bool:

@@ -1,7 +1,7 @@
 """Keeps TileLang's own caches from hiding a compile. Their keys leave out the headers and the compilers.
 
-Its cubins are never read. A kernel's folder is read only while the files that built it are unchanged, which a stamp in
-it tells. Nothing from these folders is shared.
+Its cubins are never read. A kernel's folder is read only while the files that built it are unchanged, and nothing
+has been revoked since, which a stamp in it tells. Nothing from these folders is shared.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from kernelcache.cache.adapter import Adapter, Wrapped
 from kernelcache.entries.key import digest
 from kernelcache.errors import CacheMissError, Cause, Uncacheable
 from kernelcache.headers.disk import status_of
-from kernelcache.integrations import registry
+from kernelcache.integrations import own_copies, registry
 from kernelcache.integrations.launcher.command import ORIGIN
 from kernelcache.integrations.launcher.toolchain import PATH_VARIABLES
 from kernelcache.support.imports import import_now
@@ -35,6 +35,7 @@ class _Build(NamedTuple):
 
     log: str
     started_ns: int
+    revocations: str
     # Where each stale folder has been moved to.
     set_aside: dict[str, str]
 
@@ -76,7 +77,9 @@ def _cached(original: Callable[..., Any], *arguments: Any, **options: Any) -> An
         stack.callback(_put_back, set_aside)
         with suppress(OSError):
             log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kernelcache-headers-"))
-            stack.callback(_build.reset, _build.set(_Build(log.name, time.time_ns(), set_aside)))
+            stack.callback(
+                _build.reset, _build.set(_Build(log.name, time.time_ns(), ADAPTER.revocations_digest, set_aside))
+            )
         try:
             return original(*arguments, **options)
         except Exception:
@@ -110,6 +113,8 @@ def _load_kernel(original: Callable[..., Any], self: Any, key: str, *rest: Any, 
         if kernel is not None and is_in_use() and not _may_be_read(kernel._tilelang_cache_path):
             reason = Uncacheable("TileLang's folder has it, and it cannot be built again there", Cause.LIBRARY_HAD_IT)
             ADAPTER.bypass(str(kernel.prim_func.attrs["global_symbol"]), reason)
+            if _may_be_revoked(kernel._tilelang_cache_path):
+                own_copies.warn_of_unchecked(kernel._tilelang_cache_path, "it cannot be built again")
     return kernel
 
 
@@ -129,17 +134,27 @@ def _save_library(
                 {os.path.abspath(os.fsdecode(each)) for each in Path(build.log).read_bytes().split(b"\0")[:-1]}
             )
             if all(status and status.changed_ns < build.started_ns for status in map(status_of, headers)):
-                Path(cache_path, _STAMP).write_text(json.dumps({"headers": headers, "state": _state_of(headers)}))
+                stamp = {"headers": headers, "state": _state_of(headers), "revocations": build.revocations}
+                Path(cache_path, _STAMP).write_text(json.dumps(stamp))
 
 
 def _may_be_read(folder: str) -> bool:
-    if _must_see_all():
+    if _must_see_all() or _may_be_revoked(folder):
         return False
     try:
         stamp = json.loads(Path(folder, _STAMP).read_bytes())
         return bool(stamp["state"] == _state_of(stamp["headers"]))
     except (OSError, ValueError, LookupError, TypeError):
         return False
+
+
+def _may_be_revoked(folder: str) -> bool:
+    """Whether a kernel's folder was written under other revocations than there are now."""
+    if not (revocations := ADAPTER.revocations_digest):
+        return False
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return bool(json.loads(Path(folder, _STAMP).read_bytes())["revocations"] != revocations)
+    return True
 
 
 def _state_of(headers: list[str]) -> str:

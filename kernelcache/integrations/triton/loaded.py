@@ -1,16 +1,13 @@
 """Notes the kernels that the job itself has put in Triton's folder, by loading a torch.compile graph that holds them.
 
-Those need no other proof. Inductor's compile workers look for them too, so the notes are files, in a folder that the
-workers learn of through a variable.
+Those need no other proof. Inductor's compile workers look for them too, so they are `worker_notes`.
 """
 
 import dataclasses
 import importlib.abc
 import importlib.util
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,11 +16,10 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.entries.key import digest
+from kernelcache.integrations import worker_notes
 from kernelcache.integrations.triton.origin import ADAPTER
-from kernelcache.support import forks
 
 _BUNDLER = "torch._inductor.triton_bundler"
-_VARIABLE = "_KERNELCACHE_LOADED_KERNELS"
 
 
 def install() -> None:
@@ -37,9 +33,8 @@ def install() -> None:
 
 def is_loaded(group: Mapping[str, str]) -> bool:
     """Whether a kernel's files, by their paths, are as a graph of this job brought them."""
-    notes = os.environ.get(_VARIABLE)
     with suppress(OSError):
-        return bool(notes) and all(os.path.exists(_note(path, Path(path).read_bytes())) for path in group.values())
+        return all(worker_notes.read(_note(path, Path(path).read_bytes())) is not None for path in group.values())
     return False
 
 
@@ -69,10 +64,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 def _watch(module: ModuleType) -> None:
     with ADAPTER.guard():
         ADAPTER.wrap((module.TritonBundler, "read_and_emit", _emit), library="torch")
-        if _VARIABLE not in os.environ:
-            notes, process = os.path.join(tempfile.gettempdir(), f"kernelcache-{os.urandom(12).hex()}"), os.getpid()
-            os.environ[_VARIABLE] = notes
-            forks.at_any_exit(lambda: shutil.rmtree(notes, ignore_errors=True) if os.getpid() == process else None)
+        worker_notes.start()
 
 
 def _emit(original: Callable[..., Any], bundle: Any) -> Any:
@@ -103,7 +95,6 @@ def _without_strangers(bundle: Any) -> Any:
 
 def _put_in_place(kernel: Any) -> None:
     folder = _folder_of(kernel.device, kernel.kernel_hash)
-    os.makedirs(os.environ[_VARIABLE], mode=0o700, exist_ok=True)
     for artifact in kernel.artifacts:
         path, content = Path(folder, artifact.filename), artifact.payload
         if path.suffix == ".json":
@@ -113,7 +104,7 @@ def _put_in_place(kernel: Any) -> None:
             new = Path(f"{folder}.{os.urandom(8).hex()}")
             new.write_bytes(content)
             new.replace(path)
-        Path(_note(str(path), content)).touch()
+        worker_notes.add(_note(str(path), content))
 
 
 def _folder_of(device: int, name: str) -> str:
@@ -121,5 +112,5 @@ def _folder_of(device: int, name: str) -> str:
 
 
 def _note(path: str, content: bytes) -> str:
-    """Names the empty file which says that a graph has brought this content to this path."""
-    return os.path.join(os.environ[_VARIABLE], digest(os.fsencode(path) + content).partition(":")[2])
+    """Names the note which says that a graph has brought this content to this path."""
+    return digest(os.fsencode(path) + content).partition(":")[2]

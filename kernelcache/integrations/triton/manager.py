@@ -20,7 +20,7 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import Cause, NotRecognised, Uncacheable
-from kernelcache.integrations import registry
+from kernelcache.integrations import registry, worker_notes
 from kernelcache.integrations.triton import (
     autotuner,
     calls,
@@ -210,6 +210,7 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
                 return own
             self._acquire(claim)
         if claim.entry is not None:
+            self._note_for_graphs(claim.entry)
             return self._unpack(filename, claim.entry, own or {})
         self._claim = claim
         failed_configs.note_compile(claim.query.key, is_finished=False)
@@ -318,10 +319,15 @@ class TritonCacheManager(FileCacheManager):  # type: ignore[misc]
         elif self._query:
             entry = entries.entry_with(self._query.key, files, self._call, self._inputs.read)
             if self._claim:
-                self._claim.publish(entry)
+                self._note_for_graphs(self._claim.publish(entry))
             else:
                 # Triton builds a library again if the cached one does not load.
                 ADAPTER.cache.insert(entry, replace=True)
+
+    def _note_for_graphs(self, entry: Entry) -> None:
+        """Says which build a kernel's folder holds. Inductor copies that folder into its graph."""
+        if self._is_group:
+            worker_notes.note_build(os.path.basename(self.cache_dir), entry)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

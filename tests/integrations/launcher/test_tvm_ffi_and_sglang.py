@@ -122,6 +122,11 @@ def test_a_kernel_of_sglang_is_prewarmed_and_hits_where_sglang_lies_elsewhere(tm
     # SGLang keeps a build only if it has read its depfile.
     assert outcomes(node.run_with()[1]) == {}
     assert outcomes(node.run_with("--record", tmp_path / "step.kcb")[1]) == {"hit": 1}
+    (library,) = node.root.glob("home/.cache/sglang/**/*.so")
+    before = library.stat().st_ino
+    node.kernelcache("revoke", *(each["id"] for each in report["events"]))
+    assert [outcomes(node.run_with()[1]) for _ in range(2)] == [{"miss": 1}, {}]
+    assert library.stat().st_ino != before
     with open(kernels / "include/sgl_kernel/utils.cuh", "a") as file:
         file.write("namespace sglang { inline int edited = 1; }\n")
     # Strict mode spares the compile.

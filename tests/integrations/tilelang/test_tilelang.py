@@ -69,6 +69,8 @@ def test_an_edited_header_misses_though_tilelangs_folder_is_warm(tmp_path):
 
     assert outcomes(first.run_with()[1]) == {"miss": BUILDS}
     assert run() == ({"hit": 1}, {"hit": BUILDS})
+    node.kernelcache("revoke", "--origin", "tilelang")
+    assert run() == ({"miss": 1}, {"hit": BUILDS})
     assert run() == ({}, {})
     assert run("--record", tmp_path / "step.kcb") == ({"hit": 1}, {"hit": BUILDS})
     before = library()

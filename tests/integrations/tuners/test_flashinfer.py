@@ -46,6 +46,19 @@ def test_a_fresh_node_times_nothing_and_chooses_the_same(tuned, fresh):
     assert cold_report["tuning_seconds"] > 0
 
 
+def test_flashinfers_own_files_do_not_keep_a_revoked_result(fresh):
+    node = fresh("""
+        path = os.environ["HOME"] + "/results.json"
+        file = tune(context=lambda: autotune(cache=path), dtype=torch.float16)
+        results = {"folder": tune(context=managed()), "file": file}
+        report(timed=[name for name, each in results.items() if each["timed"]])
+    """)
+    assert node.report()["timed"] == ["file"]
+    node.kernelcache("revoke", *(row["id"] for row in tunings(node)))
+    assert node.report()["timed"] == ["folder", "file"]
+    assert "results.json has a revoked result" in node.stderr
+
+
 def test_a_changed_input_is_timed_again_and_a_failing_winner_is_refused(tuned, fresh):
     winner = tuned[1]["gemm"]["chose"]
     node = fresh(

@@ -50,6 +50,17 @@ def test_a_fresh_node_times_nothing_and_compiles_nothing(tuned, fresh):
     assert node.names("--remote").count("_helion_silu_mul_fp8") == 1
 
 
+def test_helions_folder_does_not_keep_a_revoked_config(fresh):
+    node = fresh("""
+        folder = os.environ["HOME"]
+        timed = [tune(folder=folder)["timed"] for _ in range(2)]
+        report(timed=timed, own=helion._utils.counters["autotune"]["cache_hit"])
+    """)
+    assert node.report().items() >= {"timed": [False, False], "own": 1}.items()
+    node.kernelcache("revoke", *(row["id"] for row in tunings(node)))
+    assert node.report().items() >= {"timed": [True, False], "own": 1}.items()
+
+
 def test_a_changed_input_is_timed_again_and_why_names_it(fresh):
     node = fresh("""
         import helion_job, importlib

@@ -33,6 +33,13 @@ def test_a_rehearsed_engine_is_warm_and_an_edited_one_misses(tmp_path):
     # vLLM has saved the hits in its own file, and loads that as it would alone.
     assert again["pieces"] == 0
 
+    # That file has a kernel, and so has the graph of one piece.
+    node.kernelcache("revoke", "--name", "*silu*")
+    (rebuilt, again), report = node.start({}, {})
+    assert (rebuilt["pieces"], again["pieces"]) == (PIECES, 0)
+    assert 0 < rebuilt["hits"] < PIECES
+    assert any("silu" in each["name"] for each in report["events"] if each["outcome"] == "miss")
+
     option = {"compilation_config": {"inductor_compile_config": {"emulate_precision_casts": True}}}
     expected = [
         (edited("sin", 1.0), 1),
