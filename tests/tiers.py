@@ -44,12 +44,17 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if _only_gpu(config):
         items.sort(key=_gpu_rank)
     else:
-        # It takes minutes, for which the other workers would be idle if it came last.
+        # They take minutes, for which the other workers would be idle if they came last. xdist gives each worker a
+        # stretch of the list, so the second goes where another worker starts.
         items.sort(key=lambda item: "/vllm/" not in item.nodeid)
+        for item in [item for item in items if "/test_plan_on_ray.py" in item.nodeid]:
+            items.remove(item)
+            items.insert((len(items) + 1) // 2, item)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -23,7 +23,7 @@ from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.support.threads import Pool, as_finished, usable_cores
 from kernelcache.support.units import counted
-from kernelcache.workflows.prewarming.gpus import read_targets
+from kernelcache.workflows.prewarming.gpus import Targets, read_targets
 from kernelcache.workflows.prewarming.other_versions import built_by_others
 from kernelcache.workflows.prewarming.prewarm_command import Command, Used, used_by
 from kernelcache.workflows.prewarming.prewarm_report import Report as Report
@@ -88,7 +88,7 @@ def command_of(words: Sequence[Path] | None, gpus: int, time_limit: float | None
 
 
 def run_prewarm(
-    targets: Path | Iterable[Path],
+    targets: Path | Iterable[Path] | Targets,
     command: Command | None,
     from_bundles: Sequence[Path],
     imports: str | Iterable[str],

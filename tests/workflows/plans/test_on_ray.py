@@ -44,6 +44,7 @@ def test_ray_places_cells_retries_a_lost_one_and_is_kept_off_a_worker_with_other
         plan = write_plan(plan.parent, job("eight", env=common, real_gpu=True, gpus=8))
         unplaced, _ = ended(cluster.start_plan(plan, "--ray-wait", "5s", **settings), status=1)
     assert "no node has had a CPU and 8 GPUs" in unplaced
+    assert out.startswith("{"), out + err
     results = json.loads(out)
     # What the lost try had compiled may have been shared in time.
     assert [*states(results).values()] in ([first, "built", "failed", "failed"] for first in ("built", "warm")), out
@@ -66,6 +67,7 @@ def test_an_address_that_does_not_answer_is_an_error(tmp_path, listens, words):
     """
     options = "--plan", write_plan(tmp_path, job("train")), "--ray", "127.0.0.1:6379", "--ray-wait", "1s"
     variables = {"KERNELCACHE_REMOTE": tmp_path / "remote", "HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_AUTH_MODE"] = "disabled"
     _, err = ended(start(code, *options, env=variables, wrapper=only_loopback(), prelude="import sys\n"), status=1)
     assert words in err
     assert "Traceback" not in err

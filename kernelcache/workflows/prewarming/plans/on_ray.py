@@ -4,8 +4,10 @@ import logging
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import redirect_stdout
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -47,7 +49,9 @@ def run_on_ray(
         raise KernelCacheError("--ray needs Ray; install kernelcache's ray extra, kernelcache[ray]") from None
     _connect(ray, cluster, plan.folder)
     try:
-        yield from _Tasks(ray, plan, orders, cluster, say).outcomes()
+        # Ray prints its news of lost workers, which must not get among the results.
+        with redirect_stdout(sys.stderr):
+            yield from _Tasks(ray, plan, orders, cluster, say).outcomes()
     except ray.exceptions.RayError as error:
         raise KernelCacheError(f"the Ray cluster at {cluster.address} has failed: {_last_line(error)}") from None
     finally:
@@ -72,7 +76,7 @@ def _connect(ray: Any, cluster: Cluster, folder: str) -> None:
             faults.put("")
         # Ray raises errors of many kinds here.
         except Exception as error:
-            faults.put(_last_line(error))
+            faults.put(" ".join(str(error).split())[:1000] or type(error).__name__)
 
     if not in_background(join, "ray"):
         join()
