@@ -92,7 +92,11 @@ def _named_by(item: str, folder: str) -> Iterator[Gpu]:
         yield Gpu(profile.name, profile.target, profile)
     for word, targets in words:
         for target in targets:
-            yield Gpu(word if is_a_model(word) else target, target, _card_for(word, target))
+            yield Gpu(
+                word if is_a_model(word) else "cpu" if word.lower() == "cpu" else target,
+                target,
+                _card_for(word, target),
+            )
 
 
 def _card_for(word: str, target: str) -> Profile | None:

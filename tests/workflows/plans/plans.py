@@ -28,7 +28,7 @@ def hang():
     time.sleep(600)
 
 key = kc.Key({"source": name}, target=target, toolchain=os.environ.get("LIBRARY", "mylib 1.0"))
-kc.Cache().find(kc.Query(key, name, "mylib")).obtain(build)
+kc.Cache(os.environ.get("STORE")).find(kc.Query(key, name, "mylib")).obtain(build)
 for statement in sys.argv[1:]:
     exec(statement)
 """

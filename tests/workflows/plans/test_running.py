@@ -50,7 +50,9 @@ def test_a_plan_carries_on_past_failures_skips_what_is_warm_and_lists_each_jobs_
     Path("kernelcache.toml").write_text('remote = "remote"')
     broken = job("broken", "print('no data set'); sys.exit(3)", targets=["A100"])
     missing = {"name": "missing", "command": ["no-such-program"], "targets": ["H100"]}
-    plan = write_plan(tmp_path / "project", broken, missing, job("train", "sys.stdin.read()"), targets=["A100", "H100"])
+    plan = write_plan(
+        tmp_path / "pr\udcf6ject", broken, missing, job("train", "sys.stdin.read()"), targets=["A100", "H100"]
+    )
     said = cli("prewarm", "--plan", plan, status=1)
     lines = [" ".join(line.split()) for line in said.splitlines()]
     table = lines.index("JOB A100 H100")
@@ -80,7 +82,8 @@ def test_a_check_judges_as_a_fresh_node_and_builds_and_writes_nothing(cli, tmp_p
         job("warm", own_folder),
         job("only here"),
         job("upgraded", env=warm | {"LIBRARY": "mylib 2.0"}),
-        job("elsewhere", "", env=warm | {"PLACE": "1"}, targets=["A100"]),
+        job("elsewhere", env=warm, targets=["A100"]),
+        job("own store", env={"KERNEL": "only here", "STORE": os.environ["KERNELCACHE_DIR"]}),
         job("bypasses", "kc.Cache().bypass('it reads the clock')", env=warm),
         job("fails", "sys.exit(4)", env=warm),
         {"name": "endless", "command": ["sleep", "600"], "time_limit": 0.1},
@@ -92,6 +95,7 @@ def test_a_check_judges_as_a_fresh_node_and_builds_and_writes_nothing(cli, tmp_p
         ("cold", "only here misses"),
         ("cold", "mylib 1.0 -> mylib 2.0"),
         ("cold", "warm misses"),
+        ("cold", "a folder that the command names"),
         ("cold", "it reads the clock"),
         ("failed", "exited with 4"),
         ("failed", "cut short"),

@@ -1,7 +1,5 @@
 """CellProcess: the process in which one cell runs, and which cannot outlive whoever has started it."""
 
-import dataclasses
-import json
 import os
 import shutil
 import signal
@@ -11,8 +9,6 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
-import msgspec
-
 from kernelcache.errors import KernelCacheError
 from kernelcache.settings.folder import Folder, choose_folder
 from kernelcache.settings.settings import read_settings
@@ -20,7 +16,7 @@ from kernelcache.storage.local import revoked
 from kernelcache.support.limits import cause_of
 from kernelcache.support.masking import masked, secrets_in
 from kernelcache.workflows.prewarming.plans.building import build
-from kernelcache.workflows.prewarming.plans.cells import FAILED, Order, Outcome
+from kernelcache.workflows.prewarming.plans.cells import FAILED, Order, Outcome, decoded, encoded
 from kernelcache.workflows.prewarming.plans.checking import check
 from kernelcache.workflows.prewarming.plans.guard import go_on_under_a_guard
 from kernelcache.workflows.prewarming.plans.variables import environment_for
@@ -45,7 +41,7 @@ class CellProcess:
             self._secrets = secrets_in(environment.items())
             with open(os.path.join(scratch, _ORDER), "wb") as file:
                 # Secrets stay off the disk.
-                file.write(msgspec.json.encode(order._replace(variables={}, cell=order.cell._replace(env={}))))
+                file.write(encoded(order._replace(variables={}, cell=order.cell._replace(env={}))))
             with open(os.path.join(scratch, _OUTPUT), "ab") as output:
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _PROGRAM, scratch, *map(os.path.abspath, sys.path)],
@@ -66,8 +62,8 @@ class CellProcess:
             return None
         try:
             with open(os.path.join(self._scratch, _OUTCOME), "rb") as file:
-                outcome = msgspec.json.decode(file.read(), type=Outcome)
-        except (OSError, msgspec.DecodeError):
+                outcome = decoded(file.read(), Outcome)
+        except (OSError, ValueError):
             how = "exited with" if ended.si_code == os.CLD_EXITED else "was ended by signal"
             outcome = Outcome(FAILED, f"the process that ran it {how} {ended.si_status}")
         outcome.seconds, outcome.host = time.monotonic() - self._started, os.uname().nodename
@@ -99,7 +95,7 @@ def main(scratch: str) -> None:
     """Is the cell's process."""
     go_on_under_a_guard(scratch)
     with open(os.path.join(scratch, _ORDER), "rb") as file:
-        order = msgspec.json.decode(file.read(), type=Order)
+        order = decoded(file.read(), Order)
     folder = choose_folder(read_settings().directory)
     try:
         if order.cache_folder:
@@ -110,5 +106,5 @@ def main(scratch: str) -> None:
     if folder.network:
         # The store has moved out of the scratch folder, to a local disk.
         shutil.rmtree(folder.path, ignore_errors=True)
-    with open(os.path.join(scratch, _OUTCOME), "w", encoding="utf-8", errors="replace") as result:
-        result.write(json.dumps(dataclasses.asdict(outcome), ensure_ascii=False))
+    with open(os.path.join(scratch, _OUTCOME), "wb") as result:
+        result.write(encoded(outcome))

@@ -1,10 +1,15 @@
 """What the driver of a plan and the process of a cell tell each other."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from kernelcache.workflows.prewarming.gpus import Gpu
+
+T = TypeVar("T")
 
 # Nothing had to be compiled; something was; a check has found something missing; and it has no result to rely on.
 WARM, BUILT, COLD, FAILED = "warm", "built", "cold", "failed"
@@ -68,3 +73,13 @@ class Outcome:
     def is_sound(self) -> bool:
         """Whether it is neither cold nor failed."""
         return self.state in (WARM, BUILT)
+
+
+def encoded(message: Order | Outcome) -> bytes:
+    """Writes a message as JSON. msgspec's own would refuse a path or an error that is not UTF-8."""
+    return json.dumps(message, default=asdict).encode()
+
+
+def decoded(data: bytes, kind: type[T]) -> T:
+    """Reads what `encoded` has written. Raises ValueError."""
+    return msgspec.convert(json.loads(data), kind)

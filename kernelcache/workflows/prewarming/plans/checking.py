@@ -9,11 +9,14 @@ from kernelcache.cache.cache import cache_with
 from kernelcache.compilers.targets import fits, is_cuda
 from kernelcache.entries.entry import KERNEL, Entry
 from kernelcache.errors import CacheMissError, Cause
+from kernelcache.events.event import DISK
 from kernelcache.events.miss_causes import STRICT_REASON
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.integrations.stand_in.building import ORIGIN as STAND_IN
+from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.opening import store_in
 from kernelcache.support import rehearsal
 from kernelcache.workflows.prewarming.plans.building import stand_in_for, why_unfinished
 from kernelcache.workflows.prewarming.plans.cells import COLD, FAILED, WARM, Cell, Order, Outcome
@@ -87,11 +90,13 @@ def _for_other_targets(kernels: list[Entry], cell: Cell, done: Pass) -> Iterator
 def _from_elsewhere(kernels: list[Entry], done: Pass, bundle: str) -> Iterator[str]:
     """Names each kernel that was at hand here, and that a node with only the remote or the bundle would lack."""
     journal = done.finished.journal
-    hits = {event.id for event in journal.events() if event.outcome == HIT}
+    # The cell's store began empty, so what it holds has come from the remote. A script may name another store.
+    fetched = set(store_in(choose_folder(read_settings().directory)).ids())
+    hits = {each.id for each in journal.events() if each.outcome == HIT and (each.tier != DISK or each.id in fetched)}
     recorded = {each.entry.id for each in done.finished.records}
     bundled = {(row.id, row.created) for row in Bundle(bundle).rows()} if bundle else None
     for each in kernels:
         if each.id in recorded and each.id not in hits and not journal.nameless:
-            yield f"{each.name or each.id[:8]} did not hit: the command had it from a folder of its own"
+            yield f"{each.name or each.id[:8]} came from a folder that the command names, which a fresh node lacks"
         elif bundled is not None and (each.id, each.created) not in bundled:
             yield f"{each.name or each.id[:8]} is not in {bundle}"

@@ -11,14 +11,12 @@ from contextlib import redirect_stdout
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-import msgspec
-
 from kernelcache.errors import KernelCacheError
 from kernelcache.support.imports import import_now
 from kernelcache.support.limits import cause_of
 from kernelcache.support.threads import in_background
 from kernelcache.support.units import Secret, counted, format_seconds
-from kernelcache.workflows.prewarming.plans.cells import FAILED, Cell, Order, Outcome
+from kernelcache.workflows.prewarming.plans.cells import FAILED, Cell, Order, Outcome, encoded
 from kernelcache.workflows.prewarming.plans.plan import Plan
 from kernelcache.workflows.prewarming.plans.ray_task import digest_of, run_task
 from kernelcache.workflows.prewarming.plans.versions import versions_here
@@ -137,7 +135,7 @@ class _Tasks:
         paths = [os.path.basename(self._plan.path), *(word for word in cell.command if word.endswith(_SCRIPT_ENDINGS))]
         scripts = {path: digest for path in paths if (digest := digest_of(os.path.join(order.folder, path)))}
         order = order._replace(folder="" if self._cluster.uploads else order.folder)
-        self._pending[task.remote(self._versions, scripts, Secret(msgspec.json.encode(order)))] = index
+        self._pending[task.remote(self._versions, scripts, Secret(encoded(order)))] = index
 
     def _needs_of(self, cell: Cell) -> dict[str, float]:
         """Returns the resources of a cell's task. A real GPU is of the target's model, where Ray knows the models."""
