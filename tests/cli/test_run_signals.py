@@ -500,6 +500,9 @@ def test_ctrl_c_ends_the_wait_for_a_silent_remote_after_the_job(tmp_path, monkey
 def test_ctrl_c_while_a_job_waits_for_its_uploads_at_exit_prints_no_traceback(monkeypatch):
     code = """
 import atexit, os, kernelcache as kc
+from kernelcache.storage.revocation_watch import RevocationWatch
+# As if it still answered reads.
+RevocationWatch._ask_once = lambda *_: True
 kc.Cache().insert(kc.Entry(kc.Key({}), b"kernel"))
 atexit.register(print, os.getpid(), flush=True)
 """

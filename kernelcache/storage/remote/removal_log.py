@@ -18,7 +18,7 @@ from kernelcache.entries.record import decode, encode
 from kernelcache.entries.run_entries import REMOVALS, is_run_data, removals_key
 from kernelcache.errors import DamagedRecord
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import Remote, RemoteFault
 from kernelcache.support.unpacking import OverLimit, unpack
 
 MAX_IDS, _MAX_BATCHES, _MAX_NAME = 100_000, 2000, 120
@@ -48,10 +48,7 @@ def note(remote: Remote, entry_ids: Collection[str], *, by: str, is_eviction: bo
 
 def find(remote: Remote, entry_ids: Collection[str], before: float) -> dict[str, Removal]:
     """Returns the latest removal before a moment of each of these entries, or of a sibling. Raises RemoteFault."""
-    found: dict[str, Removal] = {}
-    # An earlier release of the service does not tell.
-    with suppress(Refusal):
-        found = {entry_id: Removal(*each) for entry_id, each in remote.own_removals(entry_ids, before).items()}
+    found = {entry_id: Removal(*each) for entry_id, each in remote.own_removals(entry_ids, before).items()}
     wanted = {entry_id: _mark_of(entry_id) for entry_id in entry_ids}
     for moment, is_eviction, by, marks in _read(remote)[0]:
         held = {marks[at : at + _MARK_BYTES] for at in range(0, len(marks), _MARK_BYTES)}
