@@ -1,6 +1,5 @@
 """why."""
 
-from functools import cache
 
 import click
 
@@ -8,16 +7,9 @@ from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.entry_table import explanation_json
 from kernelcache.cli.options import all_option, json_option, open_cache, open_remote, remote_flag
-from kernelcache.entries.explain import Explanation
-from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.selection import NoSuchEntry, shown
-from kernelcache.events.miss_causes import FIRST_RUN
-from kernelcache.events.report import ReportedEvent, RunReport
-from kernelcache.events.run_log import RunLog
 from kernelcache.workflows.explaining.latest_misses import latest_among, latest_misses
-from kernelcache.workflows.explaining.reported import miss_of
-from kernelcache.workflows.explaining.stored import Explainer, readable_bundles
-from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
+from kernelcache.workflows.explaining.past_misses import PastMisses
 
 _LATEST = 5
 
@@ -38,34 +30,16 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
     """
     settings, store = open_cache()
     shared = open_remote() if remote else None
-    explainer = Explainer(store, readable_bundles(settings.bundles), shared)
-    sources: list[RunLog | SharedRuns] = [RunLog(store.folder), *([SharedRuns(shared.client)] if shared else [])]
-    runs_in = cache(lambda source: source.summaries(None, MAX_RUNS))
-    remote_rows = cache(lambda: shared.rows() if shared else [])
-
-    def report_of(row: IndexRow) -> tuple[RunReport, ReportedEvent] | None:
-        return next(filter(None, (miss_of(row, runs_in(source), source.whole) for source in sources)), None)
-
-    def explain(row: IndexRow, refusal: Explanation | None) -> Explanation:
-        if (found := report_of(row)) is None:
-            return refusal or explainer.explain(row, remote_rows())
-        reported = explainer.as_reported(row, *found)
-        if found[1].cause == FIRST_RUN and (compared := explainer.explain(row)).nearest:
-            other = report_of(compared.nearest)
-            # It is no other job's if this very run compiled it, or if none did, as when the job ran without `run`.
-            if other is None or other[0].id == found[0].id:
-                return compared._replace(reported=reported.reported, run=reported.run)
-        return reported
-
+    past = PastMisses(store, settings, shared)
     count = count or (_LATEST if which is None else 1)
     try:
-        explanations = latest_misses(store, which, count, explain, with_memos=with_memos)
+        explanations = latest_misses(store, which, count, past.explain, with_memos=with_memos)
     except NoSuchEntry:
         if not shared:
             raise
         explanations = []
     if shared and not explanations:
-        explanations = [explain(row, None) for row in latest_among(shown(remote_rows(), with_memos), which, count)]
+        explanations = list(map(past.explain, latest_among(shown(past.remote_rows, with_memos), which, count)))
     if as_json:
         output.as_json([explanation_json(each, each.in_one_line()) for each in explanations])
     elif explanations:
