@@ -39,27 +39,17 @@ def note(folder: Folder, entry_ids: Collection[str], *, is_eviction: bool) -> No
 
 def last_before(folder: Folder, entry_id: str, moment: float) -> "explain.Removal | None":
     """Returns the latest removal of an entry, or of one of its siblings, before a moment."""
-    for path in _paths(folder):
-        with suppress(OSError, struct.error):
-            data = read_file(path, 4 * _MAX_BYTES)
-            at = len(data)
-            while (at := data.rfind(_start_of(entry_id), 0, at)) >= 0:
-                _, removed, is_eviction = _RECORD.unpack_from(data, at)
-                if 0 < removed <= moment:
-                    return explain.Removal(removed, is_eviction)
-    return None
+    return latest_of(folder, [entry_id], moment).get(entry_id)
 
 
 def latest_of(folder: Folder, entry_ids: Collection[str], moment: float) -> "dict[str, explain.Removal]":
-    """Does what `last_before` does for many entries, in one pass."""
-    wanted, found = {_start_of(entry_id) for entry_id in entry_ids}, {}
+    """Does what `last_before` does for many entries, and reads the log once."""
+    found = {}
     for path in reversed(_paths(folder)):
         with suppress(OSError):
             data = read_file(path, 4 * _MAX_BYTES)
-            for start, removed, is_eviction in _RECORD.iter_unpack(data[: len(data) - len(data) % _RECORD.size]):
-                if start in wanted and 0 < removed <= moment:
-                    found[start] = explain.Removal(removed, is_eviction)
-    return {entry_id: found[start] for entry_id in entry_ids if (start := _start_of(entry_id)) in found}
+            found |= {entry_id: each for entry_id in entry_ids if (each := _latest_in(data, entry_id, moment))}
+    return found
 
 
 def forget(folder: Folder) -> None:
@@ -67,6 +57,16 @@ def forget(folder: Folder) -> None:
     for path in _paths(folder):
         with suppress(OSError):
             os.unlink(path)
+
+
+def _latest_in(data: bytes, entry_id: str, moment: float) -> "explain.Removal | None":
+    at = len(data)
+    with suppress(struct.error):
+        while (at := data.rfind(_start_of(entry_id), 0, at)) >= 0:
+            _, removed, is_eviction = _RECORD.unpack_from(data, at)
+            if 0 < removed <= moment:
+                return explain.Removal(removed, is_eviction)
+    return None
 
 
 def _start_of(entry_id: str) -> bytes:
