@@ -8,7 +8,7 @@ from anyio import from_thread
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
@@ -17,34 +17,41 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import MAX_RECORD_BYTES
+from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.versions import FORMAT_VERSION
-from kernelcache.events.event import DISK, Event, Events
-from kernelcache.events.outcomes import HIT
+from kernelcache.events.event import Events
 from kernelcache.server.access import Tokens
+from kernelcache.server.batches import Batches
+from kernelcache.server.crowd import Crowd
+from kernelcache.server.lanes import Turnstile
 from kernelcache.server.lookups import Lookups
 from kernelcache.server.metrics import Metrics
 from kernelcache.server.page.views import Page
 from kernelcache.server.served import Served
 from kernelcache.server.transfers import Transfers, body_of
+from kernelcache.server.uses import Uses
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local import removals
 from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.store import Store
-from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, REMOVED, USED
+from kernelcache.storage.remote.backends.routes import BATCH, CROWDED, ENTRIES, MARK, MAX_USED_IDS, REMOVED, USED
 from kernelcache.support.log import warn_once
 
 _HEALTH = "/healthz"
-_USED, _REMOVED = ENTRIES + USED, ENTRIES + REMOVED
+_USED, _REMOVED, _BATCH = ENTRIES + USED, ENTRIES + REMOVED, ENTRIES + BATCH
 # An id, and the end of its line.
 _ID_LINE_BYTES = 66
-_HEADERS = {
+_BULK_REQUESTS_A_ROUND = 48
+_ON_EVERY_ANSWER = {
     "content-security-policy": (
         "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'; "
         "frame-ancestors 'none'"
     ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
+    MARK: str(FORMAT_VERSION),
 }
+_HEADERS, _CROWDED = Headers(_ON_EVERY_ANSWER).raw, Headers({CROWDED: "1"}).raw
 
 
 def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) -> ASGIApp:
@@ -53,6 +60,7 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
     events = Events(store.folder)
     metrics, lookups, page = Metrics(served), Lookups(events), Page(served)
     transfers = Transfers(served, min(max_upload, settings.max_size, MAX_RECORD_BYTES))
+    batches, uses, crowd = Batches(served), Uses(served, events), Crowd()
 
     def health(_: Request) -> Response:
         served.mending(lambda: store.ids("0" * 64))
@@ -83,15 +91,14 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         return response
 
     async def put(request: Request) -> Response:
-        return await transfers.upload(request, _id(request))
+        crowd.note_upload(entry_id := _id(request))
+        return await transfers.upload(request, entry_id)
 
-    def count_hits(ids: list[str]) -> None:
-        for row in served.mending(lambda: [each for entry_id in ids for each in store.rows(entry_id)]):
-            events.emit(Event(row.name, row.origin, HIT, DISK, row.compile_seconds, role=row.role))
+    async def batch(request: Request) -> Response:
+        return await batches.answer(await _ids_in(request))
 
     async def used(request: Request) -> Response:
-        ids = await _ids_in(request)
-        await run_in_threadpool(count_hits if request.query_params.get("hits") == "1" else served.mark_used, ids)
+        await uses.note(await _ids_in(request), as_hits=request.query_params.get("hits") == "1")
         return Response(status_code=204)
 
     async def removed(request: Request) -> Response:
@@ -102,9 +109,8 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         found = await run_in_threadpool(removals.latest_of, store.folder, await _ids_in(request), before)
         return JSONResponse({entry_id: [each.time, each.is_eviction] for entry_id, each in found.items()})
 
-    def delete(request: Request) -> Response:
-        served.mending(lambda: store.remove([_id(request)]))
-        return Response(status_code=204)
+    async def delete(request: Request) -> Response:
+        return await transfers.remove(_id(request))
 
     def store_fault(_: Request, fault: Exception) -> Response:
         warn_once((store.folder, "store"), f"{fault}.")
@@ -115,26 +121,27 @@ def make_app(store: Store, settings: Settings, tokens: Tokens, max_upload: int) 
         Route(ENTRIES + "/{id}", put, methods=["PUT"]),
         Route(ENTRIES + "/{id}", delete, methods=["DELETE"]),
         Route(ENTRIES, listing, methods=["GET"]),
+        Route(_BATCH, batch, methods=["POST"]),
         Route(_USED, used, methods=["POST"]),
         Route(_REMOVED, removed, methods=["POST"]),
         Route(_HEALTH, health),
         Route("/metrics", lambda _: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)),
         Route("/", lambda request: HTMLResponse(*page.html(request.query_params.multi_items()))),
     ]
-    return _guarded(
-        Starlette(routes=routes, exception_handlers=dict.fromkeys((StoreFault, OSError), store_fault)), tokens, metrics
-    )
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys((StoreFault, OSError), store_fault))
+    return _guarded(app, tokens, metrics, crowd)
 
 
-def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
+def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics, crowd: Crowd) -> ASGIApp:
     """Checks the token around all routes, so that none can be added without it, and no body is read first."""
+    turnstile = Turnstile(_BULK_REQUESTS_A_ROUND)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
 
         async def send_marked(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update({**_HEADERS, MARK: str(FORMAT_VERSION)})
+                message["headers"] = [*message["headers"], *_HEADERS, *(_CROWDED if crowd.is_there() else ())]
                 metrics.observe(scope["method"], message["status"], time.perf_counter() - started)
             await send(message)
 
@@ -142,14 +149,26 @@ def _guarded(app: ASGIApp, tokens: Tokens, metrics: Metrics) -> ASGIApp:
         try:
             if scope["path"] != _HEALTH:
                 # Saying what a job has used changes no more than its lookups would have.
-                only_tells = scope["method"] == "POST" and scope["path"] in (_USED, _REMOVED)
-                only_reads = only_tells or scope["method"] in ("GET", "HEAD")
+                names_ids = scope["method"] == "POST" and scope["path"] in (_USED, _REMOVED, _BATCH)
+                only_reads = names_ids or scope["method"] in ("GET", "HEAD")
                 tokens.check(Headers(scope=scope), only_reads=only_reads)
         except HTTPException as refusal:
             answer = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
-        await answer(scope, receive, send_marked)
+        crowd.begin_request()
+        try:
+            if _is_bulk(scope):
+                await turnstile.pass_through()
+            await answer(scope, receive, send_marked)
+        finally:
+            crowd.end_request()
 
     return guarded
+
+
+def _is_bulk(scope: Scope) -> bool:
+    """Whether a request is neither a job's lookup nor one of a node's first, which cannot yet know of a crowd."""
+    is_prefetch = scope["query_string"] == b"use=0" and not is_run_data(scope["path"].rpartition("/")[2])
+    return is_prefetch or scope["method"] not in ("GET", "HEAD")
 
 
 async def _ids_in(request: Request) -> list[str]:

@@ -1,7 +1,7 @@
 """What a remote is to the cache: records by id. The back ends are in `backends`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +27,9 @@ MAX_CONNECTIONS = 256
 # Of a command or a listing that makes a request for each entry.
 REQUESTS_AT_ONCE = 16
 _MAX_CAUSE = 300
+
+# Gets an id and its unchecked record, or None if the batch has none for it. Returns whether the batch is to go on.
+Taker = Callable[[str, Blob | None], bool]
 
 
 class RemoteFault(KernelCacheError):
@@ -58,6 +61,11 @@ class Remote(ABC):
     A client is safe from threads, but not across fork. It reports the bytes that it moves to `progress`.
     """
 
+    # Whether `get_many` fetches anything.
+    has_batches = False
+    # Whether its last answer said that a fleet is using it, so that a silence may be only a queue.
+    is_crowded = False
+
     def __init__(self, address: Address, socket_timeout: float) -> None:
         self.address = address
         self.socket_timeout = socket_timeout
@@ -81,6 +89,13 @@ class Remote(ABC):
     @abstractmethod
     def remove(self, entry_ids: Collection[str]) -> None:
         """Removes entries. An id that is not there is no fault."""
+
+    def get_many(self, entry_ids: Sequence[str], take: Taker) -> Sequence[str]:
+        """Hands records to `take` in order, as they arrive. None counts as used.
+
+        Returns the ids that are left for `get`: those of long records, or all where a remote has no batches.
+        """
+        return entry_ids
 
     def upload(self, record: Record, signing_key: Keys | None, *, replace: bool = False) -> bool:
         """Signs a record and puts it. Returns whether it was stored."""

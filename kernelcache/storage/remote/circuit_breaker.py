@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kernelcache.settings.address import Address
-from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault, open_remote
+from kernelcache.storage.remote.backend import SOCKET_TIMEOUT_SECONDS, Refusal, Remote, RemoteFault, open_remote
 from kernelcache.storage.remote.outages import OutageNote
 from kernelcache.storage.remote.progress import Overdue, Progress
 from kernelcache.support import interrupts
@@ -18,6 +18,7 @@ T = TypeVar("T")
 # The first back-off. Each later one is twice as long.
 BACK_OFF_SECONDS = 30.0
 _MAX_BACK_OFF_SECONDS = 300.0
+_TIMEOUTS_IN_A_CROWD = 10
 
 # A client's destructor would close, or wait for, what belongs to the parent process.
 _inherited: list[Remote | None] = []
@@ -74,10 +75,21 @@ class CircuitBreaker:
     def in_time(self, action: Callable[[Remote], T], *, at_most: float = math.inf) -> T:
         """Runs `action`, and raises RemoteFault once it is silent for the timeout, is overdue, or lasts `at_most`."""
         remote = self.remote()
+
+        def timeout_now() -> float:
+            # The word may come with this call's own answer, or with another's.
+            return silence_allowed(self.timeout, is_crowded=remote.is_crowded)
+
         try:
-            return Progress(self.timeout, max_seconds=at_most).wait_for(lambda: action(remote))
+            return Progress(timeout_now(), max_seconds=at_most).wait_for(lambda: action(remote), timeout_now)
         except Overdue as overdue:
+            # A service that has hung gets the longer wait only once.
+            remote.is_crowded = False
             raise remote.fault(RemoteFault, str(overdue)) from None
+
+    def is_crowded(self) -> bool:
+        """Whether the remote last said that a fleet is using it."""
+        return self._remote is not None and self._remote.is_crowded
 
     def trip(self, fault: RemoteFault) -> RemoteFault:
         """Stops calls until a probe finds the remote well. Returns the fault."""
@@ -140,6 +152,15 @@ class CircuitBreaker:
             else:
                 self.recover()
         self._probing = False
+
+
+def silence_allowed(timeout: float, *, is_crowded: bool) -> float:
+    """Returns the silence that a call waits out.
+
+    The nodes of a job start and end together. If they gave up on the queue that this makes, each would lose its
+    prefetch or its report, and then ask for far more.
+    """
+    return max(timeout, min(_TIMEOUTS_IN_A_CROWD * timeout, SOCKET_TIMEOUT_SECONDS)) if is_crowded else timeout
 
 
 def _back_off_after(earlier: int) -> float:

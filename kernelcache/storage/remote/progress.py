@@ -61,10 +61,11 @@ class Progress:
         finally:
             _watchers.reset(token)
 
-    def wait_for(self, call: Callable[[], T]) -> T:
+    def wait_for(self, call: Callable[[], T], longer_timeout: Callable[[], float] = lambda: 0.0) -> T:
         """Makes a call on another thread, and leaves it there once it is overdue or has been silent for the timeout.
 
         A thread is the one bound that holds for a hung mount, a name server and a library that never returns alike.
+        `longer_timeout` is asked before it gives up, and may raise the timeout.
         """
         answers: list[T] = []
         errors: list[BaseException] = []
@@ -82,6 +83,7 @@ class Progress:
             work()
         try:
             while not done.wait(min(self._timeout, self._timeout - self.silence(), self._seconds_left())):
+                self._timeout = max(self._timeout, longer_timeout())
                 if self.silence() >= self._timeout:
                     raise self._overdue(
                         f"{'fell silent for' if self.bytes else 'did not answer in'} {self._timeout:g} s"

@@ -3,23 +3,28 @@
 All of it is only a help. A fault is logged at the info level, since the job's own lookups warn of a bad remote.
 """
 
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.local.fetch_lock import FETCHED, FetchLock
+from kernelcache.storage.local.locks_ahead import LocksAhead
 from kernelcache.storage.local.prefetched import Prefetched
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backends.routes import MAX_BATCHED_BYTES
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.job_lists import JobList, Use
 from kernelcache.storage.remote.progress import GRACE_TIMEOUTS
+from kernelcache.support.blob import Blob
 from kernelcache.support.locks import Flag, Lock
 from kernelcache.support.log import inform, printable
 from kernelcache.support.threads import in_background, side_by_side
@@ -28,7 +33,7 @@ from kernelcache.workflows.sharing.job_transfer import PARALLEL_FETCHES, uses_of
 
 MAX_BYTES = 2_000_000_000
 # Small entries wait on the distance and large ones on the link, which the job's own lookups need too.
-_LARGE_BYTES, _PARALLEL_LARGE = 1_000_000, 4
+LARGE_BYTES, PARALLEL_LARGE = MAX_BATCHED_BYTES, 4
 # A job may run for weeks, or be killed, so its uses are also sent while it runs: at first soon, then ever more rarely.
 FIRST_REPORT_SECONDS, _MAX_REPORT_SECONDS = 30.0, 3600.0
 # How far the time of a use on the remote may lag behind a job that is still running.
@@ -105,7 +110,8 @@ class Prefetch:
             self._has_read_list.set()
             self.has_fetched.set()
         pause = FIRST_REPORT_SECONDS
-        while not self._has_ended.wait(pause):
+        # The nodes of a job start together. If they also reported together, each would find the list old, and write it.
+        while not self._has_ended.wait(pause * random.SystemRandom().uniform(0.5, 1)):
             self._report_uses()
             pause = min(2 * pause, _MAX_REPORT_SECONDS)
 
@@ -128,14 +134,45 @@ class Prefetch:
         wanted = [use for use in uses if use.id not in held]
         size = format_size(sum(use.bytes for use in wanted))
         _log(f"prefetching {counted(len(wanted), 'entry')} ({size}) for the job {self._job}, on {self._machine}")
-        small = deque(use.id for use in wanted if use.bytes < _LARGE_BYTES)
-        large = deque(use.id for use in wanted if use.bytes >= _LARGE_BYTES)
-        queues = [small] * min(len(small), PARALLEL_FETCHES) + [large] * min(len(large), _PARALLEL_LARGE)
+        small = [use.id for use in wanted if use.bytes <= LARGE_BYTES]
+        large = [use.id for use in wanted if use.bytes > LARGE_BYTES]
+        steps = [partial(self._fetch_small, small), partial(self._fetch_each, large, PARALLEL_LARGE)]
+        side_by_side(lambda step: step(), steps, len(steps))
+
+    def _fetch_small(self, entry_ids: Sequence[str]) -> None:
+        if entry_ids and self._breaker.remote().has_batches:
+            self._fetch_each(self._fetch_in_batches(entry_ids), PARALLEL_LARGE)
+        else:
+            self._fetch_each(entry_ids, PARALLEL_FETCHES)
+
+    def _fetch_in_batches(self, entry_ids: Sequence[str]) -> Sequence[str]:
+        """Returns the ids of records that are too long for a batch, though the list did not say so."""
+        folder, place = self._store.folder, self._prefetched.place
+        with FetchLock(folder, place, f"the batches of {self._job}") as turn:
+            # Each rank on this machine may have a run of its own, and one download serves them all.
+            turn.take_or_join()
+            held = set(self._store.ids())
+            lacking = [each for each in entry_ids if each not in held and not self._prefetched.has(each)]
+            with LocksAhead(folder, place, lacking) as locks:
+
+                def take(entry_id: str, data: Blob | None) -> bool:
+                    locks.move_on(is_fetched=data is not None and self._keep(entry_id, data))
+                    return self._wants_more()
+
+                try:
+                    if lacking and self._wants_more():
+                        return self._breaker.in_time(lambda remote: remote.get_many(lacking, take))
+                except (KernelCacheError, OSError) as fault:
+                    _log(f"a prefetch failed: {fault}")
+        return []
+
+    def _fetch_each(self, entry_ids: Sequence[str], at_once: int) -> None:
+        queues = [deque(entry_ids)] * min(len(entry_ids), at_once)
         side_by_side(self._fetch_from, queues, len(queues))
 
     def _fetch_from(self, queue: deque[str]) -> None:
         try:
-            while self._bytes_left > 0 and not self._has_ended.is_set():
+            while self._wants_more():
                 with suppress(DamagedRecord):
                     self._fetch(queue.popleft())
         except IndexError:
@@ -149,19 +186,31 @@ class Prefetch:
         with FetchLock(folder, self._prefetched.place, entry_id) as lock:
             if not lock.take_if_free():
                 return
-            # The job, or the run of another rank, may have been quicker.
-            if not self._prefetched.has(entry_id) and not self._store.ids(entry_id):
+            if not self._is_here(entry_id):
                 # Only what the job then takes counts as used.
                 data = self._breaker.in_time(lambda remote: remote.get(entry_id, use=False, scratch=folder.scratch))
-                with self._keeping:
-                    if data is None or self._has_ended.is_set():
-                        return
-                    self._bytes_left -= len(data)
-                    if self._bytes_left < 0:
-                        return
-                    self._prefetched.add(entry_id, data)
-                    self._fetched.add(entry_id)
+                if data is None or not self._keep(entry_id, data):
+                    return
             lock.outcome = FETCHED
+
+    def _wants_more(self) -> bool:
+        return self._bytes_left > 0 and not self._has_ended.is_set()
+
+    def _is_here(self, entry_id: str) -> bool:
+        """Whether the job, or the run of another rank, has been quicker."""
+        return self._prefetched.has(entry_id) or bool(self._store.ids(entry_id))
+
+    def _keep(self, entry_id: str, data: Blob) -> bool:
+        """Puts a record aside for the job. Returns whether its entry is now on this machine."""
+        if self._is_here(entry_id):
+            return True
+        with self._keeping:
+            self._bytes_left -= len(data)
+            if self._bytes_left < 0 or self._has_ended.is_set():
+                return False
+            self._prefetched.add(entry_id, data)
+            self._fetched.add(entry_id)
+        return True
 
     def _report_uses(self) -> None:
         """Tells the remote what the job has used, unless it has been told that lately."""
@@ -178,8 +227,9 @@ class Prefetch:
                 actions.append(lambda remote: remote.count_hits(taken))
             if not self._settings.remote_read_only:
                 actions.append(lambda remote: job_lists.add_uses(remote, self._job, self._machine, uses, since))
-            # The end of the job waits for all of them.
-            side_by_side(self._tell, actions, len(actions))
+            # The end of the job waits for all of them. In a crowd they go one by one, so that the queue spreads the
+            # nodes out, and most find the list written.
+            side_by_side(self._tell, actions, 1 if self._breaker.is_crowded() else len(actions))
             if not self._breaker.trouble:
                 self._reported, self._reported_at = frozenset(ids), now
 

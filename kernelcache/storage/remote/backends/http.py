@@ -15,9 +15,19 @@ from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import ID
 from kernelcache.settings.address import Address
 from kernelcache.storage.remote import progress
-from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Oversized, Refusal, Remote, RemoteFault
+from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Listed, Oversized, Refusal, Remote, RemoteFault, Taker
+from kernelcache.storage.remote.backends.http_batches import BatchReader
 from kernelcache.storage.remote.backends.http_connections import basic_login, pool_for
-from kernelcache.storage.remote.backends.routes import ENTRIES, MARK, MAX_USED_IDS, NO_SUCH_ENTRY, REMOVED, USED
+from kernelcache.storage.remote.backends.routes import (
+    BATCH,
+    CROWDED,
+    ENTRIES,
+    MARK,
+    MAX_USED_IDS,
+    NO_SUCH_ENTRY,
+    REMOVED,
+    USED,
+)
 from kernelcache.storage.remote.downloads import receive
 from kernelcache.support.blob import CHUNK_BYTES, Blob, Chunk, Scratch, TooLarge
 from kernelcache.support.threads import side_by_side
@@ -42,6 +52,8 @@ _Reader = Callable[[Iterator[Chunk], int | None], Blob]
 class HttpRemote(Remote):
     """A remote behind `kernelcache serve`."""
 
+    has_batches = True
+
     def __init__(self, address: Address, socket_timeout: float) -> None:
         super().__init__(address, socket_timeout)
         options = {name: os.fsdecode(secret.value) for name, secret in address.options}
@@ -57,6 +69,17 @@ class HttpRemote(Remote):
         path, read = f"/{entry_id}{'' if use else '?use=0'}", partial(receive, scratch=scratch)
         status, data = self._request("GET", path, (200, 404), read=read)
         return data if status == 200 else None
+
+    def get_many(self, entry_ids: Sequence[str], take: Taker) -> Sequence[str]:
+        """Fetches short records in as few requests as the service allows. Returns the ids of the long ones."""
+        long_ones: list[str] = []
+        for start in range(0, len(entry_ids), MAX_USED_IDS):
+            reader = BatchReader(batch := entry_ids[start : start + MAX_USED_IDS], take)
+            self._request("POST", BATCH, (200,), body=next(_bodies_with(batch)), read=reader.read)
+            if not reader.goes_on:
+                return []
+            long_ones += reader.long_ones
+        return long_ones
 
     def read_part(self, entry_id: str, start: int, stop: int) -> bytes:
         """Returns some bytes of a record. A proxy that drops the range has the service send all of it."""
@@ -163,6 +186,7 @@ class HttpRemote(Remote):
             preload_content=False,
         )
         try:
+            self.is_crowded = CROWDED in response.headers
             progress.moved()
             if read and response.status in (200, 206) and MARK in response.headers:
                 size = None if "content-encoding" in response.headers else response.length_remaining
