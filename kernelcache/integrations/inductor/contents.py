@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelcache.entries.entry import CONTAINS, Entry
 from kernelcache.integrations import worker_notes
+from kernelcache.integrations.inductor.torch_state import ADAPTER
 
 # The stamps of the timings that this process has chosen by, in their order.
 timings: list[str] = []
@@ -31,4 +32,5 @@ def kernels_in(graph: Any) -> set[str]:
     folders |= {name_of(result.kernel.hash) for each in launchers for result in each.compile_results}
     kernels = [worker_notes.builds_in(folder) or _of_hits for folder in folders]
     configs = [worker_notes.builds_in(os.path.basename(each.filename)) for each in launchers if each.filename]
-    return set[str]().union(*kernels, *configs)
+    # An earlier job of the same parent may have left notes, of builds that this one has passed over.
+    return {stamp for stamps in (*kernels, *configs) for stamp in stamps if not ADAPTER.is_revoked(stamp)}

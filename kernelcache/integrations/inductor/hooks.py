@@ -10,7 +10,7 @@ import torch
 
 from kernelcache.cache.adapter import Wrapped
 from kernelcache.errors import NotRecognised
-from kernelcache.integrations import own_copies
+from kernelcache.integrations import own_copies, worker_notes
 from kernelcache.integrations.inductor import (
     after_passes,
     cpp,
@@ -42,6 +42,8 @@ def install(module: ModuleType) -> None:
 
 
 def _in_codecache(module: Any) -> list[Wrapped]:
+    # No compile worker can have started yet.
+    worker_notes.start()
     # These have been imported by that module.
     builder = sys.modules["torch._inductor.cpp_builder"].CppBuilder
     vector_isa = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
