@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.cache.adapter import Adapter
-from kernelcache.settings.folder import LIBRARY_FILES
-from kernelcache.support.files import draft_in
+from kernelcache.settings.folder import LIBRARY_FILES, remove_tree
+from kernelcache.support.files import age_of, draft_in, names_in
 from kernelcache.support.log import warn_once
 
 _NOTE = "kernelcache"
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def is_in_doubt(adapter: Adapter, path: str | Path) -> bool:
@@ -55,6 +56,18 @@ def move_folder(adapter: Adapter, library: str, *variables: str) -> None:
         except OSError as error:
             return warn_of_unchecked(f"The folder of {library}", f"no other can be made ({error})")
         os.environ.update(dict.fromkeys(variables, folder))
+        _remove_earlier(folder)
+
+
+def _remove_earlier(folder: str) -> None:
+    """Removes a library's folders for earlier revocations, once no job is likely to be running from them."""
+    parent, name = os.path.split(folder)
+    with suppress(OSError):
+        os.utime(folder)
+    for other in names_in(parent):
+        if other.rpartition("-")[0] == name.rpartition("-")[0]:
+            if age_of(path := os.path.join(parent, other)) > _KEPT_SECONDS and other != name:
+                remove_tree(path)
 
 
 def warn_of_unchecked(place: object, why: str) -> None:

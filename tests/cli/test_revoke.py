@@ -1,6 +1,7 @@
 """`kernelcache revoke`: what it picks, what jobs then say, and what checking costs them."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -11,6 +12,7 @@ import kernelcache as kc
 from kernelcache.entries import revocations
 from kernelcache.entries.entry import CONTAINS
 from kernelcache.entries.revocations import LIST_ID, new_revocation, record_of
+from kernelcache.integrations import own_copies
 from kernelcache.storage.remote.backends import folder as folder_remote
 from tests import servers
 from tests.artifacts import entries_in, entry, key, packed_by_0_2, write_bundle
@@ -235,3 +237,15 @@ def test_a_reason_stays_text_and_keeps_no_secret(folder, cli):
     listed = cli("revoke", "--list")
     assert "\\x1b[2J built with" in listed
     assert "hf_abcdefghijklmnop" not in listed
+
+
+def test_a_librarys_folder_for_earlier_revocations_goes_when_it_is_old(folder, cli, monkeypatch):
+    monkeypatch.setenv("LIBRARY_FOLDER", "")
+    folders = []
+    for name in "abc":
+        cli("revoke", key(name).id)
+        own_copies.move_folder(kc.Adapter("mylib", cache=kc.Cache()), "mylib", "LIBRARY_FOLDER")
+        folders.append(os.environ["LIBRARY_FOLDER"])
+        if name == "a":
+            os.utime(folders[0], (0, 0))
+    assert list(map(os.path.isdir, folders)) == [False, True, True]

@@ -1,6 +1,5 @@
 """why."""
 
-
 import click
 
 from kernelcache.cli import completion
