@@ -1,5 +1,6 @@
 """Reads a call's arguments: the same call gives the same signature, however it is spelled."""
 
+import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.devices.device import Device
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.libraries import CUPY, NUMPY, SPECS, TORCH, Library, library_of_array
-from kernelcache.jitting.tracing.trees import Flat, Static
+from kernelcache.jitting.tracing.trees import Flat, Snapshots, Static, Treatment
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -30,6 +31,8 @@ class Call(NamedTuple):
     has_specs: bool
     # The positions of the host arrays that must be copied to the device.
     to_copy: tuple[int, ...]
+    objects: Snapshots
+    static_numbers: dict[str, list[Hashable]]
 
 
 class Parameters:
@@ -37,6 +40,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any], static: str | Iterable[str], device: str | None) -> None:
         self.device = None if device is None else check_device(device)
+        self.treatment = Treatment()
         self._resolved: dict[Library, Device] = {}
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -51,6 +55,12 @@ class Parameters:
         for name in self.static:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
                 raise ArgumentError(f"static= takes parameter names, and {name!r} is not one of: {', '.join(named)}")
+
+    def treating(self, treatment: Treatment) -> "Parameters":
+        """Returns a copy that reads objects in another way. An Executable goes on reading them as it did."""
+        changed = copy.copy(self)
+        changed.treatment = treatment
+        return changed
 
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Normalizes arguments: keywords become positional where they can, and static ones are wrapped in Static."""
@@ -71,17 +81,21 @@ class Parameters:
 
         With `on_device` false, the function's `device` option is not resolved, since that GPU may be absent.
         """
-        flat = Flat()
         try:
-            for value in args:
-                flat.add(value)
-            for name, value in kwargs.items():
-                flat.tokens.append(("keyword", name))
-                flat.add(value)
+            flat = _flatten(args, kwargs, Flat(self.treatment))
             placed = self._place(flat.arrays, on_device)
-            return Call(args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed)
+            return Call(
+                args, kwargs, tuple(flat.tokens), flat.arrays, flat.numbers, *placed, flat.objects, flat.static_numbers
+            )
         except TraceError as error:
             raise blame.located(str(error), blame.current_line()) from None
+
+    def read_again(self, call: Call) -> Call:
+        """Returns a call as these parameters would have read it, whatever has become of its objects since."""
+        flat = _flatten(call.args, call.kwargs, Flat(self.treatment, call.objects))
+        return call._replace(
+            signature=tuple(flat.tokens), numbers=flat.numbers, objects=flat.objects, static_numbers=flat.static_numbers
+        )
 
     def _place(self, arrays: list[Any], on_device: bool) -> tuple[Library, Device | None, bool, tuple[int, ...]]:
         """Returns a call's library and device, whether it has Specs, and the positions of the host arrays to copy in.
@@ -120,6 +134,18 @@ class Parameters:
         while self._by_position_only <= len(args) < len(self.positional) and self.positional[len(args)] in kwargs:
             args = (*args, kwargs.pop(self.positional[len(args)]))
         return args, kwargs if self._takes_any_keyword else dict(sorted(kwargs.items()))
+
+
+def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any], flat: Flat) -> Flat:
+    try:
+        for value in args:
+            flat.add(value)
+        for name, value in kwargs.items():
+            flat.tokens.append(("keyword", name))
+            flat.add(value)
+    except RecursionError:
+        raise TraceError("an argument is nested too deeply; pass only the parts that the function needs") from None
+    return flat
 
 
 def _common_library(libraries: set[Library], copies_in: bool) -> Library:

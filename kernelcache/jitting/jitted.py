@@ -18,11 +18,12 @@ from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.executable import Executable
 from kernelcache.jitting.kernels import Kernels
 from kernelcache.jitting.shortcuts import MISS, Shortcuts
-from kernelcache.jitting.state.rule import AliasesChanged, WatchedTrace, trace_watching_state
+from kernelcache.jitting.state.rule import AliasesChanged, ReachedTwice, WatchedTrace, trace_watching_state
 from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.trace import Aliases, trace
-from kernelcache.jitting.tracing.trees import map_leaves, untraced_parts
+from kernelcache.jitting.tracing.trees import Snapshot, map_leaves, untraced_parts
+from kernelcache.jitting.treatments import Attempt, Treatments
 from kernelcache.support import log, threads
 from kernelcache.support.table import Table
 
@@ -55,6 +56,7 @@ class Jitted(Generic[P, R]):
         self._shortcuts = Shortcuts()
         self._traces: Table[Hashable, WatchedTrace] = Table(SIGNATURES)
         self._executables: Table[Hashable, Executable] = Table(SIGNATURES)
+        self._treatments = Treatments()
         self._retraces = 0
 
     def __repr__(self) -> str:
@@ -154,13 +156,17 @@ class Jitted(Generic[P, R]):
         while True:
             executable = self._executables.get((variant, target))
             if executable is None or executable._reads.changed():
-                executable = self._compile(call, target, stand_ins(None, target))
+                signature = call.signature
+                executable, call = self._compile(call, target, stand_ins(None, target))
+                variant = variant if call.signature == signature else call.signature
                 self._executables.discard((variant, target))
                 self._executables.insert((variant, target), executable)
             try:
                 run: Callable[[], R] = executable._bind(call, self._shortcuts)
             except TypesChanged as changed:
                 variant = (variant, changed.args)
+            except ReachedTwice:
+                self._executables.discard((variant, target))
             else:
                 executable._reads.write_again()
                 return run()
@@ -172,16 +178,28 @@ class Jitted(Generic[P, R]):
         _refuse_while_tracing()
         call = self._parameters.read(*self._parameters.arranged(args, kwargs), on_device=target is None)
         resolved = (call.device or CPU).target if target is None else target_named(target, call.library)
-        return functools.partial(self._compile, call, resolved, stand_ins(target, resolved), for_later=True)
+        other_targets = stand_ins(target, resolved)
+        return lambda: self._compile(call, resolved, other_targets, for_later=True)[0]
 
-    def _compile(self, call: Call, target: str, other_targets: tuple[str, ...], for_later: bool = False) -> Executable:
+    def _compile(
+        self, call: Call, target: str, other_targets: tuple[str, ...], for_later: bool = False
+    ) -> tuple[Executable, Call]:
+        """Returns an Executable, and the call as that reads it."""
         kernels = Kernels(self._name, target, other_targets, or_default(self._cache))
         with kernels.timed("trace"):
-            traced = self._trace(call)
+            parameters, call, traced = self._trace_call(call)
             if for_later and traced.reads.changed():
                 # The first trace has set something up, and stood for the first call alone.
                 traced = self._trace(call)
-        return Executable(traced, call, self._parameters, kernels)
+        return Executable(traced, call, parameters, kernels), call
+
+    def _trace_call(self, call: Call) -> Attempt:
+        """Traces a call. If it has objects, this finds a way to read them that works, and keeps it for later calls."""
+        if not call.objects:
+            return Attempt(self._parameters, call, self._trace(call))
+        attempt = self._treatments.attempt(self._parameters, call, self._trace, self._note_retrace)
+        self._parameters = attempt.parameters
+        return attempt
 
     def _trace(self, call: Call) -> WatchedTrace:
         """Returns a trace that holds for this call, which is made if there is none."""
@@ -206,10 +224,11 @@ class Jitted(Generic[P, R]):
     def _new_trace(self, call: Call, aliases: Aliases) -> WatchedTrace:
         names = self._parameters.positional
         roots = {self._name: self._function}
+        unvisited: dict[int, Snapshot | None] = dict(call.objects)
         for name, value in [*zip(names, call.args), ("args", call.args[len(names) :]), *call.kwargs.items()]:
-            roots |= untraced_parts(value, name)
-        once = functools.partial(trace, self._function, call.args, call.kwargs, names)
-        return trace_watching_state(once, roots, aliases)
+            roots |= untraced_parts(value, name, unvisited)
+        once = functools.partial(trace, self._function, call.args, call.kwargs, names, snapshots=call.objects)
+        return trace_watching_state(once, roots, call, aliases)
 
     def _note_retrace(self, cause: str) -> None:
         self._retraces += 1

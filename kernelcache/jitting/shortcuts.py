@@ -18,7 +18,7 @@ from kernelcache.jitting.calls import Call
 from kernelcache.jitting.devices.cpu import CPU
 from kernelcache.jitting.runner import Runner
 from kernelcache.jitting.state.rule import WatchedTrace
-from kernelcache.jitting.tracing import trees
+from kernelcache.jitting.tracing import objects, trees
 from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult, aliases_among
 
@@ -77,10 +77,10 @@ def _searching(table: dict[Hashable, tuple[Shortcut, ...]]) -> Shortcut:
 
 
 def _static_key_of(value: Any) -> Hashable:
-    """Returns the key of a static argument, and MISS for any other."""
+    """Returns the key of a static value. No array and no container has the key of one."""
     if type(value) is trees.Static:
         return trees.static_key(value.value)
-    return trees.static_key(value) if isinstance(value, trees.STATIC_TYPES) else MISS
+    return trees.attribute_key(value)
 
 
 class _Writer:
@@ -94,6 +94,8 @@ class _Writer:
         # The name of each buffer and host value that has one so far.
         self.buffers: dict[int, str] = {}
         self.values: dict[int, str] = {}
+        # The name and the class of each plain object.
+        self.objects: list[tuple[str, type]] = []
 
     def shortcut(self, counters: Counters) -> Shortcut:
         """Writes and compiles the function, which checks the arguments, counts its hits and runs the plan."""
@@ -139,6 +141,11 @@ class _Writer:
         tokens = (token for token in cast(Tokens, self.call.signature) if token[0] != "keyword")
         self._items("args", len(self.call.args), tokens)
         self._items("kwargs", tuple(self.call.kwargs), tokens)
+        if len({kind for _, kind in self.objects}) < len(self.objects):
+            ids = ", ".join(f"id({name})" for name, _ in self.objects)
+            self._require(f"len({{{ids}}}) == {len(self.objects)}")
+        if self.reads.reached:
+            self._require(*(f"id({name}) not in {self._constant(self.reads.reached)}" for name, _ in self.objects))
 
     def _items(self, name: str, contents: int | tuple[Hashable, ...], tokens: Tokens) -> None:
         """Writes the checks of a sequence of this length, or of a dict with these keys, and then of its items."""
@@ -165,12 +172,21 @@ class _Writer:
             case ("number", kind):
                 self._require(f"type({name}) is {self._constant(kind)}")
                 self.values[len(self.values)] = name
+            case ("static", (kind, value)) if kind in (int, bool, type(None)) and self.objects:
+                quick = f"type({name}) is {self._constant(kind)} and {name} == {self._constant(value)}"
+                self._require(f"{quick} or {self._constant(_static_key_of)}({name}) == {self._constant((kind, value))}")
             case ("static", key):
                 # A set compares as the table of signatures does: by the hash that it had then, and only then by ==.
                 self._require(f"{self._constant(_static_key_of)}({name}) in {self._constant({key})}")
             case ("container", kind, contents):
                 self._require(f"type({name}) is {self._constant(kind)}")
+                if not issubclass(kind, tuple | list | dict):
+                    self.objects.append((name, kind))
+                    self.lines.append(f"{name}_own = {self._constant(objects.attributes_of)}({name})")
+                    name += "_own"
                 self._items(name, contents, tokens)
+            case ("again", position):
+                self._require(f"{name} is {self.objects[position][0]}")
             case unknown:
                 raise AssertionError(f"a shortcut cannot check {unknown}")
 

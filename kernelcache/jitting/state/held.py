@@ -1,7 +1,7 @@
 """The objects outside a function that it has got hold of.
 
 An object is outside if the function found it, and did not make it: it is the function itself, a static argument or a
-module, or was read from one that is outside. Holding an object reads nothing.
+module, or was read from one that is outside. Holding an object reads only its class's special methods.
 """
 
 import contextlib
@@ -54,6 +54,10 @@ class Held:
         """Returns the name by which an object was first reached."""
         return self._held[id(value)][1]
 
+    def instances_of(self, kinds: set[type]) -> dict[int, tuple[Any, str]]:
+        """Returns by id, each with its name, the objects that are of just these classes."""
+        return {key: pair for key, pair in self._held.items() if type(pair[0]) in kinds}
+
     def hold(self, value: Any, name: str) -> None:
         """Notes that a value is outside the function, and so is all that calling it would hand on."""
         kind = type(value)
@@ -95,9 +99,13 @@ class Held:
             if is_watched(author_of_class(value)):
                 yield from [(base, base.__name__) for base in value.__bases__]
                 # Python calls these for operators, and for attributes that have none of their own.
+                self._read_special_methods(value)
                 yield from [(each, key) for key, each in vars(value).items() if key[:2] == "__" and callable(each)]
         elif not issubclass(kind, types.ModuleType):
             yield from [(kind, kind.__name__), (attributes_of(value).get("__wrapped__"), name)]
+
+    def _read_special_methods(self, kind: type) -> None:
+        """Is told of each watched class, whose special methods no instruction names."""
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[Any, str]]:
         code = function.__code__

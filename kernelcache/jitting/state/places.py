@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelcache.errors import TraceError
 from kernelcache.jitting.state import sources
+from kernelcache.jitting.state.authors import author_of_class, is_watched
 from kernelcache.jitting.state.held import Held
 from kernelcache.jitting.state.reads import (
     ABSENT,
@@ -73,6 +74,12 @@ class Places(Held):
         if read := self.note(place, make):
             self.hold(read.found, read.name)
         return now
+
+    def _read_special_methods(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if is_watched(author_of_class(base)):
+                for key in [key for key, each in vars(base).items() if key[:2] == "__" and callable(each)]:
+                    self.note((id(kind), key), partial(ClassSlot, kind, key))
 
     def read_call(self, code: types.CodeType) -> None:
         """Reads the code and the default values of a function that starts to run."""

@@ -179,6 +179,8 @@ class Reads:
         self._reads, self._writes = list(reads), list(writes)
         # What it read that cannot be compared, such as a clock, if anything. Such a trace serves one call.
         self.unrepeatable = unrepeatable
+        # By id and with their names, the outside objects that are of a class of which the call has a copy.
+        self.reached: dict[int, tuple[Any, str]] = {}
 
     def changed(self) -> str:
         """Names something that is not as the trace found it, or returns "" if the trace still holds."""

@@ -1,7 +1,7 @@
 """Traces a function, and refuses it if it changes anything that it reads outside itself."""
 
 from collections.abc import Callable
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.errors import TraceError
@@ -33,6 +33,8 @@ class WatchedTrace(NamedTuple):
 
     def values_for(self, call: Call) -> list[Any]:
         """Returns the host program's values for a call. Raises TypesChanged if that call needs another trace."""
+        if self.reads.reached:
+            _check_apart(call, self.reads.reached)
         if self.aliases is not None and (aliases := aliases_among(call.arrays)) != self.aliases:
             raise AliasesChanged(aliases)
         return self.trace.graph.host.evaluate(call.numbers)
@@ -42,7 +44,26 @@ class AliasesChanged(TypesChanged):
     """Raised when a function asks whether two arguments are one array, and would now get another answer."""
 
 
-def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any], aliases: Aliases) -> WatchedTrace:
+class ReachedTwice(TraceError):
+    """Raised when a function gets a copy of an object, and also finds the original outside its arguments."""
+
+    original: Any
+
+
+def _check_apart(call: Call, reached: dict[int, tuple[Any, str]]) -> None:
+    for key in [key for key in call.objects if key in reached]:
+        original, name = call.objects[key].original, reached[key][1]
+        error = ReachedTwice(
+            f"a {type(original).__name__} is in the arguments, and the function also reaches it as `{name}`, through a "
+            "global, a closure or a key; it is traced with a copy, so have it use only the argument"
+        )
+        error.original = original
+        raise error
+
+
+def trace_watching_state(
+    trace: Callable[[Aliases], Trace], roots: dict[str, Any], call: Call, aliases: Aliases
+) -> WatchedTrace:
     """Returns `trace(aliases)` with what it read. Raises TraceError if the traced function has changed any of that.
 
     `roots` names the function and the arguments that are not traced, from which its state is reached.
@@ -53,17 +74,35 @@ def trace_watching_state(trace: Callable[[Aliases], Trace], roots: dict[str, Any
     outside = watch.outside
     try:
         traced = watch.run(lambda: trace(aliases))
-    except TraceError as error:
+    except Exception as error:
+        _check_apart(call, _reached(outside, call))
+        if not isinstance(error, TraceError):
+            raise
         # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
         if (refusal := _refusal(outside)) and CHANGED_ARGUMENT not in str(error):
             raise refusal.with_traceback(error.__traceback__) from None
         raise
     if refusal := _refusal(outside):
         raise refusal
+    reached = _reached(outside, call)
     writes = watch.writes()
     guarded = [read for read in outside.reads.values() if read.is_guarded]
     found = Reads([*guarded, *outside.reads_of_caches()], next(iter(outside.taken), ""), writes)
+    found.reached = reached
     return WatchedTrace(traced, found, aliases if aliases or outside.sees_identity else None)
+
+
+def _reached(outside: "Outside", call: Call) -> dict[int, tuple[Any, str]]:
+    """Returns the outside objects that the function could tell from a copy, were one of them in a call like this."""
+    if not call.objects:
+        return {}
+    reached = outside.instances_of({type(each.original) for each in call.objects.values()} - {MethodType})
+    if outside.sees_identity:
+        # Any integer that it has read may be an id.
+        for read in outside.reads.values():
+            found = read.found if type(read.found) is tuple else (read.found,)
+            reached |= {each: (None, read.name) for each in found if type(each) is int and each not in reached}
+    return reached
 
 
 def _refusal(outside: "Outside") -> TraceError | None:

@@ -1,12 +1,13 @@
 """Runs a function on traced values and keeps the graph that it makes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelcache.errors import TraceError
-from kernelcache.jitting.tracing import blame, conversions, trees
+from kernelcache.jitting.tracing import blame, conversions, objects, trees
 from kernelcache.jitting.tracing import functions as functions  # Importing it fills the tracer's tables.
 from kernelcache.jitting.tracing import operators as operators
 from kernelcache.jitting.tracing.constants import add_constant
@@ -19,7 +20,7 @@ from kernelcache.jitting.tracing.tracer import Traced, TracedArray, TracedNumber
 # For each array argument, the position of the first that is the same object. Empty if all are distinct.
 Aliases = tuple[int, ...]
 
-CHANGED_ARGUMENT = "the function replaced, added or removed an item of"
+CHANGED_ARGUMENT = "the function replaced, added or removed"
 
 
 class ArrayResult:
@@ -64,13 +65,16 @@ def trace(
     kwargs: dict[str, Any],
     names: Sequence[str],
     aliases: Aliases = (),
+    snapshots: trees.Snapshots | None = None,
 ) -> Trace:
     """Calls `function` on traced stand-ins for its arguments, and returns what it recorded.
 
     `names` labels the positional arguments. Raises TraceError if the function does what cannot be traced.
     """
     try:
-        return conversions.with_traced_conversions(lambda: _trace(function, args, kwargs, names, aliases))
+        return conversions.with_traced_conversions(
+            lambda: _trace(function, args, kwargs, names, snapshots or {}, aliases)
+        )
     except Exception as error:
         if trace_error := blame.as_trace_error(error):
             raise trace_error.with_traceback(error.__traceback__) from None
@@ -78,7 +82,12 @@ def trace(
 
 
 def _trace(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str], aliases: Aliases
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    names: Sequence[str],
+    snapshots: trees.Snapshots,
+    aliases: Aliases,
 ) -> Trace:
     graph = tracing.graph = Graph()
     arrays: list[TracedArray] = []
@@ -92,17 +101,20 @@ def _trace(
 
     try:
         labels = [*names[: len(args)], *(f"args[{at}]" for at in range(len(names), len(args))), *kwargs]
-        leaves = [trees.map_leaves(value, stand_in, label) for label, value in zip(labels, (*args, *kwargs.values()))]
+        leaves, copies = trees.map_arguments(list(zip(labels, (*args, *kwargs.values()))), snapshots, stand_in)
         kept: list[Any] = []
         contents = [_contents(value, kept) for value in leaves]
-        given = [value.value if isinstance(value, trees.Static) else value for value in leaves]
+        attributes = [_attributes(copy, kept) for copy in copies.values()]
+        given = list(map(trees.unmarked, leaves))
         returned = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
         for label, value, before in zip(labels, leaves, contents):
             if _contents(value, kept) != before:
                 raise TraceError(
-                    f"{CHANGED_ARGUMENT} `{label}`, which later calls would not do; "
+                    f"{CHANGED_ARGUMENT} an item of `{label}`, which later calls would not do; "
                     "update arrays in place (x[...] = y), or return the new value"
                 )
+        for (path, copy), found in zip(copies.items(), attributes):
+            _check_unchanged(copy, path, found, _attributes(copy, kept))
         return Trace(graph, trees.map_leaves(returned, lambda leaf, _: _result(graph, leaf)))
     finally:
         tracing.graph = None
@@ -160,6 +172,29 @@ def _contents(value: Any, kept: list[Any]) -> object:
         return id(leaf)
 
     return trees.static_key(value.value) if isinstance(value, trees.Static) else trees.map_leaves(value, identity)
+
+
+def _attributes(copy: Any, kept: list[Any]) -> dict[str, object]:
+    """Returns the `_contents` of each attribute of an object."""
+    found = {**objects.attributes_of(copy), "__class__": type(copy)}
+    return {name: _contents(value, kept) for name, value in found.items()}
+
+
+def _check_unchanged(copy: Any, path: str, before: dict[str, object], after: dict[str, object]) -> None:
+    """Raises TraceError if the function has set an attribute of its copy of an object, or an item in one."""
+    for name in before | after:
+        if before.get(name) == after.get(name):
+            continue
+        if name not in before and isinstance(getattr(type(copy), name, None), functools.cached_property):
+            instead = "read that cached_property once before the call"
+        else:
+            instead = (
+                "make each array beforehand and update it in place (x[...] = y, x += y), "
+                "or return the new value and set it outside"
+            )
+        raise TraceError(
+            f"{CHANGED_ARGUMENT} `{path}.{name}`, or an item of it, which later calls would not do; {instead}"
+        )
 
 
 def _result(graph: Graph, value: Any) -> Any:
