@@ -18,9 +18,6 @@ TORCH = """
 report(shape=list(torch.compile(lambda x: x.sin() * 2)(torch.ones(64, device="cuda")).shape))
 """
 TRITON = """
-import sys
-# Importing it would take longer than all else here.
-sys.modules["torch"] = None
 import os, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -37,7 +34,7 @@ triton.compile(source, target=GPUTarget("cuda", int(os.environ["KERNELCACHE_TARG
 NVCC = """
 if [ -n "$VICTIM" ] && mkdir "$VICTIM" 2>/dev/null; then
   pid=$$
-  until grep -qa '^[^ ]*/raylet' /proc/$pid/cmdline; do pid=$(awk '/^PPid/ {print $2}' /proc/$pid/status); done
+  until grep -qx raylet /proc/$pid/comm; do pid=$(awk '/^PPid/ {print $2}' /proc/$pid/status); done
   echo $pid $$ > "$VICTIM/draft" && mv "$VICTIM/draft" "$VICTIM/pids"
   sleep 600
 fi

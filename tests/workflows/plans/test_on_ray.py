@@ -33,9 +33,9 @@ def test_ray_places_cells_retries_a_lost_one_and_is_kept_off_a_worker_with_other
         driver = cluster.start_plan(plan, "--upload", "-o", tmp_path / "all.kcb", **settings)
         wait_until(lambda: (tmp_path / "builds.sm_89").exists() or driver.poll() is not None)
         pids = (tmp_path / "builds.sm_89").read_text().split()
-        # Above the cell's process is its guard, and above that Ray's worker.
-        parent = "awk '/^PPid/ {print $2}' /proc/%s/status"
-        cluster.run("sh", "-c", f"kill -9 $({parent % f'$({parent % pids[0]})'})")
+        # Above the cell's process are its two guards, and above those Ray's worker.
+        up = "pid=$(awk '/^PPid/ {print $2}' /proc/$pid/status); "
+        cluster.run("sh", "-c", f"pid={pids[0]}; {up * 3} kill -9 $pid")
         out, err = ended(driver, status=1)
         cluster.run("sh", "-c", f"for pid in {' '.join(pids)}; do while [ -e /proc/$pid ]; do sleep 0.1; done; done")
         # The status for no match.

@@ -11,6 +11,7 @@ import pytest
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import open_remote
+from kernelcache.workflows.run.supervising import processes
 from tests.processes import TIMEOUT, wait_until
 from tests.workflows.plans.plans import is_running, job, states, write_plan
 
@@ -164,6 +165,11 @@ def test_cells_run_side_by_side_and_no_process_outlives_the_driver(tmp_path, num
         try:
             notes = [tmp_path / f"builds.{target}" for target in ("sm_80", "sm_90")]
             wait_until(lambda: all(map(Path.exists, notes)))
+            if number == signal.SIGKILL:
+                # As a Ray worker does before it ends. The driver must not get to clean up after them.
+                driver.send_signal(signal.SIGSTOP)
+                for child in processes.children_of(driver.pid):
+                    os.kill(child, signal.SIGKILL)
             driver.send_signal(number)
             assert "Traceback" not in driver.communicate(timeout=TIMEOUT)[1]
         finally:

@@ -19,15 +19,17 @@ _POLL_SECONDS = 0.05
 
 
 def go_on_under_a_guard(scratch: str) -> None:
-    """Returns in a child, which has no input. This process becomes its guard, and ends as the child does."""
-    # An orphan then becomes the guard's child, even if it has left for a session of its own.
-    with suppress(AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    # Python warns of a fork beside the threads of NumPy's BLAS, which is ready for one.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
-    if child:
-        _guard(child, scratch)
+    """Returns in a descendant, which has no input. This process becomes its guard, and ends as that does."""
+    # There are two, one above the other, since a Ray worker that has lost its node kills its own children as it ends.
+    for _ in range(2):
+        # An orphan then becomes the guard's child, even if it has left for a session of its own.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        # Python warns of a fork beside the threads of NumPy's BLAS, which is ready for one.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if child:
+            _guard(child, scratch)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
 
