@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from kernelcache.jitting.codegen import c_math_power
 from kernelcache.jitting.codegen.c_math_source import CALLED, FUNCTIONS, NEEDS, POLYNOMIALS, WORDS
 from kernelcache.jitting.codegen.dialect import block
 from kernelcache.jitting.tracing.ops import OPS
@@ -55,15 +56,17 @@ def _with_variants(name: str, itemsize: int) -> str:
     letters, value = CALLED[name]
     from_library = f"__builtin_{name}$({', '.join(letters)})"
     parameters = ", ".join(f"REAL {letter}" for letter in letters)
+    has_tables = (name, itemsize) == ("pow", 4)
+    definition, for_one = "", [f"const REAL result = {value};", f"return result == result ? result : {from_library};"]
+    if has_tables:
+        definition, for_one = c_math_power.for_one(from_library)
     lines = [
         "#ifdef KC_GCC_VECTORS",
         "#pragma GCC visibility push(hidden)",
         f'REAL kc_{name}$({parameters}) __attribute__((const, nothrow, simd("notinbranch")));',
         f'REAL kc_one_{name}$({parameters}) __asm__("kc_{name}$");',
-        *block(
-            f"__attribute__((noinline)) REAL kc_one_{name}$({parameters})",
-            [f"const REAL result = {value};", f"return result == result ? result : {from_library};"],
-        ),
+        *definition.splitlines(),
+        *block(f"__attribute__((noinline)) REAL kc_one_{name}$({parameters})", for_one),
     ]
     for abi, size, attribute in _VECTOR_ABI:
         lanes, vector = size // itemsize, f"kc_{name}$_{abi}"
@@ -74,6 +77,10 @@ def _with_variants(name: str, itemsize: int) -> str:
         body = [f"union {{ {vector} all; REAL each[{lanes}]; }} result, {unions};"]
         if attribute is None:
             body.append(f"{each_lane} result.each[lane] = kc_one_{name}$({', '.join(letters)}); }}")
+            body.append("return result.all;")
+        elif has_tables:
+            definition, body = c_math_power.for_vector(lanes, attribute, from_library)
+            lines.append(definition)
         else:
             is_nan = "result.each[lane] != result.each[lane]"
             body += [
@@ -82,9 +89,10 @@ def _with_variants(name: str, itemsize: int) -> str:
                 f"{each_lane} any_nan |= {is_nan} ? (BITS)-1 : 0; }}",
                 "if (__builtin_expect(!any_nan, 1)) return result.all;",
                 f"{each_lane} if ({is_nan}) result.each[lane] = {from_library}; }}",
+                "return result.all;",
             ]
         symbol = f"_ZGV{abi}N{lanes}{'v' * len(letters)}_kc_{name}$"
         heading = f"{attribute or ''}{vector} {symbol}({', '.join(f'{vector} all_{letter}' for letter in letters)})"
         lines.append(f"typedef REAL {vector} __attribute__((vector_size({size})));")
-        lines += block(heading, [*body, "return result.all;"])
+        lines += block(heading, body)
     return "\n".join([*lines, "#pragma GCC visibility pop", "#else", f"#define kc_{name}$ __builtin_{name}$", "#endif"])

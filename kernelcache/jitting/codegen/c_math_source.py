@@ -14,21 +14,21 @@ WORDS = {
         "ROUNDER": "0x1.8p23f", "SMALLEST": "0x1p-126f",
         # The first part of ln 2 is so short that its product with any exponent is exact.
         "LN2_HIGH": "0x1.62e4p-1f", "LN2_LOW": "1.4286068e-06f",
-        # Below the first exp is 0, and above the second it is infinite. Within the third of 0, it is normal.
-        "EXP_LOWEST": "-104.0f", "EXP_HIGHEST": "89.0f", "EXP_NORMAL": "87.0f",
+        # Below the first exp is 0, and above the second it is infinite.
+        "EXP_LOWEST": "-104.0f", "EXP_HIGHEST": "89.0f",
         # Pi / 2 is the first less the other two, which is exact enough for any angle below the limit.
         "RIGHT_HIGH": "1.5707964f", "RIGHT_MIDDLE": "4.371139e-08f", "RIGHT_LOW": "1.7151245e-15f",
         "ANGLE_LIMIT": "0x1p17f",
-        # 2/3 in two parts.
-        "THIRDS_HIGH": "0.6666667f", "THIRDS_LOW": "-1.9868216e-08f",
     },
     "": {
         "REAL": "double", "BITS": "unsigned long long", "FRACTION": "52", "BIAS": "1023",
         "ROUNDER": "0x1.8p52", "SMALLEST": "0x1p-1022",
         "LN2_HIGH": "0x1.62e42fefa2p-1", "LN2_LOW": "7.371002565167799e-13",
+        # Within the third of 0, exp is normal.
         "EXP_LOWEST": "-746.0", "EXP_HIGHEST": "710.0", "EXP_NORMAL": "708.0",
         "RIGHT_HIGH": "1.5707963267948966", "RIGHT_MIDDLE": "(-6.123233995736766e-17)",
         "RIGHT_LOW": "1.4973849048591698e-33", "ANGLE_LIMIT": "0x1p36",
+        # 2/3 in two parts.
         "THIRDS_HIGH": "0.6666666666666666", "THIRDS_LOW": "3.700743415417188e-17",
     },
 }  # fmt: skip
@@ -44,7 +44,6 @@ POLYNOMIALS = {
     "ATANHf": (0.66666776, 0.39977494, 0.29873094),
     "ATANH": (0.6666666666666735, 0.39999999999411046, 0.2857142874327186, 0.2222219847516648, 0.18183569777848052,
               0.15313902361724682, 0.1479751586813412),
-    "ATANH_TAILf": (0.40000153, 0.28547117, 0.2341896),
     "ATANH_TAIL": (0.4000000000000226, 0.28571428570097424, 0.22222222520316542, 0.18181784331819706,
                    0.15386758995903033, 0.13256778117662849, 0.13196704271676293),
     # (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2 in r^2, for |r| a little past pi / 4.
@@ -161,7 +160,8 @@ KC_INLINE REAL kc_turned$(REAL x, int turns) {
 }
 
 # The functions that a loop calls a vector at a time, with their parameters and their value. Where that is NaN, the C
-# library takes over. Inlined, that branch would keep the loop from being vectorized.
+# library takes over. Inlined, that branch would keep the loop from being vectorized. The float32 power is
+# that of `c_math_power`.
 CALLED = {"sin": ("x", "kc_turned$(x, 0)"), "cos": ("x", "kc_turned$(x, 1)"), "pow": ("xy", "kc_raised$(x, y)")}
 
 # The definitions that must come before each.
@@ -174,5 +174,6 @@ NEEDS = {
     "log1p$": ("log$",),
     "raised$": ("split$", "parted$"),
     "pow$": ("raised$",),
+    "powf": ("bitsf",),
     "erff": ("expf",),
 }
