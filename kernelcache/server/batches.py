@@ -6,7 +6,7 @@ The nodes of a job ask for the same ones together, so a record that has been che
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import msgpack
 from starlette.responses import Response, StreamingResponse
@@ -18,7 +18,8 @@ from kernelcache.storage.local.writes import writes_of
 from kernelcache.storage.remote.backends.routes import MAX_BATCHED_BYTES
 from kernelcache.support.log import warn_once
 
-_NO_RECORD, _TOO_LONG = msgpack.packb(None), msgpack.packb(False)
+_packed: Callable[[object], bytes] = msgpack.packb
+_NO_RECORD, _TOO_LONG = _packed(None), _packed(False)
 # An answer goes out in pieces of this size, and a slow reader has only its next two in memory.
 _PIECE_BYTES = 128 << 10
 _KEPT_BYTES, _KEPT_SECONDS = 128 << 20, 10.0
@@ -119,7 +120,7 @@ class Batches:
             return _NO_RECORD
         if data is None:
             return _NO_RECORD
-        return _TOO_LONG if len(data) > MAX_BATCHED_BYTES else msgpack.packb(data.view())
+        return _TOO_LONG if len(data) > MAX_BATCHED_BYTES else _packed(data.view())
 
     def _forget_old(self) -> None:
         oldest = time.monotonic() - _KEPT_SECONDS

@@ -18,6 +18,7 @@ from kernelcache.server.lanes import Lane
 from kernelcache.settings.address import parse_address
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
+from kernelcache.storage.remote.progress import Overdue, Progress
 from tests.artifacts import packed
 from tests.processes import TIMEOUT
 from tests.servers import Service
@@ -49,6 +50,13 @@ def test_a_job_waits_longer_for_a_service_that_has_many_runs_but_only_once(tmp_p
         for seconds in ("0.2", "0.02"):
             with pytest.raises(RemoteFault, match=f"did not answer in {seconds} s"):
                 breaker.in_time(lambda remote: remote.probe())
+
+
+def test_a_call_that_learns_of_a_crowd_on_its_way_waits_longer():
+    answer = threading.Event()
+    with pytest.raises(Overdue, match=r"did not answer in 0\.1 s"):
+        Progress(0.01).wait_for(answer.wait, lambda: 0.1)
+    answer.set()
 
 
 def test_many_requests_at_once_are_a_crowd_for_a_while(monkeypatch):
