@@ -65,9 +65,9 @@ def _remove_earlier(folder: str) -> None:
     with suppress(OSError):
         os.utime(folder)
     for other in names_in(parent):
-        if other.rpartition("-")[0] == name.rpartition("-")[0]:
-            if age_of(path := os.path.join(parent, other)) > _KEPT_SECONDS and other != name:
-                remove_tree(path)
+        is_earlier = other != name and other.rpartition("-")[0] == name.rpartition("-")[0]
+        if is_earlier and age_of(path := os.path.join(parent, other)) > _KEPT_SECONDS:
+            remove_tree(path)
 
 
 def warn_of_unchecked(place: object, why: str) -> None:

@@ -44,7 +44,7 @@ def last_before(folder: Folder, entry_id: str, moment: float) -> "explain.Remova
 
 def latest_of(folder: Folder, entry_ids: Collection[str], moment: float) -> "dict[str, explain.Removal]":
     """Does what `last_before` does for many entries, and reads the log once."""
-    found = {}
+    found: dict[str, explain.Removal] = {}
     for path in reversed(_paths(folder)):
         with suppress(OSError):
             data = read_file(path, 4 * _MAX_BYTES)
