@@ -110,7 +110,7 @@ def on_node(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
 
     def move(name):
-        (tmp_path / name).mkdir()
+        (tmp_path / name).mkdir(exist_ok=True)
         monkeypatch.setenv("TMPDIR", str(tmp_path / name))
 
     return move

@@ -22,7 +22,7 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr, warn_once
 
 if TYPE_CHECKING:
-    from kernelcache.entries.revocations import Revoked
+    from kernelcache.entries.revoked import Revoked
     from kernelcache.storage import bundle as bundle_files
 else:
     bundle_files = late("kernelcache.storage.bundle")

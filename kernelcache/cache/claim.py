@@ -275,9 +275,7 @@ class Claim:
             entry = changed(entry, labels={**entry.labels, REBUILT: self.reason})
         if self._rejected:
             self._tiers.table.discard(entry.key)
-        # A build that follows a revocation is good, even by a clock that is behind.
-        if (revoked := self._tiers.revocations.current()) and entry.created <= (until := revoked.until(entry.id)):
-            entry = changed(entry, created=until + 0.001)
+        entry = self._tiers.revocations.dated_after(entry)
         return keeping.keep(self._tiers, entry, replace=bool(self._rejected) or entry.role == TUNING)
 
     def _exit(self, *_: object) -> None:

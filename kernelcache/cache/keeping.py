@@ -15,7 +15,9 @@ from kernelcache.support.units import format_size
 
 def keep(tiers: Tiers, entry: Entry, *, replace: bool = False) -> Entry:
     """Stores and shares an entry, and returns the one that the cache now holds. No fault of the cache raises."""
-    if entry.origin in closed or ((revoked := tiers.revocations.current()) and revoked.of(entry)):
+    if revoked := tiers.revocations.current():
+        entry = tiers.revocations.dated_after(entry) if tiers.revocations.is_newer_than_list(entry) else entry
+    if entry.origin in closed or (revoked and revoked.of(entry)):
         return detached(tiers, entry)
     if card := rehearsal.card():
         # Whoever took the timings, they are the stand-in GPU's.

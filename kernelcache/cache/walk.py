@@ -74,10 +74,11 @@ def find(
                     return Hit(record.entry, source.kind, record)
     # If a sound entry did not fit, the damaged one may well not have either.
     reason = damage[0] if damage and not has_read_any else ""
-    # The command removes the copies that it can reach. Which sibling would have fitted, only the job's past shows.
-    if not (reason or has_read_any or query.has_siblings) and (revoked := tiers.revocations.current()):
-        reason = next((each.told() for each in revoked.standing(query.key.id)), "")
-    return Miss(reason, next(filter(None, (remote.trouble for remote in tiers.remotes if remotely)), ""))
+    outage = next(filter(None, (remote.trouble for remote in tiers.remotes if remotely)), "")
+    # `revoke` removes the copies that it can reach. Which sibling would have fitted, only the job's past shows.
+    if not (reason or outage or has_read_any or query.has_siblings) and (revoked := tiers.revocations.current()):
+        reason = next((f"{each.told()}; no later build is there" for each in revoked.standing(query.key.id)), "")
+    return Miss(reason, outage)
 
 
 def _read(

@@ -26,7 +26,7 @@ from kernelcache.workflows.queries import filter_of
 from kernelcache.workflows.sharing.transfer import DEFAULT_JOBS, RemoteEntries
 
 if TYPE_CHECKING:
-    from kernelcache.entries.revocations import Revoked
+    from kernelcache.entries.revoked import Revoked
     from kernelcache.storage.local import revoked
     from kernelcache.storage.remote import revocation_log
     from kernelcache.storage.remote.pins import Pin

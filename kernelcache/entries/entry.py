@@ -16,7 +16,13 @@ from kernelcache.entries.run_entries import can_change, run_role_of
 from kernelcache.errors import ArgumentError
 from kernelcache.support.blob import Blob, Stream
 from kernelcache.support.files import draft_in
+from kernelcache.support.imports import late
 from kernelcache.support.units import encodable
+
+if TYPE_CHECKING:
+    from kernelcache.entries import builds
+else:
+    builds = late("kernelcache.entries.builds")
 
 # The name under which a record holds `Entry.binary` among its files.
 BINARY = "binary"
@@ -121,7 +127,7 @@ class Entry:
     @property
     def stamp(self) -> str:
         """Names this build. One that is compiled again has the same id, and another stamp."""
-        return f"{self.id}@{float(self.created)!r}"
+        return builds.Build(self.id, self.created, self.name, self.target, self.toolchain, self.origin).stamp
 
     @property
     def target(self) -> str:

@@ -5,23 +5,24 @@ bring a build back. Each revocation has its own signature, and anyone may pass i
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import msgpack
 import xxhash
 
-from kernelcache.entries.entry import CONTAINS, REVOKED_BY, Entry, size_of
+from kernelcache.entries.builds import Build
+from kernelcache.entries.entry import REVOKED_BY, Entry, size_of
 from kernelcache.entries.envelope import MALFORMED
-from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
-from kernelcache.entries.record import Record, decode, encode, malformed
+from kernelcache.entries.record import decode, encode, malformed
 from kernelcache.entries.run_entries import REVOCATIONS, revocations_key
+from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import Keys, only_trusts
-from kernelcache.errors import DamagedRecord, RefusedRecord, RevokedRecord
+from kernelcache.errors import DamagedRecord, RefusedRecord
 from kernelcache.support.blob import Blob
-from kernelcache.support.units import format_size
+from kernelcache.support.units import encodable, format_size
 from kernelcache.support.unpacking import unpack
 
 # The one entry of a remote that has them all.
@@ -35,6 +36,22 @@ _MAX_SIGNATURES, _MAX_SIGNATURE_BYTES = 16, 128
 _CONTEXT = b"kernelcache revocation 1\0"
 
 
+class Rule(NamedTuple):
+    """The filters that a revocation was made by. Each node holds its own builds to them."""
+
+    names: tuple[str, ...]
+    targets: tuple[str, ...]
+    toolchains: tuple[str, ...]
+    origins: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name[:-1]} {','.join(patterns)}" for name, patterns in self._asdict().items() if patterns)
+
+    def fits(self, build: Build) -> bool:
+        """Whether the filters match a build."""
+        return Filter(*self).describes(build)
+
+
 class Revocation(NamedTuple):
     """One use of `kernelcache revoke`, as it is signed."""
 
@@ -46,6 +63,8 @@ class Revocation(NamedTuple):
     until: Mapping[bytes, float]
     # The names of the revocations that this one takes back for those ids. Then it revokes nothing itself.
     undoes: tuple[str, ...]
+    # It also revokes the builds up to its own time that fit this.
+    rule: Rule | None
     signatures: tuple[bytes, ...] = ()
 
     @property
@@ -57,6 +76,10 @@ class Revocation(NamedTuple):
     def label(self) -> str:
         """What a user calls it. It cannot be taken for an entry's id."""
         return LABEL_START + self.name[:10]
+
+    def until_for(self, entry_id: str) -> float:
+        """Returns the latest `created` that it revokes, of an id that it names or a build that fits its rule."""
+        return self.until.get(bytes.fromhex(entry_id), self.time)
 
     def told(self) -> str:
         """Says who revoked a build, when and why."""
@@ -75,84 +98,18 @@ class Revocation(NamedTuple):
         return self._replace(signatures=tuple(dict.fromkeys((*self.signatures, *own))))
 
 
-class Revoked:
-    """What some revocations come to. Of those from outside the machine, only the ones that `keys` trust count."""
-
-    def __init__(self, own: Iterable[Revocation], foreign: Iterable[Revocation], keys: Keys | None) -> None:
-        own = list(own)
-        self._keys = keys
-        # A signature is checked only once a build that it is about has been looked up.
-        self._is_trusted = {each.body: True for each in own}
-        self._all = merged(own, foreign, limit=None)
-
-    @cached_property
-    def digest(self) -> str:
-        """Changes whenever a build is revoked, or that is undone."""
-        names = sorted(each.name for each in self._all if self.trusts(each))
-        return xxhash.xxh3_64_hexdigest("".join(names).encode()) if names else ""
-
-    @property
-    def is_signed(self) -> bool:
-        """Whether any revocation has a signature, trusted or not."""
-        return any(each.signatures for each in self._all)
-
-    def trusts(self, revocation: Revocation) -> bool:
-        """Whether a revocation counts on this machine."""
-        if revocation.body not in self._is_trusted:
-            self._is_trusted[revocation.body] = revocation.is_trusted(self._keys)
-        return self._is_trusted[revocation.body]
-
-    def of(self, build: Entry | IndexRow) -> Revocation | None:
-        """Returns what revokes a build, or a build that it holds a copy of."""
-        held = filter(None, map(self.of_stamp, build.labels.get(CONTAINS, "").split()))
-        return self._covering(build.id, build.created) or next(held, None)
-
-    def check(self, record: Record) -> Record:
-        """Returns a record, or raises RevokedRecord."""
-        if revocation := self.of(record.entry):
-            raise RevokedRecord(revocation.told())
-        return record
-
-    def of_stamp(self, stamp: str) -> Revocation | None:
-        """Returns what revokes the build that has this `Entry.stamp`."""
-        entry_id, _, created = stamp.partition("@")
-        try:
-            return self._covering(entry_id, float(created))
-        except ValueError:
-            return None
-
-    def standing(self, entry_id: str) -> list[Revocation]:
-        """Lists the revocations of an id that have not been undone, the latest first."""
-        about = [each for each in self._by_id.get(bytes.fromhex(entry_id), ()) if self.trusts(each)]
-        undone = {name for each in about for name in each.undoes}
-        return [each for each in about if not each.undoes and not (undone and each.name in undone)]
-
-    def until(self, entry_id: str) -> float:
-        """Returns the latest `created` that a revoked build of an id can have, or 0."""
-        return max((each.until[bytes.fromhex(entry_id)] for each in self.standing(entry_id)), default=0.0)
-
-    def ids(self) -> Iterator[str]:
-        """Yields the ids that have a revoked build."""
-        return filter(self.standing, (each.hex() for each in self._by_id))
-
-    def _covering(self, entry_id: str, created: float) -> Revocation | None:
-        return next((each for each in self.standing(entry_id) if created <= each.until[bytes.fromhex(entry_id)]), None)
-
-    @cached_property
-    def _by_id(self) -> dict[bytes, list[Revocation]]:
-        by_id: dict[bytes, list[Revocation]] = {}
-        for each in sorted(self._all, key=lambda each: -each.time):
-            for raw_id in each.until:
-                by_id.setdefault(raw_id, []).append(each)
-        return by_id
-
-
 def new_revocation(
-    until: Mapping[str, float], moment: float, by: str, reason: str, undoes: Iterable[str] = ()
+    until: Mapping[str, float],
+    moment: float,
+    by: str,
+    reason: str,
+    undoes: Iterable[str] = (),
+    rule: Rule | None = None,
 ) -> Revocation:
     """Makes an unsigned revocation of the builds of each id up to a time."""
     by_raw_id = {bytes.fromhex(entry_id): float(until[entry_id]) for entry_id in sorted(until)}
-    return _parsed(msgpack.packb([moment, by[:MAX_TEXT], reason[:MAX_TEXT], by_raw_id, sorted(undoes)]), [])
+    patterns = rule and [[*map(encodable, each)] for each in rule]
+    return _parsed(msgpack.packb([moment, by[:MAX_TEXT], reason[:MAX_TEXT], by_raw_id, sorted(undoes), patterns]), [])
 
 
 def merged(
@@ -191,16 +148,17 @@ def revocations_in(data: Blob, entry_id: str = LIST_ID) -> list[Revocation]:
 
 
 def _parsed(body: bytes, signatures: list[bytes]) -> Revocation:
-    moment, by, reason, until, undoes = unpack(body, _MAX_ITEMS)
+    moment, by, reason, until, undoes, patterns = unpack(body, _MAX_ITEMS)
+    rule = None if patterns is None else Rule(*map(tuple, patterns))
     if not (
-        all(type(each) is str for each in (by, reason, *undoes))
+        all(type(each) is str for each in (by, reason, *undoes, *chain(*rule or ())))
         and all(type(each) is bytes and len(each) == HALF_ID for each in until)
         and all(type(each) is float and 0 <= each < 1e11 - 1 for each in (moment, *until.values()))
         and all(type(each) is bytes and len(each) <= _MAX_SIGNATURE_BYTES for each in signatures)
     ):
         raise ValueError("it is no revocation")
     signed = tuple(signatures[:_MAX_SIGNATURES])
-    return Revocation(body, moment, by[:MAX_TEXT], reason[:MAX_TEXT], until, tuple(undoes), signed)
+    return Revocation(body, moment, by[:MAX_TEXT], reason[:MAX_TEXT], until, tuple(undoes), rule, signed)
 
 
 def _size_of(revocation: Revocation) -> int:

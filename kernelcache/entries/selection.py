@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
+from kernelcache.entries.builds import Build
 from kernelcache.entries.entry import KERNEL, ROLES, TUNING
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, SIBLING_PREFIX
@@ -48,17 +49,23 @@ class Filter(NamedTuple):
 
     def select(self, rows: Iterable[IndexRow]) -> list[IndexRow]:
         """Returns the rows that match."""
-        now, toolchains = time.time(), tuple(f"*{text}*" for text in self.toolchains)
+        now = time.time()
         return [
             row
             for row in rows
-            if matches(row.name, self.names)
-            and matches(row.target, self.targets)
-            and matches(row.toolchain, toolchains)
-            and matches(row.origin, self.origins)
+            if self.describes(row)
             and (self.older_than is None or now - row.last_used >= self.older_than)
             and (self.newer_than is None or now - row.last_used < self.newer_than)
         ]
+
+    def describes(self, entry: IndexRow | Build) -> bool:
+        """Whether an entry matches, whatever its age."""
+        return (
+            matches(entry.name, self.names)
+            and matches(entry.target, self.targets)
+            and matches(entry.toolchain, tuple(f"*{text}*" for text in self.toolchains))
+            and matches(entry.origin, self.origins)
+        )
 
 
 def shown(rows: Iterable[IndexRow], with_memos: bool = False) -> list[IndexRow]:

@@ -7,7 +7,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from kernelcache.entries.revocations import Revocation, Revoked, record_of, revocations_in
+from kernelcache.entries.revocations import Revocation, record_of, revocations_in
+from kernelcache.entries.revoked import Revoked
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import RefusedRecord
 from kernelcache.settings.folder import Folder

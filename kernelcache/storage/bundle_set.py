@@ -1,7 +1,7 @@
 """BundleSet: several bundles, read as one."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from kernelcache.entries.entry import TUNING
@@ -14,12 +14,18 @@ from kernelcache.storage.bundle import Bundle
 
 
 class BundleSet:
-    """The entries of some bundles. Of two with one id, the later tuning result wins, or else the first."""
+    """The entries of some bundles. Of two with one id, an unrevoked one wins, then the later tuning, then the first."""
 
-    def __init__(self, paths: Iterable[Any], signing_key: Keys | None = None) -> None:
+    def __init__(
+        self,
+        paths: Iterable[Any],
+        signing_key: Keys | None = None,
+        is_revoked: Callable[[IndexRow], object] = lambda _: False,
+    ) -> None:
         """A folder stands for the bundles in it. Raises BundleError if any cannot be opened."""
         opened = (Bundle(each, signing_key) for path in paths for each in _bundles_named_by(path))
         self.bundles = {bundle.place: bundle for bundle in opened}
+        self._is_revoked = is_revoked
         self.place = ", ".join(self.bundles)
 
     def ids(self, prefix: str = "") -> list[str]:
@@ -31,7 +37,7 @@ class BundleSet:
         winners: dict[str, IndexRow] = {}
         for bundle in self.bundles.values():
             for row in bundle.rows(prefix):
-                winners[row.id] = max(winners.get(row.id, row), row, key=_precedence)
+                winners[row.id] = max(winners.get(row.id, row), row, key=self._precedence)
         return iter(winners.values())
 
     def get(self, entry_id: str) -> Record | None:
@@ -44,6 +50,9 @@ class BundleSet:
         for row in rows:
             yield from self.bundles[row.bundle].records([row.id])
 
+    def _precedence(self, row: IndexRow) -> tuple[bool, float]:
+        return not self._is_revoked(row), row.created if row.role == TUNING else 0.0
+
 
 def _bundles_named_by(path: Any) -> list[Any]:
     if not isinstance(path, str | os.PathLike):
@@ -51,7 +60,3 @@ def _bundles_named_by(path: Any) -> list[Any]:
     if not (found := bundles_at(os.path.expanduser(path))):
         raise BundleError(f"the folder {path} has no .kcb file")
     return found
-
-
-def _precedence(row: IndexRow) -> float:
-    return row.created if row.role == TUNING else 0.0

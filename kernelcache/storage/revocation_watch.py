@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import xxhash
 
+from kernelcache.entries.entry import Entry, changed
 from kernelcache.entries.record import Record
 from kernelcache.errors import UnreadableRecord
 from kernelcache.events import membership
@@ -22,13 +23,14 @@ from kernelcache.support.imports import late
 from kernelcache.support.locks import Flag
 
 if TYPE_CHECKING:
-    from kernelcache.entries.revocations import Revocation, Revoked
+    from kernelcache.entries.revocations import Revocation
+    from kernelcache.entries.revoked import Revoked
     from kernelcache.storage.local import revoked as revoked_files
 else:
     revoked_files = late("kernelcache.storage.local.revoked")
 
 # A run may be a shell or a notebook server that lives for weeks, so its later processes ask for themselves.
-_SHARED_SECONDS = 600.0
+_SHARED_SECONDS = 60.0
 
 
 class Source(Protocol):
@@ -59,6 +61,7 @@ class RevocationWatch:
         self._answers: dict[str, list[Revocation]] = {}
         # How many of those `_revoked` has, or None until the folder's lists have been read.
         self._answers_read: int | None = None
+        self._read_at = 0.0
 
     def current(self) -> "Revoked | None":
         """Returns what is revoked, or None if nothing ever was."""
@@ -86,6 +89,16 @@ class RevocationWatch:
             raise UnreadableRecord("the list of revocations cannot be read")
         return record
 
+    def dated_after(self, entry: Entry) -> Entry:
+        """Returns a new build with a time that no revocation covers, whichever machine's clock is wrong."""
+        if (revoked := self.current()) and entry.created <= (until := revoked.until_for_one_like(entry)):
+            return changed(entry, created=until + 0.001)
+        return entry
+
+    def is_newer_than_list(self, entry: Entry) -> bool:
+        """Whether an entry has been made, by this machine's clock, since the revocations were read."""
+        return self._read_at < entry.created <= time.time()
+
     def ask_for(self, run_folder: str) -> None:
         """Asks the remotes on behalf of a run's processes."""
         if self._folder:
@@ -102,7 +115,7 @@ class RevocationWatch:
             if any(answers) or os.path.isdir(os.path.join(folder.root, REVOKED)):
                 fetched = [each for answer in answers for each in answer]
                 self._revoked = revoked_files.in_folder(folder, self._settings.signing_key, fetched)
-            self._answers_read = len(answers)
+            self._answers_read, self._read_at = len(answers), time.time()
         self._is_settled = have_answered
 
     def _ask_once(self, folder: Folder, run_folder: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from kernelcache.entries.entry import Entry, as_stream, contents_of
 from kernelcache.entries.index_row import IndexRow, decode_index, encode_index
 from kernelcache.entries.record import Record
-from kernelcache.entries.revocations import Revoked
+from kernelcache.entries.revoked import Revoked
 from kernelcache.errors import BundleError, DamagedRecord, RefusedRecord
 from kernelcache.events.counters import counters_for
 from kernelcache.settings.folder import LIBRARY_FILES, remove_tree

@@ -241,11 +241,10 @@ def test_a_filter_brings_what_serves_its_kernels(cli):
 def test_verify_checks_a_remotes_signatures_and_wrong_keys_remove_nothing(cli, remote, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", "k" * 32)
     assert len(cli("verify", "--remote", "--json", status=1)["damaged"]) == 4
-    assert "nothing was removed" in cli("verify", "--remote", "--fix", status=1)
     assert "signed" in cli("show", "a", "--remote", status=1)
     insert("signed")
-    assert cli("verify", "--remote", "--fix", "--json", status=1)["checked"] == 5
-    assert [row["name"] for row in cli("ls", "--remote", "--json")] == ["signed"]
+    assert "(4) stay" in cli("verify", "--remote", "--fix", status=1)
+    assert len(cli("ls", "--remote", "--json")) == 5
 
 
 def test_stats_of_a_remote_in_each_form(cli, remote):

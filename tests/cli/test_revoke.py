@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import time
 
 import pytest
 
@@ -17,7 +18,7 @@ from kernelcache.storage.remote.backends import folder as folder_remote
 from tests import servers
 from tests.artifacts import entries_in, entry, key, packed_by_0_2, write_bundle
 from tests.processes import run as run_code
-from tests.remote_fixtures import _as_a_new_process, running  # noqa: F401
+from tests.remote_fixtures import _as_a_new_process, on_node, running  # noqa: F401
 
 JOB = """
 import os, sys
@@ -209,7 +210,7 @@ def test_the_service_takes_only_a_signers_word_and_its_own_machines(folder, cli,
         (["--name", ""], 2, "empty"),
         (["--run", ""], 2, "empty"),
         (["--run", "ffff"], 1, "no run"),
-        (["--name", "absent"], 1, "no entry matches"),
+        (["--name", "absent"], 1, "no entry matches; --force"),
         ([key("a").id[:8], "ffffffff"], 1, "no entry has the id"),
         ([LIST_ID], 2, "no build"),
         (["--name", "a", "--reason", "x" * 301], 2, "300"),
@@ -249,3 +250,102 @@ def test_a_librarys_folder_for_earlier_revocations_goes_when_it_is_old(folder, c
         if name == "a":
             os.utime(folders[0], (0, 0))
     assert list(map(os.path.isdir, folders)) == [False, True, True]
+
+
+def test_filters_reach_the_builds_that_only_nodes_hold(run, remote, cli):
+    run("node", "bad", "a", "b", "c")
+    with kc.Cache("node") as cache:
+        cache.insert(kc.Entry(key("graph"), b"", labels={CONTAINS: cache.get(key("a")).stamp}))
+    cli("prune", "--remote", "--name", "a", "--name", "b")
+    cli("revoke", "--name", "A", "--origin", "mylib", "--target", "H100", "--force")
+    cli("revoke", key("b").id[:8])
+    assert "Pushed 0 entries" in cli("push", "--dir", "node")
+    assert key("graph") not in kc.Cache("node")
+    after = run("node", "good", "a", "b", "c")
+    assert (after["got"], causes(after)) == ({"a": "good", "b": "good", "c": "bad"}, {"a": "revoked", "b": "revoked"})
+    assert run("fresh", "again", "a")["got"] == {"a": "good"}
+
+
+def test_undoing_gives_a_pinned_release_back(run, remote, cli):
+    run("node", "fine", "a", "b")
+    cli("pin", "v1", "--name", "a")
+    label = re.search(r"--undo (\S+)", cli("revoke", "--name", "*"))[1]
+    assert key("a") not in kc.Cache("fresh")
+    assert "No copy is left here of 1" in cli("revoke", "--undo", label)
+    assert run("fresh", "again", "a", "b")["got"] == {"a": "fine", "b": "again"}
+    assert key("b") in kc.Cache("node", remote="")
+
+
+def test_undoing_one_of_two_says_so_and_one_id_leaves_the_rest_of_a_rule(remote, cli, tmp_path):
+    with kc.Cache(tmp_path / "node") as cache:
+        cache.insert(entry("a")), cache.insert(entry("b"))
+    first, second = (re.search(r"--undo (\S+)", cli("revoke", *it))[1] for it in (["--name", "*"], [key("a").id]))
+    assert f"still revoked, by {first}" in cli("revoke", "--undo", second)
+    cli("revoke", "--undo", key("a").id[:8])
+    assert [key(name) in kc.Cache(tmp_path / "node") for name in "ab"] == [True, False]
+
+
+def test_a_bundle_or_a_job_names_only_its_own(run, remote, cli, tmp_path):
+    run("node", "bad", "a", "b", options=["--job", "first"])
+    run("node", "bad", "c", options=["--job", "second"])
+    cli("export", "--dir", "node", "--name", "a", "old.kcb")
+    assert [each["name"] for each in cli("revoke", "--bundle", "old.kcb", "--name", "*", "--json")] == ["a"]
+    assert [each["name"] for each in cli("revoke", "--job", "second", "--json")] == ["c"]
+    assert "revoked by" in cli("verify", "--bundle", "old.kcb", status=1)
+    assert run("node", "good", "a", "b", "c")["got"] == {"a": "good", "b": "bad", "c": "good"}
+    cli("export", "--dir", "node", "new.kcb")
+    cli("export", "--bundle", "old.kcb", "--bundle", "new.kcb", "merged.kcb")
+    assert {each.name: each.binary for each in entries_in("merged.kcb")}["a"] == b"good"
+
+
+def test_pulled_revocations_follow_a_push_and_a_folders_own_do_not(remote, cli, tmp_path):
+    remote.mkdir()
+    cli("revoke", "--dir", tmp_path / "owner", key("a").id)
+    cli("revoke", key("b").id, env={"KERNELCACHE_REMOTE": "none"})
+    cli("pull")
+    cli("push", other := tmp_path / "other")
+    listed = cli("revoke", "--list", "--json", "--dir", tmp_path / "fresh", env={"KERNELCACHE_REMOTE": str(other)})
+    assert [each["id"] for each in listed] == [key("a").id]
+
+
+def test_a_lost_or_damaged_list_is_found_and_mended(remote, folder, cli, tmp_path):
+    write_bundle(bundle := tmp_path / "old.kcb", [entry("a")])
+    remote.mkdir()
+    cli("revoke", key("a").id)
+    servers.connect(str(remote)).remove([LIST_ID])
+    assert "lacks some" in cli("verify", "--remote", "--fix", status=1)
+    assert key("a") not in kc.Cache(tmp_path / "fresh", bundles=bundle)
+    next(folder.glob("kc-v2/revoked/*.kce")).write_bytes(b"rubbish")
+    assert "is damaged" in cli("verify", status=1)
+
+
+def test_a_revocation_by_a_key_that_nodes_do_not_trust_is_not_silent(remote, cli, tmp_path, caplog):
+    ci, owner = cli("keygen", "--json"), cli("keygen", "--json")
+    with kc.Cache(tmp_path / "ci", private_key=ci["private_key"]) as cache:
+        cache.insert(entry("a"))
+    node = {"directory": tmp_path / "node", "trusted_keys": ci["public_key"]}
+    assert kc.Cache(**node).get(key("a"))
+    keys = {"KERNELCACHE_PRIVATE_KEY": owner["private_key"], "KERNELCACHE_TRUSTED_KEYS": ci["public_key"]}
+    assert "another signer" in cli("revoke", "--name", "a", env=keys)
+    assert kc.Cache(**node).get(key("a"))
+    assert "no trusted key has signed it" in caplog.text
+
+
+def test_a_new_entry_is_inserted_after_a_build_whose_clock_was_ahead(folder, cli):
+    kc.Cache().insert(kc.Entry(key("a"), b"bad", created=time.time() + 9000))
+    cli("revoke", key("a").id)
+    cache = kc.Cache()
+    assert key("a") not in cache
+    cache.insert(kc.Entry(key("a"), b"good"), replace=True)
+    assert kc.Cache().get(key("a")).binary == b"good"
+
+
+def test_clearing_a_cache_folder_on_a_network_keeps_its_revocations(on_node, cli):  # noqa: F811
+    on_node("first")
+    with kc.Cache() as cache:
+        cache.insert(entry("a"))
+    on_node("second")
+    cli("revoke", "--name", "a")
+    kc.Cache().clear()
+    on_node("first")
+    assert key("a") not in kc.Cache()

@@ -59,7 +59,7 @@ def test_run_data_evicts_no_kernel_and_each_kind_is_bounded(served):
         for prefix in BOUNDS:
             assert sum(row.bytes for row in served.store.rows(prefix)) <= LIMIT
     assert kernels | latest <= set(served.store.ids())
-    assert [len(served.store.ids(prefix)) for prefix in BOUNDS] == [9] * 4
+    assert [len(served.store.ids(prefix)) for prefix in BOUNDS] == [9, 9, 9, 1]
     put(served, kernel())
     assert served.store.usage()[0] == 9
 

@@ -10,7 +10,7 @@ from kernelcache.cli.commands.sharing import report_copies
 from kernelcache.cli.formatting import output
 from kernelcache.cli.options import FILE, bundle_option, filter_options, network_folder, note_if_on_network, open_cache
 from kernelcache.entries.record import Record
-from kernelcache.entries.revocations import Revoked
+from kernelcache.entries.revoked import Revoked
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.settings import Settings
@@ -35,8 +35,9 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
         # What `export --bundle *.kcb` comes to, with two bundles.
         raise click.UsageError(f"{path} would be replaced by a copy of {bundles[0]}; to merge, give each its --bundle")
     # Signatures are checked, since what is written gets this machine's.
-    source = BundleSet(bundles, settings.signing_key) if bundles else store
-    rows, known = {row.id: row for row in source.rows()}, _revoked(settings)
+    known = _revoked(settings)
+    source = BundleSet(bundles, settings.signing_key, known.of) if bundles else store
+    rows = {row.id: row for row in source.rows()}
     matching = selected(wanted, rows.values())
     chosen = [row for row in matching if not known.of(row)]
     if left_out := len(matching) - len(chosen):
@@ -44,6 +45,7 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
     if not chosen:
         raise click.ClickException(f"there are no {'' if wanted == Filter() else 'matching '}entries to export")
     ids, warning = with_needs(chosen, source)
+    ids = [entry_id for entry_id in ids if not (entry_id in rows and known.of(rows[entry_id]))]
     if isinstance(source, BundleSet):
         records = source.records(rows[entry_id] for entry_id in output.progress(ids, "Merging"))
     else:

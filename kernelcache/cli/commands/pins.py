@@ -25,29 +25,38 @@ from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.pins import Pin
 from kernelcache.support.units import counted, encodable, format_age, format_size
 from kernelcache.support.user import user_name
-from kernelcache.workflows.sharing.pinning import Amount, PinPlace, amount_of
+from kernelcache.workflows.sharing.pinning import Amount, PinPlace, amount_of, together
 
 _remote_option = remote_option("Use a remote")
 
 
 @click.command()
 @click.argument("name", type=PIN_NAME)
-@click.option("--job", type=JOB, help="All that this job has used, on any kind of machine.")
-@click.option("--run", type=TEXT, help="What this run used, on all of its nodes. A job's name is its latest run.")
+@click.option("--job", "jobs", type=JOB, multiple=True, help="All that this job has used, on any kind of machine.")
+@click.option(
+    "--run",
+    "runs",
+    type=TEXT,
+    multiple=True,
+    help="What this run used, on all of its nodes. A job's name is its latest run.",
+)
 @filter_options
 @click.option("--replace", is_flag=True, help="Drop what the name holds so far, which otherwise stays.")
 @_remote_option
-def pin(name: str, job: str | None, run: str | None, wanted: Filter, replace: bool, remote: str | None) -> None:
+def pin(
+    name: str, jobs: tuple[str, ...], runs: tuple[str, ...], wanted: Filter, replace: bool, remote: str | None
+) -> None:
     """Keep a set of entries from eviction and prune.
 
-    The set has all that its entries need. It is on the remote if there is one, and otherwise in the store.
+    The set has all that its entries need. It is on the remote if there is one, and otherwise in the store. --job and
+    --run may be repeated.
     """
-    if [job is not None, run is not None, wanted != Filter()].count(True) != 1:
+    if sum(map(bool, (jobs, runs, wanted != Filter()))) != 1:
         raise click.UsageError("give one of --job, --run and filters; --name '*' is every entry")
-    if run == "":
+    if "" in runs:
         raise click.BadParameter("it is empty", param_hint="--run")
     place = open_pins(remote, to_change=True)
-    chosen = place.of_job(job) if job else place.of_run(run) if run else place.matching(wanted)
+    chosen = together([*map(place.of_job, jobs), *map(place.of_run, runs)] or [place.matching(wanted)])
     if chosen.ids.isdisjoint(place.entries.ids()):
         advice = "; `kernelcache push` sends them from a node that has them" if chosen.ids else ""
         raise NoSuchEntry(f"nothing is pinned, as {place.place} has no entry of {chosen.source}{advice}")

@@ -1,30 +1,21 @@
 """revoke."""
 
-import time
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Sequence
 
 import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
-from kernelcache.cli.formatting.entry_table import MAX_NAME
-from kernelcache.cli.formatting.tables import shortened
-from kernelcache.cli.options import TEXT, bundle_option, filter_options, json_option, open_cache
-from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.masked_entries import with_masked_names
-from kernelcache.entries.revocations import LABEL_START, MAX_TEXT, Revoked
-from kernelcache.entries.selection import Filter, short_ids
+from kernelcache.cli.formatting.revocation_tables import print_chosen, print_revocations
+from kernelcache.cli.options import JOB, TEXT, bundle_option, filter_options, json_option, open_cache
+from kernelcache.entries.revocations import LABEL_START, MAX_TEXT
+from kernelcache.entries.selection import Filter
 from kernelcache.errors import KernelCacheError
-from kernelcache.events.outcomes import MISS
-from kernelcache.events.report import ENDED, RunReport
-from kernelcache.events.run_log import RunLog
-from kernelcache.storage.bundle_set import BundleSet
-from kernelcache.support.units import counted, format_age, tidy
-from kernelcache.workflows.explaining.stored import readable_bundles
-from kernelcache.workflows.sharing.finding_runs import report_with_id
-from kernelcache.workflows.sharing.revoking import Outcome, Revoker
-from kernelcache.workflows.sharing.shared_runs import SharedRuns
+from kernelcache.support.units import counted, tidy
+from kernelcache.workflows.sharing.revoking import Revoker
 from kernelcache.workflows.sharing.transfer import RemoteEntries
+from kernelcache.workflows.sharing.what_to_revoke import Choice, Chooser
 
 _SHOWN = 20
 
@@ -38,11 +29,13 @@ _SHOWN = 20
     multiple=True,
     metavar="RUN",
     shell_complete=completion.run_ids,
-    help="The kernels that this run compiled. It may be repeated.",
+    help="The kernels that this run compiled. A job's name is its latest run. It may be repeated.",
 )
+@click.option("--job", "jobs", type=JOB, multiple=True, help="All that this job has used, or a plan has built for it.")
 @filter_options
-@bundle_option("Look for the entries in this bundle too.")
+@bundle_option("The entries of this bundle, or those of them that match.")
 @click.option("--reason", type=TEXT, default="", help="Why. Each miss that follows will say so.")
+@click.option("--force", is_flag=True, help="Do not ask first, and take filters that match nothing here.")
 @click.option("--undo", is_flag=True, help="Allow them again, wherever a copy is left. ID may be a revocation's.")
 @click.option("--list", "is_listing", is_flag=True, help="List what is revoked.")
 @click.option("--dry-run", is_flag=True, help="List the entries, and change nothing.")
@@ -50,9 +43,11 @@ _SHOWN = 20
 def revoke(
     ids: tuple[str, ...],
     runs: tuple[str, ...],
+    jobs: tuple[str, ...],
     wanted: Filter,
     bundles: tuple[str, ...],
     reason: str,
+    force: bool,
     undo: bool,
     is_listing: bool,
     dry_run: bool,
@@ -60,93 +55,62 @@ def revoke(
 ) -> None:
     """Take bad builds back from every node.
 
-    It acts on KERNELCACHE_REMOTE, if that is set, and here. No job that starts later uses such a build, from any
+    It acts on KERNELCACHE_REMOTE if that is set, and here. No job that starts later uses such a build, from any
     store, bundle or folder. The kernel is compiled again, and shared as usual.
     """
-    if sum(map(bool, (ids, runs, wanted != Filter(), is_listing))) != 1:
-        raise click.UsageError("give one of these: ids, filters, --run or --list")
+    if sum(map(bool, (ids, runs, jobs, bundles or wanted != Filter(), is_listing))) != 1:
+        raise click.UsageError("give one of these: ids, filters, --run, --job, --bundle or --list")
     if len(reason) > MAX_TEXT:
         raise click.BadParameter(f"it has more than {MAX_TEXT} characters", param_hint="--reason")
     settings, store = open_cache()
     addresses = {str(address): address for address in (store.folder.network, settings.remote) if address}
     remotes = [RemoteEntries(address, settings, output.progress) for address in addresses.values()]
-    bundles += tuple(bundle.place for bundle in readable_bundles(settings.bundles))
-    revoker = Revoker(settings, store, remotes, BundleSet(bundles))
+    revoker = Revoker(settings, store, remotes)
+    if revoker.has_lost_some:
+        _warn(["The remote has lost revocations that this machine has seen there; `kernelcache push` restores them"])
     if is_listing:
-        return _print_list(revoker.revoked, as_json)
-    shared = [SharedRuns(remote.client) for remote in remotes]
-    reports = [report_with_id(run, [RunLog(store.folder), *shared]) for run in runs]
-    names = {event.id: event.name for report in reports for event in report.with_outcome(MISS) if event.id}
-    label = typed if undo and len(ids) == 1 and (typed := tidy(ids[0]).lower()).startswith(LABEL_START) else ""
-    if label:
-        chosen = revoker.ids_under(label)
-    elif wanted == Filter():
-        chosen = list(dict.fromkeys([*map(revoker.resolve, ids), *names]))
+        return print_revocations(revoker.revoked, as_json=as_json)
+    chooser = Chooser(settings, store, remotes, revoker.revoked)
+    if undo and len(ids) == 1 and (label := tidy(ids[0]).lower()).startswith(LABEL_START):
+        choice = chooser.under_label(label)
+    elif ids or runs or jobs:
+        choice = chooser.with_ids(ids) if ids else chooser.built_by(runs) if runs else chooser.used_by(jobs)
     else:
-        chosen = list(dict.fromkeys(row.id for row in revoker.matching(wanted)))
-    if undo and not (chosen := [entry_id for entry_id in chosen if revoker.revoked.standing(entry_id)]):
-        raise KernelCacheError("none of that is revoked; `kernelcache revoke --list` names what is")
-    if not chosen:
-        raise KernelCacheError("that run compiled nothing" if runs else "no entry matches")
-    copies, outcome = revoker.copies_of(chosen), Outcome("", [])
-    if undo and not dry_run:
-        revoker.undo(chosen, reason, label)
-    elif not dry_run:
-        outcome = revoker.revoke(chosen, copies, reason)
-    _print_entries(chosen, copies, names, as_json=as_json, limit=None if dry_run else _SHOWN)
+        choice = chooser.in_bundles(bundles, wanted) if bundles else chooser.matching(wanted)
+    if undo:
+        choice = revoker.revoked_part_of(choice)
+    _check_is_anything(choice, undo=undo, force=force)
+    if len(choice.names) > _SHOWN and not (undo or force or dry_run) and sys.stdin.isatty():
+        click.confirm(f"Revoke {counted(len(choice.names), 'entry')}, and remove them?", err=True, abort=True)
+    outcome = None if dry_run else revoker.undo(choice, reason) if undo else revoker.revoke(choice, reason)
+    print_chosen(choice.names, choice.copies, as_json=as_json, limit=None if dry_run else _SHOWN)
     if not as_json:
         did = ("Would allow again", "Allowed again") if undo else ("Would revoke", "Revoked")
-        places = " and ".join([*(remote.place for remote in remotes), store.place])
-        output.line(f"{did[not dry_run]} {counted(len(chosen), 'entry')} in {places}.")
-        if outcome.label:
+        places = [*(remote.place for remote in remotes), store.place]
+        output.line(f"{did[not dry_run]} {_amount_of(choice)} in {' and '.join(places)}.")
+        if outcome and not undo:
             output.line(f"To undo that: kernelcache revoke --undo {outcome.label}")
-    for fault in outcome.faults:
-        output.line(f"No job will use them, but their copies stay until they are compiled again: {fault}.", err=True)
-    if gaps := [gap for report in reports if (gap := _gap_in(report))]:
-        raise click.ClickException("; ".join(gaps))
+    _warn([*choice.caveats, *(outcome.caveats if outcome else ())])
+    if choice.gaps:
+        raise click.ClickException("; ".join(choice.gaps))
 
 
-def _gap_in(report: RunReport) -> str:
-    """Says why a run may have compiled more than its report names, or returns ""."""
-    if left_out := report.totals.misses - sum(event.times for event in report.with_outcome(MISS)):
-        return f"run {report.id[:8]} compiled {left_out:,} more than its report names; revoke those by a filter"
-    if report.state != ENDED:
-        return f"run {report.id[:8]} is {report.state}, and may have compiled more since its last report"
-    return ""
+def _check_is_anything(choice: Choice, *, undo: bool, force: bool) -> None:
+    if choice.names or (choice.rule and (undo or force)):
+        return
+    if undo:
+        raise KernelCacheError("none of that is revoked; `kernelcache revoke --list` names what is")
+    raise KernelCacheError(
+        "no entry matches" + ("; --force revokes what nodes or bundles may still hold" if choice.rule else "")
+    )
 
 
-def _print_entries(
-    ids: Sequence[str], copies: Collection[IndexRow], names: dict[str, str], *, as_json: bool, limit: int | None
-) -> None:
-    rows = {row.id: with_masked_names(row) for row in copies}
-    facts = [
-        {"id": each, "name": names.get(each, ""), "origin": "", "target": ""}
-        | ({"name": row.name, "origin": row.origin, "target": row.target} if (row := rows.get(each)) else {})
-        for each in ids
-    ]
-    if as_json:
-        return output.as_json(facts)
-    short = short_ids(list(ids))
-    lines = [(short[each["id"]], shortened(each["name"], MAX_NAME), each["origin"], each["target"]) for each in facts]
-    output.table(("ID", "NAME", "ORIGIN", "TARGET"), [[text or "-" for text in line] for line in lines[:limit]])
-    if limit is not None and len(lines) > limit:
-        output.line(f"... and {len(lines) - limit:,} more, which `kernelcache revoke --list` has")
+def _amount_of(choice: Choice) -> str:
+    return counted(len(choice.names), "entry") + (
+        f", and any other build so far of {choice.rule}," if choice.rule else ""
+    )
 
 
-def _print_list(revoked: Revoked, as_json: bool) -> None:
-    latest = sorted(((each, revoked.standing(each)[0]) for each in revoked.ids()), key=lambda pair: -pair[1].time)
-    if as_json:
-        return output.as_json(
-            [
-                {"id": entry_id, "revocation": each.label, "time": each.time, "by": each.by, "reason": each.reason}
-                for entry_id, each in latest
-            ]
-        )
-    if not latest:
-        return output.note("Nothing is revoked.")
-    short, now = short_ids([entry_id for entry_id, _ in latest]), time.time()
-    rows = [
-        (short[entry_id], each.label, format_age(now - each.time), each.by, each.reason or "-")
-        for entry_id, each in latest
-    ]
-    output.table(("ID", "REVOCATION", "MADE", "BY", "REASON"), rows)
+def _warn(caveats: Sequence[str]) -> None:
+    for caveat in caveats:
+        output.line(f"{caveat}.", err=True)

@@ -32,12 +32,10 @@ from kernelcache.workflows.launches import (
     launches_of,
     launches_with,
 )
-from kernelcache.workflows.queries import run_with_id
+from kernelcache.workflows.sharing.finding_runs import SEARCHED_FIRST, run_called
 from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
 
 _LATEST = 20
-# Runs are searched this far back first, as each of a remote's may cost a request. A folder's log is no longer.
-_SEARCHED_FIRST = 200
 
 
 @click.command()
@@ -120,8 +118,8 @@ def _enough_runs(source: RunLog | SharedRuns, wanted: RunFilter, count: int) -> 
     """Reads the runs among which the latest `count` matches are, with the other nodes of their jobs."""
     if len(wanted.jobs) == 1 and (its_runs := source.summaries(wanted.jobs[0])):
         return its_runs
-    if wanted == RunFilter() and count < _SEARCHED_FIRST:
-        latest = source.summaries(None, _SEARCHED_FIRST)
+    if wanted == RunFilter() and count < SEARCHED_FIRST:
+        latest = source.summaries(None, SEARCHED_FIRST)
         if len(launches := launches_of(latest)) > count:
             if not any(run.launch for run in latest):
                 return latest
@@ -141,11 +139,10 @@ def _in_file(path: str) -> RunReport:
 
 def _find(which: str | None, source: RunLog | SharedRuns, listing: str) -> RunReport:
     """Returns the summary of the latest run, of a job's latest, or of the one with an id."""
-    if latest := source.summaries(which, 1 if which else _LATEST):
-        return latest[0]
     if which is None:
+        if latest := source.summaries(None, _LATEST):
+            return latest[0]
         raise KernelCacheError(f"there are no runs in {source.place}; `kernelcache run -- COMMAND` adds one")
-    for limit in (_SEARCHED_FIRST, MAX_RUNS):
-        if which and (found := run_with_id(which, source.summaries(None, limit))):
-            return found
+    if found := run_called(which, source):
+        return found
     raise KernelCacheError(f"no run in {source.place} has the id or job {which!r}; `kernelcache {listing}` lists them")

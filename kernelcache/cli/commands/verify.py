@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import click
 
+from kernelcache.cache.cache import cache_with, revoked_for
 from kernelcache.cli.commands.upkeep import note_pinned, remove
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.entry_table import row_json
@@ -20,8 +21,10 @@ from kernelcache.errors import CompileError, DamagedRecord, UnreadableRecord
 from kernelcache.settings.settings import Settings
 from kernelcache.storage import upkeep
 from kernelcache.storage.bundle_set import BundleSet
+from kernelcache.storage.local import revoked as revoked_files
 from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.storage.local.store import Store
+from kernelcache.storage.remote import revocation_log
 from kernelcache.support.locks import Lock
 from kernelcache.support.units import counted
 from kernelcache.workflows.prewarming.rebuild import CannotRebuild, compiles_to_the_same_bytes
@@ -40,6 +43,10 @@ class _Findings:
         self.database: str | None = None
         # Why each damaged pin cannot be read. --fix leaves these, or `prune` would take what they hold.
         self.pins: list[str] = []
+        # --fix leaves these entries too, since it may be this machine that lacks a key.
+        self.refused: set[str] = set()
+        # What is wrong with the lists of revocations.
+        self.revocations: list[str] = []
 
 
 @click.command()
@@ -67,6 +74,7 @@ def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], remote: str | N
             _check_remote(source, settings.signing_key, store, compare, found, fix=fix)
         else:
             _check_here(source, store, compare, found)
+            _check_revocations(source, settings, found)
         if not bundles:
             _finish(shared, store, settings, found, fix=fix)
     except DamagedStore as damage:
@@ -77,6 +85,7 @@ def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], remote: str | N
         problems = [row_json(row) | {"problem": text, "bundle": row.bundle or None} for row, text in found.damaged]
         output.as_json(
             {"checked": found.checked, "damaged": problems, "database": found.database, "pins": found.pins}
+            | {"revocations": found.revocations}
             | {"leftovers": found.leftovers, "not_rebuilt": found.not_rebuilt, "fixed": fix}
         )
     elif source is store and not store.exists():
@@ -85,7 +94,7 @@ def verify(fix: bool, recompile: bool, bundles: tuple[str, ...], remote: str | N
         output.line(f"{found.database}. {'It has been removed.' if fix else 'Run `kernelcache verify --fix`.'}")
     else:
         _print_findings(found, _next_step(fix, source))
-    sys.exit(1 if found.damaged or found.database or found.pins else 0)
+    sys.exit(1 if found.damaged or found.database or found.pins or found.revocations else 0)
 
 
 def _comparer(source: Store | BundleSet | RemoteEntries, store: Store, found: _Findings) -> Callable[[Entry], str]:
@@ -133,6 +142,18 @@ def _check_here(source: Store | BundleSet, store: Store, compare: Callable[[Entr
             found.damaged.append((row, str(damage)))
 
 
+def _check_revocations(source: Store | BundleSet, settings: Settings, found: _Findings) -> None:
+    if isinstance(source, Store):
+        found.revocations = [
+            f"The list of revocations {path} is damaged. Remove it. If this is a service's folder, "
+            "`kernelcache push` from a node that has seen the list restores it; otherwise revoke again."
+            for path in revoked_files.damaged_lists(source.folder)
+        ]
+    elif known := revoked_for(cache_with(settings._replace(disable=False))):
+        rows = (row for bundle in source.bundles.values() for row in bundle.rows())
+        found.damaged += [(row, revocation.told()) for row in rows if (revocation := known.of(row))]
+
+
 def _check_remote(
     shared: RemoteEntries,
     keys: Keys | None,
@@ -146,16 +167,16 @@ def _check_remote(
     if fix:
         shared.check_writable()
     try:
-        found.checked, found.damaged, trusts_none = check_remote(
+        found.checked, found.damaged, found.refused = check_remote(
             shared, keys, store.folder.scratch, compare, output.progress
         )
     except UnreadableRecord as shortage:
         raise _not_checked("an entry", shortage) from None
-    if fix and trusts_none:
-        raise click.ClickException(
-            f"nothing was removed, as no entry of {shared.place} is signed with a key that this machine trusts; "
-            "check its keys with `kernelcache doctor`"
-        )
+    if not revocation_log.read_thoroughly(shared.client)[1]:
+        if fix:
+            revocation_log.add(shared.client, [])
+        outcome = "It has been written anew" if fix else "`kernelcache verify --fix --remote` mends it"
+        found.revocations.append(f"The list of revocations in {shared.place} is damaged, or lacks some. {outcome}.")
 
 
 def _finish(shared: RemoteEntries | None, store: Store, settings: Settings, found: _Findings, *, fix: bool) -> None:
@@ -164,7 +185,7 @@ def _finish(shared: RemoteEntries | None, store: Store, settings: Settings, foun
     pins = place.pins.all()
     found.pins = [str(fault) for pin in pins if (fault := pin.fault(place.place))]
     if fix:
-        remove(place.entries, ids := [row.id for row, _ in found.damaged], "verify")
+        remove(place.entries, ids := [row.id for row, _ in found.damaged if row.id not in found.refused], "verify")
         note_pinned(pins, ids)
     if shared is None:
         found.leftovers = upkeep.sweep(store) if fix else store.sweep(delete=False)
@@ -189,6 +210,12 @@ def _print_findings(found: _Findings, next_step: str) -> None:
         output.line(f"Not compared ({count:,}): {reason}.")
     damaged, leftovers = len(found.damaged), found.leftovers
     summary = f"Checked {counted(found.checked, 'entry')}: {damaged:,} damaged, {counted(leftovers, 'leftover')}."
-    output.line(f"{summary} {next_step}" if damaged or leftovers else summary)
+    output.line(f"{summary} {next_step}" if damaged - len(found.refused) or leftovers else summary)
+    if found.refused:
+        output.line(
+            f"But those that only lack a trusted signature ({len(found.refused):,}) stay, as it may be this machine "
+            "that lacks a key. A signer's `kernelcache push --repair` replaces them."
+        )
+    output.lines("\n".join(found.revocations))
     for fault in found.pins:
         output.line(f"Nothing is pruned, as {fault}.")

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 import xxhash
 
-from kernelcache.entries.revocations import MAX_LIST_BYTES, Revocation, Revoked, merged, record_of, revocations_in
+from kernelcache.entries.revocations import MAX_LIST_BYTES, Revocation, merged, record_of, revocations_in
+from kernelcache.entries.revoked import Revoked
 from kernelcache.entries.signing import Keys
 from kernelcache.errors import DamagedRecord
 from kernelcache.settings.folder import REVOKED, Folder
@@ -25,12 +26,18 @@ _LOCK_SECONDS = 2.0
 
 def in_folder(folder: Folder, keys: Keys | None, others: Iterable[Revocation] = ()) -> Revoked:
     """Returns what is revoked in a folder, and by some `others` from outside it. Raises OSError as `read` does."""
-    try:
-        names = {name for name in os.listdir(os.path.join(folder.root, REVOKED)) if name.endswith(_ENDING)}
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        names = set()
-    foreign = [each for name in sorted(names - {_name_of(HERE)}) for each in _read(folder, name)]
-    return Revoked(read(folder, HERE), [*foreign, *others], keys)
+    return Revoked(read(folder, HERE), [*seen_in_remotes(folder), *others], keys)
+
+
+def seen_in_remotes(folder: Folder) -> list[Revocation]:
+    """Lists the revocations that have been seen in any remote."""
+    return [each for name in _names_in(folder) if name != _name_of(HERE) for each in _read(folder, name)]
+
+
+def damaged_lists(folder: Folder) -> list[str]:
+    """Returns the paths of the lists that cannot be read."""
+    paths = [os.path.join(folder.root, REVOKED, name) for name in _names_in(folder)]
+    return [path for path in paths if not _is_sound(path)]
 
 
 def read(folder: Folder, remote: str) -> list[Revocation]:
@@ -58,6 +65,21 @@ def add(folder: Folder, remote: str, revocations: list[Revocation]) -> list[Revo
                 os.fsync(file.fileno())
                 os.replace(draft, path_of(folder, remote))
     return together
+
+
+def _names_in(folder: Folder) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(os.path.join(folder.root, REVOKED)) if name.endswith(_ENDING))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def _is_sound(path: str) -> bool:
+    try:
+        revocations_in(Blob(read_file(path, 2 * MAX_LIST_BYTES)))
+    except (OSError, DamagedRecord):
+        return False
+    return True
 
 
 def _read(folder: Folder, name: str) -> list[Revocation]:

@@ -50,17 +50,23 @@ def read(remote: Remote) -> list[Revocation]:
     return _single_ones(remote, but=[])
 
 
+def read_thoroughly(remote: Remote) -> tuple[list[Revocation], bool]:
+    """Returns the revocations, with any that the list has lost, and whether it is sound and has them all."""
+    listed = _list_in(remote, LIST_ID)
+    together = merged(listed or [], _single_ones(remote, but=listed or []))
+    return together, together == listed
+
+
 def add(remote: Remote, revocations: list[Revocation]) -> list[Revocation]:
-    """Adds revocations, or signatures of them, and returns all that the remote then has. Raises RemoteFault."""
+    """Adds revocations or signatures, mends the list, and returns all that the remote then has. Raises RemoteFault."""
     _check_room(remote, merged(read(remote), revocations), revocations)
     for each in revocations:
         remote.put(_id_of(each), record_of([each], each.name), replace=True)
     for attempt in range(_MAX_WRITES):
-        listed = _list_in(remote, LIST_ID) or []
-        together = merged(listed, [*revocations, *_single_ones(remote, but=listed)])
-        _check_room(remote, together, revocations)
-        if together == listed:
-            return listed
+        found, is_whole = read_thoroughly(remote)
+        _check_room(remote, together := merged(found, revocations), revocations)
+        if is_whole and together == found:
+            return together
         remote.put(LIST_ID, record_of(together), replace=True)
         time.sleep(random.SystemRandom().uniform(0, 0.02 * attempt))
     raise remote.fault(Refusal, "its list of revocations does not keep what is written to it")

@@ -9,6 +9,7 @@ from kernelcache.entries.entry import NEEDS, TUNING, Entry, content_digest
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID, ID
 from kernelcache.entries.record import Check, Record, decode
+from kernelcache.entries.run_entries import REVOCATIONS_PREFIX
 from kernelcache.errors import DamagedRecord, UnreadableRecord
 from kernelcache.events import membership
 from kernelcache.events.event import REMOTE, Events
@@ -154,7 +155,8 @@ class RemoteTier:
             self._shared.clear()
             try:
                 remote = self._breaker.remote()
-                remote.remove(removed := list(remote.entries() if entry_ids is None else entry_ids))
+                chosen = remote.entries() if entry_ids is None else entry_ids
+                remote.remove(removed := [each for each in chosen if not each.startswith(REVOCATIONS_PREFIX)])
                 if entry_ids is not None:
                     removal_log.note(remote, removed, by="a program, through kc.Cache")
             except RemoteFault as fault:

@@ -149,7 +149,8 @@ class _Finder:
         last_used = self._last_use_of(event.id)
         # A compile that has two lookups, as kernelcache-cc's does, learns of this only after its claim.
         rejected = hindrance.rejected or (row.labels.get(REBUILT, "") if (row := self._row_of(event.id)) else "")
-        if revoked := self._revocation_of(event.id, rejected):
+        # A remote that could not be asked may well have had a later build.
+        if not unread and (revoked := self._revocation_of(event.id, rejected)):
             return revoked
         if rejected.startswith(REVOKED_BY):
             rejected = ""

@@ -107,7 +107,7 @@ def run_prewarm(
     if output is not None:
         check_destination(output)
     signing_key = cache.settings.signing_key
-    bundles = BundleSet(from_bundles, signing_key)
+    bundles = BundleSet(from_bundles, signing_key, lambda row: (revoked := revoked_for(cache)) and revoked.of(row))
     if command:
         source = used_by(command, named, cache.settings.directory, report)
     else:

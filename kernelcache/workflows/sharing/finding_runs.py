@@ -1,25 +1,17 @@
-"""Finds the run that a user names by the start of its id."""
+"""Finds the run that a user names."""
 
-from collections.abc import Iterable
-
-from kernelcache.errors import ArgumentError, KernelCacheError
 from kernelcache.events.report import RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.workflows.queries import run_with_id
 from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
 
 # The run is nearly always a recent one, and each of a remote's may cost a request.
-_SEARCHED_FIRST = 200
+SEARCHED_FIRST = 200
 
 
-def report_with_id(start: str, sources: Iterable[RunLog | SharedRuns]) -> RunReport:
-    """Returns a run with its events, from the first source that has it. Raises KernelCacheError if none does."""
-    if not start:
-        raise ArgumentError("a run's id is empty; `kernelcache runs` lists them")
-    for source in sources:
-        for limit in (_SEARCHED_FIRST, MAX_RUNS):
-            if summary := run_with_id(start, source.summaries(None, limit)):
-                if report := source.whole(summary):
-                    return report
-                raise KernelCacheError(f"the report of run {summary.id[:8]} is damaged, or has just been removed")
-    raise KernelCacheError(f"no run has the id {start!r}; `kernelcache runs --remote` lists them")
+def run_called(which: str, source: RunLog | SharedRuns) -> RunReport | None:
+    """Returns the summary of a job's latest run, or of the run whose id starts so."""
+    if latest := source.summaries(which, 1):
+        return latest[0]
+    found = (run_with_id(which, source.summaries(None, limit)) for limit in (SEARCHED_FIRST, MAX_RUNS))
+    return next(filter(None, found), None) if which else None

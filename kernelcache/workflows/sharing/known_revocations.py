@@ -1,9 +1,9 @@
 """Revocations as commands see them. Unlike a job, a command fails if it cannot read a remote's."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
-from kernelcache.entries.revocations import Revoked, merged
+from kernelcache.entries.revocations import Revocation, merged
+from kernelcache.entries.revoked import Revoked
 from kernelcache.entries.signing import Keys
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import revoked
@@ -11,14 +11,17 @@ from kernelcache.storage.remote import revocation_log
 from kernelcache.storage.remote.backend import Refusal, Remote
 
 
-def known_revocations(folder: Folder, keys: Keys | None, remotes: Iterable[Remote]) -> Revoked:
-    """Returns what is revoked in a folder and in some remotes, and has the folder remember that."""
-    fetched = []
-    for remote in remotes:
-        fetched += (listed := revocation_log.read(remote))
-        with suppress(OSError):
-            revoked.add(folder, str(remote.address), listed)
-    return revoked.in_folder(folder, keys, fetched)
+def fetch_revocations(folder: Folder, remote: Remote) -> list[Revocation]:
+    """Returns a remote's revocations, and has the folder remember them."""
+    listed, _ = revocation_log.read_thoroughly(remote)
+    with suppress(OSError):
+        revoked.add(folder, str(remote.address), listed)
+    return listed
+
+
+def known_revocations(folder: Folder, keys: Keys | None, remote: Remote) -> Revoked:
+    """Returns what is revoked in a folder and in a remote."""
+    return revoked.in_folder(folder, keys, fetch_revocations(folder, remote))
 
 
 def keep_revocations(folder: Folder, keys: Keys | None, remote: Remote) -> None:
@@ -29,13 +32,16 @@ def keep_revocations(folder: Folder, keys: Keys | None, remote: Remote) -> None:
 
 
 def renew_revocations(folder: Folder, keys: Keys | None, remote: Remote) -> None:
-    """Puts back the revocations that a remote has lost, and signs those that lack this machine's signature."""
+    """Gives a remote the revocations that it has lost and those that were pulled, each with this machine's signature.
+
+    One that was made with no remote is only about this folder.
+    """
     own = {each.body for each in revoked.read(folder, revoked.HERE)}
-    seen = revoked.read(folder, str(remote.address))
-    if not (sound := [each.signed(keys) for each in seen if each.body in own or each.is_trusted(keys)]):
-        return
-    listed = revocation_log.read(remote)
-    if due := [each for each in merged(listed, sound) if each not in listed]:
+    pulled = [each for each in revoked.seen_in_remotes(folder) if each.body in own]
+    trusted = [each for each in revoked.read(folder, str(remote.address)) if each.is_trusted(keys)]
+    listed, is_whole = revocation_log.read_thoroughly(remote)
+    due = [each for each in merged(listed, (each.signed(keys) for each in (*trusted, *pulled))) if each not in listed]
+    if due or not is_whole:
         # Whoever pushes need not have the right to overwrite.
         with suppress(Refusal):
             revocation_log.add(remote, due)

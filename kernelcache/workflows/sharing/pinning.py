@@ -1,6 +1,6 @@
 """Chooses what a pin holds, in a remote or in the store, and sums it up."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -86,6 +86,12 @@ class PinPlace:
             if (data := self.client.get(entry_id, use=False)) is not None:
                 return decode(data, entry_id).entry
         return None
+
+
+def together(parts: Sequence[Chosen]) -> Chosen:
+    """Joins several choices."""
+    ids, gaps = {entry_id for part in parts for entry_id in part.ids}, filter(None, (part.gap for part in parts))
+    return Chosen(ids, ", ".join(part.source for part in parts), "; ".join(gaps))
 
 
 def amount_of(ids: Collection[str], sizes: Mapping[str, int]) -> Amount:

@@ -21,8 +21,8 @@ class RemoteCheck(NamedTuple):
 
     checked: int
     damaged: list[tuple[IndexRow, str]]
-    # Whether some were refused for their signatures and none passed, as when this machine has the wrong keys.
-    trusts_none: bool
+    # The ids of those of them that only lack a signature which this machine trusts.
+    refused: set[str]
 
 
 def check_remote(
@@ -52,4 +52,4 @@ def check_remote(
     problems = side_by_side(problem_of, rows, REQUESTS_AT_ONCE, lambda each: progress(each, "Verifying", len(rows)))
     bad = [row for row, problem in zip(rows, problems) if problem]
     damaged = list(zip(shared.described(bad), filter(None, problems)))
-    return RemoteCheck(len(rows), damaged, bool(refused) and len(damaged) == len(rows))
+    return RemoteCheck(len(rows), damaged, set(refused))

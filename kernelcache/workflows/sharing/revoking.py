@@ -2,127 +2,135 @@
 
 import os
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 from kernelcache.entries.envelope import MALFORMED, open_envelope, signature_in
 from kernelcache.entries.index_row import IndexRow
-from kernelcache.entries.key import ID
-from kernelcache.entries.revocations import Revocation, Revoked, new_revocation
-from kernelcache.entries.run_entries import is_run_data
-from kernelcache.entries.selection import Filter, resolve_id
-from kernelcache.entries.signing import only_trusts
-from kernelcache.errors import ArgumentError, DamagedRecord, KernelCacheError, RefusedRecord
+from kernelcache.entries.revocations import Revocation, new_revocation
+from kernelcache.entries.revoked import Revoked, build_of
+from kernelcache.entries.selection import Filter
+from kernelcache.entries.signing import only_trusts, signers_of
+from kernelcache.errors import DamagedRecord, KernelCacheError, RefusedRecord
 from kernelcache.settings.settings import Settings
-from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local import revoked as revoked_files
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote import revocation_log
-from kernelcache.storage.remote.backend import RemoteFault
+from kernelcache.storage.remote.backend import Remote, RemoteFault
+from kernelcache.storage.remote.pins import Pins
+from kernelcache.storage.store_as_remote import StoreAsRemote
 from kernelcache.support.masking import masked
-from kernelcache.support.units import encodable, tidy
+from kernelcache.support.units import encodable
 from kernelcache.support.user import user_name
-from kernelcache.workflows.sharing.known_revocations import known_revocations
+from kernelcache.workflows.sharing.known_revocations import fetch_revocations
 from kernelcache.workflows.sharing.transfer import RemoteEntries
+from kernelcache.workflows.sharing.what_to_revoke import Choice
 
 # How many entries are looked at to tell how a remote is signed.
 _SAMPLES = 3
 
 
 class Outcome(NamedTuple):
-    """What came of revoking."""
+    """What came of revoking, or of undoing that."""
 
     label: str
-    # Why copies stay in a remote.
-    faults: list[str]
-
-
-class RevokedIds:
-    """The ids that have a revoked build, as a Listing."""
-
-    place = "the list of revocations"
-
-    def __init__(self, revoked: Revoked) -> None:
-        self._ids = sorted(revoked.ids())
-
-    def ids(self, prefix: str = "") -> list[str]:
-        """Lists the ids that start with `prefix`."""
-        return [each for each in self._ids if each.startswith(prefix)]
+    caveats: list[str]
 
 
 class Revoker:
-    """The places in which builds are looked for, and revoked. A bundle is only looked in. Faults raise."""
+    """Writes revocations to some remotes, or where there are none, to the folder. Faults raise."""
 
-    def __init__(self, settings: Settings, store: Store, remotes: Sequence[RemoteEntries], bundles: BundleSet) -> None:
-        self._keys = settings.signing_key
-        self._store, self._remotes, self._bundles = store, remotes, bundles
+    def __init__(self, settings: Settings, store: Store, remotes: Sequence[RemoteEntries]) -> None:
+        self._keys, self._limit = settings.signing_key, settings.max_size
+        self._store, self._remotes = store, remotes
         for remote in remotes:
             remote.check_exists()
+        # Whether a remote lacks a revocation that this folder has seen there.
+        self.has_lost_some = False
+        self.revoked = self._read()
 
-    @cached_property
-    def revoked(self) -> Revoked:
-        """What had been revoked before."""
-        return known_revocations(self._store.folder, self._keys, [remote.client for remote in self._remotes])
+    def revoke(self, choice: Choice, reason: str) -> Outcome:
+        """Revokes all builds so far of what is chosen, and removes its copies from the store and the remotes.
 
-    def resolve(self, text: str) -> str:
-        """Returns the id that a user means. A whole id need not be here, as it may be only in nodes' stores."""
-        if not ID.fullmatch(entry_id := tidy(text).lower()):
-            entry_id = resolve_id(text, self._store, self._bundles, *self._remotes, RevokedIds(self.revoked))
-        if is_run_data(entry_id):
-            raise ArgumentError(f"{entry_id[:8]} is no build, but a report, a list or a pin")
-        return entry_id
-
-    def ids_under(self, label: str) -> list[str]:
-        """Lists the entries that the revocation with a label still revokes."""
-        revoked = self.revoked
-        return [entry_id for entry_id in revoked.ids() if any(it.label == label for it in revoked.standing(entry_id))]
-
-    def matching(self, wanted: Filter) -> list[IndexRow]:
-        """Lists every copy of the entries that match."""
-        here = wanted.select(row for row in (*self._store.rows(), *self._bundles.rows()) if not is_run_data(row.id))
-        return [*here, *(row for remote in self._remotes for row in remote.described(remote.select(wanted)))]
-
-    def copies_of(self, entry_ids: Collection[str]) -> list[IndexRow]:
-        """Lists every copy of these entries."""
-        here = [row for place in (self._store, self._bundles) for each in entry_ids for row in place.rows(each)]
-        return [*here, *(row for remote in self._remotes for row in remote.rows_of(entry_ids))]
-
-    def revoke(self, entry_ids: Collection[str], copies: Sequence[IndexRow], reason: str) -> Outcome:
-        """Revokes all builds so far of these entries, and removes their `copies`."""
-        now = time.time()
+        A pinned copy stays until the next build replaces it, so that undoing a mistake gives a release back whole.
+        """
+        now, revoked = time.time(), self.revoked
         # Each is later than any build that followed an earlier revocation, and than one by a clock that is ahead.
-        until = {entry_id: max(now, self.revoked.until(entry_id) + 1) for entry_id in entry_ids}
-        for row in copies:
+        until = {
+            entry_id: max([now, *(each.until_for(entry_id) + 1 for each in revoked.standing(entry_id))])
+            for entry_id in choice.names
+        }
+        for row in choice.copies:
             until[row.id] = max(until[row.id], row.created)
-        self._publish(revocation := new_revocation(until, now, _who(), _clean(reason)), copies)
-        self._store.remove(entry_ids)
-        faults = []
+        revocation = new_revocation(until, now, _who(), _clean(reason), rule=choice.rule)
+        caveats = self._publish(revocation, choice.copies)
+        self._store.remove(choice.names.keys() - _pinned_in(StoreAsRemote(self._store, self._limit)))
         for remote in self._remotes:
             try:
-                remote.client.remove([row.id for row in copies if row.remote == remote.place])
+                there = {row.id for row in choice.copies if row.remote == remote.place}
+                remote.client.remove(there - _pinned_in(remote.client))
             except RemoteFault as fault:
-                faults.append(str(fault))
-        return Outcome(revocation.label, faults)
+                caveats.append(f"No job will use them, but their copies stay until they are compiled again: {fault}")
+        return Outcome(revocation.label, caveats)
 
-    def undo(self, entry_ids: Collection[str], reason: str, only: str = "") -> None:
-        """Undoes the revocations of these entries, or `only` the one with that label."""
-        standing = (each for entry_id in entry_ids for each in self.revoked.standing(entry_id))
-        names = {each.name for each in standing if only in ("", each.label)}
-        self._publish(new_revocation(dict.fromkeys(entry_ids, 0.0), time.time(), _who(), _clean(reason), names), [])
+    def revoked_part_of(self, choice: Choice) -> Choice:
+        """Leaves out of a choice what is not revoked."""
+        names = {entry_id: choice.names[entry_id] for entry_id, its in self._standing(choice).items() if its}
+        rule = choice.rule if any(each.rule == choice.rule for each in self.revoked.rules()) else None
+        return choice._replace(names=names, copies=[row for row in choice.copies if row.id in names], rule=rule)
 
-    def _publish(self, revocation: Revocation, copies: Sequence[IndexRow]) -> None:
+    def undo(self, choice: Choice, reason: str) -> Outcome:
+        """Undoes the revocations of what is chosen, or only the one with its label."""
+        standing = [each for its in self._standing(choice).values() for each in its]
+        standing += [each for each in self.revoked.rules() if each.rule == choice.rule]
+        names = {each.name for each in standing if choice.label in ("", each.label)}
+        undoing = new_revocation(
+            dict.fromkeys(choice.names, 0.0), time.time(), _who(), _clean(reason), names, choice.rule
+        )
+        caveats = self._publish(undoing, [])
+        if others := sorted({each.label for each in standing if each.name not in names}):
+            caveats.append(f"Some are still revoked, by {', '.join(others)}")
+        if gone := len(choice.names.keys() - {row.id for row in choice.copies}):
+            caveats.append(
+                f"No copy is left here of {gone:,}; `kernelcache push` on a node that has one shares it again"
+            )
+        return Outcome(undoing.label, caveats)
+
+    def _read(self) -> Revoked:
+        """Returns what is revoked in the remotes, or where there are none, for the jobs of this folder."""
+        folder = self._store.folder
+        listed = [each for remote in self._remotes for each in fetch_revocations(folder, remote.client)]
+        seen = [each for remote in self._remotes for each in revoked_files.read(folder, remote.place)]
+        self.has_lost_some = not {each.body for each in listed}.issuperset(each.body for each in seen)
+        if not self._remotes:
+            return revoked_files.in_folder(folder, self._keys)
+        return Revoked([], [*listed, *seen], self._keys)
+
+    def _standing(self, choice: Choice) -> dict[str, list[Revocation]]:
+        builds = {row.id: build_of(row) for row in choice.copies}
+        return {entry_id: self.revoked.standing(entry_id, builds.get(entry_id)) for entry_id in choice.names}
+
+    def _publish(self, revocation: Revocation, copies: Sequence[IndexRow]) -> list[str]:
+        """Writes a revocation, and returns any doubts whether the nodes will go by it."""
         for remote in self._remotes:
             remote.check_writable()
         self._check_can_sign(copies)
-        signed = [revocation.signed(self._keys)]
-        for remote in self._remotes:
-            revocation_log.add(remote.client, signed)
-        for place in (revoked_files.HERE, *(remote.place for remote in self._remotes)):
-            held = revoked_files.add(self._store.folder, place, signed)
-            if not (self._remotes or revocation.body in {each.body for each in held}):
+        folder, signed = self._store.folder, [revocation.signed(self._keys)]
+        if not self._remotes:
+            if signed[0] not in revoked_files.add(folder, revoked_files.HERE, signed):
                 raise KernelCacheError(f"the list of revocations in {self._store.place} is full")
+            return []
+        for remote in self._remotes:
+            listed = revocation_log.add(remote.client, signed)
+            with suppress(OSError):
+                revoked_files.add(folder, remote.place, listed)
+        return [
+            f"Entries of {remote.place} have another signer. A node that does not trust this key too ignores this"
+            for remote in self._remotes
+            if self._keys and (theirs := _signers(remote, copies)) and theirs.isdisjoint(self._keys.signers())
+        ]
 
     def _check_can_sign(self, copies: Sequence[IndexRow]) -> None:
         """Raises where the nodes would ignore what this machine writes, as far as that can be told here."""
@@ -139,18 +147,24 @@ class Revoker:
                 raise KernelCacheError(f"this machine's key refuses an entry of {remote.place}, as {refusal}")
 
     def _is_signed_anywhere(self, copies: Sequence[IndexRow]) -> bool:
-        if self.revoked.is_signed:
+        if any(each.signatures for each in self.revoked.all) or any(_signers(each, copies) for each in self._remotes):
             return True
-        for remote in self._remotes:
-            for entry_id in _smallest(copies, remote.place) or _latest(remote):
-                if signature_in(partial(remote.client.read_part, entry_id)):
-                    return True
         # The folder may be a service's.
         for entry_id in () if self._remotes else _smallest(copies, ""):
             with suppress(DamagedRecord, *MALFORMED):
                 if (data := self._store.read(entry_id, use=False)) and open_envelope(data).signature:
                     return True
         return False
+
+
+def _pinned_in(place: Remote) -> set[str]:
+    return {entry_id for pin in Pins(place).all() for entry_id in pin.ids}
+
+
+def _signers(remote: RemoteEntries, copies: Iterable[IndexRow]) -> set[bytes]:
+    """Names those who claim to have signed a few of a remote's entries."""
+    ids = _smallest(copies, remote.place) or _latest(remote)
+    return {signer for each in ids for signer in signers_of(signature_in(partial(remote.client.read_part, each)))}
 
 
 def _smallest(copies: Iterable[IndexRow], remote: str) -> list[str]:

@@ -13,7 +13,7 @@ from kernelcache.entries.envelope import check_can_share, is_trusted, signature_
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.key import HALF_ID
 from kernelcache.entries.record import Record, decode
-from kernelcache.entries.revocations import Revoked
+from kernelcache.entries.revoked import Revoked
 from kernelcache.entries.run_entries import is_run_data
 from kernelcache.entries.selection import Filter
 from kernelcache.entries.signing import only_trusts, signers_of
@@ -86,6 +86,10 @@ class RemoteEntries:
         """Lists the ids that start with `prefix`."""
         return [entry_id for entry_id in self._listed if entry_id.startswith(prefix)]
 
+    def ids_in_lists(self) -> set[str]:
+        """Returns the ids that jobs have used, whether or not they are still there."""
+        return {use.id for uses in self._uses.values() for use in uses}
+
     def usage(self) -> tuple[int, int]:
         """Counts the entries, and the bytes of their records."""
         return len(self._listed), sum(each.bytes for each in self._listed.values())
@@ -154,7 +158,7 @@ class RemoteEntries:
         """
         self.check_writable()
         self.client.probe()
-        self._revoked = revoked = known_revocations(store.folder, self._settings.signing_key, [self.client])
+        self._revoked = revoked = known_revocations(store.folder, self._settings.signing_key, self.client)
         renew_revocations(store.folder, self._settings.signing_key, self.client)
         if read:
             return self.copy_each(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
@@ -173,7 +177,7 @@ class RemoteEntries:
             if ours and (revocation := revoked.of(ours)):
                 raise RevokedRecord(revocation.told())
             # What is there may be an earlier build than this one, and revoked.
-            is_in_doubt = ours and revoked.digest and (revoked.standing(entry_id) or CONTAINS in ours.labels)
+            is_in_doubt = ours and revoked.digest and (revoked.until_for_one_like(ours) or CONTAINS in ours.labels)
             if ours and not is_in_doubt and seems_sound(self.client, there, ours, self._settings.signing_key):
                 return False
             return self._check_and_send(store, entry_id, store.get)
@@ -227,7 +231,7 @@ class RemoteEntries:
 
     def _begin_pulling(self, store: Store) -> None:
         self.check_exists()
-        self._revoked = known_revocations(store.folder, self._settings.signing_key, [self.client])
+        self._revoked = known_revocations(store.folder, self._settings.signing_key, self.client)
         keep_revocations(store.folder, self._settings.signing_key, self.client)
 
     def _listing_of(self, ids: list[str]) -> dict[str, Listed]:

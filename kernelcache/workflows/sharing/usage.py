@@ -12,11 +12,8 @@ from kernelcache.storage.remote.backend import REQUESTS_AT_ONCE, Remote
 from kernelcache.support.threads import side_by_side
 from kernelcache.support.units import counted
 from kernelcache.workflows.launches import launches_of, launches_with
-from kernelcache.workflows.queries import run_with_id
-from kernelcache.workflows.sharing.shared_runs import MAX_RUNS, SharedRuns
-
-# Runs are searched this far back first, as each of a remote's may cost a request.
-_SEARCHED_FIRST = 200
+from kernelcache.workflows.sharing.finding_runs import run_called
+from kernelcache.workflows.sharing.shared_runs import SharedRuns
 
 
 class JobUsage(NamedTuple):
@@ -60,7 +57,7 @@ class Usage:
         `which` is the start of its id, or a job's name for its latest run.
         """
         for source in (SharedRuns(self._remote), self._log):
-            if run := _find(which, source):
+            if run := run_called(which, source):
                 launches = launches_of(source.summaries(run.job) if run.launch else [run])
                 nodes = [node for launch in launches_with([run], launches) for node in launch.runs] or [run]
                 reports = side_by_side(source.whole, nodes, REQUESTS_AT_ONCE)
@@ -82,13 +79,6 @@ class Usage:
 def _usage(uses: Sequence[tuple[str, float]], gap: str) -> JobUsage:
     since = max((moment for _, moment in uses), default=0.0) - job_lists.RECENT_SECONDS
     return JobUsage({each for each, _ in uses}, {each for each, moment in uses if moment >= since}, gap)
-
-
-def _find(which: str, source: RunLog | SharedRuns) -> RunReport | None:
-    if latest := source.summaries(which, 1):
-        return latest[0]
-    found = (run_with_id(which, source.summaries(None, limit)) for limit in (_SEARCHED_FIRST, MAX_RUNS))
-    return next(filter(None, found), None)
 
 
 def _ids_in(report: RunReport) -> Iterable[str]:

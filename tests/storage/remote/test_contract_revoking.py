@@ -55,7 +55,7 @@ def test_a_copy_that_an_earlier_job_puts_back_is_replaced(job, url, cli, tmp_pat
 def test_undoing_lets_the_copies_that_are_left_hit(job, cli):
     job("first", b"fine")
     label = cli("revoke", "--name", "A").split()[-1]
-    assert [each["id"] for each in cli("revoke", "--list", "--json")] == [key("a").id]
+    assert [each["id"] for each in cli("revoke", "--list", "--json")] == [None, key("a").id]
     cli("revoke", "--undo", label)
     assert cli("revoke", "--list", "--json") == []
     assert job("first") == b"fine"
