@@ -15,6 +15,7 @@ from kernelcache.events.outcomes import MISS
 from kernelcache.events.report import ENDED, RunReport
 from kernelcache.events.run_log import RunLog
 from kernelcache.settings.settings import Settings
+from kernelcache.storage.bundle import Bundle
 from kernelcache.storage.bundle_set import BundleSet
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.store_as_remote import StoreAsRemote
@@ -42,14 +43,16 @@ class Choice(NamedTuple):
     gaps: Sequence[str] = ()
 
 
-class _Ids(NamedTuple):
+class _Ids:
     """Some ids, as a Listing."""
 
-    all: Iterable[str]
-    place: str = ""
+    place = ""
+
+    def __init__(self, entry_ids: Iterable[str]) -> None:
+        self._all = set(entry_ids)
 
     def ids(self, prefix: str = "") -> list[str]:
-        return [each for each in self.all if each.startswith(prefix)]
+        return [each for each in self._all if each.startswith(prefix)]
 
 
 class Chooser:
@@ -107,7 +110,7 @@ class Chooser:
         return BundleSet(bundle.place for bundle in readable_bundles(self._settings.bundles))
 
     def _with_copies(self, names: Mapping[str, str]) -> Choice:
-        places = (self._store, *self._bundles.bundles.values())
+        places: list[Store | Bundle] = [self._store, *self._bundles.bundles.values()]
         here = [row for place in places for entry_id in names for row in place.rows(entry_id)]
         return Choice(names, [*here, *(row for remote in self._remotes for row in remote.rows_of(names))])
 

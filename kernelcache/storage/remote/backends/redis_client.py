@@ -80,7 +80,8 @@ class RedisClient:
         with progress.bounded(self._timeout):
             self._find_all_nodes(key)
             if isinstance(self._client, redis.RedisCluster):
-                return [self._client.info("memory", target_nodes=node) for node in self._client.get_primaries()]
+                nodes = self._client.get_primaries()  # type: ignore[no-untyped-call]
+                return [self._client.info("memory", target_nodes=node) for node in nodes]
             return [self._client.info("memory")]
 
     def _find_all_nodes(self, key: str) -> None:
