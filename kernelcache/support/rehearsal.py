@@ -22,8 +22,8 @@ CARD_VARIABLE = "_KERNELCACHE_REHEARSED_CARD"
 PADDING_VARIABLE = "_KERNELCACHE_REHEARSAL_PADS"
 # Set for a plan's cell whose graphs may hit. Any other rehearsal compiles them again, to learn their kernels.
 GRAPH_HITS_VARIABLE = "_KERNELCACHE_REHEARSAL_TAKES_GRAPHS"
-# Set by `prewarm --check`, together with strict mode: the target that is checked.
-CHECKED_VARIABLE = "_KERNELCACHE_CHECKED_TARGET"
+# Set by `prewarm --check`, together with strict mode.
+CHECKED_VARIABLE = "_KERNELCACHE_CHECKED"
 # The folder's files: a line for each note, and a count of the work that has been skipped.
 NOTES, ACTIVITY = "notes", "activity"
 
@@ -47,6 +47,8 @@ class Note(StrEnum):
     TUNING = "tuning"
     # It asked whether to pad a matrix product.
     PADDING = "padding"
+    # It asked kc.jit for a GPU, and the CPU took its place.
+    CPU_FOR_GPU = "cpu-for-gpu"
     # A library that no stand-in can carry.
     IMPORTED = "imported"
 
@@ -62,11 +64,15 @@ def refuses_graphs() -> bool:
 
 
 def is_only_a_recipe(origin: str, target: str) -> bool:
-    """Whether `prewarm --check` needs a kernel only for its recipe, as it does kc.jit's on the CPU to check a GPU.
+    """Whether this process is in a `prewarm --check` that lets a kernel compile, as it needs only its recipe."""
+    if not (CHECKED_VARIABLE in os.environ and FOLDER_VARIABLE in os.environ):
+        return False
+    return is_in_place_of_a_gpus(origin, target, notes_in(os.environ[FOLDER_VARIABLE]))
 
-    Strict mode lets such a kernel compile, since no node of the checked target would ask for it.
-    """
-    return origin in ("jit", "cuda") and os.environ.get(CHECKED_VARIABLE, target) != target
+
+def is_in_place_of_a_gpus(origin: str, target: str, notes: dict[str, list[str]]) -> bool:
+    """Whether a kernel is for the CPU only because there was no GPU, so that no real node will ask for it."""
+    return origin == "jit" and Note.CPU_FOR_GPU in notes and not target.startswith("sm_")
 
 
 def folder_for(name: str) -> str:

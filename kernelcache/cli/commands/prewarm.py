@@ -85,9 +85,8 @@ def prewarm(
     With --plan it builds many jobs into the remote or a bundle, and skips what is there already.
     """
     if plan:
-        _refuse(
-            ("targets", "gpus", "from_bundles", "imports", "command"), "does not go with --plan, whose jobs say that"
-        )
+        _refuse(("targets", "gpus", "command"), "does not go with --plan, whose jobs say that")
+        _refuse(("from_bundles", "imports"), "does not go with --plan, which runs each command for each target")
         return prewarm_plan(plan, PlanOptions(**of_a_plan), path, jobs, time_limit, require_warm)
     _refuse(PlanOptions._fields, "needs --plan")
     if not targets:

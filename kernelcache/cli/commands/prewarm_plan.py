@@ -13,7 +13,7 @@ from kernelcache.errors import ArgumentError
 from kernelcache.support import interrupts
 from kernelcache.support.units import counted
 from kernelcache.workflows.prewarming.plans.destination import Destination
-from kernelcache.workflows.prewarming.plans.driver import Results, run_plan
+from kernelcache.workflows.prewarming.plans.driver import run_plan
 from kernelcache.workflows.prewarming.plans.on_ray import WAIT_SECONDS, Cluster
 from kernelcache.workflows.prewarming.plans.plan import parse_shard, read_plan
 
@@ -48,7 +48,7 @@ def prewarm_plan(
     if not plan.cells:
         _say(f"shard {options.shard} has nothing to do, as the plan has {counted(len(whole.cells), 'cell')}")
     with _unwinding_at_sigterm():
-        results = run_plan(plan, destination, cluster, jobs, _say) if plan.cells else Results([], None)
+        results = run_plan(plan, destination, cluster, jobs, _say)
     if options.as_json:
         output.as_json(to_json(results, bundle))
     elif results.cells:

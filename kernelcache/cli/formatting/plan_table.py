@@ -37,7 +37,10 @@ def print_results(results: Results, bundle: str | None) -> None:
             output.lines(rest, "  | ")
     states = Counter(outcome.state for _, outcome in results.cells)
     counts = ", ".join(f"{states[state]:,} {state}" for state in (BUILT, WARM, COLD, FAILED) if states[state])
-    written = "" if results.bundled is None else f" Wrote {bundle}, with {counted(results.bundled, 'entry')}."
+    written = ""
+    if bundled := results.bundled:
+        revoked = f", and without {bundled.revoked:,} revoked" if bundled.revoked else ""
+        written = f" Wrote {bundle}, with {counted(bundled.entries, 'entry')}{revoked}."
     output.line(f"{counted(len(results.cells), 'cell')}: {counts}.{written}")
 
 

@@ -49,7 +49,7 @@ def cells_of(tmp_path, text):
 def test_a_plan_as_people_save_it_is_the_clean_one(tmp_path):
     cells = cells_of(tmp_path, CLEAN)
     assert [cell.title for cell in cells] == ["pretrain for A100", "pretrain for H100", "serve for L4"]
-    assert cells[2][2:] == (("python", "serve.py", " a b "), {"BATCH": "8", "Mode": "fast"}, 2, True, 600)
+    assert cells[2][2:] == (("python", "serve.py", " a b "), {"BATCH": "8", "Mode": "fast"}, 2, True, 600, False)
     assert cells_of(tmp_path, UNTIDY) == cells
 
 
@@ -83,6 +83,8 @@ def test_a_plan_may_be_a_link_and_its_profiles_lie_beside_it(tmp_path):
         ('["L4"]', "[]", ["'serve'", "targets"]),
         ('["L4"]', "[90]", ["'serve'", "targets"]),
         ('["python", "serve.py", " a b "]', '"python serve.py"', ["'serve'", "command", '["python", "serve.py"]']),
+        *(('" a b "', f'"{word}"', ["'serve'", f"{word} needs a shell", '"-c"']) for word in ("&&", "|", "2>&1")),
+        ('["python", "serve.py", " a b "]', '"make && ./a"', ['["sh", "-c", "make && ./a"]']),
         ('" a b "', "2", ["'serve'", "command", "word 3"]),
         ('command = ["python", "serve.py", " a b "]', "", ["'serve'", "command is missing"]),
         ('name = "serve"', "", ["job 2", "name is missing"]),

@@ -113,6 +113,9 @@ def test_shards_fill_one_bundle_and_a_check_of_it_looks_at_nothing_else(cli, tmp
     options = "prewarm", "--plan", plan, "-o", "all.kcb", "--json"
     assert states(cli(*options, "--shard", " 1 / 3")) == {("train", "A100"): "built"}
     assert states(cli(*options, "--shard", "3/3")) == {}
+    cli("prewarm", "--plan", plan, "-o", "none.kcb", "--shard", "3/3")
+    cli("export", "merged.kcb", "--bundle", "none.kcb", "--bundle", "all.kcb")
+    assert len(cli("ls", "--bundle", "merged.kcb", "--json")) == 1
     with monkeypatch.context() as patch:
         patch.setenv("KERNELCACHE_REMOTE", "remote")
         cli("prewarm", "--plan", plan, "--shard", "2/3")
@@ -134,7 +137,7 @@ def test_a_check_looks_up_the_gpus_build_of_a_kernel_that_the_command_ran_on_the
     (tmp_path / "jit.py").write_text(JIT)
     jit = {"name": "jit", "command": [sys.executable, "jit.py"]}
     options = "prewarm", "--plan", write_plan(tmp_path, jit), "-o", "all.kcb", "--json"
-    assert [each["compiled"] for each in cli(*options)["cells"]] == [1]
+    assert [each["compiled"] for each in cli(*options)["cells"]] == [2]
     write_plan(tmp_path, jit, targets=["H100", "T4"])
     assert states(cli(*options, "--check", status=1)) == {("jit", "H100"): "warm", ("jit", "T4"): "cold"}
 
@@ -147,7 +150,10 @@ def test_hits_for_another_target_are_not_warm(cli, tmp_path):
     # As JAX does where it finds no GPU, the job takes no notice of its target.
     script = tmp_path / "job.py"
     script.write_text(script.read_text().replace("KERNELCACHE_TARGET", "UNSET"))
-    assert "sm_90" in cli(*options, "--check", status=1)["cells"][0]["cause"]
+    cause = cli(*options, "--check", status=1)["cells"][0]["cause"]
+    assert "sm_90" in cause
+    assert "KERNELCACHE_TARGET" in cause
+    assert cli(*options, status=1)["cells"][0]["cause"] == cause
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -8,24 +8,29 @@ from kernelcache.cache.cache import Cache, cache_with
 from kernelcache.cache.claim import Obtained
 from kernelcache.compilers.machine_kind import gpu_targets
 from kernelcache.compilers.targets import capability_of, fits, is_cuda
+from kernelcache.entries.entry import KERNEL, Entry
+from kernelcache.entries.record import encode
 from kernelcache.errors import DeviceError, PrewarmError
 from kernelcache.events.outcomes import MISS
-from kernelcache.integrations.stand_in.building import ORIGIN as STAND_IN
 from kernelcache.settings.settings import read_settings
-from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.bundle import Bundle, write_bundle
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote import job_lists
 from kernelcache.storage.remote.backend import RemoteFault
 from kernelcache.workflows.prewarming.gpus import Gpu, Targets
 from kernelcache.workflows.prewarming.plans.cells import BUILT, FAILED, WARM, Cell, Order, Outcome
+from kernelcache.workflows.prewarming.plans.shortfalls import (
+    ACCEPT_BYPASSES,
+    asked_for_by_a_node,
+    for_other_targets,
+    why_unfinished,
+)
 from kernelcache.workflows.prewarming.prewarm import run_prewarm
 from kernelcache.workflows.prewarming.prewarm_command import Command
 from kernelcache.workflows.prewarming.prewarm_report import Report
-from kernelcache.workflows.prewarming.shortfalls import Pass, how_it_failed
+from kernelcache.workflows.prewarming.shortfalls import Pass
 from kernelcache.workflows.sharing.job_transfer import uses_of
 from kernelcache.workflows.sharing.transfer import RemoteEntries
-
-ASKS_FOR_NOTHING = "the command asked the cache for nothing"
 
 
 def build(order: Order, scratch: str) -> Outcome:
@@ -46,17 +51,37 @@ def build(order: Order, scratch: str) -> Outcome:
         report, fault = run_prewarm(targets, command, [], (), path, None, cache, note_rebuilds), ""
     except PrewarmError as error:
         report, fault = error.report, _why_not_built(error, cell, passes)
-    rows = list(Bundle(path).rows()) if report.output else []
+    needed = {entry.id: entry for each in passes for entry in asked_for_by_a_node(each)}
+    rows = list(_with(needed, path, cache).rows()) if report.output else []
     ids = [row.id for row in sorted(rows, key=lambda row: row.created)]
     unshared = _share(cell, ids, cache)
     faults = [why_unfinished(cell, each) for each in passes]
+    if passes and not report.failed:
+        served = (row.origin for row in rows if row.role == KERNEL and fits(row.target, cell.gpu.target))
+        faults += for_other_targets([each for each in needed.values() if each.role == KERNEL], served, cell, passes[0])
     # An entry's time cannot tell who has compiled it, as other cells work at the same time.
     missed = {event.id for each in passes for event in each.finished.journal.events() if event.outcome == MISS}
     compiled = len(missed.intersection(ids) | rebuilt)
     cause = next(filter(None, [*faults, fault, unshared]), "")
     state = FAILED if cause else BUILT if compiled else WARM
-    left_out = [f"{name}: {why}" for name, _, why in dict.fromkeys(report.left_out)]
+    kept = {(row.name or row.id[:8], row.target) for row in rows if not fits(row.target, cell.gpu.target)}
+    left_out = [f"{name}: {why}" for name, target, why in dict.fromkeys(report.left_out) if (name, target) not in kept]
+    if not cell.may_bypass and any(each.finished.journal.totals().bypassed for each in passes):
+        report.warnings.append(f"--check fails for {cell.job}, as a compile bypasses the cache; {ACCEPT_BYPASSES}.")
     return Outcome(state, cause, compiled, left_out=left_out, warnings=[] if cause else report.warnings, ids=ids)
+
+
+def _with(needed: dict[str, Entry], path: str, cache: Cache) -> Bundle:
+    """Adds to a prewarm's bundle what it has passed over as another target's, since a node will ask for that too."""
+    bundle = Bundle(path)
+    if not (lacking := needed.keys() - bundle.ids()):
+        return bundle
+    records = (
+        encode(cache.insert(needed[entry_id])) if entry_id in lacking else next(bundle.records([entry_id]))
+        for entry_id in sorted([*bundle.ids(), *lacking])
+    )
+    write_bundle(path, records, cache.settings.signing_key)
+    return Bundle(path)
 
 
 def stand_in_for(cell: Cell) -> Gpu | None:
@@ -67,23 +92,6 @@ def stand_in_for(cell: Cell) -> Gpu | None:
     if (found := gpu_targets()) and not any(fits(each, cell.gpu.target) for each in found):
         raise DeviceError(f"it needs a real {cell.gpu.name}, and this machine's GPU is {', '.join(found)}")
     return None
-
-
-def why_unfinished(cell: Cell, done: Pass) -> str:
-    """Says why a run of the command may not have shown all of its kernels, or returns ""."""
-    journal = done.finished.journal
-    if done.ended_because:
-        return f"it was cut short, as {done.ended_because}"
-    if done.finished.status:
-        return f"{cell.command[0]} {how_it_failed(done)}"
-    for origin, why in journal.failed_adapters.items():
-        return f"the adapter for {origin} failed: {why}"
-    if journal.may_lack_lines:
-        return "TMPDIR is full, so a compile may not have been noted"
-    if not journal.nameless and all(event.origin == STAND_IN for event in journal.events()):
-        not_covered = (f"{name} is not covered: {why}" for name, why in journal.not_covered().items())
-        return "; ".join([ASKS_FOR_NOTHING, *not_covered])
-    return done.finished.recording_fault
 
 
 def _why_not_built(error: PrewarmError, cell: Cell, passes: list[Pass]) -> str:

@@ -1,5 +1,6 @@
 """CellProcess: the process in which one cell runs, and which cannot outlive whoever has started it."""
 
+import base64
 import os
 import shutil
 import signal
@@ -9,16 +10,20 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
+from kernelcache.entries.revocations import revocations_in
 from kernelcache.errors import KernelCacheError
-from kernelcache.settings.folder import Folder, choose_folder
+from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local import revoked
+from kernelcache.support.blob import Blob
 from kernelcache.support.limits import cause_of
 from kernelcache.support.masking import masked, secrets_in
 from kernelcache.workflows.prewarming.plans.building import build
 from kernelcache.workflows.prewarming.plans.cells import FAILED, Order, Outcome, decoded, encoded
 from kernelcache.workflows.prewarming.plans.checking import check
 from kernelcache.workflows.prewarming.plans.guard import go_on_under_a_guard
+from kernelcache.workflows.prewarming.plans.shortfalls import check_program
+from kernelcache.workflows.prewarming.plans.signed import check_keys
 from kernelcache.workflows.prewarming.plans.variables import environment_for
 from kernelcache.workflows.run.scratch import scratch_folder
 from kernelcache.workflows.run.supervising import processes
@@ -38,7 +43,8 @@ class CellProcess:
         with ExitStack() as stack:
             self._scratch = scratch = stack.enter_context(scratch_folder())
             environment = environment_for(order, inherited, scratch)
-            self._secrets = secrets_in(environment.items())
+            # These two name folders, and are no passwords.
+            self._secrets = secrets_in(each for each in environment.items() if each[0] not in ("PWD", "OLDPWD"))
             with open(os.path.join(scratch, _ORDER), "wb") as file:
                 # Secrets stay off the disk.
                 file.write(encoded(order._replace(variables={}, cell=order.cell._replace(env={}))))
@@ -69,6 +75,7 @@ class CellProcess:
         outcome.seconds, outcome.host = time.monotonic() - self._started, os.uname().nodename
         outcome.cause = masked(outcome.cause, known=self._secrets)
         outcome.left_out = [masked(line, known=self._secrets) for line in outcome.left_out]
+        outcome.warnings = [masked(line, known=self._secrets) for line in outcome.warnings]
         outcome.output = self._end_of_output() if outcome.state == FAILED else ""
         return outcome
 
@@ -98,8 +105,10 @@ def main(scratch: str) -> None:
         order = decoded(file.read(), Order)
     folder = choose_folder(read_settings().directory)
     try:
-        if order.cache_folder:
-            revoked.add(folder, revoked.HERE, revoked.read(Folder(order.cache_folder, private=False), revoked.HERE))
+        check_keys(read_settings().signing_key, order.signed_place, is_a_check=order.is_a_check)
+        check_program(order.cell)
+        if order.revocations:
+            revoked.add(folder, revoked.HERE, revocations_in(Blob(base64.b64decode(order.revocations))))
         outcome = check(order) if order.is_a_check else build(order, scratch)
     except (KernelCacheError, OSError) as error:
         outcome = Outcome(FAILED, str(error))

@@ -26,6 +26,8 @@ class Cell(NamedTuple):
     gpus: int
     real_gpu: bool
     time_limit: float | None
+    # Whether a check puts up with compiles that bypass the cache.
+    may_bypass: bool
 
     @property
     def title(self) -> str:
@@ -44,8 +46,10 @@ class Order(NamedTuple):
     is_a_check: bool = False
     # The bundle that a check judges alone, or that a build leaves its entries in.
     bundle: str = ""
-    # The driver's cache folder, if it is on this machine. The cell takes only its revocations.
-    cache_folder: str = ""
+    # The record of the revocations that the driver goes by, in base64.
+    revocations: str = ""
+    # What holds signed entries, if anything does. The cell's machine must then have a key.
+    signed_place: str = ""
 
     def __repr__(self) -> str:
         return f"Order({self.cell.title!r})"

@@ -10,7 +10,7 @@ from kernelcache.support.locks import Flag
 from kernelcache.support.threads import in_background, usable_cores
 from kernelcache.support.units import counted, format_seconds
 from kernelcache.workflows.prewarming.plans.cells import BUILT, FAILED, Cell, Order, Outcome
-from kernelcache.workflows.prewarming.plans.destination import Destination
+from kernelcache.workflows.prewarming.plans.destination import Destination, Written
 from kernelcache.workflows.prewarming.plans.on_cores import run_on_cores
 from kernelcache.workflows.prewarming.plans.on_ray import Cluster, run_on_ray
 from kernelcache.workflows.prewarming.plans.plan import Plan
@@ -24,8 +24,8 @@ class Results(NamedTuple):
     """What became of each cell, in the plan's order."""
 
     cells: list[tuple[Cell, Outcome]]
-    # How many entries the bundle holds, if it was written.
-    bundled: int | None
+    # None if no bundle was written.
+    bundled: Written | None
 
 
 def run_plan(

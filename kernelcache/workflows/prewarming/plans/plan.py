@@ -1,5 +1,6 @@
 """Reads a plan's file, and deals its cells out to shards."""
 
+import json
 import math
 import os
 import re
@@ -34,6 +35,8 @@ _OTHER_WORDS = {
     "num_gpus": "gpus",
     "arch": "targets",
 }
+# Only a shell gives these a meaning. A program would take one for an argument, and ignore the rest of the line.
+_SHELL_OPERATOR = r"&&?|\|[|&]?|;|[12&]?>>?|[12]?>&[12]|<"
 _Parsers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -91,6 +94,7 @@ class _Reader:
             "gpus": _gpus,
             "real_gpu": _switch,
             "time_limit": _time,
+            "may_bypass": _switch,
         }
 
     def cells_in(self, document: dict[str, Any]) -> list[Cell]:
@@ -124,8 +128,8 @@ class _Reader:
 
     def _cells_of(self, job: dict[str, Any]) -> list[Cell]:
         how = job.get("env", {}), job.get("gpus", 1), job.get("real_gpu", False)
-        time_limit = job.get("time_limit", self._time_limit)
-        return [Cell(job["name"], gpu, job["command"], *how, time_limit) for gpu in job["targets"]]
+        time_limit, may_bypass = job.get("time_limit", self._time_limit), job.get("may_bypass", False)
+        return [Cell(job["name"], gpu, job["command"], *how, time_limit, may_bypass) for gpu in job["targets"]]
 
     def _values(self, table: dict[str, Any], parsers: _Parsers, place: str) -> dict[str, Any]:
         """Parses a table's values. A bad one is None, so that its key does not count as missing too."""
@@ -199,11 +203,15 @@ def _command(value: Any) -> tuple[str, ...]:
         example = '["python", "train.py"]'
         with suppress(ValueError):
             if isinstance(value, str) and 0 < len(value) < 200 and (words := shlex.split(value)):
-                example = str(words).replace("'", '"')
+                if any(re.fullmatch(_SHELL_OPERATOR, word) for word in words):
+                    words = ["sh", "-c", value]
+                example = json.dumps(words, ensure_ascii=False)
         raise ArgumentError(f"it must be a list of words, such as {example}")
     for number, word in enumerate(value, 1):
         if not isinstance(word, str) or "\0" in word:
             raise ArgumentError(f"word {number} must be text in quotes, with no NUL")
+        if re.fullmatch(_SHELL_OPERATOR, word.strip()):
+            raise ArgumentError(f'{word.strip()} needs a shell; write ["sh", "-c", "THE WHOLE LINE"]')
     if not value[0].strip():
         raise ArgumentError("its first word, the program, is empty")
     return value[0].strip(), *value[1:]
@@ -235,7 +243,7 @@ def _gpus(value: Any) -> int:
 
 def _switch(value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ArgumentError("it must be true or false; gpus says how many")
+        raise ArgumentError("it must be true or false")
     return value
 
 
