@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelcache.entries.run_entries import PIN_PREFIX, ROLES_BY_PREFIX
 from kernelcache.settings.folder import Folder
+from kernelcache.storage.local.hints import Hints
 from kernelcache.storage.local.record_files import STORE_NAME, Draft, RecordFiles
 from kernelcache.support.blob import Blob
 from kernelcache.support.imports import late
@@ -44,6 +45,7 @@ class Database:
     def __init__(self, folder: Folder, access: str) -> None:
         """`access` is a query for SQLite's URI: mode=rw, mode=ro or immutable=1."""
         self.files = RecordFiles(folder)
+        self._hints = Hints(folder)
         path = database_path(folder)
         self._opened = {path: os.stat(path)}
         quoted = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
@@ -84,9 +86,12 @@ class Database:
         return self._connection.execute(statement, parameters)
 
     def get_record(self, entry_id: str, use: bool) -> Blob | None:
-        """Returns an entry's record, unchecked. With `use`, it counts as recently used."""
+        """Returns an entry's record, unchecked. With `use`, it counts as recently used, and gets a hint."""
         for mode, name in self.query("SELECT mode, filename FROM Cache WHERE key = ? AND raw = 1", entry_id):
-            return self.files.fetch(mode, name, use)
+            record = self.files.fetch(mode, name, use)
+            if use:
+                self._hints.note(entry_id, name)
+            return record
         return None
 
     def file_names(self, entry_id: str) -> list[object]:
@@ -119,13 +124,14 @@ class Database:
     def drop(self, entry_id: str) -> None:
         """Inside `write`, removes an entry."""
         for rowid, name in self.query("SELECT rowid, filename FROM Cache WHERE key = ?", entry_id):
-            self.drop_row(rowid, name)
+            self.drop_row(rowid, entry_id, name)
             if entry_id.startswith(PIN_PREFIX):
                 # Eviction parks again those that another pin holds, and places the others by their last use.
                 self.query("UPDATE Cache SET store_time = 0 WHERE store_time = ?", PARKED)
 
-    def drop_row(self, rowid: int, name: object) -> None:
+    def drop_row(self, rowid: int, entry_id: str, name: object) -> None:
         """Inside `write`, removes a row. Its file goes once the transaction has committed."""
+        self._hints.forget(entry_id)
         self.query("DELETE FROM Cache WHERE rowid = ?", rowid)
         self._unnamed.append(name)
 

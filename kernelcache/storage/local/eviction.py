@@ -117,7 +117,7 @@ def _evict_oldest(database: Database, spared: frozenset[str], keep: str, excess:
             # It was read since it took its place in the queue, so it moves to where it belongs.
             _place(database, rowid, used)
         else:
-            database.drop_row(rowid, name)
+            database.drop_row(rowid, str(key), name)
             excess -= row_size
             evicted.append(str(key))
     return evicted, True

@@ -22,7 +22,7 @@ else:
 STORE_NAME = "store"
 _RECORD_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{32}\.kce")
 # diskcache's mode for bytes in a file.
-_IN_A_FILE = 2
+IN_A_FILE = 2
 
 
 class Draft(NamedTuple):
@@ -37,7 +37,7 @@ class RecordFiles:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self.directory = os.path.join(folder.root, STORE_NAME)
+        self.directory = f"{folder.root}/{STORE_NAME}"
         # Where the open transaction has moved a draft to, and from.
         self.moved: tuple[str, str] | None = None
 
@@ -58,7 +58,7 @@ class RecordFiles:
         self.moved = (path := f"{self.directory}/{name}"), value.path
         os.rename(value.path, path)
         self._mark_used(path)
-        return value.size, _IN_A_FILE, name, None
+        return value.size, IN_A_FILE, name, None
 
     def link(self, source: str, name: str) -> None:
         """Gives another store's record file a name in this one. It keeps its time, which is that of its last use."""
@@ -82,7 +82,7 @@ class RecordFiles:
     def fetch(self, mode: object, filename: object, use: bool) -> Blob:
         """Returns a row's record, unchecked. With `use`, it counts as recently used."""
         path = self.path(filename)
-        if mode != _IN_A_FILE or path is None:
+        if mode != IN_A_FILE or path is None:
             raise DamagedRecord("its row does not name a record file")
         try:
             record = Blob.in_file(open_plain_file(path), MAX_RECORD_BYTES)

@@ -18,7 +18,8 @@ from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import eviction, removals, run_data
 from kernelcache.storage.local.connection import Connection, DamagedStore, StoreFault
 from kernelcache.storage.local.database import BATCH, BY_NAME, BY_NAME_AND_TARGET, OURS, Database
-from kernelcache.storage.local.record_files import Draft, RecordFiles
+from kernelcache.storage.local.hints import Hints
+from kernelcache.storage.local.record_files import IN_A_FILE, Draft, RecordFiles
 from kernelcache.support.blob import Blob
 from kernelcache.support.files import abandoned_drafts, draft_in
 from kernelcache.support.imports import late
@@ -59,6 +60,7 @@ class Store:
         self.unmoved_because = ""
         # The caches that have it open.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self._files, self._hints = RecordFiles(folder), Hints(folder)
         self._swept_shards: set[str] = set()
         self._has_counted = False
         self._room = run_data.RunDataRoom()
@@ -75,6 +77,14 @@ class Store:
         """Returns exactly what was stored under an id, or raises DamagedRecord. With `use`, it counts as used."""
         data = self.read(entry_id, use=use)
         return None if data is None else decode(data, entry_id)
+
+    def get_by_hint(self, entry_id: str) -> Record | None:
+        """As `get` with `use`, but it needs no database and raises nothing. None only means that `get` must tell."""
+        try:
+            name = self._hints.name_of(entry_id)
+            return decode(self._files.fetch(IN_A_FILE, name, use=True), entry_id) if name else None
+        except (DamagedRecord, OSError):
+            return None
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
         """Counts those of these entries that are there as used. It reads none."""
@@ -129,10 +139,10 @@ class Store:
         def batch(after: int) -> list[Any]:
             return self.connection.read(lambda database: database.query(query, after, *bounds), list[Any]())
 
-        files, found = RecordFiles(self.folder), batch(0)
+        found = batch(0)
         while found:
             for _, key, tag, size, name in found:
-                yield decode_index(tag, key, size, files.last_used(name))
+                yield decode_index(tag, key, size, self._files.last_used(name))
             found = batch(found[-1][0]) if len(found) == BATCH else []
 
     def rows_like(self, wanted: IndexRow, known: KnownRows | None = None) -> list[IndexRow]:
@@ -196,6 +206,7 @@ class Store:
         Given the entry's `_file_names`, it returns None instead if another writer has stored the entry since.
         """
         entry_id, index_row = record.entry.id, encode_index(record.entry)
+        names: list[object] = []
 
         def add_row(database: Database) -> tuple[list[str], bool] | None:
             if unless_changed_from is not None and database.file_names(entry_id) not in ([], unless_changed_from):
@@ -207,6 +218,7 @@ class Store:
             if is_run_data(entry_id):
                 self._room.make_for(database, entry_id, len(record.data), limit)
                 return [], False
+            names[:] = database.file_names(entry_id)
             if self._has_counted and eviction.seems_within(database, limit):
                 return [], False
             self._has_counted = True
@@ -226,6 +238,8 @@ class Store:
         if outcome is None:
             return None
         evicted, is_unfinished = outcome
+        for name in names:
+            self._hints.note(entry_id, str(name))
         while is_unfinished:
             more, is_unfinished = self.connection.write(lambda database: eviction.evict(database, limit, entry_id))
             evicted += more

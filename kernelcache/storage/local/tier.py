@@ -31,7 +31,8 @@ class LocalTier:
 
     def get(self, entry_id: str, *, use: bool, insist: bool) -> Record | None:
         """Returns a checked record, or raises DamagedRecord."""
-        record = self.guarded(lambda store: store.get(entry_id, use=use), None)
+        hinted = self.store.get_by_hint(entry_id) if use else None
+        record = hinted or self.guarded(lambda store: store.get(entry_id, use=use), None)
         return record and self._check(record)
 
     def mark_used(self, entry_ids: Collection[str]) -> None:
