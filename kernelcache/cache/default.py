@@ -6,7 +6,7 @@ from kernelcache.settings.settings import environment
 from kernelcache.support.table import Table
 
 # By the text of the settings' variables, and the working directory.
-_defaults: Table[tuple[str, ...], Cache] = Table(16)
+_defaults: Table[tuple[object, ...], Cache] = Table(16)
 
 
 def check_cache(cache: object) -> None:

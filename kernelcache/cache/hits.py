@@ -27,10 +27,10 @@ def count(
     if tiers.local and NEEDS in entry.labels:
         tiers.local.mark_used(entry.labels[NEEDS].split())
     recording.note(record)
+    saved = max(entry.compile_seconds - waited, 0.0)
     event = Event(
-        name, origin, HIT, tier, max(entry.compile_seconds - waited, 0.0), "", query.role, entry.id, entry.target
+        name, origin, HIT, tier, saved, "", query.role, entry.id, entry.target, "", entry.toolchain, entry.created
     )
-    event = event._replace(toolchain=entry.toolchain, created=entry.created)
     if verifying.is_under_way() and verifying.is_a_kernel(query, entry):
         # It saves no time. It stays out of memory, and so may be found again.
         if not tiers.verified.get(entry.id):

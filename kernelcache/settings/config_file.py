@@ -14,6 +14,7 @@ from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.table import Table
 from kernelcache.support.units import parse_path, tidy
+from kernelcache.support.variables import variable
 
 if TYPE_CHECKING:
     import tomllib
@@ -31,6 +32,8 @@ _MAX_MARKS, _MAX_KEY_PARTS = 50_000, 32
 _LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}"""
 # Most pyproject.toml files have nothing for us, and are then not parsed: importing the parser would slow every start.
 _OUR_TABLE = rf"""(?m)^[^#=\n]*[.\[]["' \t]*+{LIKE_OUR_NAME}\b(?!-)|^[^#\w\n]*tool["' \t]*[\]=]""".encode()
+# Makes all that can start our name in a heading or a dotted key come to ".keeee", and "tool" to "tooe".
+_BLURRED = bytes.maketrans(b"[rnals", b".eeeee")
 _LIKE_OWN_NAME = rf"\.?{LIKE_OUR_NAME}\.toml(\.txt)?"
 # A job may start in a data set's folder, which must not be listed whole.
 _NAMES_LISTED = 2000
@@ -58,7 +61,7 @@ _parsed: Table[bytes, dict[str, Any]] = Table(16)
 
 def whereabouts() -> tuple[str, str, str]:
     """Returns all that decides which file is read: two variables, and the working directory."""
-    named, found = os.environ.get(CONFIG_VARIABLE, ""), os.environ.get(FOUND_VARIABLE, "")
+    named, found = variable(CONFIG_VARIABLE), variable(FOUND_VARIABLE)
     try:
         return named, found, "" if found or tidy(named) else os.getcwd()
     except OSError:
@@ -116,15 +119,19 @@ def _spellings_in(folder: str) -> Iterator[list[str]]:
     listed = None
     with suppress(OSError), os.scandir(folder) as entries:
         listed = [entry.name for entry in islice(entries, _NAMES_LISTED)]
+    is_whole = listed is not None and len(listed) < _NAMES_LISTED
+    listed = [each for each in listed or () if ".toml" in each.lower()]
+    if is_whole and not listed:
+        return
     for name, in_camel_case in ((_OWN_NAME, "KernelCache"), (_PROJECT_NAME, "PyProject")):
-        if listed is not None and len(listed) < _NAMES_LISTED:
+        if is_whole:
             yield sorted(each for each in listed if each.lower() == name)
             continue
         stems = (in_camel_case.lower(), in_camel_case, in_camel_case.capitalize(), in_camel_case.upper())
         usual = (f"{stem}.{ending}" for stem in stems for ending in ("toml", "TOML", "Toml"))
         yield list(islice((each for each in usual if os.access(os.path.join(folder, each), os.F_OK)), 1))
-    others = {each for each in listed or () if ".toml" in each.lower() and each.lower() != _PROJECT_NAME}
-    yield sorted(each for each in others if re.fullmatch(_LIKE_OWN_NAME, each.lower()))
+    others = {each for each in listed if each.lower() != _PROJECT_NAME}
+    yield sorted(each for each in others if "k" in each[:2].lower() and re.fullmatch(_LIKE_OWN_NAME, each.lower()))
 
 
 def _read(path: str, *, is_named: bool) -> ConfigFile | None:
@@ -136,7 +143,7 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
         return None if is_shared and not is_named else config._replace(fault=cause_of(error))
     # Without its NULs, a file in UTF-16 can be searched too.
     letters = data.replace(b"\0", b"").lower()
-    if is_shared and not (re.search(LIKE_OUR_NAME.encode(), letters) and re.search(_OUR_TABLE, letters)):
+    if is_shared and not _may_have_our_table(letters):
         return None
     try:
         if (values := _our_values(_parsed.get(data) or _parsed.insert(data, parse_toml(data)), is_shared)) is None:
@@ -148,6 +155,17 @@ def _read(path: str, *, is_named: bool) -> ConfigFile | None:
         fault = f"it belongs to uid {min(strangers)}, which is neither this user nor root"
         return config._replace(values=(), fault=fault, is_foreign=True, mentions_keys=b"trusted" in letters)
     return config
+
+
+def _may_have_our_table(letters: bytes) -> bool:
+    """Searches a pyproject.toml. A rough look settles it for most, in a tenth of the time that the patterns take."""
+    rough = b"\n" + letters.translate(_BLURRED, b"\"' \t")
+    pieces = [piece.rpartition(b"\n") for piece in rough.split(b".keeee")[:-1]]
+    # What each line has before its first likely name.
+    before = [text for _, newline, text in pieces if newline]
+    if b"tooe]" not in rough and b"tooe=" not in rough and all(b"=" in text or b"#" in text for text in before):
+        return False
+    return bool(re.search(LIKE_OUR_NAME.encode(), letters) and re.search(_OUR_TABLE, letters))
 
 
 def parse_toml(data: bytes) -> dict[str, Any]:
@@ -171,7 +189,7 @@ def parse_toml(data: bytes) -> dict[str, Any]:
 
 
 def _contents_and_owners(path: str) -> tuple[bytes, set[int]]:
-    with open_plain_file(os.path.realpath(path)) as file:
+    with open_plain_file(os.path.realpath(path) if os.path.islink(path) else path) as file:
         status = os.fstat(file.fileno())
         if status.st_size > _MAX_BYTES:
             raise OSError("it is over the limit of 1 MiB")

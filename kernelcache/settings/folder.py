@@ -48,7 +48,7 @@ class Folder(NamedTuple):
     @property
     def root(self) -> str:
         """The subfolder that holds its data."""
-        return os.path.join(self.path, root_name(self.layout))
+        return f"{self.path.rstrip('/')}/{root_name(self.layout)}"
 
     def old_layout(self) -> "Folder":
         """Returns the same folder, for the data of kernelcache 0.2."""
@@ -56,10 +56,12 @@ class Folder(NamedTuple):
 
     def check_owner(self) -> None:
         """Keeps a private folder private: whoever can write to it chooses the code that its readers run."""
-        if self.private and (owner := _foreign_owner(self.path)) is not None:
+        if not self.private:
+            return
+        if (owner := _foreign_owner(self.path)) is not None:
             raise PermissionError(f"it belongs to another user (uid {owner})")
         with suppress(OSError):
-            if self.private and (mode := os.stat(self.path).st_mode) & 0o077:
+            if (mode := os.stat(self.path).st_mode) & 0o077:
                 os.chmod(self.path, mode & 0o700)
 
     def is_full(self) -> bool:

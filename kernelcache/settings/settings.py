@@ -14,6 +14,7 @@ from kernelcache.settings.config_file import CONFIG_VARIABLE, ConfigFile, find_c
 from kernelcache.settings.labels import parse_job, parse_labels
 from kernelcache.support import units
 from kernelcache.support.units import Secret
+from kernelcache.support.variables import variables
 
 
 def _parse_limit(value: object) -> int:
@@ -122,6 +123,7 @@ class Settings(NamedTuple):
 
 # Variables that are read, and are not settings of a cache.
 _OTHER_VARIABLES = (CONFIG_VARIABLE, "KERNELCACHE_SERVE_TOKEN", "KERNELCACHE_SERVE_READ_TOKEN")
+_VARIABLES = tuple(setting.variable for setting in SETTINGS.values())
 _SECRETS = ("remote_token", "signing_key", "private_key")
 # Python's start-up reads only the variable of `auto`.
 _NOT_IN_A_FILE = (*_SECRETS, "auto")
@@ -151,9 +153,9 @@ _MAX_CHARACTERS = 4096
 _SECRET_OPTION = r"(?!ssl_ca_).*(?:pass|token|secret|user|key|cred|sas|sig|file|cert(?!_reqs)|service_account)"
 
 
-def environment() -> tuple[str, ...]:
+def environment() -> tuple[object, ...]:
     """Returns all that the settings of a cache with no arguments depend on, but for the text of the config file."""
-    return (*(os.environ.get(setting.variable, "") for setting in SETTINGS.values()), *whereabouts())
+    return (*variables(_VARIABLES).items(), *whereabouts())
 
 
 def read_settings(**arguments: object) -> Settings:
@@ -172,7 +174,7 @@ def read_settings(**arguments: object) -> Settings:
             problems.append(config_fault := message)
     has_bad_key = bool(config and config.mentions_keys)
     chosen: dict[str, Any] = {}
-    origins = {}
+    origins, texts = {}, variables(_VARIABLES)
     for name, setting in SETTINGS.items():
         chosen[name], origins[name] = setting.default, "default"
         if arguments.get(name) is not None:
@@ -181,7 +183,7 @@ def read_settings(**arguments: object) -> Settings:
             except ArgumentError as error:
                 raise ArgumentError(f"{name}: {error}") from None
             continue
-        if units.tidy(text := os.environ.get(setting.variable, "")):
+        if (text := texts.get(setting.variable)) and units.tidy(text):
             try:
                 chosen[name], origins[name] = setting.parse(_as_typed(setting, text)), "environment"
                 continue
@@ -221,9 +223,11 @@ def all_notices(settings: Settings) -> list[str]:
 
 
 def _misspelt_variables() -> dict[str, str]:
+    if not (unknown := [name for name in os.environ if name[:1] in "Kk" and name not in _VARIABLES + _OTHER_VARIABLES]):
+        return {}
     names = {name: name for name in SETTINGS} | _OTHER_WORDS
-    variables = {word: SETTINGS[name].variable for word, name in names.items()}
-    return spelling.misspelt_variables(variables, _OTHER_VARIABLES)
+    by_argument = {word: SETTINGS[name].variable for word, name in names.items()}
+    return spelling.misspelt_variables(unknown, by_argument, _OTHER_VARIABLES)
 
 
 def _has_misspelt_key() -> bool:

@@ -1,6 +1,5 @@
 """Suggests the right name for a misspelt variable or key."""
 
-import os
 import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
@@ -25,8 +24,10 @@ def closest(word: str, meanings: Mapping[str, str], likeness: float = _LIKENESS)
     return meanings[found[0]] if found else None
 
 
-def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) -> dict[str, str]:
-    """Maps each variable that nothing reads, and that looks like one of ours, to that one.
+def misspelt_variables(
+    unknown: Collection[str], by_argument: Mapping[str, str], others: Collection[str]
+) -> dict[str, str]:
+    """Maps each of the `unknown` variables that looks like one of ours to that one.
 
     `by_argument` has the settings' variables by their names as arguments, which people also try.
     """
@@ -34,8 +35,9 @@ def misspelt_variables(by_argument: Mapping[str, str], others: Collection[str]) 
     meanings = {variable.removeprefix(_PREFIX): variable for variable in known}
     meanings |= {argument.upper(): variable for argument, variable in by_argument.items()}
     found = {}
-    for name in sorted(name for name in os.environ if name[:1] in "Kk" and name not in known):
-        match = re.fullmatch(rf"{LIKE_OUR_NAME}_+(.+)", name.lower())
+    for name in sorted(unknown):
+        # Most are another program's, such as KMP_AFFINITY, and are not worth compiling the pattern for.
+        match = name[1:2].lower() in "ernals" and re.fullmatch(rf"{LIKE_OUR_NAME}_+(.+)", name.lower())
         if match and (meant := closest(match[1].upper(), meanings)):
             found[name] = meant
     return found
