@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,20 @@ _REDUCE = {
 
 
 def call_ufunc(
-    graph: Graph, ufunc: np.ufunc, /, *inputs: Any, out: Any = None, dtype: Any = None, **options: Any
+    graph: Graph,
+    ufunc: np.ufunc,
+    /,
+    *inputs: Any,
+    out: Any = None,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    **options: Any,
 ) -> Any:
     """Traces a ufunc call. A plain call on numbers alone goes to the host program."""
     name = ufunc.__name__
-    casting = options.pop("casting", "same_kind")
-    if options:
-        option = next(iter(options))
+    for option in options:
         raise TraceError(f"{name} cannot be traced with {option}=; {advice.instead_of(option, 'leave it out')}")
-    operands = [operand(graph, value) for value in inputs]
+    operands = tuple(map(operand, repeat(graph), inputs))
     if out is None and dtype is None and ufunc.nout == 1 and Node not in map(type, operands):
         return on_host(graph, ufunc, *inputs)
     graph.note_place(2)

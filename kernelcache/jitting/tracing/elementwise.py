@@ -1,6 +1,9 @@
 """Adds elementwise ops to a graph, with NumPy 2's promotion."""
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,23 +24,12 @@ from kernelcache.jitting.tracing.operands import (
 )
 from kernelcache.jitting.tracing.ops import COMPARISONS, OPS, SMALL_POWERS
 
+_shape = attrgetter("shape")
+
 
 def apply(graph: Graph, ufunc: np.ufunc, *operands: Operand, dtype: DType | None = None) -> Node:
     """Adds a ufunc call to the graph, with its operands cast to the dtypes that NumPy would compute in."""
-    name = ufunc.__name__
-    kinds = [promotion_type(operand) for operand in operands]
-    if name.startswith("logical_"):
-        return _node(graph, name, [as_node(graph, operand, BOOL) for operand in operands], BOOL)
-    if name in COMPARISONS and int in map(_python_type, kinds) and any(map(_is_integer, kinds)):
-        return _compare_with_int(graph, ufunc, *operands)
-    *loop, result = _resolve(ufunc, dtype, *kinds)
-    if name in COMPARISONS and loop[0] != loop[1]:
-        return _compare_signed_with_unsigned(graph, ufunc, operands, loop)
-    if name == "power":
-        return _power(graph, operands[0], operands[1], result)
-    if kind_of(loop[0]) not in OPS[name]:
-        raise TraceError(f"{name} is not supported for {loop[0]}; convert with .astype first")
-    return _node(graph, name, [as_node(graph, operand, each) for operand, each in zip(operands, loop)], result)
+    return _rule_for(ufunc, dtype, *map(promotion_type, operands))(graph, operands)
 
 
 def where(graph: Graph, condition: Operand, chosen: Operand, other: Operand) -> Node:
@@ -71,21 +63,35 @@ def clip(graph: Graph, array: Node, low: Operand | None, high: Operand | None) -
 
 
 def _node(graph: Graph, name: str, inputs: list[Node], dtype: DType) -> Node:
-    return graph.add(name, tuple(inputs), broadcast_shapes(*[node.shape for node in inputs]), dtype)
+    return graph.add(name, tuple(inputs), broadcast_shapes(*map(_shape, inputs)), dtype)
 
 
 # The types are part of the cache's key because np.dtype("float64") == float.
-def _resolve(ufunc: np.ufunc, dtype: DType | None, *kinds: Any) -> tuple[DType, ...]:
-    return _resolve_cached(ufunc, dtype, kinds, (type(dtype), *map(type, kinds)))
-
-
-@cache
-def _resolve_cached(ufunc: np.ufunc, dtype: DType | None, kinds: tuple[Any, ...], _: object) -> tuple[DType, ...]:
+@lru_cache(None, typed=True)
+def _rule_for(ufunc: np.ufunc, dtype: DType | None, *kinds: Any) -> Callable[[Graph, tuple[Operand, ...]], Node]:
+    """Returns the function that adds a call of a ufunc on operands of these kinds."""
+    name = ufunc.__name__
+    if name.startswith("logical_"):
+        return partial(_plain, name, [BOOL] * len(kinds), BOOL)
+    if name in COMPARISONS and int in map(_python_type, kinds) and any(map(_is_integer, kinds)):
+        return lambda graph, operands: _compare_with_int(graph, ufunc, *operands)
     if dtype is None:
-        loop = ufunc.resolve_dtypes((*kinds, None))
+        resolved = ufunc.resolve_dtypes((*kinds, None))
     else:
-        loop = ufunc.resolve_dtypes((*kinds, None), signature=(*[None] * len(kinds), dtype))
-    return tuple(map(supported, loop))
+        resolved = ufunc.resolve_dtypes((*kinds, None), signature=(*[None] * len(kinds), dtype))
+    *loop, result = map(supported, resolved)
+    if name in COMPARISONS and loop[0] != loop[1]:
+        return lambda graph, operands: _compare_signed_with_unsigned(graph, ufunc, operands, loop)
+    if name == "power":
+        return lambda graph, operands: _power(graph, operands[0], operands[1], result)
+    if kind_of(loop[0]) not in OPS[name]:
+        raise TraceError(f"{name} is not supported for {loop[0]}; convert with .astype first")
+    return partial(_plain, name, loop, result)
+
+
+def _plain(name: str, loop: list[DType], result: DType, graph: Graph, operands: tuple[Operand, ...]) -> Node:
+    nodes = tuple(map(as_node, repeat(graph), operands, loop))
+    return graph.add(name, nodes, broadcast_shapes(*map(_shape, nodes)), result)
 
 
 def _power(graph: Graph, base: Operand, exponent: Operand, dtype: DType) -> Node:

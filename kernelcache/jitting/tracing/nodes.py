@@ -22,7 +22,6 @@ import bisect
 import os
 import sys
 import threading
-from collections import Counter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -95,7 +94,7 @@ class Graph:
         # Of the module that made the last one, which most likely makes the next.
         self._users_globals: object = None
         # How often each of the user's instructions has made nodes.
-        self._visits: Counter[tuple[int, int]] = Counter()
+        self._visits: dict[tuple[int, int], int] = {}
         self._has_long_loop = False
         # Whether one of NumPy's functions is being traced. What that calls in turn is no operation of the user's.
         self.in_function = False
@@ -115,8 +114,8 @@ class Graph:
                 self._users_globals = frame.f_globals
         self._places.append((len(self.nodes), frame.f_code, frame.f_lineno))
         instruction = id(frame.f_code), frame.f_lasti
-        self._visits[instruction] += 1
-        if self._visits[instruction] == LONG_LOOP and not self._has_long_loop:
+        visits = self._visits[instruction] = self._visits.get(instruction, 0) + 1
+        if visits == LONG_LOOP and not self._has_long_loop:
             self._has_long_loop, line = True, f"{frame.f_code.co_filename}:{frame.f_lineno}"
             log.warn_once(
                 ("long loop", line),

@@ -72,10 +72,17 @@ def as_node(graph: Graph, operand: Operand, dtype: DType | None = None) -> Node:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Returns the shape that these broadcast to, or raises TraceError if there is none."""
-    distinct = [shape for shape in set(shapes) if shape]
-    if len(distinct) < 2:
-        return distinct[0] if distinct else ()
-    try:
-        return np.broadcast_shapes(*distinct)
-    except ValueError:
-        raise TraceError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
+    # `np.broadcast_shapes` makes an array of each, which would be a tenth of a trace's time.
+    result: Shape = ()
+    for shape in shapes:
+        if not result:
+            result = shape
+        elif shape and shape != result:
+            sizes, shorter = (list(shape), result) if len(shape) > len(result) else (list(result), shape)
+            for axis, size in enumerate(shorter, -len(shorter)):
+                if sizes[axis] == 1:
+                    sizes[axis] = size
+                elif size not in (1, sizes[axis]):
+                    raise TraceError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
+            result = tuple(sizes)
+    return result

@@ -14,7 +14,7 @@ import numpy as np
 from kernelcache.errors import TraceError
 from kernelcache.jitting.tracing import advice, blame, views
 from kernelcache.jitting.tracing.dtypes import DType, is_ml_scalar, supported
-from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph
+from kernelcache.jitting.tracing.nodes import Graph, Node, Shape, active_graph, tracing
 from kernelcache.jitting.tracing.operands import NUMBER_TYPES, Number, Operand, compute, literal
 
 # NumPy's functions by name, and the function behind each array method. `functions` fills them in.
@@ -276,6 +276,8 @@ def _is_fixed_integer(item: Any) -> bool:
 
 def operand(graph: Graph, value: Any) -> Operand:
     """Converts a traced value or a plain number to an operand. Raises TraceError for anything else."""
+    if type(value) is TracedArray and value.graph is tracing.graph:
+        return value.node
     if isinstance(value, (TracedArray, TracedNumber)):
         value.graph.check_active()
         return value.node if isinstance(value, TracedArray) else value.number
