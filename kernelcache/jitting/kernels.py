@@ -1,8 +1,7 @@
 """The binaries of a plan's kernels: looked up or compiled, then loaded, and replaced if they do not load."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kernelcache.cache import verifying
@@ -17,7 +16,7 @@ from kernelcache.errors import DeviceError, LoadError
 from kernelcache.events import spans
 from kernelcache.events.event import note_span
 from kernelcache.jitting import remembered_plans
-from kernelcache.jitting.codegen.job import make_job
+from kernelcache.jitting.codegen.job import Naming, make_job
 from kernelcache.jitting.devices.device import Device, IndexCheck, Launcher
 from kernelcache.jitting.planning.geometry import Geometry
 from kernelcache.jitting.planning.kernel import Kernel
@@ -39,6 +38,22 @@ _WORK = {"trace": spans.TRACING, "load": spans.LOADING}
 _MIN_NOTED_SECONDS = 0.001
 
 
+class _Timed:
+    """A block whose time is added to a stage, unless it raises."""
+
+    def __init__(self, timings: dict[str, float], stage: str) -> None:
+        self._timings, self._stage = timings, stage
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        if not raised:
+            self._timings[self._stage] += (seconds := time.perf_counter() - self._started)
+            if seconds >= _MIN_NOTED_SECONDS and self._stage in _WORK:
+                note_span(_WORK[self._stage], seconds)
+
+
 class Kernels:
     """All that one Executable has needed so far, with the seconds that each stage took."""
 
@@ -53,18 +68,13 @@ class Kernels:
         self._claims: dict[Kernel, Claim] = {}
         # There are none where a target was asked for by name. A traced kernel's source is the same for every GPU.
         self._other_targets = (*other_targets, *older_compatible(target)) if other_targets else ()
-        self._source_digests: dict[Kernel, str] = {}
+        self._namings: dict[Kernel, Naming] = {}
         with self.timed("lookup"):
             self._toolchain = find_toolchain(target, cache.folder)
 
-    @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
+    def timed(self, stage: str) -> _Timed:
         """Adds the time of a block to a stage."""
-        started = time.perf_counter()
-        yield
-        self.timings[stage] += (seconds := time.perf_counter() - started)
-        if stage in _WORK and seconds >= _MIN_NOTED_SECONDS:
-            note_span(_WORK[stage], seconds)
+        return _Timed(self.timings, stage)
 
     def plan(self, graph: Graph, strides: Sequence[Shape | None]) -> Plan:
         """Returns the plan for arguments that do not overlap: remembered, or else made and remembered."""
@@ -74,16 +84,18 @@ class Kernels:
         memo = remembered_plans.PlanMemo(folder, limit, graph, strides, "cuda" if is_cuda(self.target) else "c")
         # `run --verify` trusts no earlier work, and a remembered plan names the keys that are looked up.
         if not verifying.is_under_way() and (recalled := memo.recall()):
-            self._source_digests |= recalled.source_digests
+            self._namings |= recalled.namings
             return recalled.plan
         plan = make_plan(graph, strides)
-        memo.remember(plan, [self._job(launch.kernel).key.parts["source"] for launch in plan.launches])
+        memo.remember(plan, lambda kernel: Naming(dict((job := self._job(kernel)).key.parts), job.symbol))
         return plan
 
     def obtain(self, plan: Plan) -> None:
         """Looks up or compiles each kernel that a plan needs on this target."""
         carrier = plan.carrier_of_check if is_cuda(self.target) else None
         launches = [*plan.launches, carrier] if carrier else plan.launches
+        if all(launch.kernel in self.entries for launch in launches):
+            return
         claims: dict[Kernel, Claim] = {}
         with self.timed("lookup"):
             positions = {kernel: at for at, kernel in enumerate(dict.fromkeys(each.kernel for each in launches), 1)}
@@ -97,7 +109,9 @@ class Kernels:
     def _finish(self, claims: dict[Kernel, Claim]) -> bool:
         """Takes the kernels that have hit, and compiles the others side by side. Returns whether it compiled any."""
         found = {kernel: claim.entry for kernel, claim in claims.items()}
-        missing = [kernel for kernel, entry in found.items() if entry is None]
+        if not (missing := [kernel for kernel, entry in found.items() if entry is None]):
+            self.entries.update({kernel: entry for kernel, entry in found.items() if entry})
+            return False
 
         def compile_once(kernel: Kernel) -> Obtained:
             return claims[kernel].obtain(lambda: self._job(kernel).build(self.name, claims[kernel].query.labels))
@@ -162,4 +176,4 @@ class Kernels:
         token = kernel, self.target, str(toolchain) if isinstance(toolchain, Exception) else toolchain
         if job := _jobs.get(token):
             return job
-        return _jobs.insert(token, make_job(kernel, self.target, toolchain, self._source_digests.get(kernel, "")))
+        return _jobs.insert(token, make_job(kernel, self.target, toolchain, self._namings.get(kernel)))

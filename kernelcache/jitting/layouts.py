@@ -1,10 +1,10 @@
 """How a call's arrays lie in memory: their strides, and which of them overlap."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelcache.errors import ArgumentError
-from kernelcache.jitting.planning.memory import contiguous_strides
 from kernelcache.jitting.planning.plan import Plan
 from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.nodes import Graph, Shape
@@ -27,7 +27,7 @@ class Layout:
             extent(node.shape, steps, node.dtype.itemsize) for node, steps in zip(graph.inputs, self.strides)
         ]
         for index in self.plan.written:
-            if overlaps_itself(graph.inputs[index].shape, self.strides[index]):
+            if self.strides[index] and overlaps_itself(graph.inputs[index].shape, self.strides[index]):
                 raise ArgumentError(
                     f"`{graph.input_names[index]}` is changed in place, but some of its elements share memory"
                 )
@@ -57,7 +57,9 @@ def extent(shape: Shape, strides: Shape | None, itemsize: int) -> tuple[int, int
     """Returns the start and end of the bytes that an array spans, from its address. `strides` counts elements."""
     if 0 in shape:
         return 0, 0
-    reaches = [(size - 1) * step * itemsize for size, step in zip(shape, strides or contiguous_strides(shape))]
+    if not strides:
+        return 0, math.prod(shape) * itemsize
+    reaches = [(size - 1) * step * itemsize for size, step in zip(shape, strides)]
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize
 
 

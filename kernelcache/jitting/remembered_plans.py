@@ -1,4 +1,4 @@
-"""Remembers a traced graph's plan and its kernels' source digests, so that a warm start need not fuse or render.
+"""Remembers a traced graph's plan and its kernels' keys, so that a warm start need not fuse or render.
 
 As in ccache's direct mode, this only finds the keys sooner: the function is still traced, and each entry still
 looked up and checked. A memo's digest covers all the code that plans and renders, so no other version's
@@ -7,13 +7,14 @@ memo fits.
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgpack
 import xxhash
 
+from kernelcache.jitting.codegen.job import Naming
 from kernelcache.jitting.planning.kernel import Kernel
 from kernelcache.jitting.planning.packing import pack_plan, planning_inputs, unpack_plan
 from kernelcache.jitting.planning.plan import Plan
@@ -28,10 +29,10 @@ _writes, _MAX_WRITES = itertools.count(), 128
 
 
 class Recalled(NamedTuple):
-    """A remembered plan, with the digest of each kernel's source."""
+    """A remembered plan, with the naming of each kernel."""
 
     plan: Plan
-    source_digests: dict[Kernel, str]
+    namings: dict[Kernel, Naming]
 
 
 class PlanMemo:
@@ -50,18 +51,22 @@ class PlanMemo:
         data = memo_files.read(self._folder, memo_files.PLANS, self._slot) or b""
         if not data.startswith(self._digest):
             return None
-        packed, digests = msgpack.unpackb(data[len(self._digest) :], use_list=False)
+        packed, namings = msgpack.unpackb(data[len(self._digest) :], use_list=False)
         plan = unpack_plan(packed, self._graph)
-        return Recalled(plan, {launch.kernel: digest for launch, digest in zip(plan.launches, digests)})
+        return Recalled(plan, dict(zip(_kernels_of(plan), map(Naming._make, namings))))
 
-    def remember(self, plan: Plan, source_digests: list[str]) -> None:
+    def remember(self, plan: Plan, naming_of: Callable[[Kernel], Naming]) -> None:
         """Remembers a plan, unless it is too large or this process has remembered many."""
         if next(_writes) < _MAX_WRITES:
             # A slice bound may be too large for MessagePack.
             with suppress(OverflowError, TypeError):
-                data = self._digest + msgpack.packb((pack_plan(plan), source_digests))
+                data = self._digest + msgpack.packb((pack_plan(plan), list(map(naming_of, _kernels_of(plan)))))
                 if len(data) <= self._max_bytes:
                     memo_files.write(self._folder, memo_files.PLANS, self._slot, data)
+
+
+def _kernels_of(plan: Plan) -> Iterable[Kernel]:
+    return dict.fromkeys([launch.kernel for launch in plan.launches])
 
 
 def _code_digest() -> bytes | None:

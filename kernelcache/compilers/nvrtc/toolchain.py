@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelcache.compilers.job import Built
 from kernelcache.compilers.nvrtc import library
@@ -99,10 +99,13 @@ def _locate(wanted: int | None) -> tuple[str, str | None]:
 def _distributions(site: str) -> dict[str, str]:
     """Returns the version of each of NVIDIA's and CuPy's distributions in a folder, by name."""
     try:
-        names = os.listdir(site or ".")
+        # Python has listed the folder for its imports, and to list a large one again takes as long as a lookup.
+        finder: Any = sys.path_importer_cache.get(site)
+        is_listed = getattr(finder, "_path_mtime", None) == os.stat(site or ".").st_mtime
+        names = (is_listed and getattr(finder, "_path_cache", None)) or os.listdir(site or ".")
     except OSError:
         return {}
-    wanted = [name for name in names if "_cuda" in name and name.endswith(".dist-info")]
+    wanted = sorted([name for name in names if "_cuda" in name and name.endswith(".dist-info")])
     return dict(name.removesuffix(".dist-info").partition("-")[::2] for name in wanted)
 
 

@@ -5,6 +5,7 @@ functions of Python's stable ABI that it calls, and reads tuples, arrays and sca
 their fields. It also has the hot call's comparison of arrays, so that this needs no compile or entry of its own.
 """
 
+import _ctypes
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
@@ -79,9 +80,9 @@ void* {symbol}{EXPORTED}(const struct kc_interface* python, int method, void* pa
 class Builtins:
     """Makes the built-in functions of one loaded kernel."""
 
-    def __init__(self, library: ctypes.CDLL, symbol: str) -> None:
-        """Raises AttributeError if the library is not that kernel's."""
-        self._make = _Exported((symbol + EXPORTED, library))
+    def __init__(self, library: int, symbol: str) -> None:
+        """Takes the loader's handle of a library. Raises OSError if it is not that kernel's."""
+        self._make = _Exported(_ctypes.dlsym(library, symbol + EXPORTED))
 
     def launcher(self, launch: bytes) -> Callable[[tuple[Any, ...]], None]:
         """Returns a function that runs the kernel with a packed `kc_launch`, given a tuple of arrays and scalars."""

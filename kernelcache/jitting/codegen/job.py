@@ -1,6 +1,7 @@
 """The job that builds a traced kernel."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
@@ -26,18 +27,23 @@ RECIPE_VERSION = 1
 _OPS_IN_SYMBOL = 4
 
 
-def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, source_digest: str = "") -> Job:
-    """Makes the job that compiles a kernel. Given its source's digest, it renders only if it comes to build."""
-    parts = kernel.signature()
-    ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
-    symbol = f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}"
+class Naming(NamedTuple):
+    """What a kernel is known by on every target of one dialect: its key's parts, and its function's name."""
+
+    parts: Mapping[str, str]
+    symbol: str
+
+
+def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, naming: Naming | None = None) -> Job:
+    """Makes the job that compiles a kernel. Given an earlier job's naming, it renders only if it comes to build."""
+    parts, symbol = naming or _naming_of(kernel)
     name, options = ("kernel.cu", cuda_toolchain.OPTIONS) if is_cuda(target) else ("kernel.c", cpu_toolchain.OPTIONS)
     rendered: list[bytes] = []
 
     def source() -> bytes:
         if not rendered:
             text = render(kernel, CUDA if is_cuda(target) else c_dialect.C, symbol).encode()
-            if source_digest not in ("", digest(text)):
+            if naming and parts["source"] != digest(text):
                 raise CompileError(
                     "a remembered plan does not fit the source that is generated; run `kernelcache clear`"
                 )
@@ -46,7 +52,9 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, s
 
     return Job(
         key_for(
-            parts | {"source": source_digest or digest(source()), "options": "\n".join(options)}, target, toolchain
+            {**parts, "source": parts.get("source") or digest(source()), "options": "\n".join(options)},
+            target,
+            toolchain,
         ),
         Recipe(RECIPE_KIND, RECIPE_VERSION, kernel._asdict()),
         toolchain,
@@ -54,3 +62,10 @@ def make_job(kernel: Kernel, target: str, toolchain: Toolchain | CompileError, s
         lambda: {name: source()},
         symbol,
     )
+
+
+def _naming_of(kernel: Kernel) -> Naming:
+    """Returns a kernel's naming, but for the parts that its source and the options give."""
+    parts = kernel.signature()
+    ops = "_".join(list(dict.fromkeys(kernel.ops))[:_OPS_IN_SYMBOL])
+    return Naming(parts, f"kc_{ops}_{xxhash.xxh3_64_hexdigest(' '.join(parts.values()).encode())[:6]}")

@@ -1,5 +1,6 @@
 """Loads and calls C kernels."""
 
+import _ctypes
 import ctypes
 import errno
 import os
@@ -44,8 +45,8 @@ class Cpu:
     multiplies_strided = True
 
     def __init__(self) -> None:
-        # Libraries are never unloaded: another thread may be running one.
-        self._libraries: dict[int, ctypes.CDLL] = {}
+        # Their handles. Libraries are never unloaded: another thread may be running one.
+        self._libraries: dict[int, int] = {}
         self._context = nullcontext()
         # Those of any kernel that has been loaded, for what all kernels have alike.
         self.builtins: c_python.Builtins | None = None
@@ -86,16 +87,16 @@ class Cpu:
         """Stores `left @ right` in `result`."""
         np.matmul(left, right, out=result)
 
-    def load(self, entry: Entry) -> ctypes.CDLL:
+    def load(self, entry: Entry) -> int:
         """Loads a library once, however often it is asked for, or raises LoadError."""
         digest = xxhash.xxh3_128_intdigest(entry.binary)
         return self._libraries.get(digest) or self._libraries.setdefault(digest, _open_library(entry.binary, digest))
 
-    def launcher(self, module: ctypes.CDLL, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
+    def launcher(self, module: int, symbol: str, kernel: Kernel, geometry: Geometry) -> Launcher:
         """Returns a function that runs `symbol` with this geometry."""
         try:
             builtins = c_python.Builtins(module, symbol)
-        except AttributeError as error:
+        except OSError as error:
             raise LoadError(f"it has no function {symbol}") from error
         self.builtins = builtins
         return builtins.launcher(c_call.pack(kernel, geometry))
@@ -115,7 +116,7 @@ def first_outside(indices: HostArray, size: int) -> int | None:
     return int(indices[(indices < -size) | (indices >= size)][0])
 
 
-def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
+def _open_library(binary: bytes, digest: int) -> int:
     """Loads a library. The loader answers a known path with the earlier library, so each path spells its digest."""
     try:
         with forks.no_fork():
@@ -132,11 +133,12 @@ def _open_library(binary: bytes, digest: int) -> ctypes.CDLL:
         raise DeviceError(f"a kernel cannot be put where the loader can read it: {cause_of(error)}") from error
 
 
-def _write_and_open(file: Any, binary: bytes, path: str) -> ctypes.CDLL:
+def _write_and_open(file: Any, binary: bytes, path: str) -> int:
     file.write(binary)
     file.flush()
     try:
-        return ctypes.CDLL(path)
+        # `ctypes.CDLL` would also make a class for each, which takes a third as long as loading it.
+        return _ctypes.dlopen(path, os.RTLD_NOW)
     except OSError as error:
         # The loader gives no error number, and this is no fault of the binary.
         if os.strerror(errno.EMFILE) in str(error):
