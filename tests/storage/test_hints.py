@@ -6,7 +6,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.storage.local.record_files import RecordFiles
-from tests.artifacts import binary, entry, key, record_file, record_files
+from tests.artifacts import binary, entry, key, record_file, record_files, store_of
 from tests.processes import run
 
 HIT = """
@@ -33,6 +33,15 @@ def test_the_first_hit_opens_no_database_and_counts_as_a_use(folder, hints):
 def test_a_store_without_hints_gets_them_from_its_hits(hints):
     hints.unlink()
     assert [run(HIT)[0] for _ in range(2)] == [[1, 1, 0], [0, 1, 0]]
+
+
+def test_hits_outlast_a_ruined_database_until_a_miss_makes_it_anew(folder, hints):
+    kc.Cache().close()
+    (store_of(folder) / "cache.db").write_bytes(os.urandom(50_000))
+    assert run(HIT) == ([0, 1, 0], "")
+    found, warnings = run("print(json.dumps([kc.Cache().get(key(name)) is None for name in 'ca']))")
+    assert found == [True, True]
+    assert "Starting a new one" in warnings
 
 
 def point_at_another_record(hints, folder):

@@ -82,7 +82,7 @@ class Store:
         """As `get` with `use`, but it needs no database and raises nothing. None only means that `get` must tell."""
         try:
             name = self._hints.name_of(entry_id)
-            return decode(self._files.fetch(IN_A_FILE, name, use=True), entry_id) if name else None
+            return decode(self._files.fetch(IN_A_FILE, name, True), entry_id) if name else None
         except (DamagedRecord, OSError):
             return None
 
