@@ -27,7 +27,7 @@ from kernelcache.jitting.tracing.host import TypesChanged
 from kernelcache.jitting.tracing.libraries import library_of_array
 from kernelcache.jitting.tracing.spec import Spec
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult
-from kernelcache.jitting.tracing.trees import map_leaves
+from kernelcache.jitting.tracing.trees import map_arguments, map_leaves
 from kernelcache.support.imports import late
 from kernelcache.support.table import Table
 
@@ -151,7 +151,7 @@ class Executable:
         call = self._parameters.read(*self._parameters.arranged(args, kwargs))
         run = self._bind_checked(call, None)
         if call.library.is_mutable:
-            args, kwargs = map_leaves((args, kwargs), lambda leaf, _: leaf)
+            [(args, kwargs)], _ = map_arguments([("", (args, kwargs))], call.objects, lambda leaf, _: leaf)
             return partial(self, *args, **kwargs)
 
         def bound() -> Any:
@@ -283,6 +283,8 @@ def _described(token: Any) -> str:
             return f"a number of type {kind.__name__}"
         case ("container", kind, contents):
             return f"a {kind.__name__} of {contents}"
+        case ("again", _):
+            return "an object that is in the arguments twice"
         case ("keyword", name):
             return f"the keyword {name}"
         case ("static", value):

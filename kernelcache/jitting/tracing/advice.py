@@ -7,7 +7,8 @@ WITHOUT_THE_ARGUMENT = f"leave it out if the result does not need it, and otherw
 FOR_A_PLAIN_ARRAY = (
     "if it comes from np.zeros, ones, empty, full, arange, eye, identity, tri or array, add like=, as in "
     "np.zeros(shape, like=x); for np.linspace, write x.__array_namespace__().linspace; any other, such as that of "
-    "np.mgrid or np.triu_indices, pass as an argument, or freeze with kc.constant(...) inside the function"
+    "np.mgrid or np.triu_indices, pass as an argument, or freeze with kc.constant(...) inside the function; "
+    'for an array of self, put @kc.jit above the method, with no static="self"'
 )
 
 # The copies that stand for views of NumPy's. Advice to copy one would lose an update that is meant for its array.
