@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from kernelcache.errors import ArgumentError, TraceError
@@ -42,15 +43,9 @@ class Parameters:
         self.device = None if device is None else check_device(device)
         self.treatment = Treatment()
         self._resolved: dict[Library, Device] = {}
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:
-            parameters = []
-        self.positional = [each.name for each in parameters if each.kind in _POSITIONAL]
-        self._by_position_only = sum(each.kind is each.POSITIONAL_ONLY for each in parameters)
         # A function that takes **kwargs can see their order.
-        self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self.positional, self._by_position_only, keywords, self._takes_any_keyword = _parameters_of(function)
+        named = self.positional + keywords
         self.static = tuple(static) if isinstance(static, Iterable) and not isinstance(static, str) else (static,)
         for name in self.static:
             if not isinstance(name, str) or (name not in named and not self._takes_any_keyword):
@@ -146,6 +141,26 @@ def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any], flat: Flat) -> Flat:
     except RecursionError:
         raise TraceError("an argument is nested too deeply; pass only the parts that the function needs") from None
     return flat
+
+
+def _parameters_of(function: Callable[..., Any]) -> tuple[list[str], int, list[str], bool]:
+    """Returns the positional parameters, how many are only that, the keyword-only ones, and if there is **kwargs."""
+    # `inspect` takes ten times as long, and is needed only for a wrapper or for what is no function.
+    if type(function) is FunctionType and not vars(function):
+        code = function.__code__
+        names, count = list(code.co_varnames), code.co_argcount
+        keywords = names[count : count + code.co_kwonlyargcount]
+        return names[:count], code.co_posonlyargcount, keywords, bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        parameters = []
+    return (
+        [each.name for each in parameters if each.kind in _POSITIONAL],
+        sum(each.kind is each.POSITIONAL_ONLY for each in parameters),
+        [each.name for each in parameters if each.kind is each.KEYWORD_ONLY],
+        any(each.kind is each.VAR_KEYWORD for each in parameters),
+    )
 
 
 def _common_library(libraries: set[Library], copies_in: bool) -> Library:

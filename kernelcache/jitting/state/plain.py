@@ -65,7 +65,7 @@ def reads_if_plain(roots: Iterable[Any]) -> list[Read] | None:
 
 def _reads_of(function: FunctionType) -> list[Read] | None:
     codes, scope = list(_with_inner(function.__code__)), function.__globals__
-    operations = {operation for code in codes for operation in code.co_code[::2]}
+    operations = set(b"".join([code.co_code[::2] for code in codes]))
     if operations & _TO_WATCH or (function.__closure__ and operations & _SETTING_CELLS) or vars(function):
         return None
     fields = [field for field in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, field)]
