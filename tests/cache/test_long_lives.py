@@ -21,7 +21,8 @@ def test_thousands_of_interrupts_in_disk_hits_leave_no_lock_and_no_descriptor(fo
         kc.Cache().insert(entry(name))
     def hits():
         cache = kc.Cache()
-        return [cache.get(key(name)).binary == binary(name) for name in range(5)]
+        # The first asks the database, and the second a hint.
+        return [key(name) in cache and cache.get(key(name)).binary == binary(name) for name in range(5)]
     hits()
     before, chance, caught = descriptors(), random.Random(0), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -78,7 +78,7 @@ def test_a_full_disk(place):
     fill()
     results = [job("floor", "ceil", "rint"), python("-m", "kernelcache", "prune", "--name", "large")]
     results.append(job("floor", "ceil"))
-    kc.Cache().insert(kc.Entry(key("large"), os.urandom(200_000))), os.fork() or os._exit(0)
+    kc.Cache().insert(kc.Entry(key("large"), os.urandom(150_000))), os.fork() or os._exit(0)
     fill()
     print(json.dumps([*results, python("-m", "kernelcache", "clear", "--yes"), job("floor"), job("floor")]))
     """

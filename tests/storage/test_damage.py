@@ -106,9 +106,9 @@ RUIN = {
 @pytest.mark.parametrize("ruin", RUIN)
 def test_a_ruined_database_is_made_anew(folder, ruin):
     run(LIGHT_JOB)
-    RUIN[ruin](store_of(folder))
     # With its hint, the job would hit and never open the database.
-    (folder / "kc-v2/hints").unlink()
+    (store_of(folder) / "hints").unlink()
+    RUIN[ruin](store_of(folder))
     counts, warnings = run(LIGHT_JOB)
     assert counts == [1, 1]
     assert warnings.count("\n") == 1
@@ -121,7 +121,7 @@ def test_a_ruined_database_is_made_anew(folder, ruin):
 def test_processes_that_find_the_same_ruin_end_with_a_warm_store(folder):
     run(LIGHT_JOB)
     RUIN["garbage"](store_of(folder))
-    (folder / "kc-v2/hints").unlink()
+    (store_of(folder) / "hints").unlink()
     race([LIGHT_JOB] * 8)
     assert run(LIGHT_JOB) == ([0, 0], "")
 
@@ -209,7 +209,7 @@ def test_no_pickle_in_a_row_is_loaded(folder, tmp_path, cli):
     sql(folder, "UPDATE Cache SET mode = 4, value = ?1, tag = ?1, filename = NULL WHERE key = ?2", trap, key("a").id)
     sql(folder, "INSERT INTO Cache (key, raw, mode, value) VALUES (?1, 0, 4, ?1)", trap)
     record_file(folder, key("b").id).write_bytes(trap)
-    (folder / "kc-v2/hints").unlink()
+    (store_of(folder) / "hints").unlink()
     assert kc.Cache().get(key("a")) is kc.Cache().get(key("b")) is None
     every_command(cli)
     assert len(cli("verify", "--fix", "--json", status=1)["damaged"]) == 2

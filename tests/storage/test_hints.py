@@ -21,7 +21,7 @@ HIT = """
 def hints(folder):
     for name in "ab":
         kc.Cache().insert(entry(name))
-    return folder / "kc-v2" / "hints"
+    return store_of(folder) / "hints"
 
 
 def test_the_first_hit_opens_no_database_and_counts_as_a_use(folder, hints):

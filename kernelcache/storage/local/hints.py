@@ -10,9 +10,9 @@ from contextlib import suppress
 import xxhash
 
 from kernelcache.settings.folder import Folder
+from kernelcache.storage.local.record_files import STORE_NAME
 from kernelcache.support.files import open_file
 
-HINTS_NAME = "hints"
 # An entry picks one slot and takes it over. A slot has a digest of the id, then the random part of the file's name.
 _SLOTS, _TAG_BYTES, _SLOT_BYTES = 8192, 8, 24
 
@@ -22,7 +22,7 @@ class Hints:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._path = f"{folder.root}/{HINTS_NAME}"
+        self._path = f"{folder.root}/{STORE_NAME}/hints"
 
     def name_of(self, entry_id: str) -> str | None:
         """Returns the name that an entry's file had, as its row has it, or None."""
