@@ -214,6 +214,16 @@ def test_a_secret_is_hidden_on_both_sides_of_a_change(run, monkeypatch):
     assert (causes(report), "secret" in json.dumps(report)) == (["changed"], False)
 
 
+@pytest.mark.parametrize("options", ["'x' * 180 + '=' + token + changed", "changed + token + ' x' * 200"])
+def test_no_piece_of_a_secret_shows_where_a_long_line_is_cut(run, monkeypatch, options):
+    monkeypatch.setenv("HF_TOKEN", "Qz" * 120)
+    for changed in (" -O2 ", " -O3 "):
+        report = run(
+            f"token, changed = os.environ['HF_TOKEN'], {changed!r}; use('gemm', options={options})", node="same"
+        )
+    assert (causes(report), "QzQ" in json.dumps(report)) == (["changed"], False)
+
+
 def test_why_works_on_a_machine_that_has_compiled_nothing(run, remote, cli):
     run("use('gemm (forward)')")
     (miss,) = misses(run("use('gemm (forward)', dtype='int8')"))

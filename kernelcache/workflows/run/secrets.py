@@ -11,6 +11,8 @@ from kernelcache.support.masking import masked
 _SHORTEST = 6
 # An option with no value, or a compiler's own macro. Either is often the very cause of a bypass.
 _NO_SECRET = r"--?[a-z][a-z-]*|__[A-Z]+__"
+# Where a long line has been cut, and the least of a secret that is hidden there.
+_CUT, _SHORTEST_PIECE = "...", 3
 _SECRET_NAME = r"(?i:[\w-]*(?:key|tok|secret|passw|cred|auth)[\w-]*)"
 
 
@@ -35,7 +37,10 @@ class Masks:
 
     def of_key_parts(self, text: str) -> str:
         """Hides only what looks like a secret, or was given as one, since `--dtype float16` explains a miss."""
-        return _without(masked(text), self._secrets)
+        text = _without(masked(text), self._secrets)
+        for secret in self._secrets if _CUT in text else ():
+            text = _without_pieces(text, secret)
+        return text
 
     def of_changes(self, text: str) -> str:
         """Does the same for "old -> new; old -> new". What a secret has replaced was one too, of an earlier run."""
@@ -57,3 +62,19 @@ def _without(text: str, values: Iterable[str]) -> str:
         if value in text and not re.fullmatch(_NO_SECRET, value):
             text = re.sub(rf"(?<![A-Za-z]){re.escape(value)}(?![A-Za-z])", "***", text)
     return text
+
+
+def _without_pieces(text: str, secret: str) -> str:
+    """Hides the start, the end or the middle of a secret, where a cut has gone through it."""
+    pieces = text.split(_CUT)
+    lengths = range(len(secret), _SHORTEST_PIECE - 1, -1)
+    for at, piece in enumerate(pieces):
+        is_cut_before, is_cut_after = at > 0, at < len(pieces) - 1
+        if is_cut_before and is_cut_after and len(piece) >= _SHORTEST_PIECE and piece in secret:
+            piece = "***"
+        if is_cut_before and (end := next((size for size in lengths if piece.startswith(secret[-size:])), 0)):
+            piece = "***" + piece[end:]
+        if is_cut_after and (start := next((size for size in lengths if piece.endswith(secret[:size])), 0)):
+            piece = piece[:-start] + "***"
+        pieces[at] = piece
+    return _CUT.join(pieces)
