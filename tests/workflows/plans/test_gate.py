@@ -14,7 +14,7 @@ from tests.workflows.plans.plans import job, states, write_plan
 
 pytestmark = pytest.mark.slow
 OTHER_GPU = "kc.Cache().find(kc.Query(kc.Key({'other': '1'}, target='sm_80'), 'other', 'mylib')).obtain(build)"
-GRAPH = f"""
+MEMO = f"""
 graph = kc.Query(kc.Key({{'graph': '1'}}, target=target), 'graph', 'mylib', role='memo')
 kc.Cache().find(graph).obtain(lambda: [{OTHER_GPU}, b'graph'][1])
 """
@@ -44,9 +44,9 @@ def names_in(bundle):
 def test_a_bundle_is_checked_without_the_remotes_entries_but_with_its_revocations(cli, prewarm, monkeypatch):
     prewarm(job("a"), "-o", "all.kcb")
     monkeypatch.setenv("KERNELCACHE_REMOTE", "remote")
-    prewarm(job("a", GRAPH))
-    # As with a graph, a hit on the memo hides the kernel.
-    assert "other misses" in prewarm(job("a", GRAPH), "--check", "-o", "all.kcb", status=1)
+    prewarm(job("a", MEMO))
+    # A hit on the remote's memo would hide the kernel.
+    assert "other misses" in prewarm(job("a", MEMO), "--check", "-o", "all.kcb", status=1)
 
     cli("revoke", "--name", "a", "--reason", "it gives NaN", "--dir", "another machine")
     assert "it gives NaN" in prewarm(job("a"), "--check", "-o", "all.kcb", status=1)
