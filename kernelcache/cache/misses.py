@@ -11,7 +11,6 @@ from kernelcache.events.event import Event, unshared
 from kernelcache.events.miss_causes import STRICT, STRICT_REASON
 from kernelcache.events.outcomes import MISS
 from kernelcache.storage.local import removals
-from kernelcache.support import rehearsal
 from kernelcache.support.imports import late
 from kernelcache.support.log import inform, printable
 
@@ -48,7 +47,7 @@ def note_search(tiers: Tiers, query: Query, reason: str, outage: str) -> None:
 
 def check_may_compile(tiers: Tiers, query: Query, reason: str) -> None:
     """In strict mode, reports a kernel's miss and raises CacheMissError."""
-    if not tiers.settings.strict or query.role != KERNEL or rehearsal.is_only_a_recipe(query.origin, query.key.target):
+    if not tiers.settings.strict or query.role != KERNEL:
         return
     explanation = _explain(tiers, query, reason, widely=True)
     if tiers.folder:

@@ -22,8 +22,6 @@ CARD_VARIABLE = "_KERNELCACHE_REHEARSED_CARD"
 PADDING_VARIABLE = "_KERNELCACHE_REHEARSAL_PADS"
 # Set for a plan's cell whose graphs may hit. Any other rehearsal compiles them again, to learn their kernels.
 GRAPH_HITS_VARIABLE = "_KERNELCACHE_REHEARSAL_TAKES_GRAPHS"
-# Set by `prewarm --check`, together with strict mode.
-CHECKED_VARIABLE = "_KERNELCACHE_CHECKED"
 # The folder's files: a line for each note, and a count of the work that has been skipped.
 NOTES, ACTIVITY = "notes", "activity"
 
@@ -47,8 +45,6 @@ class Note(StrEnum):
     TUNING = "tuning"
     # It asked whether to pad a matrix product.
     PADDING = "padding"
-    # It asked kc.jit for a GPU, and the CPU took its place.
-    CPU_FOR_GPU = "cpu-for-gpu"
     # A library that no stand-in can carry.
     IMPORTED = "imported"
 
@@ -61,18 +57,6 @@ def card() -> str:
 def refuses_graphs() -> bool:
     """Whether this process is in a rehearsal that must compile every graph, even one that is cached."""
     return bool(card()) and GRAPH_HITS_VARIABLE not in os.environ
-
-
-def is_only_a_recipe(origin: str, target: str) -> bool:
-    """Whether this process is in a `prewarm --check` that lets a kernel compile, as it needs only its recipe."""
-    if not (CHECKED_VARIABLE in os.environ and FOLDER_VARIABLE in os.environ):
-        return False
-    return is_in_place_of_a_gpus(origin, target, notes_in(os.environ[FOLDER_VARIABLE]))
-
-
-def is_in_place_of_a_gpus(origin: str, target: str, notes: dict[str, list[str]]) -> bool:
-    """Whether a kernel is for the CPU only because there was no GPU, so that no real node will ask for it."""
-    return origin == "jit" and Note.CPU_FOR_GPU in notes and not target.startswith("sm_")
 
 
 def folder_for(name: str) -> str:

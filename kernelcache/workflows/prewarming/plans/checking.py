@@ -19,7 +19,6 @@ from kernelcache.settings.settings import read_settings
 from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote import removal_log
 from kernelcache.storage.remote.backend import RemoteFault
-from kernelcache.support import rehearsal
 from kernelcache.workflows.prewarming.plans.building import stand_in_for
 from kernelcache.workflows.prewarming.plans.cells import COLD, FAILED, WARM, Order, Outcome
 from kernelcache.workflows.prewarming.plans.shortfalls import (
@@ -40,15 +39,14 @@ _NEW = "it is new"
 def check(order: Order) -> Outcome:
     """Runs a cell's command, and judges what it found. Raises KernelCacheError if that cannot be done."""
     cell, target = order.cell, order.cell.gpu.target
-    variables = {"KERNELCACHE_STRICT": "1", rehearsal.CHECKED_VARIABLE: "1"}
+    variables = {"KERNELCACHE_STRICT": "1"}
     done = run_once(Command(cell.command, cell.gpus, cell.time_limit), stand_in_for(cell), None, variables)
-    used = [each.entry for each in done.finished.records if each.entry.origin != STAND_IN]
-    needed = [each for each in asked_for_by_a_node(done) if each.role == KERNEL]
+    used = asked_for_by_a_node(done)
+    needed = [each for each in used if each.role == KERNEL]
     # As in a build, the recipes of these say what a node of the target may ask for.
-    recipes = [each for each in used if each.role == KERNEL and builds_for(each, target) and each.target != target]
-    only_recipes = {each.id for each in recipes} - {each.id for each in needed}
+    recipes = [each for each in needed if builds_for(each, target) and each.target != target]
     # A job that has nothing but bypasses is not warm in any sense.
-    if cause := next(_compiles_in(done, only_recipes, may_bypass=cell.may_bypass and bool(used)), ""):
+    if cause := next(_compiles_in(done, may_bypass=cell.may_bypass and bool(used)), ""):
         return Outcome(COLD, cause)
     if cause := why_unfinished(cell, done):
         return Outcome(FAILED, cause)
@@ -63,11 +61,11 @@ def check(order: Order) -> Outcome:
     return Outcome(WARM, left_out=left_out, warnings=warnings)
 
 
-def _compiles_in(done: Pass, only_recipes: set[str], *, may_bypass: bool) -> Iterator[str]:
+def _compiles_in(done: Pass, *, may_bypass: bool) -> Iterator[str]:
     """Describes each compile that the command has made or wanted, and that a real node would too."""
     journal = done.finished.journal
     for event in journal.events():
-        if event.origin == STAND_IN or event.id in only_recipes:
+        if event.origin == STAND_IN:
             continue
         if event.outcome == MISS:
             told = event.reason.removeprefix(f"{STRICT_REASON}: ")

@@ -8,7 +8,7 @@ from kernelcache.compilers.targets import fits, is_cuda
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError
 from kernelcache.integrations.stand_in.building import ORIGIN as STAND_IN
-from kernelcache.support.rehearsal import CELL_VARIABLE, Note, is_in_place_of_a_gpus
+from kernelcache.support.rehearsal import CELL_VARIABLE, Note
 from kernelcache.workflows.prewarming.plans.cells import Cell
 from kernelcache.workflows.prewarming.shortfalls import Pass, how_it_failed
 
@@ -49,9 +49,8 @@ def why_unfinished(cell: Cell, done: Pass) -> str:
 
 
 def asked_for_by_a_node(done: Pass) -> list[Entry]:
-    """Lists the entries that the command has used, but for those that it has used only for lack of a GPU."""
-    used = (each.entry for each in done.finished.records if each.entry.origin != STAND_IN)
-    return [each for each in used if not is_in_place_of_a_gpus(each.origin, each.target, done.notes)]
+    """Lists the entries that the command has used, but for the stand-in GPU itself."""
+    return [each.entry for each in done.finished.records if each.entry.origin != STAND_IN]
 
 
 def for_other_targets(kernels: list[Entry], served: Iterable[str], cell: Cell, done: Pass) -> Iterator[str]:
