@@ -75,6 +75,8 @@ def _attempt(parameters: Parameters, call: Call, trace: Tracer, treatment: Treat
             treatment = treatment._replace(kept={**treatment.kept, id(error.original): error.original})
             continue
         graph = traced.trace.graph
+        if graph.has_seen_stand_in and _traces_numbers(parameters, call):
+            raise TraceError("the function may do something else with a traced number than with a real one")
         has_copy_for_view = any(graph.nodes[index].op == "gather" for index in graph.lines)
         if has_copy_for_view and _integers(call) > _integers(_all_static(parameters, call)):
             raise TraceError("a traced index would give a copy where NumPy gives a view")

@@ -198,6 +198,67 @@ def test_changing_numbers_stop_costing_traces_beside_those_whose_values_are_need
     assert counts[4] == counts[-1]
 
 
+def or_else(function, error):
+    def caught(box):
+        try:
+            return function(box)
+        except error:
+            return -1
+
+    return caught
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda box: 2 if type(box.n) is float else 3,
+        lambda box: {int: 2, float: 3}[type(vars(box)["n"])],
+        lambda box: 2 if int in map(type, [box.n]) else 3,
+        lambda box: len(repr(box.n)),
+        lambda box: len(f"{[box.n]}"),
+        or_else(lambda box: float(box.n), Exception),
+        or_else(lambda box: {1: 2, 2: 3}.get(box.n, 4), TypeError),
+    ],
+)
+def test_a_function_that_could_tell_a_traced_number_gets_the_real_one(factor):
+    box = Box(n=0.5)
+    follows(lambda box, x: x * factor(box), box, *[sets(box, "n", n) for n in (1, 2, 2.25)])
+    box.n = 1
+    follows(lambda box, x: x * factor(box), box, sets(box, "n", 2))
+
+
+def test_asking_for_the_class_and_converting_leave_a_rate_traced(traces):
+    jitted, box = kc.jit(lambda box, x: np.asarray(x) * box.rate * len(type(box).__name__)), Box()
+    for box.rate in 0.5, 0.25, 2.0:
+        assert jitted(box, X).tolist() == (X * box.rate * 3).tolist()
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "way_out"),
+    [
+        ("box.rates.get(id(box), 1)", "by position"),
+        ("box.rates[id(box.w)]", "by position"),
+        ("type(box.w) is np.ndarray", "isinstance"),
+        ("box.fill is np.nan", "np.isnan"),
+        ("box.axes is AXES", "compare values"),
+        ("box.w is X", "compare values"),
+    ],
+)
+def test_a_question_that_a_copy_would_answer_wrongly_is_refused(question, way_out):
+    box = Box(w=X, fill=np.nan, axes=(0, 1))
+    box.rates = {id(box): 2, id(box.w): 3}
+    with pytest.raises(kc.TraceError, match=way_out):
+        kc.jit(eval(f"lambda box: box.w * ({question})", {"np": np, "X": X, "AXES": box.axes}))(box)
+
+
+@pytest.mark.parametrize("kept", ["self", "self.step"])
+def test_leaving_the_copy_in_a_global_is_refused(kept):
+    exec(f"def method(self):\n    global current\n    current = {kept}", scope := {})
+    with pytest.raises(kc.TraceError, match="leaves a Sgd in `current`"):
+        kc.jit(scope["method"])(Sgd(X))
+
+
 def test_a_changing_index_still_gives_a_view():
     row, box = kc.jit(lambda box: box.w[box.at]), Box(w=np.zeros((3, 2)))
     for box.at in range(3):
@@ -266,15 +327,14 @@ def test_an_object_without_arrays_keeps_its_identity():
     follows(lambda mode, x: x * (mode.n if mode in [fast] else 5), fast, sets(fast, "n", 4))
 
 
-@pytest.mark.parametrize("way", ["is", "key", "missing key", "id", "list"])
+@pytest.mark.parametrize("way", ["is", "key", "missing key", "list"])
 def test_an_object_with_arrays_that_is_also_reached_from_outside_is_refused(way):
     known = Box(w=X)
-    by_object, by_id, listed = {known: 2}, {id(known): 2}, [known]
+    by_object, listed = {known: 2}, [known]
     factor = {
         "is": lambda box: 2 if box is known else 1,
         "key": lambda box: by_object.get(box, 1),
         "missing key": lambda box: by_object[box],
-        "id": lambda box: by_id.get(id(box), 1),
         "list": lambda box: 2 if box in listed else 1,
     }[way]
     jitted = kc.jit(lambda box: box.w * factor(box))
@@ -293,12 +353,13 @@ def test_an_object_with_arrays_that_is_also_reached_from_outside_is_refused(way)
         ("self.last", "self.last = self.w"),
         ("self.w", "del self.w"),
         ("self.parts", "self.parts.append(self.w)"),
+        ("self.recent", "self.recent['a'] = self.recent.pop('a')"),
         ("self.parts[0].n", "self.parts[0].n = 3"),
     ],
 )
 def test_setting_an_attribute_is_refused_and_changes_nothing(name, statement):
     exec(f"def method(self):\n    self.w += 1\n    {statement}", scope := {"np": np})
-    box = Box(w=X.copy(), at=0, rate=1.0, parts=[Data(X)])
+    box = Box(w=X.copy(), at=0, rate=1.0, parts=[Data(X)], recent={"a": 1, "b": 2})
     before = repr(vars(box))
     with pytest.raises(kc.TraceError, match="in place") as raised:
         kc.jit(scope["method"])(box)

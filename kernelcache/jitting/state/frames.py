@@ -27,6 +27,8 @@ from kernelcache.jitting.tracing.tracer import TracedArray
 
 _KEY_TYPES = (int, str, bytes, float, bool)
 _LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
+# What the copy of an object may hold a copy of, or a stand-in for.
+_NOT_KEPT = (int, float, tuple, list, dict, np.ndarray)
 # Methods that are written in C, and read every attribute.
 _COPYING = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
 
@@ -162,8 +164,13 @@ class Frame:
 
     def loaded(self, at: int, value: Any, start: int) -> None:
         """Goes on from a load whose chain starts at `start`."""
-        if self.listing.follower(at).kind in ("attribute", "set attribute"):
+        if (next_kind := self.listing.follower(at).kind) in ("attribute", "set attribute"):
             self._known[at] = value, start
+        elif next_kind == "is" and self.is_watched and self.outside.has_copies and type(value) in _NOT_KEPT:
+            self.outside.refuse(
+                f"`is` cannot find this {type(value).__name__} in an object, since the function is traced with a copy "
+                "of each; compare values (==, np.isnan), or mark the case with None"
+            )
         if issubclass(type(value), ModuleType):
             self.outside.hold(value, str(vars(value).get("__name__")))
         if taker := self._calls.takers.pop(at, None):

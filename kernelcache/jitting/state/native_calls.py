@@ -18,6 +18,7 @@ from kernelcache.jitting.state.held import PLAIN_CONTAINERS
 from kernelcache.jitting.state.places import UNKNOWN, is_array
 from kernelcache.jitting.state.reads import Read
 from kernelcache.jitting.tracing.dtypes import TYPES
+from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.trace import constant
 from kernelcache.jitting.tracing.tracer import TracedArray, TracedNumber
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 WITHOUT_STATE = frozenset({TracedArray, TracedNumber, int, float, str, bool, type(None)})
 SEEDING = frozenset({"seed", "manual_seed"})
 _REAL_TYPES = frozenset({"ndarray", "int", "float", *TYPES})
+_TYPE_OF_STAND_IN = "type() of a traced value is that of its stand-in; use isinstance"
 
 
 class NativeCalls:
@@ -63,9 +65,13 @@ class NativeCalls:
             self._outside.read_decimal_context()
         elif function is id or function is operator.is_ or function is operator.is_not:
             self._outside.sees_identity = True
-        elif function is type and self._analysis.is_watched and (call := arguments()) and len(call.ends) == 1:
-            if not _REAL_TYPES.isdisjoint(self._listing.compared_with(call.result)):
-                self.takers[call.ends[0]] = self._type_compared
+            if function is id and self._outside.has_copies and self._analysis.is_watched:
+                self._outside.refuse(
+                    "id() would be that of a stand-in, since the function is traced with a copy of each object; "
+                    "use `is`, or keep things by name or by position"
+                )
+        elif function is type and self._analysis.is_watched:
+            self._call_of_type(arguments())
         elif function is locals:
             for each in list(self._frame.f_locals.values()):
                 self._outside.read_whole(each)
@@ -137,9 +143,21 @@ class NativeCalls:
         elif type(value) is not tuple:
             self._outside.read_whole(value)
 
+    def _call_of_type(self, call: Arguments | None) -> None:
+        """Handles `type(value)`, which no stand-in can answer as the real value would."""
+        value = UNKNOWN
+        if call and len(call.ends) == 1:
+            value, compared = self._analysis.peek(call.ends[0]), self._listing.compared_with(call.result)
+            if not _REAL_TYPES.isdisjoint(compared):
+                self.takers[call.ends[0]] = self._type_compared
+            if value is UNKNOWN and self._outside.has_copies and "ndarray" in compared:
+                self._outside.refuse(_TYPE_OF_STAND_IN)
+        if tracing.graph and (value is UNKNOWN or type(value) is TracedNumber):
+            tracing.graph.has_seen_stand_in = True
+
     def _type_compared(self, value: Any) -> None:
         if type(value) in (TracedArray, TracedNumber):
-            self._outside.refuse("type() of a traced value is that of its stand-in; use isinstance")
+            self._outside.refuse(_TYPE_OF_STAND_IN)
 
     def _printed(self, value: Any) -> None:
         if not issubclass(type(value), io.IOBase):

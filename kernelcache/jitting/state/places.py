@@ -49,6 +49,8 @@ class Places(Held):
         self._has_unused_entropy = False
         # Whether the code may have asked if two arrays are one object.
         self.sees_identity = False
+        # Whether it has been given copies of objects.
+        self.has_copies = False
         # Whether the arguments of a kc.constant are being computed.
         self.is_freezing = False
         self.refusal: TraceError | None = None

@@ -72,11 +72,12 @@ def trace_watching_state(
         return WatchedTrace(trace(aliases), Reads(reads, ""))
     watch = watching.Watch(roots)
     outside = watch.outside
+    outside.has_copies = bool(call.objects)
     try:
         traced = watch.run(lambda: trace(aliases))
     except Exception as error:
         _check_apart(call, _reached(outside, call))
-        if not isinstance(error, TraceError):
+        if not isinstance(error, TraceError) and not outside.refusal:
             raise
         # An array of draws, or a traced value from the last call, has a deeper cause than the error says.
         if (refusal := _refusal(outside)) and CHANGED_ARGUMENT not in str(error):
@@ -86,6 +87,7 @@ def trace_watching_state(
         raise refusal
     reached = _reached(outside, call)
     writes = watch.writes()
+    _check_no_copy_is_kept(writes, call, reached)
     guarded = [read for read in outside.reads.values() if read.is_guarded]
     found = Reads([*guarded, *outside.reads_of_caches()], next(iter(outside.taken), ""), writes)
     found.reached = reached
@@ -94,15 +96,24 @@ def trace_watching_state(
 
 def _reached(outside: "Outside", call: Call) -> dict[int, tuple[Any, str]]:
     """Returns the outside objects that the function could tell from a copy, were one of them in a call like this."""
-    if not call.objects:
-        return {}
-    reached = outside.instances_of({type(each.original) for each in call.objects.values()} - {MethodType})
-    if outside.sees_identity:
-        # Any integer that it has read may be an id.
-        for read in outside.reads.values():
-            found = read.found if type(read.found) is tuple else (read.found,)
-            reached |= {each: (None, read.name) for each in found if type(each) is int and each not in reached}
-    return reached
+    return outside.instances_of(_copied_classes(call)) if call.objects else {}
+
+
+def _copied_classes(call: Call) -> set[type]:
+    return {type(each.original) for each in call.objects.values()} - {MethodType}
+
+
+def _check_no_copy_is_kept(writes: list[Read], call: Call, reached: dict[int, tuple[Any, str]]) -> None:
+    """Raises TraceError if the function has set a global or an outside attribute to its copy of an object."""
+    classes = _copied_classes(call)
+    for write in writes:
+        kept = write.found.__self__ if type(write.found) is MethodType else write.found
+        if type(kept) in classes and id(kept) not in reached:
+            raise blame.located(
+                f"the function leaves a {type(kept).__name__} in `{write.name}`, but it is traced with a copy of each "
+                "in its arguments; set that outside the function",
+                blame.current_line(),
+            )
 
 
 def _refusal(outside: "Outside") -> TraceError | None:

@@ -18,6 +18,8 @@ from kernelcache.jitting.state.bytecode import listing_of
 from kernelcache.jitting.state.frames import Frame
 from kernelcache.jitting.state.outside import Outside
 from kernelcache.jitting.state.reads import Read
+from kernelcache.jitting.tracing import blame
+from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.trace import constant, keep_constant
 
 T = TypeVar("T")
@@ -151,6 +153,8 @@ class Watch:
                 if event == "opcode":
                     for at in watched.get(frame.f_lasti, ()):
                         analysis.step(at)
+                elif event == "exception":
+                    _note_error(argument[1])
                 if kept:
                     self._adopt_constants()
             except Exception as error:
@@ -213,6 +217,13 @@ def _finish_instruction(analysis: Frame) -> None:
     work, analysis.afterwards, analysis.is_guessing = analysis.afterwards, None, False
     if work:
         work()
+
+
+def _note_error(error: Exception) -> None:
+    """Notes an error that a real value might not have caused, since the function may catch it."""
+    is_unsupported = type(error) is TypeError and "TracedNumber" in str(error)
+    if tracing.graph and (is_unsupported or blame.trace_error_behind(error)):
+        tracing.graph.has_seen_stand_in = True
 
 
 def _is_jitted(frame: FrameType) -> bool:

@@ -98,6 +98,8 @@ class Graph:
         self._has_long_loop = False
         # Whether one of NumPy's functions is being traced. What that calls in turn is no operation of the user's.
         self.in_function = False
+        # Whether the function may have told a traced number from a real one, and gone on.
+        self.has_seen_stand_in = False
 
     def note_place(self, depth: int) -> None:
         """Notes the user's line for the nodes that follow. The search skips `depth` frames, the caller's first.

@@ -175,9 +175,9 @@ def _contents(value: Any, kept: list[Any]) -> object:
 
 
 def _attributes(copy: Any, kept: list[Any]) -> dict[str, object]:
-    """Returns the `_contents` of each attribute of an object."""
+    """Returns the `_contents` of each attribute of an object, in a form that also shows the order of a dict."""
     found = {**objects.attributes_of(copy), "__class__": type(copy)}
-    return {name: _contents(value, kept) for name, value in found.items()}
+    return {name: trees.static_key(_contents(value, kept)) for name, value in found.items()}
 
 
 def _check_unchanged(copy: Any, path: str, before: dict[str, object], after: dict[str, object]) -> None:

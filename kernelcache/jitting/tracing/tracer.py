@@ -105,6 +105,7 @@ class TracedNumber(Traced):
         self.number = number
 
     def __repr__(self) -> str:
+        self.graph.has_seen_stand_in = True
         return f"TracedNumber({type(self.number.example).__name__})"
 
     # A scalar type such as `x.dtype.type` asks for an array after it is refused a number.
