@@ -203,7 +203,9 @@ class Executable:
         shared = layouts.overlapping(addresses, layout.extents, layout.written) if layout.written else ()
         runner = self._runners.get((layout, device, shared)) or self._runner(layout, device, shared)
         # At ever longer intervals, so that calls which keep missing their shortcuts do not keep paying for new ones.
-        if shortcuts is not None and runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call):
+        is_due = runner.runs.bit_count() == 1 and self._parameters.stays_on(device, call)
+        # A shortcut does not check whether two containers are one.
+        if shortcuts is not None and is_due and len(self._watched.containers_it_may_compare(call)) < 2:
             shortcuts.add(call, self._watched, layout, runner, self._counters)
 
         def run() -> Any:

@@ -252,6 +252,19 @@ def test_a_question_that_a_copy_would_answer_wrongly_is_refused(question, way_ou
         kc.jit(eval(f"lambda box: box.w * ({question})", {"np": np, "X": X, "AXES": box.axes}))(box)
 
 
+@pytest.mark.parametrize("holder", [Box, dict])
+def test_asking_whether_two_lists_are_one_is_refused_once_they_are(holder):
+    def twice_if_one(held, x):
+        first, second = (vars(held) if holder is Box else held).values()
+        return x * (2 if first is second else 3)
+
+    jitted, shared = kc.jit(twice_if_one), [X]
+    for _ in range(HOT):
+        assert jitted(holder(a=shared, b=[X]), X).tolist() == (X * 3).tolist()
+    with pytest.raises(kc.TraceError, match="in the arguments twice"):
+        jitted(holder(a=shared, b=shared), X)
+
+
 @pytest.mark.parametrize("kept", ["self", "self.step"])
 def test_leaving_the_copy_in_a_global_is_refused(kept):
     exec(f"def method(self):\n    global current\n    current = {kept}", scope := {})

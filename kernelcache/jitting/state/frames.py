@@ -74,7 +74,7 @@ class Frame:
             outside.read_all_attributes()
         elif kind == "is":
             right = UNKNOWN if is_target else self.peek(at - 1)
-            self.outside.sees_identity |= right is UNKNOWN or type(right) is TracedArray
+            self.outside.sees_identity |= right is UNKNOWN or issubclass(type(right), TracedArray | list | dict)
         elif kind == "set global":
             self.afterwards = partial(outside.overwrite, self._frame.f_globals, name)
         elif name in self._frame.f_code.co_freevars:

@@ -10,8 +10,10 @@ from kernelcache.jitting.state.plain import reads_if_plain
 from kernelcache.jitting.state.reads import Read, Reads
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.host import TypesChanged
+from kernelcache.jitting.tracing.objects import attributes_of
 from kernelcache.jitting.tracing.trace import CHANGED_ARGUMENT, Aliases, Trace, aliases_among
 from kernelcache.jitting.tracing.tracer import TracedArray
+from kernelcache.jitting.tracing.trees import lists_and_dicts_in
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -35,9 +37,22 @@ class WatchedTrace(NamedTuple):
         """Returns the host program's values for a call. Raises TypesChanged if that call needs another trace."""
         if self.reads.reached:
             _check_apart(call, self.reads.reached)
+        if len(set(map(id, containers := self.containers_it_may_compare(call)))) < len(containers):
+            raise blame.located(
+                "one list or dict is in the arguments twice, and the function uses `is`, but it is traced with a copy "
+                "in each place; compare values, or pass two copies",
+                blame.current_line(),
+            )
         if self.aliases is not None and (aliases := aliases_among(call.arrays)) != self.aliases:
             raise AliasesChanged(aliases)
         return self.trace.graph.host.evaluate(call.numbers)
+
+    def containers_it_may_compare(self, call: Call) -> list[Any]:
+        """Lists a call's lists and dicts, if the function may ask whether two things are one."""
+        if self.aliases is None:
+            return []
+        attributes = (each for snapshot in call.objects.values() for each in attributes_of(snapshot.original).values())
+        return [*lists_and_dicts_in((*call.args, *call.kwargs.values(), *attributes))]
 
 
 class AliasesChanged(TypesChanged):

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
@@ -239,6 +239,15 @@ def untraced_parts(value: Any, path: str, unvisited: dict[int, Snapshot | None])
         for name, item in snapshot.attributes.items():
             parts |= untraced_parts(item, f"{path}.{name}", unvisited)
     return parts
+
+
+def lists_and_dicts_in(value: Any) -> Iterator[Any]:
+    """Yields each list and dict in a value's containers, as often as it is reached."""
+    is_dict = type(value) in (dict, OrderedDict)
+    if is_dict or type(value) is list:
+        yield value
+    for item in value.values() if is_dict else value if _is_sequence(value) else ():
+        yield from lists_and_dicts_in(item)
 
 
 def is_float(number: Any) -> bool:
