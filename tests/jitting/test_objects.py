@@ -256,7 +256,7 @@ def test_a_question_that_a_copy_would_answer_wrongly_is_refused(question, way_ou
 def test_asking_whether_two_lists_are_one_is_refused_once_they_are(holder):
     def twice_if_one(held, x):
         first, second = (vars(held) if holder is Box else held).values()
-        return x * (2 if first is second else 3)
+        return x * (2 if (first is second if holder is dict else held.a is held.b) else 3)
 
     jitted, shared = kc.jit(twice_if_one), [X]
     for _ in range(HOT):
