@@ -9,8 +9,9 @@ export PATH := $(PATH):$(CURDIR)/.servers/bin
 demo: $(VENV)/.demo
 	$(BIN)/kernelcache demo
 
+# Short tests are handed out by the file. With worksteal, xdist has counted one twice, and crashed.
 test: bytecode
-	$(BIN)/pytest -q -m "not slow and not gpu" -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -m "not slow and not gpu" -n auto --dist loadfile $(ARGS)
 
 test-frameworks: bytecode $(VENV)/.frameworks
 	$(BIN)/pytest -q -m "slow and not cuda_torch and not gpu" -n auto --dist worksteal $(ARGS)
@@ -21,7 +22,7 @@ test-cuda-torch: bytecode $(VENV)/.cuda-tests
 
 # For another Python: make test-interpreter PYTHON=python3.14 VENV=.python-3.14/venv
 test-interpreter: bytecode $(VENV)/.frameworks
-	$(BIN)/pytest -q -m "interpreter and not install and not gpu" -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -m "interpreter and not install and not gpu" -n auto --dist loadfile $(ARGS)
 
 # Tests are handed out one at a time, so that they start in order. Each process takes some of the GPU's memory.
 test-gpu: bytecode $(VENV)/.gpu

@@ -9,6 +9,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.events.comparisons import Comparison, verification_of
 from kernelcache.events.run_log import RunLog
+from kernelcache.server import uses
 from kernelcache.server.page.hit_rate import format_rate
 from kernelcache.settings.folder import Folder
 from kernelcache.workflows.sharing import report_entries
@@ -66,6 +67,8 @@ def test_a_real_run_leads_to_its_misses_and_keeps_its_kernels_recent(page, servi
     os.utime(record_file(service.store, first["id"]), (time.time() - 40 * 86_400,) * 2)
     page.goto("/")
     assert "40 days ago" in page.inner_text("#entry-list")
+    # For so long, the service takes its own mark of the first use for recent enough.
+    time.sleep(uses._LAG_SECONDS)
     node.run("float32", "float64")
     assert hit_rate(page) == "33.3%"
     assert "days ago" not in page.inner_text("#entry-list")

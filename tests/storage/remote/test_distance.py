@@ -6,6 +6,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.storage.remote import progress, uploads
+from kernelcache.storage.remote.tier import RemoteTier
 from tests import servers
 from tests.artifacts import entry, key, noise, packed
 from tests.processes import run, wait_until
@@ -57,7 +58,7 @@ def test_so_does_one_through_a_forked_childs_helper(url, proxy, folder, tmp_path
 
 @on_servers
 @pytest.mark.slow
-def test_a_transfer_that_stops_halfway_is_given_up(url, proxy, node, caplog):
+def test_a_transfer_that_stops_halfway_is_given_up(url, proxy, node, caplog, monkeypatch):
     large, other = (kc.Entry(key(name), noise(2_000_000)) for name in "ab")
     connect(url).put(large.id, packed(large))
     proxy.bandwidth = 1_000_000
@@ -67,6 +68,8 @@ def test_a_transfer_that_stops_halfway_is_given_up(url, proxy, node, caplog):
         proxy.hang()
         assert found.result() is None
     assert f"fell silent for {TIMEOUT} s" in caplog.text
+    # As if it still answered reads.
+    monkeypatch.setattr(RemoteTier, "revocations", lambda _: [])
     # With another timeout, so that it has a circuit breaker of its own.
     with node(proxy.url(url), remote_timeout=1) as writer:
         writer.insert(other)
