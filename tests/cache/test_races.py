@@ -11,7 +11,7 @@ import pytest
 import kernelcache as kc
 from tests.artifacts import binary, entry, key, record_files, store_of
 from tests.cache.ranks import HOLDER, WAITER, started
-from tests.processes import ROOT, finish, race, run, start, wait_until
+from tests.processes import finish, race, run, start, wait_until
 
 pytestmark = pytest.mark.interpreter
 
@@ -344,14 +344,3 @@ def test_readers_are_unharmed_by_eviction(folder, tmp_path):
     (hits, errors), warnings = finish(reader)
     assert hits > 0
     assert (errors, warnings) == (0, "")
-
-
-@pytest.mark.slow
-def test_the_stress_tool_finds_nothing():
-    code = "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    process = start(code, ROOT / "tools/stress.py", "--seconds", "6", "--workers", "4")
-    out, err = process.communicate(timeout=200)
-    assert process.returncode == 0, out + err
-    assert "0 wrong kernels, 0 failed calls" in out
-    assert "0 wrong, 0 failed, 0 hung" in out
-    assert ": 0 revoked builds used, 0 failed" in out

@@ -183,8 +183,9 @@ def test_a_changed_class_is_noticed():
 
 def test_changing_numbers_stop_costing_traces_beside_those_whose_values_are_needed(traces):
     def function(box, x):
+        heads = box.config["heads"]
         # An `assert` would have the state check walk all that pytest's rewriting can reach.
-        if type(box.config["heads"]) is not int:
+        if type(heads) is not int:
             raise TypeError
         y = x.reshape(box.config["heads"], -1) * box.config["rate"] / (1 - box.betas[0] ** box.t)
         return y * math.sqrt(box.scale) if box.dropout > 0 else y
