@@ -16,3 +16,8 @@ def user_name() -> str:
         return encodable(pwd.getpwuid(os.getuid()).pw_name)
     except KeyError:
         return f"uid {os.getuid()}"
+
+
+def user_at_host() -> str:
+    """Names the user and this machine, as in ci@build-3."""
+    return f"{user_name()}@{encodable(os.uname().nodename)}"

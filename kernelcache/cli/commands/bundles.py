@@ -35,7 +35,7 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
         # What `export --bundle *.kcb` comes to, with two bundles.
         raise click.UsageError(f"{path} would be replaced by a copy of {bundles[0]}; to merge, give each its --bundle")
     # Signatures are checked, since what is written gets this machine's.
-    known = _revoked(settings)
+    known = revoked_as_for_a_job(settings)
     source = BundleSet(bundles, settings.signing_key, known.of) if bundles else store
     rows = {row.id: row for row in source.rows()}
     matching = selected(wanted, rows.values())
@@ -56,8 +56,8 @@ def export(path: str, bundles: tuple[str, ...], wanted: Filter) -> None:
     output.line(f"Wrote {counted(count, 'entry')} to {path}.")
 
 
-def _revoked(settings: Settings) -> Revoked:
-    """Returns what a job would take for revoked. These commands need no remote, so one that is down is a warning."""
+def revoked_as_for_a_job(settings: Settings) -> Revoked:
+    """Returns what a job would take for revoked. Bundles need no remote, so one that is down is a warning."""
     return revoked_for(cache_with(settings._replace(disable=False))) or Revoked([], [], None)
 
 
@@ -85,7 +85,7 @@ def import_(paths: tuple[str, ...]) -> None:
     """
     settings, store = open_cache()
     bundles = [Bundle(path, settings.signing_key) for path in paths]
-    known = _revoked(settings)
+    known = revoked_as_for_a_job(settings)
     added, present, left_out = import_bundles(bundles, store, settings.max_size, known, output.progress)
     revoked = f", {left_out:,} left out as revoked" if left_out else ""
     output.line(f"Imported {counted(added, 'entry')}; {present:,} already there{revoked}.")

@@ -1,6 +1,5 @@
 """pin, unpin and pins."""
 
-import os
 import sys
 import time
 from typing import Any
@@ -23,8 +22,8 @@ from kernelcache.cli.options import (
 from kernelcache.entries.selection import Filter, NoSuchEntry
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.pins import Pin
-from kernelcache.support.units import counted, encodable, format_age, format_size
-from kernelcache.support.user import user_name
+from kernelcache.support.units import counted, format_age, format_size
+from kernelcache.support.user import user_at_host
 from kernelcache.workflows.sharing.pinning import Amount, PinPlace, amount_of, together
 
 _remote_option = remote_option("Use a remote")
@@ -61,8 +60,7 @@ def pin(
         advice = "; `kernelcache push` sends them from a node that has them" if chosen.ids else ""
         raise NoSuchEntry(f"nothing is pinned, as {place.place} has no entry of {chosen.source}{advice}")
     earlier = place.pins.named(name)
-    by = encodable(f"{user_name()}@{os.uname().nodename}")
-    place.pins.add(name, chosen.ids, by=by, source=chosen.source, replace=replace)
+    place.pins.add(name, chosen.ids, by=user_at_host(), source=chosen.source, replace=replace)
     # Only now, so that what was evicted meanwhile counts as missing.
     sizes = place.sizes()
     amount = amount_of(chosen.ids, sizes)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from kernelcache.cache.cache import cache_with, revoked_for
+from kernelcache.cli.commands.bundles import revoked_as_for_a_job
 from kernelcache.cli.commands.upkeep import note_pinned, remove
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.entry_table import row_json
@@ -149,7 +149,8 @@ def _check_revocations(source: Store | BundleSet, settings: Settings, found: _Fi
             "`kernelcache push` from a node that has seen the list restores it; otherwise revoke again."
             for path in revoked_files.damaged_lists(source.folder)
         ]
-    elif known := revoked_for(cache_with(settings._replace(disable=False))):
+    else:
+        known = revoked_as_for_a_job(settings)
         rows = (row for bundle in source.bundles.values() for row in bundle.rows())
         found.damaged += [(row, revocation.told()) for row in rows if (revocation := known.of(row))]
 

@@ -1,6 +1,5 @@
 """Takes builds back, or undoes that, on a job's remotes and in this machine's folder."""
 
-import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -23,7 +22,7 @@ from kernelcache.storage.remote.pins import Pins
 from kernelcache.storage.store_as_remote import StoreAsRemote
 from kernelcache.support.masking import masked
 from kernelcache.support.units import encodable
-from kernelcache.support.user import user_name
+from kernelcache.support.user import user_at_host
 from kernelcache.workflows.sharing.known_revocations import fetch_revocations
 from kernelcache.workflows.sharing.transfer import RemoteEntries
 from kernelcache.workflows.sharing.what_to_revoke import Choice
@@ -64,7 +63,7 @@ class Revoker:
         }
         for row in choice.copies:
             until[row.id] = max(until[row.id], row.created)
-        revocation = new_revocation(until, now, _who(), _clean(reason), rule=choice.rule)
+        revocation = new_revocation(until, now, user_at_host(), _clean(reason), rule=choice.rule)
         caveats = self._publish(revocation, choice.copies)
         self._store.remove(choice.names.keys() - _pinned_in(StoreAsRemote(self._store, self._limit)))
         for remote in self._remotes:
@@ -87,7 +86,7 @@ class Revoker:
         standing += [each for each in self.revoked.rules() if each.rule == choice.rule]
         names = {each.name for each in standing if choice.label in ("", each.label)}
         undoing = new_revocation(
-            dict.fromkeys(choice.names, 0.0), time.time(), _who(), _clean(reason), names, choice.rule
+            dict.fromkeys(choice.names, 0.0), time.time(), user_at_host(), _clean(reason), names, choice.rule
         )
         caveats = self._publish(undoing, [])
         if others := sorted({each.label for each in standing if each.name not in names}):
@@ -187,10 +186,6 @@ def _refusal_of_all(remote: RemoteEntries, entry_ids: Sequence[str]) -> str:
             except RefusedRecord as error:
                 refusal = str(error) if signature_in(partial(remote.client.read_part, entry_id)) else refusal
     return refusal
-
-
-def _who() -> str:
-    return encodable(f"{user_name()}@{os.uname().nodename}")
 
 
 def _clean(reason: str) -> str:

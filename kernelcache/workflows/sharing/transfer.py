@@ -158,8 +158,7 @@ class RemoteEntries:
         """
         self.check_writable()
         self.client.probe()
-        self._revoked = revoked = known_revocations(store.folder, self._settings.signing_key, self.client)
-        renew_revocations(store.folder, self._settings.signing_key, self.client)
+        self._revoked = revoked = renew_revocations(store.folder, self._settings.signing_key, self.client)
         if read:
             return self.copy_each(lambda entry_id: self._check_and_send(store, entry_id, read), ids, "Pushing")
         listed = self._listing_of(ids)
