@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
@@ -155,6 +155,13 @@ def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEnt
     return RemoteEntries(address, settings, output.progress, jobs)
 
 
+def open_remotes() -> list[RemoteEntries]:
+    """Opens each remote that a job would use."""
+    settings, store = open_cache()
+    addresses = {str(address): address for address in (store.folder.network, settings.remote) if address}
+    return [RemoteEntries(address, settings, output.progress) for address in addresses.values()]
+
+
 def open_pins(remote: str | None, *, to_change: bool = False) -> "pinning.PinPlace":
     """Opens where pins and jobs' lists are: the remote that was named, or that a job would use, or else the store."""
     settings, store = open_cache()
@@ -196,8 +203,18 @@ def note_if_on_network() -> None:
         output.line(f"This is this node's store. For all of {folder.network}, use --remote or `pull`.", err=True)
 
 
-def filter_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that pick entries, and passes them on as `wanted`. One that is repeated matches more."""
+def _rows_in_named_place(options: Mapping[str, Any]) -> Iterable[IndexRow]:
+    remote = options.get("remote")
+    return (open_remote(remote) if remote else open_entries(options.get("bundles", ()))).rows()
+
+
+def filter_options(
+    command: Callable[..., None], rows: Callable[[Mapping[str, Any]], Iterable[IndexRow]] = _rows_in_named_place
+) -> Callable[..., None]:
+    """Adds the options that pick entries, and passes them on as `wanted`. One that is repeated matches more.
+
+    `rows` lists, from the other options, the entries that the command acts on. A target of one's own must be there.
+    """
 
     @click.option("--name", "names", type=TEXT, multiple=True, help="Entries with this name; * and ? are wildcards.")
     @click.option("--target", "targets", multiple=True, help="Such as sm_90, 8.0, H100, cuda or cpu, or a list.")
@@ -212,13 +229,6 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
             # An unset shell variable must not turn into "every entry".
             if "" in fields[f"{name}s"]:
                 raise click.BadParameter("it is empty", param_hint=f"--{name}")
-
-        def rows() -> Iterable[IndexRow]:
-            remote = options.get("remote")
-            if command.__name__ == "pin":
-                return open_pins(remote).rows()
-            return (open_remote(remote) if remote else open_entries(options.get("bundles", ()))).rows()
-
-        command(wanted=filter_of(fields, rows), **options)
+        command(wanted=filter_of(fields, lambda: rows(options)), **options)
 
     return with_filter

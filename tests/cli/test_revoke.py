@@ -266,6 +266,13 @@ def test_filters_reach_the_builds_that_only_nodes_hold(run, remote, cli):
     assert run("fresh", "again", "a")["got"] == {"a": "good"}
 
 
+def test_a_filter_takes_a_target_of_ones_own_that_only_the_remote_knows(remote, cli):
+    with kc.Cache("node") as cache:
+        cache.insert(kc.Entry(kc.Key({"source": "a"}, target="npu"), b"code"))
+    cli("push", "--dir", "node")
+    assert "Revoked 1 entry" in cli("revoke", "--target", "npu")
+
+
 def test_undoing_gives_a_pinned_release_back(run, remote, cli):
     run("node", "fine", "a", "b")
     cli("pin", "v1", "--name", "a")

@@ -2,11 +2,13 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import click
 
 from kernelcache.cli.formatting import output
+from kernelcache.cli.formatting.entry_table import counted_entries
 from kernelcache.cli.formatting.tables import Column
 from kernelcache.cli.options import (
     JOB,
@@ -39,7 +41,7 @@ _remote_option = remote_option("Use a remote")
     multiple=True,
     help="What this run used, on all of its nodes. A job's name is its latest run.",
 )
-@filter_options
+@partial(filter_options, rows=lambda options: open_pins(options["remote"]).rows())
 @click.option("--replace", is_flag=True, help="Drop what the name holds so far, which otherwise stays.")
 @_remote_option
 def pin(
@@ -64,11 +66,12 @@ def pin(
     # Only now, so that what was evicted meanwhile counts as missing.
     sizes = place.sizes()
     amount = amount_of(chosen.ids, sizes)
-    output.line(f"Pinned {_text_of(amount)} as {name} in {place.place}.")
+    output.line(f"Pinned {counted_entries(amount.entries, amount.bytes)} as {name} in {place.place}.")
     if earlier and replace:
         output.line(f"It no longer holds {counted(len(earlier.ids - chosen.ids), 'entry')} of its earlier set.")
     elif earlier and not earlier.ids <= chosen.ids:
-        total = _text_of(amount_of(chosen.ids | earlier.ids, sizes))
+        both = amount_of(chosen.ids | earlier.ids, sizes)
+        total = counted_entries(both.entries, both.bytes)
         output.line(f"With its earlier set, which --replace would drop, it holds {total}.")
     if amount.missing:
         output.line(f"Missing: {counted(amount.missing, 'entry')}, to be kept once pushed or compiled.", err=True)
@@ -149,7 +152,3 @@ def _pin_json(found: Pin, sizes: dict[str, int]) -> dict[str, Any]:
     history = [{"pinned": part.created, "by": part.by, "from": part.source} for part in found.parts]
     described = {"name": found.name} | amount_of(found.ids, sizes)._asdict() | history[-1]
     return described | {"missing_ids": sorted(found.ids - sizes.keys()), "history": history, "damage": found.damage}
-
-
-def _text_of(amount: Amount) -> str:
-    return f"{counted(amount.entries, 'entry')} ({format_size(amount.bytes)})"

@@ -1,23 +1,38 @@
 """revoke."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
 from kernelcache.cli.formatting.revocation_tables import print_chosen, print_revocations
-from kernelcache.cli.options import JOB, TEXT, bundle_option, filter_options, json_option, open_cache
+from kernelcache.cli.options import (
+    JOB,
+    TEXT,
+    bundle_option,
+    filter_options,
+    json_option,
+    open_cache,
+    open_entries,
+    open_remotes,
+)
+from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.revocations import LABEL_START, MAX_TEXT
 from kernelcache.entries.selection import Filter
 from kernelcache.errors import KernelCacheError
 from kernelcache.support.units import counted, tidy
 from kernelcache.workflows.sharing.revoking import Revoker
-from kernelcache.workflows.sharing.transfer import RemoteEntries
 from kernelcache.workflows.sharing.what_to_revoke import Choice, Chooser
 
 _SHOWN = 20
+
+
+def _rows_anywhere(options: Mapping[str, Any]) -> list[IndexRow]:
+    return [row for place in (open_entries(options["bundles"]), *open_remotes()) for row in place.rows()]
 
 
 @click.command()
@@ -32,7 +47,7 @@ _SHOWN = 20
     help="The kernels that this run compiled. A job's name is its latest run. It may be repeated.",
 )
 @click.option("--job", "jobs", type=JOB, multiple=True, help="All that this job has used, or a plan has built for it.")
-@filter_options
+@partial(filter_options, rows=_rows_anywhere)
 @bundle_option("The entries of this bundle, or those of them that match.")
 @click.option("--reason", type=TEXT, default="", help="Why. Each miss that follows will say so.")
 @click.option("--force", is_flag=True, help="Do not ask first, and take filters that match nothing here.")
@@ -63,8 +78,7 @@ def revoke(
     if len(reason) > MAX_TEXT:
         raise click.BadParameter(f"it has more than {MAX_TEXT} characters", param_hint="--reason")
     settings, store = open_cache()
-    addresses = {str(address): address for address in (store.folder.network, settings.remote) if address}
-    remotes = [RemoteEntries(address, settings, output.progress) for address in addresses.values()]
+    remotes = open_remotes()
     revoker = Revoker(settings, store, remotes)
     if revoker.has_lost_some:
         _warn(["The remote has lost revocations that this machine has seen there; `kernelcache push` restores them"])

@@ -8,7 +8,7 @@ import click
 
 from kernelcache.cli import completion
 from kernelcache.cli.formatting import output
-from kernelcache.cli.formatting.entry_table import print_rows, row_json
+from kernelcache.cli.formatting.entry_table import counted_entries, print_rows, row_json
 from kernelcache.cli.options import (
     SIZE,
     filter_options,
@@ -30,7 +30,7 @@ from kernelcache.storage.local.connection import DamagedStore
 from kernelcache.storage.local.store import Store
 from kernelcache.storage.remote.pins import Pin, Pins
 from kernelcache.support.log import printable
-from kernelcache.support.units import counted, format_size
+from kernelcache.support.units import counted
 from kernelcache.workflows.sharing.pinning import PinPlace
 from kernelcache.workflows.sharing.transfer import RemoteEntries
 
@@ -162,12 +162,8 @@ def _pins_of(place: Store | RemoteEntries) -> Pins:
 
 def _all_of(place: Store | RemoteEntries) -> str:
     pins = _pins_of(place).all()
-    return _amount(*place.usage()) + (f" and {counted(len(pins), 'pin')}" if pins else "")
+    return counted_entries(*place.usage()) + (f" and {counted(len(pins), 'pin')}" if pins else "")
 
 
 def _amount_in(rows: list[IndexRow]) -> str:
-    return _amount(len(rows), sum(row.bytes for row in rows))
-
-
-def _amount(count: int, size: int) -> str:
-    return f"{counted(count, 'entry')} ({format_size(size)})"
+    return counted_entries(len(rows), sum(row.bytes for row in rows))

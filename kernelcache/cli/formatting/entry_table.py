@@ -95,3 +95,8 @@ def sums_of(group: Group) -> str:
     """Sums entries up in a few words."""
     size, seconds = format_size(group.bytes), format_seconds(group.compile_seconds)
     return f"{counted(group.entries, 'entry')}, {size}, {seconds} of compiling"
+
+
+def counted_entries(count: int, size: int) -> str:
+    """Returns such as "3 entries (1.2 MB)"."""
+    return f"{counted(count, 'entry')} ({format_size(size)})"

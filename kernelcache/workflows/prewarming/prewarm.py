@@ -291,7 +291,7 @@ def _share(entries: dict[str, Entry], cache: Cache, report: Report) -> bool:
     for address in finish_uploads(cache) if entries and not cache.settings.remote_read_only else ():
         assert cache.folder is not None
         try:
-            remote = RemoteEntries(address, cache.settings, lambda items, *_: items)
+            remote = RemoteEntries(address, cache.settings)
             copied = remote.push(store_in(cache.folder), list(entries), lambda entry_id: encode(entries[entry_id]))
             problems += [cause for _, cause in copied.failed]
         except RemoteFault as fault:

@@ -3,15 +3,14 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
-from kernelcache.entries.envelope import MALFORMED, open_envelope, signature_in
+from kernelcache.entries.envelope import MALFORMED, open_envelope
 from kernelcache.entries.index_row import IndexRow
 from kernelcache.entries.revocations import Revocation, new_revocation
 from kernelcache.entries.revoked import Revoked, build_of
 from kernelcache.entries.selection import Filter
-from kernelcache.entries.signing import only_trusts, signers_of
+from kernelcache.entries.signing import only_trusts
 from kernelcache.errors import DamagedRecord, KernelCacheError, RefusedRecord
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local import revoked as revoked_files
@@ -163,7 +162,7 @@ def _pinned_in(place: Remote) -> set[str]:
 def _signers(remote: RemoteEntries, copies: Iterable[IndexRow]) -> set[bytes]:
     """Names those who claim to have signed a few of a remote's entries."""
     ids = _smallest(copies, remote.place) or _latest(remote)
-    return {signer for each in ids for signer in signers_of(signature_in(partial(remote.client.read_part, each)))}
+    return {signer for each in ids for signer in remote.signers(each)}
 
 
 def _smallest(copies: Iterable[IndexRow], remote: str) -> list[str]:
@@ -184,7 +183,7 @@ def _refusal_of_all(remote: RemoteEntries, entry_ids: Sequence[str]) -> str:
                 if remote.get(entry_id):
                     return ""
             except RefusedRecord as error:
-                refusal = str(error) if signature_in(partial(remote.client.read_part, entry_id)) else refusal
+                refusal = str(error) if remote.signers(entry_id) else refusal
     return refusal
 
 

@@ -63,10 +63,16 @@ class Copied(NamedTuple):
     revoked: int = 0
 
 
+def _quietly(items: Iterable[T], *_: object) -> Iterable[T]:
+    return items
+
+
 class RemoteEntries:
     """The entries of one remote, listed once. Its run reports and jobs' lists are not among them."""
 
-    def __init__(self, address: Address, settings: Settings, progress: Progress, jobs: int = DEFAULT_JOBS) -> None:
+    def __init__(
+        self, address: Address, settings: Settings, progress: Progress = _quietly, jobs: int = DEFAULT_JOBS
+    ) -> None:
         self.place = str(address)
         # The token is for KERNELCACHE_REMOTE's host, if that is set, and no other gets to see it.
         if settings.remote is None or settings.remote[:2] == address[:2]:
@@ -108,6 +114,10 @@ class RemoteEntries:
         """Fetches one checked record, or raises DamagedRecord."""
         data = self.client.get(entry_id, use=False)
         return None if data is None else decode(data, entry_id, self._settings.signing_key)
+
+    def signers(self, entry_id: str) -> set[bytes]:
+        """Names those who claim to have signed an entry, unchecked. It reads only the first bytes."""
+        return signers_of(signature_in(partial(self.client.read_part, entry_id)))
 
     def describe(self, row: IndexRow) -> Entry | None:
         """Returns the entry of one of its rows, with no files."""
@@ -289,8 +299,7 @@ class RemoteEntries:
         if keys is None or only_trusts(keys):
             return False
         # The service signs as it serves, but only for as long as it trusts the signature that it has stored.
-        read_stored = partial(self.client.read_part, entry_id)
-        if BACK_ENDS[self.client.address.scheme] == "http" and (stored := signers_of(signature_in(read_stored))):
+        if BACK_ENDS[self.client.address.scheme] == "http" and (stored := self.signers(entry_id)):
             return not keys.signers() <= stored
         return not all(is_trusted(record.data, entry_id, key) for key in keys.each_that_signs())
 

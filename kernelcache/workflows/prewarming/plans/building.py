@@ -110,7 +110,7 @@ def _share(cell: Cell, ids: list[str], cache: Cache) -> str:
         return ""
     store = store_in(cache.folder)
     try:
-        remote = RemoteEntries(settings.remote, settings, lambda items, *_: items)
+        remote = RemoteEntries(settings.remote, settings)
         for _, cause in remote.push(store, ids).failed:
             return f"not all of its entries were shared: {cause}"
         # Named as a node of that target names itself. An entry need not have a target to tell.

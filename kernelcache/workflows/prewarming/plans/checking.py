@@ -84,7 +84,7 @@ def _why_missing(entry_id: str, told: str) -> str:
     settings = read_settings()
     with suppress(RemoteFault):
         if settings.remote and REVOKED_BY not in told:
-            remote = RemoteEntries(settings.remote, settings, lambda items, *_: items)
+            remote = RemoteEntries(settings.remote, settings)
             removal = removal_log.find(remote.client, [entry_id], time.time()).get(entry_id)
             # One that is there again has been refused, and `told` says why.
             if removal and not remote.rows_of([entry_id]):

@@ -43,7 +43,7 @@ class Destination:
         self._needs_remote = is_a_check or not settings.remote_read_only
         self._signed_place = ""
         self._keys = settings.signing_key
-        self._remote = settings.remote and RemoteEntries(settings.remote, settings, lambda items, *_: items)
+        self._remote = settings.remote and RemoteEntries(settings.remote, settings)
         if settings.disable:
             raise ArgumentError("KERNELCACHE_DISABLE is set, so a plan can be neither built nor checked")
         bundles = self._to_check(settings) if is_a_check else self._to_build_on(settings)

@@ -1,8 +1,5 @@
 """Keeps a machine with no key from building or checking for a fleet whose nodes refuse unsigned entries."""
 
-from functools import partial
-
-from kernelcache.entries.envelope import signature_in
 from kernelcache.entries.signing import Keys, only_trusts
 from kernelcache.errors import ArgumentError
 from kernelcache.workflows.sharing.transfer import RemoteEntries
@@ -14,7 +11,7 @@ def is_signed(remote: RemoteEntries) -> bool:
     """Whether at least half of a few of a remote's entries are signed. One stray entry decides nothing."""
     # Ids are digests, so the first are as good as any.
     ids = sorted(remote.ids())[:_SAMPLES]
-    signed = [each for each in ids if signature_in(partial(remote.client.read_part, each))]
+    signed = [each for each in ids if remote.signers(each)]
     return bool(signed) and 2 * len(signed) >= len(ids)
 
 
