@@ -41,10 +41,11 @@ class Hindrance(NamedTuple):
 class JournalReader:
     """All that a run's processes have noted so far."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, began: float | None = None) -> None:
+        """`began` is when the run did, if that was before now."""
         self.folder = folder
         self._offset = 0
-        self._began = time.time()
+        self._began = began or time.time()
         # The entries of every role that the job found or made, in that order.
         self.used_ids: dict[str, None] = {}
         # Where its misses were looked for.

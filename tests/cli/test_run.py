@@ -128,11 +128,14 @@ for number in range(12):
     assert len(lines) == 12
 
 
-def test_a_job_does_not_wait_for_imports_that_it_does_not_need(folder):
-    printed = subprocess.run([RUN[0], "-X", "importtime", *RUN[1:], "true"], capture_output=True, text=True, check=True)
+@pytest.mark.parametrize("options", [[], ["--job", "named"]])
+def test_a_job_does_not_wait_for_imports_that_it_does_not_need(folder, options):
+    command = [RUN[0], "-X", "importtime", *RUN[1:-1], *options, "--", "true"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
     assert "kernelcache.workflows.run.run_job" in imported
     assert imported & {"click", "numpy", "sqlite3", "rich", "importlib.metadata", "kernelcache.cache"} == set()
+    assert imported & {"shutil", "tempfile"} == set()
 
 
 def test_a_bad_or_misspelt_variable_is_named_with_no_option_too(folder, monkeypatch):

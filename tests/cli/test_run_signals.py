@@ -420,7 +420,7 @@ def test_a_run_that_is_killed_while_its_group_is_stopped_takes_its_job_along():
 
 def test_a_link_or_a_folder_of_another_user_machine_or_version_is_not_removed(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    monkeypatch.setenv("TMPDIR", str(scratch))
     with scratch_folder() as path:
         stem = path[:-1]
     (precious := tmp_path / "precious").mkdir()

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from kernelcache.cli.formatting.run_summary import step_summary, summary_lines, total_line
-from kernelcache.errors import KernelCacheError
-from kernelcache.events.counters import RUN_VARIABLE
-from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.report import RunReport
+from kernelcache.errors import ArgumentError, KernelCacheError
+from kernelcache.integrations.startup.sitecustomize import RUN_VARIABLE
+from kernelcache.settings.labels import parse_job
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.support import interrupts
 from kernelcache.support.imports import late
@@ -25,21 +23,27 @@ from kernelcache.workflows.run.run_job import run_job
 from kernelcache.workflows.run.supervising import late_signals
 
 if TYPE_CHECKING:
+    from kernelcache.cli.formatting import run_summary
+    from kernelcache.events.journal_reader import JournalReader
+    from kernelcache.events.report import RunReport
     from kernelcache.workflows.run import saving_recordings
 else:
+    run_summary = late("kernelcache.cli.formatting.run_summary")
     saving_recordings = late("kernelcache.workflows.run.saving_recordings")
 
 
-def run_if_settings_are_sound(command: Sequence[str]) -> None:
-    """Runs a job with no options, and ends the process. It returns if a setting is bad, for click to say so."""
+def run_if_sound(command: Sequence[str], job: str | None = None) -> None:
+    """Runs a job with no option but --job, and ends the process. It returns if anything is bad, for click to say so."""
+    try:
+        job = None if job is None else parse_job(job)
+    except ArgumentError:
+        return
     if (settings := read_settings()).problems:
         return
     if RUN_VARIABLE not in os.environ:
         _say([printable(notice) for notice in all_notices(settings)])
-    # The end of the process then need not go through all that the imports have made.
-    gc.freeze()
     try:
-        run_and_end(command, settings)
+        run_and_end(command, settings, job)
     except (KernelCacheError, OSError) as error:
         sys.exit(printable(f"Error: {error}"))
 
@@ -60,16 +64,16 @@ def run_and_end(
     job = job or settings.job or job_name(command)
     judge = _Judge(settings, record, require_warm) if record or require_warm or verify else None
     try:
-        finished, report = run_job(
+        report = run_job(
             command, settings, job, record=bool(record), report_path=report_path, verify=verify, judge=judge
         )
     except CannotStart as error:
         _say([printable(str(error))])
         sys.exit(error.status)
-    lines = [*summary_lines(report, in_full=require_warm), *filter(None, [report.failure])]
-    total = total_line(report) + (f", {judge.recorded}" if judge and judge.recorded else "")
+    lines = [*run_summary.summary_lines(report, in_full=require_warm), *filter(None, [report.failure])]
+    total = run_summary.total_line(report) + (f", {judge.recorded}" if judge and judge.recorded else "")
     _tell(report, [*map(printable, lines), printable(total)])
-    _end(finished.status or int(bool(report.failure)))
+    _end(report.status or int(bool(report.failure)))
 
 
 class _Judge:
@@ -80,7 +84,7 @@ class _Judge:
         # What became of the recording, for the end of the last line.
         self.recorded = ""
 
-    def __call__(self, finished: Finished, report: RunReport) -> str:
+    def __call__(self, finished: Finished, report: "RunReport") -> str:
         """Returns why the run fails, or ""."""
         failures = [_why_not_warm(report, finished.journal) if self._require_warm else ""]
         if differences := report.verify.different if report.verify else 0:
@@ -100,7 +104,7 @@ class _Judge:
         return "; ".join(filter(None, failures))
 
 
-def _why_not_warm(report: RunReport, journal: JournalReader) -> str:
+def _why_not_warm(report: "RunReport", journal: "JournalReader") -> str:
     totals = report.totals
     if journal.failed_adapters:
         return f"--require-warm fails, as the adapter for {', '.join(journal.failed_adapters)} failed"
@@ -111,12 +115,12 @@ def _why_not_warm(report: RunReport, journal: JournalReader) -> str:
     return "--require-warm fails, as the job asked the cache for nothing" if totals.is_empty else ""
 
 
-def _tell(report: RunReport, lines: list[str]) -> None:
+def _tell(report: "RunReport", lines: list[str]) -> None:
     _say(lines)
     # An outer run sums this one up too.
     if (path := os.environ.get("GITHUB_STEP_SUMMARY")) and RUN_VARIABLE not in os.environ:
         with suppress(OSError), open(path, "a", encoding="utf-8") as file:
-            file.write(step_summary(report, lines))
+            file.write(run_summary.step_summary(report, lines))
 
 
 def _say(lines: list[str]) -> None:
@@ -135,4 +139,6 @@ def _end(status: int) -> NoReturn:
     if late_signals.is_hurried():
         # An orderly exit would wait for the steps that were given up.
         os._exit(status)
+    # The end of the process then need not go through all that the imports have made.
+    gc.freeze()
     sys.exit(status)

@@ -4,14 +4,12 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import KernelCacheError
-from kernelcache.events import slow_compiles
-from kernelcache.events.counters import RUN_VARIABLE
-from kernelcache.events.journal_reader import JournalReader
-from kernelcache.events.report import ReportedEvent
 from kernelcache.integrations.installing import add_hook_to
+from kernelcache.integrations.startup.sitecustomize import RUN_VARIABLE
 from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.log import warn, warn_once
@@ -21,13 +19,17 @@ from kernelcache.workflows.run.supervising.supervisor import supervise
 
 if TYPE_CHECKING:
     from kernelcache.entries.record import Record
-    from kernelcache.events import recording
+    from kernelcache.events import journal_reader, recording, slow_compiles
+    from kernelcache.events.journal_reader import JournalReader
+    from kernelcache.events.report import ReportedEvent
 else:
+    journal_reader = late("kernelcache.events.journal_reader")
     recording = late("kernelcache.events.recording")
+    slow_compiles = late("kernelcache.events.slow_compiles")
 
 _NEWS_SECONDS = 2.0
 _QUIET_SECONDS = 60.0
-_Listener = Callable[[JournalReader], None]
+_Listener = Callable[["JournalReader"], None]
 
 
 class CannotStart(KernelCacheError):
@@ -44,7 +46,7 @@ class Finished(NamedTuple):
 
     # Negative for a signal.
     status: int
-    journal: JournalReader
+    journal: "JournalReader"
     # Every entry that it used, in the order of their ids, if it was recorded.
     records: list["Record"]
     # Why the recording is not whole, or "".
@@ -59,7 +61,7 @@ def run_command(
     variables: Mapping[str, str] | None = None,
     on_start: _Listener | None = None,
     on_news: _Listener | None = None,
-    is_over: Callable[[JournalReader], bool] | None = None,
+    is_over: Callable[["JournalReader"], bool] | None = None,
 ) -> Finished:
     """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
 
@@ -76,24 +78,16 @@ def run_command(
             environment[name] = os.pathsep.join(filter(None, (first, environment.get(name))))
         if directory is not None:
             environment["KERNELCACHE_DIR"] = directory
-        journal = JournalReader(tally)
+        follower = Follower(tally, on_start, on_news, is_over)
         try:
-            status = supervise(command, environment, Follower(journal, on_start, on_news, is_over).look)
+            status = supervise(command, environment, follower.look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        read_the_rest(journal, tally)
+        journal = follower.read_the_rest()
         try:
             return Finished(status, journal, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:
             return Finished(status, journal, [], str(error))
-
-
-def read_the_rest(journal: JournalReader, folder: str) -> None:
-    """Reads the journal of a job that has ended, and warns if its folder had no room for all of it."""
-    journal.may_lack_lines = is_full(folder)
-    if journal.may_lack_lines:
-        warn(f"the run's counts and report may be incomplete, as {os.path.dirname(folder)} is full.")
-    journal.read()
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -112,14 +106,14 @@ class Follower:
 
     def __init__(
         self,
-        journal: JournalReader,
+        folder: str,
         on_start: _Listener | None,
         on_news: _Listener | None,
-        is_over: Callable[[JournalReader], bool] | None,
+        is_over: Callable[["JournalReader"], bool] | None,
         *,
         announces: bool = True,
     ) -> None:
-        self._journal = journal
+        self._folder, self._began = folder, time.time()
         # An outer run reads the same lines, and announces them.
         self._announces = announces and RUN_VARIABLE not in os.environ
         self._is_over = is_over
@@ -129,32 +123,45 @@ class Follower:
         self._next_news = 0.0
         self._announced: set[str] = set()
 
+    @cached_property
+    def journal(self) -> "JournalReader":
+        """What the job has noted so far. It is made at the first look, so that the job waits for no import."""
+        return journal_reader.JournalReader(self._folder, self._began)
+
     def look(self) -> bool:
         """Takes in what is new, from just after the command has started. Returns whether that is to be killed."""
         try:
             self._look()
-            return bool(self._is_over and self._is_over(self._journal))
+            return bool(self._is_over and self._is_over(self.journal))
         # Nothing here is worth leaving the command without its supervisor.
         except Exception as error:
             warn_once("watching", f"the run's report may be incomplete: {type(error).__name__}: {error}")
             return False
 
+    def read_the_rest(self) -> "JournalReader":
+        """Returns the journal of a job that has ended, and warns if its folder had no room for all of it."""
+        self.journal.may_lack_lines = is_full(self._folder)
+        if self.journal.may_lack_lines:
+            warn(f"the run's counts and report may be incomplete, as {os.path.dirname(self._folder)} is full.")
+        self.journal.read()
+        return self.journal
+
     def _look(self) -> None:
         if on_start := self._on_start:
             self._on_start = None
-            on_start(self._journal)
-        self._has_news |= self._journal.read()
-        for event in self._journal.newly_slow():
+            on_start(self.journal)
+        self._has_news |= self.journal.read()
+        for event in self.journal.newly_slow():
             self._announce(event)
         if not self._on_news or time.monotonic() < self._next_news:
             return
         # A compile that is under way gets longer with no new line.
-        if self._has_news or self._journal.unfinished() or time.monotonic() >= self._next_news + _QUIET_SECONDS:
+        if self._has_news or self.journal.unfinished() or time.monotonic() >= self._next_news + _QUIET_SECONDS:
             self._has_news = False
-            self._on_news(self._journal)
+            self._on_news(self.journal)
             self._next_news = time.monotonic() + _NEWS_SECONDS
 
-    def _announce(self, event: ReportedEvent) -> None:
+    def _announce(self, event: "ReportedEvent") -> None:
         # Every rank compiles a graph for itself.
         if self._announces and event.id not in self._announced:
             self._announced.add(event.id)

@@ -1,22 +1,22 @@
-"""Runs a job under the cache."""
+"""Runs a job under the cache. The job starts first, and all that goes on beside it is imported meanwhile."""
 
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
-from kernelcache.events.comparisons import VERIFY_VARIABLE
-from kernelcache.events.report import RunReport
 from kernelcache.settings.settings import Settings
+from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr
 from kernelcache.workflows.run.command import CannotStart, Finished, run_command
-from kernelcache.workflows.run.tracking import Run
 
-
-class Ran(NamedTuple):
-    """How a job ended, and its report."""
-
-    finished: Finished
-    report: RunReport
+if TYPE_CHECKING:
+    from kernelcache.events import comparisons
+    from kernelcache.events.report import RunReport
+    from kernelcache.workflows.run import tracking
+else:
+    comparisons = late("kernelcache.events.comparisons")
+    tracking = late("kernelcache.workflows.run.tracking")
 
 
 def run_job(
@@ -27,25 +27,34 @@ def run_job(
     record: bool,
     report_path: str | None,
     verify: bool = False,
-    judge: Callable[[Finished, RunReport], str] | None = None,
-) -> Ran:
-    """Runs a command to its end. Raises CannotStart if it cannot be started.
+    judge: Callable[[Finished, "RunReport"], str] | None = None,
+) -> "RunReport":
+    """Runs a command to its end, and returns its report. Raises CannotStart if it cannot be started.
 
     `judge` says why the run fails, or "". It is asked before the report is kept anywhere.
     """
     if settings.log is not None:
         log_to_stderr(settings.log)
-    run = Run(command, settings, job, report_path=report_path, verify=verify)
+    began = time.monotonic()
+
+    @cache
+    def run() -> "tracking.Run":
+        age = time.monotonic() - began
+        return tracking.Run(command, settings, job, report_path=report_path, verify=verify, age=age)
+
+    if report_path:
+        # A file that cannot be written is refused before the job starts.
+        run()
     try:
         finished = run_command(
             command,
             settings.directory,
             record=record,
-            variables={VERIFY_VARIABLE: "1"} if verify else None,
-            on_start=run.start,
-            on_news=run.look,
+            variables={comparisons.VERIFY_VARIABLE: "1"} if verify else None,
+            on_start=lambda journal: run().start(journal),
+            on_news=lambda journal: run().look(journal),
         )
     except CannotStart as error:
-        run.could_not_start(error.status)
+        run().could_not_start(error.status)
         raise
-    return Ran(finished, run.end(finished.journal, finished.status, judge=judge and partial(judge, finished)))
+    return run().end(finished.journal, finished.status, judge=judge and partial(judge, finished))

@@ -3,13 +3,21 @@
 import fcntl
 import os
 import re
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import xxhash
+
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import shutil
+    import tempfile
+else:
+    shutil = late("shutil")
+    tempfile = late("tempfile")
 
 # Hidden, so that a job that empties TMPDIR with `rm -rf *` leaves it.
 _STEM = ".kernelcache-run-"
@@ -20,11 +28,9 @@ _OTHERS_KEPT_SECONDS = 90 * 24 * 3600
 @contextmanager
 def scratch_folder() -> Iterator[str]:
     """Gives a new private folder, and removes it afterwards. Its lock tells other runs that this one lives."""
-    parent, prefix = _parent(), _prefix()
-    _remove_abandoned(parent, prefix)
+    prefix = _prefix()
     while True:
-        path = os.path.join(parent, prefix + os.urandom(8).hex())
-        os.mkdir(path, 0o700)
+        path = _new_folder(prefix + os.urandom(8).hex())
         try:
             descriptor = _open(path)
         except FileNotFoundError:
@@ -35,10 +41,11 @@ def scratch_folder() -> Iterator[str]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             # Until it was locked, another run could take it for abandoned.
             if os.path.lexists(path):
+                _remove_abandoned(os.path.dirname(path), prefix)
                 yield path
                 return
         finally:
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(path)
             os.close(descriptor)
 
 
@@ -50,7 +57,18 @@ def is_full(path: str) -> bool:
     return False
 
 
-def _parent() -> str:
+def _new_folder(name: str) -> str:
+    """Makes a folder where `tempfile` would. That is slow to import, so it is asked only if its first choice fails."""
+    first_choice = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
+    with suppress(OSError):
+        if not is_full(first_choice):
+            os.mkdir(path := os.path.abspath(os.path.join(first_choice, name)), 0o700)
+            return path
+    os.mkdir(path := os.path.join(_other_parent(), name), 0o700)
+    return path
+
+
+def _other_parent() -> str:
     try:
         return tempfile.gettempdir()
     except FileNotFoundError:
@@ -83,9 +101,17 @@ def _remove_if_abandoned(path: str) -> None:
     try:
         if os.fstat(descriptor).st_uid == os.geteuid():
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(path)
     finally:
         os.close(descriptor)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        if os.listdir(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            os.rmdir(path)
 
 
 def _open(path: str) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from kernelcache.errors import describe
-from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.report import ENDED, LOST, RunReport
 from kernelcache.integrations.early import wire
 from kernelcache.settings.settings import read_settings
@@ -16,7 +15,7 @@ from kernelcache.support.locks import Flag
 from kernelcache.support.threads import in_background
 from kernelcache.workflows.run.auto import naming
 from kernelcache.workflows.run.auto.members import Members
-from kernelcache.workflows.run.command import Follower, read_the_rest
+from kernelcache.workflows.run.command import Follower
 from kernelcache.workflows.run.scratch import scratch_folder
 from kernelcache.workflows.run.tracking import Run
 
@@ -51,11 +50,12 @@ class _KeptRun:
     """A run, and the thread that follows its journal, so that no member waits for that."""
 
     def __init__(self, folder: str, root: str, kind: str, program: str, started: str, *members_command: str) -> None:
-        self.folder, self._journal = folder, JournalReader(folder)
+        self.folder = folder
         settings, command = read_settings(), naming.command_of(root)
         job = settings.job or naming.default_name(kind, program, command)
         self._run = Run([*command, *members_command], settings, job, age=max(time.monotonic() - float(started), 0.0))
-        self._run.start(self._journal)
+        self._follower = Follower(folder, None, self._run.look, None, announces=False)
+        self._run.start(self._follower.journal)
         self._is_over, self._has_stopped = Flag(), Flag()
         if not in_background(self._follow, "journal"):
             self._has_stopped.set()
@@ -63,13 +63,12 @@ class _KeptRun:
     def end(self, members: Members) -> RunReport:
         self._is_over.set()
         self._has_stopped.wait()
-        read_the_rest(self._journal, self.folder)
-        return self._run.end(self._journal, members.status, state=LOST if members.is_lost else ENDED)
+        journal = self._follower.read_the_rest()
+        return self._run.end(journal, members.status, state=LOST if members.is_lost else ENDED)
 
     def _follow(self) -> None:
-        follower = Follower(self._journal, None, self._run.look, None, announces=False)
         while not self._is_over.wait(_POLL_SECONDS):
-            follower.look()
+            self._follower.look()
         self._has_stopped.set()
 
 

@@ -3,7 +3,6 @@
 import errno
 import math
 import os
-import shutil
 import signal
 import subprocess
 import threading
@@ -60,13 +59,19 @@ def _start(
 ) -> "subprocess.Popen[bytes]":
     """Starts a command as `execvp` does, which takes a file with no `#!` line for a shell script."""
     # Popen's own search would pass over such a file, and run the next program of that name.
-    program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+    program = _program(command[0], environment)
     try:
         return subprocess.Popen(command, executable=program, env=environment, close_fds=False, preexec_fn=prepare)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
     return _start(["/bin/sh", program, *command[1:]], environment, prepare)
+
+
+def _program(name: str, environment: Mapping[str, str]) -> str:
+    """Finds a program as `shutil.which` does, whose import would delay the job. One that is not found stays a name."""
+    paths = [] if os.sep in name else [os.path.join(folder, name) for folder in os.get_exec_path(environment)]
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), name)
 
 
 def _wait(job: "subprocess.Popen[bytes]", look: Callable[[], bool]) -> int:
