@@ -87,6 +87,7 @@ def all_adapters() -> dict[str, Registered]:
             adapters.setdefault(point.name, Registered(point.name, point.value.partition("[")[0].replace(" ", "")))
     # Any package's broken metadata ends the whole search.
     except Exception as error:
+        sitecustomize.raise_if_the_jobs_own(error)
         warn_once(ENTRY_POINT_GROUP, f"other packages' adapters cannot be listed: {error!r}.")
     return adapters
 
@@ -155,5 +156,6 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
     except Exception as error:
         # It may have patched a part of the library, or another of its modules.
         kit.Adapter(name).step_aside(error)
+        sitecustomize.raise_if_the_jobs_own(error)
         return name, f"its adapter does not work: {describe(error)}"
     return name, ""

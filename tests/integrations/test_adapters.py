@@ -24,6 +24,19 @@ def build(source, output, level=2):
     print("compiling")
     subprocess.run(["gcc", f"-O{level}", "-shared", "-xc", "-", "-o", output], input=source.encode(), check=True)
 """
+RINGING = """
+import functools, signal
+def ring(*_):
+    raise TimeoutError
+class Bell:
+    def __call__(self, *_):
+        raise TimeoutError
+signal.signal(signal.SIGALRM, {})
+try:
+    import tinycc
+except TimeoutError:
+    print("timed out")
+"""
 JOB = """
 import ctypes, os, tempfile, tinycc
 with tempfile.TemporaryDirectory() as scratch:
@@ -118,6 +131,13 @@ def test_an_adapter_that_raises_costs_one_warning(example, cli):
     assert result.stderr.count("keeps its own cache: RuntimeError: its seam has moved") == 1
     assert "not covered: tinycc: its adapter does not work" in result.stderr
     assert "KERNELCACHE_ADAPTERS=-tinycc" in result.stderr
+
+
+@pytest.mark.parametrize("handler", ["ring", "functools.partial(ring, 1)", "Bell()", "Bell().__call__"])
+def test_what_the_jobs_signal_handler_raises_while_an_adapter_installs_reaches_the_job(example, handler):
+    example.write_text("import signal\ndef install(library):\n    signal.raise_signal(signal.SIGALRM)")
+    result = python(RINGING.format(handler))
+    assert (result.returncode, result.stdout) == (0, "timed out\n")
 
 
 def test_an_adapter_that_raises_after_it_has_patched_shares_nothing(example):

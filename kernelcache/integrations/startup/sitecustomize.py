@@ -87,6 +87,22 @@ def allows(words: "Sequence[str]", name: str) -> bool:
     return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
 
 
+def raise_if_the_jobs_own(error: BaseException) -> None:
+    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours."""
+    import _signal  # type: ignore[import-not-found]
+
+    codes = set()
+    for handler in filter(callable, map(_signal.getsignal, range(1, _signal.NSIG))):
+        # It may be a partial, or an object with a __call__.
+        function = getattr(handler, "func", handler)
+        codes |= {getattr(each, "__code__", None) for each in (function, type(function).__call__)}
+    trace = error.__traceback__
+    while trace:
+        if trace.tb_frame.f_code in codes:
+            raise error
+        trace = trace.tb_next
+
+
 def watch(names: "list[str]") -> None:
     """Runs each library's adapter once: now if the library is imported, and otherwise after its import."""
     _after_each(names, _activate)
@@ -164,6 +180,7 @@ def _plug_in(torch_folder: str) -> None:
     try:
         from kernelcache.integrations.stand_in import plugging
     except Exception as error:
+        raise_if_the_jobs_own(error)
         sys.stderr.write(f"kernelcache: torch has no stand-in GPU in {sys.executable}: {error!r}\n")
     else:
         plugging.plug_in(torch_folder)
@@ -184,6 +201,7 @@ def _activate(name: str, library: "Any") -> None:
             registry.pin_config_in(os.environ)
         name, why_not = registry.activate(name, library)
     except Exception as error:
+        raise_if_the_jobs_own(error)
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
     if why_not and (RUN_VARIABLE in os.environ or _may_join_a_run()):
@@ -205,7 +223,8 @@ def _note_when_it_compiles(name: str, why: str) -> None:
         from kernelcache.integrations import uncovered
 
         uncovered.note_when_it_compiles(name, why)
-    except Exception:
+    except Exception as error:
+        raise_if_the_jobs_own(error)
         note_not_covered(name, why + "; it was imported, and whether it compiled is unknown")
 
 
@@ -224,8 +243,8 @@ def _watch_native_builds(_: str, subprocess: "Any") -> None:
                 from kernelcache.integrations import native_builds
 
                 native_builds.see(process, command, options.get("cwd"))
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_the_jobs_own(error)
         original(process, *arguments, **options)
 
     subprocess.Popen.__init__ = start
