@@ -108,8 +108,15 @@ class JournalReader:
 
     def totals(self) -> Totals:
         """Sums all events. A compile that has not ended is a miss."""
-        totals = totals_of([*self.events(), *self.nameless.values(), *self.unfinished()])
-        return totals._replace(saved_seconds=self._saved_seconds())
+        return totals_of([*self.events(), *self.nameless.values(), *self.unfinished()])
+
+    def spared_seconds(self) -> float:
+        """Returns the wall time that the hits once took to compile.
+
+        What was compiled side by side, or inside a graph's compile, so counts once, and so does what several ranks hit.
+        """
+        hit_ids = {event.id for event in self.events() if event.outcome == HIT and event.seconds}
+        return spans.length_of(span for entry_id, span in self._spared.items() if entry_id in hit_ids)
 
     def spent(self) -> dict[str, float]:
         """Returns the wall time that has gone to each kind of work."""
@@ -164,15 +171,6 @@ class JournalReader:
 
     def _span_of(self, unfinished: Compile) -> spans.Span:
         return self._compiling[unfinished][1], self._died.get(unfinished) or time.monotonic()
-
-    def _saved_seconds(self) -> float:
-        """Returns the wall time that the hits once took to compile, less the time that loading has taken instead.
-
-        What was compiled side by side, or inside a graph's compile, so counts once, and so does what several ranks hit.
-        """
-        hit_ids = {event.id for event in self.events() if event.outcome == HIT and event.seconds}
-        spared = spans.length_of(span for entry_id, span in self._spared.items() if entry_id in hit_ids)
-        return max(spared - self.spent().get(spans.LOADING, 0.0), 0.0)
 
     def _take(self, line: dict[str, Any]) -> None:
         if line["kind"] == journal.USED:

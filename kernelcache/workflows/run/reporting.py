@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernelcache.errors import describe
-from kernelcache.events import miss_causes
+from kernelcache.events import miss_causes, spans
 from kernelcache.events.comparisons import NOT_COMPARED, Comparison, verification_of
 from kernelcache.events.journal_reader import JournalReader
 from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
@@ -68,18 +68,20 @@ class Reporter:
         unfinished = [
             event._replace(reason=_UNFINISHED, cause=miss_causes.UNFINISHED) for event in journal.unfinished()
         ]
+        spent = journal.spent()
+        saved = max(journal.spared_seconds() - spent.get(spans.LOADING, 0.0), 0.0)
         report = self._blank._replace(
             seconds=(self._clock_stopped or time.monotonic()) - self._clock_started,
             status=status,
             updated=time.time(),
-            totals=journal.totals(),
+            totals=journal.totals()._replace(saved_seconds=saved),
             errors=journal.errors,
             timings=journal.timings,
             tuning_seconds=journal.tuning_seconds,
             gpu=journal.gpu,
             cause=self._cause(unfinished),
             versions={name: self._masks.of_key_parts(version) for name, version in journal.versions().items()},
-            spent=journal.spent(),
+            spent=spent,
             not_covered={name: self._masks.of_free_text(why, name) for name, why in journal.not_covered().items()},
             events=(*journal.events(), *unfinished),
             events_left_out=sum(event.times for event in journal.nameless.values()),
