@@ -14,6 +14,7 @@ from kernelcache.compilers.machine_kind import gpu_targets, machine_kind
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.bundle import Bundle
+from kernelcache.storage.local.connection import StoreFault
 from kernelcache.storage.local.fetch_lock import FETCHED, FetchLock
 from kernelcache.storage.local.locks_ahead import LocksAhead
 from kernelcache.storage.local.prefetched import Prefetched
@@ -38,6 +39,9 @@ LARGE_BYTES, PARALLEL_LARGE = MAX_BATCHED_BYTES, 4
 FIRST_REPORT_SECONDS, _MAX_REPORT_SECONDS = 30.0, 3600.0
 # How far the time of a use on the remote may lag behind a job that is still running.
 _STALE_SECONDS = 6 * 3600.0
+# To send uses takes a tenth of a second, which counts only for a job that is as short as this.
+SHORT_JOB_SECONDS = 5.0
+_POLL_SECONDS = 0.02
 
 
 class Prefetch:
@@ -89,6 +93,7 @@ class Prefetch:
         self._wait_for_report()
 
     def _work(self) -> None:
+        uses: list[Use] = []
         try:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
@@ -109,11 +114,19 @@ class Prefetch:
         finally:
             self._has_read_list.set()
             self.has_fetched.set()
+        if uses:
+            self._report_once_all_is_used({use.id for use in uses if use.time == uses[0].time})
         pause = FIRST_REPORT_SECONDS
         # The nodes of a job start together. If they also reported together, each would find the list old, and write it.
         while not self._has_ended.wait(pause * random.SystemRandom().uniform(0.5, 1)):
             self._report_uses()
             pause = min(2 * pause, _MAX_REPORT_SECONDS)
+
+    def _report_once_all_is_used(self, last_run: set[str]) -> None:
+        """Sends a short job's uses once it has used all that its last run did, so that its end need not wait."""
+        while time.time() - self._started < SHORT_JOB_SECONDS and not self._has_ended.wait(_POLL_SECONDS):
+            if last_run.issubset(self._used()):
+                return None if self._breaker.is_crowded() else self._report_uses()
 
     def _read_lists(self, remote: Remote) -> list[JobList] | None:
         """Reads this kind of machine's list, or else those of all others."""
@@ -138,6 +151,10 @@ class Prefetch:
         large = [use.id for use in wanted if use.bytes > LARGE_BYTES]
         steps = [partial(self._fetch_small, small), partial(self._fetch_each, large, PARALLEL_LARGE)]
         side_by_side(lambda step: step(), steps, len(steps))
+        if self._fetched and not self._has_ended.is_set():
+            # On a fresh node this makes the store, which the job's first hit would otherwise wait for.
+            with suppress(StoreFault):
+                self._store.connection.write(lambda _: None)
 
     def _fetch_small(self, entry_ids: Sequence[str]) -> None:
         if entry_ids and self._breaker.remote().has_batches:

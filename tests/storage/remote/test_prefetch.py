@@ -210,6 +210,22 @@ def test_nodes_that_use_the_same_write_once_and_others_add_their_own(shared, tmp
     assert set(listed(shared)["sm_90"]) == ids("a", "b", "last stage")
 
 
+def test_a_job_that_has_used_what_its_last_run_did_says_so_before_its_end(shared, tmp_path, monkeypatch):
+    def written():
+        return job_lists.read_list(client(shared), "train", "sm_90").written
+
+    monkeypatch.setattr(prefetch, "SHORT_JOB_SECONDS", TIMEOUT)
+    monkeypatch.setattr(prefetch, "FIRST_REPORT_SECONDS", 4 * TIMEOUT)
+    with Run(tmp_path / "first", shared) as run:
+        run.use("a", "b")
+    first = written()
+    with Run(tmp_path / "second", shared) as run:
+        run.use("a", "b")
+        wait_until(lambda: written() > first)
+        run.use("c")
+    assert set(listed(shared)["sm_90"]) == ids("a", "b", "c")
+
+
 def test_a_job_that_never_ends_leaves_a_list(shared, tmp_path, monkeypatch):
     monkeypatch.setattr(prefetch, "FIRST_REPORT_SECONDS", 0.01)
     with Run(tmp_path / "node", shared) as run:

@@ -19,6 +19,8 @@ from kernelcache.workflows.run.supervising.catcher import Catcher
 from kernelcache.workflows.run.supervising.ledger import STOPPING, Ledger
 
 _LOOK_SECONDS = 0.2
+# A young job may soon end, and what is done for it until then does not delay that end. So it is looked at more often.
+_FIRST_LOOK_SECONDS, _SLOWING = 0.02, 1.015
 # Under a flood of signals the ledger is never up to date, and the job must still get them.
 _MAX_ROUNDS = 10
 # Asks for a child's state, and leaves it as it is.
@@ -123,8 +125,10 @@ class _Looker:
     def _keep_looking(self) -> None:
         try:
             self._look()
-            while not self._told_to_stop.wait(_LOOK_SECONDS):
+            pause = _FIRST_LOOK_SECONDS
+            while not self._told_to_stop.wait(pause):
                 self.wants_an_end |= self._look()
+                pause = min(pause * _SLOWING, _LOOK_SECONDS)
         finally:
             self._has_stopped.set()
 
