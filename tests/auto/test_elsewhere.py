@@ -137,7 +137,8 @@ def test_the_guides_job_fits_the_schema_of_kubernetes():
     import kubernetes_validate
     import yaml
 
-    job, version = yaml.safe_load(in_the_guide("yaml")), kubernetes_validate.latest_version()
+    job = yaml.safe_load((ROOT / "examples/deploy/kubernetes-job.yaml").read_text())
+    version = kubernetes_validate.latest_version()
     kubernetes_validate.validate(job, version, strict=True)
     job["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"] = True
     with pytest.raises(kubernetes_validate.ValidationError):

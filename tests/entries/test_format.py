@@ -1,7 +1,5 @@
 """The stored format: what cache_schema.md says, and what the decoder does with anything else."""
 
-import re
-
 import msgpack
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelcache as kc
+from examples.read_store import read_store
 from kernelcache.entries import record
 from kernelcache.entries.entry import Recipe
 from kernelcache.errors import DamagedRecord
@@ -101,15 +100,13 @@ def test_a_file_never_unpacks_to_another_size_than_its_header_states(size, cause
         unpacked(put_together(version, header, files), LARGE.id)
 
 
-def test_the_reader_in_the_schema_reads_a_real_store(folder):
+def test_the_example_reader_reads_a_real_store(folder):
     schema = (ROOT / "cache_schema.md").read_text()
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", schema, re.DOTALL)[1], scope)
     large = kc.Entry(key("large"), bytes(300_000))
     entries = [*map(kc.Cache().insert, (ENTRY, large)), *kc.jit(np.exp).compile(np.ones(3), target="sm_90").entries]
     old = record.decode(Blob(packed_by_0_2(entry("old"))), key("old").id)
     entries.append(store_in(choose_folder(str(folder))).put(old, 10**9).record.entry)
-    assert {entry_id: files["binary"] for entry_id, _, files in scope["read_store"](folder)} == {
+    assert {entry_id: files["binary"] for entry_id, _, files in read_store(folder)} == {
         each.id: each.binary for each in entries
     }
     assert kc.Key({"source": "a"}, "sm_90", "nvrtc 13.0.88").id in schema

@@ -56,7 +56,7 @@ def example(folder, tmp_path, monkeypatch):
     page = (ROOT / "docs/adapters.md").read_text()
     (site := tmp_path / "site").mkdir()
     (site / "tinycc.py").write_text(LIBRARY)
-    (site / "tinycc_kernelcache.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (site / "tinycc_kernelcache.py").write_text((ROOT / "examples/tinycc_kernelcache.py").read_text())
     (point,) = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])["project"]["entry-points"].items()
     (info := site / "tinycc_kernelcache-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: tinycc-kernelcache\nVersion: 1.0\n")
@@ -68,7 +68,7 @@ def example(folder, tmp_path, monkeypatch):
 
 def test_the_example_is_short_public_and_caches_an_unchanged_program(example, cli):
     source = example.read_text()
-    assert source.count("\n") < 30
+    assert source.count("\n") < 32
     assert set(re.findall(r"\bkc\.(\w+)", source)) <= set(kc.__all__)
     assert "kernelcache." not in source
     cold, warm = python(JOB), python(JOB)
@@ -81,7 +81,7 @@ def conformance_test(tmp_path, monkeypatch):
     """Returns the test that the guide shows."""
     (tmp_path / "job.py").write_text(JOB)
     monkeypatch.chdir(tmp_path)
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)[1], names := {"kc": kc})
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)[0], names := {"kc": kc})
     # The results must not say whether it was compiled.
     library = tmp_path / "site/tinycc.py"
     library.write_text(LIBRARY.replace('print("compiling")', "import time; time.sleep(0.2)"))

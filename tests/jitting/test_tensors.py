@@ -1,7 +1,6 @@
 """`kc.jit` on torch tensors: on the CPU, on the simulator, and on a GPU."""
 
 import gc
-import re
 import textwrap
 import warnings
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 import kernelcache as kc
-from examples import train_gpt
+from examples import torch_autograd, train_gpt
 from kernelcache.cli.commands.demo_workload import adam, layernorm, softmax
 from kernelcache.compilers import gpu
 from kernelcache.compilers.targets import PREWARM_VARIABLE
@@ -19,7 +18,7 @@ from kernelcache.jitting.tracing.libraries import TORCH
 from kernelcache.support import threads
 from tests.backend import Backend, random
 from tests.jitting import simulated_torch_gpu
-from tests.processes import ROOT, run
+from tests.processes import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
 
@@ -425,11 +424,9 @@ def test_torch_compile_breaks_its_graph_at_a_call(tmp_path):
     )
 
 
-def test_the_examples_in_the_docs_run():
-    page = ROOT / "docs/jit.md"
-    code = "".join(re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL))
-    assert "autograd.Function" in code
-    exec(compile(code, page, "exec"), {"__name__": __name__})
+def test_the_autograd_example_has_the_right_gradient():
+    x = torch.randn(8, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(torch_autograd.SiLU.apply, x)
 
 
 def test_a_bad_index_raises_before_anything_is_written(device):

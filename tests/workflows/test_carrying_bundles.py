@@ -1,4 +1,4 @@
-"""The recipes of docs/guides/carrying-bundles.md, taken from the page and run on fresh nodes."""
+"""The recipes of docs/guides/carrying-bundles.md, run as they are written on fresh nodes."""
 
 import re
 import shutil
@@ -49,7 +49,7 @@ def shell(node, script, **variables):
 
 
 def test_githubs_cache_carries_what_the_last_run_used(fresh_node):
-    (workflow,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    workflow = (ROOT / "examples/deploy/github-cache.yml").read_text()
     *_, cache_step, job_step = yaml.safe_load(workflow)["jobs"]["train"]["steps"]
     saved = {}
 

@@ -229,7 +229,8 @@ def test_a_bundle_for_90a_serves_an_sm_90_device(simulator, counted):
 @pytest.mark.slow
 @pytest.mark.install
 def test_the_ci_recipe_gives_every_kernel_to_an_environment_with_no_nvrtc(tmp_path):
-    page = (ROOT / "docs/guides/prewarm.md").read_text()
+    workflow = (ROOT / "examples/deploy/github-prewarm.yml").read_text()
+    dockerfile = (ROOT / "examples/deploy/Dockerfile").read_text()
 
     def machine(name):
         """A folder with the project in it, a new environment, and an empty store."""
@@ -249,11 +250,11 @@ def test_the_ci_recipe_gives_every_kernel_to_an_environment_with_no_nvrtc(tmp_pa
         ).stdout
 
     runner, env = machine("runner")
-    for command in re.findall(r"- run: (.*)", page):
+    for command in re.findall(r"- run: (.*)", workflow):
         shell(command, runner, env)
     image, env = machine("image")
     shutil.copy(runner / "kernels.kcb", image)
-    for instruction, text in re.findall(r"^(ENV|RUN) (.*)", page, re.MULTILINE):
+    for instruction, text in re.findall(r"^(ENV|RUN) (.*)", dockerfile, re.MULTILINE):
         if instruction == "ENV":
             env.update([text.replace("/app", str(image)).split("=")])
         else:
