@@ -12,9 +12,8 @@ from tests.processes import ROOT, TIMEOUT, run
 from tools import reference
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-# The adapter is a package, which tests/integrations/test_adapters.py installs. test_format.py runs the schema's.
-# tests/auto runs the lines for Ray.
-NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "cache_schema.md", ROOT / "docs/guides/clusters.md")
+# tests/integrations/test_adapters.py runs the adapter's test, and tests/auto the lines for Ray.
+NOT_RUN_HERE = (ROOT / "docs/adapters.md", ROOT / "docs/guides/clusters.md")
 # Stands for examples/train_mlp.py, which has seven kernels. The test of the CI recipe prewarms the example itself.
 ONE_KERNEL = """
 import sys, numpy as np, kernelcache as kc
@@ -102,3 +101,7 @@ def test_the_tables_of_commands_and_public_names_are_current():
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     assert [each.variable for each in SETTINGS.values() if f"`{each.variable}`" not in page] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(page.stat().st_size for page in PAGES) <= 140_000

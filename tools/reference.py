@@ -28,7 +28,7 @@ def table(headings, rows):
 def command_row(name, command):
     arguments = [each.human_readable_name for each in command.params if isinstance(each, click.Argument)]
     # The page says once what --dir and the filters are.
-    options = [each.opts[0] for each in command.params if isinstance(each, click.Option) and each.opts != ["--dir"]]
+    options = [each.opts[-1] for each in command.params if isinstance(each, click.Option) and each.opts != ["--dir"]]
     has_filters = set(FILTERS) <= set(options)
     listed = " ".join(each for each in options if not (has_filters and each in FILTERS))
     cell = (f"`{listed}`" if listed else "") + (", filters" if has_filters else "")
@@ -41,10 +41,13 @@ def name_row(name):
     return f"`kc.{name}{parameters}`", first_sentence(value.__doc__)
 
 
-def kind(name):
-    """Sorts functions before classes, and those before errors."""
-    value = getattr(kc, name)
-    return inspect.isclass(value), inspect.isclass(value) and issubclass(value, Exception)
+def names_section():
+    """Returns a table of the functions and then the classes, and a sentence that lists the errors."""
+    values = {name: getattr(kc, name) for name in kc.__all__}
+    errors = [name for name, value in values.items() if inspect.isclass(value) and issubclass(value, Exception)]
+    others = sorted((name for name in values if name not in errors), key=lambda name: inspect.isclass(values[name]))
+    listed = ", ".join(f"`kc.{name}`" for name in errors)
+    return table(["Name", "Does, or is"], map(name_row, others)) + f"The exceptions are {listed}.\n\n"
 
 
 def pages():
@@ -53,7 +56,7 @@ def pages():
         DOCS / "commands.md": table(
             ["Command", "Does", "Options"], [command_row(*each) for each in main.commands.items()]
         ),
-        DOCS / "api.md": table(["Name", "Does, or is"], map(name_row, sorted(kc.__all__, key=kind))),
+        DOCS / "api.md": names_section(),
     }
     return {path: text.join(GENERATED.split(path.read_text())) for path, text in tables.items()}
 
