@@ -34,7 +34,7 @@ def install() -> None:
 def is_loaded(group: Mapping[str, str]) -> bool:
     """Whether a kernel's files, by their paths, are as a graph of this job brought them."""
     with suppress(OSError):
-        return all(worker_notes.read(_note(path, Path(path).read_bytes())) is not None for path in group.values())
+        return all(_line(path, Path(path).read_bytes()) in _note_beside(path) for path in group.values())
     return False
 
 
@@ -94,7 +94,7 @@ def _without_strangers(bundle: Any) -> Any:
 
 
 def _put_in_place(kernel: Any) -> None:
-    folder = _folder_of(kernel.device, kernel.kernel_hash)
+    folder, lines = _folder_of(kernel.device, kernel.kernel_hash), []
     for artifact in kernel.artifacts:
         path, content = Path(folder, artifact.filename), artifact.payload
         if path.suffix == ".json":
@@ -104,13 +104,19 @@ def _put_in_place(kernel: Any) -> None:
             new = Path(f"{folder}.{os.urandom(8).hex()}")
             new.write_bytes(content)
             new.replace(path)
-        worker_notes.add(_note(str(path), content))
+        lines.append(_line(str(path), content))
+    worker_notes.add(f"{kernel.kernel_hash}.loaded", "".join(lines))
 
 
 def _folder_of(device: int, name: str) -> str:
     return os.path.join(sys.modules[_BUNDLER].triton_cache_dir(device), name)
 
 
-def _note(path: str, content: bytes) -> str:
-    """Names the note which says that a graph has brought this content to this path."""
-    return digest(os.fsencode(path) + content).partition(":")[2]
+def _note_beside(path: str) -> str:
+    """Returns the note on the kernel that a file belongs to."""
+    return worker_notes.read(f"{Path(path).parent.name}.loaded") or ""
+
+
+def _line(path: str, content: bytes) -> str:
+    """Writes the line of a note which says that a graph has brought this content to this path."""
+    return f"{digest(os.fsencode(path) + content)}\n"
