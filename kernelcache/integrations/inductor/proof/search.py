@@ -106,7 +106,7 @@ class Search:
         """Searches the names of a module, or of one of its classes."""
         self._holders.append(names)
         is_deep = self._is_deep
-        for name, value in list(names.items()):
+        for name, value in names.copy().items():
             # The quick way past three in four of the 100,000 names in torch.
             if (kind := type(value)) is types.FunctionType:
                 if not is_deep and ownership.is_plainly_own(value):
@@ -129,7 +129,7 @@ class Search:
     def _search_code(self, code: Any, owner: str, name: str, depth: int) -> None:
         function = code.__func__ if type(code) in (staticmethod, classmethod) else code
         # A rehearsal wraps more functions than a real node, and its graphs must still hit there.
-        while type(function) is types.FunctionType and "_wrapped_for" in vars(function):
+        while type(function) is types.FunctionType and hasattr(function, "_wrapped_for"):
             function = function.__wrapped__  # type: ignore[attr-defined]
         if self._is_deep and type(function) is types.FunctionType and function.__globals__ is vars(self._module):
             self._functions.append(function)
