@@ -10,7 +10,15 @@ from kernelcache.cache.query import Query
 from kernelcache.entries.entry import CONTAINS, MEMO, Entry
 from kernelcache.entries.key import Key
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.integrations.inductor import comparing, conditions, contents, describing, rehearsal, unshareable
+from kernelcache.integrations.inductor import (
+    comparing,
+    conditions,
+    contents,
+    describing,
+    rehearsal,
+    unshareable,
+    workers,
+)
 from kernelcache.integrations.inductor.proof.facts import Proof
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
 from kernelcache.support.rehearsal import refuses_graphs
@@ -98,6 +106,7 @@ class GraphLookup:
     def miss(self) -> None:
         """Notes that torch is about to compile it."""
         self.is_compiling = True
+        workers.start()
         if self.doubt:
             self.step_down(self.doubt)
         else:
@@ -112,6 +121,7 @@ class GraphLookup:
     def step_down(self, reason: Uncacheable) -> None:
         """Counts it as retraced: it is compiled on every node, from parts that are cached."""
         self.doubt = reason.with_traceback(None)
+        workers.start()
         ADAPTER.retrace(self.name, reason)
 
     def _describe(self) -> None:
@@ -220,6 +230,7 @@ class AutogradLookup(GraphLookup):
     def lose_graph(self) -> None:
         """Notes that a graph of the entry is missing, so that torch traces it after all and saves another."""
         self._proofs, self.is_compiling = {}, True
+        workers.start()
         self._describe()
 
     def has_traced(self, entry: Any) -> bool:

@@ -14,6 +14,7 @@ from kernelcache.integrations import own_copies, worker_notes
 from kernelcache.integrations.inductor import (
     after_passes,
     cpp,
+    cutlass_import,
     first_node,
     graphs,
     own_folder,
@@ -21,6 +22,7 @@ from kernelcache.integrations.inductor import (
     rehearsal,
     timing,
     tuning,
+    workers,
 )
 from kernelcache.integrations.inductor.proof import compiles, dispatcher
 from kernelcache.integrations.inductor.torch_state import ADAPTER, TOOLCHAIN
@@ -48,7 +50,7 @@ def _in_codecache(module: Any) -> list[Wrapped]:
     builder = sys.modules["torch._inductor.cpp_builder"].CppBuilder
     vector_isa = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
     best_configs = sys.modules["torch._inductor.runtime.autotune_cache"].AutotuneCache
-    return [
+    seams: list[Wrapped] = [
         (module.FxGraphCache, "prepare_key", graphs.prepare_graph_key),
         (module.FxGraphCache, "load_with_key", graphs.load_graph),
         (module.FxGraphCache, "_save_graph", graphs.save_graph),
@@ -69,6 +71,9 @@ def _in_codecache(module: Any) -> list[Wrapped]:
         (module.LocalCache, "lookup", tuning.look_up_value),
         (module.LocalCache, "set_value", tuning.set_value),
     ]
+    if torch.__version__.startswith(cutlass_import.TORCH_VERSION):
+        seams.append((module, "init_backend_registration", cutlass_import.register_generators))
+    return seams
 
 
 def _in_autograd_cache(module: Any) -> list[Wrapped]:
@@ -106,7 +111,18 @@ def _in_compile_fx(module: Any) -> list[Wrapped]:
         ),
         *(_after_passes(module) if torch.__version__ >= _OLDEST_AFTER_PASSES else ()),
         *(_in_a_rehearsal() if card() else ()),
+        *_of_the_workers(sys.modules["torch._inductor.async_compile"].AsyncCompile),
     ]
+
+
+def _of_the_workers(compiler: type) -> list[Wrapped]:
+    seams: list[Wrapped] = [
+        (compiler, "wakeup", workers.wake_up),
+        (compiler, "triton", workers.get_kernel),
+        (compiler, "use_process_pool", workers.are_ready),
+    ]
+    # Until it had this function, torch started them at its import.
+    return seams if hasattr(compiler, "wakeup") else []
 
 
 def _after_passes(module: Any) -> list[Wrapped]:

@@ -15,7 +15,13 @@ torch.compile(layer)(*torch.ones(2, 1024, 1024, device="cuda"))
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 kernels = [each for each in gc.get_objects() if type(each) is CachingAutotuner and len(each.launchers) == 1]
 choices = {{each.inductor_meta["kernel_name"]: str(each.launchers[0].config) for each in kernels}}
-report(choices=choices)
+pools = torch._inductor.async_compile.AsyncCompile.process_pool.cache_info().currsize
+report(choices=choices, pools=pools, has_cutlass="cutlass" in sys.modules)
+"""
+# Torch 2.14 says how this class is pickled, for its compile workers.
+IMPORT_CUTLASS = """
+import copyreg, cutlass.operators.metadata as metadata
+assert metadata.ScaledOperandConstraints in copyreg.dispatch_table or not torch.__version__.startswith("2.14.")
 """
 NOTHING_BUILT = {"compiles": 0, "misses": 0, "bypassed": 0, "errors": 0}
 
@@ -33,16 +39,22 @@ def outcome_of(node):
 
 
 def test_a_fresh_node_compiles_and_times_nothing_and_writes_nothing_to_the_first_nodes_folder(tmp_path):
-    first = node_of(tmp_path, "first", noise=1)
+    workers = {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    first = node_of(tmp_path, "first", variables=workers, noise=1)
     cold = outcome_of(first)
-    assert (cold["timings"] > 1, len(cold["choices"]) > 1) == (True, True)
+    assert (cold["timings"] > 1, len(cold["choices"]) > 1, cold["pools"]) == (True, True, 1)
 
     # Its host does not matter to a graph that has no C++.
     host = {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}
-    second = node_of(tmp_path, "second", variables=host, noise=2, strict=True)
+    second = node_of(tmp_path, "second", JOB + IMPORT_CUTLASS, variables=host | workers, noise=2, strict=True)
+    (cutlass := second.root / "job/cutlass/operators").mkdir(parents=True)
+    (cutlass.parent / "__init__.py").touch()
+    (cutlass / "metadata.py").write_text("class ScaledOperandConstraints: pass")
     # Nor is the first node's folder there, which the graph's kernels name.
     gone = first.root.rename(tmp_path / "gone")
-    assert outcome_of(second).items() >= {"fxgraph_cache_hit": 1, "timings": 0, "choices": cold["choices"]}.items()
+    warm = outcome_of(second)
+    assert warm.items() >= {"fxgraph_cache_hit": 1, "timings": 0, "choices": cold["choices"]}.items()
+    assert (warm["pools"], warm["has_cutlass"]) == (0, False)
     assert second.stats().items() >= NOTHING_BUILT.items()
     assert not first.root.exists()
 
