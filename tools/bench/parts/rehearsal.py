@@ -1,13 +1,17 @@
-"""A CUDA torch job's first step: cold, with torch's own folder warm, and on a fresh node with a rehearsed bundle.
+"""A CUDA torch job's first step: cold, with torch's own folder warm, and on two kinds of fresh node.
+
+One has the remote that a node with the card has filled, which holds tuning results as the warm folder does. The other
+has a rehearsed bundle, and must still run the benchmarks.
 
 It needs a CUDA build of torch, transformers and timm. Unless --real is given, each node has the bare stand-in for its
 card, with random timings. So a figure is the host's work alone: on a card, the node with the bundle also spends time on
-the benchmarks that are counted here. The warm rows take turns, and each is a median. Inductor is imported before the
-clock starts.
+the benchmarks that are counted here. The warm rows take turns. A time is a median, and a ratio is the median of each
+round's. Inductor is imported before the clock starts.
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import sys
@@ -50,30 +54,44 @@ def rehearse(folder, model, profile):
     return bundle
 
 
+def run_fresh(folder, model, profile, noise, variables):
+    """Runs the job on a fresh node that has these variables. Returns its first step, and what it had to do."""
+    node = new_node(folder, profile, noise)
+    node.environment |= variables
+    output, report = node.run_reported(model)
+    missed = Counter(each["origin"] for each in report["events"] if each["outcome"] in ("miss", "bypass"))
+    return first_step(output), (
+        f"compiled {missed.total() - missed['inductor']} kernels and {missed['inductor']} graphs, "
+        f"retraced {report['retraced']}, ran {report['timings']} benchmarks"
+    )
+
+
 def compare(folder, model, options):
     profile = read_profile(0) if options.real else cuda_nodes.profile_of(options.card)
-    bundle, simulated = rehearse(folder, model, profile), None if options.real else profile
+    simulated, sources = None if options.real else profile, {}
+    if options.only != "remote":
+        sources["a rehearsed bundle"] = {"KERNELCACHE_BUNDLES": str(rehearse(folder, model, profile))}
     if not options.rounds:
         return
     alone = new_node(folder, simulated)
-    cold, warm, fresh = first_step(alone.run(model, cached=False)), [], []
+    print(f"{model}: cold {first_step(alone.run(model, cached=False)):.1f} s", flush=True)
+    if options.only != "bundle":
+        sources["a card's remote"] = remote = {"KERNELCACHE_REMOTE": os.path.join(folder, "remote")}
+        print(f"  cold under kernelcache {run_fresh(folder, model, simulated, 1, remote)[0]:.1f} s", flush=True)
+    warm, fresh = [], {source: [] for source in sources}
     for number in range(options.rounds):
         warm.append(first_step(alone.run(model, cached=False)))
-        node = new_node(folder, simulated, noise=2 + number)
-        node.environment["KERNELCACHE_BUNDLES"] = str(bundle)
-        output, report = node.run_reported(model)
-        fresh.append(first_step(output))
-        missed = Counter(each["origin"] for each in report["events"] if each["outcome"] in ("miss", "bypass"))
+        for source, variables in sources.items():
+            fresh[source].append(run_fresh(folder, model, simulated, 2 + number, variables))
+    print(f"  torch's warm folder {statistics.median(warm):.2f} s")
+    for source, runs in fresh.items():
+        seconds, work = zip(*runs)
+        ratios = [ours / theirs for ours, theirs in zip(seconds, warm)]
         print(
-            f"  compiled {missed.total() - missed['inductor']} kernels and {missed['inductor']} graphs, "
-            f"retraced {report['retraced']}, ran {report['timings']} benchmarks in {report['tuning_seconds']:.2f} s"
+            f"  from {source} {statistics.median(seconds):.2f} s, {statistics.median(ratios):.2f} of warm "
+            f"({min(ratios):.2f} to {max(ratios):.2f}); {'; or '.join(dict.fromkeys(work))}",
+            flush=True,
         )
-    warm, fresh = statistics.median(warm), statistics.median(fresh)
-    print(
-        f"  cold {cold:.1f} s; torch's warm folder {warm:.2f} s; from the bundle {fresh:.2f} s, "
-        f"{fresh / cold:.2f} of cold and {fresh / warm:.2f} of warm",
-        flush=True,
-    )
 
 
 def main():
@@ -81,7 +99,8 @@ def main():
     parser.add_argument("--model", action="append", help=f"llama-7b, any of timm's, or by default {', '.join(MODELS)}")
     parser.add_argument("--card", default="H100")
     parser.add_argument("--real", action="store_true", help="run the nodes on this machine's GPU")
-    parser.add_argument("--rounds", type=int, default=3, help="of the warm rows; with 0 it only rehearses")
+    parser.add_argument("--rounds", type=int, default=5, help="of the warm rows; with 0 it only rehearses")
+    parser.add_argument("--only", choices=("remote", "bundle"), help="time one kind of fresh node")
     options = parser.parse_args()
     for model in options.model or MODELS:
         with tempfile.TemporaryDirectory() as folder:
