@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from kernelcache.compilers.cc import toolchain as cc_toolchain
 from kernelcache.compilers.cc.levels import CPU_OPTIONS, host_runs
-from kernelcache.compilers.gpu import current_gpu
 from kernelcache.compilers.machine_kind import gpu_targets
 from kernelcache.compilers.nvrtc import toolchain as nvrtc_toolchain
 from kernelcache.compilers.targets import fits, is_cuda, older_compatible
@@ -66,8 +65,6 @@ def this_node(settings: Settings, adapters: Mapping[str, Checked]) -> Node:
         if number := re.search(r", V(\S+)", answer):
             versions["nvcc"] = number[1]
     gpus = gpu_targets()
-    with suppress(Exception):
-        gpus = gpus or [current_gpu().target]
     card = ""
     with suppress(DeviceError):
         profile = read_profile(0)
