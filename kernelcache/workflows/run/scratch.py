@@ -45,7 +45,7 @@ def scratch_folder() -> Iterator[str]:
                 yield path
                 return
         finally:
-            _remove(path)
+            _remove(path, descriptor)
             os.close(descriptor)
 
 
@@ -101,17 +101,20 @@ def _remove_if_abandoned(path: str) -> None:
     try:
         if os.fstat(descriptor).st_uid == os.geteuid():
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove(path)
+            _remove(path, descriptor)
     finally:
         os.close(descriptor)
 
 
-def _remove(path: str) -> None:
-    with suppress(OSError):
-        if os.listdir(path):
+def _remove(path: str, descriptor: int) -> None:
+    """Removes a folder that is open. Most hold only files, and for those no job need wait for shutil's import."""
+    try:
+        for name in os.listdir(descriptor):
+            os.unlink(name, dir_fd=descriptor)
+        os.rmdir(path)
+    except OSError:
+        with suppress(OSError):
             shutil.rmtree(path, ignore_errors=True)
-        else:
-            os.rmdir(path)
 
 
 def _open(path: str) -> int:
