@@ -27,6 +27,8 @@ HINDERED, SPAN = "hindered", "span"
 UNCOVERED = "uncovered"
 # A verdict of `run --verify`, and an adapter's fault. Both decide a run's status.
 COMPARED, FAILED = "compared", "failed"
+# A process that has used the cache has begun to exit.
+EXITING = "exiting"
 # A job may make new kernels without end. Past either limit, its events are only summed by their outcome.
 _MAX_BYTES, _MAX_LINES = 64 << 20, 100_000
 _MAX_TEXT = 500
@@ -149,6 +151,8 @@ def _write_the_rest() -> None:
         for line, tally in list(_tallies.items()):
             if tally.times:
                 _write(line, tally)
+        if _tallies:
+            note(EXITING, parent=os.getppid())
 
 
 os.register_at_fork(after_in_child=_tallies.clear)

@@ -59,6 +59,8 @@ class JournalReader:
         self.failed_adapters: dict[str, str] = {}
         # Whether the job may have had no room to write all of it.
         self.may_lack_lines = False
+        # Whether the job's own process, which is a child of this one, has said that it is exiting.
+        self.is_job_exiting = False
         # How many faults were worked around.
         self.errors = 0
         # How many benchmarks the libraries ran, and how long those took.
@@ -188,6 +190,8 @@ class JournalReader:
             self.failed_adapters.setdefault(line["origin"], line["why"])
         elif line["kind"] == journal.UNCOVERED:
             self._uncovered[line["name"]] = line["why"]
+        elif line["kind"] == journal.EXITING:
+            self.is_job_exiting |= line["parent"] == os.getpid()
         elif line["kind"] == journal.ERROR:
             self.errors += line["times"]
         elif line["kind"] == journal.TIMED:

@@ -66,7 +66,8 @@ def run_command(
     """Runs a command to its end, and names each long compile meanwhile. Raises CannotStart if it cannot be started.
 
     `on_start` is called once it has started, and `on_news` every few seconds while it is using the cache, or else
-    every minute. `is_over` is asked several times a second, and if it says so, the command's processes are killed.
+    every minute, and as it begins to exit. `is_over` is asked several times a second, and if it says so, the command's
+    processes are killed.
     """
     with scratch_folder() as tally:
         environment = {**_inherited_environment(), **(variables or {})}
@@ -150,7 +151,10 @@ class Follower:
         if on_start := self._on_start:
             self._on_start = None
             on_start(self.journal)
+        was_exiting = self.journal.is_job_exiting
         self._has_news |= self.journal.read()
+        if self.journal.is_job_exiting and not was_exiting:
+            self._next_news = 0.0
         for event in self.journal.newly_slow():
             self._announce(event)
         if not self._on_news or time.monotonic() < self._next_news:

@@ -39,9 +39,6 @@ LARGE_BYTES, PARALLEL_LARGE = MAX_BATCHED_BYTES, 4
 FIRST_REPORT_SECONDS, _MAX_REPORT_SECONDS = 30.0, 3600.0
 # How far the time of a use on the remote may lag behind a job that is still running.
 _STALE_SECONDS = 6 * 3600.0
-# To send uses takes a tenth of a second, which counts only for a job that is as short as this.
-SHORT_JOB_SECONDS = 5.0
-_POLL_SECONDS = 0.02
 
 
 class Prefetch:
@@ -78,6 +75,11 @@ class Prefetch:
         """Begins to fetch, and returns at once."""
         in_background(self._work, "remote")
 
+    def report_ahead(self) -> None:
+        """Begins to send the uses of a job that is exiting. That takes about as long as Python does to shut down."""
+        if self._knows_machine.is_set() and self._has_read_list.is_set():
+            in_background(self._report_uses, "remote")
+
     def stop(self) -> None:
         """Stops fetching, drops what the job did not take, and begins to send its uses."""
         with self._keeping:
@@ -93,7 +95,6 @@ class Prefetch:
         self._wait_for_report()
 
     def _work(self) -> None:
-        uses: list[Use] = []
         try:
             gpus = gpu_targets()
             self._machine = machine_kind(gpus)
@@ -114,19 +115,11 @@ class Prefetch:
         finally:
             self._has_read_list.set()
             self.has_fetched.set()
-        if uses:
-            self._report_once_all_is_used({use.id for use in uses if use.time == uses[0].time})
         pause = FIRST_REPORT_SECONDS
         # The nodes of a job start together. If they also reported together, each would find the list old, and write it.
         while not self._has_ended.wait(pause * random.SystemRandom().uniform(0.5, 1)):
             self._report_uses()
             pause = min(2 * pause, _MAX_REPORT_SECONDS)
-
-    def _report_once_all_is_used(self, last_run: set[str]) -> None:
-        """Sends a short job's uses once it has used all that its last run did, so that its end need not wait."""
-        while time.time() - self._started < SHORT_JOB_SECONDS and not self._has_ended.wait(_POLL_SECONDS):
-            if last_run.issubset(self._used()):
-                return None if self._breaker.is_crowded() else self._report_uses()
 
     def _read_lists(self, remote: Remote) -> list[JobList] | None:
         """Reads this kind of machine's list, or else those of all others."""

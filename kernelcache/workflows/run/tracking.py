@@ -99,6 +99,8 @@ class Run:
 
     def look(self, journal: JournalReader) -> None:
         """Keeps the report's file current, since a scheduler may kill this process together with the job."""
+        if self._ahead and journal.is_job_exiting:
+            self._ahead.report_ahead()
         self._write_so_far(lambda: self._so_far(journal))
 
     def could_not_start(self, status: int) -> None:

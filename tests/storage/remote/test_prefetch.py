@@ -29,11 +29,22 @@ from kernelcache.workflows.run import prefetch
 from kernelcache.workflows.sharing.shared_runs import breakers_for
 from tests import servers
 from tests.artifacts import binary, entry, key, noise, packed
-from tests.processes import TIMEOUT, finish, run, start, wait_until
+from tests.cli.jobs import RUN
+from tests.processes import ROOT, TIMEOUT, finish, run, start, wait_until
 from tests.proxy import Proxy
 from tests.servers import connect
 
 DAY = 86_400
+# Its exit handler is the last to run, and waits until its input is closed.
+SLOW_TO_EXIT = """
+import atexit, sys
+atexit.register(lambda: (sys.stdin.read(), use("b")))
+import kernelcache as kc
+from tests.artifacts import entry, key
+def use(name):
+    kc.Cache().get_or_compile(key(name), lambda: entry(name))
+use("a")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -210,20 +221,12 @@ def test_nodes_that_use_the_same_write_once_and_others_add_their_own(shared, tmp
     assert set(listed(shared)["sm_90"]) == ids("a", "b", "last stage")
 
 
-def test_a_job_that_has_used_what_its_last_run_did_says_so_before_its_end(shared, tmp_path, monkeypatch):
-    def written():
-        return job_lists.read_list(client(shared), "train", "sm_90").written
-
-    monkeypatch.setattr(prefetch, "SHORT_JOB_SECONDS", TIMEOUT)
-    monkeypatch.setattr(prefetch, "FIRST_REPORT_SECONDS", 4 * TIMEOUT)
-    with Run(tmp_path / "first", shared) as run:
-        run.use("a", "b")
-    first = written()
-    with Run(tmp_path / "second", shared) as run:
-        run.use("a", "b")
-        wait_until(lambda: written() > first)
-        run.use("c")
-    assert set(listed(shared)["sm_90"]) == ids("a", "b", "c")
+def test_a_jobs_uses_are_sent_while_it_exits_and_later_ones_too(shared, folder, monkeypatch):
+    monkeypatch.setenv("KERNELCACHE_REMOTE", shared)
+    command = [*RUN[:-1], "--job", "train", "--", sys.executable, "-c", SLOW_TO_EXIT]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT):
+        wait_until(lambda: listed(shared) == {"sm_90": [key("a").id]})
+    assert set(listed(shared)["sm_90"]) == ids("a", "b")
 
 
 def test_a_job_that_never_ends_leaves_a_list(shared, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from kernelcache.workflows.run.supervising.ledger import STOPPING, Ledger
 
 _LOOK_SECONDS = 0.2
 # A young job may soon end, and what is done for it until then does not delay that end. So it is looked at more often.
-_FIRST_LOOK_SECONDS, _SLOWING = 0.02, 1.015
+_FIRST_LOOK_SECONDS, _SLOWING = 0.02, 1.005
 # Under a flood of signals the ledger is never up to date, and the job must still get them.
 _MAX_ROUNDS = 10
 # Asks for a child's state, and leaves it as it is.
