@@ -2,7 +2,8 @@
 
 It needs a toolkit in CUDA_HOME, ccache, flashinfer-python and a CUDA build of torch, but no GPU.
 The second node reaches the environment by another path. Each build is one run, in CPU time with its children.
-For single files, a hit is a median of wall times, and a miss adds the launcher's own CPU time and its questions.
+For single files, a hit is a median of wall times, taken in turns with `python -c pass`. A miss adds the launcher's own
+CPU time and its questions.
 """
 
 import argparse
@@ -48,6 +49,7 @@ EXTENSION = """
 torch::Tensor twice(torch::Tensor x) { return x * 2; }
 PYBIND11_MODULE(twice, module) { module.def("twice", &twice); }
 """
+BARE_PYTHON = [sys.executable, "-c", "pass"]
 FOR_AN_H100 = {"TORCH_CUDA_ARCH_LIST": "9.0", "FLASHINFER_CUDA_ARCH_LIST": "9.0a"}
 
 
@@ -99,12 +101,15 @@ def calls(title, words, folder, environment, rounds):
     """Times a miss, and then hits, in an empty store."""
     environment = environment | {"KERNELCACHE_REMOTE": "", "KERNELCACHE_STRICT": ""}
     _, own, compiler = launch(words, folder, environment)
-    hits = [launch(words, folder, environment) for _ in range(rounds)]
-    wall, probe = (statistics.median(hit[at] for hit in hits) for at in (0, 2))
+    turns = [[launch(each, folder, environment) for each in (words, BARE_PYTHON)] for _ in range(rounds)]
+    wall, probe = (statistics.median(hit[at] for hit, _ in turns) for at in (0, 2))
+    bare = statistics.median(python[0] for _, python in turns)
     # Two runs of a long compile differ by more than the launcher adds, so its share is taken from one run.
     added = own + probe
     print(
-        f"{title:<32}a hit takes {wall:.3f} s; a miss adds {added:.2f} s of CPU to {compiler - probe:.1f} s", flush=True
+        f"{title:<32}a hit takes {wall:.3f} s, {wall / bare:.1f} times bare Python's {bare:.3f} s; "
+        f"a miss adds {added:.2f} s of CPU to {compiler - probe:.1f} s",
+        flush=True,
     )
 
 
@@ -138,7 +143,7 @@ FILES = {"small": single_files, "large": files_with_torchs_headers}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=[*FILES, *JOBS], action="append", help="all by default")
-    parser.add_argument("--rounds", type=int, default=11, help="of each hit")
+    parser.add_argument("--rounds", type=int, default=21, help="of each hit")
     options = parser.parse_args()
     for part in options.part or [*FILES, *JOBS]:
         with tempfile.TemporaryDirectory() as folder:
