@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import xxhash
 
-from kernelcache.cache import closed_origins, misses, open_miss, seams, verifying
+from kernelcache.cache import closed_origins, misses, open_miss, verifying
 from kernelcache.cache.cache import Cache, revoked_for
 from kernelcache.cache.claim import Artifact, Claim
 from kernelcache.cache.default import check_cache, or_default
@@ -23,7 +23,13 @@ from kernelcache.events.event import note_span, unshared
 from kernelcache.events.outcomes import RETRACED
 from kernelcache.storage.local import memo_files
 from kernelcache.support import rehearsal
+from kernelcache.support.imports import late
 from kernelcache.support.log import warn_once
+
+if TYPE_CHECKING:
+    from kernelcache.cache import seams
+else:
+    seams = late("kernelcache.cache.seams")
 
 T = TypeVar("T")
 # What `save` returns: a binary, files by name with "binary" among them, or a whole entry.

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgpack
 
 from kernelcache.entries.key import digest
-from kernelcache.headers.lexer import scan
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import memo_files
 from kernelcache.storage.local.memo_files import remembered
@@ -21,9 +20,12 @@ from kernelcache.support.imports import late
 if TYPE_CHECKING:
     import base64
     import hashlib
+
+    from kernelcache.headers import lexer
 else:
     base64 = late("base64")
     hashlib = late("hashlib")
+    lexer = late("kernelcache.headers.lexer")
 
 # No kernel includes NVRTC's own API, and without it a machine that has no NVRTC has the same tree.
 NOT_IDENTIFIED = "nvrtc.h"
@@ -209,7 +211,7 @@ def wants(tree: Tree, folder: Folder | None) -> Wants:
             parts = name.split("/")
             searched.update("/".join(parts[start:]) for start in range(len(parts) - 1))
             with open(f"{tree.root}/{name}", "rb") as file:
-                for reference in scan.__wrapped__(file.read()).references:
+                for reference in lexer.scan.__wrapped__(file.read()).references:
                     wanted = os.fsdecode(reference.name)
                     beside = reference.quoted and os.path.isfile(os.path.join(tree.root, *parts[:-1], wanted))
                     (relative if beside else searched).add(wanted)

@@ -5,18 +5,21 @@ locks that nobody will release. Such code runs inside a gate, and a fork waits f
 """
 
 import atexit
-
-# Each takes a lock of its own before a fork. Imported first, they take it only once the gates below are empty.
-import concurrent.futures.thread  # noqa: F401
-import logging  # noqa: F401
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from kernelcache.support.locks import Lock
+from kernelcache.support.program import is_our_command
+
+# Each takes a lock of its own before a fork. Imported first, they take it only once the gates below are empty.
+# Our own commands cannot spare the time, and fork inside `gates_closed` instead.
+if not is_our_command():
+    import concurrent.futures.thread  # noqa: F401
+    import logging  # noqa: F401
 
 
 class _Gate:
@@ -42,6 +45,12 @@ class _Gate:
                 self._locks.add(lock)
             self._thread.lock = lock
         return lock
+
+    def close_for(self, block: ExitStack) -> None:
+        """Waits for the other threads to leave, and keeps them out until a block ends."""
+        block.enter_context(self._forking)
+        for lock in list(self._locks):
+            block.enter_context(lock)
 
     def _start(self) -> None:
         self._thread = threading.local()
@@ -75,6 +84,18 @@ no_fork_for_long = _Gate()
 # The modules that were imported before this process was forked.
 inherited_modules: set[str] = set()
 os.register_at_fork(after_in_child=lambda: inherited_modules.update(sys.modules))
+
+
+@contextmanager
+def gates_closed() -> Iterator[None]:
+    """Goes round each fork in one of our own commands. The gates are then empty before any library's fork hook runs.
+
+    Otherwise `logging` could take its lock for the fork, while a thread inside a gate waits for that lock.
+    """
+    with ExitStack() as block:
+        no_fork_for_long.close_for(block)
+        no_fork.close_for(block)
+        yield
 
 
 def at_any_exit(action: Callable[[], None]) -> None:

@@ -1,14 +1,39 @@
 """The `kernelcache` logger. Faults are logged, never warned, so that `-W error` cannot fail a job."""
 
-import logging
 import sys
 from collections.abc import Callable, Hashable
+from functools import cache
+from typing import TYPE_CHECKING
 
 from kernelcache.support import interrupts
+from kernelcache.support.imports import late
 from kernelcache.support.masking import masked
 
-logger = logging.getLogger("kernelcache")
+if TYPE_CHECKING:
+    import logging
+else:
+    logging = late("logging")
+
+# The levels of `logging`.
+DEBUG, INFO = 10, 20
 _warned: dict[Hashable, object] = {}
+
+
+@cache
+def the_logger() -> "logging.Logger":
+    """Returns the logger. Our own commands import `logging` only once they have something to say."""
+    return logging.getLogger("kernelcache")
+
+
+# A job has `logging` already, and so never has to import it in the midst of a fault.
+if "logging" in sys.modules:
+    the_logger()
+
+
+def __getattr__(name: str) -> "logging.Logger":
+    if name != "logger":
+        raise AttributeError(name)
+    return the_logger()
 
 
 def printable(text: str) -> str:
@@ -23,7 +48,7 @@ def warn(message: str) -> None:
     line = printable(masked(message))
     # On Python 3.14, Ctrl-C can leave a handler's lock held.
     with interrupts.put_off():
-        logger.warning("kernelcache: %s", line)
+        the_logger().warning("kernelcache: %s", line)
 
 
 def warn_once(topic: Hashable, message: str) -> None:
@@ -33,16 +58,22 @@ def warn_once(topic: Hashable, message: str) -> None:
         warn(message)
 
 
-def inform(message: Callable[[], str]) -> None:
-    """Logs printable lines at the info level. `message` is called only if someone listens."""
-    if logger.isEnabledFor(logging.INFO):
+def is_heard(level: int) -> bool:
+    """Whether anyone listens at a level below that of warnings. Nobody can before `logging` is imported."""
+    return "logging" in sys.modules and the_logger().isEnabledFor(level)
+
+
+def inform(message: Callable[[], str], level: int = INFO) -> None:
+    """Logs printable lines. `message` is called only if someone listens."""
+    if is_heard(level):
         lines = masked(message())
         with interrupts.put_off():
-            logger.info("kernelcache: %s", lines)
+            the_logger().log(level, "kernelcache: %s", lines)
 
 
 def log_to_stderr(level: int) -> None:
     """Sets the logger's level, and gives it a handler if it has none."""
+    logger = the_logger()
     logger.setLevel(level)
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler(sys.stderr))

@@ -6,13 +6,19 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Executor, Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from kernelcache.support import interrupts
+from kernelcache.support.imports import late
 from kernelcache.support.locks import Condition, Flag, Lock, next_from
+
+if TYPE_CHECKING:
+    import concurrent.futures as standard_futures
+    from concurrent.futures import Future
+else:
+    standard_futures = late("concurrent.futures")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +32,7 @@ os.register_at_fork(after_in_child=_pools.clear)
 _this_thread = threading.local()
 
 
-class Pool(Executor):
+class Pool:
     """A thread pool that works on after an interrupt, where ThreadPoolExecutor can be left locked for ever.
 
     Its threads give up waiting for others' compiles once an error leaves its `with` block. Only the main thread gets
@@ -45,14 +51,17 @@ class Pool(Executor):
         self._unfinished: set[Future[Any]] = set()
         self._is_shut_down = False
 
+    def __enter__(self) -> Self:
+        return self
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             self.interrupted.set()
         self.shutdown(cancel_futures=True)
 
-    def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+    def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> "Future[R]":
         """Queues a call. Raises RuntimeError after the pool or the program has ended, or if no thread can start."""
-        future: Future[R] = Future()
+        future: Future[R] = standard_futures.Future()
         # An interrupt can leave a future's own lock held, which would stop the thread that comes to finish it.
         future._condition = Condition()  # type: ignore[assignment]
         self._unfinished.add(future)
@@ -62,6 +71,11 @@ class Pool(Executor):
             self._check_open()
             self._tasks.put((future, partial(function, *args, **kwargs)))
         return future
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Makes a call for each item, and returns the results in order. Raises the first item's error."""
+        futures = [self.submit(function, item) for item in items]
+        return [future.result() for future in futures]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Ends the threads once they have made the calls that are queued, or with `cancel_futures`, under way."""
@@ -99,7 +113,7 @@ class Pool(Executor):
             del task
         self._tasks.put(None)
 
-    def _make(self, future: Future[R], call: Callable[[], R]) -> None:
+    def _make(self, future: "Future[R]", call: Callable[[], R]) -> None:
         try:
             if future.set_running_or_notify_cancel():
                 future.set_result(call())
@@ -202,7 +216,7 @@ def side_by_side(
         return list(through(call() for call in calls))
 
 
-def as_finished(futures: Collection[Future[R]]) -> Iterator[Future[R]]:
+def as_finished(futures: Collection["Future[R]"]) -> Iterator["Future[R]"]:
     """Yields each future once it is done, as `as_completed` does, which an interrupt can leave holding their locks."""
     finished: SimpleQueue[Future[R]] = SimpleQueue()
     for future in futures:
@@ -211,7 +225,7 @@ def as_finished(futures: Collection[Future[R]]) -> Iterator[Future[R]]:
         yield next_from(finished)
 
 
-def in_order(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:
+def in_order(submit: Callable[[T], "Future[R]"], items: Iterable[T], ahead: int) -> Iterator[R]:
     """Yields each item's result from the `running` pool, with at most `ahead` later items submitted."""
     pending: deque[Future[R]] = deque()
     source = iter(items)

@@ -1,12 +1,17 @@
 """Sizes, ages and switches as people type them, and as people read them."""
 
-import logging
 import math
 import os
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import ArgumentError
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    import logging
+else:
+    logging = late("logging")
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
 _NUMBER = r"(\d+\.?\d*|\.\d+)\s*"

@@ -80,3 +80,24 @@ def test_ctrl_c_ends_an_import_that_seems_stuck(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         import_now("stuck")
     assert "stuck" not in sys.modules
+
+
+def test_our_own_command_imports_logging_late_and_can_fork_beside_a_thread_that_logs():
+    code = """
+    import os, sys, threading, time, warnings
+    sys.argv[0] = "kernelcache"
+    from kernelcache.support import forks, log, threads, units
+    log.inform(lambda: 1 / 0)
+    assert "logging" not in sys.modules
+    import logging
+    entered = threading.Event()
+    def log_inside_a_gate():
+        with forks.no_fork():
+            entered.set(), time.sleep(0.1), log.warn("heard")
+    threading.Thread(target=log_inside_a_gate).start(), entered.wait()
+    warnings.simplefilter("ignore")
+    with forks.gates_closed():
+        child = os.fork()
+    print(os.waitpid(child, 0)[1]) if child else os._exit(0)
+    """
+    assert run(code, prelude="") == (0, "kernelcache: heard\n")
