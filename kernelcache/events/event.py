@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache.entries.entry import KERNEL, MEMO
 from kernelcache.errors import Cause, Uncacheable
-from kernelcache.events import membership
+from kernelcache.events import journal_format, membership
 from kernelcache.events.comparisons import Comparison
 from kernelcache.events.counters import counters_for
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
@@ -95,7 +95,7 @@ class Events:
         else:
             self.counters.add(bypassed=1)
         if is_in_a_run():
-            journal.note(journal.EVENT, **event._asdict(), compile=compile_number)
+            journal.note(journal_format.EVENT, **event._asdict(), compile=compile_number)
             journal.note_gpu()
 
     def take_back(self, hit: Event) -> None:
@@ -105,46 +105,46 @@ class Events:
         elif hit.role == KERNEL:
             self.counters.add(**{f"{hit.tier}_hits": -1}, saved_seconds=-hit.seconds)
             if is_in_a_run():
-                journal.note(journal.EVENT, times=-1, **hit._asdict(), compile=0)
+                journal.note(journal_format.EVENT, times=-1, **hit._asdict(), compile=0)
 
     def note_start(self, event: Event, compile_number: int, includes: Iterable[str]) -> None:
         """Tells the run of a compile's start, and which origins' compiles are parts of it."""
         if event.role == KERNEL and is_in_a_run():
             nesting: dict[str, Any] = {"includes": tuple(includes), "ancestors": journal.ancestors()}
-            journal.note(journal.STARTED, **event._asdict(), **nesting, compile=compile_number)
+            journal.note(journal_format.STARTED, **event._asdict(), **nesting, compile=compile_number)
 
     def note_hindrance(self, key_id: str, rejected: str, outage: str, unread: str) -> None:
         """Tells the run what stood in the way of a lookup that missed, as `Hindrance` has it."""
         if is_in_a_run():
-            journal.note(journal.HINDERED, id=key_id, rejected=rejected, outage=outage, unread=unread)
+            journal.note(journal_format.HINDERED, id=key_id, rejected=rejected, outage=outage, unread=unread)
 
     def note_use(self, entry_id: str) -> None:
         """Tells the run that the job found or made an entry, of any role."""
         if is_in_a_run():
-            journal.note(journal.USED, id=entry_id)
+            journal.note(journal_format.USED, id=entry_id)
 
     def note_search(self, bundles: Iterable[str]) -> None:
         """Tells the run where a miss was looked for, so that it can explain the miss once the job has ended."""
         if is_in_a_run():
             if self._folder:
-                journal.note(journal.FOLDER, path=self._folder.path, private=self._folder.private)
+                journal.note(journal_format.FOLDER, path=self._folder.path, private=self._folder.private)
             for path in bundles:
-                journal.note(journal.BUNDLE, path=path)
+                journal.note(journal_format.BUNDLE, path=path)
 
     def note_debt(self, ledger: str) -> None:
         """Tells the run where uploads are owed, since a job may name a folder or a remote in its own code."""
         if is_in_a_run():
-            journal.note(journal.LEDGER, path=ledger)
+            journal.note(journal_format.LEDGER, path=ledger)
 
     def note_comparison(self, comparison: Comparison) -> None:
         """Tells `run --verify` its verdict on an entry."""
         if is_in_a_run():
-            journal.note(journal.COMPARED, **comparison._asdict())
+            journal.note(journal_format.COMPARED, **comparison._asdict())
 
     def note_failed_adapter(self, origin: str, why: str) -> None:
         """Tells the run that it no longer sees all of an origin's compiles."""
         if is_in_a_run():
-            journal.note(journal.FAILED, origin=origin, why=why)
+            journal.note(journal_format.FAILED, origin=origin, why=why)
 
     def fault(self, topic: Hashable, message: str) -> None:
         """Counts a fault that was worked around, and warns of the first on each topic."""
@@ -155,7 +155,7 @@ class Events:
         """Counts a fault, and warns of nothing."""
         self.counters.add(errors=1)
         if is_in_a_run():
-            journal.note(journal.ERROR)
+            journal.note(journal_format.ERROR)
 
 
 def note_span(work: str, seconds: float) -> None:
@@ -171,7 +171,7 @@ def note_span(work: str, seconds: float) -> None:
 def is_in_a_run() -> bool:
     """Whether `kernelcache run` or `prewarm` started this process, and its journal can be written to."""
     try:
-        return bool(membership.runs() and journal.FILE)
-    # Naming FILE imports the journal, which fails where no file can be opened.
+        return bool(membership.runs() and journal.__name__)
+    # Reading a name of the journal imports it, which fails where no file can be opened.
     except OSError:
         return False

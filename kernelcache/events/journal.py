@@ -10,25 +10,23 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from kernelcache.events.journal_format import (
+    COMPARED,
+    COUNTED,
+    ERROR,
+    EVENT,
+    EXITING,
+    FAILED,
+    FILE,
+    GPU,
+    SPAN,
+    STARTED,
+    TIMED,
+)
 from kernelcache.events.membership import runs
 from kernelcache.support import forks, gpu_profile, rehearsal
 from kernelcache.support.locks import Lock
 
-FILE = "journal"
-# The kinds of line that are counted: an event, a fault that was worked around, and a library's benchmark.
-EVENT, ERROR, TIMED = _COUNTED = ("event", "error", "timed")
-# The profile of a GPU that the job uses.
-GPU = "gpu"
-# The start of a compile, an entry that was used, a store or a bundle that was searched, a folder of owed uploads.
-STARTED, USED, FOLDER, BUNDLE, LEDGER = "started", "used", "folder", "bundle", "ledger"
-# What stood in the way of a lookup that missed, and a span of time that went to one kind of work.
-HINDERED, SPAN = "hindered", "span"
-# A library with no working adapter. The start-up hook writes these, without importing kernelcache.
-UNCOVERED = "uncovered"
-# A verdict of `run --verify`, and an adapter's fault. Both decide a run's status.
-COMPARED, FAILED = "compared", "failed"
-# A process that has used the cache has begun to exit.
-EXITING = "exiting"
 # A job may make new kernels without end. Past either limit, its events are only summed by their outcome.
 _MAX_BYTES, _MAX_LINES = 64 << 20, 100_000
 _MAX_TEXT = 500
@@ -71,7 +69,7 @@ def note(kind: str, times: int = 1, seconds: float = 0.0, **fields: Any) -> None
     line = runs(), kind, tuple(fields.items())
     with forks.no_fork(), _mutex:
         tally = _tallies[line]
-        if kind in _COUNTED or not tally.written:
+        if kind in COUNTED or not tally.written:
             tally.times += times
             tally.seconds += times * seconds
             if abs(tally.times) > tally.written * _UNWRITTEN_SHARE:
@@ -111,7 +109,7 @@ def _write(line: _Line, tally: _Tally) -> None:
     folders, kind, items = line
     fields = {name: value[:_MAX_TEXT] if kind == EVENT and type(value) is str else value for name, value in items}
     times, seconds = tally.times, tally.seconds
-    if kind in (*_COUNTED, STARTED):
+    if kind in (*COUNTED, STARTED):
         fields |= {"times": times, "seconds": seconds, "rank": _rank(), "process": os.getpid()}
     if sizes := _append(folders, {"kind": kind} | fields):
         tally.written, tally.times, tally.seconds = tally.written + times, tally.times - times, tally.seconds - seconds

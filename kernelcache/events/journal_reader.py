@@ -7,20 +7,21 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache.events import journal, spans
+from kernelcache.events import journal_format, spans
 from kernelcache.events.comparisons import Comparison
 from kernelcache.events.nesting import Compile, Nesting
 from kernelcache.events.outcomes import HIT, MISS, OUTCOMES
 from kernelcache.events.report import ReportedEvent, Totals, totals_of
 from kernelcache.events.slow_compiles import ANNOUNCE_SECONDS
 from kernelcache.settings.folder import Folder
-from kernelcache.support.gpu_profile import Profile
 from kernelcache.support.imports import late
 from kernelcache.support.masking import masked
 
 if TYPE_CHECKING:
     from kernelcache.entries import key
+    from kernelcache.support import gpu_profile
 else:
+    gpu_profile = late("kernelcache.support.gpu_profile")
     key = late("kernelcache.entries.key")
 
 _TEXTS = ("name", "origin", "tier", "reason", "id", "target", "cause")
@@ -86,13 +87,17 @@ class JournalReader:
         self._compiled: set[str] = set()
         self._spared: dict[str, spans.Span] = {}
 
+    def another(self) -> "JournalReader":
+        """Returns a new reader of the same journal, since a reader is for one thread."""
+        return JournalReader(self.folder, self._began)
+
     def read(self) -> bool:
         """Takes in the lines that have been added, and returns whether there were any."""
         for which in self._compiling.keys() - self._died.keys():
             if not _is_alive(which[0]):
                 self._died[which] = time.monotonic()
         try:
-            with open(os.path.join(self.folder, journal.FILE), "rb") as file:
+            with open(os.path.join(self.folder, journal_format.FILE), "rb") as file:
                 file.seek(self._offset)
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
         except OSError:
@@ -175,41 +180,41 @@ class JournalReader:
         return self._compiling[unfinished][1], self._died.get(unfinished) or time.monotonic()
 
     def _take(self, line: dict[str, Any]) -> None:
-        if line["kind"] == journal.USED:
+        if line["kind"] == journal_format.USED:
             self.used_ids[line["id"]] = None
-        elif line["kind"] == journal.FOLDER:
+        elif line["kind"] == journal_format.FOLDER:
             self.folders[Folder(line["path"], line["private"])] = None
-        elif line["kind"] == journal.BUNDLE:
+        elif line["kind"] == journal_format.BUNDLE:
             self.bundles[line["path"]] = None
-        elif line["kind"] == journal.LEDGER:
+        elif line["kind"] == journal_format.LEDGER:
             self.ledgers.add(line["path"])
-        elif line["kind"] == journal.COMPARED:
+        elif line["kind"] == journal_format.COMPARED:
             new = Comparison._make(line[name] for name in Comparison._fields)
             self.comparisons[new.id] = max(self.comparisons.get(new.id, new), new, key=lambda each: each.weight)
-        elif line["kind"] == journal.FAILED:
+        elif line["kind"] == journal_format.FAILED:
             self.failed_adapters.setdefault(line["origin"], line["why"])
-        elif line["kind"] == journal.UNCOVERED:
+        elif line["kind"] == journal_format.UNCOVERED:
             self._uncovered[line["name"]] = line["why"]
-        elif line["kind"] == journal.EXITING:
+        elif line["kind"] == journal_format.EXITING:
             self.is_job_exiting |= line["parent"] == os.getpid()
-        elif line["kind"] == journal.ERROR:
+        elif line["kind"] == journal_format.ERROR:
             self.errors += line["times"]
-        elif line["kind"] == journal.TIMED:
+        elif line["kind"] == journal_format.TIMED:
             self.timings += line["times"]
             self.tuning_seconds += line["seconds"]
-        elif line["kind"] == journal.GPU:
-            self.gpu = self.gpu or {name: line[name] for name in Profile._fields}
-        elif line["kind"] == journal.STARTED:
+        elif line["kind"] == journal_format.GPU:
+            self.gpu = self.gpu or {name: line[name] for name in gpu_profile.Profile._fields}
+        elif line["kind"] == journal_format.STARTED:
             self._compiling[line["process"], line["compile"]] = _event_in(line), time.monotonic()
             self._nesting.start((line["process"], line["compile"]), line)
-        elif line["kind"] == journal.HINDERED:
+        elif line["kind"] == journal_format.HINDERED:
             self._hindrances[line["id"][: key.SIBLING_PREFIX]] = Hindrance(
                 line["rejected"], line["outage"], line["unread"]
             )
-        elif line["kind"] == journal.SPAN:
+        elif line["kind"] == journal_format.SPAN:
             start, end = map(float, line["span"])
             self._spans[line["work"]].append((start, end))
-        elif line["kind"] == journal.EVENT:
+        elif line["kind"] == journal_format.EVENT:
             self._take_event(line)
 
     def _take_event(self, line: dict[str, Any]) -> None:

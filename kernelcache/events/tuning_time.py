@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from kernelcache.events import event, spans
+from kernelcache.events import event, journal_format, spans
 from kernelcache.support import rehearsal
 from kernelcache.support.imports import late
 
@@ -35,5 +35,5 @@ def counted() -> Iterator[None]:
     finally:
         _thread.is_timing = False
         seconds = time.perf_counter() - started
-        journal.note(journal.TIMED, seconds=max(seconds - (event.compiling.seconds - compiled_before), 0))
+        journal.note(journal_format.TIMED, seconds=max(seconds - (event.compiling.seconds - compiled_before), 0))
         event.note_span(spans.TUNING, seconds)

@@ -133,8 +133,8 @@ def test_a_report_is_there_when_run_is_killed_with_its_job(job):
 
 
 COUNTS_ITS_JOURNALS_LINES = """
-from kernelcache.events import journal
-with open(f"{os.environ['_KERNELCACHE_RUNS']}/{journal.FILE}") as written, open("lines", "w") as count:
+from kernelcache.events import journal_format
+with open(f"{os.environ['_KERNELCACHE_RUNS']}/{journal_format.FILE}") as written, open("lines", "w") as count:
     print(sum(line.startswith("{") for line in written), file=count)
 """
 

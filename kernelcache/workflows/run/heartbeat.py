@@ -1,6 +1,5 @@
 """Keeps a run's report current while its job runs, on threads that nothing waits for."""
 
-import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -51,10 +50,9 @@ class Heartbeat:
         remotes: Sequence[Callable[[RunReport], None]],
     ) -> None:
         """Each of `remotes` sends a report, and may take any time."""
-        # A reader is for one thread, and a copy goes on from where it was.
-        self._journal = copy.deepcopy(journal)
+        self._journal = journal.another()
         self._report, self._log = report, log
-        self._causes = _Causes(copy.deepcopy(journal), explain)
+        self._causes = _Causes(journal.another(), explain)
         self._couriers = [_Courier(send) for send in remotes]
         self._stopped = Flag()
 
