@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
+from kernelcache.support.as_typed import SWITCH_WORDS
 from tests.auto.nodes import AutoNode, finish, summaries_in
 from tests.processes import require_privilege, wait_until
 
@@ -56,7 +57,9 @@ def counts(runs):
     return [(run.totals.hits, run.totals.misses) for run in runs]
 
 
-@pytest.mark.parametrize("value", ["", "0", "false", "OFF", " No\r\n", '"False"'])
+@pytest.mark.parametrize(
+    "value", ["", *(word for word, is_on in SWITCH_WORDS.items() if not is_on), " No\r\n", '"False"']
+)
 def test_turned_off_it_imports_nothing(node, value):
     assert node.run("-c", OURS, KERNELCACHE_AUTO=value) == ("[]\n", "")
 

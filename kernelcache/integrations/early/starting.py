@@ -3,6 +3,7 @@
 import os
 import sys
 
+from ...support.as_typed import switch_in, tidy
 from ...support.program import PROGRAM
 from ..startup import sitecustomize as hook
 
@@ -13,18 +14,10 @@ _HELPER_VARIABLE = "_KERNELCACHE_HELPER_OF"
 
 def start() -> None:
     """Turns the hook on under `run`, `prewarm` or `install`, and under KERNELCACHE_AUTO also prepares for a run."""
-    if _is_auto() and not _is_in_a_run():
+    if switch_in(os.environ.get(AUTO_VARIABLE)) and not _is_in_a_run():
         _start_auto()
     elif hook.WATCHED_VARIABLE in os.environ:
         hook.turn_on()
-
-
-def _is_auto() -> bool:
-    return _as_typed(AUTO_VARIABLE) in ("1", "true", "yes", "y", "on")
-
-
-def _as_typed(variable: str) -> str:
-    return os.environ.get(variable, "").strip(" \t\r\n'\"\ufeff").lower()
 
 
 def _is_in_a_run() -> bool:
@@ -46,8 +39,8 @@ def _start_auto() -> None:
     from . import member
 
     is_root = member.prepare()
-    words = _as_typed("KERNELCACHE_ADAPTERS").replace(",", " ").replace(";", " ").split()
-    if is_root and hook.allows([word.strip("'\"") for word in words], "cc"):
+    words = tidy(os.environ.get("KERNELCACHE_ADAPTERS", "")).lower().replace(",", " ").replace(";", " ").split()
+    if is_root and hook.allows([*map(tidy, words)], "cc"):
         variables.add_to(os.environ)
     hook.turn_on(_other_packages_libraries(), has_run=True)
 
