@@ -1,6 +1,5 @@
 """Adapter: the kit with which a library's compiles are sent through the cache."""
 
-import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -27,8 +26,11 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import warn_once
 
 if TYPE_CHECKING:
+    import json
+
     from kernelcache.cache import seams
 else:
+    json = late("json")
     seams = late("kernelcache.cache.seams")
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """Installed header trees, CuPy's and the toolkit's: too large to scan for each kernel, so identified whole."""
 
-import importlib.util
 import os
 import re
 import sys
@@ -20,11 +19,13 @@ from kernelcache.support.imports import late
 if TYPE_CHECKING:
     import base64
     import hashlib
+    from importlib import util as import_tools
 
     from kernelcache.headers import lexer
 else:
     base64 = late("base64")
     hashlib = late("hashlib")
+    import_tools = late("importlib.util")
     lexer = late("kernelcache.headers.lexer")
 
 # No kernel includes NVRTC's own API, and without it a machine that has no NVRTC has the same tree.
@@ -86,7 +87,7 @@ def tree_of(folder: str) -> Tree | None:
 def installed_trees(kind: str) -> Iterator[Tree]:
     """This environment's trees of one kind, the likeliest first. It imports nothing."""
     if kind == "cupy":
-        spec = importlib.util.find_spec("cupy")
+        spec = import_tools.find_spec("cupy")
         folders = [os.path.join(os.path.dirname(spec.origin), "_core/include")] if spec and spec.origin else []
     else:
         roots = (*map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")), "/usr/local/cuda", "/opt/cuda")

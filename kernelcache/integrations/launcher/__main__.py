@@ -3,11 +3,14 @@
 Where kernelcache cannot be imported, as in pip's isolated builds, it runs the compiler alone.
 """
 
+import gc
 import os
 import sys
 
 if __name__ == "__main__":
     sys.argv[0] = "kernelcache-cc"
+    # As `main` does, but before the imports.
+    gc.disable()
     try:
         from kernelcache.integrations.launcher.main import main
     except ImportError:

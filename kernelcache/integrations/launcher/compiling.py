@@ -4,7 +4,6 @@ The files that a compile reads are known only after it. So a lookup takes two st
 of its earlier compiles, and the present state of a manifest's files finds the output.
 """
 
-import json
 import os
 import re
 import signal
@@ -29,11 +28,13 @@ from kernelcache.support.imports import late
 from kernelcache.support.units import encodable
 
 if TYPE_CHECKING:
+    import json
     import tempfile
 
     from kernelcache.headers import disk, watch
     from kernelcache.integrations.launcher import assembler, comparing, held_paths, survey
 else:
+    json = late("json")
     tempfile = late("tempfile")
     assembler = late("kernelcache.integrations.launcher.assembler")
     comparing = late("kernelcache.integrations.launcher.comparing")
@@ -59,13 +60,13 @@ class Compile:
     # The exit status, from the moment when the command's work has been done.
     status: int | None = None
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, compiler: toolchain.Toolchain) -> None:
         self._command = command
         self._name = os.path.basename(command.source)
         if (source := content_at(command.source)) is None:
             raise Uncacheable(f"{command.source} cannot be read")
         self._source = source
-        self._toolchain = toolchain.probe(command)
+        self._toolchain = compiler
         defined = (f"#define {each.replace('=', ' ', 1)}\n" for each in self._toolchain.macros)
         self._macros = os.fsencode("".join([*defined, *(f"#undef {name}\n" for name in self._toolchain.undefined)]))
         if b"__DATE__" in source + self._macros or b"__TIME" in source + self._macros:
@@ -162,7 +163,7 @@ class Compile:
         entry.write_to(self._command.output)
         if self._manifest:
             self._write_depfile(list(map(self._places.spelled, self._manifest.listed)), self._manifest)
-        spellings = json.loads(entry.files.get(_SPELLINGS, b"{}"))
+        spellings = json.loads(entry.files[_SPELLINGS]) if _SPELLINGS in entry.files else {}
         ours = {os.fsencode(theirs): os.fsencode(self._places.path(name)) for theirs, name in spellings.items()}
         messages = [entry.files.get(stream, b"") for stream in ("stdout", "stderr")]
         if ours:

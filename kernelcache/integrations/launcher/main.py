@@ -4,16 +4,25 @@ import gc
 import os
 import signal
 import sys
-from typing import NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 from kernelcache.errors import CacheMissError, Uncacheable
 from kernelcache.integrations import registry
-from kernelcache.integrations.launcher import arguments
+from kernelcache.integrations.launcher import arguments, toolchain
 from kernelcache.integrations.launcher.command import GENERATED, ORIGIN
-from kernelcache.integrations.launcher.compiling import ADAPTER, Compile
+from kernelcache.settings.settings import read_settings
 from kernelcache.support import interrupts
-from kernelcache.support.imports import import_now
+from kernelcache.support.imports import import_now, late
 from kernelcache.support.log import printable
+
+if TYPE_CHECKING:
+    from kernelcache.integrations.launcher import compiling
+else:
+    compiling = late("kernelcache.integrations.launcher.compiling")
+
+# Importing the cache takes longer than the compiler's answers do. It is done meanwhile, a half for each question.
+_HALVES = ("kernelcache.cache.tiers", "kernelcache.integrations.launcher.compiling")
 
 _USAGE = """Usage: kernelcache-cc COMPILER ARGS...
 
@@ -30,7 +39,11 @@ def main() -> None:
     """Runs the command that follows its own name, and ends as that would."""
     # One compile makes many small objects and keeps them all, so collecting only costs time.
     gc.disable()
-    interrupts.quietly(lambda: _run(sys.argv[1:]))
+    try:
+        interrupts.quietly(lambda: _run(sys.argv[1:]))
+    finally:
+        # Python would collect once more as it ends.
+        gc.freeze()
 
 
 def _run(words: list[str]) -> NoReturn:
@@ -40,9 +53,9 @@ def _run(words: list[str]) -> NoReturn:
     through_the_cache = _through_the_cache
     if words[:1] == [GENERATED] and words[3:]:
         _, name, log, *words = words
-        through_the_cache = (
-            import_now("kernelcache.integrations.launcher.generated").Build(name, log, _through_the_cache).run
-        )
+        with suppress(ImportError):
+            generated = import_now("kernelcache.integrations.launcher.generated")
+            through_the_cache = generated.Build(name, log, _through_the_cache).run
     if not words or words[0].startswith("-"):
         print(_USAGE, file=sys.stderr)
         sys.exit(2)
@@ -60,15 +73,18 @@ def _run(words: list[str]) -> NoReturn:
 def _through_the_cache(words: list[str]) -> int | None:
     """Returns the compiler's status, or None if it has yet to be run."""
     job = None
-    with ADAPTER.guard():
-        if ADAPTER.cache.settings.disable or not registry.is_on(ORIGIN):
-            return None
-        try:
-            if command := arguments.parse(words):
-                job = Compile(command)
-                job.run()
-        except Uncacheable as reason:
-            ADAPTER.bypass(arguments.name_in(words), reason)
+    try:
+        if not read_settings().disable and registry.is_on(ORIGIN) and (command := arguments.parse(words)):
+            job = compiling.Compile(command, toolchain.probe(command, meanwhile=map(import_now, _HALVES)))
+            job.run()
+    except CacheMissError:
+        raise
+    except Exception as error:
+        # In pip's isolated builds, the libraries that the cache needs may be missing.
+        with suppress(ImportError), compiling.ADAPTER.guard():
+            if not isinstance(error, Uncacheable):
+                raise
+            compiling.ADAPTER.bypass(arguments.name_in(words), error)
     return job.status if job else None
 
 

@@ -5,18 +5,23 @@ It is asked at every call, as nothing else can tell what lies behind a wrapper s
 
 import os
 import re
-import shutil
 import subprocess
 import time
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import xxhash
 
-from kernelcache.cache.adapter import Adapter
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import options
 from kernelcache.integrations.launcher.command import ORIGIN, Command
+from kernelcache.support.imports import late
+
+if TYPE_CHECKING:
+    from kernelcache.cache import adapter as kit
+else:
+    kit = late("kernelcache.cache.adapter")
 
 # nvcc's dry run does not open its input.
 _PROBE = "kernelcache_probe"
@@ -62,13 +67,16 @@ class Toolchain(NamedTuple):
     has_gnu_assembler: bool
 
 
-def probe(command: Command) -> Toolchain:
-    """Asks a command's compiler about itself. Raises Uncacheable if it is unknown, or refuses the options."""
+def probe(command: Command, meanwhile: Iterator[object]) -> Toolchain:
+    """Asks a command's compiler about itself. Raises Uncacheable if it is unknown, or refuses the options.
+
+    While it waits for each answer, it takes one step of `meanwhile`.
+    """
     programs = [_located(command.compiler, None)]
     commands: list[list[str]] = []
     versions, forced, path = [], list(command.forced), None
     if command.is_nvcc:
-        commands, variables = _nvcc_plan(command)
+        commands, variables = _nvcc_plan(command, meanwhile)
         path = variables["PATH"]
         programs += [f"{variables['_HERE_']}/nvcc", *(_located(words[0], path) for words in commands)]
         libraries = variables.get("NVVMIR_LIBRARY_DIR", "")
@@ -88,7 +96,7 @@ def probe(command: Command) -> Toolchain:
         is_cxx = command.language == "c++" or "++" in os.path.basename(asked[0])
         asked += ["-x", "c++" if is_cxx else "c"]
 
-    report = _ask([*asked, "-v", "-w", "-o", os.devnull, "-"])
+    report = _ask([*asked, "-v", "-w", "-o", os.devnull, "-"], meanwhile)
     version = re.search(r"^(?:.* )?(gcc|clang) version (\S+)", report, re.MULTILINE)
     lists = re.search(r'^#include "\.\.\." .*\n((?: .*\n)*)#include <\.\.\.> .*\n((?: .*\n)*)', report, re.MULTILINE)
     if not version or not lists:
@@ -105,7 +113,7 @@ def probe(command: Command) -> Toolchain:
     programs += [_located(words[0], path) for words in behind]
 
     if version[1] == "clang":
-        programs += _libraries_of(_located(behind[0][0], path))
+        programs += _libraries_of(_located(behind[0][0], path), meanwhile)
     pairs = [pair for words in (*commands, *behind) for pair in pairwise(words)]
     forced += [name for before, name in pairs if before in options.FORCED]
     macros = [word.removeprefix("-D") for before, word in pairs if "-D" in (before, word[:2]) and word != "-D"]
@@ -148,11 +156,11 @@ def _host_preprocessor(commands: list[list[str]], source: str, path: str | None)
     raise Uncacheable("it is not known how nvcc would compile the host's code")
 
 
-def _nvcc_plan(command: Command) -> tuple[list[list[str]], dict[str, str]]:
+def _nvcc_plan(command: Command, meanwhile: Iterator[object]) -> tuple[list[list[str]], dict[str, str]]:
     """Returns the commands that nvcc would run, and the variables that it sets for them."""
     source = _PROBE + os.path.splitext(command.source)[1]
     variables, commands = {"PATH": os.environ.get("PATH", os.defpath)}, []
-    for line in _ask([command.compiler, "--dryrun", *command.settings, source]).splitlines():
+    for line in _ask([command.compiler, "--dryrun", *command.settings, source], meanwhile).splitlines():
         if assigned := re.fullmatch(r"#\$ (\w+)=(.*)", line):
             variables[assigned[1]] = assigned[2]
         elif line.startswith("#$ ") and not line.startswith(("#$ rm ", "#$ -- ")):
@@ -163,23 +171,35 @@ def _nvcc_plan(command: Command) -> tuple[list[list[str]], dict[str, str]]:
     return commands, variables
 
 
-def _ask(words: list[str], **variables: str) -> str:
+def _ask(words: list[str], meanwhile: Iterator[object], **variables: str) -> str:
+    environment = os.environ | {"LC_ALL": "C"} | variables
     try:
-        answer = subprocess.run(
-            words,
-            # Under -pedantic-errors, an empty file is an error.
-            input=b"extern int probe;\n",
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"LC_ALL": "C"} | variables,
-            timeout=_TIMEOUT_SECONDS,
-            check=False,
-        )
+        with (
+            _source() as source,
+            subprocess.Popen(
+                words, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
+            ) as process,
+        ):
+            try:
+                next(meanwhile, None)
+                answer, _ = process.communicate(timeout=_TIMEOUT_SECONDS)
+            except BaseException:
+                process.kill()
+                raise
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Uncacheable(f"{words[0]} cannot be asked about itself: {error}") from None
-    if answer.returncode:
+    if process.returncode:
         raise Uncacheable(f"{words[0]} refuses its options", Cause.UNSUPPORTED)
-    return os.fsdecode(answer.stdout)
+    return os.fsdecode(answer)
+
+
+def _source() -> BinaryIO:
+    """Returns a pipe that already holds a whole source, so that the compiler need not wait for it."""
+    reading, writing = os.pipe()
+    with open(writing, "wb") as file:
+        # Under -pedantic-errors, an empty file is an error.
+        file.write(b"extern int probe;\n")
+    return open(reading, "rb")
 
 
 def _commands_in(report: str) -> list[list[str]]:
@@ -244,16 +264,19 @@ def _named(words: list[str], option: str) -> set[str]:
     return set(map(os.path.normpath, separate + joined))
 
 
-def _libraries_of(clang: str) -> list[str]:
+def _libraries_of(clang: str, meanwhile: Iterator[object]) -> list[str]:
     """Lists the shared libraries that hold clang's code, where the program itself is a stub."""
-    listed = _ask([clang, "--version"], LD_TRACE_LOADED_OBJECTS="1")
+    listed = _ask([clang, "--version"], meanwhile, LD_TRACE_LOADED_OBJECTS="1")
     return re.findall(r"^\tlib(?:clang|LLVM)\S* => (.+) \(0x", listed, re.MULTILINE)
 
 
 def _located(program: str, path: str | None) -> str:
-    if not (found := shutil.which(program, path=path)):
-        raise Uncacheable(f"the program {program} cannot be found", Cause.UNSUPPORTED)
-    return found
+    """Finds a program as a shell would. `shutil.which` would import three compression libraries."""
+    folders = [""] if "/" in program else os.get_exec_path(None if path is None else {"PATH": path})
+    for found in (os.path.join(folder, program) for folder in folders):
+        if os.path.isfile(found) and os.access(found, os.X_OK):
+            return found
+    raise Uncacheable(f"the program {program} cannot be found", Cause.UNSUPPORTED)
 
 
 def _digest_of_program(path: str) -> str:
@@ -273,6 +296,6 @@ def _digest_of_program(path: str) -> str:
 
     if status.st_size < _REMEMBERED_BYTES or abs(time.time() - status.st_ctime) < _SETTLED_SECONDS:
         return read()
-    return Adapter(ORIGIN).local_memo(
+    return kit.Adapter(ORIGIN).local_memo(
         (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), read
     )

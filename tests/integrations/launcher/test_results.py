@@ -28,6 +28,22 @@ KERNEL = {"k.cu": '#include "k.h"\n__global__ void k(int* x) { int unused; *x = 
 GCC = ("gcc", "-c", "a.c")
 
 
+def test_a_hit_imports_nothing_that_only_a_miss_or_a_message_needs(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    assert project.build(*GCC) == "miss"
+    assert project.build(*GCC, PYTHONPROFILEIMPORTTIME=1) == "hit"
+    imported = {line.rpartition("|")[2].strip() for line in project.stderr.splitlines()}
+    assert "sqlite3" in imported
+    assert not imported & {"concurrent", "json", "shutil", "tempfile", "diskcache", "zstandard", "bisect"}
+
+
+def test_the_compiler_runs_alone_where_a_library_of_the_cache_is_missing(tmp_path):
+    project = Project(tmp_path / "project", SMALL | {"lacking/msgpack.py": "raise ImportError"})
+    assert project.build(*GCC, PYTHONPATH=project.root / "lacking") == ""
+    assert project.read("a.o")
+    assert not project.stderr
+
+
 def test_the_adapter_conforms(tmp_path, monkeypatch):
     # The job finds the launcher as FlashInfer does.
     monkeypatch.setenv("CUDA_HOME", str(Path(compiler("nvcc")).parent.parent))
