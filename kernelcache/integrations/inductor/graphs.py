@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import Cause, LoadError, Uncacheable
-from kernelcache.integrations.inductor import describing, own_folder, rehearsal, retaining, torch_state
+from kernelcache.integrations.inductor import describing, own_folder, rehearsal, retaining, torch_state, workers
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ADAPTER
@@ -93,9 +93,9 @@ def load_graph(
             _thread.announced = None
             if _thread.autograd and (proof_id := _thread.autograd.proof_of_graph(key)):
                 _thread.announced = _started(FxLookup(key, debug_lines, is_backward=is_backward, proof_id=proof_id))
-    return original(
-        key, debug_lines, example_inputs, local, remote_cache, is_backward, constants, evaluate_guards, *rest, **more
-    )
+    named = key, debug_lines, example_inputs, local, remote_cache, is_backward, constants, evaluate_guards
+    with workers.loading_a_graph():
+        return original(*named, *rest, **more)
 
 
 def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest: Any, **more: Any) -> Any:

@@ -71,7 +71,7 @@ def _in_codecache(module: Any) -> list[Wrapped]:
         (module.LocalCache, "lookup", tuning.look_up_value),
         (module.LocalCache, "set_value", tuning.set_value),
     ]
-    if torch.__version__.startswith(cutlass_import.TORCH_VERSION):
+    if torch.__version__.startswith(cutlass_import.TORCH_VERSIONS):
         seams.append((module, "init_backend_registration", cutlass_import.register_generators))
     return seams
 
@@ -118,7 +118,6 @@ def _in_compile_fx(module: Any) -> list[Wrapped]:
 def _of_the_workers(compiler: type) -> list[Wrapped]:
     seams: list[Wrapped] = [
         (compiler, "wakeup", workers.wake_up),
-        (compiler, "triton", workers.get_kernel),
         (compiler, "use_process_pool", workers.are_ready),
     ]
     # Until it had this function, torch started them at its import.
@@ -140,13 +139,19 @@ def _in_a_rehearsal() -> list[Wrapped]:
     folder = sys.modules["torch._inductor.fx_passes.joint_graph"].UniformValueConstantFolder
     kernel = import_now("torch._inductor.runtime.triton_heuristics").CachingAutotuner
     folding = import_now("kernelcache.integrations.inductor.folding")
+    # A module that was imported before a compile must be imported by each node that loads its graph.
+    after_import("torch._inductor.fx_passes.pad_mm", "rehearsal", _watch_padding)
     return [
         *((folder, name, folding.on_the_cpu) for name in folding.METHODS),
-        (import_now("torch._inductor.fx_passes.pad_mm"), "get_cached_should_pad", rehearsal.should_pad),
         (torch._tensor_str._Formatter, "__init__", rehearsal.format_on_the_cpu),
         (kernel, "autotune_to_one_config", rehearsal.take_the_first),
         (kernel, "coordinate_descent_tuning", rehearsal.stay_put),
     ]
+
+
+def _watch_padding(module: ModuleType) -> None:
+    with ADAPTER.guard():
+        ADAPTER.wrap((module, "get_cached_should_pad", rehearsal.should_pad), library=TOOLCHAIN)
 
 
 def _in_dynamo(module: Any) -> list[Wrapped]:

@@ -1,18 +1,23 @@
-"""Puts off the start of Inductor's compile workers until a graph misses. Each function here wraps one of torch's.
+"""Puts off the start of Inductor's compile workers until a graph misses.
 
 Torch starts them before it looks a graph up. They import torch again, which takes seconds of CPU and hundreds of
-megabytes for each rank, and a job whose graphs all hit gives them nothing to do. Torch still starts them itself for any
-kernel that has to be built.
+megabytes for each rank, and a job whose graphs all hit gives them nothing to do.
 """
 
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled, setting
 
 Original = Callable[..., Any]
+# With all of these on, a lookup comes before any tracing, and a hit brings its Triton kernels' binaries.
+_SWITCHES = (
+    "_functorch.config.enable_autograd_cache",
+    "_inductor.config.fx_graph_cache",
+    "_inductor.config.bundle_triton_into_fx_graph_cache",
+)
 
 
 class _Process:
@@ -22,8 +27,7 @@ class _Process:
 
 
 class _Thread(threading.local):
-    # Whether torch is asking for a kernel that a graph has brought ready to launch.
-    has_the_kernel = False
+    is_loading = False
 
 
 _thread = _Thread()
@@ -42,28 +46,27 @@ def wake_up(original: Original, cls: Any) -> None:
     if _may_wait():
         _Process.put_off = lambda: original(cls)
     else:
+        _Process.put_off = None
         original(cls)
 
 
-def get_kernel(original: Original, self: Any, kernel_name: str, source_code: str, *rest: Any, **more: Any) -> Any:
-    """Wraps the call by which a graph's code asks for a Triton kernel."""
-    with ADAPTER.guard():
-        found = _may_wait() and sys.modules[original.__module__].CompiledTritonKernels.get(source_code)
-        _thread.has_the_kernel = type(found).__name__ == "StaticAutotunerFuture"
+@contextmanager
+def loading_a_graph() -> Iterator[None]:
+    """Goes round the load of a hit. Its code asks for the workers for each kernel, though it brings their binaries."""
+    _thread.is_loading = True
     try:
-        return original(self, kernel_name, source_code, *rest, **more)
+        yield
     finally:
-        _thread.has_the_kernel = False
+        _thread.is_loading = False
 
 
-def are_ready(original: Original, cls: Any) -> Any:
+def are_ready(original: Original, *arguments: Any, **options: Any) -> Any:
     """Wraps the question whether the workers are ready, which also starts them."""
-    return not _thread.has_the_kernel and original(cls)
+    return not (_thread.is_loading and _Process.put_off) and original(*arguments, **options)
 
 
 def _may_wait() -> bool:
-    """Whether a lookup comes before any tracing, and it makes no difference to the workers when they start."""
     if _Process.has_missed or ADAPTER.is_closed or is_caching_disabled():
         return False
-    is_looked_up = setting("_inductor.config.fx_graph_cache") and setting("_functorch.config.enable_autograd_cache")
-    return bool(is_looked_up) and setting("_inductor.config.worker_start_method") == "subprocess"
+    # Workers of the other kinds are forked from the job, so it may matter when.
+    return all(map(setting, _SWITCHES)) and setting("_inductor.config.worker_start_method") == "subprocess"

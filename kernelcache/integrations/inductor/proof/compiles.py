@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kernelcache.integrations.inductor import rehearsal
+from kernelcache.integrations.inductor import rehearsal, workers
 from kernelcache.integrations.inductor.proof import modules, ownership
 from kernelcache.integrations.inductor.torch_state import ADAPTER, prepare_for_the_gpu, setting
 
@@ -75,6 +75,9 @@ def compile_whole(original: Callable[..., Any], model_: Any, example_inputs_: An
 
 def compile_one(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Wraps `_compile_fx_inner`, which compiles one traced graph."""
+    # Some graphs get here with no lookup, as those of AOTInductor do.
+    with ADAPTER.guard():
+        workers.start()
     if _thread.compile:
         return original(*arguments, **options)
     with _under_way(None):
