@@ -131,9 +131,11 @@ class Rows:
         assert all(self.results)
 
     def cold(self, rounds):
-        for _ in range(rounds):
-            self.run("Cold", self.node(), cached=False)
-            self.run("Cold, under kernelcache", self.node(remote=tempfile.mkdtemp(dir=self.folder)), cached=True)
+        for number in range(rounds):
+            ours = self.node(remote=tempfile.mkdtemp(dir=self.folder))
+            pair = [("Cold", self.node(), False), ("Cold, under kernelcache", ours, True)]
+            for row, node, cached in reversed(pair) if number % 2 else pair:
+                self.run(row, node, cached=cached)
         node = self.node(remote=self.remote)
         node.kernelcache("run", "--record", self.bundle, "--", node.python, node.script, *self.arguments)
 
@@ -149,7 +151,8 @@ class Rows:
         for row, runs in self.figures.items():
             cells = [cell(runs, self.figures[baseline], name) for name in names]
             print(f"{row:<44}" + "".join(f"{text:>18}" for text in cells))
-        print()
+        cells = [cell(self.figures["Cold, under kernelcache"], self.figures["Cold"], name) for name in names]
+        print(f"{'Cold, under kernelcache, over cold':<44}" + "".join(f"{text:>18}" for text in cells), end="\n\n")
 
 
 def cell(runs, baseline, name):
