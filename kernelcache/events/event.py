@@ -1,6 +1,5 @@
 """Event: what became of one claim. The counters are sums of these, and a run's report is a list of them."""
 
-import logging
 import threading
 import time
 from collections.abc import Hashable, Iterable
@@ -14,7 +13,7 @@ from kernelcache.events.counters import counters_for
 from kernelcache.events.outcomes import BYPASS, HIT, MISS, RETRACED
 from kernelcache.settings.folder import Folder
 from kernelcache.support.imports import late
-from kernelcache.support.log import inform, logger, printable, warn_once
+from kernelcache.support.log import DEBUG, inform, is_heard, printable, warn_once
 from kernelcache.support.masking import masked
 
 if TYPE_CHECKING:
@@ -75,11 +74,11 @@ class Events:
             inform(lambda: printable(f"{event.name} is not cached: {event.reason}"))
         elif event.outcome == RETRACED:
             inform(lambda: printable(f"{event.name} is retraced: {event.reason}"))
-        if logger.isEnabledFor(logging.DEBUG):
+        if is_heard(DEBUG):
             shown = event._replace(
                 name=masked(event.name), reason=masked(event.reason), toolchain=masked(event.toolchain)
             )
-            logger.debug("kernelcache: %s", printable(repr(shown)))
+            inform(lambda: printable(repr(shown)), DEBUG)
         if event.role != KERNEL:
             return
         if event.tier == MEMORY:

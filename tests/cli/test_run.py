@@ -135,7 +135,7 @@ def test_a_job_does_not_wait_for_imports_that_it_does_not_need(folder, options):
     imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
     assert "kernelcache.workflows.run.run_job" in imported
     assert imported & {"click", "numpy", "sqlite3", "rich", "importlib.metadata", "kernelcache.cache"} == set()
-    assert imported & {"shutil", "tempfile"} == set()
+    assert imported & {"shutil", "tempfile", "logging"} == set()
 
 
 def test_a_bad_or_misspelt_variable_is_named_with_no_option_too(folder, monkeypatch):

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from kernelcache.support import forks
 from kernelcache.workflows.run.supervising import processes
 from kernelcache.workflows.run.supervising.catcher import CATCHABLE
 from kernelcache.workflows.run.supervising.ledger import HOLD_SECONDS
@@ -36,7 +37,7 @@ class Bystander:
                 descriptors += os.pipe()
             requests, self._requests, self._answers, answers, lifeline, self._lifeline = descriptors
             # Python warns of a fork beside threads, whose locks the bystander never needs.
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            with forks.gates_closed(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 self.pid = os.fork()
             if not self.pid:
                 try:

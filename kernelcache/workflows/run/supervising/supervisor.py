@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from kernelcache.support import forks
 from kernelcache.support.locks import Flag
 from kernelcache.support.program import is_our_command
 from kernelcache.support.threads import in_background
@@ -151,7 +152,8 @@ class _Supervisor:
         try:
             # Before the job, so that `pgrep -n` finds the job.
             self._replace_bystander()
-            job = _start(self._command, environment, self._become_the_job)
+            with forks.gates_closed():
+                job = _start(self._command, environment, self._become_the_job)
             self._catcher.cover_other_threads()
             looker.start()
             self._follow(job.pid, looker)
