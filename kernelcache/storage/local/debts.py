@@ -4,7 +4,6 @@ A debt is a file. It is made before its entry is stored and removed once the rem
 and any end of its process. Whoever stores or sends the entry holds the file's lock.
 """
 
-import fcntl
 import os
 import re
 import time
@@ -26,10 +25,10 @@ from kernelcache.support.files import (
     age_of,
     draft_in,
     is_same_file,
+    locked,
     names_in,
     open_file,
     remove_file,
-    try_to_lock,
 )
 
 # For a record that is too large for the remote or the link. No other failure ends a debt.
@@ -72,10 +71,7 @@ class Debt(NamedTuple):
             is_ours = False
             with suppress(OSError):
                 file = stack.enter_context(open_file(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
-                if try_to_lock(file):
-                    # A child that is forked meanwhile has the file open too, so closing it would not be enough.
-                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-                    is_ours = is_same_file(file, self.path)
+                is_ours = stack.enter_context(locked(file, seconds=0)) and is_same_file(file, self.path)
             yield is_ours
 
     def is_free(self) -> bool:
