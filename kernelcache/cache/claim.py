@@ -212,6 +212,7 @@ class Claim:
         # With no `load`, it had to be counted when it was found.
         if self._counted:
             self._tiers.events.take_back(self._counted)
+        hits.forget_untried(self._tiers, self.entry)
         self._pass_over(self.entry, reason)
         lock, required = self._acquired_as or (True, True)
         self._acquired_as = None
@@ -259,6 +260,9 @@ class Claim:
             if query.load and not self._set_aside:
                 self.loaded = query.load(hit.entry)
         except LoadError as refusal:
+            # As when `kc.load` is given what `compile_cuda` has found.
+            if counted := hits.forget_untried(self._tiers, hit.entry):
+                self._tiers.events.take_back(counted)
             self._pass_over(hit.entry, f"it does not load ({refusal})")
             return False
         return True

@@ -1,5 +1,7 @@
 """What follows once a hit has been put to use: it is counted, noted for the run, and kept in memory."""
 
+import os
+
 from kernelcache.cache import verifying
 from kernelcache.cache.query import Query
 from kernelcache.cache.tiers import Tiers
@@ -38,9 +40,18 @@ def count(
             tiers.events.emit(event._replace(seconds=0.0))
         return entry, None
     tiers.events.emit(event)
+    if not query.load:
+        tiers.untried.insert((os.getpid(), entry.id), event)
     # Another target's build must not be taken for this one's by a query that names it.
     has_own_key = query.has_siblings or entry.key.target != query.key.target
     key = entry.key if has_own_key else query.key
     if is_contested:
         tiers.table.discard(key)
     return tiers.remember(key, entry, len(record.data)), event
+
+
+def forget_untried(tiers: Tiers, entry: Entry) -> Event | None:
+    """Returns, once, the hit that was counted for an entry before anything had tried to load it."""
+    event = tiers.untried.get(name := (os.getpid(), entry.id))
+    tiers.untried.discard(name)
+    return event

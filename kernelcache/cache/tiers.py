@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kernelcache.entries.entry import Entry, size_of
 from kernelcache.entries.key import Key
 from kernelcache.errors import BundleError
-from kernelcache.events.event import Events
+from kernelcache.events.event import Event, Events
 from kernelcache.settings.folder import choose_folder
 from kernelcache.settings.settings import Settings
 from kernelcache.storage.local.tier import LocalTier
@@ -54,6 +54,8 @@ class Tiers:
         self.reported: Table[tuple[str, str], bool] = Table(TABLE_CAPACITY)
         # The ids that `run --verify` has counted as hits. Such an entry stays out of the table, and may be read again.
         self.verified: Table[str, bool] = Table(TABLE_CAPACITY)
+        # The hits that were counted though nothing had loaded their entries yet, by process and entry id.
+        self.untried: Table[tuple[int, str], Event] = Table(TABLE_CAPACITY)
         # A weak reference, as a cache that is dropped frees its store at once.
         remotes = weakref.WeakMethod(self._list_remotes)
         self.revocations = RevocationWatch(folder, settings, lambda: (remotes() or list)())

@@ -100,6 +100,14 @@ def test_an_inserted_tuning_result_replaces_only_an_earlier_one_in_the_remote(fo
     assert node("fresh").get(key("a")).binary == bytes([3])
 
 
+def test_no_remote_is_asked_for_a_provisional_key(tmp_path):
+    with kc.Cache(tmp_path / "first", remote=tmp_path / "remote") as first:
+        first.insert(entry("a"))
+    fresh = kc.Cache(tmp_path / "fresh", remote=tmp_path / "remote")
+    assert not fresh.find(kc.Query(key("a"), is_provisional=True)).entry
+    assert fresh.find(kc.Query(key("a"))).entry
+
+
 def test_a_subclass_of_entry_can_be_published(folder):
     @dataclasses.dataclass(frozen=True)
     class Annotated(kc.Entry):

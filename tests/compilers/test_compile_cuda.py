@@ -355,7 +355,7 @@ def test_load_gives_functions_on_the_current_device_and_rebuilds_what_is_refused
         module = kc.load(build(defines(1) + KERNEL, cache=cache), cache=cache)
     module.get_function("kc_k")((1, 1), (1,), (np.uint64(result.data.ptr),))
     assert simulator.to_host(result)[0] == BASE + 1
-    assert (counted("compiles"), len(simulator.loads)) == (2, 1)
+    assert (counted("compiles"), counted("disk_hits"), len(simulator.loads)) == (2, 0, 1)
     with pytest.raises(kc.ArgumentError, match="has no kernel 'absent'"):
         module.get_function("absent")
     with pytest.raises(kc.ArgumentError, match="compiled for sm_80, and cuda:0 is sm_90"):
