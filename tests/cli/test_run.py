@@ -97,6 +97,13 @@ def test_a_command_may_empty_or_remove_tmpdir(folder, tmp_path, monkeypatch, wha
     assert (result.returncode, result.stderr) == (0, NOTHING)
 
 
+def test_a_run_ends_well_though_kernelcache_is_removed_during_its_job(folder, tmp_path):
+    shutil.copytree(ROOT / "kernelcache", tmp_path / "site/kernelcache", ignore=shutil.ignore_patterns("jitting"))
+    script = 'until ls "$0"/*/runs/*.jsonl >/dev/null 2>&1; do sleep 0.05; done; rm -r kernelcache; exit 7'
+    result = under_run("sh", "-c", script, str(folder), cwd=tmp_path / "site")
+    assert (result.returncode, result.stderr) == (7, NOTHING)
+
+
 def test_a_relative_folder_holds_for_a_child_that_changes_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_DIR", "kernels")
     assert python("import os; print(os.environ['KERNELCACHE_DIR'])", cwd=tmp_path).stdout == f"{tmp_path}/kernels\n"

@@ -65,7 +65,15 @@ def run_and_end(
     judge = _Judge(settings, record, require_warm) if record or require_warm or verify else None
     try:
         report = run_job(
-            command, settings, job, record=bool(record), report_path=report_path, verify=verify, judge=judge
+            command,
+            settings,
+            job,
+            record=bool(record),
+            report_path=report_path,
+            verify=verify,
+            judge=judge,
+            # This imports it. By the end of a long job, kernelcache may have been upgraded or removed.
+            meanwhile=lambda: run_summary.total_line,
         )
     except CannotStart as error:
         _say([printable(str(error))])

@@ -12,6 +12,7 @@ from kernelcache.workflows.run.command import CannotStart, Finished, run_command
 
 if TYPE_CHECKING:
     from kernelcache.events import comparisons
+    from kernelcache.events.journal_reader import JournalReader
     from kernelcache.events.report import RunReport
     from kernelcache.workflows.run import tracking
 else:
@@ -28,10 +29,12 @@ def run_job(
     report_path: str | None,
     verify: bool = False,
     judge: Callable[[Finished, "RunReport"], str] | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> "RunReport":
     """Runs a command to its end, and returns its report. Raises CannotStart if it cannot be started.
 
-    `judge` says why the run fails, or "". It is asked before the report is kept anywhere.
+    `judge` says why the run fails, or "". It is asked before the report is kept anywhere. `meanwhile` is called
+    as soon as the job has started.
     """
     if settings.log is not None:
         log_to_stderr(settings.log)
@@ -42,6 +45,10 @@ def run_job(
         age = time.monotonic() - began
         return tracking.Run(command, settings, job, report_path=report_path, verify=verify, age=age)
 
+    def on_start(journal: "JournalReader") -> None:
+        meanwhile()
+        run().start(journal)
+
     if report_path:
         # A file that cannot be written is refused before the job starts.
         run()
@@ -51,7 +58,7 @@ def run_job(
             settings.directory,
             record=record,
             variables={comparisons.VERIFY_VARIABLE: "1"} if verify else None,
-            on_start=lambda journal: run().start(journal),
+            on_start=on_start,
             on_news=lambda journal: run().look(journal),
         )
     except CannotStart as error:
