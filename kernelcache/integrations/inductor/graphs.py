@@ -12,7 +12,15 @@ from typing import Any
 
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import Cause, LoadError, Uncacheable
-from kernelcache.integrations.inductor import describing, own_folder, rehearsal, retaining, torch_state, workers
+from kernelcache.integrations.inductor import (
+    describing,
+    own_folder,
+    rehearsal,
+    retaining,
+    slimming,
+    torch_state,
+    workers,
+)
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ADAPTER
@@ -143,6 +151,9 @@ def find_entry(
 def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **more: Any) -> None:
     """Publishes the FX graph that torch saves."""
     lookup = next((each for each in reversed(_thread.graphs) if each.key == key and each.is_compiling), None)
+    with ADAPTER.guard():
+        if lookup and not lookup.doubt:
+            slimming.drop_stages(compiled_graph)
     pickled = _written_by(lambda: original(key, compiled_graph, *rest, **more), lookup)
     with ADAPTER.guard():
         if lookup:

@@ -55,6 +55,7 @@ def test_a_fresh_node_compiles_and_times_nothing_and_writes_nothing_to_the_first
     warm = outcome_of(second)
     assert warm.items() >= {"fxgraph_cache_hit": 1, "timings": 0, "choices": cold["choices"]}.items()
     assert (warm["pools"], warm["has_cutlass"]) == (0, False)
+    assert {path.suffix for path in second.torch_files()} & {".cubin", ".ptx", ".llir"} == {".cubin", ".ptx"}
     assert second.stats().items() >= NOTHING_BUILT.items()
     assert not first.root.exists()
 

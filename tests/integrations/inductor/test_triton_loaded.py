@@ -25,7 +25,7 @@ report(cubins=sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in c
 
 def test_what_mega_cache_brings_is_not_compiled_again_and_replaces_what_the_folder_had(tmp_path):
     saved = tmp_path / "saved"
-    cubins = CardNode(tmp_path / "first", JOB).report(saved, cached=False)["cubins"]
+    cubins = CardNode(tmp_path / "first", JOB).report(saved)["cubins"]
     node = CardNode(tmp_path / "second", JOB, strict=True)
     for _ in range(2):
         output, report = node.run_reported(saved)
