@@ -18,7 +18,7 @@ def test_doctor_reports_a_library_that_does_not_import(folder, tmp_path):
         env={"PYTHONPATH": tmp_path},
     )
     assert report["adapters"]["cupy"]["state"] == "will not work: TypeError: it was built for another CUDA"
-    assert "another CUDA" in report["machine"]["gpu"]
+    assert "another CUDA" not in report["machine"]["gpu"]
 
 
 @pytest.mark.slow

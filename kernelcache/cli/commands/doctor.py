@@ -15,7 +15,6 @@ from kernelcache.cli.formatting import output
 from kernelcache.cli.options import chosen_settings, json_option
 from kernelcache.compilers.cc import toolchain as cpu_toolchain
 from kernelcache.compilers.cc.levels import host_target
-from kernelcache.compilers.gpu import current_gpu
 from kernelcache.compilers.nvrtc import toolchain as cuda_toolchain
 from kernelcache.errors import BundleError, DamagedRecord, KernelCacheError
 from kernelcache.integrations.auto_check import why_auto_fails
@@ -32,6 +31,7 @@ from kernelcache.storage.local.opening import store_in
 from kernelcache.storage.remote.backend import Remote, RemoteFault
 from kernelcache.storage.remote.circuit_breaker import CircuitBreaker
 from kernelcache.storage.remote.pins import Pins
+from kernelcache.support.gpu_profile import read_profile
 from kernelcache.support.units import counted, format_seconds, format_size
 from kernelcache.workflows.explaining.bundle_fit import Fit, fit_of, this_node
 from kernelcache.workflows.sharing.remote_migration import old_layout_of
@@ -95,7 +95,7 @@ def doctor(as_json: bool) -> None:
             "cpu_target": _found(host_target),
             "c_compiler": _found(lambda: "{0.identity} at {0.command[0]}".format(cpu_toolchain.find(None))),
             "nvrtc": _found(lambda: "{0.identity} at {0.path}".format(cuda_toolchain.find(None))),
-            "gpu": _found(lambda: f"{(gpu := current_gpu())}, {gpu.target}"),
+            "gpu": _found(lambda: "{0.name}, {0.target}".format(read_profile(0))),
             "auto": f"will not work: {auto_fault}" if auto_fault else f"works{'' if settings.auto else _AUTO_ADVICE}",
         },
         "adapters": {name: each._asdict() for name, each in checked.items()},

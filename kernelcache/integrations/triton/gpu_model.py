@@ -1,11 +1,13 @@
 """Names the model of the active GPU. Triton's key for tuning results has only its architecture."""
 
-import ctypes
 import sys
 from contextlib import suppress
 from typing import Any
 
 import triton
+
+from kernelcache.errors import DeviceError
+from kernelcache.support.gpu_profile import read_profile
 
 # These tell apart the slices of one card, and the cards that share a name.
 _PROPERTIES = {"multiprocessor_count": "multiprocessors", "mem_bus_width": "bits of memory bus"}
@@ -30,8 +32,6 @@ def _name(driver: Any, device: int) -> str:
         with suppress(AttributeError, AssertionError, RuntimeError):
             interface = driver.get_device_interface() if hasattr(driver, "get_device_interface") else torch.cuda
             return str(interface.get_device_name(device))
-    with suppress(OSError):
-        cuda, handle, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(256)
-        if cuda.cuDeviceGet(ctypes.byref(handle), device) == 0 and cuda.cuDeviceGetName(name, len(name), handle) == 0:
-            return name.value.decode(errors="replace")
+    with suppress(DeviceError):
+        return read_profile(device).name
     return ""
