@@ -4,6 +4,7 @@ Each process does that for itself and takes no lock, as an entry may be right fo
 memory then holds only its own builds, which hit as usual.
 """
 
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,6 @@ from kernelcache.events.comparisons import (
     Comparison,
 )
 from kernelcache.support.imports import late
-from kernelcache.support.variables import variable
 
 if TYPE_CHECKING:
     from kernelcache.entries import file_diff
@@ -30,7 +30,7 @@ else:
 
 def is_under_way() -> bool:
     """Whether `run --verify` started this process."""
-    return bool(variable(VERIFY_VARIABLE))
+    return bool(os.environ.get(VERIFY_VARIABLE))
 
 
 class SetAside:

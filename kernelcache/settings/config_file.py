@@ -14,7 +14,6 @@ from kernelcache.support.imports import late
 from kernelcache.support.limits import cause_of
 from kernelcache.support.table import Table
 from kernelcache.support.units import parse_path, tidy
-from kernelcache.support.variables import variable
 
 if TYPE_CHECKING:
     import tomllib
@@ -61,7 +60,7 @@ _parsed: Table[bytes, dict[str, Any]] = Table(16)
 
 def whereabouts() -> tuple[str, str, str]:
     """Returns all that decides which file is read: two variables, and the working directory."""
-    named, found = variable(CONFIG_VARIABLE), variable(FOUND_VARIABLE)
+    named, found = os.environ.get(CONFIG_VARIABLE, ""), os.environ.get(FOUND_VARIABLE, "")
     try:
         return named, found, "" if found or tidy(named) else os.getcwd()
     except OSError:

@@ -14,7 +14,6 @@ from kernelcache.settings.config_file import CONFIG_VARIABLE, ConfigFile, find_c
 from kernelcache.settings.labels import parse_job, parse_labels
 from kernelcache.support import units
 from kernelcache.support.units import Secret
-from kernelcache.support.variables import variables
 
 
 def _parse_limit(value: object) -> int:
@@ -155,7 +154,7 @@ _SECRET_OPTION = r"(?!ssl_ca_).*(?:pass|token|secret|user|key|cred|sas|sig|file|
 
 def environment() -> tuple[object, ...]:
     """Returns all that the settings of a cache with no arguments depend on, but for the text of the config file."""
-    return (*variables(_VARIABLES).items(), *whereabouts())
+    return (*map(os.environ.get, _VARIABLES), *whereabouts())
 
 
 def read_settings(**arguments: object) -> Settings:
@@ -174,7 +173,7 @@ def read_settings(**arguments: object) -> Settings:
             problems.append(config_fault := message)
     has_bad_key = bool(config and config.mentions_keys)
     chosen: dict[str, Any] = {}
-    origins, texts = {}, variables(_VARIABLES)
+    origins = {}
     for name, setting in SETTINGS.items():
         chosen[name], origins[name] = setting.default, "default"
         if arguments.get(name) is not None:
@@ -183,7 +182,7 @@ def read_settings(**arguments: object) -> Settings:
             except ArgumentError as error:
                 raise ArgumentError(f"{name}: {error}") from None
             continue
-        if (text := texts.get(setting.variable)) and units.tidy(text):
+        if (text := os.environ.get(setting.variable)) and units.tidy(text):
             try:
                 chosen[name], origins[name] = setting.parse(_as_typed(setting, text)), "environment"
                 continue
