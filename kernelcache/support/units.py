@@ -6,6 +6,8 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.errors import ArgumentError
+from kernelcache.support.as_typed import switch_in
+from kernelcache.support.as_typed import tidy as tidy
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -24,14 +26,6 @@ class Secret(NamedTuple):
 
     def __repr__(self) -> str:
         return "(hidden)"
-
-
-def tidy(value: object) -> str:
-    """Drops what env files and copy-and-paste leave around a value: a BOM, spaces, a CR, quotes."""
-    text = str(value).strip().removeprefix("\ufeff").strip()
-    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
-        return text[1:-1].strip()
-    return text
 
 
 def parse_size(value: object) -> int:
@@ -82,11 +76,8 @@ def parse_secret(value: object) -> Secret:
 
 def parse_switch(value: object) -> bool:
     """Reads on or off, in any of the usual spellings."""
-    text = tidy(value).lower()
-    if text in ("1", "true", "yes", "y", "on"):
-        return True
-    if text in ("0", "false", "no", "n", "off"):
-        return False
+    if (is_on := switch_in(value)) is not None:
+        return is_on
     raise ArgumentError(f"{value!r} is neither on nor off; write 1, true, yes, 0, false or no")
 
 
