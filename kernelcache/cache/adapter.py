@@ -21,7 +21,7 @@ from kernelcache.events import recording, spans, tuning_time
 from kernelcache.events.event import note_span, unshared
 from kernelcache.events.outcomes import RETRACED
 from kernelcache.storage.local import memo_files
-from kernelcache.support import rehearsal
+from kernelcache.support import interrupts, rehearsal
 from kernelcache.support.imports import late
 from kernelcache.support.log import warn_once
 
@@ -166,6 +166,7 @@ class Adapter:
         except Uncacheable as refusal:
             reason = refusal.with_traceback(None)
         except Exception as error:
+            interrupts.raise_if_the_jobs_own(error)
             fault = error
         if claim is None:
             built = build()
@@ -269,7 +270,8 @@ class Adapter:
     def guard(self, claim: Claim | None = None) -> Iterator[None]:
         """Goes round the adapter's own code. Any exception but a strict miss is a fault, and ends the block quietly.
 
-        Given a claim, the block may also raise Uncacheable. Either way the claim ends as a bypass.
+        Given a claim, the block may also raise Uncacheable. Either way the claim ends as a bypass. What a signal
+        handler of the job raises is passed on.
         """
         try:
             yield
@@ -279,6 +281,7 @@ class Adapter:
             if claim and isinstance(error, Uncacheable):
                 claim.bypass(error)
             else:
+                interrupts.raise_if_the_jobs_own(error)
                 self.fail(error)
 
     @contextmanager
@@ -377,6 +380,7 @@ def _or_reject(step: Callable[[Entry], T], entry: Entry) -> T:
     except (CacheMissError, LoadError):
         raise
     except Exception as error:
+        interrupts.raise_if_the_jobs_own(error)
         raise LoadError(describe(error)) from error
 
 

@@ -69,6 +69,20 @@ def sheltered(step: Callable[[], None]) -> None:
         raise error
 
 
+def raise_if_the_jobs_own(error: BaseException) -> None:
+    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours."""
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        # It may be a partial, or an object with a __call__.
+        function = getattr(handler, "func", handler)
+        codes |= {getattr(each, "__code__", None) for each in (function, type(function).__call__)}
+    trace = error.__traceback__
+    while trace:
+        if trace.tb_frame.f_code in codes:
+            raise error
+        trace = trace.tb_next
+
+
 def quietly(command: Callable[[], object]) -> None:
     """Runs one of our commands, so that Ctrl-C prints no traceback.
 

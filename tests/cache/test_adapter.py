@@ -1,6 +1,7 @@
 """The adapter kit, as an outside adapter uses it."""
 
 import re
+import signal
 import types
 from contextlib import nullcontext
 
@@ -61,6 +62,19 @@ def test_uncacheable_is_a_bypass_and_any_other_exception_closes_the_origin(adapt
     assert compiled(adapter, [], **{step: raising(KeyError("seam"))}) == "built"
     assert compiled(adapter, []) == "built"
     assert (counted("bypassed"), counted("errors"), len(kc.Cache())) == (3, 1, 0)
+
+
+@pytest.mark.parametrize("step", ["key", "save", "load"])
+def test_what_a_signal_handler_of_the_job_raises_reaches_the_job(adapter, counted, step):
+    if step == "load":
+        compiled(adapter, [])
+    previous = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            compiled(adapter, [], **{step: lambda *_: signal.raise_signal(signal.SIGUSR1)})
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (counted("errors"), adapter.is_closed) == (0, False)
 
 
 def test_an_argument_that_the_library_refuses_too_is_no_fault_of_the_adapter(adapter):
