@@ -22,7 +22,7 @@ else:
     compiling = late("kernelcache.integrations.launcher.compiling")
 
 # Importing the cache takes longer than the compiler's answers do. It is done meanwhile, a half for each question.
-_HALVES = ("kernelcache.cache.tiers", "kernelcache.integrations.launcher.compiling")
+_HALVES = ("kernelcache.entries.record", "kernelcache.integrations.launcher.compiling")
 
 _USAGE = """Usage: kernelcache-cc COMPILER ARGS...
 
@@ -75,7 +75,9 @@ def _through_the_cache(words: list[str]) -> int | None:
     job = None
     try:
         if not read_settings().disable and registry.is_on(ORIGIN) and (command := arguments.parse(words)):
-            job = compiling.Compile(command, toolchain.probe(command, meanwhile=map(import_now, _HALVES)))
+            # Before `compiling` is named, which would import it at once.
+            compiler = toolchain.probe(command, meanwhile=map(import_now, _HALVES))
+            job = compiling.Compile(command, compiler)
             job.run()
     except CacheMissError:
         raise

@@ -34,7 +34,7 @@ def test_a_hit_imports_nothing_that_only_a_miss_or_a_message_needs(tmp_path):
     assert project.build(*GCC, PYTHONPROFILEIMPORTTIME=1) == "hit"
     imported = {line.rpartition("|")[2].strip() for line in project.stderr.splitlines()}
     assert "sqlite3" in imported
-    assert not imported & {"concurrent", "json", "shutil", "tempfile", "diskcache", "zstandard", "bisect"}
+    assert not imported & {"logging", "json", "shutil", "tempfile", "diskcache", "zstandard", "bisect"}
 
 
 def test_the_compiler_runs_alone_where_a_library_of_the_cache_is_missing(tmp_path):
