@@ -34,11 +34,13 @@ _OF_THE_PROCESS: dict[str, Callable[[], str]] = {
 def of_graph(graph: Any, digests: Mapping[str, str]) -> dict[str, object]:
     """Returns the conditions of a CompiledFxGraph. `digests` are those of torch's modules. Raises Uncacheable."""
     names = []
-    if "async_compile.cpp" in graph.source_code or "CppWrapperCodeCache" in graph.source_code:
+    # Kernels are told by their own text, since the way in which a graph hands them to a compiler varies with torch.
+    has_cpp_kernels = "cpu" in graph.device_types and 'extern "C"' in graph.source_code
+    if has_cpp_kernels or "async_compile.cpp" in graph.source_code or "CppWrapperCodeCache" in graph.source_code:
         names += ["cpu", "threads", "vector isa"]
     elif "cpu" in graph.device_types:
         names.append("cpu")
-    if "async_compile.triton" in graph.source_code:
+    if "import triton" in graph.source_code:
         names.append("triton")
     # Torch checks this one itself, but only after it has chosen among the stored graphs.
     if getattr(graph, "extern_libs_key", None) is not None:

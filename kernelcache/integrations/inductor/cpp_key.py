@@ -15,11 +15,12 @@ from kernelcache.compilers.cc import compiler, toolchain
 from kernelcache.entries.key import Key, digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers.lexer import gnu_text, includes_anywhere
-from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled
+from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled, setting
 
 # They change which headers and libraries the compiler finds, or how it compiles.
 _HEADER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 _VARIABLES = (*_HEADER_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
+_USERS_FLAGS = ("cpp.extra_cflags", "cpp.extra_ldflags")
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 
 
@@ -27,6 +28,8 @@ def key_of(builders: list[Any]) -> Key:
     """Makes the key of what these CppBuilders make, one after the other. Raises Uncacheable."""
     if is_caching_disabled():
         raise Uncacheable("torch's caches are turned off", Cause.TURNED_OFF)
+    if flags := next((name for name in _USERS_FLAGS if setting(f"_inductor.config.{name}")), None):
+        raise Uncacheable(f"the flags in {flags} may name files")
     made = {builder.get_target_file_path(): f"$OUTPUT{number}" for number, builder in enumerate(builders)}
     sources = [path for builder in builders for path in shlex.split(builder._sources_args) if path not in made]
     names = made | {path: f"$SOURCE{number}" for number, path in enumerate(sources)}

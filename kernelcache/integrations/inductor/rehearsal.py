@@ -21,7 +21,7 @@ from kernelcache.support.gpu_profile import loaded_driver
 from kernelcache.support.rehearsal import Note
 
 # The versions that the rule has been tested on. Another may have further ways for a device to shape a graph.
-_KNOWN_VERSIONS = ("2.11.", "2.13.", "2.14.")
+_KNOWN_VERSIONS = ("2.11.", "2.13.", "2.14.", "2.16.")
 
 
 class _Counts(NamedTuple):

@@ -92,7 +92,7 @@ def look_up_timings(
             rehearsal.note_timing(f"the choice of kernel for {op}")
         elif _is_shared() and torch_state.setting("_inductor.config.autotune_local_cache"):
             hints = [hint for hint in (*rest, *more.values()) if hint is not None]
-            parts = {"op": op, "inputs": inputs, "precision": torch.get_float32_matmul_precision(), "hints": str(hints)}
+            parts = {"op": op, "inputs": inputs, "precision": _precision(), "hints": str(hints)}
             benchmark = _with_shared_timings(_key(parts, is_cpu="'cpu'" in inputs), choices, benchmark)
     return original(self, choices, op, inputs, benchmark, *rest, **more)
 
@@ -113,6 +113,12 @@ def set_value(original: Original, self: Any, *keys: str, **more: Any) -> None:
     with ADAPTER.guard():
         if _is_shared():
             _publish(_value_key(keys), "benchmark result", more["value"])
+
+
+def _precision() -> str:
+    """Names the precision of float32 products, as torch does for its own timings."""
+    by_back_end = torch_state.setting("_inductor.utils.fp32_matmul_precision_key")
+    return str((by_back_end or torch.get_float32_matmul_precision)())
 
 
 def _with_shared_timings(key: Key, choices: Any, benchmark: Any) -> Any:

@@ -115,6 +115,19 @@ def test_an_edit_to_a_header_that_a_kernel_reaches_is_seen(tmp_path):
         assert node.report()["answer"] == answer
 
 
+def test_a_kernel_is_not_shared_with_flags_that_may_name_files(tmp_path):
+    code = """
+    from torch._inductor.codecache import CppCodeCache
+    from torch.utils._config_module import Config, _ConfigEntry
+    # Before 2.16, torch lacks the setting.
+    config._config.setdefault("cpp.extra_cflags", _ConfigEntry(Config(default=[]), "cpp.extra_cflags"))
+    config.cpp.extra_cflags = ["-Iheaders"]
+    report(answer=CppCodeCache.load('extern "C" int answer() { return 1; }').answer())
+    """
+    node = ForkedNode(tmp_path / "node", code, remote=tmp_path / "remote")
+    assert (node.report()["answer"], node.stats()["bypassed"]) == (1, 1)
+
+
 def test_verify_builds_the_kernel_again_at_other_paths_and_finds_it_the_same(remote, tmp_path):
     node = ForkedNode(tmp_path / "a-node-with-a-longer-path", SCALE, remote=remote)
     node.kernelcache("run", "--verify", "--require-warm", "--", node.python, node.script)

@@ -105,6 +105,15 @@ else:
     assert "-> torch 2.14.99" in third.report("backward", "2.14.99", cached=False)["miss"]
 
 
+def test_no_graph_is_shared_from_a_torch_that_is_newer_than_the_proof(tmp_path):
+    code = PRODUCT + 'torch.__version__ = type(torch.__version__)("2.99.0a0+git1")\nstep()\nreport()'
+    node = ForkedNode(tmp_path / "node", code, remote=tmp_path / "remote")
+    _, report = node.run_reported()
+    assert {each["outcome"] for each in report["events"] if each["name"].startswith("product (")} == {"retraced"}
+    assert all("newer than" in each["reason"] for each in report["events"] if each["outcome"] == "retraced")
+    assert not [name for name in node.names() if name.startswith("product (")]
+
+
 def test_guarded_graphs_from_two_nodes_all_hit_in_any_order(tmp_path):
     code = """
     pool = lambda x: torch.nn.functional.adaptive_avg_pool2d(x, [5, 7])

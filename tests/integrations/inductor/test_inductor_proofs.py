@@ -1,6 +1,7 @@
 """A fresh node gets its own program's result, whatever a slightly different program has left in the remote."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,9 @@ def test_each_of_two_programs_with_one_key_gets_its_own_result_and_is_then_warm(
     assert json.loads(third.kernelcache("run", *command, group, "second", "again")) == second
     events = json.loads((tmp_path / "report").read_text())["events"]
     reasons = [each["reason"] for each in events if each["outcome"] == "retraced"]
-    assert all(any(word in reason for reason in reasons) for word in RETRACED[group]), reasons
+    # Torch 2.16 no longer bakes that program's float in under one key.
+    needed = set(RETRACED[group]) - ({"a float argument"} if version("torch").startswith("2.16.") else set())
+    assert all(any(word in reason for reason in reasons) for word in needed), reasons
     assert all(
         any(word in reason for word in (*RETRACED[group], "is not shared", "autograd_function_apply", "function power"))
         for reason in reasons

@@ -226,7 +226,7 @@ def test_with_padding_turned_off_a_graph_with_an_unaligned_product_is_kept(tmp_p
 
 def test_of_a_torch_that_is_not_known_only_kernels_are_kept(tmp_path):
     code = """
-    torch.__version__ = type(torch.__version__)("2.99.0")
+    torch.__version__ = type(torch.__version__)("2.12.0")
     torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda"))
     """
     ci = PrewarmNode(tmp_path / "ci", code)

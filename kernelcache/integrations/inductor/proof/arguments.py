@@ -40,7 +40,8 @@ def symbols_of(shape_env: Any) -> list[str]:
         return []
     lines = [f"{symbol}: in {known.lower}..{known.upper}" for symbol, known in shape_env.var_to_range.items()]
     lines += [f"{symbol}: is {other}" for symbol, other in shape_env.replacements.items()]
-    lines += [f"{symbol}: is a size" for symbol in shape_env.size_like]
+    # From 2.16, torch has no such class of symbols.
+    lines += [f"{symbol}: is a size" for symbol in getattr(shape_env, "size_like", ())]
     of_graphs = _lowerings_guards.get(shape_env, ())
     lines += [f"guard {guard.expr}" for place, guard in enumerate(shape_env.guards) if place not in of_graphs]
     lines += [f"assertion {each.expr}" for some in shape_env.deferred_runtime_asserts.values() for each in some]

@@ -20,8 +20,10 @@ from kernelcache.integrations.inductor.proof import (
     ranks,
 )
 from kernelcache.integrations.inductor.proof.values import Values
-from kernelcache.integrations.inductor.torch_state import setting
+from kernelcache.integrations.inductor.torch_state import TOOLCHAIN, setting
 
+# The last version that the proof was checked against. A later one may have further inputs, or lay a graph out anew.
+_NEWEST = (2, 16)
 _ONLY_FOR_TRACING = re.compile("sdp|autocast")
 # vLLM patches these, and none has a say in the code of a traced graph. The first two are called only before it is
 # traced. The others return nothing, and the code asks for its stream when it runs.
@@ -43,6 +45,10 @@ class Proof:
     """
 
     def __init__(self, module: Any, inputs: Sequence[Any], *, is_traced: bool, is_backward: bool = False) -> None:
+        if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST:
+            raise Uncacheable(
+                f"only kernels are shared from {TOOLCHAIN}, which is newer than kernelcache knows", Cause.UNSUPPORTED
+            )
         if reason := ranks.reason_to_compile_together():
             raise Uncacheable(reason, Cause.COLLECTIVE)
         if is_traced:

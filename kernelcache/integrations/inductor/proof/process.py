@@ -32,7 +32,7 @@ _VARIABLE = re.compile(
 _HARMLESS_VARIABLE = re.compile(
     r".*(_DIR|_HOME|_PATH|_VERSION|_ALLOC_CONF|(?<!AUTOTUNE_LOCAL)(?<!AUTOTUNE_REMOTE)_CACHE|_JOB_\w+|_BUILD_\w+|_VERBOSE|_LOG|_LOGS|_LOG_?LEVEL|_LOGS?_\w+)"
     r"|TORCH_(NCCL|GLOO|FR|DIST|DISTRIBUTED|SHOW|SYMM_?MEM|FORCE|CUDA_ARCH|COMPILE_STICKY|ALLOW_UNSAFE)\w*"
-    r"|TORCH_(D?TRACE|WARM_POOL|CUSTOM_PYTHONPATH|DISABLE_ADDR2LINE|SYMBOLIZE_MODE|DEVICE_BACKEND_AUTOLOAD)"
+    r"|TORCH_(D?TRACE|WARM_POOL|COMPILE_WORKER_MODE|CUSTOM_PYTHONPATH|DISABLE_ADDR2LINE|SYMBOLIZE_MODE|DEVICE_BACKEND_AUTOLOAD)"
     r"|PYTORCH_(TEST|TUNABLEOP|NVML|NO_CUDA_MEMORY|ENABLE_MPS|TRANSFORMERS|PRETRAINED|LIGHTNING)\w*"
     r"|TORCHINDUCTOR_(COMPILE_THREADS|\w*WORKER\w*|REDIS_\w+|WRITE_INDUCTOR_CONFIG)|TORCHDYNAMO_(EXTENDED|SUPPRESS|REPRO)\w+"
 )
@@ -44,7 +44,9 @@ _HARMLESS_SETTING = re.compile(
     r"|(enable|strict)_(remote_)?autograd_cache"
 )
 # Of the settings that Inductor leaves out of its key, these act only on a finished graph, a log or its workers.
-_HARMLESS_IN_INDUCTOR = re.compile(r"cudagraph_policy|trace\..*|.*_dir|compile_threads|worker_\w+|fx_graph_\w*cache")
+_HARMLESS_IN_INDUCTOR = re.compile(
+    r"cudagraph_policy|trace\..*|.*_dir|compile_threads|(compile_)?worker_\w+|fx_graph_\w*cache"
+)
 # They tell one card from another of the same model.
 _IDENTIFIERS = re.compile(r"_\w+|l?u?uid|pci_\w+|is_multi_gpu_board")
 

@@ -19,6 +19,7 @@ _COLLECTIVE_SWITCHES = (
     "_inductor.config.distributed_max_autotune_gemm",
     "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
     "_functorch.config._sync_decision_cross_ranks",
+    "_functorch.config._sync_cache_decision_cross_ranks",
     "_functorch.config._broadcast_rank0_decision",
 )
 
