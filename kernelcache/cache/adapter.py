@@ -22,6 +22,7 @@ from kernelcache.events.event import note_span, unshared
 from kernelcache.events.outcomes import RETRACED
 from kernelcache.storage.local import memo_files
 from kernelcache.support import interrupts, rehearsal
+from kernelcache.support.files import stamp_of
 from kernelcache.support.imports import late
 from kernelcache.support.log import warn_once
 
@@ -228,14 +229,14 @@ class Adapter:
 
         The file is read once for each machine. If it has been replaced by then, the function raises Uncacheable.
         """
-        name, as_loaded = os.fspath(path), _stamp_of(path)
+        name, as_loaded = os.fspath(path), stamp_of(os.stat(path))
 
         def hashed() -> str:
             content = xxhash.xxh3_128()
             with suppress(FileNotFoundError), open(name, "rb") as file:
                 while block := file.read(1 << 20):
                     content.update(block)
-                if _stamp_of(name) == as_loaded:
+                if stamp_of(os.stat(name)) == as_loaded:
                     return content.hexdigest()
             raise Uncacheable(f"{name} has been replaced since it was loaded", Cause.CHANGED_INPUT)
 
@@ -356,11 +357,6 @@ class Adapter:
 
 
 _NO_KEY = Key({})
-
-
-def _stamp_of(path: str | os.PathLike[str]) -> tuple[int, ...]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _key_from(source: KeySource) -> Key:

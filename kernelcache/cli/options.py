@@ -158,8 +158,7 @@ def open_remote(text: str = USUAL_REMOTE, jobs: int = DEFAULT_JOBS) -> RemoteEnt
 def open_remotes() -> list[RemoteEntries]:
     """Opens each remote that a job would use."""
     settings, store = open_cache()
-    addresses = {str(address): address for address in (store.folder.network, settings.remote) if address}
-    return [RemoteEntries(address, settings, output.progress) for address in addresses.values()]
+    return [RemoteEntries(address, settings, output.progress) for address in store.folder.remotes(settings.remote)]
 
 
 def open_pins(remote: str | None, *, to_change: bool = False) -> "pinning.PinPlace":

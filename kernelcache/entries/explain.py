@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 else:
     shlex = late("shlex")
 
+RESEMBLES_NONE = "it is new: no earlier entry resembles it"
 # A changed op renumbers all after it, so the first few lines of a part say the most.
 _LINES_SHOWN = 6
 _CHANGES_IN_ONE_LINE = 2
@@ -100,7 +101,7 @@ class Explanation(NamedTuple):
         if cause := self.reported or self._own_cause():
             return cause
         if self.nearest is None:
-            return "it is new: no earlier entry resembles it"
+            return RESEMBLES_NONE
         return f"{self.changes_in_one_line()} (against {self.nearest_id})"
 
     def changes_in_one_line(self) -> str:

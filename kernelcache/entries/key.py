@@ -20,7 +20,17 @@ SIBLING_PREFIX = 48
 
 def digest(data: bytes) -> str:
     """Hashes content that is too long to read, to stand for it in a key part."""
-    return f"xxh3:{xxhash.xxh3_128_hexdigest(data)}"
+    return f"xxh3:{bare_digest(data)}"
+
+
+def bare_digest(data: bytes) -> str:
+    """Returns only the hex digits of a digest, as for a file's name."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def as_lines(values: Mapping[str, object]) -> str:
+    """Writes a key part with a line for each name, so that a miss can say which of them changed."""
+    return "\n".join(f"{name}: {value}" for name, value in values.items())
 
 
 def versions_in(toolchain: str) -> dict[str, str]:

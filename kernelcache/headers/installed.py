@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 
-from kernelcache.entries.key import digest
+from kernelcache.entries.key import bare_digest, digest
 from kernelcache.settings.folder import Folder
 from kernelcache.storage.local import memo_files
 from kernelcache.storage.local.memo_files import remembered
@@ -152,7 +152,7 @@ def still_has(root: str, expected: str) -> bool:
 
 
 def _survey_name(tree: Tree) -> str:
-    return digest(os.fsencode(f"survey 1 of {tree.root}")).partition(":")[2]
+    return bare_digest(os.fsencode(f"survey 1 of {tree.root}"))
 
 
 def _last_survey(tree: Tree, folder: Folder | None) -> _Survey | None:

@@ -50,6 +50,10 @@ class Folder(NamedTuple):
         """The subfolder that holds its data."""
         return f"{self.path.rstrip('/')}/{root_name(self.layout)}"
 
+    def remotes(self, configured: Address | None) -> list[Address]:
+        """Lists the remotes that a job uses, each once: this folder's own, if any, and then the configured one."""
+        return list({str(address): address for address in (self.network, configured) if address}.values())
+
     def old_layout(self) -> "Folder":
         """Returns the same folder, for the data of kernelcache 0.2."""
         return self._replace(layout=OLD_LAYOUT)

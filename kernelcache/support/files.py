@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import xxhash
 
+Stamp = tuple[int, int, int, int]
 # Writing a file touches it all the time, so one that is this old was left by a killed process.
 ABANDONED_SECONDS = 600
 _POLL_SECONDS = 0.002
@@ -63,6 +64,19 @@ def age_of(path: str) -> float:
     with suppress(OSError):
         return time.time() - os.lstat(path).st_mtime
     return 0.0
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    """Returns numbers that change when a file is edited or replaced, even if its time of modification is put back."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def find_program(name: str, path: str | None = None) -> str | None:
+    """Does what `shutil.which` does, whose import alone takes half as long as a warm start."""
+    searched = os.environ.get("PATH", os.defpath) if path is None else path
+    folders = [""] if os.sep in name else searched.split(os.pathsep)
+    candidates = (os.path.join(folder, name) for folder in folders)
+    return next((each for each in candidates if os.access(each, os.X_OK) and os.path.isfile(each)), None)
 
 
 def is_same_file(file: io.FileIO, path: str) -> bool:

@@ -70,7 +70,10 @@ def sheltered(step: Callable[[], None]) -> None:
 
 
 def raise_if_the_jobs_own(error: BaseException) -> None:
-    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours."""
+    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours.
+
+    The start-up hook has a copy, since it must work in a Python that cannot import kernelcache.
+    """
     codes = set()
     for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
         # It may be a partial, or an object with a __call__.

@@ -30,12 +30,6 @@ if "logging" in sys.modules:
     the_logger()
 
 
-def __getattr__(name: str) -> "logging.Logger":
-    if name != "logger":
-        raise AttributeError(name)
-    return the_logger()
-
-
 def printable(text: str) -> str:
     """Returns one line that a terminal shows as it is: control characters become their escapes."""
     if text.isprintable():

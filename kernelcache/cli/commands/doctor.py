@@ -61,7 +61,7 @@ def doctor(as_json: bool) -> None:
     remotes, migrations, lapses = {}, [], []
     if cause := store_in(folder).unmoved_because:
         migrations.append(f"the entries of kernelcache 0.2 cannot be moved, and stay where they are: {cause}.")
-    for address in filter(None, (folder.network, settings.remote)):
+    for address in folder.remotes(settings.remote):
         try:
             remotes[str(address)] = _reach(address, settings)
             migrations += _migration_due(address, settings)

@@ -7,7 +7,7 @@ from collections import deque
 
 from kernelcache.cli.formatting.run_summary import summary_lines, total_line
 from kernelcache.events.report import RunReport
-from kernelcache.support.log import logger, printable
+from kernelcache.support.log import printable, the_logger
 from kernelcache.workflows.run.auto.watcher import watch
 
 _MAX_WARNINGS = 20
@@ -29,7 +29,7 @@ def main() -> None:
     listener = socket.socket(fileno=os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
-    logger.addHandler(warnings := _Warnings())
+    the_logger().addHandler(warnings := _Warnings())
 
     def summary_of(report: RunReport) -> str:
         lines = [*warnings.lines, *summary_lines(report, in_full=False), printable(total_line(report))]

@@ -17,7 +17,7 @@ import numpy as np
 from jax._src import cache_key, lib
 
 from kernelcache.compilers.cc.levels import cpu_flags, host_target
-from kernelcache.entries.key import Key, digest
+from kernelcache.entries.key import Key, as_lines, bare_digest, digest
 from kernelcache.errors import Cause, NotRecognised, Uncacheable
 from kernelcache.integrations.jax import registrations
 
@@ -64,7 +64,7 @@ def key_of(name: str, backend: Any, module: Any, device_list: Iterable[Any], opt
             # The topology has this too, but as a digest, which tells `why` nothing.
             visible=backend.device_count(),
             kind=", ".join(sorted({device.device_kind for device in devices})),
-            topology=_short(_hashed_by(cache_key._hash_accelerator_config, devices)),
+            topology=bare_digest(_hashed_by(cache_key._hash_accelerator_config, devices)),
         ),
         # A part as well as the toolchain, since no other jaxlib can load it, whatever KERNELCACHE_TOOLCHAIN allows.
         "versions": _lines(jaxlib=lib.version_str, platform=" ".join(backend.platform_version.split())),
@@ -121,12 +121,8 @@ def _hashed_by(function: Callable[..., object], *arguments: Any) -> bytes:
     return b"".join(pieces)
 
 
-def _short(data: bytes) -> str:
-    return digest(data).partition(":")[2]
-
-
 def _lines(**values: object) -> str:
-    return "\n".join(f"{name}: {value}" for name, value in values.items())
+    return as_lines(values)
 
 
 def _arguments(module: Any) -> str:
@@ -192,7 +188,7 @@ def _options(options: Any, platform: str) -> str:
     options.env_option_overrides = [each for each in options.env_option_overrides if each[0] not in paths]
     # As in JAX's own key, an executable for one GPU serves another.
     everything = _hashed_by(cache_key._hash_serialized_compile_options, options, platform == "gpu")
-    usual = _lines(replicas=build.num_replicas, partitions=build.num_partitions, all=_short(everything))
+    usual = _lines(replicas=build.num_replicas, partitions=build.num_partitions, all=bare_digest(everything))
     return f"{overrides}\n{usual}".lstrip()
 
 
@@ -208,7 +204,7 @@ def _cuda_libraries() -> dict[str, object]:
     if lib.cuda_versions is not None:
         found = {name: getattr(lib.cuda_versions, f"{name}_get_version")() for name in ("cublas", "cudnn")}
     if lib.cuda_path and (assembler := Path(lib.cuda_path, "bin/ptxas")).is_file():
-        found["ptxas"] = _short(assembler.read_bytes())
+        found["ptxas"] = bare_digest(assembler.read_bytes())
     return found
 
 
@@ -218,9 +214,9 @@ def _other_toolkit(folder: str) -> dict[str, object]:
     found: dict[str, object] = {}
     if folder and folder != lib.cuda_path:
         files = (Path(folder, name) for name in ("bin/ptxas", "nvvm/libdevice/libdevice.10.bc"))
-        found = {f"{file.name} of the toolkit": _short(file.read_bytes()) for file in files if file.is_file()}
+        found = {f"{file.name} of the toolkit": bare_digest(file.read_bytes()) for file in files if file.is_file()}
     if "ptxas" not in _cuda_libraries() and (assembler := shutil.which("ptxas")):
-        found["ptxas on PATH"] = _short(Path(assembler).read_bytes())
+        found["ptxas on PATH"] = bare_digest(Path(assembler).read_bytes())
     return found
 
 

@@ -16,7 +16,7 @@ from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import BINARY, MEMO, SOURCE_ENDINGS, Entry, entry_of
-from kernelcache.entries.key import Key, digest
+from kernelcache.entries.key import Key, as_lines, digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import depfile, toolchain
 from kernelcache.integrations.launcher.command import ORIGIN, Command
@@ -103,9 +103,11 @@ class Compile:
             "file": self._name,
             "source": digest(source),
             "options": "\n".join(command.options),
-            "environment": _lines({name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}),
+            "environment": as_lines(
+                {name: " ".join(map(os.path.basename, paths)) for name, paths in variables.items()}
+            ),
             "folders": " ".join(f"{name}{'s' if places.is_system_header(name) else ''}" for name in places.folders),
-            "programs": _lines(self._toolchain.programs),
+            "programs": as_lines(self._toolchain.programs),
             "commands key": digest(os.fsencode("\n".join(self._toolchain.commands))),
         }
         if command.mapped:
@@ -116,7 +118,7 @@ class Compile:
             # nvcc makes a module's name from its path. Two copies of one source must not share it in one link.
             parts["output"] = os.path.relpath(command.output)
         if ADAPTER.cache.settings.cc_keep_paths:
-            parts["paths"] = _lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
+            parts["paths"] = as_lines({"[.]": os.getcwd(), "arguments": " ".join(command.arguments)} | places.folders)
         return {name: encodable(text) for name, text in parts.items()}
 
     def _key(self, more_parts: dict[str, str]) -> Key:
@@ -265,7 +267,7 @@ class Compile:
         """Lists the headers that are there, with enough of each digest to show a change, and the paths in the key."""
         headers = {name: state[:8] for name, state in sorted(states.items()) if state and name != self._places.source}
         paths = self._states.paths(manifest.held)
-        return {"headers": _lines(headers)} | ({"held paths": encodable(_lines(paths))} if paths else {})
+        return {"headers": as_lines(headers)} | ({"held paths": encodable(as_lines(paths))} if paths else {})
 
     def _target(self) -> str:
         """Returns the GPU that it is built for, if there is exactly one."""
@@ -325,7 +327,3 @@ def _implied_options(commands: list[str], given: Sequence[str]) -> str:
     words = (word for line in commands for word in line.split()[1:])
     implied = (word for word in words if word not in given and word.strip(_QUOTING) not in later)
     return encodable("\n".join(dict.fromkeys(implied)))
-
-
-def _lines(texts: dict[str, str]) -> str:
-    return "\n".join(f"{name}: {text}" for name, text in texts.items())

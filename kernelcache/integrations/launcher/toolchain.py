@@ -16,6 +16,7 @@ import xxhash
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.launcher import options
 from kernelcache.integrations.launcher.command import ORIGIN, Command
+from kernelcache.support.files import find_program, stamp_of
 from kernelcache.support.imports import late
 
 if TYPE_CHECKING:
@@ -271,12 +272,9 @@ def _libraries_of(clang: str, meanwhile: Iterator[object]) -> list[str]:
 
 
 def _located(program: str, path: str | None) -> str:
-    """Finds a program as a shell would. `shutil.which` would import three compression libraries."""
-    folders = [""] if "/" in program else os.get_exec_path(None if path is None else {"PATH": path})
-    for found in (os.path.join(folder, program) for folder in folders):
-        if os.path.isfile(found) and os.access(found, os.X_OK):
-            return found
-    raise Uncacheable(f"the program {program} cannot be found", Cause.UNSUPPORTED)
+    if not (found := find_program(program, path)):
+        raise Uncacheable(f"the program {program} cannot be found", Cause.UNSUPPORTED)
+    return found
 
 
 def _digest_of_program(path: str) -> str:
@@ -296,6 +294,4 @@ def _digest_of_program(path: str) -> str:
 
     if status.st_size < _REMEMBERED_BYTES or abs(time.time() - status.st_ctime) < _SETTLED_SECONDS:
         return read()
-    return kit.Adapter(ORIGIN).local_memo(
-        (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), read
-    )
+    return kit.Adapter(ORIGIN).local_memo((path, stamp_of(status)), read)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache.entries.key import digest
+from kernelcache.entries.key import bare_digest
 from kernelcache.errors import DeviceError, KernelCacheError, NotRecognised
 from kernelcache.integrations import registry
 from kernelcache.integrations.stand_in import building, own_caches
@@ -93,7 +93,7 @@ def _check_can_rehearse(profile: object) -> None:
 
 def _built_for(torch_folder: str) -> Path:
     """Returns the folder of the libraries. The first process of each environment makes it."""
-    folder = Path(rehearsal.folder_for(digest(os.fsencode(torch_folder)).partition(":")[2]))
+    folder = Path(rehearsal.folder_for(bare_digest(os.fsencode(torch_folder))))
     if not folder.exists():
         draft = folder.with_suffix(f".{os.urandom(4).hex()}")
         building.build_in(draft)

@@ -21,6 +21,7 @@ from kernelcache.entries.key import Key
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.triton import calls
 from kernelcache.integrations.triton.origin import ADAPTER, TOOLCHAIN
+from kernelcache.support.files import stamp_of
 
 # Triton 3.4 has the function in the second.
 _MODULE = triton.runtime.cache if hasattr(triton.runtime.cache, "triton_key") else triton.compiler.compiler
@@ -107,8 +108,7 @@ def _identify(root: str) -> _Files:
         hasher.update(os.fsencode(f"{name} {len(content)}\n"))
         hasher.update(content)
     status = os.stat(f"{root}/{_LIBRARY}")
-    stamps = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _Files(f"xxh3:{hasher.hexdigest()}", _recorded_hash(root, status), stamps)
+    return _Files(f"xxh3:{hasher.hexdigest()}", _recorded_hash(root, status), stamp_of(status))
 
 
 def _module_files(root: str, package: str) -> Iterator[str]:

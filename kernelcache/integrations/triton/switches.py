@@ -19,6 +19,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from kernelcache.entries.key import digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.triton import patches
+from kernelcache.support.files import Stamp, stamp_of
 
 # Under these the user wants a real compile, or gets a binary that no key describes.
 _SWITCHES = {
@@ -91,12 +92,11 @@ def checked_options(options: str) -> str:
 
 def content_of(path: str) -> str:
     """Returns a file's digest. The file is read again only when it has changed."""
-    status = os.stat(path)
-    return _digest_of(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _digest_of(path, stamp_of(os.stat(path)))
 
 
 @lru_cache(maxsize=64)
-def _digest_of(path: str, *stamps: int) -> str:
+def _digest_of(path: str, stamp: Stamp) -> str:
     return digest(Path(path).read_bytes())
 
 

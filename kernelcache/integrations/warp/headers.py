@@ -5,11 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelcache.entries.key import digest
+from kernelcache.entries.key import bare_digest, digest
 from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers import lexer, macros
 from kernelcache.headers.disk import Disk
 from kernelcache.headers.source import clean
+from kernelcache.support.files import Stamp, stamp_of
 
 
 class Reached(NamedTuple):
@@ -77,15 +78,15 @@ def digest_of_folder(folder: str) -> str:
     for parent, _, names in os.walk(folder):
         for name in names:
             if name.endswith(".h"):
-                status = os.stat(path := f"{parent}/{name}")
-                stamps.append((path[len(folder) + 1 :], status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                path = f"{parent}/{name}"
+                stamps.append((path[len(folder) + 1 :], stamp_of(os.stat(path))))
     return _digest_of_files(folder, tuple(sorted(stamps)))
 
 
 @lru_cache(maxsize=1)
-def _digest_of_files(folder: str, stamps: tuple[tuple[str, int, int, int], ...]) -> str:
-    lines = [f"{name} {digest(Path(folder, name).read_bytes())}" for name, *_ in stamps]
-    return digest(os.fsencode("\n".join(lines))).partition(":")[2]
+def _digest_of_files(folder: str, stamps: tuple[tuple[str, Stamp], ...]) -> str:
+    lines = [f"{name} {digest(Path(folder, name).read_bytes())}" for name, _ in stamps]
+    return bare_digest(os.fsencode("\n".join(lines)))
 
 
 def _twins(paths: list[str], disk: Disk) -> list[str]:

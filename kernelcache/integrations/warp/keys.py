@@ -13,7 +13,7 @@ import warp
 from warp._src import build, context
 
 from kernelcache.compilers.cc.levels import host_target
-from kernelcache.entries.key import Key, digest
+from kernelcache.entries.key import Key, as_lines, bare_digest, digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers import file_macros, inline_assembly, macros
 from kernelcache.headers.disk import Disk
@@ -95,7 +95,7 @@ def digest_of_headers(source: str, module_options: Mapping[str, Any]) -> str:
     folders = [_NATIVE, *_include_folders(module_options.get("extra_cuda_include_dirs", ()))]
     found = headers.reachable(source.encode(), os.curdir, folders, Disk(), by_clang=False)
     held = found.paths if _names_a_file(found) else []
-    return digest(os.fsencode("\n".join([_installation(), *found.lines, *held]))).partition(":")[2]
+    return bare_digest(os.fsencode("\n".join([_installation(), *found.lines, *held])))
 
 
 def _module_parts(
@@ -140,7 +140,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _lines(values: Mapping[str, object]) -> str:
-    return "\n".join(f"{name}: {values[name]}" for name in sorted(values))
+    return as_lines({name: values[name] for name in sorted(values)})
 
 
 def _installation() -> str:

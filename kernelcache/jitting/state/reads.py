@@ -14,6 +14,7 @@ import xxhash
 
 from kernelcache.jitting.state.authors import native_base
 from kernelcache.jitting.tracing import conversions
+from kernelcache.jitting.tracing.constants import content_key
 from kernelcache.jitting.tracing.libraries import Namer, library_of_array
 from kernelcache.jitting.tracing.trees import static_key
 
@@ -215,7 +216,7 @@ def array_digest(array: Any) -> tuple[Any, ...]:
     values = library_of_array(array).to_host(array)
     if values.dtype.hasobject:
         return values.shape, *values.flat
-    return values.shape, values.dtype, xxhash.xxh3_128_digest(values.ravel().view(np.uint8).data)
+    return content_key(values)
 
 
 def native_state(value: Any) -> tuple[Any, ...]:

@@ -25,6 +25,6 @@ def _frozen_copy(values: HostArray) -> HostArray:
     return _frozen.setdefault(content_key(copy), copy)
 
 
-def content_key(values: HostArray) -> Hashable:
+def content_key(values: HostArray) -> tuple[Hashable, ...]:
     """Returns a key that is equal for arrays of the same shape, dtype and bits."""
     return values.shape, values.dtype, xxhash.xxh3_128_digest(values.ravel().view(np.uint8).data)

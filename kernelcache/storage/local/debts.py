@@ -162,8 +162,8 @@ def ledger_for(folder: Folder, address: Address, settings: Settings) -> Ledger:
 
 def ledgers_of(folder: Folder, settings: Settings) -> list[Ledger]:
     """Returns the ledgers of the remotes that a job with these settings uploads to."""
-    addresses = (folder.network, settings.remote) if may_upload(settings) else ()
-    return [ledger_for(folder, address, settings) for address in addresses if address]
+    addresses = folder.remotes(settings.remote) if may_upload(settings) else []
+    return [ledger_for(folder, address, settings) for address in addresses]
 
 
 def may_upload(settings: Settings) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import xxhash
 
 from kernelcache.settings.folder import Folder
-from kernelcache.support.files import read_file
+from kernelcache.support.files import Stamp, read_file, stamp_of
 
 # The folders that hold them.
 TOOLCHAINS, PLANS, MISSES = "toolchains", "plans", "misses"
@@ -15,9 +15,9 @@ _MAX_MEMO_BYTES = 16 << 20
 _memos: dict[str, str] = {}
 
 
-def stamps(*files: str) -> list[tuple[str, int, int]]:
-    """Lists facts about files that change when one is replaced."""
-    return [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]
+def stamps(*files: str) -> dict[str, Stamp]:
+    """Returns each file's stamp, for `remembered`."""
+    return {file: stamp_of(os.stat(file)) for file in files}
 
 
 def remembered(folder: Folder | None, facts: object, ask: Callable[[], str]) -> str:

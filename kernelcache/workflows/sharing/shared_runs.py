@@ -36,8 +36,7 @@ def breakers_for(folder: Folder, settings: Settings) -> list[CircuitBreaker]:
     All steps of a run share these, so that they reuse a connection, and a dead remote costs them one timeout.
     """
     remote = settings.remote and settings.remote.with_token(settings.remote_token)
-    addresses = {str(address): address for address in (folder.network, remote) if address}
-    return [CircuitBreaker(address, settings.remote_timeout) for address in addresses.values()]
+    return [CircuitBreaker(address, settings.remote_timeout) for address in folder.remotes(remote)]
 
 
 class SharedRun:

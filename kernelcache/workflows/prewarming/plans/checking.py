@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from kernelcache.cache.cache import cache_with
 from kernelcache.entries.entry import KERNEL, REVOKED_BY, Entry
+from kernelcache.entries.explain import RESEMBLES_NONE
 from kernelcache.errors import CacheMissError, Cause
 from kernelcache.events.event import DISK
 from kernelcache.events.miss_causes import STRICT_REASON
@@ -31,9 +32,6 @@ from kernelcache.workflows.prewarming.prewarm_command import Command, bypasses_i
 from kernelcache.workflows.prewarming.rebuild import builds_for, finder_in, job_for, obtain_again
 from kernelcache.workflows.prewarming.shortfalls import Pass
 from kernelcache.workflows.sharing.transfer import RemoteEntries
-
-# Strict mode says this of an entry that nothing resembles. A cell's store has no past, so here it may be untrue.
-_NEW = "it is new"
 
 
 def check(order: Order) -> Outcome:
@@ -89,7 +87,8 @@ def _why_missing(entry_id: str, told: str) -> str:
             # One that is there again has been refused, and `told` says why.
             if removal and not remote.rows_of([entry_id]):
                 return f"it was {removal.told('the remote')}"
-    return told if told and _NEW not in told else "neither it nor one like it is there"
+    # A cell's store has no past, so it cannot know that an entry is new.
+    return told if told and RESEMBLES_NONE not in told else "neither it nor one like it is there"
 
 
 def _why_no_build(recipes: list[Entry], used: list[Entry], target: str) -> str:
