@@ -32,8 +32,6 @@ class Query(NamedTuple):
     sources: Callable[[], Iterable[bytes]] = tuple
     # The origins whose misses, while this is compiled, are parts of it and have its cause, as a graph's kernels do.
     includes: Collection[str] = ()
-    # Whether the key only stands in until the compile has shown the entry's own. No remote is asked for it.
-    is_provisional: bool = False
 
     @property
     def has_siblings(self) -> bool:

@@ -51,7 +51,7 @@ def find(
     # Where a miss is the end of the job, even a remote that has been slow or down is worth asking.
     insist = tiers.settings.strict or query.any_toolchain
     damage, has_read_any = list[str](), False
-    for group in tiers.groups(remotely=remotely and not query.is_provisional):
+    for group in tiers.groups(remotely=remotely):
         for entry_id in candidate_ids(tiers, query, group, insist):
             for tier in group:
                 try:

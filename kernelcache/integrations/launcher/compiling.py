@@ -89,7 +89,7 @@ class Compile:
             if self._output and self._output.entry:
                 self._replay(self._output.entry)
                 return
-            output = self._output if self._output and self._output.is_cached else self._find_output(None)
+            output = self._output if self._output and self._output.is_cached else self._find_output(self._key({}))
             output.reason = manifests.reason or (self._output.reason if self._output else "")
             with output.acquire(lock=False):
                 self._compile(manifests, output)
@@ -124,17 +124,9 @@ class Compile:
     def _key(self, more_parts: dict[str, str]) -> Key:
         return Key(self._parts | more_parts, toolchain=self._toolchain.identity)
 
-    def _find_output(self, key: Key | None) -> Claim:
-        """Looks for an output. With no key, it only makes the claim of a compile whose inputs are not known yet."""
-        query = Query(
-            key or self._key({}),
-            self._name,
-            details=self._details,
-            sources=self._kept_source.values,
-            comparable=self._comparable,
-            is_provisional=key is None,
-        )
-        return ADAPTER.find(query)
+    def _find_output(self, key: Key) -> Claim:
+        sources = self._kept_source.values
+        return ADAPTER.find(Query(key, self._name, details=self._details, sources=sources, comparable=self._comparable))
 
     def _key_of_output(self, manifest: Manifest, states: dict[str, str]) -> Key:
         parts = {"headers key": _digest_of(states)}
