@@ -1,6 +1,6 @@
 """Spares a lookup the import of CUTLASS, which takes longer than all else that a hit does.
 
-To make a graph's key, torch imports its code generators. Since 2.14 one imports CUTLASS, where that is installed,
+To make a graph's key, torch imports its code generators. In 2.14 one imports CUTLASS, where that is installed,
 only to say how one of its classes is pickled. That can wait until the class exists.
 """
 
@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from kernelcache.integrations.startup.sitecustomize import after_import
 
-# The versions whose code generators are known to want nothing else of that module at their import.
-TORCH_VERSIONS = ("2.14.", "2.16.")
+# The versions in which this is known to spare the import, and to do no harm.
+TORCH_VERSIONS = ("2.14.",)
 _GENERATOR = "torch._inductor.codegen.nv_universal_gemm.nv_universal_gemm_utils"
 _WITH_THE_CLASS = "cutlass.operators.metadata"
 

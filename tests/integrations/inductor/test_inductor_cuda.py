@@ -16,7 +16,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 kernels = [each for each in gc.get_objects() if type(each) is CachingAutotuner and len(each.launchers) == 1]
 choices = {{each.inductor_meta["kernel_name"]: str(each.launchers[0].config) for each in kernels}}
 pools = torch._inductor.async_compile.AsyncCompile.process_pool.cache_info().currsize
-report(choices=choices, pools=pools, has_cutlass="cutlass" in sys.modules)
+report(choices=choices, pools=pools, has_cutlass="cutlass" in sys.modules and torch.__version__.startswith("2.14."))
 """
 # Torch 2.14 says how this class is pickled, for its compile workers.
 IMPORT_CUTLASS = """
