@@ -39,6 +39,13 @@ class Treatments:
 
         `on_retrace` is told of a number that has changed again and must stay static.
         """
+        best = self._best_attempt(parameters, call, trace, on_retrace)
+        self._last_seen = best.call.static_numbers
+        return best
+
+    def _best_attempt(
+        self, parameters: Parameters, call: Call, trace: Tracer, on_retrace: Callable[[str], None]
+    ) -> Attempt:
         before = self._last_seen
         changed = {name for name, keys in call.static_numbers.items() if before.get(name, keys) != keys}
         if changed & self._needed:
@@ -57,7 +64,6 @@ class Treatments:
                 best = attempt(so_far._replace(traced=so_far.traced | {name}))
             except Exception:
                 self._needed.add(name)
-        self._last_seen = best.call.static_numbers
         return best
 
 
@@ -77,9 +83,10 @@ def _attempt(parameters: Parameters, call: Call, trace: Tracer, treatment: Treat
         graph = traced.trace.graph
         if graph.has_seen_stand_in and _traces_numbers(parameters, call):
             raise TraceError("the function may do something else with a traced number than with a real one")
-        has_copy_for_view = any(graph.nodes[index].op == "gather" for index in graph.lines)
-        if has_copy_for_view and _integers(call) > _integers(_all_static(parameters, call)):
-            raise TraceError("a traced index would give a copy where NumPy gives a view")
+        if gathers := _gathers_in(traced):
+            static = _all_static(parameters, call)
+            if _integers(call) > _integers(static) and gathers > _gathers_in(trace(static)):
+                raise TraceError("a traced index would give a copy where NumPy gives a view")
         return Attempt(parameters, call, traced)
 
 
@@ -89,6 +96,11 @@ def _all_static(parameters: Parameters, call: Call) -> Call:
 
 def _traces_numbers(parameters: Parameters, call: Call) -> bool:
     return len(parameters.read_again(call).numbers) > len(_all_static(parameters, call).numbers)
+
+
+def _gathers_in(traced: WatchedTrace) -> int:
+    graph = traced.trace.graph
+    return sum(graph.nodes[index].op == "gather" for index in graph.lines)
 
 
 def _integers(call: Call) -> int:

@@ -282,6 +282,29 @@ def test_a_changing_index_still_gives_a_view():
     assert box.w[:, 0].tolist() == [1, 2, 3]
 
 
+def test_a_changing_index_gives_a_view_beside_another_that_gathers():
+    @kc.jit
+    def swap(box, token):
+        old = box.cache[box.at]
+        box.cache[box.at] = box.words[token]
+        return old + 0
+
+    box = Box(words=np.ones((2, 2)), cache=np.zeros((3, 2)), eps=1e-5)
+    assert [swap(box, 1).tolist() for box.at in range(3)] == [[1, 1]] * 3
+
+
+def test_a_position_stays_traced_beside_a_float_and_an_embedding(traces):
+    @kc.jit
+    def decode(box, token):
+        box.cache[box.at] = box.words[token] + box.eps
+
+    box = Box(words=np.arange(60.0).reshape(30, 2), cache=np.zeros((30, 2)), eps=0.5)
+    for box.at in range(30):
+        decode(box, box.at)
+    assert box.cache.tolist() == (box.words + 0.5).tolist()
+    assert len(traces) <= 3
+
+
 def test_a_position_is_traced_once_as_an_index_and_warned_of_as_a_slice_bound(traces, capsys, caplog):
     @kc.jit
     def by_index(box, x):
