@@ -148,3 +148,12 @@ def test_a_large_bundle_is_opened_and_searched_by_its_table(folder, monkeypatch)
         cache.claim(key(7, "sm_80"), name="7")
     assert len(decoded) < 20
     assert bundle.Bundle(path).ids() == [each.id for each in entries]
+
+
+def test_a_functions_name_finds_the_latest_of_each_of_its_graphs(folder, cli):
+    cache = kc.Cache()
+    for number, kind in enumerate(("autograd", "forward", "autograd", "forward", "backward")):
+        with cache.claim(key(number), name=f"f ({kind})") as claim:
+            claim.publish(b"")
+    assert [each["id"] for each in cli("why", "f", "--json")] == [key(number).id for number in (4, 3, 2)]
+    assert len(cli("why", "f (forward)", "--json")) == len(cli("why", "f", "-n", 1, "--json")) == 1

@@ -16,7 +16,7 @@ _LATEST = 5
 @click.command()
 @click.argument("which", metavar="[NAME|ID]", required=False, shell_complete=completion.ids_and_names)
 @click.option(
-    "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for a name]."
+    "-n", "--count", type=click.IntRange(min=1), help=f"How many to explain [default: {_LATEST}, or 1 for each name]."
 )
 @remote_flag("Also read the runs and the entries of KERNELCACHE_REMOTE.")
 @all_option
@@ -30,7 +30,7 @@ def why(which: str | None, count: int | None, remote: bool, with_memos: bool, as
     settings, store = open_cache()
     shared = open_remote() if remote else None
     past = PastMisses(store, settings, shared)
-    count = count or (_LATEST if which is None else 1)
+    count = count or (_LATEST if which is None else None)
     try:
         explanations = latest_misses(store, which, count, past.explain, with_memos=with_memos)
     except NoSuchEntry:

@@ -18,14 +18,19 @@ from kernelcache.workflows.queries import named
 # A larger store is searched through its indexes, if they find enough.
 _LISTED_WHOLE = 2000
 _RUNS_READ = 20
+# A function has up to three graphs, but a pattern may match any number of names.
+_MAX_NAMES = 5
 # Takes a miss, and what strict mode said of it if it refused that.
 Explain = Callable[[IndexRow, Explanation | None], Explanation]
 
 
 def latest_misses(
-    store: Store, which: str | None, count: int, explain: Explain, *, with_memos: bool
+    store: Store, which: str | None, count: int | None, explain: Explain, *, with_memos: bool
 ) -> list[Explanation]:
-    """Explains the latest misses, or those with a name or an id. Raises NoSuchEntry if none has that."""
+    """Explains the latest misses, or those with a name or an id. Raises NoSuchEntry if none has that.
+
+    With no `count`, it takes the latest of each name that `which` finds.
+    """
     # One that has been compiled since is explained as an entry.
     refused = {each.wanted.id: each for each in refused_misses.noted(store.folder) if not store.ids(each.wanted.id)}
     fetched = _lately_fetched(store) if which is None else set()
@@ -40,22 +45,31 @@ def latest_misses(
     if not chosen and which is not None and len(which) >= 8 and is_like_an_id(which):
         with suppress(NoSuchEntry):
             chosen = list(store.rows(resolve_id(which, store)))
-    if not chosen or (len(chosen) < count and which in (None, chosen[0].name)):
+    if not chosen or (len(chosen) < (count or 1) and which in (None, chosen[0].name)):
         chosen = among(store.rows())
         if which is not None:
             chosen = _called(which, chosen, store)
-    latest = sorted(chosen, key=lambda row: -row.created)[:count]
     # The indexes do not know when an entry was last used.
-    return [explain(next(store.rows(row.id), row), refused.get(row.id)) for row in latest]
+    return [explain(next(store.rows(row.id), row), refused.get(row.id)) for row in _latest(chosen, count)]
 
 
-def latest_among(rows: Sequence[IndexRow], which: str | None, count: int) -> list[IndexRow]:
+def latest_among(rows: Sequence[IndexRow], which: str | None, count: int | None) -> list[IndexRow]:
     """Picks the latest of a remote's entries, or those with a name or an id. Raises NoSuchEntry if none has that."""
     if which is not None:
         ids = with_id(which, [row.id for row in rows]) if is_like_an_id(which) else []
         if not (rows := _named(which, rows) or [row for row in rows if row.id in ids]):
             raise NoSuchEntry(f"no entry has the name or id {which!r}; `kernelcache ls --remote` lists them")
-    return sorted(rows, key=lambda row: -row.created)[:count]
+    return _latest(rows, count)
+
+
+def _latest(rows: Sequence[IndexRow], count: int | None) -> list[IndexRow]:
+    newest_first = sorted(rows, key=lambda row: -row.created)
+    if count:
+        return newest_first[:count]
+    by_name: dict[str, IndexRow] = {}
+    for row in newest_first:
+        by_name.setdefault(row.name, row)
+    return list(by_name.values())[:_MAX_NAMES]
 
 
 def _named(text: str, rows: Sequence[IndexRow]) -> list[IndexRow]:
