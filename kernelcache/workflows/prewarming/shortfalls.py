@@ -112,7 +112,7 @@ def _of_the_stand_in_gpu(passes: list[Pass]) -> Iterator[str]:
     if kernels := len(_noted(passes, Note.TUNING)) - len(timed):
         timed.insert(0, f"the configs of {counted(kernels, 'generated kernel')}")
     if timed:
-        yield f"The first real node still times: {_some_of(timed)}. It compiles any further kernel that a timing picks."
+        yield f"The first real node must still time {_some_of(timed)}, and compile any further kernel that wins."
     if _noted(passes, Note.PADDING):
         yield "To keep graphs that may be padded, turn that off here and on the cluster: TORCHINDUCTOR_SHAPE_PADDING=0."
     yield from _lacking(passes)

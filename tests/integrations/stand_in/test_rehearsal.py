@@ -164,7 +164,7 @@ def test_a_rehearsal_has_every_candidate_of_each_autotuner(tmp_path, job):
     code, ranks = training.JOBS[job]
     ci = PrewarmNode(tmp_path / "ci", code, ranks=ranks)
     said = ci.prewarm()
-    assert "still times" in said
+    assert "must still time" in said
     assert ("Every node retraces" in said, "Left out" in said) == (job == "ddp", job == "max-autotune")
     node = CardNode(tmp_path / "node", code, ranks=ranks, bundle=ci.bundle, noise=3)
     missed = [each for each in node.run_with()[1]["events"] if each["outcome"] == "miss"]

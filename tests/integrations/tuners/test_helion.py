@@ -146,7 +146,7 @@ def test_a_rehearsal_searches_nothing_and_bundles_a_real_choice_and_each_listed_
             helion.kernel(activate, autotune_effort="full")(matrix())
     """
     ci = prewarm_node(tmp_path / "ci", "helion", code, remote=shutil.copytree(tuned[0], tmp_path / "remote"))
-    assert "still times: activate" in ci.prewarm()
+    assert "still time activate" in ci.prewarm()
     assert (len(tunings(ci, "--bundle", ci.bundle)), len(tunings(ci)), len(tunings(ci, "--remote"))) == (1, 1, 3)
     assert not list(tmp_path.rglob("*.best_config"))
     (result,), report = card_node(tmp_path / "card", "helion", code, bundle=ci.bundle, strict=True).run_with()
