@@ -144,6 +144,16 @@ def back_end_of_attention(second):
 
 
 @pair("inputs")
+def dtype_that_autocast_defaults_to(second):
+    def product(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    with torch.autocast("cpu", torch.float16 if second else torch.bfloat16, enabled=False):
+        return str(run(product, torch.ones(0, 0)).dtype)
+
+
+@pair("inputs")
 def default_of_a_custom_op(second):
     @torch.library.custom_op("pairs::shift", mutates_args=())
     def shift(x: torch.Tensor, by: float = 8.0 if second else 1.0) -> torch.Tensor:

@@ -24,6 +24,7 @@ RIGHT = {
         "offset_of_an_argument": ([-3, -4], [-3, -4]),
         "guard_from_before_the_compile": (18, 18),
         "back_end_of_attention": ("flash", "math"),
+        "dtype_that_autocast_defaults_to": ("torch.bfloat16", "torch.float16"),
         "default_of_a_custom_op": (1, 8),
         "shape_of_a_custom_ops_result": (8, 12),
         "python_that_tracing_runs": ([2, 2, 2], [4, 4, 4]),
@@ -90,7 +91,5 @@ def test_each_of_two_programs_with_one_key_gets_its_own_result_and_is_then_warm(
     # Torch 2.16 no longer bakes that program's float in under one key.
     needed = set(RETRACED[group]) - ({"a float argument"} if version("torch").startswith("2.16.") else set())
     assert all(any(word in reason for reason in reasons) for word in needed), reasons
-    assert all(
-        any(word in reason for word in (*RETRACED[group], "is not shared", "autograd_function_apply", "function power"))
-        for reason in reasons
-    ), reasons
+    allowed = (*RETRACED[group], "is not shared", "autograd_function_apply", "function power", "_enter_autocast")
+    assert all(any(word in reason for word in allowed) for reason in reasons), reasons

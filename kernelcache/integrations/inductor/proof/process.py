@@ -21,7 +21,8 @@ _OTHER_SWITCHES = (
     *("get_float32_matmul_precision", "get_default_dtype", "is_anomaly_enabled", "is_autocast_cache_enabled"),
     *("_C._get_default_device", "_C._get_sdp_priority_order", "_C._get_overrideable_sdp_enabled"),
     *("_C._get_fa3_sdp_enabled", "_C._get_nnpack_enabled", "_C._get_qengine", "_C._get_sm_carveout_experimental"),
-    *("_C._get_cpu_allow_fp16_reduced_precision_reduction", "_C._get_autograd_fallback_mode"),
+    *("_C._get_fa4_sdp_enabled", "_C._get_cpu_allow_fp16_reduced_precision_reduction"),
+    "_C._get_autograd_fallback_mode",
     *("_C._get_dtensor_allow_implicit_replication", "_C._is_grad_layout_enforcement_enabled"),
 )
 _VARIABLE = re.compile(
@@ -58,6 +59,9 @@ def switches() -> list[str]:
         warnings.simplefilter("ignore")
         found = dict(item for path in _BACK_ENDS for item in _switches_of(f"backends{path}"))
         found |= {name.rpartition(".")[2]: _answer(ask) for name in _OTHER_SWITCHES if (ask := setting(name))}
+        # An autocast inside a graph takes this dtype if it names none. Torch's key may lack it while autocast is off.
+        for device in getattr(torch._C, "_autocast_supported_devices", lambda: ("cpu", "cuda"))():
+            found[f"autocast dtype on {device}"] = str(torch.get_autocast_dtype(device))
     return [f"{name.removeprefix('backends.')}: {value}" for name, value in found.items()]
 
 
