@@ -10,7 +10,7 @@ import torch
 
 from kernelcache.cache.adapter import Wrapped
 from kernelcache.errors import NotRecognised
-from kernelcache.integrations import own_copies, worker_notes
+from kernelcache.integrations import own_copies, torch_precompile, worker_notes
 from kernelcache.integrations.inductor import (
     after_passes,
     cpp,
@@ -41,6 +41,7 @@ def install(module: ModuleType) -> None:
     # One module's hooks are of no use without the others'.
     if not ADAPTER.is_closed:
         ADAPTER.wrap(*_SEAMS[module.__name__.rpartition(".")[2]](module), library=TOOLCHAIN)
+        torch_precompile.give_way(ADAPTER)
 
 
 def _in_codecache(module: Any) -> list[Wrapped]:

@@ -20,7 +20,7 @@ from kernelcache.cache.claim import Claim
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import Cause, NotRecognised, Uncacheable
-from kernelcache.integrations import registry, worker_notes
+from kernelcache.integrations import registry, torch_precompile, worker_notes
 from kernelcache.integrations.triton import (
     autotuner,
     calls,
@@ -61,6 +61,7 @@ def install(library: ModuleType) -> None:
     loaded.install()
     if chosen is None:
         library.knobs.cache.manager_class = TritonCacheManager
+    torch_precompile.give_way(ADAPTER, lambda: setattr(library.knobs.cache, "manager_class", FileCacheManager))
 
 
 @cache

@@ -246,6 +246,12 @@ def test_dumps_still_go_where_people_look_for_them(tmp_path, cli):
     assert not cli("ls")
 
 
+def test_a_job_that_uses_torchs_precompile_gets_tritons_own_manager():
+    code = "import sys, triton; sys.modules['torch.compiler._triton_runtime_cache'] = type(sys)('as in torch 2.16')\n"
+    result, warning = run(f"{code}{INSTALL}print(json.dumps(triton.knobs.cache.manager_class.__name__))")
+    assert (result, "precompile" in warning) == ("FileCacheManager", True)
+
+
 def test_if_the_seam_has_changed_triton_goes_on_with_one_warning():
     result, warnings = run(CHANGED_SEAM + LAUNCHER + "print(json.dumps(launcher.__doc__))")
     assert result == "It loaded."
