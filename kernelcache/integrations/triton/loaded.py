@@ -95,6 +95,7 @@ def _without_strangers(bundle: Any) -> Any:
 
 def _put_in_place(kernel: Any) -> None:
     folder, lines = _folder_of(kernel.device, kernel.kernel_hash), []
+    os.makedirs(folder, exist_ok=True)
     for artifact in kernel.artifacts:
         path, content = Path(folder, artifact.filename), artifact.payload
         if path.suffix == ".json":
@@ -108,7 +109,10 @@ def _put_in_place(kernel: Any) -> None:
     worker_notes.add(f"{kernel.kernel_hash}.loaded", "".join(lines))
 
 
-def _folder_of(device: int, name: str) -> str:
+def _folder_of(device: int | None, name: str) -> str:
+    # Under `compile_on_one_rank` a kernel names no device, and is loaded from the current one's folder.
+    if device is None and (cuda := sys.modules["torch.cuda"]).is_initialized():
+        device = cuda.current_device()
     return os.path.join(sys.modules[_BUNDLER].triton_cache_dir(device), name)
 
 
