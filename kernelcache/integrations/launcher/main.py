@@ -39,6 +39,8 @@ def main() -> None:
     """Runs the command that follows its own name, and ends as that would."""
     # One compile makes many small objects and keeps them all, so collecting only costs time.
     gc.disable()
+    # If that is ignored, as a parent may have left it, every child seems to have succeeded.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         interrupts.quietly(lambda: _run(sys.argv[1:]))
     finally:
@@ -82,8 +84,8 @@ def _through_the_cache(words: list[str]) -> int | None:
     except CacheMissError:
         raise
     except Exception as error:
-        # In pip's isolated builds, the libraries that the cache needs may be missing.
-        with suppress(ImportError), compiling.ADAPTER.guard():
+        # In pip's isolated builds, the libraries that the cache needs may be missing or broken.
+        with suppress(Exception), compiling.ADAPTER.guard():
             if not isinstance(error, Uncacheable):
                 raise
             compiling.ADAPTER.bypass(arguments.name_in(words), error)

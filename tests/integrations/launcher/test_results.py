@@ -213,13 +213,23 @@ def test_a_failed_compile_is_the_compilers_own_and_is_not_stored(tmp_path):
     assert "kernelcache" not in project.stderr
 
 
+def test_a_compile_fails_though_its_parent_ignores_sigchld(tmp_path):
+    project = Project(tmp_path / "project", SMALL)
+    project.run(*GCC)
+    project.write("a.c", "int f(void) { return missing; }")
+    ignoring = "import os, signal as s, sys; s.signal(s.SIGCHLD, s.SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    project.run(sys.executable, "-c", ignoring, *LAUNCHER, *GCC, status=1)
+
+
 def test_the_compile_runs_where_the_cache_fails_or_cannot_be_imported(tmp_path):
     project = Project(tmp_path / "project", SMALL)
     assert project.build(*GCC) == "miss"
     for record in project.stored():
         record.write_bytes(record.read_bytes()[:-1])
     project.write("shadow/xxhash.py", "raise ImportError")
-    for variables in ({}, {"KERNELCACHE_DIR": "/proc/none"}, {"PYTHONPATH": "shadow"}, {"KERNELCACHE_ADAPTERS": "-cc"}):
+    project.write("broken/sqlite3.py", "raise OSError")
+    shadows = ({"PYTHONPATH": name} for name in ("shadow", "broken"))
+    for variables in ({}, {"KERNELCACHE_DIR": "/proc/none"}, *shadows, {"KERNELCACHE_ADAPTERS": "-cc"}):
         (project.root / "a.o").unlink()
         project.run(*LAUNCHER, *GCC, **variables)
         assert project.read("a.o").startswith(b"\x7fELF")
