@@ -97,6 +97,21 @@ def test_a_command_may_empty_or_remove_tmpdir(folder, tmp_path, monkeypatch, wha
     assert (result.returncode, result.stderr) == (0, NOTHING)
 
 
+def test_a_miss_is_counted_though_tmpdir_has_a_colon(folder, tmp_path, monkeypatch):
+    (scratch := tmp_path / "12:30").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    assert "1 miss" in python("import kernelcache as kc; kc.Cache().claim(kc.Key({'a': 'b'})).publish(b'c')").stderr
+
+
+@pytest.mark.parametrize(("options", "status", "expected"), [([], 7, 7), ([], 0, 0), (["--require-warm"], 0, 1)])
+def test_a_job_keeps_its_status_if_the_report_cannot_be_imported(folder, tmp_path, options, status, expected):
+    # As when the job is an installer, which replaces kernelcache in its first milliseconds.
+    code = "import sys, kernelcache.__main__ as m; sys.modules['kernelcache.workflows.run.tracking'] = None; m.main()"
+    words = [sys.executable, "-c", code, "run", *options, "--", "sh", "-c", f"exit {status}"]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert (result.returncode, "no report" in result.stderr, "Traceback" in result.stderr) == (expected, True, False)
+
+
 def test_a_run_ends_well_though_kernelcache_is_removed_during_its_job(folder, tmp_path):
     shutil.copytree(ROOT / "kernelcache", tmp_path / "site/kernelcache", ignore=shutil.ignore_patterns("jitting"))
     script = 'until ls "$0"/*/runs/*.jsonl >/dev/null 2>&1; do sleep 0.05; done; rm -r kernelcache; exit 7'

@@ -17,7 +17,7 @@ from kernelcache.support.imports import late
 from kernelcache.support.log import printable
 from kernelcache.support.program import is_our_command
 from kernelcache.support.units import counted
-from kernelcache.workflows.run.command import CannotStart, Finished
+from kernelcache.workflows.run.command import CannotStart, Finished, NoReport
 from kernelcache.workflows.run.job_names import job_name
 from kernelcache.workflows.run.run_job import run_job
 from kernelcache.workflows.run.supervising import late_signals
@@ -78,6 +78,9 @@ def run_and_end(
     except CannotStart as error:
         _say([printable(str(error))])
         sys.exit(error.status)
+    except NoReport as error:
+        _say([printable(str(error))])
+        _end(error.status or int(bool(judge or report_path)))
     lines = [*run_summary.summary_lines(report, in_full=require_warm), *filter(None, [report.failure])]
     total = run_summary.total_line(report) + (f", {judge.recorded}" if judge and judge.recorded else "")
     _tell(report, [*map(printable, lines), printable(total)])

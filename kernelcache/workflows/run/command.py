@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelcache.errors import KernelCacheError
+from kernelcache.errors import KernelCacheError, describe
 from kernelcache.integrations.installing import add_hook_to
 from kernelcache.integrations.startup.sitecustomize import RUN_VARIABLE
 from kernelcache.support.imports import late
@@ -39,6 +39,23 @@ class CannotStart(KernelCacheError):
         super().__init__(f"{program} cannot be run: {cause_of(error)}")
         # As in a shell.
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+class NoReport(KernelCacheError):
+    """The command has ended, but what it did with the cache cannot be told."""
+
+    def __init__(self, status: int, error: Exception) -> None:
+        super().__init__(f"the run has no report: {describe(error)}")
+        self.status = status
+
+
+@contextmanager
+def keeping_status(status: int) -> Iterator[None]:
+    """Goes round what follows a command, and raises NoReport for any fault. The command may have removed our code."""
+    try:
+        yield
+    except Exception as error:
+        raise NoReport(status, error) from error
 
 
 class Finished(NamedTuple):
@@ -84,7 +101,8 @@ def run_command(
             status = supervise(command, environment, follower.look)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        journal = follower.read_the_rest()
+        with keeping_status(status):
+            journal = follower.read_the_rest()
         try:
             return Finished(status, journal, list(recording.noted(tally)) if record else [])
         except KernelCacheError as error:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kernelcache.settings.settings import Settings
 from kernelcache.support.imports import late
 from kernelcache.support.log import log_to_stderr
-from kernelcache.workflows.run.command import CannotStart, Finished, run_command
+from kernelcache.workflows.run.command import CannotStart, Finished, keeping_status, run_command
 
 if TYPE_CHECKING:
     from kernelcache.events import comparisons
@@ -31,7 +31,7 @@ def run_job(
     judge: Callable[[Finished, "RunReport"], str] | None = None,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> "RunReport":
-    """Runs a command to its end, and returns its report. Raises CannotStart if it cannot be started.
+    """Runs a command to its end, and returns its report. Raises CannotStart, or after its end NoReport.
 
     `judge` says why the run fails, or "". It is asked before the report is kept anywhere. `meanwhile` is called
     as soon as the job has started.
@@ -64,4 +64,7 @@ def run_job(
     except CannotStart as error:
         run().could_not_start(error.status)
         raise
-    return run().end(finished.journal, finished.status, judge=judge and partial(judge, finished))
+    with keeping_status(finished.status):
+        # The first call may have failed.
+        meanwhile()
+        return run().end(finished.journal, finished.status, judge=judge and partial(judge, finished))

@@ -59,10 +59,12 @@ def is_full(path: str) -> bool:
 
 def _new_folder(name: str) -> str:
     """Makes a folder where `tempfile` would. That is slow to import, so it is asked only if its first choice fails."""
-    first_choice = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
     with suppress(OSError):
+        named = map(os.path.abspath, filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))))
+        # The job is told of the folder in a list of paths.
+        first_choice = next((each for each in named if os.pathsep not in each), "/tmp")
         if not is_full(first_choice):
-            os.mkdir(path := os.path.abspath(os.path.join(first_choice, name)), 0o700)
+            os.mkdir(path := os.path.join(first_choice, name), 0o700)
             return path
     os.mkdir(path := os.path.join(_other_parent(), name), 0o700)
     return path
