@@ -209,10 +209,10 @@ class Claim:
         """
         if self.entry is None:
             raise ArgumentError("only a claim that has an entry can reject it")
-        # With no `load`, it had to be counted when it was found.
-        if self._counted:
+        # With no `load`, it had to be counted when it was found. Another claim's `load` may have taken that back.
+        untried = hits.forget_untried(self._tiers, self.entry)
+        if self._counted and (untried or self.query.load or self._counted.tier == MEMORY):
             self._tiers.events.take_back(self._counted)
-        hits.forget_untried(self._tiers, self.entry)
         self._pass_over(self.entry, reason)
         lock, required = self._acquired_as or (True, True)
         self._acquired_as = None

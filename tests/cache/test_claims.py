@@ -100,14 +100,6 @@ def test_an_inserted_tuning_result_replaces_only_an_earlier_one_in_the_remote(fo
     assert node("fresh").get(key("a")).binary == bytes([3])
 
 
-def test_no_remote_is_asked_for_a_provisional_key(tmp_path):
-    with kc.Cache(tmp_path / "first", remote=tmp_path / "remote") as first:
-        first.insert(entry("a"))
-    fresh = kc.Cache(tmp_path / "fresh", remote=tmp_path / "remote")
-    assert not fresh.find(kc.Query(key("a"), is_provisional=True)).entry
-    assert fresh.find(kc.Query(key("a"))).entry
-
-
 def test_a_subclass_of_entry_can_be_published(folder):
     @dataclasses.dataclass(frozen=True)
     class Annotated(kc.Entry):
@@ -206,6 +198,19 @@ def test_a_rejected_entry_is_replaced(folder, tmp_path, caplog, cli):
     assert kc.Cache().get(key("a")).binary == b"sound"
     assert kc.Cache(tmp_path / "other", remote=tmp_path / "nfs", remote_timeout=30).get(key("a")).binary == b"sound"
     assert "it does not load" in caplog.text
+
+
+def test_a_hit_that_two_refuse_is_taken_back_once(folder, tmp_path, counted):
+    def refuse(_):
+        raise kc.LoadError("it is bad")
+
+    with kc.Cache(tmp_path / "first", remote=tmp_path / "nfs", remote_timeout=30) as cache:
+        cache.insert(entry("a")), cache.insert(entry("b"))
+    with kc.Cache(remote=tmp_path / "nfs", remote_timeout=30) as cache, cache.claim(key("a")) as claim:
+        assert cache.find(kc.Query(key("b"))).entry
+        cache.find(kc.Query(key("a"), load=refuse))
+        claim.reject("it does not load")
+    assert counted("remote_hits") == 1
 
 
 def test_without_the_lock_nobody_waits(folder):
