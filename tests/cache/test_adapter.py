@@ -77,6 +77,17 @@ def test_what_a_signal_handler_of_the_job_raises_reaches_the_job(adapter, counte
     assert (counted("errors"), adapter.is_closed) == (0, False)
 
 
+def test_a_signal_handler_may_remove_itself_before_it_raises(adapter):
+    def once(number, frame):
+        signal.signal(number, previous)
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, once)
+    with pytest.raises(TimeoutError):
+        compiled(adapter, [], key=lambda: signal.raise_signal(signal.SIGUSR1))
+    assert not adapter.is_closed
+
+
 def test_an_argument_that_the_library_refuses_too_is_no_fault_of_the_adapter(adapter):
     with pytest.raises(TypeError, match="the library's"):
         compiled(adapter, [], key=raising(TypeError("ours")), build=raising(TypeError("the library's")))

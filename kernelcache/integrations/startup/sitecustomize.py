@@ -96,11 +96,14 @@ def raise_if_the_jobs_own(error: BaseException) -> None:
         # It may be a partial, or an object with a __call__.
         function = getattr(handler, "func", handler)
         codes |= {getattr(each, "__code__", None) for each in (function, type(function).__call__)}
-    trace = error.__traceback__
+    trace, caller = error.__traceback__, None
     while trace:
-        if trace.tb_frame.f_code in codes:
+        frame, code = trace.tb_frame, trace.tb_frame.f_code
+        # A handler may have removed itself. It is then known by its arguments: a number, and the frame that it stopped.
+        last_two = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount][-2:]]
+        if code in codes or (caller and len(last_two) == 2 and isinstance(last_two[0], int) and last_two[1] is caller):
             raise error
-        trace = trace.tb_next
+        trace, caller = trace.tb_next, frame
 
 
 def watch(names: "list[str]") -> None:
