@@ -45,7 +45,7 @@ def scratch_folder() -> Iterator[str]:
                 yield path
                 return
         finally:
-            _remove(path, descriptor)
+            shutil.rmtree(path, ignore_errors=True)
             os.close(descriptor)
 
 
@@ -103,20 +103,9 @@ def _remove_if_abandoned(path: str) -> None:
     try:
         if os.fstat(descriptor).st_uid == os.geteuid():
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove(path, descriptor)
+            shutil.rmtree(path, ignore_errors=True)
     finally:
         os.close(descriptor)
-
-
-def _remove(path: str, descriptor: int) -> None:
-    """Removes a folder that is open. Most hold only files, and for those no job need wait for shutil's import."""
-    try:
-        for name in os.listdir(descriptor):
-            os.unlink(name, dir_fd=descriptor)
-        os.rmdir(path)
-    except OSError:
-        with suppress(OSError):
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def _open(path: str) -> int:
