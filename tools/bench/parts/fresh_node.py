@@ -38,22 +38,23 @@ TORCHS_REMOTE_CACHES = ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
 
 
 class TorchBench:
-    """Times the first training step, also with PyTorch's own remote caches."""
+    """Times the first training step and the whole command of two steps, also with PyTorch's own remote caches."""
 
     def __init__(self, folder, script, *arguments):
         self.folder, self.script, self.arguments = Path(folder), script, arguments
         self.losses = set()
-        self.seconds = {}
+        self.seconds, self.whole = {}, {}
 
     def node(self, *files, **options):
         return FreshNode(tempfile.mkdtemp(dir=self.folder), *files, self.script, **options)
 
     def step(self, row, node, *arguments, cached=False, command=None):
         """Runs the job, notes its first step's seconds under `row`, and checks that its losses are as ever."""
-        words = (*arguments, *self.arguments, "--steps", "2")
+        words, started = (*arguments, *self.arguments, "--steps", "2"), time.perf_counter()
         output = (
             node.kernelcache(*command, node.python, node.script, *words) if command else node.run(*words, cached=cached)
         )
+        self.whole.setdefault(row, []).append(time.perf_counter() - started)
         *losses, last = output.splitlines()
         self.losses.add(tuple(losses))
         assert len(self.losses) == 1, self.losses
@@ -94,13 +95,17 @@ class TorchBench:
                 self.step(row, node)
 
     def print(self):
-        cold, warm = (statistics.median(self.seconds[row]) for row in ("Cold", "A warm Inductor folder"))
-        print(f"{self.script.name:<52}{'first step':>10}{'of cold':>9}{'of warm':>9}  each run")
-        for row, each in self.seconds.items():
+        self.print_table("first step", self.seconds)
+        self.print_table("command", self.whole)
+
+    def print_table(self, title, times):
+        cold, warm = (statistics.median(times[row]) for row in ("Cold", "A warm Inductor folder"))
+        print(f"{self.script.name:<52}{title:>10}{'of cold':>9}{'of warm':>9}  each run")
+        for row, each in times.items():
             if row:
                 median, runs = statistics.median(each), " ".join(f"{seconds:.2f}" for seconds in each)
                 print(f"{row:<52}{median:>8.2f} s{median / cold:>9.3f}{median / warm:>9.2f}  {runs}")
-        pairs = zip(self.seconds["Cold, under kernelcache"], self.seconds["Cold"])
+        pairs = zip(times["Cold, under kernelcache"], times["Cold"])
         print(f"Cold under kernelcache over cold, median of pairs: {statistics.median(a / b for a, b in pairs):.3f}\n")
 
 
