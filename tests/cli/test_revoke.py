@@ -266,10 +266,10 @@ def test_filters_reach_the_builds_that_only_nodes_hold(run, remote, cli):
     assert run("fresh", "again", "a")["got"] == {"a": "good"}
 
 
-def test_a_filter_takes_a_target_of_ones_own_that_only_the_remote_knows(remote, cli):
-    with kc.Cache("node") as cache:
+def test_a_filter_takes_a_target_of_ones_own_that_only_the_remote_knows(remote, cli, tmp_path):
+    with kc.Cache(tmp_path / "node") as cache:
         cache.insert(kc.Entry(kc.Key({"source": "a"}, target="npu"), b"code"))
-    cli("push", "--dir", "node")
+    cli("push", "--dir", tmp_path / "node")
     assert "Revoked 1 entry" in cli("revoke", "--target", "npu")
 
 
