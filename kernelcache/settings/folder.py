@@ -52,7 +52,8 @@ class Folder(NamedTuple):
 
     def remotes(self, configured: Address | None) -> list[Address]:
         """Lists the remotes that a job uses, each once: this folder's own, if any, and then the configured one."""
-        return list({str(address): address for address in (self.network, configured) if address}.values())
+        other = configured if str(configured) != str(self.network) else None
+        return [address for address in (self.network, other) if address]
 
     def old_layout(self) -> "Folder":
         """Returns the same folder, for the data of kernelcache 0.2."""

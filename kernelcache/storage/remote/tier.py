@@ -206,12 +206,8 @@ class RemoteTier:
 
 def remote_tiers(folder: Folder, settings: Settings, events: Events, check: Check) -> list[RemoteTier]:
     """Makes a cache's remote tiers: its folder if that is on a network file system, and the remote of its settings."""
-    network = folder.network
-    tiers = [RemoteTier(network, settings, events, folder, check, is_own=True)] if network else []
-    if settings.remote and str(settings.remote) != str(network):
-        address = settings.remote.with_token(settings.remote_token)
-        tiers.append(RemoteTier(address, settings, events, folder, check, is_own=False))
-    return tiers
+    addresses = folder.remotes(settings.remote and settings.remote.with_token(settings.remote_token))
+    return [RemoteTier(each, settings, events, folder, check, is_own=each is folder.network) for each in addresses]
 
 
 def _wait_for(uploads: Uploads, hits: Hits) -> None:
