@@ -21,9 +21,10 @@ from kernelcache.events import recording, spans, tuning_time
 from kernelcache.events.event import note_span, unshared
 from kernelcache.events.outcomes import RETRACED
 from kernelcache.storage.local import memo_files
-from kernelcache.support import interrupts, rehearsal
+from kernelcache.support import rehearsal
 from kernelcache.support.files import stamp_of
 from kernelcache.support.imports import late
+from kernelcache.support.job_signals import Passage, passed_on
 from kernelcache.support.log import warn_once
 
 if TYPE_CHECKING:
@@ -152,30 +153,16 @@ class Adapter:
         read any files. `on_miss` gets the claim just before a build that is to be published or verified. `lock` and
         `required` are those of `Claim.acquire`, and the `options` are further fields of a Query.
         """
-        claim, fault = None, None
         # A misspelt option is raised, since no job could be cached with it.
         query = Query(_NO_KEY, str(name), load=load, **options)
-        reason = closed_origins.REASON
-        try:
-            if isinstance(query.details, dict):
-                # This checks them now, and not after a long compile.
-                Entry(_NO_KEY, b"", details=query.details)
-            if not self.is_closed:
-                claim = self.find(query._replace(key=_key_from(key))).acquire(lock=lock, required=required)
-        except CacheMissError:
-            raise
-        except Uncacheable as refusal:
-            reason = refusal.with_traceback(None)
-        except Exception as error:
-            interrupts.raise_if_the_jobs_own(error)
-            fault = error
-        if claim is None:
-            built = build()
+        claim = self._claim_or_why_not(query, key, lock=lock, required=required)
+        if isinstance(claim, Exception):
+            why_not, built = claim, build()
             # Only now is it known that the fault was not the caller's, as with an argument that the library refuses.
-            if fault:
-                self.fail(fault)
+            if not isinstance(why_not, Uncacheable):
+                self.fail(why_not)
             if query.role == KERNEL:
-                self.bypass(name, reason)
+                self.bypass(name, why_not if isinstance(why_not, Uncacheable) else closed_origins.REASON)
             return built
         with claim, ExitStack() as watching:
             if claim.entry is not None:
@@ -215,11 +202,13 @@ class Adapter:
         """Goes round one benchmark of a library's, so that a run's summary can count the time spent tuning."""
         return tuning_time.counted()
 
+    @passed_on
     def traced(self, seconds: float) -> None:
         """Notes that the library has just spent this long tracing, so that a run's summary can say where time went."""
         if seconds >= _MIN_TRACING_SECONDS:
             note_span(spans.TRACING, seconds)
 
+    @passed_on
     def local_memo(self, facts: object, compute: Callable[[], str]) -> str:
         """Remembers a text on this machine alone, while `facts`, such as a file's path and times, stay the same."""
         return memo_files.remembered(self.cache.folder, facts, compute)
@@ -231,6 +220,7 @@ class Adapter:
         """
         name, as_loaded = os.fspath(path), stamp_of(os.stat(path))
 
+        @passed_on
         def hashed() -> str:
             content = xxhash.xxh3_128()
             with suppress(FileNotFoundError), open(name, "rb") as file:
@@ -267,23 +257,13 @@ class Adapter:
             claims.clear()
             self._scope.reset(token)
 
-    @contextmanager
-    def guard(self, claim: Claim | None = None) -> Iterator[None]:
+    def guard(self, claim: Claim | None = None) -> AbstractContextManager[None]:
         """Goes round the adapter's own code. Any exception but a strict miss is a fault, and ends the block quietly.
 
         Given a claim, the block may also raise Uncacheable. Either way the claim ends as a bypass. What a signal
         handler of the job raises is passed on.
         """
-        try:
-            yield
-        except CacheMissError:
-            raise
-        except Exception as error:
-            if claim and isinstance(error, Uncacheable):
-                claim.bypass(error)
-            else:
-                interrupts.raise_if_the_jobs_own(error)
-                self.fail(error)
+        return Passage(partial(self._absorbs, claim))
 
     @contextmanager
     def strict_misses_raised(self) -> Iterator[None]:
@@ -304,10 +284,12 @@ class Adapter:
         """Counts a compile that is left to the library, with no claim."""
         self.cache.bypass(reason, name=name, origin=self.origin)
 
+    @passed_on
     def retrace(self, name: str, reason: str | Uncacheable) -> None:
         """Counts a result that cannot be shared whole, but whose parts have claims of their own."""
         self.cache.events.emit(unshared(name, self.origin, RETRACED, reason))
 
+    @passed_on
     def fail(self, error: BaseException) -> None:
         """Counts a fault in the adapter, warns of the first, and closes the origin."""
         origin, events, why = self.origin, self.cache.events, describe(error)
@@ -320,6 +302,32 @@ class Adapter:
         """Closes the origin, with one warning, because the adapter cannot be installed."""
         self._close()
         warn_once(self.origin, f"{self.origin} keeps its own cache: {describe(error)}. {self._way_out()}")
+
+    @passed_on
+    def _claim_or_why_not(self, query: Query, key: KeySource, *, lock: bool, required: bool) -> Claim | Exception:
+        """Returns an acquired claim, or else the refusal or the fault that leaves the compile to the library."""
+        try:
+            if isinstance(query.details, dict):
+                # This checks them now, and not after a long compile.
+                Entry(_NO_KEY, b"", details=query.details)
+            if self.is_closed:
+                return closed_origins.REASON
+            return self.find(query._replace(key=_key_from(key))).acquire(lock=lock, required=required)
+        except CacheMissError:
+            raise
+        except Uncacheable as refusal:
+            return refusal.with_traceback(None)
+        except Exception as fault:
+            return fault
+
+    def _absorbs(self, claim: Claim | None, error: Exception) -> bool:
+        if isinstance(error, CacheMissError):
+            return False
+        if claim and isinstance(error, Uncacheable):
+            claim.bypass(error)
+        else:
+            self.fail(error)
+        return True
 
     def _close(self) -> None:
         closed_origins.closed.add(self.origin)
@@ -376,7 +384,6 @@ def _or_reject(step: Callable[[Entry], T], entry: Entry) -> T:
     except (CacheMissError, LoadError):
         raise
     except Exception as error:
-        interrupts.raise_if_the_jobs_own(error)
         raise LoadError(describe(error)) from error
 
 

@@ -19,6 +19,7 @@ from kernelcache.settings.address import Address
 from kernelcache.settings.folder import Folder
 from kernelcache.settings.settings import Settings, all_notices, read_settings
 from kernelcache.support.imports import late
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.log import log_to_stderr, warn_once
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Cache:
     once, and a miss.
     """
 
+    @passed_on
     def __init__(
         self,
         directory: str | os.PathLike[str] | None = None,
@@ -112,6 +114,7 @@ class Cache:
         """A cache is pickled as its settings, secrets and all, and opens its tiers anew in the other process."""
         return self._tiers.settings
 
+    @passed_on
     def __setstate__(self, settings: Settings) -> None:
         self._tiers = Tiers(settings)
 
@@ -121,10 +124,12 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @passed_on
     def __contains__(self, key: Key) -> bool:
         """Whether `get` would hit. It counts as neither a hit nor a miss."""
         return isinstance(walk.find(self._tiers, Query(checked_key(key)), use=False), walk.Hit)
 
+    @passed_on
     def __len__(self) -> int:
         """Counts the entries in the folder, not those of bundles or a remote; with `disable`, those in memory."""
         if self._tiers.local is None:
@@ -135,6 +140,7 @@ class Cache:
         """Returns True even when it is empty, so that `cache or default` means what it says."""
         return True
 
+    @passed_on
     def claim(
         self,
         key: Key,
@@ -172,6 +178,7 @@ class Cache:
         claim = self.find(query._replace(comparable=comparable) if comparable else query)
         return claim.acquire(lock=lock and role == KERNEL)
 
+    @passed_on
     def find(self, query: Query) -> Claim:
         """Looks a query up. It never waits for a compile, and never raises in strict mode.
 
@@ -185,11 +192,13 @@ class Cache:
         membership.join()
         return Claim(self._tiers, query)
 
+    @passed_on
     def bypass(self, reason: str | Uncacheable, *, name: str = "", origin: str = "") -> None:
         """Counts a compile that no key can cover, and logs why. Unlike a claim, it never raises in strict mode."""
         membership.join()
         self.events.emit(unshared(str(name) or "a kernel", str(origin), BYPASS, reason))
 
+    @passed_on
     def get(self, key: Key) -> Entry | None:
         """Returns the key's entry, or None. It never waits for a compile, and never raises in strict mode."""
         tiers, query = self._tiers, Query(checked_key(key))
@@ -204,6 +213,7 @@ class Cache:
             verifying.set_aside(tiers, query, found.entry, can_build=False)
         return hits.count(tiers, query, found)[0]
 
+    @passed_on
     def insert(self, entry: Entry, *, replace: bool = False) -> Entry:
         """Stores an entry, and returns the one that the cache now holds: if the key was there, the earlier one.
 
@@ -224,15 +234,16 @@ class Cache:
         `build` returns an Entry, or just the binary. If it raises, nothing is stored. In strict mode a miss raises
         CacheMissError instead.
         """
-        membership.join()
-        return Claim(self._tiers, Query(checked_key(key))).obtain(build).entry
+        return self.find(Query(checked_key(key))).obtain(build).entry
 
+    @passed_on
     def keys_with(self, part: str) -> set[Key]:
         """Lists the keys in memory and in the folder that have a part of this name, and no target."""
         rows = self._tiers.local.rows() if self._tiers.local else []
         keys = {Key(row.parts, "", row.toolchain) for row in rows if part in row.parts}
         return keys | {key for key in self._tiers.table if part in key.parts}
 
+    @passed_on
     def remove(self, keys: Collection[Key]) -> None:
         """Removes entries from memory and from the folder. A remote keeps its own."""
         for key in keys:
@@ -240,12 +251,14 @@ class Cache:
         for tier in self._tiers.writable():
             tier.remove([key.id for key in keys])
 
+    @passed_on
     def clear(self) -> None:
         """Removes every entry from the folder. A remote keeps its own, and other caches what they hold in memory."""
         self._tiers.table.clear()
         for tier in self._tiers.writable():
             tier.remove(None)
 
+    @passed_on
     def close(self) -> None:
         """Waits for uploads, as the end of a process does, and frees files and memory. A later use reopens them."""
         self._tiers.close()
@@ -258,12 +271,14 @@ def cache_with(settings: Settings) -> Cache:
     return cache
 
 
+@passed_on
 def revoked_for(cache: Cache) -> "Revoked | None":
     """Returns what is revoked for a cache's jobs, or None if nothing ever was."""
     membership.join()
     return cache._tiers.revocations.current()
 
 
+@passed_on
 def join_run() -> None:
     """Under KERNELCACHE_AUTO, joins the job's run as a lookup does. It is for a compile that the cache does not see."""
     membership.join()
@@ -276,6 +291,7 @@ def finish_uploads(cache: Cache) -> list[Address]:
     return [remote.address for remote in cache._tiers.remotes]
 
 
+@passed_on
 def add_bundle(bundle: Any) -> None:
     """Makes every cache in this process also read a bundle, in place. Raises BundleError if it cannot be read.
 

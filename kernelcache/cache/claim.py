@@ -31,6 +31,7 @@ from kernelcache.events.outcomes import BYPASS, MISS, RETRACED
 from kernelcache.storage.local.compile_lock import CompileLock
 from kernelcache.support import blocks
 from kernelcache.support.blob import MAX_IN_MEMORY, NamedFile
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.limits import cause_of
 
 # A file's bytes, or where it is.
@@ -95,6 +96,7 @@ class Claim:
         """Under `run --verify`, the entry that would have hit. What is published is compared with it."""
         return self._set_aside.stored if self._set_aside else None
 
+    @passed_on
     def acquire(self, *, lock: bool = True, required: bool = True) -> "Claim":
         """Turns a miss of `Cache.find` into the right to compile, and returns the claim. A hit stays as it is.
 
@@ -138,6 +140,7 @@ class Claim:
         finally:
             self.release()
 
+    @passed_on
     def publish(
         self,
         binary: Artifact | Entry,
@@ -201,6 +204,7 @@ class Claim:
         if self._miss:
             self._miss.release()
 
+    @passed_on
     def reject(self, reason: str) -> None:
         """Reports that `entry` cannot be used, and looks on. `entry` is then another build, or None for a miss.
 
@@ -296,6 +300,7 @@ class Claim:
         self._miss = miss
         return miss
 
+    @passed_on
     def _end_unshared(self, outcome: str, reason: str | Uncacheable) -> None:
         self.acquire(lock=False, required=False)
         if self._set_aside:

@@ -3,6 +3,7 @@
 from kernelcache.cache.cache import Cache
 from kernelcache.errors import ArgumentError
 from kernelcache.settings.settings import environment
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.table import Table
 
 # By the text of the settings' variables, and the working directory.
@@ -24,6 +25,7 @@ def or_default(cache: Cache | None) -> Cache:
     return _defaults.get(variables) or _defaults.insert(variables, _make_default())
 
 
+@passed_on
 def _make_default() -> Cache:
     """Makes the default cache. A job that only changes its working directory keeps the one that it has."""
     made = Cache()

@@ -18,11 +18,13 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, Uncacheable
 from kernelcache.headers.installed import installed_trees
 from kernelcache.headers.source import Options, Source, clean, read_source
+from kernelcache.support.job_signals import passed_on
 
 ORIGIN = "cuda"
 _KERNEL_NAME = re.compile(rb"__global__\b[^;{]*?\b(?!__)(\w+)\s*\(")
 
 
+@passed_on
 def compile_cuda(
     source: str | bytes | os.PathLike[str],
     *,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernelcache.events.slots import SlotFile
 from kernelcache.settings.folder import Folder
 from kernelcache.support import forks
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.locks import Lock
 
 # A slot holds these in this order, so new ones go at the end.
@@ -101,6 +102,7 @@ def counters_for(folder: Folder | None) -> Counters:
     return _counters.get(folder) or _counters.setdefault(folder, Counters(folder))
 
 
+@passed_on
 def stats() -> Stats:
     """Returns this process's counters, summed over all of its caches."""
     return _summed([each.counts() for each in list(_counters.values())])

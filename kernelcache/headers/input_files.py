@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.headers.disk import Disk
 from kernelcache.headers.watch import Watch
+from kernelcache.support.job_signals import passed_on
 
 
 class InputFiles:
@@ -18,6 +19,7 @@ class InputFiles:
     def __init__(self) -> None:
         self._disk = Disk()
 
+    @passed_on
     def read(self, path: str | os.PathLike[str]) -> bytes:
         """Returns a file's content. Raises Uncacheable if it is not a plain file that can be read."""
         name = os.fspath(path)

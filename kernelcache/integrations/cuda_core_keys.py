@@ -20,6 +20,7 @@ from kernelcache.errors import NotRecognised, Uncacheable, describe
 from kernelcache.headers.lexer import scan
 from kernelcache.headers.source import clean
 from kernelcache.support.imports import import_now
+from kernelcache.support.job_signals import Passage
 
 # It reads no file, unlike other options with "time" in their names.
 _LINK_TIME = b"--dlink-time-opt"
@@ -44,10 +45,11 @@ def gap_in(key: bytes) -> str:
 def _make_key(original: Callable[..., bytes], *arguments: Any, **given: Any) -> bytes:
     key = original(*arguments, **given)
     if key not in _gaps:
-        try:
-            _gaps[key] = _gap_in_program(**given)
-        except Exception as error:
-            _gaps[key] = f"its inputs cannot be checked ({describe(error)})"
+        with Passage():
+            try:
+                _gaps[key] = _gap_in_program(**given)
+            except Exception as error:
+                _gaps[key] = f"its inputs cannot be checked ({describe(error)})"
     return key
 
 

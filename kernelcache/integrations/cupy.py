@@ -25,6 +25,7 @@ from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, CacheMissError, Cause, CompileError, LoadError, NotRecognised, Uncacheable
 from kernelcache.headers.source import Options, Source, clean
 from kernelcache.integrations import cupy_folder, registry
+from kernelcache.support.job_signals import Passage
 
 ORIGIN = "cupy"
 _SEAM = "_compile_module_with_cache"
@@ -83,23 +84,24 @@ def _compile(cupy: Any, original: Callable[..., Any], *arguments: Any, **options
     compiler, call = cupy.cuda.compiler, _signature_of(original).bind(*arguments, **options)
     call.apply_defaults()
     name, fault = "module", None
-    try:
-        source = call.arguments["source"].encode(errors="surrogateescape")
-        name = kernel_name(source, tuple(call.arguments["name_expressions"] or ()))
-        if _adapter.is_closed:
-            raise Uncacheable(*_FAILED)
-        return _our_module(cupy, _adapter.cache, source, name, call.arguments)
-    except CacheMissError:
-        raise
-    except Uncacheable as refusal:
-        reason = refusal.with_traceback(None)
-    except ArgumentError as error:
-        reason = Uncacheable(str(error), Cause.UNSUPPORTED)
-    except CompileError:
-        # CuPy's own attempt raises CuPy's own exception.
-        reason = Uncacheable("only CuPy can compile it", Cause.UNSUPPORTED)
-    except Exception as error:
-        reason, fault = Uncacheable(*_FAILED), error
+    with Passage():
+        try:
+            source = call.arguments["source"].encode(errors="surrogateescape")
+            name = kernel_name(source, tuple(call.arguments["name_expressions"] or ()))
+            if _adapter.is_closed:
+                raise Uncacheable(*_FAILED)
+            return _our_module(cupy, _adapter.cache, source, name, call.arguments)
+        except CacheMissError:
+            raise
+        except Uncacheable as refusal:
+            reason = refusal.with_traceback(None)
+        except ArgumentError as error:
+            reason = Uncacheable(str(error), Cause.UNSUPPORTED)
+        except CompileError:
+            # CuPy's own attempt raises CuPy's own exception.
+            reason = Uncacheable("only CuPy can compile it", Cause.UNSUPPORTED)
+        except Exception as error:
+            reason, fault = Uncacheable(*_FAILED), error
     # Where kernelcache-cc has been put in front of nvcc, it proves, shares and counts the compile.
     is_wired = call.arguments["backend"] == "nvcc" and hasattr(compiler._run_cc, "__wrapped__")
     module = cupy_folder.compile_by_cupy(original, call, is_wired=is_wired)

@@ -34,6 +34,7 @@ from kernelcache.integrations.triton.origin import TRIAL_VARIABLE
 from kernelcache.integrations.triton.switches import compiler_conditions
 from kernelcache.integrations.tuning_inputs import lines_of, text_of
 from kernelcache.support import rehearsal
+from kernelcache.support.job_signals import Passage, passed_on
 
 Original = Callable[..., Any]
 
@@ -107,6 +108,7 @@ def _search(original: Original, self: Any, *, skip_cache: bool = False) -> Any:
     return _shared(self, lambda: original(self, skip_cache=skip_cache), is_among_own)
 
 
+@passed_on
 def _rehearse(search: Any) -> Any:
     """Chooses without timing. Where the configs are listed, it builds what a real search and its winner will need."""
     kernel = search.kernel
@@ -160,7 +162,7 @@ def _shared(search: Any, run: Callable[[], Any], is_known: bool) -> Any:
         def measure() -> dict[str, str] | None:
             found.append(run())
             # A config that JSON cannot hold is not kept.
-            with suppress(Exception):
+            with Passage(), suppress(Exception):
                 return {"config": found[0].to_json(), "code": _digest_of_code(search.kernel, found[0])}
             return None
 
@@ -209,6 +211,7 @@ def _key(search: Any, options: dict[str, Any]) -> Key:
     return Key(parts, toolchain=f"torch {torch.__version__}, triton {triton.__version__}")
 
 
+@passed_on
 def _code_of(kernel: Any) -> dict[str, str]:
     """Describes the kernel by its code under the default config. No part of that may wait for another rank."""
     try:

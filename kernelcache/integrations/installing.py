@@ -7,11 +7,13 @@ from collections.abc import MutableMapping
 from kernelcache.integrations import registry
 from kernelcache.integrations.launcher import variables
 from kernelcache.integrations.startup import sitecustomize as hook
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.log import warn_once
 
 _HOOK_FOLDER = os.path.dirname(os.path.abspath(hook.__file__))
 
 
+@passed_on
 def install() -> None:
     """Turns on every adapter that KERNELCACHE_ADAPTERS allows, in this process and in the Pythons that it starts.
 

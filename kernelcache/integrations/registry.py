@@ -19,6 +19,7 @@ from kernelcache.settings.config_file import CONFIG_VARIABLE, FOUND_VARIABLE, fi
 from kernelcache.settings.settings import environment, read_settings
 from kernelcache.support import rehearsal
 from kernelcache.support.imports import import_now, late
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.log import warn_once
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ BUILT_IN = {
 }
 
 
+@passed_on
 def all_adapters() -> dict[str, Registered]:
     """Lists the built-in adapters and those of installed packages, by name. A built-in one cannot be replaced."""
     adapters = dict(BUILT_IN)
@@ -87,7 +89,6 @@ def all_adapters() -> dict[str, Registered]:
             adapters.setdefault(point.name, Registered(point.name, point.value.partition("[")[0].replace(" ", "")))
     # Any package's broken metadata ends the whole search.
     except Exception as error:
-        sitecustomize.raise_if_the_jobs_own(error)
         warn_once(ENTRY_POINT_GROUP, f"other packages' adapters cannot be listed: {error!r}.")
     return adapters
 
@@ -140,6 +141,7 @@ def pin_config_in(variables: MutableMapping[str, str]) -> None:
         variables[CONFIG_VARIABLE if config.is_named else FOUND_VARIABLE] = config.path
 
 
+@passed_on
 def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
     """Runs a library's adapter, if it is turned on. One that raises costs a warning, and the library goes on.
 
@@ -153,9 +155,10 @@ def activate(module_name: str, library: ModuleType) -> tuple[str, str]:
     try:
         if adapter := BUILT_IN.get(name) or all_adapters().get(name):
             adapter.load()(library)
-    except Exception as error:
+    except BaseException as error:
         # It may have patched a part of the library, or another of its modules.
         kit.Adapter(name).step_aside(error)
-        sitecustomize.raise_if_the_jobs_own(error)
+        if not isinstance(error, Exception):
+            raise
         return name, f"its adapter does not work: {describe(error)}"
     return name, ""

@@ -9,6 +9,7 @@ from kernelcache.cache.adapter import Adapter
 from kernelcache.cache.query import Query
 from kernelcache.entries.entry import TUNING, Entry
 from kernelcache.entries.key import Key
+from kernelcache.support.job_signals import passed_on
 
 # The ids of the keys that this process has used, and of those that are to be timed again.
 _used: set[str] = set()
@@ -33,6 +34,7 @@ class TimingTable:
         _used.add(key.id)
         _forgotten.discard(key.id)
 
+    @passed_on
     def stored(self, candidate: str, launch: Callable[[], object]) -> float | None:
         """Begins a candidate's next turn. Returns its stored time, or None if it has to be timed.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelcache.cache.cache import join_run
 from kernelcache.integrations.startup import sitecustomize as hook
+from kernelcache.support.job_signals import passed_on
 
 # For each library, the functions of which one runs when it compiles, as "module:name". Its own cache's hits may count.
 _COMPILING = {
@@ -50,6 +51,7 @@ def note_when_it_compiles(library: str, why: str) -> None:
         hook.after_import(module, f"uncovered {path}", functools.partial(_watch, library, why, path))
 
 
+@passed_on
 def _watch(library: str, why: str, path: str, module: ModuleType) -> None:
     *owners, name = path.split(".")
     try:

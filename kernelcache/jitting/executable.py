@@ -29,6 +29,7 @@ from kernelcache.jitting.tracing.spec import Spec
 from kernelcache.jitting.tracing.trace import ArrayResult, NumberResult
 from kernelcache.jitting.tracing.trees import map_arguments, map_leaves
 from kernelcache.support.imports import late
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.table import Table
 
 if TYPE_CHECKING:
@@ -241,6 +242,7 @@ class Executable:
 
         return run
 
+    @passed_on
     def _layout(self, arrays: list[Any], strides: layouts.Strides) -> Layout:
         with self._kernels.timed("trace"):
             return self._layouts.insert(strides, Layout(self._trace.graph, arrays, strides, self._kernels.plan))
@@ -250,6 +252,7 @@ class Executable:
             if fault := library_of_array(array).fault(array, index in written):
                 raise ArgumentError(f"`{self._trace.graph.input_names[index]}` {fault}")
 
+    @passed_on
     def _runner(self, layout: Layout, device: Device, shared: tuple[int, ...]) -> Runner:
         graph, kernels = self._trace.graph, self._kernels
         if not device.runs(self.target):

@@ -25,6 +25,7 @@ from kernelcache.jitting.tracing.trace import Aliases, trace
 from kernelcache.jitting.tracing.trees import Snapshot, map_leaves, untraced_parts
 from kernelcache.jitting.treatments import Attempt, Treatments
 from kernelcache.support import log, threads
+from kernelcache.support.job_signals import passed_on
 from kernelcache.support.table import Table
 
 P = ParamSpec("P")
@@ -181,6 +182,7 @@ class Jitted(Generic[P, R]):
         other_targets = stand_ins(target, resolved)
         return lambda: self._compile(call, resolved, other_targets, for_later=True)[0]
 
+    @passed_on
     def _compile(
         self, call: Call, target: str, other_targets: tuple[str, ...], for_later: bool = False
     ) -> tuple[Executable, Call]:

@@ -69,26 +69,6 @@ def sheltered(step: Callable[[], None]) -> None:
         raise error
 
 
-def raise_if_the_jobs_own(error: BaseException) -> None:
-    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours.
-
-    The start-up hook has a copy, since it must work in a Python that cannot import kernelcache.
-    """
-    codes = set()
-    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
-        # It may be a partial, or an object with a __call__.
-        function = getattr(handler, "func", handler)
-        codes |= {getattr(each, "__code__", None) for each in (function, type(function).__call__)}
-    trace, caller = error.__traceback__, None
-    while trace:
-        frame, code = trace.tb_frame, trace.tb_frame.f_code
-        # A handler may have removed itself. It is then known by its arguments: a number, and the frame that it stopped.
-        last_two = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount][-2:]]
-        if code in codes or (caller and len(last_two) == 2 and isinstance(last_two[0], int) and last_two[1] is caller):
-            raise error
-        trace, caller = trace.tb_next, frame
-
-
 def quietly(command: Callable[[], object]) -> None:
     """Runs one of our commands, so that Ctrl-C prints no traceback.
 

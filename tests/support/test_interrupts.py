@@ -139,13 +139,15 @@ def test_misses_leave_no_entry_locked_and_uploads_go_on(folder, tmp_path):
     assert run("print(json.dumps(key('last') in kc.Cache()))", env=fresh)[0]
 
 
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "print"])
 @pytest.mark.parametrize("body", ["pass", "raise LookupError"])
-def test_the_entry_and_exit_of_a_claims_block_leave_no_entry_locked(folder, body):
+def test_the_entry_and_exit_of_a_claims_block_leave_no_entry_locked(folder, body, handler):
     # The moments are too short for a timer, so each call of one of our functions is interrupted in turn.
     code = f"""
     from kernelcache.storage.local import compile_lock
     cache = kc.Cache()
     def step(left):
+        signal.signal(signal.SIGUSR1, {handler})
         def count(frame, event, _):
             nonlocal left
             # A generator that is closed gets no interrupt before it is in its `try`.

@@ -20,6 +20,7 @@ from kernelcache.integrations.inductor import first_node, graphs
 from kernelcache.integrations.inductor.graph_lookup import FxLookup
 from kernelcache.integrations.inductor.proof import arguments, compiles, modules, nodes, ranks
 from kernelcache.integrations.inductor.torch_state import ADAPTER, is_caching_disabled, is_compiled_here, setting
+from kernelcache.support.job_signals import passed_on
 
 Original = Callable[..., Any]
 
@@ -162,6 +163,7 @@ def _look_up(graph: _Graph) -> None:
     graph.counters, graph.started_ns = _counters().copy(), time.time_ns()
 
 
+@passed_on
 def _key_of(graph: _Graph) -> tuple[str, list[str]] | None:
     """Returns torch's key and its lines, and announces the lookup. If there is none, the graph counts as retraced."""
     # Torch alone must never find it, under the key of a graph that has yet to have its passes.

@@ -13,6 +13,7 @@ from kernelcache.cache.adapter import Adapter
 from kernelcache.compilers.cc.levels import cpu_flags
 from kernelcache.entries.key import digest
 from kernelcache.support.imports import import_now
+from kernelcache.support.job_signals import passed_on
 
 ADAPTER = Adapter("inductor")
 TOOLCHAIN = f"torch {torch.__version__}"
@@ -84,6 +85,7 @@ def triton_build() -> str:
     return "\n".join([torch.utils._triton.triton_backend().hash(), *map(": ".join, sorted(settings.items()))])
 
 
+@passed_on
 def device_libraries() -> str:
     """Returns torch's digest of libdevice, or "" if it cannot make one."""
     try:

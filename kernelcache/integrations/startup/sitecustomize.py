@@ -87,8 +87,11 @@ def allows(words: "Sequence[str]", name: str) -> bool:
     return name in chosen or ("-all" not in words and (not chosen or "all" in chosen))
 
 
-def raise_if_the_jobs_own(error: BaseException) -> None:
-    """Raises an exception again if a signal handler of the job raised it, as a timeout does. It is no fault of ours."""
+def _raise_if_the_jobs_own(error: BaseException) -> None:
+    """Raises an exception again if a signal handler of the job raised it, as a timeout does.
+
+    It stands in for `support.job_signals`, since the step that was cut short may be the import of kernelcache.
+    """
     import _signal  # type: ignore[import-not-found]
 
     codes = set()
@@ -96,14 +99,14 @@ def raise_if_the_jobs_own(error: BaseException) -> None:
         # It may be a partial, or an object with a __call__.
         function = getattr(handler, "func", handler)
         codes |= {getattr(each, "__code__", None) for each in (function, type(function).__call__)}
-    trace, caller = error.__traceback__, None
+    trace = error.__traceback__
     while trace:
         frame, code = trace.tb_frame, trace.tb_frame.f_code
-        # A handler may have removed itself. It is then known by its arguments: a number, and the frame that it stopped.
+        # A handler may have removed itself. It is then known by its arguments: a number and a frame.
         last_two = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount][-2:]]
-        if code in codes or (caller and len(last_two) == 2 and isinstance(last_two[0], int) and last_two[1] is caller):
+        if code in codes or (len(last_two) == 2 and isinstance(last_two[0], int) and type(last_two[1]) is type(frame)):
             raise error
-        trace, caller = trace.tb_next, frame
+        trace = trace.tb_next
 
 
 def watch(names: "list[str]") -> None:
@@ -183,7 +186,7 @@ def _plug_in(torch_folder: str) -> None:
     try:
         from kernelcache.integrations.stand_in import plugging
     except Exception as error:
-        raise_if_the_jobs_own(error)
+        _raise_if_the_jobs_own(error)
         sys.stderr.write(f"kernelcache: torch has no stand-in GPU in {sys.executable}: {error!r}\n")
     else:
         plugging.plug_in(torch_folder)
@@ -204,7 +207,7 @@ def _activate(name: str, library: "Any") -> None:
             registry.pin_config_in(os.environ)
         name, why_not = registry.activate(name, library)
     except Exception as error:
-        raise_if_the_jobs_own(error)
+        _raise_if_the_jobs_own(error)
         sys.stderr.write(f"kernelcache: {name} keeps its own cache in {sys.executable}: {error!r}\n")
         name, why_not = name.partition(".")[0], "a Python of the job cannot import kernelcache"
     if why_not and (RUN_VARIABLE in os.environ or _may_join_a_run()):
@@ -227,7 +230,7 @@ def _note_when_it_compiles(name: str, why: str) -> None:
 
         uncovered.note_when_it_compiles(name, why)
     except Exception as error:
-        raise_if_the_jobs_own(error)
+        _raise_if_the_jobs_own(error)
         note_not_covered(name, why + "; it was imported, and whether it compiled is unknown")
 
 
@@ -247,7 +250,7 @@ def _watch_native_builds(_: str, subprocess: "Any") -> None:
 
                 native_builds.see(process, command, options.get("cwd"))
         except Exception as error:
-            raise_if_the_jobs_own(error)
+            _raise_if_the_jobs_own(error)
         original(process, *arguments, **options)
 
     subprocess.Popen.__init__ = start

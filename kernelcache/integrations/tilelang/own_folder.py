@@ -24,6 +24,7 @@ from kernelcache.integrations import own_copies, registry
 from kernelcache.integrations.launcher.command import ORIGIN
 from kernelcache.integrations.launcher.toolchain import PATH_VARIABLES
 from kernelcache.support.imports import import_now
+from kernelcache.support.job_signals import passed_on
 
 ADAPTER = Adapter("tilelang")
 _STAMP = "kernelcache.json"
@@ -187,10 +188,16 @@ def _load_tuning(original: Callable[..., Any], self: Any, key: str) -> Any:
     result = original(self, key)
     if result is None or not (is_in_use() and all(_compilers())):
         return result
+    return _rebuilt(self, result)
+
+
+@passed_on
+def _rebuilt(tuner: Any, result: Any) -> Any:
+    """Returns a stored tuning result with its kernel built through the cache, or if that fails, as it is."""
     try:
         # The stored one has been through JSON, which makes lists of tuples.
-        config = next(each for each in self.configs if json.loads(json.dumps(each)) == result.config)
-        kernel = self._ensure_jit_functions()[0](**config)
+        config = next(each for each in tuner.configs if json.loads(json.dumps(each)) == result.config)
+        kernel = tuner._ensure_jit_functions()[0](**config)
         kernel = kernel.update_tuner_result(latency=result.latency, config=config, ref_latency=result.ref_latency)
         return dataclasses.replace(result, kernel=kernel, libcode=kernel.get_kernel_source())
     except CacheMissError:

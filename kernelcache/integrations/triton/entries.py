@@ -13,6 +13,7 @@ from kernelcache.integrations.triton.details import target_name
 from kernelcache.integrations.triton.globals_read import Globals
 from kernelcache.integrations.triton.origin import ORIGIN, TOOLCHAIN
 from kernelcache.integrations.triton.recipes import NotRepeatable, recipe_of
+from kernelcache.support.job_signals import passed_on
 
 _BINARY_SUFFIXES = (".cubin", ".hsaco")
 # The label under which an entry keeps the file name of its binary.
@@ -37,6 +38,7 @@ def metadata_in(files: Mapping[str, bytes], filename: str) -> dict[str, Any]:
         return {}
 
 
+@passed_on
 def entry_with(key: Key, files: Mapping[str, bytes], call: Compile | None, read: Globals) -> Entry:
     """Makes the entry that holds these files, with the recipe of the compile that made them."""
     filename = key.parts["file"]

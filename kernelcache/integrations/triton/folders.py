@@ -18,6 +18,7 @@ import triton.compiler
 
 from kernelcache.integrations.triton.origin import ADAPTER, LIBRARY
 from kernelcache.support import forks
+from kernelcache.support.job_signals import passed_on
 
 # The digest that each such folder is named after, by its name.
 _digests: dict[str, str] = {}
@@ -28,6 +29,7 @@ def install() -> None:
     ADAPTER.wrap((triton.compiler.CompiledKernel, "__init__", _initialise), library=LIBRARY)
 
 
+@passed_on
 def beside(usual: str, inputs: bytes) -> str:
     """Makes the folder for a build of the kernel in `usual` that has these other inputs."""
     parent, key = os.path.split(usual)

@@ -32,6 +32,7 @@ from kernelcache.integrations.triton.global_values import (
     is_trusted,
     passes_for_another,
 )
+from kernelcache.support.job_signals import passed_on
 
 _HASHES_CONSTEXPRS = not triton.__version__.startswith("3.4.")
 # Any name for one of these is as good as another, since no other module could stand in for it.
@@ -79,6 +80,7 @@ def globals_of_source(source: Any) -> Globals:
     return globals_of(source.fn, [(source.fn.arg_names[path[0]], value) for path, value in constants])
 
 
+@passed_on
 def globals_of(kernel: Any, constants: Iterable[tuple[str, object]] = ()) -> Globals:
     """Returns what a kernel reads, given its constexpr arguments by name. Raises Uncacheable if that cannot be known.
 

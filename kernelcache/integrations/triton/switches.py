@@ -20,6 +20,7 @@ from kernelcache.entries.key import digest
 from kernelcache.errors import Cause, Uncacheable
 from kernelcache.integrations.triton import patches
 from kernelcache.support.files import Stamp, stamp_of
+from kernelcache.support.job_signals import passed_on
 
 # Under these the user wants a real compile, or gets a binary that no key describes.
 _SWITCHES = {
@@ -152,6 +153,7 @@ def _text_of(variable: str, value: str) -> str:
     return value
 
 
+@passed_on
 def _may_run(tool: str, target: Any) -> bool:
     """Whether a build for a target may run a tool. FlashInfer's import names the later assembler, for any GPU."""
     if tool != "ptxas_blackwell":

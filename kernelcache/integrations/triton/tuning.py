@@ -26,6 +26,7 @@ from kernelcache.integrations.triton.globals_read import globals_of
 from kernelcache.integrations.triton.gpu_model import gpu_model
 from kernelcache.integrations.triton.origin import ADAPTER, TOOLCHAIN
 from kernelcache.integrations.triton.switches import compiler_conditions
+from kernelcache.support.job_signals import Passage
 from kernelcache.support.log import inform
 
 _under_way: "ContextVar[Tuning | None]" = ContextVar("tuning", default=None)
@@ -67,7 +68,7 @@ class Tuning:
                 self._stored = self._look_up()
         if self._stored and ADAPTER.is_recording:
             # Another model of GPU will have to time the configs that lost, too.
-            with suppress(Exception):
+            with Passage(), suppress(Exception):
                 self._compile(config)
         return self._stored.get(config)
 

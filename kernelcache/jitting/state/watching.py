@@ -4,9 +4,7 @@ import functools
 import gc
 import inspect
 import logging
-import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -21,6 +19,7 @@ from kernelcache.jitting.state.reads import Read
 from kernelcache.jitting.tracing import blame
 from kernelcache.jitting.tracing.nodes import tracing
 from kernelcache.jitting.tracing.trace import constant, keep_constant
+from kernelcache.support.job_signals import runs_a_handler
 
 T = TypeVar("T")
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -92,9 +91,6 @@ class Watch:
 
     def _give_up(self, error: Exception) -> None:
         """Keeps an error of the analysis from the function. Its trace then serves only the call that made it."""
-        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise error
         self.outside.taken.setdefault(f"{_UNWATCHED} ({error!r})", "")
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
@@ -109,6 +105,8 @@ class Watch:
             author = self._authors[id(frame.f_globals)] = author_of(frame.f_globals)
         is_called_by_watched = self._running and self._running[-1][0] is frame.f_back
         if author is _KERNELCACHE:
+            if runs_a_handler(frame):
+                return self._muting(frame, theirs)
             if is_called_by_watched:
                 self._enter_kernelcache(frame)
         elif is_called_by_watched or is_watched(author) or _is_jitted(frame):

@@ -8,6 +8,7 @@ from kernelcache.cache.default import or_default
 from kernelcache.compilers.gpu import Gpu, current_gpu
 from kernelcache.entries.entry import Entry
 from kernelcache.errors import ArgumentError, DeviceError, LoadError
+from kernelcache.support.job_signals import passed_on
 from kernelcache.workflows.prewarming.rebuild import CannotRebuild, finder_in, job_for, obtain_again
 
 
@@ -31,6 +32,7 @@ class Module:
             ) from None
 
 
+@passed_on
 def load(entry: Entry, *, cache: Cache | None = None) -> Module:
     """Loads an entry on the current device, once. If the driver refuses it, it is rebuilt in `cache`."""
     if not isinstance(entry, Entry):
