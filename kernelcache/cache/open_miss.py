@@ -51,13 +51,14 @@ class OpenMiss:
     def start(self) -> None:
         """Notes that nobody else has compiled it, so that the caller begins now."""
         query, self._number = self._query, next(_compile_numbers)
+        # Beforehand, so that a start that has been noted has an end, wherever an interrupt lands.
+        self._started = time.perf_counter()
         self._events.note_start(event_of(query, MISS), self._number, query.includes)
         # `kernelcache run` announces it instead, as a build tool may hide this process's output.
         if query.role == KERNEL and RUN_VARIABLE not in os.environ:
             message = slow_compiles.announcement(query.title, query.origin)
             # The thread must not keep this miss from being dropped.
             in_background(partial(_announce, message, self._ended), "announce")
-        self._started = time.perf_counter()
 
     def seconds(self) -> float:
         """Returns how long the compile has taken so far."""
@@ -76,7 +77,18 @@ class OpenMiss:
         self._ended.set()
         if self._started is None or self._process != os.getpid():
             return
-        query, took, self._started = self._query, time.perf_counter() - self._started, None
+        started, self._started = self._started, None
+        try:
+            self._emit(outcome, reason, time.perf_counter() - started, seconds, entry, cause)
+        except BaseException:
+            # Without an end, the run would go on saying that it is being compiled.
+            self._started = started
+            raise
+
+    def _emit(
+        self, outcome: str, reason: str | Uncacheable, took: float, seconds: float, entry: Entry | None, cause: str
+    ) -> None:
+        query = self._query
         if query.role == KERNEL:
             note_span(spans.COMPILING_A_GRAPH if query.includes else spans.COMPILING, took)
         event = event_of(query, outcome, reason)
