@@ -30,52 +30,61 @@ _NUMBERS = range(1, _signal.NSIG)
 _ACTION_BYTES = 512
 
 
-class _Interrupted(BaseException):
+class Interrupted(BaseException):
     """Stands for a handler's exception, until the block ends."""
 
 
 class Passage:
-    """A `with` block that ends with any exception that one of the job's handlers has raised in it.
+    """A `with` block that ends with any exception that one of the job's handlers has raised in it. It may not await.
 
     `absorbs` is given any other Exception that ends the block, and says whether that has been dealt with.
     """
 
-    # The process in which the block is under way, or 0. A child that is forked in it may never leave it.
-    _pid = 0
-    _raised: BaseException | None = None
-    _wrappers: tuple["_Wrapper", ...] = ()
-
     def __init__(self, absorbs: Callable[[Exception], bool] = lambda _: False) -> None:
         self._absorbs = absorbs
+        # The process in which the block is under way, or 0. A child that is forked in it may never leave it.
+        self._pid = 0
+        self._raised: BaseException | None = None
+        self._wrappers: list[_Wrapper] = []
 
     def __enter__(self) -> None:
-        if handlers := _jobs_handlers():
-            self._wrappers = tuple(_Wrapper(self, number, handler) for number, handler in handlers.items())
-            try:
-                for wrapper in self._wrappers:
-                    _replace(wrapper.number, handlers[wrapper.number], wrapper)
+        try:
+            self._wrap()
+            if self._wrappers:
                 self._pid = os.getpid()
-            except BaseException:
-                self._unwrap()
-                raise
+        except BaseException:
+            self._unwrap()
+            raise
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> Any:
         self._pid = 0
-        if self._wrappers:
+        raised, self._raised = self._raised, None
+        try:
             self._unwrap()
-        if (raised := self._raised) is not None:
-            self._raised, context = None, raised.__context__
-            try:
-                raise raised
-            finally:
-                # Its traceback should not tell of the one that stood for it.
-                raised.__context__ = context
-        return isinstance(error, Exception) and self._absorbs(error)
+        except BaseException:
+            # A handler has raised meanwhile.
+            self._unwrap()
+            raise
+        if raised is None:
+            return isinstance(error, Exception) and self._absorbs(error)
+        context = raised.__context__
+        try:
+            raise raised
+        finally:
+            # Its traceback should not tell of the one that stood for it.
+            raised.__context__ = context
+            # That traceback holds this frame. A cycle would keep a claim, and so its lock, until the next collection.
+            del raised, context, error, __
+
+    def _wrap(self) -> None:
+        for number, handler in _jobs_handlers().items():
+            self._wrappers.append(wrapper := _Wrapper(self, number, handler))
+            _replace(number, handler, wrapper)
 
     def _unwrap(self) -> None:
-        wrappers, self._wrappers = self._wrappers, ()
-        for wrapper in wrappers:
+        for wrapper in self._wrappers:
             _replace(wrapper.number, wrapper, wrapper.handler)
+        self._wrappers.clear()
 
 
 def passed_on(function: Callable[P, R]) -> Callable[P, R]:
@@ -105,18 +114,28 @@ class _Wrapper:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         passage = self.passage
+        # A handler that this one interrupts is the job's code, and may catch what this one raises.
+        if passage._pid != os.getpid() or _is_in_a_handler(frame):
+            self.handler(number, frame)
+            return
         try:
             self.handler(number, frame)
+            # It may have set another.
+            passage._wrap()
         except BaseException as error:
-            if passage._pid != os.getpid():
-                raise
             passage._raised = error
             # To raise at the very start of `__exit__` would skip it.
             if frame and frame.f_code is Passage.__exit__.__code__:
                 return
             if isinstance(error, Exception):
-                raise _Interrupted(type(error).__name__) from None
+                raise Interrupted(type(error).__name__) from None
             raise
+
+
+def _is_in_a_handler(frame: FrameType | None) -> bool:
+    while frame and not runs_a_handler(frame):
+        frame = frame.f_back
+    return frame is not None
 
 
 def runs_a_handler(frame: FrameType) -> bool:
@@ -145,11 +164,18 @@ def _replace(number: int, old: _Handler, new: _Handler) -> None:
     `signal.signal` also resets that. It would remove a native library's handler, and asyncio's SA_RESTART.
     """
     sigaction, action = _sigaction(), ctypes.create_string_buffer(_ACTION_BYTES)
-    if sigaction(number, None, action) == 0 and _signal.getsignal(number) is old:
-        try:
-            _signal.signal(number, new)
-        finally:
+    if sigaction(number, None, action) != 0 or _signal.getsignal(number) is not old:
+        return
+    try:
+        # A signal may come just now, and its handler may reset itself, so that a second one kills the job.
+        if (previous := _signal.signal(number, new)) is not old:
+            _signal.signal(number, previous)
+    finally:
+        if _signal.getsignal(number) is new:
             sigaction(number, action, None)
+            # The same, in the moment before that call.
+            if (latest := _signal.getsignal(number)) is not new:
+                _signal.signal(number, latest)
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """What a signal handler of the job raises reaches the job, wherever in the cache the signal lands."""
 
+import gc
 import signal
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -124,3 +126,41 @@ def test_a_child_that_is_forked_during_a_lookup_gets_its_own_timeouts():
     print(os.waitpid(child, 0)[1])
     """
     assert run(code)[0] == 0
+
+
+def test_a_handler_can_catch_what_another_raises_in_it(alarm):
+    def patient(*_):
+        with pytest.raises(TimeoutError):
+            alarm()
+        ran.append(True)
+
+    ran, previous = [], signal.signal(signal.SIGUSR2, patient)
+    try:
+        with kc.Adapter("tiny").guard():
+            signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert ran
+
+
+def test_a_handler_that_another_has_set_is_heard_too(alarm):
+    ring = signal.signal(signal.SIGUSR1, lambda *_: signal.signal(signal.SIGUSR1, ring))
+    with pytest.raises(TimeoutError), kc.Adapter("tiny").guard(), suppress(OSError):
+        alarm(), alarm()
+    assert signal.getsignal(signal.SIGUSR1) is ring
+
+
+def test_no_cycle_keeps_what_a_timeout_has_left_behind(alarm):
+    def step():
+        left.add(_claim := kc.Cache().find(kc.Query(key("a"))))
+        with kc.Adapter("tiny").guard():
+            alarm()
+
+    left = weakref.WeakSet()
+    gc.disable()
+    try:
+        with suppress(TimeoutError):
+            step()
+        assert not left
+    finally:
+        gc.enable()

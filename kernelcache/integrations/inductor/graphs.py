@@ -24,6 +24,7 @@ from kernelcache.integrations.inductor import (
 from kernelcache.integrations.inductor.graph_lookup import AutogradLookup, FxLookup, GraphLookup
 from kernelcache.integrations.inductor.proof import compiles
 from kernelcache.integrations.inductor.torch_state import ADAPTER
+from kernelcache.support.job_signals import passed_on
 
 Original = Callable[..., Any]
 # An AOTAutograd entry is saved just after its last graph, and has two.
@@ -82,6 +83,7 @@ def prepare_graph_key(original: Original, gm: Any, example_inputs: Any, fx_kwarg
     return result
 
 
+@passed_on
 def load_graph(
     original: Original,
     key: str,
@@ -104,6 +106,12 @@ def load_graph(
     named = key, debug_lines, example_inputs, local, remote_cache, is_backward, constants, evaluate_guards
     with workers.loading_a_graph():
         return original(*named, *rest, **more)
+
+
+@passed_on
+def load_autograd(original: Original, *arguments: Any, **options: Any) -> Any:
+    """Keeps the job's timeouts from torch, which would take one for a reason not to cache, and compile on."""
+    return original(*arguments, **options)
 
 
 def prepare_autograd_key(original: Original, module: Any, inputs: Any, /, *rest: Any, **more: Any) -> Any:
@@ -148,6 +156,7 @@ def find_entry(
     return find_among(None if ADAPTER.is_closed else own_folder.loaded_by_job(key), remote=remote_cache)
 
 
+@passed_on
 def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **more: Any) -> None:
     """Publishes the FX graph that torch saves."""
     lookup = next((each for each in reversed(_thread.graphs) if each.key == key and each.is_compiling), None)
@@ -160,6 +169,7 @@ def save_graph(original: Original, key: str, compiled_graph: Any, *rest: Any, **
             lookup.finish(compiled_graph, pickled)
 
 
+@passed_on
 def save_autograd(original: Original, key: str, entry: Any, *rest: Any, **more: Any) -> None:
     """Publishes the AOTAutograd entry that torch saves."""
     lookup = None

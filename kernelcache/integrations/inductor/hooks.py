@@ -83,6 +83,8 @@ def _in_autograd_cache(module: Any) -> list[Wrapped]:
         (module.AOTAutogradCache, "save", graphs.save_autograd),
         *_of_guarded_cache(module.AOTAutogradCache),
     ]
+    if hasattr(module.AOTAutogradCache, "try_load"):
+        seams.append((module.AOTAutogradCache, "try_load", graphs.load_autograd))
     # Until it had this function, torch returned the lines with the key.
     if hasattr(module, "_get_debug_lines_for_cache_key"):
         seams.append((module, "_get_debug_lines_for_cache_key", graphs.note_autograd_lines))

@@ -18,6 +18,7 @@ from kernelcache.settings.address import BACK_ENDS, Address
 from kernelcache.storage.remote.headers import read_description
 from kernelcache.support.blob import Blob, NoRoom, Scratch
 from kernelcache.support.imports import import_now
+from kernelcache.support.job_signals import Interrupted
 from kernelcache.support.limits import cause_of
 
 # How long a client waits on a silent connection. A job has stopped waiting for it long before.
@@ -156,7 +157,7 @@ class Remote(ABC):
             yield
         except (NoRoom, MemoryError) as shortage:
             raise UnreadableRecord(cause_of(shortage)) from None
-        except (RemoteFault, DamagedRecord, KeyboardInterrupt, SystemExit, GeneratorExit):
+        except (RemoteFault, DamagedRecord, KeyboardInterrupt, SystemExit, GeneratorExit, Interrupted):
             raise
         # A panic of a Rust library is no Exception.
         except BaseException as error:

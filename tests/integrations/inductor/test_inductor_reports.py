@@ -56,3 +56,23 @@ codecache._precompile_header = functools.partial(slow, codecache._precompile_hea
     report = ForkedNode(tmp_path / "node", slow_header + JOB).run_reported("old", "float32")[1]
     (kernel,) = [each for each in report["events"] if each["name"].startswith("cpp_")]
     assert kernel["seconds"] < 3600 <= report["spent"]["compiling"]
+
+
+def test_a_timeout_in_a_graphs_lookup_reaches_the_job_and_is_no_reason_to_retrace(tmp_path):
+    code = """
+    import signal, torch._inductor.compile_fx
+    from kernelcache.integrations.inductor.graph_lookup import AutogradLookup
+
+    def ring(*_):
+        raise TimeoutError("the job's own")
+
+    signal.signal(signal.SIGUSR1, ring)
+    AutogradLookup.prove = lambda *_: signal.raise_signal(signal.SIGUSR1)
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(2))
+    except Exception as error:
+        print(error)
+    """
+    output, report = ForkedNode(tmp_path / "node", code).run_reported()
+    assert "the job's own" in output
+    assert (report["retraced"], report["errors"]) == (0, 0)
