@@ -22,8 +22,9 @@ def ring(*_):
     raise raised[0]
 
 signal.signal(signal.SIGALRM, ring)
-# Python drops what is raised in a destructor, in any program.
+# Python drops what is raised in a destructor, in any program. A claim's two are silent about it.
 sys.unraisablehook = lambda _: raised.clear()
+DESTRUCTORS = ("__del__", "_on_close")
 
 def step(number):
     {}
@@ -37,7 +38,7 @@ while caught + lost < {}:
         signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.00001, longest))
         step(next(numbers))
         signal.setitimer(signal.ITIMER_REAL, 0)
-        lost += len(raised)
+        lost += sum(each.__traceback__.tb_frame.f_code.co_name not in DESTRUCTORS for each in raised)
     except TimeoutError:
         caught += 1
     raised.clear()
